@@ -1,0 +1,33 @@
+"""How long steps tell whoever is watching how far they are."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Watcher = Callable[[str, int, int], None]  # the step, the work done and the work in all
+
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def report(step: str, done: int = 0, total: int = 0) -> None:
+    """A total of 0 means that the step's length is unknown."""
+    if watcher := _watcher.get():
+        watcher(step, done, total)
+
+
+def track(step: str, items: Sequence[Item]) -> Iterator[Item]:
+    for done, item in enumerate(items):
+        report(step, done, len(items))
+        yield item
+    report(step, len(items), len(items))

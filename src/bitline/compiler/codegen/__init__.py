@@ -1,0 +1,1 @@
+"""Lowering of a Plan to instructions."""

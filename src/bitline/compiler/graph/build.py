@@ -1,0 +1,229 @@
+"""Making nodes: shapes are inferred, and a node of constants alone becomes a constant."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bitline._types import Array, Shape
+from bitline.compiler.graph.contract import Contract, Product
+from bitline.compiler.graph.evaluate import evaluate_node
+from bitline.compiler.graph.expr import Expr, arg, call, head, substitute, tables, walk
+from bitline.compiler.graph.move import Concat, Gather, Permute, Reshape, Slice
+from bitline.compiler.graph.nodes import Grid, Node
+from bitline.compiler.graph.op import Constant, Input, Map, Normalize, Op, Softmax
+from bitline.compiler.graph.reduce import Reduce, Reduction
+from bitline.compiler.graph.window import Window
+
+
+def folded(node: Node) -> Node:
+    """The node as a constant, if all its inputs are constants."""
+    if not node.inputs or not all(x.is_constant for x in node.inputs):
+        return node
+    if isinstance(node.op, Reshape | Permute) and not node.grid:
+        return _rearranged(node, node.inputs[0])
+    data = evaluate_node(node, [evaluate_node(x, []) for x in node.inputs])[0, ...]
+    constant = Constant(data)
+    return Node(node.name, constant, (), node.shape, node.dtype, grid=node.grid, origin=node.origin)
+
+
+def _rearranged(node: Node, source: Node) -> Node:
+    """Quantized weights keep their grid when their axes are merely rearranged."""
+    grid = source.grid
+    if grid and len(grid.scale) > 1:
+        if isinstance(node.op, Permute):
+            grid = replace(grid, axis=node.op.axes.index(grid.axis))
+        else:
+            grid = _reshaped_grid(grid, source.shape, node.shape)
+    data = node.op.evaluate([source.data[None]])[0, ...]
+    return Node(
+        node.name, Constant(data), (), node.shape, node.dtype, grid=grid, origin=node.origin
+    )
+
+
+def _reshaped_grid(grid: Grid, old: Shape, new: Shape) -> Grid | None:
+    lead = np.prod(old[: grid.axis])
+    fits = (a for a in range(len(new)) if np.prod(new[:a]) == lead and new[a] == old[grid.axis])
+    axis = next(fits, None)
+    return None if axis is None else replace(grid, axis=axis)
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Makes nodes that carry the name of one source layer. Axes are counted from 0.
+
+    Methods raise ValueError for shapes that do not suit each other.
+    """
+
+    name: str
+
+    def node(self, op: Op, *inputs: Node, formula: Expr | None = None) -> Node:
+        shapes = [x.shape for x in inputs]
+        if isinstance(op, Map):
+            whole = tables(formula)
+            shape = np.broadcast_shapes(*(s for i, s in enumerate(shapes) if i not in whole))
+        else:
+            shape = op.shape(shapes[: op.arity])
+        dtype = formula.dtype if formula else inputs[0].dtype
+        return folded(Node(self.name, op, inputs, tuple(map(int, shape)), dtype, formula))
+
+    def input(self, shape: Shape, dtype: str = "float32", grid: Grid | None = None) -> Node:
+        return Node(self.name, Input(), (), shape, dtype, grid=grid)
+
+    def constant(self, data: Any, grid: Grid | None = None) -> Node:
+        """Floats become float32. With a grid, `data` holds its integers."""
+        array = np.asarray(data)
+        if grid:  # float32 cannot tell every pair of 32-bit biases apart
+            array = grid.dequantize(array, "float64" if grid.dtype == "int32" else "float32")
+        elif array.dtype.kind == "f":
+            array = array.astype(np.float32, copy=False)
+        dtype = "float32" if array.dtype.kind == "f" else array.dtype.name
+        return Node(self.name, Constant(array), (), array.shape, dtype, grid=grid)
+
+    def map(self, formula: Callable[..., Expr], *inputs: Node) -> Node:
+        """An elementwise function of the inputs, which `formula` receives as leaves.
+
+        Lone numbers among the inputs become part of the formula.
+        """
+        expr = formula(*(arg(i, x.dtype) for i, x in enumerate(inputs)))
+        shape = np.broadcast_shapes(*(x.shape for x in inputs))
+        if expr.is_leaf:
+            expr = call("cast", expr)
+        used = [inputs[e.index] for e in walk(expr) if e.fn == "arg"]
+        kept = [x for x in dict.fromkeys(inputs) if x in used and not _is_number(x)] or used[:1]
+
+        def leaf(old: Expr) -> Expr | float:
+            x = inputs[old.index]
+            return arg(kept.index(x), x.dtype) if x in kept else _number(x)
+
+        return self.expand(self.node(Map(), *kept, formula=substitute(expr, leaf)), shape)
+
+    def apply(self, fn: str, *inputs: Node) -> Node:
+        """One function of `arithmetic.FUNCTIONS`, with broadcasting."""
+        return self.map(lambda *leaves: call(fn, *leaves), *inputs)
+
+    def cast(self, x: Node, dtype: str) -> Node:
+        return x if x.dtype == dtype else self.map(lambda v: call("cast", v, dtype=dtype), x)
+
+    def clamp(self, x: Node, low: float, high: float) -> Node:
+        """ReLU and its kin, in the form that fuses into the layer before."""
+        return folded(replace(self._same(x), clamp=(float(low), float(high))))
+
+    def snap(self, x: Node, grid: Grid) -> Node:
+        """`x` rounded to a grid of the source model, which the compiler then keeps."""
+        return x if x.grid == grid else folded(replace(self._same(x), grid=grid))
+
+    def _same(self, x: Node) -> Node:
+        return Node(self.name, Map(), (x,), x.shape, x.dtype, call("cast", arg(0, x.dtype)))
+
+    def contract(
+        self, x: Node, weights: Node, bias: Node | None = None, windows: Sequence[Window] = ()
+    ) -> Node:
+        """See Contract for the layouts. The bias has one value for each output channel."""
+        op = Contract(tuple(windows))
+        if bias is None:
+            return self.node(op, x, weights)
+        if bias.shape != (channels := weights.shape[0] * weights.shape[1],):
+            raise ValueError(f"a bias of shape {bias.shape} does not suit {channels} channels")
+        return self.node(op, x, weights, bias, formula=head() + arg(2))
+
+    def matmul(self, a: Node, b: Node) -> Node:
+        """np.matmul. A constant matrix on either side becomes a Contract's weights."""
+        if len(a.shape) == 1 or len(b.shape) == 1:
+            left = self.reshape(a, (1, *a.shape)) if len(a.shape) == 1 else a
+            right = self.reshape(b, (*b.shape, 1)) if len(b.shape) == 1 else b
+            y = self.matmul(left, right)
+            rows = y.shape[-2:-1] if left is a else ()
+            return self.reshape(y, y.shape[:-2] + rows + (y.shape[-1:] if right is b else ()))
+        rank = max(len(a.shape), len(b.shape))
+        a, b = (self.reshape(x, (1,) * (rank - len(x.shape)) + x.shape) for x in (a, b))
+        swap = (*range(rank - 2), rank - 1, rank - 2)
+        if a.dtype == "float32" and b.is_constant and set(b.shape[:-2]) <= {1}:
+            return self.contract(a, self.reshape(self.permute(b, swap), (1, *b.shape[:-3:-1])))
+        if a.dtype == "float32" and a.is_constant and set(a.shape[:-2]) <= {1}:
+            weights = self.reshape(a, (1, *a.shape[-2:]))
+            return self.permute(self.contract(self.permute(b, swap), weights), swap)
+        return self.node(Product(), a, b)
+
+    def pool(
+        self, fn: Reduction, x: Node, windows: Sequence[Window], gain: Array | float | None = None
+    ) -> Node:
+        """Padding counts for nothing. An average is a sum with a `gain`, which may broadcast."""
+        op = Reduce(fn, tuple(windows), neutral(fn, x.dtype))
+        if gain is None:
+            return self.node(op, x)
+        return self.node(op, x, self.constant(np.asarray(gain, float)), formula=head() * arg(1))
+
+    def reduce(
+        self, fn: Reduction, x: Node, axes: Sequence[int], gain: float | None = None
+    ) -> Node:
+        """Over whole axes, which stay with length 1."""
+        windows = [Window(size if axis in axes else 1) for axis, size in enumerate(x.shape)]
+        return self.pool(fn, x, windows, gain)
+
+    def mean(self, x: Node, axes: Sequence[int]) -> Node:
+        return self.reduce("sum", x, axes, 1 / float(np.prod([x.shape[axis] for axis in axes])))
+
+    def softmax(self, x: Node, axis: int, log: bool = False) -> Node:
+        return self.node(Softmax(axis, log), x)
+
+    def normalize(self, x: Node, axes: Sequence[int], epsilon: float, centre: bool = True) -> Node:
+        return self.node(Normalize(tuple(axes), float(epsilon), centre), x)
+
+    def reshape(self, x: Node, shape: Sequence[int]) -> Node:
+        to = tuple(map(int, shape))
+        return x if to == x.shape else self.node(Reshape(to), x)
+
+    def permute(self, x: Node, axes: Sequence[int]) -> Node:
+        order = tuple(map(int, axes))
+        return x if order == tuple(range(len(x.shape))) else self.node(Permute(order), x)
+
+    def slice(
+        self,
+        x: Node,
+        starts: Sequence[int],
+        shape: Sequence[int],
+        steps: Sequence[int] | None = None,
+        fill: float = 0,
+    ) -> Node:
+        """See Slice: it crops, pads, reverses and stretches."""
+        first, to = tuple(map(int, starts)), tuple(map(int, shape))
+        strides = (1,) * len(to) if steps is None else tuple(map(int, steps))
+        if to == x.shape and not any(first) and all(s == 1 or n == 1 for s, n in zip(strides, to)):
+            return x
+        return self.node(Slice(first, strides, to, fill), x)
+
+    def expand(self, x: Node, shape: Sequence[int]) -> Node:
+        """np.broadcast_to."""
+        x = self.reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
+        if any(size not in (1, wanted) for size, wanted in zip(x.shape, shape)):
+            raise ValueError(f"cannot broadcast shape {x.shape} to {tuple(shape)}")
+        steps = [int(size == wanted) for size, wanted in zip(x.shape, shape)]
+        return self.slice(x, [0] * len(shape), shape, steps)
+
+    def concat(self, parts: Sequence[Node], axis: int) -> Node:
+        parts = [x for x in parts if x.shape[axis]] or parts[:1]
+        return parts[0] if len(parts) == 1 else self.node(Concat(axis), *parts)
+
+    def gather(self, data: Node, indices: Node, axis: int) -> Node:
+        return self.node(Gather(axis), data, indices)
+
+
+def _is_number(node: Node) -> bool:
+    return node.is_constant and node.size == 1 and node.grid is None
+
+
+def _number(node: Node) -> float:
+    value: float = node.data.astype(np.int64 if node.dtype == "bool" else node.dtype).item()
+    return value
+
+
+def neutral(fn: Reduction, dtype: str) -> float:
+    """The value that changes no result of a reduction."""
+    if fn == "sum":
+        return 0
+    if dtype == "float32":
+        return -np.inf if fn == "max" else np.inf
+    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return int(low if fn == "max" else high)

@@ -1,0 +1,97 @@
+"""The reference meaning of a graph, in NumPy.
+
+Every array here has a leading axis of samples, which is 1 long for a constant.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.compiler.graph.arithmetic import compute
+from bitline.compiler.graph.host import Host, Result
+from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Node
+from bitline.compiler.graph.op import Input, Map
+from bitline.runtime.host import run_segment, stack_samples
+
+_CHUNK_ELEMENTS = 1 << 22  # of the largest tensor; a convolution's patches are some ten times it
+
+
+def _aligned(value: Array, rank: int) -> Array:
+    """With axes of length 1 after the samples, so that the rest line up with the output's."""
+    return value.reshape(len(value), *(1,) * (rank + 1 - value.ndim), *value.shape[1:])
+
+
+def _evaluate_host(op: Host, inputs: Sequence[Array]) -> Array:
+    """An array of objects: for each sample, the list of the segment's outputs."""
+    results = np.empty(max((len(x) for x in inputs), default=1), object)
+    for sample in range(len(results)):
+        results[sample] = run_segment(op.model, [x[sample % len(x), ...] for x in inputs])
+    return results
+
+
+def evaluate_node(node: Node, inputs: Sequence[Array]) -> Array:
+    if isinstance(node.op, Host):
+        return _evaluate_host(node.op, inputs)
+    if isinstance(node.op, Result):
+        value = stack_samples([outputs[node.op.index].astype(node.dtype) for outputs in inputs[0]])
+        return value if -1 in node.shape else _finish(node, value)
+    if node.is_constant:
+        return node.data[None].astype(node.dtype, copy=False)
+    with np.errstate(all="ignore"):
+        result = None if isinstance(node.op, Map) else node.op.evaluate(inputs)
+    if node.formula is not None:
+        result = compute(node.formula, [_aligned(x, len(node.shape)) for x in inputs], result)
+    assert result is not None
+    return _finish(node, np.broadcast_to(result, (len(result), *node.shape)))
+
+
+def _finish(node: Node, value: Array) -> Array:
+    if node.clamp != NO_CLAMP:
+        value = np.clip(value, *node.clamp)
+    if node.grid and node.dtype == "float32":
+        value = node.grid.dequantize(node.grid.quantize(value))
+    return value.astype(node.dtype, copy=False)
+
+
+def input_value(node: Node, real: Array) -> Array:
+    """What an input node holds, given real values."""
+    return (
+        node.grid.quantize(real) if node.grid and node.dtype != "float32" else _finish(node, real)
+    )
+
+
+def real_value(node: Node, value: Array) -> Array:
+    return node.grid.dequantize(value) if node.grid and node.dtype != "float32" else value
+
+
+def trace(graph: Graph, inputs: Mapping[str, Array]) -> Iterator[tuple[Node, Array]]:
+    """Each node with its value, given real inputs. A value is dropped after its last use."""
+    values = {port.node: input_value(port.node, inputs[port.name]) for port in graph.inputs}
+    for node in graph.nodes:
+        if not isinstance(node.op, Input):
+            values[node] = evaluate_node(node, [values[source] for source in node.inputs])
+        yield node, values[node]
+        for source in set(node.inputs):
+            if graph.users[source][-1] is node:
+                del values[source]
+
+
+def chunks(graph: Graph, inputs: Mapping[str, Array]) -> list[dict[str, Array]]:
+    """The samples, cut into parts small enough to evaluate at once."""
+    largest = max((node.size for node in graph.nodes if not node.is_constant), default=1)
+    step = max(1, _CHUNK_ELEMENTS // max(largest, 1))
+    count = max((len(x) for x in inputs.values()), default=1)
+    return [{k: x[i : i + step] for k, x in inputs.items()} for i in range(0, count, step)]
+
+
+def evaluate(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """The real values of the outputs, for real inputs by port name."""
+    parts: dict[str, list[Array]] = {port.name: [] for port in graph.outputs}
+    for chunk in chunks(graph, inputs):
+        count = max((len(x) for x in chunk.values()), default=1)
+        values = {node: value for node, value in trace(graph, chunk) if node in graph.results}
+        for port in graph.outputs:
+            value = real_value(port.node, values[port.node])
+            parts[port.name] += [value[sample % len(value)] for sample in range(count)]
+    return {name: stack_samples([np.asarray(x) for x in part]) for name, part in parts.items()}

@@ -1,0 +1,38 @@
+"""Work that the chip cannot do, kept as ONNX for the host to run."""
+
+from dataclasses import dataclass, field
+
+from bitline.compiler.graph.op import Op
+
+
+@dataclass(frozen=True)
+class HostOp:
+    """One operator of the source model that runs on the host, and why."""
+
+    node: str
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Host(Op):
+    """Runs `model`, whose inputs are the node's inputs in order, once for each sample.
+
+    The node itself has no value: a Result node stands for each output of the model.
+    """
+
+    arity = 1 << 30  # every input
+    model: bytes = field(repr=False)
+    ops: tuple[HostOp, ...]
+    macs: int = 0  # of its convolutions and matrix products
+
+
+@dataclass(frozen=True)
+class Result(Op):
+    """One output of a Host node.
+
+    A length that depends on the data is -1 in the node's shape. Only the model's outputs may
+    have one, so whatever uses such a tensor belongs in the same Host node.
+    """
+
+    index: int

@@ -1,0 +1,143 @@
+"""Primitives that rearrange elements and change none."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from math import prod
+
+import numpy as np
+
+from bitline._types import Array, Shape
+from bitline.compiler.graph.nest import Access, Index, Nest, Role, along, identity, plain_roles
+from bitline.compiler.graph.op import Op
+from bitline.errors import BitlineError
+
+
+def _copy(shape: Shape, source: Access, output: tuple[Index, ...] | None = None) -> Nest:
+    return Nest("copy", shape, plain_roles(len(shape)), (source,), output or identity(len(shape)))
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    """Costs nothing on the chip: users of it read its input's buffer."""
+
+    to: Shape
+
+    def shape(self, shapes: Sequence[Shape]) -> Shape:
+        if prod(self.to) != prod(shapes[0]) or min(self.to, default=0) < 0:
+            raise ValueError(f"cannot reshape {shapes[0]} to {self.to}")
+        return self.to
+
+    def evaluate(self, values: Sequence[Array]) -> Array:
+        return values[0].reshape(len(values[0]), *self.to)
+
+
+@dataclass(frozen=True)
+class Permute(Op):
+    """Output axis i is input axis `axes[i]`, as in np.transpose."""
+
+    axes: tuple[int, ...]
+
+    def shape(self, shapes: Sequence[Shape]) -> Shape:
+        if sorted(self.axes) != list(range(len(shapes[0]))):
+            raise ValueError(f"{self.axes} is no order of the axes of shape {shapes[0]}")
+        return tuple(shapes[0][axis] for axis in self.axes)
+
+    def evaluate(self, values: Sequence[Array]) -> Array:
+        return values[0].transpose(0, *(axis + 1 for axis in self.axes))
+
+    def nests(self, shapes: Sequence[Shape]) -> list[Nest]:
+        source = tuple(along(self.axes.index(axis)) for axis in range(len(self.axes)))
+        return [_copy(self.shape(shapes), Access(0, source))]
+
+
+@dataclass(frozen=True)
+class Slice(Op):
+    """output[i] = input[start + i * step] on each axis, and `fill` outside the input.
+
+    So it also pads (a negative start), reverses (a negative step) and stretches (a step of 0).
+    """
+
+    starts: tuple[int, ...]
+    steps: tuple[int, ...]
+    to: Shape
+    fill: float = 0
+
+    def shape(self, shapes: Sequence[Shape]) -> Shape:
+        if not len(self.starts) == len(self.steps) == len(self.to) == len(shapes[0]):
+            raise ValueError(f"a slice of {len(self.to)} axes does not suit shape {shapes[0]}")
+        return self.to
+
+    def evaluate(self, values: Sequence[Array]) -> Array:
+        x = values[0]
+        for axis, (start, step, count) in enumerate(zip(self.starts, self.steps, self.to), 1):
+            if (start, step, count) != (0, 1, x.shape[axis]):
+                picks = start + step * np.arange(count)
+                outside = (picks < 0) | (picks >= x.shape[axis])
+                if outside.any():
+                    edge = np.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), self.fill, x.dtype)
+                    x, picks = np.concatenate([x, edge], axis), np.where(outside, -1, picks)
+                x = x.take(picks, axis)
+        return x
+
+    def nests(self, shapes: Sequence[Shape]) -> list[Nest]:
+        source = tuple(along(i, *pair) for i, pair in enumerate(zip(self.steps, self.starts)))
+        return [_copy(self.to, Access(0, source, self.fill))]
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    arity = 1 << 30  # every input
+    axis: int
+
+    def shape(self, shapes: Sequence[Shape]) -> Shape:
+        if len({(len(s), s[: self.axis], s[self.axis + 1 :]) for s in shapes}) != 1:
+            raise ValueError(f"cannot join shapes {list(shapes)} on axis {self.axis}")
+        length = sum(shape[self.axis] for shape in shapes)
+        return (*shapes[0][: self.axis], length, *shapes[0][self.axis + 1 :])
+
+    def evaluate(self, values: Sequence[Array]) -> Array:
+        samples = max(len(x) for x in values)
+        parts = [np.broadcast_to(x, (samples, *x.shape[1:])) for x in values]
+        return np.concatenate(parts, self.axis + 1)
+
+    def nests(self, shapes: Sequence[Shape]) -> list[Nest]:
+        offsets = accumulate((shape[self.axis] for shape in shapes), initial=0)
+        return [
+            _copy(
+                shape,
+                Access(part, identity(len(shape))),
+                tuple(along(i, 1, offset * (i == self.axis)) for i in range(len(shape))),
+            )
+            for part, (shape, offset) in enumerate(zip(shapes, offsets))
+        ]
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """np.take(data, indices, axis). Negative indices count from the end."""
+
+    arity = 2
+    axis: int
+
+    def shape(self, shapes: Sequence[Shape]) -> Shape:
+        return (*shapes[0][: self.axis], *shapes[1], *shapes[0][self.axis + 1 :])
+
+    def evaluate(self, values: Sequence[Array]) -> Array:
+        data, indices = values[0], values[1]
+        try:
+            if len(indices) == 1:
+                return np.asarray(data.take(indices[0], self.axis + 1))
+            data = np.broadcast_to(data, (len(indices), *data.shape[1:]))
+            return np.stack([x.take(picks, self.axis) for x, picks in zip(data, indices)])
+        except IndexError as error:
+            raise BitlineError(f"a gather's {error}") from None
+
+    def nests(self, shapes: Sequence[Shape]) -> list[Nest]:
+        """The gathered axis of the data is the nest's one `depth` axis."""
+        shape, picks = self.shape(shapes), len(shapes[1])
+        out = identity(len(shape))
+        data = Access(0, (*out[: self.axis], along(len(shape)), *out[self.axis + picks :]))
+        indices = Access(1, out[self.axis : self.axis + picks])
+        roles: tuple[Role, ...] = (*plain_roles(len(shape)), "depth")
+        return [Nest("gather", (*shape, shapes[0][self.axis]), roles, (data, indices), out)]

@@ -1,0 +1,103 @@
+"""Loop nests: which element of each operand every point of a layer's work touches.
+
+Tiles, halos, ring sizes and waits all derive from these maps.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+from bitline._types import Array, Shape
+
+Box = tuple[tuple[int, int], ...]  # start and stop on each axis
+Size = TypeVar("Size", int, Array)  # searches try many sizes at once
+
+# In a product, both factors run along `group` and `depth` axes, the first alone along `row` axes
+# and the second alone along the `column` axis. The output runs along all but `depth`.
+Role = Literal["row", "group", "column", "depth"]
+
+
+@dataclass(frozen=True)
+class Index:
+    """A coordinate on one axis of a tensor: `offset` plus multiples of the nest's axes."""
+
+    terms: tuple[tuple[int, int], ...] = ()  # an axis of the nest, and its coefficient
+    offset: int = 0
+
+    def bounds(self, box: Box) -> tuple[int, int]:
+        """Start and stop of the coordinates that the points of `box` touch."""
+        ends = [sorted((c * box[axis][0], c * (box[axis][1] - 1))) for axis, c in self.terms]
+        return self.offset + sum(e[0] for e in ends), self.offset + sum(e[1] for e in ends) + 1
+
+    def extent(self, tile: Sequence[Size]) -> Size | int:
+        """How many coordinates lie between the first and last that a tile touches."""
+        total: Size | int = 1
+        for axis, coefficient in self.terms:
+            total = total + abs(coefficient) * (tile[axis] - 1)
+        return total
+
+
+@dataclass(frozen=True)
+class Access:
+    input: int  # which of the node's inputs
+    indices: tuple[Index, ...]
+    fill: float = 0  # read in place of elements outside the tensor
+    whole: bool = False  # a table: data picks the element, so `indices` is empty
+
+
+@dataclass(frozen=True)
+class Nest:
+    kind: Literal["product", "reduce", "map", "copy", "gather"]
+    shape: Shape
+    roles: tuple[Role, ...]
+    operands: tuple[Access, ...]
+    output: tuple[Index, ...]
+
+    def axes(self, *roles: Role) -> list[int]:
+        """The axes with each of the roles in turn."""
+        return [axis for role in roles for axis, own in enumerate(self.roles) if own == role]
+
+    @property
+    def box(self) -> Box:
+        return whole_box(self.shape)
+
+
+def along(axis: int, step: int = 1, offset: int = 0) -> Index:
+    return Index(((axis, step),) if step else (), offset)
+
+
+def identity(rank: int) -> tuple[Index, ...]:
+    return tuple(along(axis) for axis in range(rank))
+
+
+def broadcast(shape: Shape, output: Sequence[Index]) -> tuple[Index, ...]:
+    """The indices of an operand that NumPy's rules stretch over the output."""
+    aligned = output[len(output) - len(shape) :]
+    return tuple(index if size > 1 else Index() for size, index in zip(shape, aligned))
+
+
+def plain_roles(rank: int) -> tuple[Role, ...]:
+    """Output axes of a layer that is no product: channels are its columns."""
+    return tuple("column" if axis == rank - 1 else "row" for axis in range(rank))
+
+
+def whole_box(shape: Shape) -> Box:
+    return tuple((0, size) for size in shape)
+
+
+def box_shape(box: Box) -> Shape:
+    return tuple(stop - start for start, stop in box)
+
+
+def intersect(a: Box, b: Box) -> Box | None:
+    box = tuple((max(p[0], q[0]), min(p[1], q[1])) for p, q in zip(a, b))
+    return box if all(start < stop for start, stop in box) else None
+
+
+def hull(a: Box, b: Box) -> Box:
+    return tuple((min(p[0], q[0]), max(p[1], q[1])) for p, q in zip(a, b))
+
+
+def region(indices: Sequence[Index], box: Box) -> Box:
+    """The box of a tensor that holds all that the points of `box` touch, padding included."""
+    return tuple(index.bounds(box) for index in indices)

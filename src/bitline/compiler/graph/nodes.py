@@ -1,0 +1,201 @@
+"""Nodes and graphs. Both are immutable, and a node holds its inputs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import inf, prod
+from typing import Literal
+
+import numpy as np
+
+from bitline._types import Array, Shape
+from bitline.compiler.graph.expr import Expr, tables
+from bitline.compiler.graph.nest import Access, Nest, broadcast
+from bitline.compiler.graph.op import Constant, Map, Op, map_nest
+
+NO_CLAMP = (-inf, inf)
+DTYPES = ("bool", "int8", "uint8", "int16", "int32", "int64", "float32")
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The real values that integers stand for: (q - zero) * scale.
+
+    Only constants may have a scale and zero for each index of `axis`.
+    """
+
+    scale: tuple[float, ...]
+    zero: tuple[int, ...]
+    dtype: str = "int8"
+    axis: int = 0
+    # Whose integer arithmetic a layer that ends on this grid must reproduce.
+    style: Literal["bitline", "onnx", "tflite"] = "bitline"
+
+    def _along(self, values: tuple[float, ...], rank: int) -> Array:
+        array = np.asarray(values, np.float64)
+        return array.reshape((-1,) + (1,) * (rank - self.axis - 1)) if len(array) > 1 else array[0]
+
+    def quantize(self, real: Array) -> Array:
+        limits = np.iinfo(self.dtype)
+        scale = self._along(self.scale, real.ndim).astype(np.result_type(real, np.float32))
+        steps = np.rint(real / scale) + self._along(self.zero, real.ndim)
+        return np.asarray(np.clip(steps, limits.min, limits.max)).astype(self.dtype)
+
+    def dequantize(self, steps: Array, dtype: str = "float32") -> Array:
+        centred = steps - self._along(self.zero, steps.ndim)
+        return np.asarray(centred * self._along(self.scale, steps.ndim)).astype(dtype)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A node holds the source model's `tensor`, once transposed by `axes` and reshaped."""
+
+    tensor: str
+    axes: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A tensor and how to compute it: the primitive, then the formula, then the clamp.
+
+    In a float graph a `grid` marks a value that the source model quantizes: the node is still
+    float32, and is rounded to the grid last of all. In an integer graph the node holds the
+    grid's integers, and clamps are part of the formula.
+    """
+
+    name: str
+    op: Op
+    inputs: tuple[Node, ...] = field(repr=False)
+    shape: Shape
+    dtype: str = "float32"
+    formula: Expr | None = None
+    clamp: tuple[float, float] = NO_CLAMP
+    grid: Grid | None = None
+    origin: Origin | None = None
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return int(np.dtype(self.dtype).itemsize)
+
+    @property
+    def is_constant(self) -> bool:
+        return isinstance(self.op, Constant)
+
+    @property
+    def data(self) -> Array:
+        assert isinstance(self.op, Constant), f"{self.name} is no constant"
+        return self.op.data
+
+    @cached_property
+    def nests(self) -> list[Nest]:
+        """The primitive's nests, with the operands of the formula added."""
+        shapes = [x.shape for x in self.inputs]
+        own = [map_nest(self.shape)] if isinstance(self.op, Map) else self.op.nests(shapes)
+        whole = tables(self.formula)
+
+        def operand(index: int, nest: Nest) -> Access:
+            if index in whole:
+                return Access(index, (), whole=True)
+            return Access(index, broadcast(shapes[index], nest.output))
+
+        extra = range(self.op.arity, len(shapes))
+        return [replace(n, operands=(*n.operands, *(operand(i, n) for i in extra))) for n in own]
+
+    @property
+    def macs(self) -> int:
+        return sum(prod(nest.shape) for nest in self.nests if nest.kind == "product")
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output as the source model declares it.
+
+    The runtime converts between `dtype` and the node's type. If the model's own type is
+    quantized, `grid` says how, and the node holds the real values.
+    """
+
+    name: str
+    node: Node
+    dtype: str
+    grid: Grid | None = None
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """The inputs and all that the outputs need, each node after its inputs."""
+        return topological(port.node for port in self.inputs + self.outputs)
+
+    @cached_property
+    def users(self) -> dict[Node, list[Node]]:
+        """The nodes that read each node, once each."""
+        users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for source in dict.fromkeys(node.inputs):
+                users[source].append(node)
+        return users
+
+    @cached_property
+    def results(self) -> frozenset[Node]:
+        return frozenset(port.node for port in self.outputs)
+
+    @cached_property
+    def by_name(self) -> dict[str, Node]:
+        return {node.name: node for node in self.nodes}
+
+    def has_one_use(self, node: Node) -> bool:
+        return len(self.users[node]) + (node in self.results) == 1
+
+    def rebuild(self, change: Callable[[Node, Node], Node]) -> Graph:
+        """A graph with `change(old, node)` for each node; `node` is `old` on its new inputs."""
+        new: dict[Node, Node] = {}
+        for old in self.nodes:
+            inputs = tuple(new[source] for source in old.inputs)
+            new[old] = change(old, old if inputs == old.inputs else replace(old, inputs=inputs))
+        return Graph(
+            tuple(replace(port, node=new[port.node]) for port in self.inputs),
+            tuple(replace(port, node=new[port.node]) for port in self.outputs),
+        )
+
+
+def topological(roots: Iterable[Node]) -> tuple[Node, ...]:
+    """Depth first, with a stack of its own, since networks can be deeper than Python's."""
+    order: dict[Node, None] = {}
+    for root in roots:
+        stack = [(root, iter(root.inputs))]
+        while stack:
+            node, pending = stack[-1]
+            source = next((x for x in pending if x not in order), None)
+            if source is None:
+                order[node] = None
+                stack.pop()
+            else:
+                stack.append((source, iter(source.inputs)))
+    return tuple(order)
+
+
+def with_unique_names(graph: Graph) -> Graph:
+    """Plans refer to nodes by name. Layers that compute get the first claim on theirs."""
+    taken = {node.name for node in graph.nodes}
+    seen: Counter[str] = Counter()
+    names: dict[Node, str] = {}
+    for node in sorted(graph.nodes, key=lambda n: (not n.macs, n.is_constant, n.origin is None)):
+        name = node.name
+        while seen[node.name] and name in taken:
+            seen[node.name] += 1
+            name = f"{node.name}#{seen[node.name]}"
+        seen[node.name] = max(seen[node.name], 1)
+        taken.add(name)
+        names[node] = name
+    return graph.rebuild(lambda old, node: replace(node, name=names[old]))

@@ -1,0 +1,92 @@
+"""What every primitive defines, and the primitives that move and multiply nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from bitline._types import Array, Shape
+from bitline.compiler.graph.nest import Nest, identity, plain_roles
+
+
+@dataclass(frozen=True)
+class Op:
+    """A primitive. It reads the first `arity` inputs of its node; the rest feed the formula."""
+
+    arity: ClassVar[int] = 1
+
+    def shape(self, shapes: Sequence[Shape]) -> Shape:
+        """The output's shape. Raises ValueError if the inputs do not suit the primitive."""
+        return shapes[0]
+
+    def evaluate(self, values: Sequence[Array]) -> Array:
+        """The output. Every array has a leading axis of samples, of length 1 for a constant."""
+        raise NotImplementedError(type(self).__name__)
+
+    def nests(self, shapes: Sequence[Shape]) -> list[Nest]:
+        """The loop nests that together write the output. Empty if the chip has no work to do."""
+        return []
+
+
+@dataclass(frozen=True)
+class Input(Op):
+    arity = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    arity = 0
+    data: Array
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def shape(self, shapes: Sequence[Shape]) -> Shape:
+        return tuple(self.data.shape)
+
+    def evaluate(self, values: Sequence[Array]) -> Array:
+        return self.data[None]
+
+
+@dataclass(frozen=True)
+class Map(Op):
+    """Nothing but the node's formula, over inputs that broadcast against each other."""
+
+    arity = 0
+
+
+def map_nest(shape: Shape) -> Nest:
+    return Nest("map", shape, plain_roles(len(shape)), (), identity(len(shape)))
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    """Stays whole until after calibration, which lowers it to reductions and maps."""
+
+    axis: int
+    log: bool = False
+
+    def evaluate(self, values: Sequence[Array]) -> Array:
+        shifted = values[0] - values[0].max(self.axis + 1, keepdims=True)
+        powers = np.exp(shifted)
+        total = powers.sum(self.axis + 1, keepdims=True)
+        return np.asarray(shifted - np.log(total) if self.log else powers / total)
+
+
+@dataclass(frozen=True)
+class Normalize(Op):
+    """(x - mean) / sqrt(variance + epsilon) over `axes`; x / sqrt(mean square + epsilon) if not
+    `centre`. Like Softmax, it stays whole until after calibration."""
+
+    axes: tuple[int, ...]
+    epsilon: float
+    centre: bool = True
+
+    def evaluate(self, values: Sequence[Array]) -> Array:
+        axes = tuple(axis + 1 for axis in self.axes)
+        x = values[0] - values[0].mean(axes, keepdims=True) if self.centre else values[0]
+        return np.asarray(x / np.sqrt((x * x).mean(axes, keepdims=True) + self.epsilon))

@@ -1,0 +1,55 @@
+"""Reductions over windows. Pooling is one, and so is a reduction over whole axes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Literal
+
+import numpy as np
+
+from bitline._types import Array, Shape
+from bitline.compiler.graph.nest import Access, Nest, Role, identity, plain_roles
+from bitline.compiler.graph.op import Op
+from bitline.compiler.graph.window import Window, slide
+
+Reduction = Literal["sum", "max", "min"]
+_UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """There is a window for every axis of the input, and the output keeps them all."""
+
+    fn: Reduction
+    windows: tuple[Window, ...]
+    fill: float = 0
+
+    def shape(self, shapes: Sequence[Shape]) -> Shape:
+        if len(self.windows) != len(shapes[0]):
+            raise ValueError(f"{len(self.windows)} windows do not suit shape {shapes[0]}")
+        return tuple(window.outputs(length) for window, length in zip(self.windows, shapes[0]))
+
+    def evaluate(self, values: Sequence[Array]) -> Array:
+        x, ufunc = values[0], _UFUNCS[self.fn]
+        if self.fn == "sum" and x.dtype.kind != "f":
+            x = x.astype(np.int64)
+        fill = self.fill
+        for axis, window in enumerate(self.windows, 1):
+            if window == Window():
+                continue
+            taps = slide(x, axis, [window], fill)
+            if window.size <= 8:  # NumPy reduces a short last axis slowly
+                x = reduce(ufunc, (taps[..., tap] for tap in range(window.size)))
+            else:
+                x = ufunc.reduce(taps, axis=-1)
+            if self.fn == "sum":  # padding on a later axis stands for a whole window of this one
+                fill *= window.size
+        return x
+
+    def nests(self, shapes: Sequence[Shape]) -> list[Nest]:
+        rank = len(self.windows)
+        x = tuple(window.index(axis, rank + axis) for axis, window in enumerate(self.windows))
+        shape = self.shape(shapes) + tuple(window.size for window in self.windows)
+        depth: list[Role] = ["depth"] * rank
+        roles = (*plain_roles(rank), *depth)
+        return [Nest("reduce", shape, roles, (Access(0, x, self.fill),), identity(rank))]

@@ -1,0 +1,1 @@
+"""Rewrites that keep a graph's values and simplify it."""

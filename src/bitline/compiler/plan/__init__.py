@@ -1,0 +1,1 @@
+"""Plans: where and in what tiles each layer runs."""

@@ -1,0 +1,1 @@
+"""Calibration, and the lowering of a float graph to an integer one."""

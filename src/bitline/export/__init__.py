@@ -1,0 +1,1 @@
+"""A program's contents in other tools' formats."""

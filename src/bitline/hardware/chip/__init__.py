@@ -1,0 +1,1 @@
+"""Chip descriptions, presets and cost formulas."""

@@ -1,0 +1,1 @@
+"""The instruction set, its binary and text forms, and the .blp container."""

@@ -1,0 +1,1 @@
+"""The virtual chip. It receives a binary and nothing else."""

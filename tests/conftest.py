@@ -1,0 +1,20 @@
+import os
+from pathlib import Path
+
+import pytest
+
+WORKLOADS = Path(__file__).resolve().parents[2] / "shared" / "workloads"
+
+
+@pytest.fixture(scope="session")
+def unavailable():
+    """Skips a test that lacks something on a user's machine, and fails it in CI."""
+    return pytest.fail if os.environ.get("CI") else pytest.skip
+
+
+@pytest.fixture(scope="session")
+def workloads(unavailable):
+    """The folder of real models and labelled samples that lies beside the repository."""
+    if not WORKLOADS.is_dir():
+        unavailable("needs ../shared/workloads")
+    return WORKLOADS
