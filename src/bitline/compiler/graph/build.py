@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from bitline._types import Array, Shape
 from bitline.compiler.graph.contract import Contract, Product
 from bitline.compiler.graph.evaluate import evaluate_node
 from bitline.compiler.graph.expr import Expr, arg, call, head, substitute, tables, walk
+from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.move import Concat, Gather, Permute, Reshape, Slice
 from bitline.compiler.graph.nodes import Grid, Node
 from bitline.compiler.graph.op import Constant, Input, Map, Normalize, Op, Softmax
@@ -19,7 +21,7 @@ from bitline.compiler.graph.window import Window
 
 def folded(node: Node) -> Node:
     """The node as a constant, if all its inputs are constants."""
-    if not node.inputs or not all(x.is_constant for x in node.inputs):
+    if not node.inputs or isinstance(node.op, Host) or not all(x.is_constant for x in node.inputs):
         return node
     if isinstance(node.op, Reshape | Permute) and not node.grid:
         return _rearranged(node, node.inputs[0])
@@ -33,7 +35,7 @@ def _rearranged(node: Node, source: Node) -> Node:
     grid = source.grid
     if grid and len(grid.scale) > 1:
         if isinstance(node.op, Permute):
-            grid = replace(grid, axis=node.op.axes.index(grid.axis))
+            grid = _permuted_grid(grid, source.shape, node.op.axes)
         else:
             grid = _reshaped_grid(grid, source.shape, node.shape)
     data = node.op.evaluate([source.data[None]])[0, ...]
@@ -42,11 +44,17 @@ def _rearranged(node: Node, source: Node) -> Node:
     )
 
 
+def _permuted_grid(grid: Grid, old: Shape, axes: tuple[int, ...]) -> Grid | None:
+    places = [axes.index(axis) for axis in grid.axes(old)]
+    together = places == list(range(places[0], places[0] + len(places)))
+    return replace(grid, axis=places[0]) if together else None
+
+
 def _reshaped_grid(grid: Grid, old: Shape, new: Shape) -> Grid | None:
-    lead = np.prod(old[: grid.axis])
-    fits = (a for a in range(len(new)) if np.prod(new[:a]) == lead and new[a] == old[grid.axis])
-    axis = next(fits, None)
-    return None if axis is None else replace(grid, axis=axis)
+    lead, ends = prod(old[: grid.axis]), [prod(new[:axis]) for axis in range(len(new) + 1)]
+    if lead not in ends or lead * len(grid.scale) not in ends:
+        return None
+    return replace(grid, axis=max(axis for axis, end in enumerate(ends) if end == lead))
 
 
 @dataclass(frozen=True)

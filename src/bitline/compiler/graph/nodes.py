@@ -24,7 +24,8 @@ DTYPES = ("bool", "int8", "uint8", "int16", "int32", "int64", "float32")
 class Grid:
     """The real values that integers stand for: (q - zero) * scale.
 
-    Only constants may have a scale and zero for each index of `axis`.
+    Only constants may have a scale and zero for each index of `axis`. If there are more scales than
+    that, they run over the next axes too, as over the groups and outputs of a Contract's weights.
     """
 
     scale: tuple[float, ...]
@@ -34,19 +35,27 @@ class Grid:
     # Whose integer arithmetic a layer that ends on this grid must reproduce.
     style: Literal["bitline", "onnx", "tflite"] = "bitline"
 
-    def _along(self, values: tuple[float, ...], rank: int) -> Array:
+    def axes(self, shape: Shape) -> range:
+        """The axes of a tensor over which the scales run."""
+        ends = range(self.axis, len(shape) + 1)
+        count = len(self.scale)
+        return range(self.axis, next((i for i in ends if prod(shape[self.axis : i]) >= count), 0))
+
+    def _along(self, values: tuple[float, ...], shape: Shape) -> Array:
         array = np.asarray(values, np.float64)
-        return array.reshape((-1,) + (1,) * (rank - self.axis - 1)) if len(array) > 1 else array[0]
+        if len(array) == 1:
+            return array.reshape(())
+        return array.reshape([size if i in self.axes(shape) else 1 for i, size in enumerate(shape)])
 
     def quantize(self, real: Array) -> Array:
         limits = np.iinfo(self.dtype)
-        scale = self._along(self.scale, real.ndim).astype(np.result_type(real, np.float32))
-        steps = np.rint(real / scale) + self._along(self.zero, real.ndim)
+        scale = self._along(self.scale, real.shape).astype(np.result_type(real, np.float32))
+        steps = np.rint(real / scale) + self._along(self.zero, real.shape)
         return np.asarray(np.clip(steps, limits.min, limits.max)).astype(self.dtype)
 
     def dequantize(self, steps: Array, dtype: str = "float32") -> Array:
-        centred = steps - self._along(self.zero, steps.ndim)
-        return np.asarray(centred * self._along(self.scale, steps.ndim)).astype(dtype)
+        centred = steps - self._along(self.zero, steps.shape)
+        return np.asarray(centred * self._along(self.scale, steps.shape)).astype(dtype)
 
 
 @dataclass(frozen=True)
@@ -118,13 +127,15 @@ class Port:
     """An input or output as the source model declares it.
 
     The runtime converts between `dtype` and the node's type. If the model's own type is
-    quantized, `grid` says how, and the node holds the real values.
+    quantized, `grid` says how, and the node holds the real values. An input that steered the
+    model's control flow or shapes has the `fixed` value that the graph was made for, and no other.
     """
 
     name: str
     node: Node
     dtype: str
     grid: Grid | None = None
+    fixed: int | None = None
 
 
 @dataclass(frozen=True)

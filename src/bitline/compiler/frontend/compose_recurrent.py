@@ -1,0 +1,124 @@
+"""Recurrent layers, unrolled in time. Every step multiplies by the very same weight node."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from bitline.compiler.frontend.compose import split, stack, take
+from bitline.compiler.graph.build import Builder
+from bitline.compiler.graph.expr import Expr, call
+from bitline.compiler.graph.nodes import Node
+
+MAX_STEPS = 2048  # each step adds some twenty nodes, and a program grows with its nodes
+
+Activation = Callable[[Expr], Expr]
+State = tuple[Node, ...]  # each [batch, hidden]; the first is the step's output
+
+
+def sigmoid(x: Expr) -> Expr:
+    return call("sigmoid", x)
+
+
+def tanh(x: Expr) -> Expr:
+    return call("tanh", x)
+
+
+class Cell(Protocol):
+    def step(self, b: Builder, drive: Node, state: State) -> State:
+        """The next state. `drive` is the step's input times its weights, plus the bias."""
+
+
+@dataclass(frozen=True)
+class RnnCell:
+    weights: Node  # [1, hidden, hidden]
+    activation: Activation = tanh
+
+    def step(self, b: Builder, drive: Node, state: State) -> State:
+        return (b.map(self.activation, b.apply("add", drive, b.contract(state[0], self.weights))),)
+
+
+@dataclass(frozen=True)
+class GruCell:
+    """The drive holds the update gate, the reset gate and the candidate, in this order."""
+
+    gate_weights: Node  # [1, 2 * hidden, hidden]
+    candidate_weights: Node  # [1, hidden, hidden]
+    candidate_bias: Node | None = None
+    reset_after: bool = True  # the reset gate scales the product, and not its factor
+    gate: Activation = sigmoid
+    candidate: Activation = tanh
+
+    def step(self, b: Builder, drive: Node, state: State) -> State:
+        (h,), hidden = state, state[0].shape[1]
+        gates, fresh = split(b, drive, 1, [2 * hidden, hidden])
+        gates = b.map(self.gate, b.apply("add", gates, b.contract(h, self.gate_weights)))
+        update, reset = split(b, gates, 1, [hidden, hidden])
+        factor = h if self.reset_after else b.apply("mul", reset, h)
+        memory = b.contract(factor, self.candidate_weights, self.candidate_bias)
+        if self.reset_after:
+            memory = b.apply("mul", reset, memory)
+        fresh = b.map(self.candidate, b.apply("add", fresh, memory))
+        return (b.apply("add", fresh, b.apply("mul", update, b.apply("sub", h, fresh))),)
+
+
+@dataclass(frozen=True)
+class LstmCell:
+    """The state is the output and the cell. `order` places the input, forget and output gates and
+    the candidate in the drive and the weights."""
+
+    weights: Node  # [1, 4 * hidden, hidden]
+    order: str = "ifco"
+    peepholes: tuple[Node, Node, Node] | None = None  # of the input, forget and output gates
+    coupled: bool = False  # the forget gate is one less the input gate
+    cell_clip: float | None = None
+    gate: Activation = sigmoid
+    candidate: Activation = tanh
+    output: Activation = tanh
+
+    def step(self, b: Builder, drive: Node, state: State) -> State:
+        h, cell = state
+        total = b.apply("add", drive, b.contract(h, self.weights))
+        sums = dict(zip(self.order, split(b, total, 1, [cell.shape[1]] * 4)))
+
+        def gate(name: str, seen: Node) -> Node:
+            if self.peepholes is None:
+                return b.map(self.gate, sums[name])
+            glimpse = b.apply("mul", seen, self.peepholes["ifo".index(name)])
+            return b.map(self.gate, b.apply("add", sums[name], glimpse))
+
+        admit = gate("i", cell)
+        keep = b.map(lambda v: 1.0 - v, admit) if self.coupled else gate("f", cell)
+        fresh = b.apply("mul", admit, b.map(self.candidate, sums["c"]))
+        cell = b.apply("add", b.apply("mul", keep, cell), fresh)
+        if self.cell_clip is not None:
+            cell = b.clamp(cell, -self.cell_clip, self.cell_clip)
+        return b.apply("mul", gate("o", cell), b.map(self.output, cell)), cell
+
+
+def unroll(
+    b: Builder,
+    cell: Cell,
+    drives: Node,
+    state: Sequence[Node],
+    reverse: bool = False,
+    lengths: Node | None = None,
+) -> tuple[Node, State]:
+    """The outputs [steps, batch, hidden] and the last state, for drives [steps, batch, gates].
+
+    From step `lengths[i]` on, sequence i keeps its state and gives zeros.
+    """
+    steps = drives.shape[0]
+    if not 0 < steps <= MAX_STEPS:
+        raise ValueError(f"it has {steps} time steps, and from 1 to {MAX_STEPS} can be unrolled")
+    outputs, current = [], tuple(state)
+    for time in reversed(range(steps)) if reverse else range(steps):
+        following = cell.step(b, take(b, drives, time, 0), current)
+        output = following[0]
+        if lengths is not None:
+            live = b.apply("lt", b.constant(time), b.reshape(lengths, (lengths.size, 1)))
+            if not (live.is_constant and live.data.all()):
+                output = b.apply("select", live, output, b.constant(0.0))
+                following = tuple(b.apply("select", live, *two) for two in zip(following, current))
+        outputs.append(output)
+        current = following
+    return stack(b, outputs[::-1] if reverse else outputs, 0), current
