@@ -32,10 +32,12 @@ def _evaluate_host(op: Host, inputs: Sequence[Array]) -> Array:
 
 def evaluate_node(node: Node, inputs: Sequence[Array]) -> Array:
     if isinstance(node.op, Host):
-        return _evaluate_host(node.op, inputs)
+        return _evaluate_host(node.op, [real_value(*pair) for pair in zip(node.inputs, inputs)])
     if isinstance(node.op, Result):
-        value = stack_samples([outputs[node.op.index].astype(node.dtype) for outputs in inputs[0]])
-        return value if -1 in node.shape else _finish(node, value)
+        # The host converts to and from the grids of integer nodes, as it does for the model's ports.
+        dtype = "float32" if node.grid else node.dtype
+        value = stack_samples([outputs[node.op.index].astype(dtype) for outputs in inputs[0]])
+        return value if -1 in node.shape else input_value(node, value)
     if node.is_constant:
         return node.data[None].astype(node.dtype, copy=False)
     with np.errstate(all="ignore"):

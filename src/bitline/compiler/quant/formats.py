@@ -1,0 +1,188 @@
+"""How each real tensor is stored: its width, then its grid."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from bitline.compiler.graph.host import Host, Result
+from bitline.compiler.graph.move import Concat, Slice
+from bitline.compiler.graph.nodes import Graph, Grid, Node
+from bitline.compiler.graph.op import Input, Map, Softmax
+from bitline.compiler.quant.fixed import INFINITE
+from bitline.compiler.quant.groups import (
+    MOVES,
+    bounded,
+    is_real,
+    keeps_format,
+    multiplies,
+    producer,
+    source_grids,
+    tails,
+)
+from bitline.compiler.quant.ranges import METHODS, Range, grid_for
+from bitline.compiler.quant.samples import states
+from bitline.compiler.quant.statistics import Calibration
+
+# "fitted" is a 32-bit grid that spans whatever the node's inputs can make it.
+Format = Grid | Literal["float", "fitted"]
+WIDTHS = ("int8", "int16", "int32", "float")
+
+_ALIKE = 2  # parts of a Concat share its grid if that costs them no more than a bit
+_UNLIKE = 8  # parts whose ranges differ by more are joined in the widest type
+_MASKED = 2.0**12  # a score this far below 0 is a mask
+_UNSEEN = 8.0  # the size assumed of an input that was only ever 0
+_STATE_GROWTH = 8  # a state may keep rising for longer than calibration ran
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Tensors that share a grid, because they are only moved or joined to make each other."""
+
+    members: tuple[Node, ...]
+    width: str
+    range: Range  # for bytes
+    hull: Range  # all that was seen
+
+    def format(self, width: str) -> Format:
+        if width == "float":
+            return "float"
+        return grid_for(*(self.range if width == "int8" else self.hull), width)
+
+
+@dataclass(frozen=True)
+class Layout:
+    settled: dict[Node, Format]  # tensors that need no data
+    groups: dict[Node, Group]  # the others
+
+    def formats(self, widths: Mapping[Group, str]) -> dict[Node, Format]:
+        chosen = {g: g.format(widths.get(g, g.width)) for g in dict.fromkeys(self.groups.values())}
+        return self.settled | {node: chosen[group] for node, group in self.groups.items()}
+
+
+def widest(floats: bool) -> str:
+    return "float" if floats else "int32"
+
+
+def lay_out(graph: Graph, calibration: Calibration, floats: bool, method: str) -> Layout:
+    grids, tail = source_grids(graph), tails(graph)
+    known = bounded(graph, grids, tail)
+    recurrent = _recurrent(graph)
+    settled: dict[Node, Format] = dict(grids)
+    groups: dict[Node, Group] = {}
+    private: set[Node] = set()  # nodes whose values go nowhere but to their one user
+    for node in graph.nodes:
+        if not is_real(node) or node.is_constant or node in grids:
+            continue
+        moves = keeps_format(node) or isinstance(node.op, Concat)
+        if graph.has_one_use(node) and (not moves or private.issuperset(_moved(node))):
+            private.add(node)
+        if keeps_format(node) and node.inputs[0] in settled:
+            settled[node] = settled[node.inputs[0]]
+        elif keeps_format(node):
+            _extend(groups, node)
+        elif _stays_float(graph, node, floats, node in tail, node in known):
+            settled[node] = "float"
+        elif node in known:
+            settled[node] = "fitted"
+        elif isinstance(node.op, Softmax) and not node.op.log and node in tail:
+            groups[node] = Group((node,), "int16", (0, 1), (0, 1))
+        else:
+            groups[node] = _alone(graph, node, calibration, method, floats, tail, recurrent)
+            if isinstance(node.op, Concat):
+                _join(groups, node, private, floats, node in tail)
+    return Layout(settled, groups)
+
+
+def _moved(node: Node) -> list[Node]:
+    sources = node.inputs if isinstance(node.op, Concat) else node.inputs[:1]
+    return [x for x in sources if not x.is_constant]
+
+
+def _recurrent(graph: Graph) -> set[Node]:
+    """State inputs and outputs, and the elementwise steps that carry one to the other."""
+    pairs = states(graph)
+    after = {port.node for port in pairs}
+    for node in graph.nodes:
+        if not multiplies(node) and after.intersection(node.inputs):
+            after.add(node)
+    before = {port.node for port in pairs.values()}
+    for node in reversed(graph.nodes):
+        if node in before and not multiplies(node):
+            before.update(node.inputs)
+    return (after & before) | {port.node for port in pairs}
+
+
+def _stays_float(graph: Graph, node: Node, floats: bool, is_tail: bool, is_known: bool) -> bool:
+    if isinstance(node.op, Result):  # if only the host reads it, the chip never sees it
+        return floats or all(isinstance(user.op, Host) for user in graph.users[node])
+    if not floats or not is_tail:
+        return False
+    # The last products, and what joins them, stay in integers, where results are exact.
+    parts = [producer(x) for x in _moved(node)] if isinstance(node.op, Concat) else [node]
+    return is_known or not all(multiplies(x) for x in parts)
+
+
+def _alone(
+    graph: Graph,
+    node: Node,
+    calibration: Calibration,
+    method: str,
+    floats: bool,
+    tail: set[Node],
+    recurrent: set[Node],
+) -> Group:
+    seen = calibration.seen(node)
+    low, high = seen.low, seen.high
+    width = "int16" if node in tail else "int8"
+    scores = any(isinstance(user.op, Softmax) for user in graph.users[node])
+    if seen.infinite or (scores and isinstance(node.op, Map) and low < -_MASKED):
+        low = -_MASKED if scores else min(low, -_MASKED)
+        width, high = widest(floats), max(high, _MASKED)
+    elif isinstance(node.op, Input) and low == high:
+        width, low, high = "int16", -_UNSEEN, _UNSEEN
+    elif node in recurrent:
+        width = "float" if floats else "int16"
+        low, high = low * _STATE_GROWTH, high * _STATE_GROWTH
+    elif width == "int8" and not isinstance(node.op, (Input, Softmax, *MOVES)) and low < high:
+        return Group((node,), width, METHODS[method](seen), (low, high))
+    return Group((node,), width, (low, high), (low, high))
+
+
+def _hull(*ranges: Range) -> Range:
+    return min(low for low, _ in ranges), max(high for _, high in ranges)
+
+
+def _extend(groups: dict[Node, Group], node: Node) -> None:
+    group = groups[node.inputs[0]]
+    fill = float(node.op.fill) if isinstance(node.op, Slice) else 0.0
+    edge = (fill, fill) if abs(fill) < INFINITE else (0.0, 0.0)
+    members = (*group.members, node)
+    grown = Group(members, group.width, _hull(group.range, edge), _hull(group.hull, edge))
+    groups.update(dict.fromkeys(members, grown))
+
+
+def _join(
+    groups: dict[Node, Group], node: Node, private: set[Node], floats: bool, is_tail: bool
+) -> None:
+    """Lets the parts of a Concat be made on its grid, which saves a copy and a rounding."""
+    own = groups[node]
+    parts = {x: groups[x] for x in node.inputs if x in groups}
+    span = np.ptp(_hull(own.range, *(part.range for part in parts.values())))
+    spans = [np.ptp(part.hull) for part in parts.values() if np.ptp(part.hull)]
+    width = own.width
+    if is_tail and np.ptp(own.hull) > _UNLIKE * min(spans, default=np.inf):
+        width = widest(floats)
+    joined = {own: None}
+    for x, part in parts.items():
+        alike = part.width == width and span <= _ALIKE * np.ptp(part.range)
+        if alike or (x in private and not any(isinstance(m.op, Input) for m in part.members)):
+            joined[part] = None
+    group = Group(
+        tuple(member for part in joined for member in part.members),
+        max(width, *(part.width for part in joined), key=WIDTHS.index),
+        _hull(*(part.range for part in joined)),
+        _hull(*(part.hull for part in joined)),
+    )
+    groups.update(dict.fromkeys(group.members, group))

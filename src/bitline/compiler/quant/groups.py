@@ -1,0 +1,94 @@
+"""What the shape of a float graph says about its tensors, before any data is seen."""
+
+from dataclasses import replace
+
+from bitline.compiler.graph.contract import Contract, Product
+from bitline.compiler.graph.expr import Expr, walk
+from bitline.compiler.graph.host import Host
+from bitline.compiler.graph.move import Concat, Gather, Permute, Reshape, Slice
+from bitline.compiler.graph.nodes import Graph, Grid, Node
+from bitline.compiler.graph.op import Input, Softmax
+from bitline.compiler.graph.reduce import Reduce
+
+MOVES = (Reshape, Permute, Slice, Gather)
+_SIGNED = {"uint8": ("int8", 1 << 7), "uint16": ("int16", 1 << 15)}
+
+
+def is_real(node: Node) -> bool:
+    """Whether the node holds real values, and not raw integers."""
+    return node.dtype == "float32" and not isinstance(node.op, Host)
+
+
+def multiplies(node: Node) -> bool:
+    return isinstance(node.op, Contract | Product) and is_real(node.inputs[0])
+
+
+def keeps_format(node: Node) -> bool:
+    """Whether the node only picks among the values of its first input."""
+    picks = isinstance(node.op, Reduce) and node.op.fn != "sum"
+    if not (picks or isinstance(node.op, MOVES)) or not is_real(node):
+        return False
+    return node.grid is None and node.formula is None and not node.inputs[0].is_constant
+
+
+def producer(node: Node) -> Node:
+    while keeps_format(node):
+        node = node.inputs[0]
+    return node
+
+
+def signed(grid: Grid) -> Grid:
+    """The same real values in a signed type, as matrix units take them."""
+    dtype, shift = _SIGNED.get(grid.dtype, (grid.dtype, 0))
+    return replace(grid, dtype=dtype, zero=tuple(zero - shift for zero in grid.zero))
+
+
+def source_grids(graph: Graph) -> dict[Node, Grid]:
+    """The grids that the source model fixes, carried through whatever only moves values."""
+    grids: dict[Node, Grid] = {}
+    for node in graph.nodes:
+        sources = node.inputs if isinstance(node.op, Concat) else node.inputs[:1]
+        shared = {grids.get(x) for x in sources}
+        moves = keeps_format(node) or isinstance(node.op, (Concat, *MOVES))
+        if node.grid and len(node.grid.scale) == 1 and is_real(node):
+            grids[node] = signed(node.grid)
+        elif moves and len(shared) == 1 and (grid := shared.pop()):
+            grids[node] = grid
+    return grids
+
+
+def tails(graph: Graph) -> set[Node]:
+    """Nodes that reach no matrix unit, unless by way of a softmax or a grid of the source's.
+
+    Bytes would save them little and cost them much, since no later layer averages their errors.
+    """
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if all(
+            not (multiplies(user) and node in user.inputs[:2])
+            and (user in found or user.grid or isinstance(user.op, Softmax | Host))
+            for user in graph.users[node]
+        ):
+            found.add(node)
+    return found
+
+
+def bounded(graph: Graph, grids: dict[Node, Grid], tail: set[Node]) -> set[Node]:
+    """Tails whose range follows from the source model's grids, so that they need no data."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        known = (
+            x in grids or x in found or x.is_constant or (x.itemsize == 1 and not is_real(x))
+            for x in (node.inputs[:1] if isinstance(node.op, Gather) else node.inputs)
+        )
+        if node in tail and is_real(node) and not isinstance(node.op, Input) and all(known):
+            found.update([] if _is_steep(node) else [node])
+    return found
+
+
+def _is_steep(node: Node) -> bool:
+    """Whether the formula's bounds can be far wider than its usual values."""
+    return node.formula is not None and any(
+        e.fn in ("exp", "pow") or (e.fn == "div" and isinstance(e.args[1], Expr))
+        for e in walk(node.formula)
+    )

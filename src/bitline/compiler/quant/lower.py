@@ -1,0 +1,188 @@
+"""From the float graph and a format for each tensor to the integer graph."""
+
+from dataclasses import replace
+from math import prod, sqrt
+
+import numpy as np
+
+from bitline._progress import track
+from bitline.compiler.graph.build import Builder
+from bitline.compiler.graph.expr import arg, call, head
+from bitline.compiler.graph.host import Host, Result
+from bitline.compiler.graph.move import Concat, Slice
+from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Grid, Node, with_unique_names
+from bitline.compiler.graph.op import Input, Map, Normalize, Softmax
+from bitline.compiler.graph.reduce import Reduce
+from bitline.compiler.quant.affine import Affine, Operands, Part, Target, bits, weighted_sum
+from bitline.compiler.quant.formats import Format
+from bitline.compiler.quant.groups import MOVES, is_real, keeps_format, multiplies
+from bitline.compiler.quant.lowering import Lowering, fitted, format_of
+from bitline.compiler.quant.products import lower_product
+
+
+def lower(graph: Graph, ctx: Lowering) -> Graph:
+    for old in track("quantizing", [node for node in graph.nodes if not node.is_constant]):
+        ctx.nodes[old] = _lower(ctx, old)
+    inputs, outputs = (
+        tuple(replace(port, node=ctx.get(port.node)) for port in ports)
+        for ports in (graph.inputs, graph.outputs)
+    )
+    return with_unique_names(Graph(inputs, outputs))
+
+
+def _lower(ctx: Lowering, old: Node) -> Node:
+    if isinstance(old.op, Host):
+        return replace(old, inputs=tuple(_for_host(ctx, x) for x in old.inputs))
+    if isinstance(old.op, Input | Result):
+        return _arrival(ctx, old)
+    if isinstance(old.op, Softmax | Normalize):
+        return _decomposed(ctx, old)
+    if isinstance(old.op, (Concat, *MOVES)):
+        return _move(ctx, old)
+    if multiplies(old):
+        return lower_product(ctx, old)
+    if isinstance(old.op, Reduce) and is_real(old.inputs[0]):
+        return _reduce(ctx, old)
+    own = [ctx.get(x) for x in old.inputs[: old.op.arity]]
+    picks = isinstance(old.op, Reduce) and old.op.fn != "sum"
+    first = head(own[0].dtype if picks else "int32")
+    return ctx.finish(old, old.op, Operands(old.name, own), first)
+
+
+def _for_host(ctx: Lowering, x: Node) -> Node:
+    return ctx.convert(x, "float") if ctx.floats and is_real(x) else ctx.get(x)
+
+
+def _then(ctx: Lowering, old: Node, new: Node) -> Node:
+    """`new` has the value of a primitive that can have no formula. Adds the rest of `old`."""
+    to = ctx.formats[old] if is_real(old) else None
+    if old.clamp == NO_CLAMP and to in (None, "fitted", format_of(new)):
+        return new
+    plain = replace(new, name=f"{old.name}/plain", origin=None)
+    operands = Operands(old.name)
+    return ctx.finish(old, Map(), operands, ctx.real(plain, operands.leaf(plain)))
+
+
+def _arrival(ctx: Lowering, old: Node) -> Node:
+    """An input, or a result of the host: whoever hands it over also quantizes it."""
+    new = replace(old, inputs=tuple(ctx.nodes[x] for x in old.inputs), clamp=NO_CLAMP, grid=None)
+    to = ctx.formats.get(old)
+    if isinstance(to, Grid) and not (ctx.floats and isinstance(old.op, Result)):
+        new = replace(new, dtype=to.dtype, grid=to)
+    return _then(ctx, old, new)
+
+
+def _move(ctx: Lowering, old: Node) -> Node:
+    count = len(old.inputs) if isinstance(old.op, Concat) else 1
+    sources, op = old.inputs[:count], old.op
+    if not is_real(old):
+        parts = [ctx.get(x) for x in sources]
+    elif isinstance(op, Concat) or sources[0].is_constant:
+        to = ctx.formats[old]
+        if to == "fitted":
+            to = fitted(max(ctx.magnitude(x) for x in sources))
+        parts = [ctx.convert(x, to) for x in sources]
+    else:
+        parts = [ctx.nodes[sources[0]]]
+    dtype, grid = parts[0].dtype, parts[0].grid
+    if isinstance(op, Slice) and grid:
+        op = replace(op, fill=_fill(op.fill, grid))
+    inputs = (*parts, *(ctx.get(x) for x in old.inputs[count:]))
+    return _then(
+        ctx, old, Node(old.name, op, inputs, old.shape, dtype, grid=grid, origin=old.origin)
+    )
+
+
+def _fill(real: float, grid: Grid) -> int:
+    return int(Target.of(grid).steps(np.asarray(real, np.float64)))
+
+
+def _reduce(ctx: Lowering, old: Node) -> Node:
+    x, op = ctx.get(old.inputs[0]), old.op
+    assert isinstance(op, Reduce)
+    if x.grid is None:
+        return ctx.finish(old, op, Operands(old.name, [x]), head())
+    if op.fn != "sum":
+        op = replace(op, fill=_fill(op.fill, x.grid))
+        if keeps_format(old):
+            ctx.formats[old] = x.grid
+        return ctx.finish(old, op, Operands(old.name, [x]), ctx.real(x, head(x.dtype)))
+    count, fill = prod(window.size for window in op.windows), _fill(op.fill, x.grid)
+    low, high = min(ctx.span(x)[0], fill), max(ctx.span(x)[1], fill)
+    if max(-low, high) * count < 2**31:
+        op, operands = replace(op, fill=fill), Operands(old.name, [x])
+        total = Part(head("int32"), low * count, high * count)
+    else:
+        op, operands, total = _long_sum(old, x, replace(op, fill=fill), max(-low, high), count)
+    value = Affine((total,), np.asarray(-float(x.grid.zero[0] * count)))
+    return ctx.finish(old, op, operands, value.times(x.grid.scale[0]))
+
+
+def _long_sum(
+    old: Node, x: Node, op: Reduce, reach: int, count: int
+) -> tuple[Reduce, Operands, Part]:
+    """A sum too large for 32 bits, as the sums of its terms' high and low bits."""
+    room = 31 - bits(count)
+    split = bits(reach) - room
+    drop = max(split - room, 0)
+    q, fill, mask = arg(0, x.dtype), int(op.fill), (1 << split) - 1
+    high = Builder(f"{old.name}/high").node(Map(), x, formula=call("shr", q, split))
+    rest = call("shr", call("and", q, mask), drop) if drop else call("and", q, mask)
+    operands = Operands(old.name, [Builder(f"{old.name}/low").node(Map(), x, formula=rest)])
+    sums = Node(f"{old.name}/sums", replace(op, fill=fill >> split), (high,), old.shape, "int32")
+    limit = count << room
+    parts = (
+        Part(head("int32"), 0, limit),
+        Part(operands.leaf(sums), -limit, limit, np.asarray(2.0 ** (split - drop))),
+    )
+    total = replace(weighted_sum(Affine(parts), operands), gain=np.asarray(2.0**drop))
+    return replace(op, fill=(fill & mask) >> drop), operands, total
+
+
+def _decomposed(ctx: Lowering, old: Node) -> Node:
+    """Softmax and Normalize, as reductions and maps that are then lowered like any others."""
+    x, op = old.inputs[0], old.op
+    formats: dict[Node, Format] = {}
+
+    def named(role: str) -> Builder:
+        return Builder(f"{old.name}/{role}")
+
+    if isinstance(op, Softmax):
+        top = named("max").reduce("max", x, [op.axis])
+        powers = named("exp").map(lambda v, m: call("exp", v - m), x, top)
+        if not ctx.floats:  # as many fraction bits as the sum leaves room for
+            powers = replace(powers, clamp=(0.0, 1.0))
+            formats[powers] = Grid((2.0 ** (bits(x.shape[op.axis]) - 31),), (0,), "int32")
+        total = named("sum").reduce("sum", powers, [op.axis])
+        limits = NO_CLAMP if op.log else (0.0, 1.0)
+        if op.log:
+            last = Builder("").map(
+                lambda v, m, s: v - m - s, x, top, named("log").apply("log", total)
+            )
+        else:
+            last = Builder("").apply("div", powers, total)
+    else:
+        assert isinstance(op, Normalize)
+        centred = (
+            named("centred").apply("sub", x, named("mean").mean(x, op.axes)) if op.centre else x
+        )
+        variance = named("variance").mean(named("square").map(lambda v: v * v, centred), op.axes)
+        spread = named("spread").map(lambda v: call("sqrt", v + op.epsilon), variance)
+        last = Builder("").apply("div", centred, spread)
+        limits = (-sqrt(x.size / spread.size), sqrt(x.size / spread.size))
+    # A quotient's range does not follow from its inputs', so the known one stands in for it.
+    low, high = old.clamp if ctx.floats else np.clip(limits, *old.clamp).tolist()
+    last = replace(last, name=old.name, clamp=(low, high), origin=old.origin)
+    formats[last] = ctx.formats[old]
+    for node in _new_nodes(last, x):
+        ctx.formats[node] = formats.get(node, "float" if ctx.floats else "fitted")
+        ctx.nodes[node] = _lower(ctx, node)
+    return ctx.nodes[last]
+
+
+def _new_nodes(last: Node, x: Node) -> list[Node]:
+    """The nodes between `x` and `last`, each after its inputs."""
+    if last is x or last.is_constant:
+        return []
+    earlier = [node for source in last.inputs for node in _new_nodes(source, x)]
+    return list(dict.fromkeys([*earlier, last]))

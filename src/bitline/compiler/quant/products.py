@@ -1,0 +1,194 @@
+"""Contracts and Products as passes of bytes through a matrix unit."""
+
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.compiler.graph.build import Builder
+from bitline.compiler.graph.contract import Contract, Product
+from bitline.compiler.graph.expr import Expr, arg, call, head
+from bitline.compiler.graph.nodes import Grid, Node
+from bitline.compiler.graph.op import Map, Op
+from bitline.compiler.graph.reduce import Reduce
+from bitline.compiler.graph.window import Window
+from bitline.compiler.quant.affine import Affine, Operands, Part, number, weighted_sum
+from bitline.compiler.quant.groups import signed
+from bitline.compiler.quant.lowering import Lowering
+from bitline.compiler.quant.ranges import grid_for
+from bitline.compiler.quant.weights import Weights, quantize_weights, with_input_scales
+
+_BYTE = 128  # the largest magnitude of one
+
+
+def lower_product(ctx: Lowering, old: Node) -> Node:
+    x, w = old.inputs[:2]
+    has_weights = isinstance(old.op, Contract) and w.is_constant
+    is_float = any(not y.is_constant and ctx.nodes[y].grid is None for y in (x, w))
+    if ctx.pinned.get(old) == "float" or (is_float and not has_weights and old not in ctx.pinned):
+        operands = Operands(old.name, [ctx.convert(x, "float"), ctx.convert(w, "float")])
+        return ctx.finish(old, old.op, operands, head())
+    return _with_weights(ctx, old) if has_weights else _of_activations(ctx, old)
+
+
+def _factor(ctx: Lowering, old: Node, x: Node) -> Node:
+    """An input of `old` in 8 or 16 bits."""
+    pinned = ctx.pinned.get(old)
+    if x.is_constant:
+        if x.grid and len(x.grid.scale) == 1 and x.grid.dtype != "int32":
+            return ctx.convert(x, signed(x.grid))
+        dtype = pinned or "int8"
+        step = (ctx.magnitude(x) or 1) / np.iinfo(dtype).max
+        return ctx.convert(x, Grid((step,), (0,), dtype))
+    new = ctx.nodes[x]
+    is_source = new.grid is not None and new.grid.style != "bitline"
+    if new.dtype == "int8" or (new.dtype == "int16" and (pinned != "int8" or is_source)):
+        return new
+    seen = ctx.calibration.seen(x)
+    return ctx.convert(x, grid_for(seen.low, seen.high, pinned or "int16"))
+
+
+def _bytes(ctx: Lowering, x: Node) -> list[tuple[Node, int]]:
+    """Signed bytes and their worth. Those of 16 bits add up to 128 less than the whole."""
+    if x.dtype == "int8":
+        return [(x, 1)]
+    if x not in ctx.pieces:
+        q = arg(0, x.dtype)
+        high = call("shr", q, 8, dtype="int8")
+        low = call("sub", call("and", q, 255), _BYTE, dtype="int8")
+        ctx.pieces[x] = [
+            (Builder(f"{x.name}/{name}").node(Map(), x, formula=formula), worth)
+            for name, formula, worth in (("high", high, 256), ("low", low, 1))
+        ]
+    return ctx.pieces[x]
+
+
+def _excess(x: Node) -> int:
+    return 0 if x.dtype == "int8" else _BYTE
+
+
+def _zero(x: Node) -> int:
+    assert x.grid is not None
+    return x.grid.zero[0]
+
+
+def _passes(ctx: Lowering, old: Node, x: Node, w: Node, reach: int) -> tuple[Op, Operands, Affine]:
+    """The products of all the bytes: the last pass, and the sum that its formula can form."""
+    passes = []
+    for a, worth in _bytes(ctx, x):
+        op = old.op
+        if isinstance(op, Contract):
+            fill = _zero(x) if a is x else _zero(x) >> 8 if worth > 1 else _zero(x) % 256 - _BYTE
+            op = replace(op, fill=fill)
+        passes += [(op, a, b, worth * other) for b, other in _bytes(ctx, w)]
+    op, a, b, _ = passes.pop()
+    operands = Operands(old.name, [a, b])
+    parts = [Part(head("int32"), -reach, reach)]
+    for index, (earlier, a, b, worth) in enumerate(passes):
+        node = Node(f"{old.name}/pass{index}", earlier, (a, b), old.shape, "int32")
+        parts.append(Part(operands.leaf(node), -reach, reach, np.asarray(float(worth))))
+    return op, operands, Affine(tuple(parts))
+
+
+def _sum(name: str, x: Node, windows: list[Window], fill: int = 0) -> Node:
+    op = Reduce("sum", tuple(windows), fill)
+    return Node(name, op, (x,), op.shape([x.shape]), "int32")
+
+
+def _window_sums(old: Node, x: Node) -> Node:
+    """For each output of a Contract, the sum of the inputs that it reads."""
+    assert isinstance(old.op, Contract)
+    groups, outputs, inputs = *old.inputs[1].shape[:2], old.inputs[1].shape[-1]
+    lead = [Window()] * (len(x.shape) - len(old.op.windows) - 1)
+    b = Builder(f"{old.name}/sums")
+    sums = _sum(b.name, x, [*lead, *old.op.windows, Window(inputs, inputs)], _zero(x))
+    if groups == 1 or outputs == 1:
+        return sums
+    return b.reshape(b.expand(b.reshape(sums, (*sums.shape, 1)), (*sums.shape, outputs)), old.shape)
+
+
+def _sums_along(name: str, x: Node, axes: range | list[int]) -> Node:
+    return _sum(name, x, [Window(n if axis in axes else 1) for axis, n in enumerate(x.shape)])
+
+
+def _term(sums: Node, of: Node, depth: int, gain: Array | float, operands: Operands) -> Affine:
+    if sums.inputs[0].is_constant and isinstance(sums.op, Reduce):
+        return number(sums.op.evaluate([sums.inputs[0].data[None]])[0] * gain)
+    reach = depth << (8 * of.itemsize - 1)
+    return Affine((Part(operands.leaf(sums), -reach, reach, np.asarray(gain, float)),))
+
+
+def _joined(total: Affine, operands: Operands) -> Affine:
+    """The parts as one integer, so that a single rescale rounds them."""
+    return Affine((weighted_sum(Affine(total.parts), operands),), total.offset)
+
+
+def _of_activations(ctx: Lowering, old: Node) -> Node:
+    a, b = (_factor(ctx, old, x) for x in old.inputs[:2])
+    assert a.grid and b.grid
+    rank, is_product = len(b.shape), isinstance(old.op, Product)
+    depth = a.shape[-1] if is_product else prod(b.shape[2:])
+    op, operands, total = _passes(ctx, old, a, b, depth * _BYTE**2)
+    # The passes give the sum of (a - excess)(b - excess), and (a - zero)(b - zero) is wanted.
+    if gain := _excess(b) - _zero(b):
+        name = f"{old.name}/sums"
+        sums = _sums_along(name, a, [rank - 1]) if is_product else _window_sums(old, a)
+        total += _term(sums, a, depth, gain, operands)
+    if gain := _excess(a) - _zero(a):
+        name = f"{old.name}/columns"
+        sums = _sums_along(name, b, [rank - 2] if is_product else range(2, rank))
+        sums = sums if is_product else Builder(name).reshape(sums, old.shape[-1:])
+        total += _term(sums, b, depth, gain, operands)
+    total += number(depth * (_zero(a) * _zero(b) - _excess(a) * _excess(b)))
+    gain32 = np.float32(a.grid.scale[0]) * np.float32(b.grid.scale[0])
+    if old.grid and old.grid.style == "tflite":
+        value = _joined(total, operands).times(float(gain32))
+        return ctx.finish(old, op, operands, value, rounding="rescale_twice")
+    value = _joined(total, operands).times(a.grid.scale[0] * b.grid.scale[0])
+    return ctx.finish(old, op, operands, value)
+
+
+def _with_weights(ctx: Lowering, old: Node) -> Node:
+    x, source = _factor(ctx, old, old.inputs[0]), old.inputs[1]
+    assert x.grid is not None
+    step = max(x.grid.scale)
+    shares = np.asarray(x.grid.scale) / step
+    real = with_input_scales(source.data, shares)
+    if source not in ctx.weights:
+        ctx.weights[source] = quantize_weights(source, real)
+    weights = ctx.weights[source]
+    depth = prod(source.shape[2:])
+    op, operands, total = _passes(ctx, old, x, weights.node, weights.reach * _BYTE)
+    if weights.zero.any():
+        total += _term(_window_sums(old, x), x, depth, -weights.zero, operands)
+    total += number(weights.sums * (_excess(x) - _zero(x)) + depth * _zero(x) * weights.zero)
+    total = _joined(total, operands)
+    if old.grid and old.grid.style == "tflite" and weights.from_source:
+        return _as_tflite(ctx, old, op, operands, total, step, weights)
+    value = total.times(step * weights.scale)
+    if not weights.from_source and (mean := ctx.calibration.mean(old.inputs[0])) is not None:
+        # Rounding the weights moves the mean of each output, and the bias can move it back.
+        drift = old.op.evaluate(
+            [(mean / shares.astype(np.float32))[None], weights.error(real)[None]]
+        )
+        value -= number(drift.reshape(-1, old.shape[-1]).mean(0, dtype=np.float64))
+    # Even under a 16-bit output, the bias need be no finer than the products are accurate.
+    to = ctx.formats[old]
+    slack = 1 / 16 if isinstance(to, Grid) and (to.dtype == "int8" or old.grid) else 1.0
+    return ctx.finish(old, op, operands, value, slack=slack)
+
+
+def _as_tflite(
+    ctx: Lowering, old: Node, op: Op, operands: Operands, total: Affine, step: float, w: Weights
+) -> Node:
+    """The source's own integer bias, and the rounding of its reference kernels."""
+    formula: Expr | None = None
+    if old.formula == head() + arg(2) and old.inputs[2].is_constant and old.inputs[2].grid:
+        bias = old.inputs[2]
+        assert bias.grid is not None
+        total, formula = total + number(np.rint(bias.data / bias.grid.scale)), head()
+    gain = step * w.scale
+    if old.inputs[1].grid and old.inputs[1].grid.dtype == "uint8":
+        gain = gain.astype(np.float32).astype(np.float64)
+    return ctx.finish(old, op, operands, total.times(gain), formula, rounding="rescale_twice")

@@ -1,0 +1,122 @@
+"""What calibration sees of each tensor, gathered in one pass over the samples."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from bitline._progress import track
+from bitline._types import Array
+from bitline.compiler.graph.contract import Contract
+from bitline.compiler.graph.evaluate import chunks, trace
+from bitline.compiler.graph.host import Host
+from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.quant.fixed import INFINITE
+from bitline.compiler.quant.groups import keeps_format
+from bitline.compiler.quant.samples import made_up, with_states
+
+# A bin is a float's sign, exponent and first four fraction bits, so no range is needed beforehand.
+_BIN_SHIFT = 19
+_BINS = 1 << (32 - _BIN_SHIFT)
+with np.errstate(invalid="ignore"):
+    _CENTRES = (
+        ((np.arange(_BINS, dtype=np.uint32) << _BIN_SHIFT) + (1 << (_BIN_SHIFT - 1)))
+        .view(np.float32)
+        .astype(np.float64)
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """A tensor's finite values. The ends include 0, and are by channel for a Contract."""
+
+    lows: Array
+    highs: Array
+    bins: Array  # those in use
+    counts: Array
+    infinite: bool
+
+    @property
+    def low(self) -> float:
+        return float(self.lows.min())
+
+    @property
+    def high(self) -> float:
+        return float(self.highs.max())
+
+    def histogram(self) -> tuple[Array, Array]:
+        """Values in rising order, and how often each was seen."""
+        values = np.clip(_CENTRES[self.bins], self.low, self.high)
+        order = np.argsort(values, kind="stable")
+        return values[order], self.counts[order]
+
+
+def summarise(value: Array, by_channel: bool = False, earlier: Seen | None = None) -> Seen:
+    value = np.ascontiguousarray(value, np.float32)
+    rows = value.reshape(-1, value.shape[-1]) if by_channel and value.size else value.ravel()
+    lows, highs = rows.min(0, initial=0), rows.max(0, initial=0)
+    infinite = False
+    if not max(-lows.min(), highs.max()) < INFINITE:  # NaN comes here too
+        infinite = bool((np.abs(rows) >= INFINITE).any())
+        rows = np.where(np.abs(rows) < INFINITE, rows, np.float32(0))
+        lows, highs = rows.min(0, initial=0), rows.max(0, initial=0)
+    counts = np.bincount(rows.ravel().view(np.uint32) >> _BIN_SHIFT, minlength=_BINS)
+    if earlier:
+        lows, highs = np.minimum(lows, earlier.lows), np.maximum(highs, earlier.highs)
+        counts[earlier.bins] += earlier.counts
+        infinite |= earlier.infinite
+    bins = np.flatnonzero(counts)
+    return Seen(np.asarray(lows), np.asarray(highs), bins, counts[bins], infinite)
+
+
+@dataclass
+class Calibration:
+    """Statistics of a float graph. Nothing runs until one is asked for."""
+
+    graph: Graph
+    data: Mapping[str, Array] | None
+    _seen: dict[Node, Seen] = field(default_factory=dict)
+    _means: dict[Node, Array] = field(default_factory=dict)
+
+    @property
+    def has_run(self) -> bool:
+        return bool(self._seen)
+
+    @cached_property
+    def samples(self) -> Mapping[str, Array]:
+        return made_up(self.graph) if self.data is None else with_states(self.graph, self.data)
+
+    def seen(self, node: Node) -> Seen:
+        while keeps_format(node):
+            node = node.inputs[0]
+        if node.is_constant:
+            return summarise(node.data)
+        self._run()
+        return self._seen[node]
+
+    def mean(self, node: Node) -> Array | None:
+        """The mean sample of a Contract's input, unless the samples are made up."""
+        if self.data is not None:
+            self._run()
+        return self._means.get(node)
+
+    def _run(self) -> None:
+        if self.has_run:
+            return
+        graph = self.graph
+        averaged = {n.inputs[0] for n in graph.nodes if isinstance(n.op, Contract)}
+        total = max((len(x) for x in self.samples.values()), default=1)
+        for chunk in track("calibrating", chunks(graph, self.samples)):
+            share = max((len(x) for x in chunk.values()), default=1) / total
+            for node, value in trace(graph, chunk):
+                if node.dtype != "float32" or node.is_constant or isinstance(node.op, Host):
+                    continue
+                if value.dtype == object:  # its length depends on the data
+                    value = np.concatenate([np.ravel(sample) for sample in value])
+                if not keeps_format(node):
+                    by_channel = isinstance(node.op, Contract)
+                    self._seen[node] = summarise(value, by_channel, self._seen.get(node))
+                if node in averaged and self.data is not None:
+                    mean = np.nan_to_num(value.mean(0), posinf=0, neginf=0) * np.float32(share)
+                    self._means[node] = self._means.get(node, 0) + mean
