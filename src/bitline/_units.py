@@ -1,0 +1,35 @@
+"""Quantities as people type and read them."""
+
+import re
+
+_BYTES = {"b": 1, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30, "tib": 1 << 40}
+_SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400}
+
+
+def _split(text: str) -> tuple[float, str] | None:
+    match = re.fullmatch(r"\s*([0-9]{1,18}(?:\.[0-9]*)?)\s*([a-z]*)\s*", text.lower())
+    return (float(match[1]), match[2]) if match else None
+
+
+def parse_bytes(text: str) -> int:
+    number, unit = _split(text) or (0, "?")
+    if unit in ("k", "m", "g", "t", "kb", "mb", "gb", "tb"):
+        meant = f"{number:g} {unit[0].upper()}iB"
+        raise ValueError(f"'{text}' may count in 1000s or 1024s: write '{meant}' or plain bytes")
+    if (unit or "b") not in _BYTES:
+        raise ValueError(f"'{text}' is no size: write bytes, or a number and KiB, MiB or GiB")
+    return round(number * _BYTES[unit or "b"])
+
+
+def parse_seconds(text: str) -> float:
+    number, unit = _split(text) or (0, "?")
+    if (unit or "s") not in _SECONDS:
+        raise ValueError(f"'{text}' is no time: write a number and one of {', '.join(_SECONDS)}")
+    return number * _SECONDS[unit or "s"]
+
+
+def show_bytes(size_bytes: int) -> str:
+    for unit in ("TiB", "GiB", "MiB", "KiB"):
+        if size_bytes >= _BYTES[unit.lower()]:
+            return f"{size_bytes / _BYTES[unit.lower()]:.4g} {unit}"
+    return f"{size_bytes} B"

@@ -1,0 +1,151 @@
+"""Chips from presets, files and overrides."""
+
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from bitline._files import PathLike, read_text
+from bitline.errors import BitlineError, nearest
+from bitline.hardware.chip.schema import Chip
+
+Table = dict[str, Any]
+
+_FOLDER = Path(__file__).parent
+_MAX_FILE_BYTES = 1 << 20
+_MAX_EXTENDS = 16
+# A file that extends nothing must say these, since no default for them would mean anything.
+_REQUIRED = ("matrix.kind", "matrix.rows", "matrix.cols", "memory.shared.size")
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in (_FOLDER / "presets").glob("*.toml"))
+
+
+def load_chip(chip: Chip | PathLike, overrides: Mapping[str, Any] | None = None) -> Chip:
+    """A preset by name or a TOML file, with `overrides` such as {"matrix.adc.bits": 6}."""
+    if isinstance(chip, Chip):
+        source, keys = chip.name, dict(flatten(describe(chip)))
+    elif isinstance(chip, str) or hasattr(chip, "__fspath__"):
+        source, keys = str(chip), _read_chain(str(chip))
+    else:
+        raise BitlineError(f"a chip is a preset's name or a path, not {type(chip).__name__}")
+    for key, value in flatten(overrides or {}):
+        keys[key] = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    return _validated(keys, source)
+
+
+def describe(chip: Chip) -> Table:
+    """The whole description, nested like the TOML, with sizes in bytes."""
+    return chip.model_dump(mode="json", by_alias=True)
+
+
+def from_description(table: Table) -> Chip:
+    """The inverse of `describe`. Keys that a stored description predates take their defaults."""
+    return _validated(dict(flatten(table)), "the stored chip")
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def documented_keys(section: type[BaseModel] = Chip, prefix: str = "") -> dict[str, str]:
+    """Each dotted key with its description."""
+    keys: dict[str, str] = {}
+    for name, field in section.model_fields.items():
+        key = prefix + (field.alias or name)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            keys |= documented_keys(field.annotation, key + ".")
+        else:
+            keys[key] = field.description or ""
+    return keys
+
+
+def json_schema() -> Table:
+    """For editors. No key is required, because a file may extend another."""
+    schema = Chip.model_json_schema()
+    for section in (schema, *schema["$defs"].values()):
+        section.pop("required", None)
+    extends = {"type": "string", "description": "A preset or a chip file to start from."}
+    schema["properties"] = {"extends": extends, **schema["properties"]}
+    return schema
+
+
+@cache
+def defaults() -> Table:
+    return _read(_FOLDER / "defaults.toml")
+
+
+def _read(path: Path) -> Table:
+    try:
+        return dict(flatten(tomllib.loads(read_text(path, _MAX_FILE_BYTES))))
+    except tomllib.TOMLDecodeError as error:
+        raise BitlineError(f"{path} is not valid TOML: {error}") from None
+    except (RecursionError, ValueError):
+        raise BitlineError(f"{path} nests too deeply or holds too long a number") from None
+
+
+def _find(name: str, folder: Path) -> Path:
+    if name in preset_names():
+        return _FOLDER / "presets" / f"{name}.toml"
+    if re.search(r"[./\\]", name) or (len(name) < 256 and (folder / name).is_file()):
+        return folder / name
+    raise BitlineError(f"there is no preset or chip file '{name}': {nearest(name, preset_names())}")
+
+
+def _read_chain(name: str) -> Table:
+    path = _find(name, Path())
+    keys = {"name": path.stem} | _read(path)
+    for _ in range(_MAX_EXTENDS):
+        if "extends" not in keys:
+            return keys
+        if not isinstance(parent := keys.pop("extends"), str):
+            raise BitlineError(f"{path}: 'extends' takes the name of a preset or a file, in quotes")
+        path = _find(parent, path.parent)
+        keys = _read(path) | keys
+    raise BitlineError(f"{name}: 'extends' goes round in a circle, or over {_MAX_EXTENDS} deep")
+
+
+def _nearest_key(key: str, known: list[str]) -> str:
+    """A right name in the wrong table is nearer than a similar name in that table."""
+    misplaced = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
+    return nearest(key, misplaced if len(misplaced) == 1 else known)
+
+
+def _validated(keys: Table, source: str) -> Chip:
+    known = list(documented_keys())
+    for key in keys:
+        if key not in known:
+            raise BitlineError(f"{source}: unknown key '{key}': {_nearest_key(key, known)}")
+    if missing := [key for key in _REQUIRED if key not in keys]:
+        raise BitlineError(f"{source} lacks {', '.join(missing)}: set them, or `extends` a preset")
+    nested: Table = {}
+    for key, value in (defaults() | keys).items():
+        *sections, last = key.split(".")
+        table = nested
+        for section in sections:
+            table = table.setdefault(section, {})
+        table[last] = value
+    try:
+        return Chip.model_validate(nested)
+    except ValidationError as error:
+        problems = dict.fromkeys(_problem(details, keys) for details in error.errors())
+        raise BitlineError(f"{source}: {'; '.join(problems)}") from None
+
+
+def _problem(details: Mapping[str, Any], keys: Table) -> str:
+    key = ".".join(part for part in details["loc"] if isinstance(part, str))
+    if details["type"] == "value_error":
+        return f"{key}: {details['ctx']['error']}".removeprefix(": ")
+    if key == "mesh":
+        return f"mesh = {keys[key]!r}: should be two positive whole numbers, such as [4, 4]"
+    return f"{key} = {details['input']!r}: {details['msg'].removeprefix('Input ')}"

@@ -1,0 +1,209 @@
+"""The keys of a chip file. Editors' JSON Schema and the manual's table come from here."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, model_validator
+
+from bitline._units import parse_bytes
+
+MAX_CORES = 1 << 16
+Scope = Literal["global", "shared", "register"]
+SCOPES: tuple[Scope, ...] = ("global", "shared", "register")  # by level
+
+
+def _size(value: Any) -> Any:
+    return parse_bytes(value) if isinstance(value, str) else value
+
+
+Bytes = Annotated[
+    int, Field(ge=1, le=1 << 44), BeforeValidator(_size, json_schema_input_type=int | str)
+]
+Count = Annotated[int, Field(ge=1, le=1 << 16)]
+Cycles = Annotated[int, Field(ge=0, le=10**9)]
+Bits = Annotated[int, Field(ge=1, le=8)]
+Rate = Annotated[float, Field(ge=1e-3, le=1e9)]
+Amount = Annotated[float, Field(ge=0, le=1e12)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        strict=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+    )
+
+
+class Memory(_Section):
+    size: Bytes
+    """Capacity: bytes, or text such as "128 KiB"."""
+    bytes_per_cycle: Rate
+    """Bandwidth of its one port."""
+    pj_per_byte: Amount
+    """Energy to read or write a byte."""
+
+
+class GlobalMemory(Memory):
+    latency_cycles: Cycles
+    """From a request to its first byte."""
+    read_only: bool
+    """True for flash: it holds constants, and all activations live in `shared`."""
+
+
+class Memories(_Section):
+    global_: GlobalMemory = Field(alias="global")
+    shared: Memory
+    register_: Memory = Field(alias="register")
+
+    def __getitem__(self, scope: str) -> Memory:
+        return {"global": self.global_, "shared": self.shared, "register": self.register_}[scope]
+
+
+class Adc(_Section):
+    bits: Annotated[int, Field(ge=1, le=24)]
+    """Resolution."""
+    count: Count
+    """Converters in an array. Its columns, or pairs of columns, take turns at them."""
+    cycles: Cycles
+    """For one conversion."""
+    pj: Amount
+    """Energy of one conversion."""
+
+
+class Device(_Section):
+    model: Literal["generic"]
+    """The equations of a cell's errors."""
+    g_max_us: Rate
+    """The largest conductance, in microsiemens."""
+    programming_sigma: Amount
+    """Deviation of a programmed cell, as a fraction of the largest conductance."""
+    read_sigma: Amount
+    """Deviation of a cell on each read, in the same unit."""
+    wire_ohms: Amount
+    """Resistance of a wire between neighbouring cells."""
+
+
+class Matrix(_Section):
+    kind: Literal["systolic", "digital", "analog"]
+    """A systolic array streams its weights. The other two hold them in arrays of cells."""
+    rows: Annotated[int, Field(ge=1, le=8192)]
+    """Inputs that an array sums at once."""
+    cols: Annotated[int, Field(ge=1, le=8192)]
+    """Cells in a row."""
+    weight_slots: Annotated[int, Field(ge=1, le=2)]
+    """Systolic: with 2, the next tile of weights loads while this one computes."""
+    arrays: Count
+    """Digital and analog: arrays in a core."""
+    cell_bits: Bits
+    """Digital and analog: bits of a weight that one cell holds."""
+    differential: bool
+    """Analog: a pair of cells for each slice of a weight, in place of an offset."""
+    input_bits: Bits
+    """Digital and analog: bits of an input applied in one step."""
+    read_cycles: Annotated[int, Field(ge=1, le=10**9)]
+    """Digital and analog: for one step of an array, without conversion."""
+    cell_pj: Amount
+    """Energy of one cell for one step. Systolic: of one multiply-accumulate."""
+    adc: Adc
+    device: Device
+
+    @property
+    def holds_weights(self) -> bool:
+        return self.kind != "systolic"
+
+    @property
+    def slices(self) -> int:
+        """Of an 8-bit weight."""
+        return -(-8 // self.cell_bits)
+
+    @property
+    def paired(self) -> bool:
+        return self.kind == "analog" and self.differential
+
+    @property
+    def cells_per_weight(self) -> int:
+        return self.slices * (2 if self.paired else 1)
+
+    @property
+    def weights_per_row(self) -> int:
+        return self.cols // self.cells_per_weight if self.holds_weights else self.cols
+
+    @property
+    def input_steps(self) -> int:
+        """For an 8-bit input."""
+        return -(-8 // self.input_bits)
+
+    @model_validator(mode="after")
+    def _row_holds_a_weight(self) -> Self:
+        if not self.weights_per_row:
+            raise ValueError(
+                f"a weight takes {self.cells_per_weight} cells, and cols = {self.cols}"
+            )
+        return self
+
+
+class Vector(_Section):
+    lanes: Count
+    """Elements processed at once."""
+    cycles: Annotated[int, Field(ge=1, le=10**6)]
+    """For one operation on all lanes."""
+    pj_per_op: Amount
+    """Energy of one operation on one lane."""
+    floats: bool
+    """False for a unit that computes on integers alone."""
+
+
+class Link(_Section):
+    bytes_per_cycle: Rate
+    """Bandwidth in each direction."""
+    latency_cycles: Cycles
+    """For one hop."""
+    pj_per_byte: Amount
+    """Energy for one hop."""
+
+
+class Chip(_Section):
+    """A mesh of cores, each with a matrix unit, a vector unit, a DMA engine and two memories."""
+
+    name: Annotated[str, Field(max_length=255)]
+    """A label for reports. The default is the file's name."""
+    clock_mhz: Rate
+    """The one clock, in which all cycles are counted."""
+    mesh: Annotated[tuple[Count, Count], Strict(False)]
+    """Cores across and down."""
+    chips: Count
+    """Chips in a chain. The first has `global` memory and the host."""
+    contexts: Annotated[int, Field(ge=1, le=256)]
+    """Sets of instruction queues in a core, and so the layers that it can work on at once."""
+    issue_cycles: Cycles
+    """Added to each instruction."""
+    core_static_mw: Amount
+    """Power that a core in use draws whatever it does."""
+    memory: Memories
+    matrix: Matrix
+    vector: Vector
+    mesh_link: Link
+    chip_link: Link
+    host_link: Link
+
+    @property
+    def cores_per_chip(self) -> int:
+        return self.mesh[0] * self.mesh[1]
+
+    @property
+    def cores(self) -> int:
+        return self.cores_per_chip * self.chips
+
+    def locate(self, core: int) -> tuple[int, int, int]:
+        """A core's chip, x and y. Cores are numbered along each row of each chip in turn."""
+        chip, rest = divmod(core, self.cores_per_chip)
+        return chip, rest % self.mesh[0], rest // self.mesh[0]
+
+    @model_validator(mode="after")
+    def _few_enough_cores(self) -> Self:
+        if self.cores > MAX_CORES:
+            raise ValueError(
+                f"mesh and chips make {self.cores:,} cores; the limit is {MAX_CORES:,}"
+            )
+        return self

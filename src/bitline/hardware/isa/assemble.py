@@ -1,0 +1,197 @@
+"""Text as code. After its mnemonic, a line has the syntax of Python's keyword arguments."""
+
+import ast
+import math
+import re
+import warnings
+from dataclasses import MISSING
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin
+
+from bitline.errors import BitlineError, nearest
+from bitline.hardware.chip.schema import SCOPES
+from bitline.hardware.isa.codec import alternatives, typed_fields
+from bitline.hardware.isa.instructions import OPCODES, Code, Engine, Instruction, Queue, mnemonic
+from bitline.hardware.isa.operands import Affine, Counter, Dim, DType, Rect, Signal, View, Wait
+
+MAX_LINE_CHARACTERS = 1 << 22
+_MNEMONICS = {mnemonic(kind): kind for kind in OPCODES.values()}
+Fields = list[tuple[str, Any, Any]]
+_QUEUE: Fields = [("core", int, 0), ("context", int, 0), ("engine", Engine, MISSING)]
+_VIEW: Fields = [
+    ("core", int, 0),
+    ("base", int, MISSING),
+    ("shape", tuple[int, ...], MISSING),
+    ("strides", tuple[int, ...], MISSING),
+    ("at", tuple[dict, ...], MISSING),  # type: ignore[type-arg]
+    ("size", tuple[Affine, ...], MISSING),
+    ("fill", int | float | None, None),
+    ("ring", int, 0),
+    ("ring_axis", int, 0),
+]
+
+
+def assemble(text: str) -> Code:
+    counters: list[Counter] = []
+    queues: list[tuple[dict[str, Any], list[Instruction]]] = []
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
+        if not (words := line.partition("#")[0].split(maxsplit=1)):
+            continue
+        try:
+            name, call = words[0].upper(), _parse("".join(words[1:]))
+            if name == "COUNTER":
+                if [_numbered(x, "c") for x in call.args] != [len(counters)]:
+                    raise ValueError(f"counters are declared in order: expected c{len(counters)}")
+                counters.append(Counter(**_fields([], call.keywords, typed_fields(Counter))))
+            elif name == "QUEUE":
+                queues.append((_fields(call.args, call.keywords, _QUEUE), []))
+            elif name not in _MNEMONICS:
+                raise ValueError(f"unknown instruction '{words[0]}': {nearest(name, _MNEMONICS)}")
+            elif not queues:
+                raise ValueError("an instruction needs a QUEUE line before it")
+            else:
+                kind = _MNEMONICS[name]
+                queues[-1][1].append(kind(**_fields(call.args, call.keywords, typed_fields(kind))))
+        except (ValueError, SyntaxError) as error:
+            raise BitlineError(f"line {number}: {error.args[0]}") from None
+        except (RecursionError, MemoryError):
+            raise BitlineError(f"line {number} nests too deeply") from None
+    return Code(tuple(counters), tuple(Queue(**head, body=tuple(body)) for head, body in queues))
+
+
+def _parse(arguments: str) -> ast.Call:
+    if len(arguments) > MAX_LINE_CHARACTERS:
+        raise ValueError(f"a line has at most {MAX_LINE_CHARACTERS:,} characters")
+    with warnings.catch_warnings(action="ignore"):
+        call = ast.parse(f"f({arguments.replace('global.', 'global_.')})", mode="eval").body
+    if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
+        raise ValueError("expected field=value pairs")
+    return call
+
+
+def _fields(args: list[ast.expr], keywords: list[ast.keyword], declared: Fields) -> dict[str, Any]:
+    if args:
+        raise ValueError(f"expected field=value, not '{_quote(args[0])}'")
+    kinds = {name: kind for name, kind, _ in declared}
+    values: dict[str, Any] = {}
+    for keyword in keywords:
+        if keyword.arg not in kinds:
+            raise ValueError(f"unknown field '{keyword.arg}': {nearest(str(keyword.arg), kinds)}")
+        if keyword.arg in values:
+            raise ValueError(f"'{keyword.arg}' is given twice")
+        values[keyword.arg] = _value(keyword.value, kinds[keyword.arg])
+    for name, _, default in declared:
+        if values.setdefault(name, default) is MISSING:
+            raise ValueError(f"the field '{name}' is missing")
+    return values
+
+
+def _quote(node: ast.expr) -> str:
+    return ast.unparse(node)[:60]
+
+
+def _value(node: ast.expr, kind: Any) -> Any:
+    kinds = alternatives(kind) or (kind,)
+    match node:
+        case ast.Constant(None) if NoneType in kinds:
+            return None
+        case ast.Constant(str(name)) | ast.Name(name) if get_origin(kind) is Literal:
+            return _choice(name, get_args(kind))
+        case ast.List(items) if get_origin(kind) is tuple:
+            return tuple(_value(item, get_args(kind)[0]) for item in items)
+        case ast.Call(ast.Attribute(ast.Name(scope), dtype), args, keywords) if View in kinds:
+            return _view(scope.rstrip("_"), dtype, _fields(args, keywords, _VIEW))
+        case ast.Call(ast.Name("rect"), args, []) if kind is Rect:
+            if len(args) != len(typed_fields(Rect)):
+                raise ValueError(f"a rect has {', '.join(f[0] for f in typed_fields(Rect))}")
+            return Rect(*(_value(item, int) for item in args))
+        case ast.Compare(counter, [ast.GtE()], [value]) if kind is Wait:
+            return Wait(_numbered(counter, "c"), _value(value, Affine))
+        case ast.Call(counter, [value], []) if kind is Signal:
+            return Signal(_numbered(counter, "c"), _value(value, Affine))
+        case ast.Call(counter, [value], [ast.keyword("last", ast.List(loops))]) if kind is Signal:
+            last = tuple(_numbered(loop, "i") for loop in loops)
+            return Signal(_numbered(counter, "c"), _value(value, Affine), last)
+        case ast.Call(ast.Name("min"), [value, cap], []) if kind is Affine:
+            return _affine(_terms(value), _value(cap, int))
+        case _ if kind is Affine:
+            return _affine(_terms(node))
+        case _ if kind is dict:
+            return _terms(node)
+        case _ if int in kinds or float in kinds:
+            return _number(node, kinds)
+    expected = "a list" if get_origin(kind) is tuple else f"a {kinds[0].__name__.lower()}"
+    raise ValueError(f"expected {expected}, not '{_quote(node)}'")
+
+
+def _choice(name: str, choices: tuple[Any, ...]) -> Any:
+    if name not in choices:
+        raise ValueError(f"unknown name '{name}': {nearest(name, choices)}")
+    return name
+
+
+def _number(node: ast.expr, kinds: tuple[Any, ...]) -> int | float:
+    sign, digits = 1, node
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        sign, digits = -1, node.operand
+    match digits:
+        case ast.Constant(int(value)):
+            return _in_range(sign * value) if int in kinds else float(_in_range(sign * value))
+        case ast.Constant(float(value)) if float in kinds:
+            return sign * value
+        case ast.Name("inf" | "nan" as name) if float in kinds:
+            return sign * math.inf if name == "inf" else math.nan
+    raise ValueError(f"expected a {'' if float in kinds else 'whole '}number, not '{_quote(node)}'")
+
+
+def _in_range(value: int) -> int:
+    if not -(1 << 63) <= value < 1 << 63:
+        raise ValueError("a number is longer than 64 bits")
+    return value
+
+
+def _numbered(node: ast.expr, letter: str) -> int:
+    if isinstance(node, ast.Name) and re.fullmatch(letter + "[0-9]{1,9}", node.id):
+        return int(node.id[1:])
+    raise ValueError(f"expected {letter}0, {letter}1 or the like, not '{_quote(node)}'")
+
+
+def _terms(node: ast.expr) -> dict[str, int]:
+    """A sum's multiple of each name. The constant is under the empty name."""
+    match node:
+        case ast.Constant(int(value)):
+            return {"": value}
+        case ast.Name(name) if re.fullmatch("[id](0|[1-9][0-9]?)", name):
+            return {name: 1}
+        case ast.UnaryOp(ast.USub(), inner):
+            return {name: -k for name, k in _terms(inner).items()}
+        case ast.BinOp(left, ast.Add() | ast.Sub() as op, right):
+            a, b, sign = _terms(left), _terms(right), 1 if isinstance(op, ast.Add) else -1
+            return {name: a.get(name, 0) + sign * b.get(name, 0) for name in a | b}
+        case ast.BinOp(left, ast.Mult(), right):
+            a, b = sorted((_terms(left), _terms(right)), key=lambda terms: set(terms) != {""})
+            if set(a) == {""}:
+                return {name: _in_range(k * a[""]) for name, k in b.items()}
+    raise ValueError(f"expected a sum of multiples of i0, i1, ..., not '{_quote(node)}'")
+
+
+def _affine(terms: dict[str, int], cap: int | None = None) -> Affine:
+    if any(name.startswith("d") for name in terms):
+        raise ValueError("d0, d1, ... belong in a view's `at` alone")
+    loops = max((int(name[1:]) + 1 for name in terms if name), default=0)
+    steps = tuple(_in_range(terms.get(f"i{loop}", 0)) for loop in range(loops))
+    return Affine(_in_range(terms.get("", 0)), steps, cap)
+
+
+def _view(scope: str, dtype: str, values: dict[str, Any]) -> View:
+    dims = [Dim(size) for size in values.pop("size")]
+    start = []
+    for axis, terms in enumerate(values.pop("at")):
+        for name in [name for name in terms if name.startswith("d")]:
+            index, step = int(name[1:]), _in_range(terms.pop(name))
+            if index >= len(dims) or dims[index].step:
+                raise ValueError(f"{name} must be a dim of `size`, and move along one axis")
+            dims[index] = Dim(dims[index].size, axis if step else 0, step)
+        start.append(_affine(terms))
+    scope_name, type_name = _choice(scope, SCOPES), _choice(dtype, get_args(DType))
+    return View(scope_name, dtype=type_name, start=tuple(start), dims=tuple(dims), **values)

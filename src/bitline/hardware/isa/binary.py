@@ -1,0 +1,74 @@
+"""All that a chip and its runtime need to run a model."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bitline._types import Array, Shape
+from bitline.hardware.chip.schema import Chip, Matrix, Scope
+from bitline.hardware.isa.instructions import Code
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output in the source model's terms. The host keeps it in its tensor `slot`.
+
+    With a `scale`, the model's own type is quantized, and the slot holds the real values.
+    """
+
+    name: str
+    shape: Shape
+    dtype: str
+    slot: int
+    scale: float | None = None
+    zero: int = 0
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Bytes that are put in memory once, at load."""
+
+    scope: Scope
+    core: int
+    address: int
+    data: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Binary:
+    chip: Chip
+    code: Code = field(repr=False)
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    constants: tuple[Segment, ...] = ()
+    # The packed cells of each array in use, by core and array.
+    images: dict[tuple[int, int], bytes] = field(default_factory=dict, repr=False)
+    host_models: tuple[bytes, ...] = field(default=(), repr=False)
+    synthetic: bool = False  # its ranges come from made-up data
+
+
+def _stored_bits(matrix: Matrix) -> int:
+    return 1 << (matrix.cell_bits - 1).bit_length()
+
+
+def image_bytes(matrix: Matrix) -> int:
+    return -(-matrix.rows * matrix.cols * _stored_bits(matrix) // 8)
+
+
+def pack_image(matrix: Matrix, levels: Array) -> bytes:
+    """Row after row, at 1, 2, 4 or 8 bits a cell, with the first cell in a byte's low bits."""
+    bits = _stored_bits(matrix)
+    cells = np.zeros((image_bytes(matrix), 8 // bits), np.uint8)
+    cells.reshape(-1)[: levels.size] = levels.reshape(-1)
+    packed = cells[:, 0].copy()
+    for place in range(1, 8 // bits):
+        packed |= cells[:, place] << (place * bits)
+    return packed.tobytes()
+
+
+def unpack_image(matrix: Matrix, image: bytes) -> Array:
+    """The level of each cell, as uint8 [rows, cols]."""
+    shifts = np.arange(0, 8, _stored_bits(matrix))
+    table = ((np.arange(256)[:, None] >> shifts) & ((1 << matrix.cell_bits) - 1)).astype(np.uint8)
+    cells = table.take(np.frombuffer(image, np.uint8), axis=0).reshape(-1)
+    return cells[: matrix.rows * matrix.cols].reshape(matrix.rows, matrix.cols)

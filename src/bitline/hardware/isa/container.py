@@ -1,0 +1,103 @@
+"""The .blp file.
+
+It is the magic, the format version, the lengths of the file and of its header, the header as JSON,
+the blobs that the header numbers, and a SHA-256 of all that. Equal blobs are stored once.
+"""
+
+import hashlib
+import json
+import struct
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from bitline.errors import BitlineError
+from bitline.hardware.chip.load import describe, from_description
+from bitline.hardware.chip.schema import Scope
+from bitline.hardware.isa.binary import Binary, Port, Segment
+from bitline.hardware.isa.codec import decode, encode
+from bitline.hardware.isa.validate import validate
+
+FORMAT = 1
+MAX_FILE_BYTES = 16 << 30
+_MAGIC = b"\x89BLP\r\n\x1a\n"  # like PNG's, so that a transfer as text is noticed
+_PREFIX = struct.Struct("<8sIQQ")
+_DIGEST_BYTES = 32
+
+
+@dataclass(frozen=True)
+class _Header:
+    chip: dict[str, Any]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    synthetic: bool
+    code: int
+    constants: tuple[tuple[Scope, int, int, int], ...]  # scope, core, address, blob
+    images: tuple[tuple[int, int, int], ...]  # core, array, blob
+    host_models: tuple[int, ...]
+    debug: tuple[int, ...]
+    blob_bytes: tuple[int, ...]
+
+
+def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
+    """`debug` is kept for the tools that explain a program. The chip never gets it."""
+    blobs: dict[bytes, int] = {}
+
+    def blob(data: bytes) -> int:
+        return blobs.setdefault(data, len(blobs))
+
+    header = _Header(
+        describe(binary.chip),
+        binary.inputs,
+        binary.outputs,
+        binary.synthetic,
+        blob(encode(binary.code)),
+        tuple((s.scope, s.core, s.address, blob(s.data)) for s in binary.constants),
+        tuple((*place, blob(image)) for place, image in sorted(binary.images.items())),
+        tuple(map(blob, binary.host_models)),
+        tuple(map(blob, debug)),
+        tuple(map(len, blobs)),
+    )
+    text = json.dumps(asdict(header), separators=(",", ":")).encode()
+    total = _PREFIX.size + len(text) + sum(header.blob_bytes) + _DIGEST_BYTES
+    body = b"".join([_PREFIX.pack(_MAGIC, FORMAT, total, len(text)), text, *blobs])
+    return body + hashlib.sha256(body).digest()
+
+
+def unpack(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
+    """The binary, checked against its own chip, and the debug section."""
+    if not data or not _MAGIC.startswith(data[: len(_MAGIC)]):
+        raise BitlineError("it is not a Bitline program" if data else "it is empty")
+    if len(data) < _PREFIX.size:
+        raise BitlineError(f"it is cut short, at {len(data)} bytes")
+    _, version, total, header_bytes = _PREFIX.unpack_from(data)
+    if version > FORMAT:
+        raise BitlineError(f"it has format {version}, which needs a newer Bitline, or is corrupt")
+    if len(data) < total:
+        raise BitlineError(f"it is cut short: it has {len(data):,} of its {total:,} bytes")
+    if hashlib.sha256(memoryview(data)[:-_DIGEST_BYTES]).digest() != data[-_DIGEST_BYTES:]:
+        raise BitlineError("it is corrupt: its checksum does not match")
+    start = _PREFIX.size + header_bytes
+    try:
+        header = TypeAdapter(_Header).validate_python(json.loads(data[_PREFIX.size : start]))
+        if min(header.blob_bytes) < 0 or start + sum(header.blob_bytes) + _DIGEST_BYTES != total:
+            raise ValueError("the blobs do not fill the file")
+        blobs = [data[a:b] for a, b in pairwise(accumulate(header.blob_bytes, initial=start))]
+        binary = Binary(
+            from_description(header.chip),
+            decode(blobs[header.code]),
+            header.inputs,
+            header.outputs,
+            tuple(Segment(*place[:3], blobs[place[3]]) for place in header.constants),
+            {(core, array): blobs[index] for core, array, index in header.images},
+            tuple(blobs[index] for index in header.host_models),
+            header.synthetic,
+        )
+        debug = tuple(blobs[index] for index in header.debug)
+    except (ValueError, IndexError, RecursionError):
+        raise BitlineError("its header is malformed") from None
+    validate(binary)
+    return binary, debug

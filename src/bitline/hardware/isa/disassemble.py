@@ -1,0 +1,88 @@
+"""Code as text. A line is a mnemonic and `field=value` pairs, without fields at their default."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple
+from typing import Any
+
+from bitline.hardware.isa.codec import is_default, typed_fields
+from bitline.hardware.isa.instructions import Code, End, Instruction, Loop, mnemonic
+from bitline.hardware.isa.operands import Affine, Rect, Signal, View, Wait
+
+
+def disassemble(code: Code, layer_names: Sequence[str] = ()) -> str:
+    """`layer_names`, by tag, go into comments."""
+    lines = [
+        f"COUNTER c{i}, period={c.period}, start={c.start}" for i, c in enumerate(code.counters)
+    ]
+    for queue in code.queues:
+        lines += ["", f"QUEUE core={queue.core}, context={queue.context}, engine={queue.engine!r}"]
+        lines += _body(queue.body, layer_names)
+    return "\n".join(lines) + "\n"
+
+
+def _body(body: Sequence[Instruction], layer_names: Sequence[str]) -> Iterator[str]:
+    depth, layer = 1, None
+    for step in body:
+        depth -= isinstance(step, End)
+        if not isinstance(step, Loop | End) and step.layer != layer:
+            layer = step.layer
+            if 0 <= layer < len(layer_names):
+                yield f"{'  ' * depth}# {layer_names[layer]!r}"
+        yield "  " * depth + line(step)
+        depth += isinstance(step, Loop)
+
+
+def line(step: Instruction) -> str:
+    shared = len(typed_fields(Instruction))
+    declared = typed_fields(type(step))
+    pairs = [
+        f"{name}={_show(getattr(step, name))}"
+        for name, _, default in declared[shared:] + declared[:shared]
+        if not is_default(getattr(step, name), default)
+    ]
+    return f"{mnemonic(type(step))} {', '.join(pairs)}".rstrip()
+
+
+def _show(value: Any) -> str:
+    match value:
+        case View():
+            return _view(value)
+        case Affine():
+            return _affine(value)
+        case Wait():
+            return f"c{value.counter} >= {_affine(value.value)}"
+        case Signal():
+            last = f", last=[{', '.join(f'i{loop}' for loop in value.last)}]" if value.last else ""
+            return f"c{value.counter}({_affine(value.value)}{last})"
+        case Rect():
+            return f"rect{astuple(value)}"
+        case tuple():
+            return f"[{', '.join(_show(item) for item in value)}]"
+    return repr(value)
+
+
+def _affine(value: Affine, more: Sequence[tuple[str, int]] = ()) -> str:
+    terms = [*((f"i{loop}", step) for loop, step in enumerate(value.steps)), *more]
+    parts = [name if k == 1 else f"-{name}" if k == -1 else f"{k}*{name}" for name, k in terms if k]
+    if value.constant or not parts:
+        parts.append(str(value.constant))
+    text = "+".join(parts).replace("+-", "-")
+    return text if value.cap is None else f"min({text}, {value.cap})"
+
+
+def _view(view: View) -> str:
+    coordinates = [
+        _affine(start, [(f"d{i}", dim.step) for i, dim in enumerate(view.dims) if dim.axis == axis])
+        for axis, start in enumerate(view.start)
+    ]
+    parts = [
+        *([f"core={view.core}"] if view.scope != "global" else []),
+        f"base={view.base}",
+        f"shape={_show(view.shape)}",
+        f"strides={_show(view.strides)}",
+        f"at=[{', '.join(coordinates)}]",
+        f"size={_show(tuple(dim.size for dim in view.dims))}",
+        *([f"fill={view.fill!r}"] if view.fill is not None else []),
+        *([f"ring={view.ring}", f"ring_axis={view.ring_axis}"] if view.ring else []),
+    ]
+    return f"{view.scope}.{view.dtype}({', '.join(parts)})"

@@ -1,0 +1,116 @@
+"""What instructions are made of: affine numbers, views of memory, waits and signals."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from bitline.hardware.chip.schema import Scope
+
+DType = Literal["bool", "int8", "uint8", "int16", "int32", "int64", "float32"]
+ITEM_BYTES: dict[str, int] = {
+    "bool": 1,
+    "int8": 1,
+    "uint8": 1,
+    "int16": 2,
+    "int32": 4,
+    "int64": 8,
+    "float32": 4,
+}
+
+
+@dataclass(frozen=True)
+class Affine:
+    """min(cap, constant + steps[0] * i0 + steps[1] * i1 + ...), where i0 is the outermost loop."""
+
+    constant: int = 0
+    steps: tuple[int, ...] = ()
+    cap: int | None = None
+
+    def __post_init__(self) -> None:
+        steps = self.steps  # one spelling for each value, so that text and bytes round-trip
+        while steps and not steps[-1]:
+            steps = steps[:-1]
+        object.__setattr__(self, "steps", steps)
+
+    def at(self, index: Sequence[int]) -> int:
+        value = self.constant + sum(step * i for step, i in zip(self.steps, index))
+        return value if self.cap is None else min(value, self.cap)
+
+
+@dataclass(frozen=True)
+class Dim:
+    """A dimension of a view: `size` elements, each `step` further along one axis of the buffer.
+
+    A step of 0 repeats an element. A size that shrinks in a loop's last round makes an edge tile.
+    """
+
+    size: Affine
+    axis: int = 0
+    step: int = 0
+
+
+@dataclass(frozen=True)
+class View:
+    """Elements of a strided buffer at `base`, from the coordinates `start` along `dims`.
+
+    Two dims on one axis make a convolution's overlapping windows. Outside `shape`, a view with a
+    `fill` reads that value and writes nothing, and a view without one faults.
+
+    With a `ring`, the buffer keeps only that many positions of `ring_axis`: coordinate c of
+    inference n lies at (n * shape[ring_axis] + c) % ring.
+    """
+
+    scope: Scope
+    core: int
+    dtype: DType
+    base: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    start: tuple[Affine, ...]
+    dims: tuple[Dim, ...]
+    fill: int | float | None = None
+    ring: int = 0
+    ring_axis: int = 0
+
+
+@dataclass(frozen=True)
+class Rect:
+    """A rectangle of an array, which adds its share of a product.
+
+    It multiplies `rows` inputs from `input` on, into `columns` outputs from `output` on.
+    `column` and `columns` count weights, not cells.
+    """
+
+    array: int
+    row: int
+    column: int
+    rows: int
+    columns: int
+    input: int
+    output: int
+
+
+@dataclass(frozen=True)
+class Counter:
+    """It has one writer and only rises. In inference n, a value v means n * period + v."""
+
+    period: int
+    start: int = 0
+
+
+@dataclass(frozen=True)
+class Wait:
+    """The instruction starts once the counter has reached `value`."""
+
+    counter: int
+    value: Affine
+
+
+@dataclass(frozen=True)
+class Signal:
+    """When the instruction is done, if the loops in `last` are in their last round, the counter
+    rises to `value`."""
+
+    counter: int
+    value: Affine
+    last: tuple[int, ...] = ()

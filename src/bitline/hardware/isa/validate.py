@@ -1,0 +1,260 @@
+"""The rules that a binary must keep, as far as they can be checked without running it.
+
+The virtual chip works on raw memory and relies on them: no view can reach outside its memory.
+"""
+
+from collections.abc import Iterator
+from math import prod
+
+import numpy as np
+
+from bitline.errors import BitlineError, Fault
+from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa import instructions as isa
+from bitline.hardware.isa.binary import Binary, image_bytes
+from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Dim, Signal, View, Wait
+
+MAX_LOOP_DEPTH = 16
+MAX_DIMS = 24
+MAX_VIEW_ELEMENTS = 1 << 31
+MAX_EXECUTED = 1 << 24  # instructions in one inference
+_MAX_NUMBER = 1 << 46  # so that no address or threshold can overflow 64 bits
+
+_BINARY = (
+    "add", "sub", "mul", "div", "rem", "pow", "max", "min",
+    "eq", "lt", "le", "and", "or", "xor", "shl", "shr",
+)  # fmt: skip
+_ARITY = dict.fromkeys(_BINARY, 2) | {"mad": 3, "select": 3}
+_INTEGER_ONLY = ("and", "or", "xor", "shl", "shr", "bits")
+_FLOAT_ONLY = (
+    "floor", "ceil", "round", "sqrt", "exp", "log", "tanh", "sigmoid", "erf", "sin", "cos", "atan",
+)  # fmt: skip
+Counts = tuple[int, ...]
+
+
+def _need(condition: object, problem: str) -> None:
+    if not condition:
+        raise Fault(problem)
+
+
+def validate(binary: Binary) -> None:
+    _check_contents(binary)
+    places = [(q.core, q.context, q.engine) for q in binary.code.queues]
+    _need(len(set(places)) == len(places), "a queue is declared twice")
+    writers: dict[int, int] = {}
+    executed = 0
+    for index, queue in enumerate(binary.code.queues):
+        where = str(queue)
+        try:
+            _check_queue(binary.chip, queue)
+            for position, (step, counts) in enumerate(queue.nested()):
+                where = f"{queue}, instruction {position} ({isa.mnemonic(type(step))})"
+                executed += prod(counts)
+                _check_step(binary, queue, step, counts)
+                for signal in step.signals:
+                    owner = writers.setdefault(signal.counter, index)
+                    _need(owner == index, f"another queue also signals c{signal.counter}")
+        except Fault as fault:
+            raise Fault(f"{where}: {fault}") from None
+    if executed > MAX_EXECUTED:
+        raise BitlineError(
+            f"an inference runs {executed:,} instructions, and the limit is {MAX_EXECUTED:,}"
+        )
+
+
+def _check_contents(binary: Binary) -> None:
+    chip = binary.chip
+    for counter in binary.code.counters:
+        _need(0 < counter.period < _MAX_NUMBER, "a counter's period must be positive")
+        _need(0 <= counter.start <= counter.period, "a counter must start within its period")
+    for segment in binary.constants:
+        end = segment.address + len(segment.data)
+        inside = segment.address >= 0 and end <= chip.memory[segment.scope].size
+        _need(inside and 0 <= segment.core < chip.cores, "a constant lies outside its memory")
+    for (core, array), image in binary.images.items():
+        exists = 0 <= core < chip.cores and 0 <= array < chip.matrix.arrays
+        _need(exists and len(image) == image_bytes(chip.matrix), "an image suits no array")
+    for port in binary.inputs + binary.outputs:
+        known = port.dtype in np.sctypeDict and np.dtype(port.dtype).kind in "biuf"
+        _need(known, f"{port.name} has the unknown type {port.dtype}")
+
+
+def _check_queue(chip: Chip, queue: isa.Queue) -> None:
+    _need(0 <= queue.core < chip.cores, f"the chip has {chip.cores} cores")
+    if queue.engine != "host":
+        _need(0 <= queue.context < chip.contexts, f"a core has {chip.contexts} contexts")
+    depth = 0
+    for index, step in enumerate(queue.body):
+        _need(queue.engine in step.engines, f"it cannot run {isa.mnemonic(type(step))}")
+        if isinstance(step, isa.Loop | isa.End):
+            _need(not step.waits and not step.signals, "LOOP and END neither wait nor signal")
+            depth += 1 if isinstance(step, isa.Loop) else -1
+        if isinstance(step, isa.Loop):
+            _need(step.count > 0, "a loop's count must be positive")
+            _need(queue.body[index + 1 : index + 2] != (isa.End(),), "a loop is empty")
+        _need(depth >= 0, "an END has no LOOP")
+        _need(depth <= MAX_LOOP_DEPTH, f"loops nest at most {MAX_LOOP_DEPTH} deep")
+    _need(depth == 0, "a LOOP has no END")
+
+
+def span(value: Affine, counts: Counts) -> tuple[int, int]:
+    """The least and the greatest that an affine number is, in loops of these counts."""
+    low = high = value.constant
+    if value.steps:
+        _need(len(value.steps) <= len(counts), f"there is no loop i{len(value.steps) - 1}")
+        low += sum(step * (count - 1) for step, count in zip(value.steps, counts) if step < 0)
+        high += sum(step * (count - 1) for step, count in zip(value.steps, counts) if step > 0)
+    if low < -_MAX_NUMBER or high > _MAX_NUMBER or (value.cap or 0) < -_MAX_NUMBER:
+        raise Fault("a number is too large")
+    return (low, high) if value.cap is None else (min(low, value.cap), min(high, value.cap))
+
+
+def views(step: isa.Instruction) -> Iterator[View]:
+    return (view for view in (step.writes, *step.reads) if isinstance(view, View))
+
+
+def end_address(view: View) -> int:
+    """Just past the buffer that a view looks into."""
+    kept = [view.ring if view.ring and a == view.ring_axis else n for a, n in enumerate(view.shape)]
+    last = sum((length - 1) * stride for length, stride in zip(kept, view.strides))
+    return view.base + last + ITEM_BYTES[view.dtype]
+
+
+def _check_view(chip: Chip, view: View, counts: Counts) -> None:
+    rank = len(view.shape)
+    _need(rank == len(view.strides) == len(view.start), "shape, strides and at differ in length")
+    _need(max(rank, len(view.dims)) <= MAX_DIMS, f"a view has at most {MAX_DIMS} axes and dims")
+    _need(all(0 < length < _MAX_NUMBER for length in view.shape), "a shape must be positive")
+    item_bytes = ITEM_BYTES[view.dtype]
+    aligned = all(0 <= n < _MAX_NUMBER and n % item_bytes == 0 for n in (view.base, *view.strides))
+    _need(aligned, f"base and strides must be multiples of {item_bytes}, and not negative")
+    _need(not view.ring or (view.ring > 0 and 0 <= view.ring_axis < rank), "a ring needs an axis")
+    _need(0 <= view.core < (1 if view.scope == "global" else chip.cores), "there is no such core")
+    size = chip.memory[view.scope].size
+    if (end := end_address(view)) > size:
+        raise Fault(f"access out of range: it reaches byte {end:,} of {view.scope}'s {size:,}")
+    for start in view.start:
+        _need(start.cap is None, "a coordinate takes no min()")
+        span(start, counts)
+    elements = 1
+    for dim in view.dims:
+        least, most = span(dim.size, counts)
+        _need(least > 0, "a size must be positive")
+        _need(not dim.step or 0 <= dim.axis < rank, "a dim moves along no axis")
+        _need(abs(dim.step) * most < _MAX_NUMBER, "a step is too large")
+        elements *= most
+    _need(elements <= MAX_VIEW_ELEMENTS, f"a view has at most {MAX_VIEW_ELEMENTS:,} elements")
+    if view.fill is not None and view.dtype != "float32":
+        low, high = (0, 1) if view.dtype == "bool" else _limits(view.dtype)
+        _need(isinstance(view.fill, int) and low <= view.fill <= high, f"fill is no {view.dtype}")
+
+
+def _limits(dtype: str) -> tuple[int, int]:
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+
+
+def uses_floats(step: isa.Instruction) -> bool:
+    numbers = (step.zero, step.low, step.high) if isinstance(step, isa.Rescale) else ()
+    return any(view.dtype == "float32" for view in views(step)) or any(
+        isinstance(operand, float) for operand in (*step.reads, *numbers)
+    )
+
+
+def _check_step(binary: Binary, queue: isa.Queue, step: isa.Instruction, counts: Counts) -> None:
+    chip = binary.chip
+    _need(0 <= step.layer < MAX_EXECUTED, "its layer is out of range")
+    syncs: tuple[Wait | Signal, ...] = (*step.waits, *step.signals)
+    for sync in syncs:
+        _need(0 <= sync.counter < len(binary.code.counters), f"c{sync.counter} is not declared")
+        span(sync.value, counts)
+    for signal in step.signals:
+        _need(all(0 <= loop < len(counts) for loop in signal.last), "`last` names no loop")
+    span(getattr(step, "keep", Affine()), counts)
+    for view in views(step):
+        _check_view(chip, view, counts)
+        if queue.engine in ("matrix", "vector"):
+            local = view.scope != "global" and view.core == queue.core
+            _need(local, f"the {queue.engine} unit reaches only its own core's memories")
+    if step.writes and step.writes.scope == "global":
+        _need(not chip.memory.global_.read_only, "global memory is read-only")
+        constants = [s.address + len(s.data) for s in binary.constants if s.scope == "global"]
+        _need(step.writes.base >= max(constants, default=0), "it writes over the constants")
+    if queue.engine == "vector":
+        _need(chip.vector.floats or not uses_floats(step), "the vector unit has no floats")
+    _check_operands(binary, queue.core, step)
+
+
+def _sizes(dims: tuple[Dim, ...]) -> list[Affine]:
+    return [dim.size for dim in dims]
+
+
+def _check_operands(binary: Binary, core: int, step: isa.Instruction) -> None:
+    def same_sizes(dst: View, *operands: isa.Operand) -> None:
+        alike = all(_sizes(x.dims) == _sizes(dst.dims) for x in operands if isinstance(x, View))
+        _need(alike, "its operands differ in size")
+
+    def integers(x: isa.Operand) -> bool:
+        return x.dtype != "float32" if isinstance(x, View) else isinstance(x, int)
+
+    match step:
+        case isa.Copy(dst, src):
+            same_sizes(dst, src)
+            _need(dst.dtype == src.dtype, "its operands differ in type")
+        case isa.Gather(dst, src, indices):
+            _need(src.dims and dst.dtype == src.dtype and integers(indices), "wrong types")
+            _need(_sizes(dst.dims) == _sizes(indices.dims + src.dims[1:]), "wrong sizes")
+            first = src.dims[0]
+            alone = first.step == 1 and sum(d.axis == first.axis for d in src.dims if d.step) == 1
+            _need(alone and src.fill is None, "src needs no fill, and an axis for its first dim")
+            _need(not src.ring or src.ring_axis != first.axis, "it cannot gather along a ring")
+        case isa.Vec(dst, fn, args):
+            same_sizes(dst, *args)
+            _need(len(args) == _ARITY.get(fn, 1), f"{fn} takes {_ARITY.get(fn, 1)} operands")
+            wrong = _INTEGER_ONLY if uses_floats(step) else _FLOAT_ONLY
+            _need(fn not in wrong, f"{fn} does not take these types")
+        case isa.Rescale():
+            same_sizes(step.dst, *step.reads)
+        case isa.Lut(dst, src, table, offset):
+            same_sizes(dst, src)
+            _need(integers(src) and table.dtype == dst.dtype, "wrong types")
+            _need(abs(offset) < _MAX_NUMBER, "a number is too large")
+        case isa.Reduce(dst, _, src, times):
+            same_sizes(src, times or 0)
+            _need(_sizes(src.dims[: len(dst.dims)]) == _sizes(dst.dims), "wrong sizes")
+        case isa.Matmul():
+            _check_matmul(binary, core, step)
+        case isa.Write(view, _, scale) | isa.Read(view, _, scale):
+            _need(not any(dim.size.steps for dim in view.dims), "its sizes must be fixed")
+            whole_numbers = view.dtype not in ("bool", "float32") and abs(step.zero) < 1 << 31
+            _need(scale is None or (0 < scale < np.inf and whole_numbers), "wrong scale")
+        case isa.Call(segment):
+            _need(0 <= segment < len(binary.host_models), "there is no such segment")
+
+
+def _check_matmul(binary: Binary, core: int, step: isa.Matmul) -> None:
+    matrix, x, dst = binary.chip.matrix, _sizes(step.x.dims), _sizes(step.dst.dims)
+    rows = len(x) - step.groups - step.depth
+    _need(min(rows, step.groups, step.depth) >= 0, "x has too few dims")
+    _need(dst and dst[:-1] == x[: rows + step.groups], "dst and x differ in size")
+    _need(step.dst.scope == "register" and step.dst.dtype == "int32", "dst is int32 in register")
+    factors = [view for view in (step.x, step.w) if view]
+    _need(all(view.dtype in ("int8", "uint8") for view in factors), "it multiplies 8-bit integers")
+    if not matrix.holds_weights:
+        _need(step.w and not step.rects, "a systolic array takes w, and no rects")
+        wanted = dst[rows:] + x[rows + step.groups :]
+        _need(step.w and _sizes(step.w.dims) == wanted, "w has the wrong sizes")
+        return
+    _need(step.rects and not step.w, "an array of cells takes rects, and no w")
+    _need(not any(size.steps for size in x[rows:] + dst[rows:]), "only dims m may vary in size")
+    inputs, outputs = (prod(span(size, ())[1] for size in sizes[rows:]) for sizes in (x, dst))
+    for rect in step.rects:
+        if (core, rect.array) not in binary.images:
+            raise Fault(f"array {rect.array} was never programmed")
+        spans = (
+            (rect.row, rect.rows, matrix.rows),
+            (rect.column, rect.columns, matrix.weights_per_row),
+            (rect.input, rect.rows, inputs),
+            (rect.output, rect.columns, outputs),
+        )
+        if not all(0 <= first < first + length <= limit for first, length, limit in spans):
+            raise Fault(f"access out of range: a rect of array {rect.array} overhangs")
