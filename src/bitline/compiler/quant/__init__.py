@@ -6,10 +6,15 @@ from dataclasses import dataclass
 from bitline._types import Array
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.quant.formats import lay_out
+from bitline.compiler.quant.groups import is_real
 from bitline.compiler.quant.lower import lower
 from bitline.compiler.quant.lowering import Lowering
-from bitline.compiler.quant.ranges import Method
+from bitline.compiler.quant.precision import pinned_layers, pinned_widths, widen
+from bitline.compiler.quant.ranges import METHODS, Method
+from bitline.compiler.quant.samples import states
+from bitline.compiler.quant.sensitivity import rounding_noise
 from bitline.compiler.quant.statistics import Calibration
+from bitline.errors import BitlineError, nearest
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,35 @@ def quantize(
     precision: Mapping[str, str] | None = None,
     ranges: Method = "least-error",
 ) -> Quantized:
+    """The integer graph for a simplified float graph.
+
+    `calib` holds real samples by port name, `floats` says whether the vector unit has floats, and
+    `precision` gives "int8", "int16" or "float" by layer name.
+    """
+    if ranges not in METHODS:
+        raise BitlineError(f"unknown way to choose ranges, '{ranges}': {nearest(ranges, METHODS)}")
+    pinned = pinned_layers(graph, precision or {}, floats)
     calibration = Calibration(graph, calib)
-    layout = lay_out(graph, calibration, floats, ranges)
-    integer = lower(graph, Lowering(floats, layout.formats({}), {}, calibration))
-    return Quantized(integer, calib is None and calibration.has_run, ())
+    layout = lay_out(graph, calibration, floats, ranges, pinned.keys())
+    widths = pinned_widths(layout, pinned)
+    notes: list[str] = []
+    if calib is not None and any(group.width == "int8" for group in layout.groups.values()):
+        widths, notes = widen(graph, rounding_noise(graph, layout, calibration), widths, floats)
+    if calib is not None and calibration.has_run:
+        notes += _notes_on_zeros(graph, calib)
+    integer = lower(graph, Lowering(floats, layout.formats(widths), pinned, calibration))
+    return Quantized(integer, calib is None and calibration.has_run, tuple(notes))
+
+
+def _notes_on_zeros(graph: Graph, calib: Mapping[str, Array]) -> list[str]:
+    fed = {state.name: source.name for state, source in states(graph).items()}
+    return [
+        f"input '{port.name}' is all zeros in the calibration data, so "
+        + (
+            f"it was fed from output '{fed[port.name]}'"
+            if port.name in fed
+            else "its range is a guess"
+        )
+        for port in graph.inputs
+        if is_real(port.node) and not port.node.grid and not calib[port.name].any()
+    ]

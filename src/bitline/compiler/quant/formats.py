@@ -1,7 +1,7 @@
 """How each real tensor is stored: its width, then its grid."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -10,6 +10,7 @@ from bitline.compiler.graph.host import Host, Result
 from bitline.compiler.graph.move import Concat, Slice
 from bitline.compiler.graph.nodes import Graph, Grid, Node
 from bitline.compiler.graph.op import Input, Map, Softmax
+from bitline.compiler.quant.equalise import can_equalise, channel_shares
 from bitline.compiler.quant.fixed import INFINITE
 from bitline.compiler.quant.groups import (
     MOVES,
@@ -31,6 +32,7 @@ WIDTHS = ("int8", "int16", "int32", "float")
 
 _ALIKE = 2  # parts of a Concat share its grid if that costs them no more than a bit
 _UNLIKE = 8  # parts whose ranges differ by more are joined in the widest type
+_EQUALISING_GAIN = 0.7  # the share of the rounding noise that equalising must at most leave
 _MASKED = 2.0**12  # a score this far below 0 is a mask
 _UNSEEN = 8.0  # the size assumed of an input that was only ever 0
 _STATE_GROWTH = 8  # a state may keep rising for longer than calibration ran
@@ -44,11 +46,17 @@ class Group:
     width: str
     range: Range  # for bytes
     hull: Range  # all that was seen
+    shares: tuple[float, ...] = (1.0,)  # of the bytes' step, for each channel if it is equalised
 
     def format(self, width: str) -> Format:
         if width == "float":
             return "float"
-        return grid_for(*(self.range if width == "int8" else self.hull), width)
+        if width != "int8":
+            return grid_for(*self.hull, width)
+        grid = grid_for(*self.range, width)
+        scale = tuple(grid.scale[0] * share for share in self.shares)
+        axis = len(self.members[0].shape) - 1 if len(scale) > 1 else 0
+        return replace(grid, scale=scale, axis=axis)
 
 
 @dataclass(frozen=True)
@@ -65,10 +73,13 @@ def widest(floats: bool) -> str:
     return "float" if floats else "int32"
 
 
-def lay_out(graph: Graph, calibration: Calibration, floats: bool, method: str) -> Layout:
+def lay_out(
+    graph: Graph, calibration: Calibration, floats: bool, method: str, pinned: Collection[Node]
+) -> Layout:
     grids, tail = source_grids(graph), tails(graph)
     known = bounded(graph, grids, tail)
     recurrent = _recurrent(graph)
+    asked = {producer(x) for layer in pinned for x in (layer, *layer.inputs)}
     settled: dict[Node, Format] = dict(grids)
     groups: dict[Node, Group] = {}
     private: set[Node] = set()  # nodes whose values go nowhere but to their one user
@@ -82,9 +93,9 @@ def lay_out(graph: Graph, calibration: Calibration, floats: bool, method: str) -
             settled[node] = settled[node.inputs[0]]
         elif keeps_format(node):
             _extend(groups, node)
-        elif _stays_float(graph, node, floats, node in tail, node in known):
+        elif _stays_float(graph, node, floats, node in tail and node not in asked, node in known):
             settled[node] = "float"
-        elif node in known:
+        elif node in known and node not in asked:
             settled[node] = "fitted"
         elif isinstance(node.op, Softmax) and not node.op.log and node in tail:
             groups[node] = Group((node,), "int16", (0, 1), (0, 1))
@@ -146,7 +157,12 @@ def _alone(
         width = "float" if floats else "int16"
         low, high = low * _STATE_GROWTH, high * _STATE_GROWTH
     elif width == "int8" and not isinstance(node.op, (Input, Softmax, *MOVES)) and low < high:
-        return Group((node,), width, METHODS[method](seen), (low, high))
+        span = METHODS[method](seen)
+        if can_equalise(graph, node):
+            shares = channel_shares(graph, node, seen, span)
+            if np.mean(shares**2) < _EQUALISING_GAIN:
+                return Group((node,), width, span, (low, high), tuple(shares.tolist()))
+        return Group((node,), width, span, (low, high))
     return Group((node,), width, (low, high), (low, high))
 
 

@@ -7,7 +7,7 @@ from bitline.compiler.graph.expr import Expr, walk
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.move import Concat, Gather, Permute, Reshape, Slice
 from bitline.compiler.graph.nodes import Graph, Grid, Node
-from bitline.compiler.graph.op import Input, Softmax
+from bitline.compiler.graph.op import Input, Map, Softmax
 from bitline.compiler.graph.reduce import Reduce
 
 MOVES = (Reshape, Permute, Slice, Gather)
@@ -70,6 +70,27 @@ def tails(graph: Graph) -> set[Node]:
             for user in graph.users[node]
         ):
             found.add(node)
+    return found
+
+
+def probes(graph: Graph) -> list[Node]:
+    """Where errors are judged: the outputs, but before any last softmax or function of one value,
+    whose flat ends would hide them, and apart for each part of a last Concat."""
+    found, wanted = [], set(graph.results)
+    for node in reversed(graph.nodes):
+        if (
+            node not in wanted
+            or not is_real(node)
+            or node.is_constant
+            or min(node.shape, default=1) < 1
+        ):
+            continue
+        varying = {x for x in node.inputs if not x.is_constant}
+        squashes = isinstance(node.op, Softmax | Map) and len(varying) == 1
+        if squashes or isinstance(node.op, Concat | Reshape | Permute):
+            wanted.update(varying)
+        else:
+            found.append(node)
     return found
 
 

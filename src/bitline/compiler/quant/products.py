@@ -189,6 +189,8 @@ def _as_tflite(
         assert bias.grid is not None
         total, formula = total + number(np.rint(bias.data / bias.grid.scale)), head()
     gain = step * w.scale
+    if isinstance(op, Contract) and not op.windows:  # the dense kernel scales in float64
+        return ctx.finish(old, op, operands, total.times(gain), formula)
     if old.inputs[1].grid and old.inputs[1].grid.dtype == "uint8":
         gain = gain.astype(np.float32).astype(np.float64)
     return ctx.finish(old, op, operands, total.times(gain), formula, rounding="rescale_twice")

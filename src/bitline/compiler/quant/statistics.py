@@ -13,7 +13,7 @@ from bitline.compiler.graph.evaluate import chunks, trace
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.quant.fixed import INFINITE
-from bitline.compiler.quant.groups import keeps_format
+from bitline.compiler.quant.groups import keeps_format, probes
 from bitline.compiler.quant.samples import made_up, with_states
 
 # A bin is a float's sign, exponent and first four fraction bits, so no range is needed beforehand.
@@ -78,6 +78,7 @@ class Calibration:
     data: Mapping[str, Array] | None
     _seen: dict[Node, Seen] = field(default_factory=dict)
     _means: dict[Node, Array] = field(default_factory=dict)
+    _powers: dict[Node, float] = field(default_factory=dict)
 
     @property
     def has_run(self) -> bool:
@@ -101,11 +102,19 @@ class Calibration:
             self._run()
         return self._means.get(node)
 
+    def variance(self, node: Node) -> float:
+        """Of a probe's elements from sample to sample; their power, if the samples are alike."""
+        self._run()
+        power = self._powers[node]
+        variance = power - float(np.mean(np.square(self._means[node], dtype=np.float64)))
+        return variance if variance > power * 1e-5 else power
+
     def _run(self) -> None:
         if self.has_run:
             return
         graph = self.graph
-        averaged = {n.inputs[0] for n in graph.nodes if isinstance(n.op, Contract)}
+        judged = set(probes(graph))
+        averaged = judged | {n.inputs[0] for n in graph.nodes if isinstance(n.op, Contract)}
         total = max((len(x) for x in self.samples.values()), default=1)
         for chunk in track("calibrating", chunks(graph, self.samples)):
             share = max((len(x) for x in chunk.values()), default=1) / total
@@ -118,5 +127,14 @@ class Calibration:
                     by_channel = isinstance(node.op, Contract)
                     self._seen[node] = summarise(value, by_channel, self._seen.get(node))
                 if node in averaged and self.data is not None:
-                    mean = np.nan_to_num(value.mean(0), posinf=0, neginf=0) * np.float32(share)
-                    self._means[node] = self._means.get(node, 0) + mean
+                    self._average(node, value, share, node in judged)
+
+    def _average(self, node: Node, value: Array, share: float, with_power: bool) -> None:
+        if not value.size:
+            return
+        if not np.abs(value).max() < INFINITE:
+            value = np.where(np.abs(value) < INFINITE, value, np.float32(0))
+        self._means[node] = self._means.get(node, 0) + value.mean(0) * np.float32(share)
+        if with_power:
+            power = float(np.mean(np.square(value, dtype=np.float64)))
+            self._powers[node] = self._powers.get(node, 0) + power * share

@@ -1,0 +1,133 @@
+"""From a TFLite model to a float graph whose quantized tensors carry their grids."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from bitline._progress import track
+from bitline._types import Array, Shape
+from bitline.compiler.frontend.tflite import (  # noqa: F401 (they fill the table of operators)
+    ops_elementwise,
+    ops_host,
+    ops_moves,
+    ops_products,
+    ops_windows,
+)
+from bitline.compiler.frontend.tflite.model import Model, Operator, Tensor, load
+from bitline.compiler.frontend.tflite.ops_elementwise import node_type
+from bitline.compiler.frontend.tflite.registry import OPERATORS, Call
+from bitline.compiler.graph.build import Builder
+from bitline.compiler.graph.move import Permute, Reshape, Slice
+from bitline.compiler.graph.nodes import Graph, Grid, Node, Origin, Port
+from bitline.compiler.graph.origins import note_origin, with_origins
+from bitline.errors import BitlineError, nearest
+
+
+def read_tflite(
+    path: Path, shapes: Mapping[str, Shape], samples: Mapping[str, Array] | None = None
+) -> Graph:
+    """`shapes` overrides the inputs' own. A free axis other than the batch that it leaves open
+    takes its length from `samples`."""
+    model = load(path)
+    _refuse_unknown(path, model)
+    for name in shapes:
+        if name not in (names := [tensor.name for tensor in model.inputs]):
+            raise BitlineError(f"{path} has no input '{name}': {nearest(name, names)}")
+    nodes = {x: _input(x, _shape(x, model, shapes, samples or {})) for x in model.inputs}
+    as_declared = all(node.shape == tensor.shape for tensor, node in nodes.items())
+    origins = {node: Origin(tensor.name) for tensor, node in nodes.items()}
+
+    def value(tensor: Tensor) -> Node:
+        if tensor not in nodes:
+            if tensor.data is None:
+                raise BitlineError(f"{path} reads tensor '{tensor.name}' before anything writes it")
+            nodes[tensor] = Builder(_layer_name(tensor)).constant(tensor.data, tensor.grid)
+        return nodes[tensor]
+
+    for op in track("reading the model", [op for op in model.operators if op.outputs]):
+        inputs = tuple(value(tensor) if tensor else None for tensor in op.inputs)
+        for tensor, node in zip(op.outputs, _convert(op, inputs, as_declared)):
+            nodes[tensor] = node
+            note_origin(origins, node, Origin(tensor.name))
+    ports = (
+        tuple(Port(x.name, value(x), x.dtype, x.grid) for x in dict.fromkeys(tensors))
+        for tensors in (model.inputs, model.outputs)
+    )
+    return with_origins(Graph(*ports), origins)
+
+
+def _refuse_unknown(path: Path, model: Model) -> None:
+    if not model.outputs:
+        raise BitlineError(f"{path} has no outputs")
+    if unknown := sorted({op.kind for op in model.operators} - OPERATORS.keys()):
+        raise BitlineError(f"{path} uses operators that Bitline cannot read: {', '.join(unknown)}")
+    used = (x for op in model.operators for x in op.inputs + op.outputs if x)
+    for tensor in (*model.inputs, *used):
+        if not tensor.is_numeric or (tensor.dtype == "int4" and tensor.data is None):
+            raise BitlineError(f"tensor '{tensor.name}' has the unsupported type {tensor.dtype}")
+        if tensor.data is None and tensor.grid and len(tensor.grid.scale) > 1:
+            raise BitlineError(
+                f"tensor '{tensor.name}' has a scale for each channel, as only weights may"
+            )
+
+
+def _layer_name(tensor: Tensor) -> str:
+    """The converter names a fused layer after all that went into it. The first is enough."""
+    return tensor.name.split(";")[0] or tensor.name
+
+
+def _shape(
+    x: Tensor, model: Model, shapes: Mapping[str, Shape], samples: Mapping[str, Array]
+) -> Shape:
+    if x.name in shapes:
+        shape = tuple(shapes[x.name])
+        if len(shape) != len(x.shape) or min(shape, default=1) < 1:
+            raise BitlineError(f"input '{x.name}' of shape {x.shape} cannot take the shape {shape}")
+        return shape
+    open_axes = [axis for axis in x.free if axis > 0]
+    sample = samples.get(x.name, samples.get("x") if len(model.inputs) == 1 else None)
+    if sample is not None and sample.ndim >= len(x.shape) - 1:
+        rank = len(x.shape)
+        return tuple(sample.shape[i - rank] if i in open_axes else n for i, n in enumerate(x.shape))
+    if any(x.shape[axis] == 1 for axis in open_axes):
+        shown = ",".join("?" if i in open_axes else str(n) for i, n in enumerate(x.shape))
+        raise BitlineError(f"input '{x.name}' has free axes: give --shape {x.name}={shown}")
+    return x.shape
+
+
+def _input(x: Tensor, shape: Shape) -> Node:
+    return Builder(x.name).input(shape, "float32" if x.grid else node_type(x.dtype), x.grid)
+
+
+def _convert(op: Operator, inputs: tuple[Node | None, ...], as_declared: bool) -> list[Node]:
+    b = Builder(_layer_name(op.outputs[0]))
+    try:
+        made = OPERATORS[op.kind].function(Call(b, op, inputs))
+        results = [made] if isinstance(made, Node) else list(made)
+        if len(results) != len(op.outputs):
+            raise ValueError(f"it gives {len(results)} outputs, not {len(op.outputs)}")
+        for tensor, node in zip(op.outputs, results):
+            _check(tensor, node, as_declared)
+    except (ValueError, LookupError, TypeError, ArithmeticError, MemoryError) as error:
+        why = error if isinstance(error, ValueError) else f"it is malformed ({error!r})"
+        raise BitlineError(f"cannot read {op.kind} '{b.name}': {why}") from None
+    return [_on_grid(b, node, tensor.grid) for tensor, node in zip(op.outputs, results)]
+
+
+def _check(tensor: Tensor, node: Node, as_declared: bool) -> None:
+    # Converters leave a shape empty, or all ones, where they could not work it out.
+    known = as_declared and not tensor.free and max(tensor.shape, default=1) > 1
+    if known and node.shape != tensor.shape:
+        raise ValueError(f"it gives the shape {node.shape}, and the file says {tensor.shape}")
+    if node.dtype != ("float32" if tensor.grid else node_type(tensor.dtype)):
+        raise ValueError(f"it gives {node.dtype}, and the file says {tensor.dtype}")
+
+
+def _on_grid(b: Builder, node: Node, grid: Grid | None) -> Node:
+    source = node
+    while not source.grid and isinstance(source.op, Reshape | Permute | Slice):
+        if isinstance(source.op, Slice) and source.op.fill:
+            break
+        source = source.inputs[0]
+    if grid is None or source.grid == grid:
+        return node
+    return b.snap(node, grid)

@@ -1,0 +1,93 @@
+"""How much of the error at the outputs comes from the rounding of each tensor.
+
+One backward pass from random signs at the outputs gives, to first order, the power that an error
+at any element adds to them. So the cost is that of a few inferences, however deep the network.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from bitline._progress import track
+from bitline._types import Array
+from bitline.compiler.graph.evaluate import trace
+from bitline.compiler.graph.move import Concat
+from bitline.compiler.graph.nodes import Graph, Grid, Node
+from bitline.compiler.quant.formats import Group, Layout
+from bitline.compiler.quant.gradients import pull_back
+from bitline.compiler.quant.groups import is_real, keeps_format, probes
+from bitline.compiler.quant.statistics import Calibration
+
+_WORK = 4e9  # multiplications in all, which sets how many samples a large model gets
+_ELEMENT_WORK = 64  # an element of a tensor takes NumPy about as long as this many
+_MOST_SAMPLES = 512
+_HELD_ELEMENTS = 1 << 24  # a backward pass needs every tensor of its samples at once
+
+Noise = dict[Group, dict[str, float]]  # for each width, a share of the outputs' variance
+
+
+def rounding_noise(graph: Graph, layout: Layout, calibration: Calibration) -> Noise:
+    grids = {
+        group: {width: group.format(width) for width in ("int8", "int16")}
+        for group in dict.fromkeys(layout.groups.values())
+    }
+    noise: Noise = defaultdict(lambda: defaultdict(float))
+    parts = _parts(graph, calibration.samples)
+    count = sum(len(x) for part in parts for x in list(part.values())[:1])
+    random = np.random.default_rng(0)
+    for part in track("finding sensitive layers", parts):
+        with np.errstate(all="ignore"):
+            for node, value, g in _gradients(graph, part, calibration, random):
+                if (group := layout.groups.get(node)) and _rounds(node, layout):
+                    for width, grid in grids[group].items():
+                        assert isinstance(grid, Grid)
+                        noise[group][width] += _power(value, g, grid) / count
+    return {group: dict(noise[group]) for group in grids if group in noise}
+
+
+def _parts(graph: Graph, samples: Mapping[str, Array]) -> list[dict[str, Array]]:
+    """Evenly spaced samples, as many as the model's size allows, in parts that fit memory."""
+    elements = sum(max(node.size, 1) for node in graph.nodes if not node.is_constant)
+    work = sum(node.macs for node in graph.nodes) + elements * _ELEMENT_WORK
+    total = max(len(x) for x in samples.values())
+    count = int(np.clip(_WORK / work, 1, min(total, _MOST_SAMPLES)))
+    picks, step = np.arange(count) * total // count, max(_HELD_ELEMENTS // elements, 1)
+    return [{k: x[picks[i : i + step]] for k, x in samples.items()} for i in range(0, count, step)]
+
+
+def _rounds(node: Node, layout: Layout) -> bool:
+    if isinstance(node.op, Concat):
+        return any(layout.groups.get(x) is not layout.groups[node] for x in node.inputs)
+    return not keeps_format(node)
+
+
+def _power(value: Array, g: Array, grid: Grid) -> float:
+    scale, limits = np.asarray(grid.scale, np.float32), np.iinfo(grid.dtype)
+    steps = value / scale.squeeze()
+    error = np.rint(steps).clip(limits.min - grid.zero[0], limits.max - grid.zero[0]) - steps
+    error = np.where(np.abs(value) < 1e20, error * scale.squeeze() * g, 0).ravel()
+    return float(np.nan_to_num(error @ error))
+
+
+def _gradients(
+    graph: Graph, part: Mapping[str, Array], calibration: Calibration, random: np.random.Generator
+) -> Iterator[tuple[Node, Array, Array]]:
+    """Each real node that the outputs depend on, last first, with its value and gradient."""
+    values = dict(trace(graph, part))
+    count = max(len(x) for x in part.values())
+    pending: dict[Node, Array] = {}
+    judged = probes(graph)
+    for node in judged:
+        if (variance := calibration.variance(node)) > 0:
+            size = np.float32((variance * node.size * len(judged)) ** -0.5)
+            pending[node] = random.choice(np.asarray([-size, size]), (count, *node.shape))
+    for node in reversed(graph.nodes):
+        if node not in pending:
+            continue
+        g, inputs = pending.pop(node), [values[x] for x in node.inputs]
+        yield node, values[node], g
+        for index, x in enumerate(node.inputs):
+            if is_real(x) and not x.is_constant:
+                back = pull_back(node, index, inputs, values[node], g)
+                pending[x] = pending[x] + back if x in pending else back
