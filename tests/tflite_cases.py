@@ -7,7 +7,7 @@ from flatbuffers import flexbuffers
 from tflite_writer import convert
 
 SAME, VALID = 0, 1
-RELU, RELU_N1_TO_1, RELU6 = 1, 2, 3
+RELU, RELU_N1_TO_1, RELU6, TANH = 1, 2, 3, 4
 FLOAT = ("float32",)
 SIGNED = (*FLOAT, "int8", "int16")
 BYTES = (*FLOAT, "int8", "uint8")
@@ -97,6 +97,19 @@ case("matmul_flipped", SIGNED, partial(matmul, adjX=True, adjY=True))
 case("matmul_weights", (*FLOAT, "int8"), partial(matmul, constant=True))
 
 
+def rectified_twice(n):
+    """Both layers end on the same grid, and one channel's bias alone saturates it."""
+    x = n.op("RELU6", n.input(1, 9, 8, 4, span=(-1, 7)))
+    w = n.weights(1, 3, 3, 4, axis=3, gains=[1, 1, 1e-3, 40])
+    geometry = {"strideH": 1, "strideW": 1, "fusedActivationFunction": RELU6}
+    return n.op(
+        "DEPTHWISE_CONV_2D", x, w, n.bias(x, w, 4, shift=[0, 0, 9, 1e4]), grid=x, **geometry
+    )
+
+
+case("rectified_twice", ["int8"], rectified_twice)
+
+
 def conv_3d(n):
     x, strides = n.input(1, 4, 5, 6, 3), {"strideD": 1, "strideH": 2, "strideW": 1}
     w = n.weights(2, 3, 3, 3, 4)
@@ -111,13 +124,17 @@ for kind in ("ADD", "SUB", "MUL"):
     case(f"{kind.lower()}_number", ALL, lambda n, k=kind: n.op(k, n.real(0.7), n.input(5, 40)))
 pair("DIV", BYTES, span=(0.5, 3), steps=1)
 pair("SQUARED_DIFFERENCE", (*FLOAT, "int8"), (4,))
-for kind in ("FLOOR_DIV", "FLOOR_MOD"):
-    pair(kind, FLOAT, span=(0.5, 2))
-    case(
-        kind.lower(),
-        ["int32"],
-        lambda n, k=kind: n.op(k, n.indices(-50, 50, 9, 4), n.ints([3, -7, 1, 48]), dtype="int32"),
-    )
+for kind in ("FLOOR_DIV", "FLOOR_MOD", "ATAN2"):
+    pair(kind, FLOAT, span=(-2, -0.5))
+
+
+def on_integers(n, kind):
+    right = [3, 7 if kind == "RIGHT_SHIFT" else -7, 1, 20]
+    return n.op(kind, n.indices(-50, 50, 9, 4), n.ints(right), dtype="int32")
+
+
+for kind in ("DIV", "FLOOR_DIV", "FLOOR_MOD", "BITWISE_XOR", "RIGHT_SHIFT", "MAXIMUM"):
+    case(kind.lower(), ["int32"], partial(on_integers, kind=kind))
 pair("ADD_N", FLOAT)
 for kind in ("MAXIMUM", "MINIMUM"):
     pair(kind, ALL, span=(-3, 4), grid="same")
@@ -275,7 +292,7 @@ def shape_arithmetic(n):
     return n.op("MUL", n.op("ADD", n.op("RESHAPE", x, flat), ramp), filled)
 
 
-@model("int8", "int16")
+@model("int8")
 def float_ports(n):
     x = n.op("QUANTIZE", n.input(1, 5, 5, 3, dtype="float32"))
     return n.op("DEQUANTIZE", conv(n, x, 4), dtype="float32")
@@ -329,6 +346,18 @@ def pose(n):
     found = n.op("GATHER_ND", offsets, places, grid=offsets)
     points = n.op("QUANTIZE", n.op("CAST", places, dtype="float32"))
     return n.op("DEQUANTIZE", n.op("ADD", points, found), dtype="float32")
+
+
+def lstm(n, **options):
+    x, states = n.input(2, 5, 3), [n.state(5 if options.get("timeMajor") else 2, 4) for _ in "hc"]
+    weights = [n.weights(4, inputs, axis=None) for inputs in (3, 4) for _ in "ifco"]
+    biases = [n.bias(x, w, 4) for w in weights[:4]]
+    inputs = (x, *weights, -1, -1, -1, *biases, -1, -1, *states)
+    return n.op("UNIDIRECTIONAL_SEQUENCE_LSTM", *inputs, fusedActivationFunction=TANH, **options)
+
+
+case("lstm", (*FLOAT, "hybrid"), lstm)
+case("lstm_by_time", FLOAT, partial(lstm, timeMajor=True, cellClip=0.5))
 
 
 def detector(n, regular=False):

@@ -102,9 +102,14 @@ class Net:
             np.shape(values), self.dtype, own if like is None else self.grid(like), values
         )
 
-    def weights(self, *shape, axis=0):
+    def state(self, *shape):
+        index = self.tensor(shape, self.dtype)
+        self.graph.tensors[index].isVariable = True
+        return index
+
+    def weights(self, *shape, axis=0, gains=1):
         """With a scale for each index of `axis`, where the mode allows that."""
-        values = self.random.normal(0.1, 1, shape) / np.sqrt(prod(shape) / shape[axis or 0])
+        values = self.random.normal(0.1, 1, shape) / np.sqrt(prod(shape) / shape[axis or 0]) * gains
         if self.mode == "float16":
             return self.op("DEQUANTIZE", self.tensor(shape, "float16", data=values))
         if self.mode in ("float32", "uint8"):
@@ -113,8 +118,8 @@ class Net:
         scale = np.abs(values).max(others).reshape(-1) / 127
         return self.tensor(shape, "int8", (scale, [0] * len(scale)), values, axis or 0)
 
-    def bias(self, x, weights, count):
-        values = self.random.normal(0, 0.3, count)
+    def bias(self, x, weights, count, shift=0):
+        values = self.random.normal(0, 0.3, count) + shift
         if not self.is_quantized:
             return self.real(values)
         scale = self.grid(x)[0] * self.grid(weights)[0]

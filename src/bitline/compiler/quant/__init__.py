@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from bitline._types import Array
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.quant.formats import lay_out
-from bitline.compiler.quant.groups import is_real
+from bitline.compiler.quant.groups import is_real, multiplies
 from bitline.compiler.quant.lower import lower
 from bitline.compiler.quant.lowering import Lowering
 from bitline.compiler.quant.precision import pinned_layers, pinned_widths, widen
@@ -39,6 +41,7 @@ def quantize(
     """
     if ranges not in METHODS:
         raise BitlineError(f"unknown way to choose ranges, '{ranges}': {nearest(ranges, METHODS)}")
+    _refuse_non_finite_weights(graph)
     pinned = pinned_layers(graph, precision or {}, floats)
     calibration = Calibration(graph, calib)
     layout = lay_out(graph, calibration, floats, ranges, pinned.keys())
@@ -50,6 +53,12 @@ def quantize(
         notes += _notes_on_zeros(graph, calib)
     integer = lower(graph, Lowering(floats, layout.formats(widths), pinned, calibration))
     return Quantized(integer, calib is None and calibration.has_run, tuple(notes))
+
+
+def _refuse_non_finite_weights(graph: Graph) -> None:
+    for node in filter(multiplies, graph.nodes):
+        if not all(np.isfinite(x.data).all() for x in node.inputs if x.is_constant):
+            raise BitlineError(f"layer '{node.name}' has NaN or infinity in its weights or bias")
 
 
 def _notes_on_zeros(graph: Graph, calib: Mapping[str, Array]) -> list[str]:

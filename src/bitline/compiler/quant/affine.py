@@ -211,11 +211,17 @@ def rounded(value: Affine, target: Target, operands: Operands) -> Part:
     parts = value.parts
     if len(parts) == 1:
         parts = (_saturated(parts[0], offset, target),)
-    value = Affine(tuple(narrowed(part, _PART_BITS) for part in parts), offset)
+    parts = tuple(narrowed(part, _PART_BITS) for part in parts)
+    exact, value = Affine(parts, value.offset), Affine(parts, offset)
     least = int(np.clip(np.floor((low + offset).min()) + target.zero, target.low, target.high))
     most = int(np.clip(np.ceil((high + offset).max()) + target.zero, target.low, target.high))
-    expr = _unscaled(value, target) or _scaled(value, target, operands)
-    return Part(expr or _summed(value, target, operands), least, most)
+    expr = (
+        _unscaled(value, target)
+        or _scaled(exact, target, operands)  # a source model's bias is whole until it is clipped
+        or _scaled(value, target, operands)
+        or _summed(value, target, operands)
+    )
+    return Part(expr, least, most)
 
 
 def _rescale(target: Target, x: Expr, bias: Term, multiplier: Term, shift: Term) -> Expr:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from bitline.compiler.graph.contract import Contract, Product
-from bitline.compiler.graph.expr import Expr, walk
-from bitline.compiler.graph.host import Host
+from bitline.compiler.graph.expr import Expr, arg, call, walk
+from bitline.compiler.graph.host import Host, Result
 from bitline.compiler.graph.move import Concat, Gather, Permute, Reshape, Slice
 from bitline.compiler.graph.nodes import Graph, Grid, Node
 from bitline.compiler.graph.op import Input, Map, Softmax
@@ -43,9 +43,29 @@ def signed(grid: Grid) -> Grid:
     return replace(grid, dtype=dtype, zero=tuple(zero - shift for zero in grid.zero))
 
 
+def is_copy(node: Node) -> bool:
+    return isinstance(node.op, Map) and node.formula == call("cast", arg(0, node.inputs[0].dtype))
+
+
+def _awaited(graph: Graph) -> dict[Node, Grid]:
+    """Floats from outside that the model at once quantizes. They can arrive on that grid."""
+    wanted: dict[Node, Grid | None] = {}
+    for node in reversed(graph.nodes):
+        fates = {
+            user.grid if is_copy(user) else wanted[user] if keeps_format(user) else None
+            for user in graph.users[node]
+        }
+        wanted[node] = fates.pop() if len(fates) == 1 and node not in graph.results else None
+    return {
+        node: signed(grid)
+        for node, grid in wanted.items()
+        if grid and len(grid.scale) == 1 and isinstance(node.op, Input | Result) and is_real(node)
+    }
+
+
 def source_grids(graph: Graph) -> dict[Node, Grid]:
     """The grids that the source model fixes, carried through whatever only moves values."""
-    grids: dict[Node, Grid] = {}
+    grids = _awaited(graph)
     for node in graph.nodes:
         sources = node.inputs if isinstance(node.op, Concat) else node.inputs[:1]
         shared = {grids.get(x) for x in sources}

@@ -15,7 +15,7 @@ from bitline.compiler.graph.op import Input, Map, Normalize, Softmax
 from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.quant.affine import Affine, Operands, Part, Target, bits, weighted_sum
 from bitline.compiler.quant.formats import Format
-from bitline.compiler.quant.groups import MOVES, is_real, keeps_format, multiplies
+from bitline.compiler.quant.groups import MOVES, is_copy, is_real, keeps_format, multiplies
 from bitline.compiler.quant.lowering import Lowering, fitted, format_of
 from bitline.compiler.quant.products import lower_product
 
@@ -46,7 +46,9 @@ def _lower(ctx: Lowering, old: Node) -> Node:
     own = [ctx.get(x) for x in old.inputs[: old.op.arity]]
     picks = isinstance(old.op, Reduce) and old.op.fn != "sum"
     first = head(own[0].dtype if picks else "int32")
-    return ctx.finish(old, old.op, Operands(old.name, own), first)
+    new = ctx.finish(old, old.op, Operands(old.name, own), first)
+    is_idle = is_copy(new) and (new.grid, new.shape) == (new.inputs[0].grid, new.inputs[0].shape)
+    return new.inputs[0] if is_idle else new
 
 
 def _for_host(ctx: Lowering, x: Node) -> Node:

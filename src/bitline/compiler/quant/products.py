@@ -141,12 +141,14 @@ def _of_activations(ctx: Lowering, old: Node) -> Node:
         sums = sums if is_product else Builder(name).reshape(sums, old.shape[-1:])
         total += _term(sums, b, depth, gain, operands)
     total += number(depth * (_zero(a) * _zero(b) - _excess(a) * _excess(b)))
-    gain32 = np.float32(a.grid.scale[0]) * np.float32(b.grid.scale[0])
-    if old.grid and old.grid.style == "tflite":
-        value = _joined(total, operands).times(float(gain32))
-        return ctx.finish(old, op, operands, value, rounding="rescale_twice")
     value = _joined(total, operands).times(a.grid.scale[0] * b.grid.scale[0])
-    return ctx.finish(old, op, operands, value)
+    return ctx.finish(old, op, operands, value, rounding=_source_rounding(old))
+
+
+def _source_rounding(old: Node) -> str | None:
+    """LiteRT's dense kernel rounds once, as its grids do. Its other products round twice."""
+    is_dense = isinstance(old.op, Contract) and not old.op.windows
+    return "rescale_twice" if old.grid and old.grid.style == "tflite" and not is_dense else None
 
 
 def _with_weights(ctx: Lowering, old: Node) -> Node:
@@ -188,9 +190,5 @@ def _as_tflite(
         bias = old.inputs[2]
         assert bias.grid is not None
         total, formula = total + number(np.rint(bias.data / bias.grid.scale)), head()
-    gain = step * w.scale
-    if isinstance(op, Contract) and not op.windows:  # the dense kernel scales in float64
-        return ctx.finish(old, op, operands, total.times(gain), formula)
-    if old.inputs[1].grid and old.inputs[1].grid.dtype == "uint8":
-        gain = gain.astype(np.float32).astype(np.float64)
-    return ctx.finish(old, op, operands, total.times(gain), formula, rounding="rescale_twice")
+    value = total.times(step * w.scale)
+    return ctx.finish(old, op, operands, value, formula, rounding=_source_rounding(old))

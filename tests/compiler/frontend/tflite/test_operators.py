@@ -39,7 +39,7 @@ def test_an_integer_model_gives_the_integers_of_litert(name, tmp_path):
         result = lowered(graph, None, floats)
         assert not result.synthetic
         for port, y in wanted.items():
-            step = port.node.grid.scale[0] if port.node.grid else 0
+            step = port.grid.scale[0] if port.grid else 0
             assert worst(result.graph, inputs, port, y) <= STEPS[name] * step * 1.01 + 1e-6
 
 

@@ -57,14 +57,14 @@ def fixed_point(ratio: float) -> tuple[int, int]:
     multiplier = floor(fraction * 2**31 + 0.5)
     if multiplier == 2**31:
         multiplier, exponent = 2**30, exponent + 1
-    if exponent > 31:
-        raise ValueError("the scales of its inputs and its output are too far apart")
+    if exponent > 31:  # a dead tensor's scale can be next to 0, and any step then saturates it
+        return INT32[1], 0
     return (multiplier, 31 - exponent) if exponent >= -31 else (0, 31)
 
 
 def scaled(x: Term, ratio: float, bias: Term = 0) -> Expr:
     """(x + bias) * ratio, rounded twice."""
-    return call("rescale_twice", x, bias, *fixed_point(float(ratio)), 0, *INT32, dtype="int32")
+    return call("rescale_twice", x, bias, *fixed_point(ratio), 0, *INT32, dtype="int32")
 
 
 def ends(grid: Grid, clamp: tuple[float, float] = NO_CLAMP) -> tuple[int, int]:
@@ -95,7 +95,7 @@ def result(
 def requantized(
     x: Expr, source: Grid, grid: Grid, ratio: float, clamp: tuple[float, float]
 ) -> Expr:
-    return result(stored(x, source), -zero(source), fixed_point(float(ratio)), grid, clamp)
+    return result(stored(x, source), -zero(source), fixed_point(ratio), grid, clamp)
 
 
 def _on_shared_step(a: Expr, b: Expr, grids: list[Grid], lift: int) -> tuple[Expr, Expr, float]:
@@ -126,17 +126,20 @@ def squared_difference(a: Expr, b: Expr, grids: list[Grid], out: Grid) -> Expr:
 
 
 def multiply(a: Expr, b: Expr, grids: list[Grid], out: Grid, clamp: tuple[float, float]) -> Expr:
-    ratio = scale(grids[0]) * scale(grids[1]) / scale(out)
-    return result(
-        centred(a, grids[0]) * centred(b, grids[1]), 0, fixed_point(float(ratio)), out, clamp
-    )
+    ratio = grids[0].scale[0] * grids[1].scale[0] / out.scale[0]
+    return result(centred(a, grids[0]) * centred(b, grids[1]), 0, fixed_point(ratio), out, clamp)
 
 
-def leaky(x: Expr, grid: Grid, out: Grid, slope_scale: np.float32, slope: Term = 1) -> Expr:
+def compared(x: Expr, grid: Grid) -> Expr:
+    """A comparison sees real values with eight fraction bits, however fine their own steps."""
+    return scaled(centred(x, grid, 1 << 8), grid.scale[0])
+
+
+def leaky(x: Expr, grid: Grid, out: Grid, slope_scale: float, slope: Term) -> Expr:
     """Negative inputs are multiplied by `slope` steps of `slope_scale`."""
     steps = centred(x, grid)
-    falling = scaled(steps * slope, float(scale(grid) * slope_scale / scale(out)))
-    rising = scaled(steps, float(scale(grid) / scale(out)))
+    falling = scaled(steps * slope, grid.scale[0] * slope_scale / out.scale[0])
+    rising = scaled(steps, grid.scale[0] / out.scale[0])
     return result(call("select", call("lt", steps, 0), falling, rising), 0, (1, 0), out)
 
 

@@ -36,7 +36,7 @@ class Tensor:
     free: tuple[int, ...]  # axes whose length in `shape` is only a placeholder
     dtype: str
     grid: Grid | None
-    data: Array | None
+    data: Array | None  # a recurrent layer's state counts as a constant 0
 
     @property
     def is_numeric(self) -> bool:
@@ -112,6 +112,7 @@ def _model(content: bytes) -> Model:
     root = tflite.Model.GetRootAs(content)
     graph = _tables(root, "Subgraphs", content)[0]
     buffers = [_buffer(buffer, content) for buffer in _tables(root, "Buffers", content)]
+    buffers = buffers or [np.zeros(0, np.uint8)]  # the first is always empty, and may be left out
     kinds = [_kind(code) for code in _tables(root, "OperatorCodes", content)]
     tensors: dict[str, Tensor] = {}
     for index, table in enumerate(_tables(graph, "Tensors", content)):
@@ -175,7 +176,10 @@ def _tensor(name: str, table: Any, buffer: Array, content: bytes) -> Tensor:
         if data.size != prod(shape):
             raise ValueError(f"tensor '{name}' of shape {shape} holds {data.size} values")
         data = data.reshape(shape)
-    return Tensor(name, shape, free, dtype, _grid(name, table.Quantization(), dtype, shape), data)
+    grid = _grid(name, table.Quantization(), dtype, shape)
+    if table.IsVariable() and data is None and dtype in _NUMERIC:
+        data = np.broadcast_to(np.array(grid.zero[0] if grid else 0, dtype), shape)
+    return Tensor(name, shape, free, dtype, grid, data)
 
 
 def _values(buffer: Array, dtype: str, count: int) -> Array:
@@ -187,7 +191,7 @@ def _values(buffer: Array, dtype: str, count: int) -> Array:
 
 def _grid(name: str, table: Any, dtype: str, shape: Shape) -> Grid | None:
     scale = _vector(table, "Scale") if table and dtype in _QUANTIZED else np.zeros(0)
-    if not scale.any():
+    if not scale.view(np.uint8).any():
         return None
     zero = _vector(table, "ZeroPoint").tolist() or [0]
     # Old converters give a bias the axis of its weights.

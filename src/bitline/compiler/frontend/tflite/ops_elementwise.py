@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import reduce
-from math import inf
+from math import inf, pi
 
 import numpy as np
 
@@ -39,6 +39,11 @@ def _not(x: Expr) -> Expr:
     return call("eq", x, 0)
 
 
+def _angle(y: Expr, x: Expr) -> Expr:
+    turn = activations.where_negative(x, activations.where_negative(y, -pi, pi), 0.0)
+    return call("select", call("eq", y, 0), 0.0, call("atan", y / x)) + turn
+
+
 def _formulas(agreement: Agreement, **formulas: Callable[..., Expr]) -> None:
     for kind, formula in formulas.items():
         reads(kind, agreement=agreement)(lambda c, f=formula: c.b.map(f, *c.inputs))  # type: ignore[misc]
@@ -50,21 +55,16 @@ _formulas(
     TANH=_function("tanh"),
     EXP=_function("exp"),
     LOG=_function("log"),
+    ABS=_function("abs"),
     ELU=activations.elu,
     MAXIMUM=_function("max"),
     MINIMUM=_function("min"),
     SELECT_V2=_function("select"),
-    EQUAL=_function("eq"),
-    NOT_EQUAL=lambda a, b: _not(call("eq", a, b)),
-    LESS=_function("lt"),
-    LESS_EQUAL=_function("le"),
-    GREATER=lambda a, b: call("lt", b, a),
-    GREATER_EQUAL=lambda a, b: call("le", b, a),
 )
-_formulas("one step", ABS=_function("abs"), RSQRT=lambda x: 1.0 / call("sqrt", x))
+_formulas("one step", SQRT=_function("sqrt"), RSQRT=lambda x: 1.0 / call("sqrt", x))
 _formulas(
     "",
-    **{name.upper(): _function(name) for name in ("sqrt", "sin", "cos", "neg", "sign", "pow")},
+    **{name.upper(): _function(name) for name in ("sin", "cos", "neg", "sign", "pow")},
     **{name.upper(): _function(name) for name in ("floor", "ceil", "round")},
     SQUARE=lambda x: x * x,
     FLOOR_DIV=_floor_div,
@@ -72,7 +72,30 @@ _formulas(
     LOGICAL_AND=_function("and"),
     LOGICAL_OR=_function("or"),
     LOGICAL_NOT=_not,
+    BITWISE_XOR=_function("xor"),
+    RIGHT_SHIFT=_function("shr"),
+    ATAN2=_angle,
 )
+
+
+_COMPARISONS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "EQUAL": _function("eq"),
+    "NOT_EQUAL": lambda a, b: _not(call("eq", a, b)),
+    "LESS": _function("lt"),
+    "LESS_EQUAL": _function("le"),
+    "GREATER": lambda a, b: call("lt", b, a),
+    "GREATER_EQUAL": lambda a, b: call("le", b, a),
+}
+
+
+@reads(*_COMPARISONS)
+def compare(c: Call) -> Node:
+    test, left, right = _COMPARISONS[c.op.kind], c.grid(0), c.grid(1)
+    if left and right:
+        return c.b.map(
+            lambda a, b: test(kernels.compared(a, left), kernels.compared(b, right)), *c.inputs
+        )
+    return c.b.map(test, *c.inputs)
 
 
 @reads("ADD", "SUB")
@@ -120,8 +143,8 @@ def relu(c: Call) -> Node:
 def leaky_relu(c: Call) -> Node:
     slope, grid, out = float(c.option("Alpha")), c.grid(), c.out_grid
     if grid and out:
-        size, sign = np.float32(abs(slope)), -1 if slope < 0 else 1
-        return c.b.map(lambda x: kernels.leaky(x, grid, out, size, sign), c.x)
+        sign = -1 if slope < 0 else 1
+        return c.b.map(lambda x: kernels.leaky(x, grid, out, abs(slope), sign), c.x)
     return c.b.map(lambda x: activations.leaky_relu(x, slope), c.x)
 
 
@@ -129,13 +152,11 @@ def leaky_relu(c: Call) -> Node:
 def prelu(c: Call) -> Node:
     if (grids := _grids(c)) and (out := c.out_grid):
         grid, slopes = grids
-
-        def formula(x: Expr, slope: Expr) -> Expr:
-            return kernels.leaky(
-                x, grid, out, kernels.scale(slopes), kernels.centred(slope, slopes)
-            )
-
-        return c.b.map(formula, *c.inputs)
+        step = slopes.scale[0]
+        return c.b.map(
+            lambda x, slope: kernels.leaky(x, grid, out, step, kernels.centred(slope, slopes)),
+            *c.inputs,
+        )
     return c.b.map(activations.leaky_relu, *c.inputs)
 
 

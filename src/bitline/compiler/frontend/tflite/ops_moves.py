@@ -190,6 +190,8 @@ def batch_to_space(c: Call) -> Node:
 
 
 def _take(c: Call, data: Node, indices: Node, axis: int) -> Node:
+    if indices.dtype == "float32":
+        raise ValueError("its indices are not integers")
     if indices.is_constant:
         return compose.take(c.b, data, indices.data, axis)
     return c.b.gather(data, indices, axis)

@@ -27,14 +27,14 @@ def _windows(c: Call, sizes: tuple[int, ...]) -> list[Window]:
     ]
 
 
-def _bias(c: Call, index: int, x: int = 0) -> Node | None:
+def bias_of(c: Call, index: int, x: int = 0, weights: int = 1) -> Node | None:
     """An integer bias counts in steps of the products, whatever scale the file gives it."""
-    bias, grid, weights = c.optional(index), c.grid(x), c.grid(1)
+    bias, grid, steps = c.optional(index), c.grid(x), c.grid(weights)
     if bias is None or bias.dtype == "float32":
         return bias and c.b.reshape(bias, (bias.size,))
-    if not grid or not weights:
+    if not grid or not steps:
         raise ValueError("it has an integer bias, and an input or weights with no scale")
-    scale = tuple(grid.scale[0] * step for step in weights.scale)
+    scale = tuple(grid.scale[0] * step for step in steps.scale)
     return c.b.constant(c.data(index).ravel(), Grid(scale, (0,), "int32", style="tflite"))
 
 
@@ -46,7 +46,7 @@ def _convolve(c: Call, weights: Node) -> Node:
             f"weights of shape {c.input(1).shape} do not suit {c.x.shape[-1]} channels"
         )
     weights = c.b.reshape(weights, (groups, weights.shape[0] // groups, *weights.shape[1:]))
-    return c.activated(c.b.contract(c.x, weights, _bias(c, 2), _windows(c, weights.shape[2:-1])))
+    return c.activated(c.b.contract(c.x, weights, bias_of(c, 2), _windows(c, weights.shape[2:-1])))
 
 
 @reads("CONV_2D")
@@ -88,7 +88,7 @@ def _finished(c: Call, y: Node) -> Node:
 def transpose_conv(c: Call) -> Node:
     strides = [c.option("StrideH"), c.option("StrideW")]
     same = c.option("Padding") == _SAME
-    return _transposed(c, c.input(2), _bias(c, 3, x=2), strides, c.ints(0)[1:3], same)
+    return _transposed(c, c.input(2), bias_of(c, 3, x=2), strides, c.ints(0)[1:3], same)
 
 
 @reads("Convolution2DTransposeBias", agreement="", note="MediaPipe's custom operator")
@@ -101,7 +101,7 @@ def transpose_conv_bias(c: Call) -> Node:
         size * stride if same else (size - 1) * stride + taps
         for size, stride, taps in zip(c.x.shape[1:3], strides, c.input(1).shape[1:3])
     ]
-    return _transposed(c, c.x, _bias(c, 2), strides, lengths, same)
+    return _transposed(c, c.x, bias_of(c, 2), strides, lengths, same)
 
 
 @reads("FULLY_CONNECTED")
@@ -110,7 +110,9 @@ def fully_connected(c: Call) -> Node:
         raise ValueError("its weights are shuffled for one processor")
     outputs, inputs = c.input(1).shape
     x = c.x if c.option("KeepNumDims") else c.b.reshape(c.x, (c.x.size // inputs, inputs))
-    return c.activated(c.b.contract(x, c.b.reshape(c.input(1), (1, outputs, inputs)), _bias(c, 2)))
+    return c.activated(
+        c.b.contract(x, c.b.reshape(c.input(1), (1, outputs, inputs)), bias_of(c, 2))
+    )
 
 
 @reads("BATCH_MATMUL")

@@ -10,6 +10,7 @@ from bitline.compiler.frontend.tflite import (  # noqa: F401 (they fill the tabl
     ops_host,
     ops_moves,
     ops_products,
+    ops_recurrent,
     ops_windows,
 )
 from bitline.compiler.frontend.tflite.model import Model, Operator, Tensor, load

@@ -42,6 +42,7 @@ def source_values(
         for sample in track("running the source model", range(count)):
             for x in model.inputs:
                 interpreter.set_tensor(indices[x.name], inputs[x.name][sample, ...].astype(x.dtype))
+            interpreter.reset_all_variables()
             interpreter.invoke()
             for name, found in values.items():
                 value, grid = (
