@@ -2,14 +2,16 @@
 
 import os
 import secrets
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from bitline.errors import BitlineError
 
 PathLike = str | os.PathLike[str]
+_MAX_TOML_BYTES = 1 << 20
 
 
 def read_bytes(path: PathLike, limit_bytes: int) -> bytes:
@@ -29,6 +31,15 @@ def read_text(path: PathLike, limit_bytes: int) -> str:
         return read_bytes(path, limit_bytes).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise BitlineError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+
+
+def read_toml(path: PathLike) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path, _MAX_TOML_BYTES))
+    except tomllib.TOMLDecodeError as error:
+        raise BitlineError(f"{path} is not valid TOML: {error}") from None
+    except (RecursionError, ValueError):
+        raise BitlineError(f"{path} nests too deeply or holds too long a number") from None
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Chips from presets, files and overrides."""
 
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
@@ -10,14 +9,13 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from bitline._files import PathLike, read_text
+from bitline._files import PathLike, read_toml
 from bitline.errors import BitlineError, nearest
 from bitline.hardware.chip.schema import Chip
 
 Table = dict[str, Any]
 
 _FOLDER = Path(__file__).parent
-_MAX_FILE_BYTES = 1 << 20
 _MAX_EXTENDS = 16
 # A file that extends nothing must say these, since no default for them would mean anything.
 _REQUIRED = ("matrix.kind", "matrix.rows", "matrix.cols", "memory.shared.size")
@@ -86,12 +84,7 @@ def defaults() -> Table:
 
 
 def _read(path: Path) -> Table:
-    try:
-        return dict(flatten(tomllib.loads(read_text(path, _MAX_FILE_BYTES))))
-    except tomllib.TOMLDecodeError as error:
-        raise BitlineError(f"{path} is not valid TOML: {error}") from None
-    except (RecursionError, ValueError):
-        raise BitlineError(f"{path} nests too deeply or holds too long a number") from None
+    return dict(flatten(read_toml(path)))
 
 
 def _find(name: str, folder: Path) -> Path:

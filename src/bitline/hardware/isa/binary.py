@@ -13,7 +13,8 @@ from bitline.hardware.isa.instructions import Code
 class Port:
     """An input or output in the source model's terms. The host keeps it in its tensor `slot`.
 
-    With a `scale`, the model's own type is quantized, and the slot holds the real values.
+    With a `scale`, the model's own type is quantized, and the slot holds the real values. An input
+    that steered the model's control flow takes no value but the `fixed` one.
     """
 
     name: str
@@ -22,6 +23,7 @@ class Port:
     slot: int
     scale: float | None = None
     zero: int = 0
+    fixed: int | None = None
 
 
 @dataclass(frozen=True)

@@ -252,6 +252,10 @@ class Code:
     def stored_instructions(self) -> int:
         return sum(len(queue.body) for queue in self.queues)
 
+    @property
+    def cores_used(self) -> int:
+        return len({queue.core for queue in self.queues if queue.engine != "host"})
+
 
 def mnemonic(kind: type[Instruction]) -> str:
     return kind.__name__.upper()

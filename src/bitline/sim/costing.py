@@ -1,0 +1,91 @@
+"""The cycles and the energy of each event, before any waiting."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.hardware.chip import costs
+from bitline.hardware.chip.costs import ceil_div
+from bitline.hardware.chip.schema import SCOPES
+from bitline.hardware.isa.instructions import Matmul
+from bitline.sim import measure as m
+from bitline.sim import resources as r
+from bitline.sim.events import Events
+from bitline.sim.tables import OPERANDS, Decoded
+
+
+@dataclass(frozen=True)
+class Costs:
+    table: Array  # with the columns that `resources` names
+    matrix_cycles: Array
+    energy_pj: dict[str, Array]  # by part of the chip
+
+
+def _per_vector(program: Decoded) -> Array:
+    """For each step on arrays of cells: the cycles, and the energy in cells and in converters."""
+    matrix = program.binary.chip.matrix
+    result = np.zeros((len(program.steps), 3))
+    for row, step in zip(result, program.steps):
+        if isinstance(step.instruction, Matmul) and step.instruction.rects:
+            rects = [(rect.array, rect.rows, rect.columns) for rect in step.instruction.rects]
+            array, rows, columns = np.array(rects).T
+            cells_pj, converters_pj = costs.pass_pj(matrix, rows, columns)
+            busiest = np.bincount(array, costs.pass_cycles(matrix, columns)).max()
+            row[:] = busiest, cells_pj.sum(), converters_pj.sum()
+    return result
+
+
+def cost(program: Decoded, events: Events, resources: r.Resources) -> Costs:
+    chip, step, work = program.binary.chip, events.step, m.measure(program, events)
+    engine = np.array([s.queue.engine for s in program.steps], str)
+    on_matrix, on_vector, on_host = ((engine == x)[step] for x in ("matrix", "vector", "host"))
+    size_bytes = work[:, m.BYTES : m.BYTES + OPERANDS]
+    vectors = work[:, m.VECTORS]
+    table = np.zeros((len(step), r.BUS + 1), np.int64)
+    energy: dict[str, Array] = {}
+
+    if chip.matrix.holds_weights:
+        cycles, energy["matrix"], energy["adc"] = _per_vector(program)[step].T * vectors
+        matrix_cycles = cycles.astype(np.int64)
+    else:
+        shape = np.maximum(work[:, : m.BYTES], 1).T
+        matrix_cycles = on_matrix * costs.systolic_cycles(chip.matrix, *shape)
+        energy["matrix"] = on_matrix * shape.prod(axis=0) * chip.matrix.cell_pj
+        inputs_bytes = costs.systolic_read_bytes(chip.matrix, *shape) - size_bytes[:, 2]
+        size_bytes[on_matrix, 1] = inputs_bytes[on_matrix]
+        # Each tile of rows after the first reads the accumulators and writes them back.
+        passes = 2 * ceil_div(work[:, m.DEPTH], chip.matrix.rows) - 1
+        size_bytes[on_matrix, 0] *= passes[on_matrix]
+        if chip.matrix.weight_slots > 1:
+            table[on_matrix, r.LATENCY] = costs.systolic_skew_cycles(chip.matrix)
+    energy["vector"] = on_vector * vectors * chip.vector.pj_per_op
+
+    level = resources.scope[step]
+    for own, scope in enumerate(SCOPES):
+        memory, touched = chip.memory[scope], size_bytes * (level == own)
+        energy[scope] = touched.sum(axis=1) * memory.pj_per_byte
+        demand = work[:, m.BURSTS :] * (level == own) if scope == "global" else None
+        table[:, r.PORT : r.MESH] += ceil_div(touched, memory.bytes_per_cycle) if own else demand
+    table[on_matrix, r.PORT] = 0  # the matrix unit has its own path to the accumulators
+
+    moved = np.where(level[:, 1] >= 0, size_bytes[:, 1], size_bytes[:, 0])
+    links = (
+        (chip.mesh_link, resources.mesh_hops[step]),
+        (chip.chip_link, resources.chip_hops[step]),
+        (chip.host_link, on_host * (moved > 0)),
+    )
+    energy["links"] = sum((moved * hops * link.pj_per_byte for link, hops in links), moved * 0.0)
+    table[:, r.LATENCY] += sum(hops * link.latency_cycles for link, hops in links)
+    table[:, r.LATENCY] += (level == 0).any(axis=1) * chip.memory.global_.latency_cycles
+    table[:, r.MESH] = ceil_div(moved, chip.mesh_link.bytes_per_cycle)
+    table[:, r.CHIPS] = ceil_div(moved, chip.chip_link.bytes_per_cycle)
+    table[:, r.BUS] = ceil_div(moved, chip.memory.global_.bytes_per_cycle)
+    table[:, r.ENGINE] = resources.engine[step]
+    table[:, r.CYCLES] = (
+        chip.issue_cycles
+        + matrix_cycles
+        + on_vector * costs.vector_cycles(chip, vectors)
+        + on_host * ceil_div(moved, chip.host_link.bytes_per_cycle)
+    )
+    return Costs(table, matrix_cycles, energy)

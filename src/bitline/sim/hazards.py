@@ -1,0 +1,261 @@
+"""The fault checks that need a run: stray accesses, reads of unwritten memory, and races.
+
+Addresses do not depend on data, so one run without data checks every input, and since it tests
+whether accesses are ordered and not how they fell, it checks every order of engines too.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.errors import Fault
+from bitline.hardware.isa import instructions as isa
+from bitline.hardware.isa.validate import views
+from bitline.sim.events import Events
+from bitline.sim.native import kernel, pointer
+from bitline.sim.order import schedule
+from bitline.sim.tables import ARENA, DST, IMMEDIATE, ITEM, KEEP, OPERANDS, WORKING, Decoded, Tables
+from bitline.sim.walk import COUNT, OUTSIDE, RUNS, STRAYED, STRIDE, affine, run_list, walk
+
+_MAX_INFERENCES = 8
+_KNOWN_SLOTS = 1 << 16
+_FINE, _FULL, _STRAY, _UNWRITTEN, _RACE = range(5)
+# Each byte has a state: its last writer and the reads since. Bytes with one history share one.
+_WRITER, _READER, _EARLIER, _STAMP, _NEXT = range(5)
+_BLANK, _LOADED = range(2)  # the states of a byte before any event
+
+
+class _Shadow(NamedTuple):
+    cells: Array  # the state of each byte of the working arena
+    states: Array
+    flows: Array  # pairs of a view, and a step that wrote what it read
+    used: Array  # rows of states, and of flows
+    time: Array  # each event's place in the order
+    known: Array  # a cache: a pair of queues, and the last event of one that the other follows
+    reached: Array  # for each queue: the last event known to precede, and the last one searched
+
+
+@kernel
+def _remember(known: Array, pair: int, number: int) -> None:
+    slot = pair * 40503 % _KNOWN_SLOTS
+    known[slot, 1] = max(known[slot, 1], number) if known[slot, 0] == pair else number
+    known[slot, 0] = pair
+
+
+@kernel
+def _follows(events: Events, shadow: _Shadow, later: int, earlier: int) -> bool:
+    """Whether queue order and waits put one event after the other."""
+    count, reached = len(events.step), shadow.reached
+    own, other = events.queue[later % count], events.queue[earlier % count]
+    pair = own * len(reached) + other
+    slot = pair * 40503 % _KNOWN_SLOTS
+    if own == other or (shadow.known[slot, 0] == pair and shadow.known[slot, 1] >= earlier):
+        return True
+    reached[:] = -1
+    reached[own, 0] = later
+    pending = [own]
+    while pending and reached[other, 0] < earlier:
+        queue = pending.pop()
+        number, searched = reached[queue, 0], reached[queue, 1]
+        reached[queue, 1] = number
+        while number > searched and shadow.time[number] > shadow.time[earlier]:
+            inference, event = divmod(number, count)
+            for wait in range(events.wait_start[event], events.wait_start[event + 1]):
+                source = (inference - events.wait_lag[wait]) * count + events.wait_event[wait]
+                signaller = events.queue[events.wait_event[wait]]
+                if source > reached[signaller, 0]:
+                    reached[signaller, 0] = source
+                    pending.append(signaller)
+            if event == events.queue_start[queue]:
+                number += events.queue_start[queue + 1] - event - count
+            number -= 1
+    _remember(shadow.known, pair, reached[other, 0])
+    return bool(reached[other, 0] >= earlier)
+
+
+@kernel
+def _advance(
+    events: Events, shadow: _Shadow, old: int, number: int, view: int, writes: bool
+) -> tuple[int, int]:
+    """A verdict on an access to bytes in a state, with their new state or the event it races."""
+    states, used, count = shadow.states, shadow.used, len(events.step)
+    if used.max() >= len(states):
+        return _FULL, 0
+    if old == _BLANK and not writes:
+        return _UNWRITTEN, 0
+    writer, reader = states[old, _WRITER], states[old, _READER]
+    if writer >= 0 and not (writes and reader >= 0):
+        if not _follows(events, shadow, number, writer):
+            return _RACE, writer
+        if not writes:
+            shadow.flows[used[1], 0], shadow.flows[used[1], 1] = view, events.step[writer % count]
+            used[1] += 1
+    state = old
+    while writes and states[state, _READER] >= 0:
+        if not _follows(events, shadow, number, states[state, _READER]):
+            return _RACE, states[state, _READER]
+        state = states[state, _EARLIER]
+    if reader >= 0 and events.queue[reader % count] == events.queue[number % count]:
+        state = states[old, _EARLIER]  # a queue's last read stands for its earlier ones
+    new = used[0]
+    used[0] += 1
+    states[new, _WRITER], states[new, _READER] = (number, -1) if writes else (writer, number)
+    states[new, _EARLIER] = state
+    return _FINE, new
+
+
+@kernel
+def _touch(
+    events: Events, shadow: _Shadow, runs: int, item: int, number: int, view: int, stamp: int
+) -> tuple[int, int, int]:
+    """Check and record an access, which is a write if its `stamp` is negative."""
+    r, states = pointer(runs, np.int64), shadow.states
+    first_new, written = shadow.used[0], -1
+    dense = r[STRIDE] == item
+    for run in range(RUNS, RUNS + 2 * r[COUNT], 2):
+        if r[run] == OUTSIDE:
+            continue
+        length = r[run + 1] * item if dense else item
+        for piece in range(1 if dense else r[run + 1]):
+            offset = r[run] + piece * r[STRIDE]
+            cells = pointer(shadow.cells.ctypes.data + 4 * offset, np.int32)
+            first = 0
+            while first < length:
+                old, stop = cells[first], first + 1
+                while stop < length and cells[stop] == old:
+                    stop += 1
+                if old < first_new:
+                    if states[old, _STAMP] != stamp:
+                        verdict, new = _advance(events, shadow, old, number, view, stamp < 0)
+                        if verdict != _FINE:
+                            return verdict, new, offset + first
+                        if stamp < 0:  # a write leaves all its bytes with one history
+                            new = written = new if written < 0 else written
+                        states[old, _STAMP], states[old, _NEXT] = stamp, new
+                    new = states[old, _NEXT]
+                    for byte in range(first, stop):
+                        cells[byte] = new
+                first = stop
+    return _FINE, 0, 0
+
+
+@kernel
+def _check(
+    tables: Tables, events: Events, order: Array, shadow: _Shadow, runs: int
+) -> tuple[int, int, int, int]:
+    """A verdict, the event at fault, the event that it races, and the byte."""
+    count, stamp = len(events.step), 0
+    for number in order:
+        inference, event = divmod(number, count)
+        step, index = events.step[event], events.index[event]
+        for wait in range(events.wait_start[event], events.wait_start[event + 1]):
+            source = events.wait_event[wait]
+            pair = events.queue[event] * len(shadow.reached) + events.queue[source]
+            _remember(shadow.known, pair, (inference - events.wait_lag[wait]) * count + source)
+        keeps = affine(tables, tables.steps[step, KEEP], index) > 0
+        for access in range(0 if keeps else 1, OPERANDS + 1):  # the reads, and then the write
+            view = tables.steps[step, DST + access % OPERANDS]
+            if view < 0 or tables.views[view, ARENA] == IMMEDIATE:
+                continue
+            walk(tables, view, index, inference, 0, True, runs)
+            if pointer(runs, np.int64)[STRAYED]:
+                return _STRAY, number, 0, 0
+            if tables.views[view, ARENA] == WORKING:
+                stamp += 1
+                signed = -stamp if access == OPERANDS else stamp
+                item = tables.views[view, ITEM]
+                verdict, other, offset = _touch(events, shadow, runs, item, number, view, signed)
+                if verdict != _FINE:
+                    return verdict, number, other, offset
+    return _FINE, 0, 0, 0
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """What is the same for all samples of a batch, and so is computed and kept just once."""
+
+    steps: Array
+    views: Array
+
+
+def _inferences_to_check(program: Decoded) -> int:
+    """Enough for every ring to wrap from one inference into another."""
+    rings = (view for step in program.steps for view in views(step.instruction) if view.ring)
+    laps = max((-(-view.ring // view.shape[view.ring_axis]) for view in rings), default=1)
+    return min(1 + laps, _MAX_INFERENCES)
+
+
+def _new_shadow(program: Decoded, order: Array, capacity: int) -> _Shadow:
+    cells = np.zeros(program.layout.working.size_bytes, np.int32)
+    for segment in program.binary.constants:
+        if place := program.layout.working.place(segment):
+            cells[place] = _LOADED
+    states = np.zeros((capacity, 5), np.int64)
+    states[[_BLANK, _LOADED], :_EARLIER] = -1
+    return _Shadow(
+        cells,
+        states,
+        np.empty((capacity, 2), np.int64),
+        np.array([2, 0]),
+        np.argsort(order),
+        np.full((_KNOWN_SLOTS, 2), -1),
+        np.empty((len(program.binary.code.queues), 2), np.int64),
+    )
+
+
+def check(program: Decoded, events: Events) -> Sharing:
+    """Raises the program's first fault."""
+    order = schedule(program, events, _inferences_to_check(program), "consumers", 0)
+    runs = run_list(program.largest_view)
+    verdict, capacity = _FULL, 4 * len(order) + 1024
+    while verdict == _FULL:
+        capacity *= 4
+        shadow = _new_shadow(program, order, capacity)
+        found = _check(program.tables, events, order, shadow, runs.ctypes.data)
+        verdict, number, other, offset = found
+
+    def name(number: int) -> str:
+        inference, event = divmod(number, len(events.step))
+        step = program.steps[events.step[event]]
+        rounds = "".join(
+            f", i{i}={n}" for i, n in enumerate(events.index[event, : len(step.counts)])
+        )
+        return f"{step} in inference {inference}{rounds}"
+
+    if verdict == _STRAY:
+        raise Fault(f"access out of range: {name(number)} leaves the shape of a view with no fill")
+    if verdict != _FINE:
+        byte = program.layout.working.describe(offset)
+        if verdict == _UNWRITTEN:
+            raise Fault(f"read of unwritten memory: {name(number)} reads {byte}")
+        raise Fault(f"race on {byte}: no wait puts {name(number)} after {name(other)}")
+    flows = shadow.flows[: shadow.used[1]]
+    pairs = np.unique(flows[:, 0] * len(program.steps) + flows[:, 1])
+    return _sharing(program, *np.divmod(pairs, max(len(program.steps), 1)))
+
+
+def _sharing(program: Decoded, view: Array, writer: Array) -> Sharing:
+    """Data varies with the sample if it comes, by any path, from the host."""
+    operands = program.tables.steps[:, DST:]
+    owner = np.nonzero(operands >= 0)[0]  # views are numbered step by step
+    readers = defaultdict(list)
+    for source, reader in zip(writer.tolist(), owner[view].tolist()):
+        readers[source].append(reader)
+    varies = np.array([isinstance(step.instruction, isa.Write) for step in program.steps], bool)
+    pending = np.flatnonzero(varies).tolist()
+    while pending:
+        for reader in readers.pop(pending.pop(), []):
+            varies[reader] = True
+            pending.append(reader)
+    view_varies = np.zeros(len(owner), bool)
+    view_varies[view[varies[writer]]] = True
+    # Shared data that is read together with a sample's own must be written for every sample.
+    written = operands[:, 0] >= 0
+    while True:
+        view_varies[operands[written & varies, 0]] = True
+        if varies[mixed := writer[view_varies[view]]].all():
+            return Sharing(~varies, ~view_varies)
+        varies[mixed] = True

@@ -1,0 +1,81 @@
+"""How much each event multiplies and moves. The timing pass turns this into cycles and energy."""
+
+from math import ceil
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.hardware.isa import instructions as isa
+from bitline.sim import tables as t
+from bitline.sim.events import Events
+from bitline.sim.native import kernel, pointer
+from bitline.sim.tables import DST, OPERANDS, Decoded, Tables
+from bitline.sim.walk import COUNT, OUTSIDE, RUNS, STRIDE, affine, elements, run_list, walk
+
+# The columns of the result. VECTORS is the elements of any instruction but MATMUL. BYTES and
+# BURSTS have a column for each operand; a burst is a cycle of the port of global memory.
+GROUPS, VECTORS, DEPTH, COLUMNS, BYTES = range(5)
+BURSTS = BYTES + OPERANDS
+_MATMUL, _GATHER = isa.Matmul.opcode, isa.Gather.opcode
+_TRANSFERS = (isa.Copy.opcode, isa.Write.opcode, isa.Read.opcode, _GATHER)
+
+
+@kernel
+def _moved(runs: int, item: int, bytes_per_cycle: float) -> tuple[int, int]:
+    """A footprint's bytes, and its bursts: a cycle serves one stretch of adjacent bytes."""
+    r, size, bursts = pointer(runs, np.int64), 0, 0
+    for run in range(RUNS, RUNS + 2 * r[COUNT], 2):
+        if r[run] != OUTSIDE:
+            size += r[run + 1] * item
+            if r[STRIDE] == item:
+                bursts += ceil(r[run + 1] * item / bytes_per_cycle)
+            else:
+                bursts += r[run + 1] * ceil(item / bytes_per_cycle)
+    return size, bursts
+
+
+@kernel
+def _measure(tables: Tables, events: Events, bytes_per_cycle: float, runs: int, out: Array) -> None:
+    zero = np.int64(0)
+    for event in range(len(events.step)):
+        own, index, row = tables.steps[events.step[event]], events.index[event], out[event]
+        transfers = own[t.OPCODE] in _TRANSFERS
+        for operand in range(OPERANDS):
+            view = own[DST + operand]
+            if view < 0 or tables.views[view, t.ARENA] == t.IMMEDIATE:
+                continue
+            rank, item = tables.views[view, t.DIM_COUNT], tables.views[view, t.ITEM]
+            count = elements(tables, view, zero, rank, index)
+            if transfers:
+                skip = int(own[t.OPCODE] == _GATHER and operand == 1)
+                walk(tables, view, index, zero, skip, True, runs)
+                size, bursts = _moved(runs, item, bytes_per_cycle)
+                picks, times = own[DST + 2], 1
+                if skip:
+                    times = elements(tables, picks, zero, tables.views[picks, t.DIM_COUNT], index)
+                row[BYTES + operand], row[BURSTS + operand] = size * times, bursts * times
+            else:
+                row[BYTES + operand] = item
+                for dim in range(tables.views[view, t.DIMS], tables.views[view, t.DIMS] + rank):
+                    if tables.dims[dim, 2]:  # what is broadcast is read once
+                        row[BYTES + operand] *= affine(tables, tables.dims[dim, 0], index)
+            if operand < 2:
+                row[VECTORS] = max(row[VECTORS], count)
+        if transfers and own[DST] >= 0 and row[BYTES] < row[BYTES + 1]:  # nor read if not written
+            row[BURSTS + 1] = ceil(row[BURSTS + 1] * row[BYTES] / row[BYTES + 1])
+            row[BYTES + 1] = row[BYTES]
+        if own[t.OPCODE] == _MATMUL:
+            x = own[DST + 1]
+            depth = tables.views[x, t.DIM_COUNT] - own[t.DEPTH]
+            row[VECTORS] = elements(tables, x, zero, depth - own[t.GROUPS], index)
+            row[GROUPS] = elements(tables, x, depth - own[t.GROUPS], depth, index)
+            row[DEPTH] = elements(tables, x, depth, depth + own[t.DEPTH], index)
+            row[COLUMNS] = elements(tables, own[DST], depth, depth + 1, index)
+
+
+def measure(program: Decoded, events: Events) -> Array:
+    out = np.zeros((len(events.step), BURSTS + OPERANDS), np.int64)
+    runs = run_list(program.largest_view)
+    rate = program.binary.chip.memory.global_.bytes_per_cycle
+    _measure(program.tables, events, float(rate), runs.ctypes.data, out)
+    return out

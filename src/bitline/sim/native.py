@@ -1,0 +1,57 @@
+"""What the compiled kernels stand on: a cached JIT, raw pointers and BLAS.
+
+Kernels take addresses, not arrays, because LLVM vectorises loops over pointers and Numba then
+counts no references. `isa.validate` and `walk` keep every address inside its buffer.
+"""
+
+import zlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba.extending import get_cython_function_address, intrinsic
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Pointer = Any
+
+# Numba checks a cached kernel against its own file alone, though it holds others' code too.
+_SOURCES = zlib.crc32(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+def kernel(function: Function) -> Function:
+    """Compiled on first use and kept on disk. It runs without the GIL."""
+    function.__qualname__ += f"_{_SOURCES:08x}"
+    return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+
+
+def _pointer(context: Any, address: Any, dtype: Any) -> Any:
+    result = numba.types.CPointer(dtype.dtype)
+
+    def generate(target: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], target.get_value_type(result))
+
+    return result(numba.int64, dtype), generate
+
+
+def _call(context: Any, function: Any, addresses: Any) -> Any:
+    def generate(target: Any, builder: Any, signature: Any, args: Any) -> Any:
+        byte_pointer = ir.IntType(8).as_pointer()
+        items = [builder.extract_value(args[1], i) for i in range(addresses.count)]
+        kind = ir.FunctionType(ir.VoidType(), [byte_pointer] * len(items))
+        callee = builder.inttoptr(args[0], kind.as_pointer())
+        builder.call(callee, [builder.inttoptr(item, byte_pointer) for item in items])
+        return target.get_dummy_value()
+
+    return numba.void(numba.int64, addresses), generate
+
+
+pointer: Callable[[int, Any], Pointer] = intrinsic(_pointer)  # to NumPy scalars of a type
+call: Callable[[int, tuple[int, ...]], None] = intrinsic(_call)  # a Fortran subroutine
+
+
+@cache
+def sgemm_address() -> int:
+    return int(get_cython_function_address("scipy.linalg.cython_blas", "sgemm"))

@@ -1,0 +1,88 @@
+"""The timing and energy pass. It runs the same events as the values pass, without their data."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.sim import resources as r
+from bitline.sim.costing import Costs, cost
+from bitline.sim.events import Events
+from bitline.sim.order import check_finished, run_queues
+from bitline.sim.tables import Decoded
+
+_WARM_UP, _MEASURED = 3, 4  # inferences, for the steady state
+
+
+@dataclass(frozen=True)
+class LayerTiming:
+    start_cycle: int
+    end_cycle: int
+    matrix_cycles: int  # of the busiest matrix unit that works on it
+    energy_pj: float
+
+
+@dataclass(frozen=True)
+class Timing:
+    cycles: int  # of one inference on an idle chip
+    interval_cycles: float  # between back-to-back inferences
+    energy_pj: dict[str, float]  # of one inference, by part
+    layers: dict[int, LayerTiming]  # by the instructions' tag
+    executed: int
+
+
+def _run(
+    program: Decoded, events: Events, resources: r.Resources, costs: Costs, inferences: int
+) -> tuple[Array, Array]:
+    """When each event of each inference starts, and when it is done."""
+    use_start = np.append(resources.use_start, len(resources.names))
+    _, start, done, progress = run_queues(
+        events, inferences, np.zeros(0, np.int64), costs.table, resources.uses, use_start
+    )
+    check_finished(program, events, done, progress)
+    return start.reshape(inferences, -1), done[:-1].reshape(inferences, -1)
+
+
+def _busiest_cycles(events: Events, resources: r.Resources, costs: Costs) -> float:
+    """The work of one inference for the engine, port or link that has most."""
+    steps = len(resources.engine)
+    totals = np.stack([np.bincount(events.step, column, steps) for column in costs.table.T], 1)
+    user = np.repeat(np.arange(steps), np.diff(resources.use_start))
+    resource, column = resources.uses.T
+    shared = np.bincount(resource, totals[user, column])
+    return float(max([*shared, *np.bincount(resources.engine, totals[:, r.CYCLES]), 1]))
+
+
+def _layers(
+    program: Decoded, events: Events, costs: Costs, start: Array, done: Array
+) -> dict[int, LayerTiming]:
+    tag = np.array([step.instruction.layer for step in program.steps], np.int64)[events.step]
+    loads = np.array([step.queue.engine == "load" for step in program.steps], bool)[events.step]
+    energy = sum(costs.energy_pj.values(), np.zeros(len(tag)))
+    order = np.argsort(tag, kind="stable")
+    tags, firsts = np.unique(tag[order], return_index=True)
+    layers = {}
+    for layer, own in zip(tags.tolist(), np.split(order, firsts[1:])):
+        # Loads may run far ahead of their layer, so they do not mark its start.
+        working = own if loads[own].all() else own[~loads[own]]
+        busy = np.bincount(costs.table[own, r.ENGINE], costs.matrix_cycles[own]).max()
+        span = int(start[working].min()), int(done[own].max())
+        layers[layer] = LayerTiming(*span, int(busy), float(energy[own].sum()))
+    return layers
+
+
+def time_program(program: Decoded, events: Events) -> Timing:
+    chip, resources = program.binary.chip, r.assign(program)
+    costs = cost(program, events, resources)
+    (start,), (done,) = _run(program, events, resources, costs, 1)
+    cycles = int(done.max(initial=1))
+    ends = _run(program, events, resources, costs, _WARM_UP + _MEASURED)[1].max(axis=1, initial=0)
+    # The last inferences of a run meet less contention than those of an endless one.
+    interval = max(
+        (ends[-1] - ends[_WARM_UP - 1]) / _MEASURED, _busiest_cycles(events, resources, costs)
+    )
+    energy = {part: float(each.sum()) for part, each in costs.energy_pj.items()}
+    cores = program.binary.code.cores_used
+    energy["static"] = cores * chip.core_static_mw * cycles / chip.clock_mhz * 1e3
+    layers = _layers(program, events, costs, start, done)
+    return Timing(cycles, float(interval), energy, layers, len(events.step))

@@ -1,0 +1,132 @@
+"""The values pass: a batch of samples goes through the program, with the host's turns handed out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.errors import Fault
+from bitline.hardware.isa.operands import View
+from bitline.sim.arrays import Panels
+from bitline.sim.events import Events
+from bitline.sim.execute import execute, transfer
+from bitline.sim.hazards import Sharing
+from bitline.sim.machine import BLOCK_ELEMENTS, Machine
+from bitline.sim.native import sgemm_address
+from bitline.sim.tables import DST, OPERANDS, Decoded, Step
+from bitline.sim.walk import run_list
+
+_EVENTS_AT_ONCE = 1 << 12  # between them, Python can notice an interrupt
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A program that has passed its checks, with all that its batches share."""
+
+    program: Decoded
+    events: Events
+    sharing: Sharing
+    panels: Panels
+    constants: Array
+
+
+def load_constants(program: Decoded) -> Array:
+    memory = np.zeros(program.layout.constants.size_bytes, np.uint8)
+    for segment in program.binary.constants:
+        if place := program.layout.constants.place(segment):
+            memory[place] = np.frombuffer(segment.data, np.uint8)
+    return memory
+
+
+@dataclass(frozen=True)
+class Turn:
+    """An event at which the chip hands over: one of the host's, or one that is watched."""
+
+    step: Step
+    inference: int
+    number: int  # of the step
+    index: Array
+
+
+class Batch:
+    """The memory of `lanes` samples that go through the chip side by side."""
+
+    def __init__(self, loaded: Loaded, lanes: int) -> None:
+        self.loaded, self.lanes = loaded, lanes
+        program, working = loaded.program, loaded.program.layout.working
+        self._memory = np.zeros((lanes, working.size_bytes), np.uint8)
+        for segment in program.binary.constants:
+            if place := working.place(segment):
+                self._memory[:, place] = np.frombuffer(segment.data, np.uint8)
+        self._runs = [run_list(program.largest_view) for _ in range(OPERANDS)]
+        self._rows = np.empty((OPERANDS, max(program.largest_view, BLOCK_ELEMENTS) + 24), np.int64)
+        self._blas_arguments = np.empty(8, np.int64)
+        a, b, c, d, e = (runs.ctypes.data for runs in self._runs)
+        p, q, r, s, u = (row.ctypes.data for row in self._rows)
+        self._machine = Machine(
+            loaded.constants.ctypes.data,
+            self._memory.ctypes.data,
+            working.size_bytes,
+            lanes,
+            (a, b, c, d, e),
+            (p, q, r, s, u),
+            sgemm_address(),
+            self._blas_arguments.ctypes.data,
+            loaded.sharing.steps,
+            loaded.sharing.views,
+        )
+
+    def run(self, order: Array, watched: Array) -> Iterator[Turn]:
+        """Execute events. The host's are left to the caller; a watched one is given when done."""
+        program, events = self.loaded.program, self.loaded.events
+        hosts = np.array([step.queue.engine == "host" for step in program.steps], bool)
+        stops, place = hosts | watched, 0
+        while place < len(order):
+            part = order[place : place + _EVENTS_AT_ONCE]
+            ran = self._execute(part, stops)
+            place += ran
+            if ran < len(part):
+                inference, event = divmod(int(order[place]), len(events.step))
+                number = int(events.step[event])
+                if not hosts[number]:
+                    self._execute(order[place : place + 1], hosts)
+                yield Turn(program.steps[number], inference, number, events.index[event])
+                place += 1
+
+    def _execute(self, order: Array, stops: Array) -> int:
+        program, events = self.loaded.program, self.loaded.events
+        ran = execute(program.tables, events, self._machine, self.loaded.panels, order, stops)
+        if ran < 0:
+            step = program.steps[events.step[order[-1 - ran] % len(events.step)]]
+            raise Fault(f"access out of range: {step} was given an index beyond its table")
+        return ran
+
+    def _view(self, turn: Turn) -> tuple[View, int, tuple[int, ...]]:
+        """The view that the turn writes, or else reads; its number; its sizes."""
+        instruction, tables = turn.step.instruction, self.loaded.program.tables
+        view = instruction.writes or instruction.reads[0]
+        assert isinstance(view, View)
+        number = int(tables.steps[turn.number, DST + (instruction.writes is None)])
+        return view, number, tuple(dim.size.at(turn.index.tolist()) for dim in view.dims)
+
+    def read(self, turn: Turn) -> Array:
+        view, number, sizes = self._view(turn)
+        wide = np.empty((self.lanes, prod(sizes)), _wide(view))
+        self._transfer(turn, number, False, wide)
+        return wide.astype(view.dtype, copy=False).reshape(len(wide), *sizes)
+
+    def write(self, turn: Turn, values: Array) -> None:
+        view, number, sizes = self._view(turn)
+        if values.size != self.lanes * prod(sizes):
+            raise Fault(f"{turn.step} takes {sizes}, and the host's tensor is {values.shape[1:]}")
+        self._transfer(turn, number, True, np.array(values, _wide(view), order="C"))
+
+    def _transfer(self, turn: Turn, view: int, writes: bool, wide: Array) -> None:
+        tables, at = self.loaded.program.tables, wide.ctypes.data
+        transfer(tables, self._machine, view, turn.index, turn.inference, writes, at)
+
+
+def _wide(view: View) -> type:
+    return np.float32 if view.dtype == "float32" else np.int64

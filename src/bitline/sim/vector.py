@@ -1,0 +1,159 @@
+"""The vector unit's arithmetic, on rows of operands. `rows` are the addresses of out, a, b, c, d."""
+
+import math
+from typing import Any, get_args
+
+import numpy as np
+
+from bitline.hardware.isa.instructions import Function, Reduction, Rounding
+from bitline.sim.native import kernel, pointer
+
+(
+    CAST, ADD, SUB, MUL, DIV, REM, POW, MAX, MIN, MAD, NEG, ABS, SIGN,
+    EQ, LT, LE, SELECT, AND, OR, XOR, SHL, SHR, BITS,
+    FLOOR, CEIL, ROUND, SQRT, EXP, LOG, TANH, SIGMOID, ERF, SIN, COS, ATAN,
+) = range(len(get_args(Function)))  # fmt: skip
+SUM, LARGEST, SMALLEST = range(len(get_args(Reduction)))
+UP, AWAY, EVEN, TWICE = range(len(get_args(Rounding)))
+Rows = tuple[int, int, int, int, int]
+
+
+@kernel
+def _on_either(fn: int, count: int, rows: Rows, work: Any) -> bool:
+    """Apply a function that reads the same for integers and floats; False if it is none such."""
+    out, a = pointer(rows[0], work), pointer(rows[1], work)
+    b, c = pointer(rows[2], work), pointer(rows[3], work)
+    # The common ones have loops of their own, which LLVM vectorises.
+    if fn == ADD:
+        for i in range(count):
+            out[i] = a[i] + b[i]
+    elif fn == MUL:
+        for i in range(count):
+            out[i] = a[i] * b[i]
+    elif fn == MAD:
+        for i in range(count):
+            out[i] = a[i] * b[i] + c[i]
+    elif fn in (MAX, MIN):
+        for i in range(count):
+            out[i] = a[i] if (a[i] > b[i]) == (fn == MAX) else b[i]
+    elif fn in (EQ, LT, LE):
+        for i in range(count):
+            out[i] = (fn != LT and a[i] == b[i]) or (fn != EQ and a[i] < b[i])
+    elif fn == SUB:
+        for i in range(count):
+            out[i] = a[i] - b[i]
+    elif fn in (CAST, NEG, ABS):
+        for i in range(count):
+            out[i] = -a[i] if fn == NEG or (fn == ABS and a[i] < 0) else a[i]
+    elif fn == SIGN:
+        for i in range(count):
+            out[i] = 1 if a[i] > 0 else -1 if a[i] < 0 else 0
+    elif fn == SELECT:
+        for i in range(count):
+            out[i] = b[i] if a[i] != 0 else c[i]
+    else:
+        return False
+    return True
+
+
+@kernel
+def _integer(fn: int, a: int, b: int) -> int:
+    if fn in (DIV, REM):
+        quotient = 0 if b == 0 else abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+        return quotient if fn == DIV or b == 0 else a - quotient * b
+    if fn == POW:
+        result, rest = int(b >= 0 or abs(a) == 1), abs(b)
+        while rest > 0:
+            result, a, rest = result * a if rest & 1 else result, a * a, rest >> 1
+        return result
+    if fn == SHL:
+        return a << b if 0 <= b < 64 else 0
+    if fn == SHR:
+        return a >> (b if 0 <= b < 64 else 63)
+    if fn == BITS:
+        length, rest = 0, abs(a)
+        while rest > 0:
+            length, rest = length + 1, rest >> 1
+        return length
+    return a & b if fn == AND else a | b if fn == OR else a ^ b
+
+
+@kernel
+def _real(fn: int, a: Any, b: Any) -> Any:
+    if fn == DIV:
+        return a / b
+    if fn == REM:
+        return np.fmod(a, b)
+    if fn == POW:
+        return a**b
+    if fn in (FLOOR, CEIL, ROUND):
+        return np.floor(a) if fn == FLOOR else np.ceil(a) if fn == CEIL else np.rint(a)
+    if fn in (SQRT, EXP, LOG):
+        return np.sqrt(a) if fn == SQRT else np.exp(a) if fn == EXP else np.log(a)
+    if fn == SIGMOID:
+        return np.float32(1) / (np.float32(1) + np.exp(-a))
+    if fn in (TANH, ERF):
+        return np.tanh(a) if fn == TANH else math.erf(a)
+    return np.sin(a) if fn == SIN else np.cos(a) if fn == COS else np.arctan(a)
+
+
+@kernel
+def vec(fn: int, floats: bool, count: int, rows: Rows) -> None:
+    if floats and not _on_either(fn, count, rows, np.float32):
+        out = pointer(rows[0], np.float32)
+        a, b = pointer(rows[1], np.float32), pointer(rows[2], np.float32)
+        for i in range(count):
+            out[i] = _real(fn, a[i], b[i])
+    elif not floats and not _on_either(fn, count, rows, np.int64):
+        whole = pointer(rows[0], np.int64)
+        p, q = pointer(rows[1], np.int64), pointer(rows[2], np.int64)
+        for i in range(count):
+            whole[i] = _integer(fn, p[i], q[i])
+
+
+@kernel
+def reduce(fn: int, floats: bool, keep: bool, count: int, terms: int, rows: Rows) -> None:
+    """Fold `terms` rows of `count` elements, which lie one after another in a, into out."""
+    item = 4 if floats else 8
+    combine = ADD if fn == SUM else MAX if fn == LARGEST else MIN
+    for term in range(terms):
+        row = rows[1] + term * count * item
+        vec(combine if term or keep else CAST, floats, count, (rows[0], row, rows[0], 0, 0))
+
+
+@kernel
+def lookup(count: int, entries: int, offset: int, rows: Rows, work: Any) -> None:
+    out, picks, table = pointer(rows[0], work), pointer(rows[1], np.int64), pointer(rows[2], work)
+    for i in range(count):
+        out[i] = table[min(max(picks[i] + offset, 0), entries - 1)]
+
+
+@kernel
+def rescale_integers(rounding: int, count: int, rows: Rows, zero: int, low: int, high: int) -> None:
+    out, x, bias = (
+        pointer(rows[0], np.int64),
+        pointer(rows[1], np.int64),
+        pointer(rows[2], np.int64),
+    )
+    multiplier, shift = pointer(rows[3], np.int64), pointer(rows[4], np.int64)
+    for i in range(count):
+        value, bits = (x[i] + bias[i]) * multiplier[i], min(max(shift[i], 0), 62)
+        if rounding == TWICE:
+            early = min(bits, 31)
+            value, bits = (value + (1 << early >> 1)) >> early, bits - early
+        # A tie goes up, unless one is first taken from the value.
+        down = (value >> bits) & 1 == 0 if rounding == EVEN else rounding != UP and value < 0
+        nudge = max((1 << bits >> 1) - down, 0)
+        out[i] = min(max(((value + nudge) >> bits) + zero, low), high)
+
+
+@kernel
+def rescale_floats(rounds: bool, count: int, rows: Rows, zero: Any, low: Any, high: Any) -> None:
+    out, x = pointer(rows[0], np.float32), pointer(rows[1], np.float32)
+    bias, multiplier = pointer(rows[2], np.float32), pointer(rows[3], np.float32)
+    for i in range(count):
+        value = (x[i] + bias[i]) * multiplier[i]
+        if rounds:
+            value = np.rint(value) if value == value else np.float32(0)
+        value += zero
+        out[i] = low if value < low else high if value > high else value
