@@ -1,1 +1,118 @@
-"""Lowering of a Plan to instructions."""
+"""From a Plan to a binary."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bitline.compiler.codegen.host import lower_host
+from bitline.compiler.codegen.images import array_images
+from bitline.compiler.codegen.memory import allocate
+from bitline.compiler.codegen.stage import StageLowering
+from bitline.compiler.codegen.sync import synchronise
+from bitline.compiler.codegen.tasks import Lane, Store, Task, Use
+from bitline.compiler.graph.nest import box_shape
+from bitline.compiler.graph.nodes import Graph
+from bitline.compiler.plan import wiring, work
+from bitline.compiler.plan.plan import Buffer, Plan
+from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa import instructions as isa
+from bitline.hardware.isa.binary import Binary, Segment
+
+
+@dataclass(frozen=True)
+class Generated:
+    binary: Binary
+    layer_names: tuple[str, ...]  # by the instructions' tag
+    addresses: tuple[int, ...]  # of the Plan's buffers
+
+
+def _store(graph: Graph, buffer: Buffer) -> Store:
+    node, data = graph.by_name[buffer.tensor], None
+    if node.is_constant:
+        data = np.asarray(node.data[tuple(slice(*e) for e in buffer.box)], node.dtype).tobytes()
+    shape, axis = box_shape(buffer.box) or (1,), work.row_axis(node.shape)
+    return Store(
+        node.name, buffer.scope, buffer.core, node.dtype, shape, axis, buffer.ring, data=data
+    )
+
+
+def _lower_stages(
+    graph: Graph, plan: Plan, chip: Chip, buffers: list[Store], tags: dict[str, int]
+) -> tuple[list[Task], list[Store]]:
+    held, numbers = list(zip(plan.buffers, buffers)), wiring.by_tensor(plan)
+    tasks: list[Task] = []
+    slots: list[Store] = []
+    for index, group in enumerate(plan.groups):
+        lowerings = [
+            StageLowering(graph.by_name[stage.layer], stage, tags[stage.layer], chip, sources)
+            for stage in group
+            for sources in [[None if n is None else held[n] for n in stage.sources]]
+        ]
+        for stage, own in zip(group, lowerings):
+            if stage.next is None:
+                box = work.writing(own.node, stage).box
+                own.lower([held[n] for n in wiring.targets(plan, numbers[stage.layer], box)], None)
+            else:
+                own.lower([], lowerings[stage.next].receive())
+            for task in own.tasks:
+                task.keep_alive(index)
+            for store in own.prefetched:
+                store.born = max(index - 1, 0)
+            tasks += own.tasks
+            slots += own.stores
+    return tasks, slots
+
+
+def _resolved(value: Any) -> Any:
+    if isinstance(value, Use):
+        return replace(value.view, base=value.store.address)
+    return tuple(map(_resolved, value)) if isinstance(value, tuple) else value
+
+
+def _body(tasks: Sequence[Task]) -> tuple[isa.Instruction, ...]:
+    body: list[isa.Instruction] = []
+    depth, owner = 0, None
+    for task in tasks:
+        kept = min(depth, len(task.counts)) if task.owner is owner else 0
+        body += [isa.End()] * (depth - kept) + [isa.Loop(count) for count in task.counts[kept:]]
+        depth, owner = len(task.counts), task.owner
+        fields = {name: _resolved(value) for name, value in task.fields.items()}
+        waits, signals = tuple(task.waits), tuple(task.signals)
+        body.append(task.kind(**fields, waits=waits, signals=signals, layer=task.layer))
+    return (*body, *[isa.End()] * depth)
+
+
+def generate(graph: Graph, plan: Plan, chip: Chip) -> Generated:
+    """Raises DoesNotFit if the Plan's buffers and tiles find no room."""
+    read = set(work.read_by_host(graph))
+    names = tuple(n.name for n in graph.nodes if work.from_host(n) or n.nests or n in read)
+    tags = {name: tag for tag, name in enumerate(names)}
+    buffers = [_store(graph, buffer) for buffer in plan.buffers]
+    tasks, slots = _lower_stages(graph, plan, chip, buffers, tags)
+    of_tensor = {name: [buffers[n] for n in own] for name, own in wiring.by_tensor(plan).items()}
+    host = lower_host(graph, of_tensor, work.completed_in(graph, plan.groups), tags)
+    tasks += host.tasks
+    for store in buffers:
+        # With bytes of their own, inputs and outputs can move while the chip is at work.
+        if store.scope == "global" and any(use.task.lane[2] == "host" for use in store.uses):
+            store.born, store.dies = 0, len(plan.groups)
+    stores = [store for store in buffers + slots if store.uses]
+    allocate(stores, chip)
+    counters = synchronise(stores, tasks)
+    lanes: dict[Lane, list[Task]] = defaultdict(list)
+    for task in tasks:
+        lanes[task.lane].append(task)
+    queues = tuple(isa.Queue(*lane, _body(own)) for lane, own in sorted(lanes.items()))
+    binary = Binary(
+        chip,
+        isa.Code(counters, queues),
+        host.inputs,
+        host.outputs,
+        tuple(Segment(s.scope, s.core, s.address, s.data) for s in stores if s.data is not None),
+        array_images(graph, plan, chip.matrix),
+        host.models,
+    )
+    return Generated(binary, names, tuple(store.address for store in buffers))

@@ -1,0 +1,266 @@
+"""One stage as tasks: load tiles, multiply or reduce, apply the formula, and send the results."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from bitline.compiler.codegen.tasks import Progress, Store, Task, Use
+from bitline.compiler.codegen.views import Frame, Narrowed, whole
+from bitline.compiler.graph.arithmetic import ROUNDINGS
+from bitline.compiler.graph.expr import Expr, Term, walk
+from bitline.compiler.graph.nest import Index, along, whole_box
+from bitline.compiler.graph.nodes import Node
+from bitline.compiler.graph.reduce import Reduce
+from bitline.compiler.plan import wiring, work
+from bitline.compiler.plan.plan import Buffer, Stage
+from bitline.hardware.chip.schema import Chip, Scope
+from bitline.hardware.isa import instructions as isa
+from bitline.hardware.isa.operands import Affine, Dim
+
+Held = tuple[Buffer, Store]
+
+
+class StageLowering:
+    def __init__(
+        self, node: Node, stage: Stage, layer: int, chip: Chip, sources: Sequence[Held | None]
+    ) -> None:
+        self.node, self.stage, self.layer, self.sources = node, stage, layer, sources
+        self.nest, self.frame = node.nests[stage.part], Frame(stage)
+        self.unit = work.unit_of(node, chip)
+        self.tasks: list[Task] = []
+        self.stores: list[Store] = []
+        self.prefetched: list[Store] = []
+        self.incoming: list[Store] = []
+        self._loaded: dict[int, Store] = {}
+        self._inner = len(self.frame.axes)
+        self._outer = sum(self.nest.roles[axis] != "depth" for axis in self.frame.axes)
+        # MATMUL always has a dim for its columns. Other dims of one element would be clutter.
+        self._rows, self._groups, self._depth = (
+            [axis for axis in self.nest.axes(role) if stage.tile[axis] > 1]
+            for role in ("row", "group", "depth")
+        )
+        self._outputs = self._rows + self._groups + self.nest.axes("column")
+
+    def receive(self) -> Store:
+        """Slots for the partial sums of one more earlier stage."""
+        self.incoming.append(self._result_slots("partial sums", "shared", "int32"))
+        return self.incoming[-1]
+
+    def lower(self, targets: Sequence[Held], receiver: Store | None) -> None:
+        if self.unit == "dma":
+            for target in targets:
+                self._move(target)
+            return
+        self._load_operands()
+        formula = work.stage_formula(self.node, len(self.incoming), receiver is None)
+        sums = self._multiply() if self.unit == "matrix" else None
+        box = work.writing(self.node, self.stage).box
+        if receiver is None and wiring.writes_in_place([b for b, _ in targets], self.stage, box):
+            self._compute(formula, sums, self._target(targets[0], self._outputs, {}))
+            return
+        results = sums
+        if results is None or not formula.is_leaf:
+            results = self._result_slots("results", "shared", formula.dtype)
+            self._compute(formula, sums, self._result(results))
+        if receiver:
+            self._send(self._result(receiver), self._result(results))
+        for target in targets:
+            narrowed = self._narrowed(target[0])
+            dst = self._target(target, self._outputs, narrowed)
+            self._send(dst, self._result(results, narrowed=narrowed))
+
+    def _emit(self, engine: isa.Engine, at: int, kind: type[isa.Instruction], **rest: Any) -> None:
+        lane = self.stage.core, self.stage.context, engine
+        self.tasks.append(Task(lane, self, self.frame.counts[:at], self.layer, kind, rest))
+
+    def _send(self, dst: Use, src: Use) -> None:
+        self._emit("store", self._outer, isa.Copy, dst=dst, src=src)
+
+    def _result_slots(self, what: str, scope: Scope, dtype: str) -> Store:
+        shape = tuple(self.stage.tile[axis] for axis in self._outputs)
+        name = f"{self.node.name}: {what}"
+        self.stores.append(self.frame.slots(name, scope, dtype, shape, self._outer))
+        return self.stores[-1]
+
+    def _result(
+        self, slots: Store, depth: int | None = None, narrowed: Narrowed | None = None
+    ) -> Use:
+        narrowed = narrowed or {}
+        dims = self.frame.dims([along(a) for a in self._outputs], self._outputs, narrowed, 1)
+        skipped = [narrowed.get(axis, (0, 0))[0] for axis in self._outputs]
+        depth = self._outer if depth is None else depth
+        return self.frame.in_slot(slots, self._outer, dims, depth, skipped)
+
+    def _narrowed(self, buffer: Buffer) -> Narrowed:
+        """The points that fall in a buffer, on axes where that is the same for every tile."""
+        narrowed, box = {}, self.stage.box
+        for index, (low, high) in zip(self.nest.output, buffer.box):
+            moving = [(a, c) for a, c in index.terms if box[a][1] - box[a][0] > 1]
+            if len(moving) == 1 and moving[0][1] == 1 and moving[0][0] not in self.frame.axes:
+                start, stop = index.bounds(box)
+                narrowed[moving[0][0]] = max(low - start, 0), min(stop, high) - max(start, low)
+        return narrowed
+
+    def _target(self, target: Held, axes: list[int], narrowed: Narrowed) -> Use:
+        (buffer, store), output = target, self.nest.output
+        dims, touch = self.frame.dims(output, axes, narrowed), work.writing(self.node, self.stage)
+        return self.frame.in_buffer(
+            store, buffer.box, output, dims, 0, touch, self._outer, narrowed
+        )
+
+    def _source(self, operand: int, dims: tuple[Dim, ...], depth: int, narrowed: Narrowed) -> Use:
+        held, access = self.sources[operand], self.nest.operands[operand]
+        assert held is not None
+        touch = work.reading(self.node, self.stage, operand)
+        shape = self.node.inputs[access.input].shape
+        box = held[0].box if shape == touch.tensor.shape else whole_box(shape)
+        place = held[1], box, access.indices, dims, access.fill
+        return self.frame.in_buffer(*place, touch, depth, narrowed)
+
+    def _load_operands(self) -> None:
+        """Each operand from elsewhere is loaded in the innermost loop that changes it."""
+        operands = self.nest.operands
+        for operand in sorted(range(len(operands)), key=self._load_order):
+            held, access = self.sources[operand], operands[operand]
+            if held is None or wiring.is_local(held[0], self.stage):
+                continue
+            source, depth = self.node.inputs[access.input], self.frame.depth(access.indices)
+            if access.whole:
+                src, dims = whole(held[1]), self._table_dims(source)
+            else:
+                src = self._source(operand, self.frame.hull_dims(access.indices), depth, {})
+                dims = self.frame.hull_dims(access.indices, 1)
+            shape = tuple(dim.size.cap or dim.size.constant for dim in dims)
+            name = f"{self.node.name}: tiles of {source.name}"
+            slots = self._loaded[operand] = self.frame.slots(
+                name, "shared", source.dtype, shape, depth
+            )
+            self.stores.append(slots)
+            self.prefetched += [slots] * (source.is_constant and self.stage.prefetch)
+            dst = self.frame.in_slot(slots, depth, dims, depth)
+            self._emit("load", depth, isa.Copy, dst=dst, src=src)
+
+    def _load_order(self, operand: int) -> tuple[int, bool]:
+        """Constants go first, since they need not wait for the layer before."""
+        access = self.nest.operands[operand]
+        return self.frame.depth(access.indices), not self.node.inputs[access.input].is_constant
+
+    @staticmethod
+    def _table_dims(table: Node) -> tuple[Dim, ...]:
+        return (Dim(Affine(table.size), 1, 1),)
+
+    def _operand(self, operand: int, axes: list[int], depth: int) -> Use:
+        """As the matrix or vector unit reads it: in its buffer, or in the slot it was loaded to."""
+        access, slots = self.nest.operands[operand], self._loaded.get(operand)
+        if access.whole:
+            held = self.sources[operand]
+            assert held is not None
+            dims = self._table_dims(self.node.inputs[access.input])
+            return self.frame.in_slot(slots, 0, dims, depth) if slots else whole(held[1])
+        dims = self.frame.dims(access.indices, axes, {}, first=slots is not None)
+        if slots is None:
+            return self._source(operand, dims, depth, {})
+        return self.frame.in_slot(slots, self.frame.depth(access.indices), dims, depth)
+
+    @property
+    def _keep(self) -> Affine:
+        return Affine(0, (0,) * self._outer + (1,) * (self._inner - self._outer))
+
+    def _multiply(self) -> Store:
+        sums, inner = self._result_slots("sums", "register", "int32"), self._inner
+        w_axes = self._groups + self._outputs[-1:] + self._depth
+        self._emit(
+            "matrix",
+            inner,
+            isa.Matmul,
+            dst=self._result(sums, inner),
+            x=self._operand(0, self._rows + self._groups + self._depth, inner),
+            w=None if self.stage.rects else self._operand(1, w_axes, inner),
+            groups=len(self._groups),
+            depth=len(self._depth),
+            keep=self._keep,
+            rects=self.stage.rects,
+        )
+        return sums
+
+    def _reduce(self, dst: Use) -> None:
+        op, axes = self.node.op, self._outputs + self._depth
+        self._emit(
+            "vector",
+            self._inner,
+            isa.Reduce,
+            dst=dst,
+            fn=op.fn if isinstance(op, Reduce) else "sum",
+            src=self._operand(0, axes, self._inner),
+            times=None if isinstance(op, Reduce) else self._operand(1, axes, self._inner),
+            keep=self._keep,
+        )
+
+    def _compute(self, formula: Expr, sums: Store | None, dst: Use) -> None:
+        if sums is None and not self.node.formula and self._inner == self._outer:
+            self._reduce(dst)
+            return
+        slot_of, sizes = work.temporaries(formula, keeps_head=sums is None)
+        shape = tuple(self.stage.tile[axis] for axis in self._outputs) or (1,)
+        name, types = (
+            f"{self.node.name}: temporary",
+            {1: "int8", 2: "int16", 4: "int32", 8: "int64"},
+        )
+        slots = [Store(name, "register", self.stage.core, types[size], shape) for size in sizes]
+        self.stores += slots
+        dims = self.frame.dims([along(axis) for axis in self._outputs], self._outputs, {})
+        by_input = {access.input: i for i, access in enumerate(self.nest.operands)}
+        heads = [leaf for leaf in slot_of if leaf.fn == "head"]
+
+        def value(term: Term) -> Use | int | float:
+            if not isinstance(term, Expr):
+                return term
+            if term.fn == "head" and sums:
+                return self._result(sums)
+            if term.fn == "arg" and term.index < 0:
+                return self._result(self.incoming[-1 - term.index])
+            if term.fn == "arg":
+                return self._operand(by_input[term.index], self._outputs, self._outer)
+            store, dtype = slots[slot_of[term]], (heads[0] if term.is_leaf else term).dtype
+            view = store.view((Affine(),) * len(shape), dims, dtype=dtype)
+            return Use(store, view, Progress(whole_box(shape), Affine(store.rows)))
+
+        if heads:
+            total = value(heads[0])
+            assert isinstance(total, Use)
+            self._reduce(total)
+        for step in (step for step in walk(formula) if not step.is_leaf):
+            kind, fields = _instruction(step.fn, [value(term) for term in step.args])
+            self._emit(
+                "vector", self._outer, kind, dst=dst if step is formula else value(step), **fields
+            )
+
+    def _move(self, target: Held) -> None:
+        """DMA takes elements straight from their buffer to one of the result's."""
+        narrowed, depth = self._narrowed(target[0]), self._outer
+
+        def source(operand: int, axes: list[int]) -> Use:
+            dims = self.frame.dims(self.nest.operands[operand].indices, axes, narrowed)
+            return self._source(operand, dims, depth, narrowed)
+
+        if self.nest.kind == "copy":
+            self._send(self._target(target, self._outputs, narrowed), source(0, self._outputs))
+            return
+        picked = _axes_of(self.nest.operands[1].indices)
+        picks = [axis for axis in self._outputs if axis in picked]
+        rest = [axis for axis in self._outputs if axis not in picked]
+        dst = self._target(target, picks + rest, narrowed)
+        src = source(0, self.nest.axes("depth") + rest)
+        self._emit("store", depth, isa.Gather, dst=dst, src=src, indices=source(1, picks))
+
+
+def _axes_of(indices: Sequence[Index]) -> set[int]:
+    return {axis for index in indices for axis, _ in index.terms}
+
+
+def _instruction(fn: str, args: list[Any]) -> tuple[type[isa.Instruction], dict[str, Any]]:
+    if fn == "lookup":
+        return isa.Lut, dict(zip(("src", "table", "offset"), args))
+    if fn in ROUNDINGS:
+        names = ("src", "bias", "multiplier", "shift", "zero", "low", "high")
+        return isa.Rescale, dict(zip(names, args), rounding=fn.removeprefix("rescale_"))
+    return isa.Vec, {"fn": fn, "args": tuple(args)}

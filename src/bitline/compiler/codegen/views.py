@@ -1,0 +1,124 @@
+"""A stage's loops, and the views of buffers and tile slots that move with them."""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+
+from bitline._types import Shape
+from bitline.compiler.codegen.tasks import Progress, Store, Use
+from bitline.compiler.graph.nest import Box, Index, box_shape, intersect, region, whole_box
+from bitline.compiler.plan import work
+from bitline.compiler.plan.plan import Stage
+from bitline.hardware.chip.schema import Scope
+from bitline.hardware.isa.operands import Affine, Dim
+
+Narrowed = Mapping[int, tuple[int, int]]  # for axes with no loop: points skipped, and points kept
+
+
+def whole(store: Store, shape: Shape = ()) -> Use:
+    """All of a store, in order."""
+    shape = shape if prod(shape) == prod(store.shape) and shape else store.shape
+    dims = tuple(Dim(Affine(size), axis, 1) for axis, size in enumerate(shape))
+    view = store.view((Affine(),) * len(shape), dims, shape=shape)
+    return Use(store, view, Progress(whole_box(store.shape), Affine(store.rows)))
+
+
+class Frame:
+    """Coordinates in terms of a stage's loops."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        self.axes = [axis for axis, _ in work.loops(stage)]
+        self.counts = tuple(count for _, count in work.loops(stage))
+        self.lengths = box_shape(stage.box)
+
+    def depth(self, indices: Sequence[Index]) -> int:
+        """How many loops lie around a load of these coordinates."""
+        moving = {axis for index in indices for axis, _ in index.terms}
+        return max((loop + 1 for loop, axis in enumerate(self.axes) if axis in moving), default=0)
+
+    def extent(self, index: Index) -> Affine:
+        """Of a tile's coordinates. It shrinks in the last round of a loop that cuts unevenly."""
+        tile = self.stage.tile
+        full = int(index.extent(tile))
+        for axis, coefficient in index.terms:
+            if self.lengths[axis] % tile[axis]:
+                steps = (0,) * self.axes.index(axis) + (-coefficient * tile[axis],)
+                return Affine(full + coefficient * (self.lengths[axis] - tile[axis]), steps, full)
+        return Affine(full)
+
+    def dims(
+        self, indices: Sequence[Index], axes: Sequence[int], narrowed: Narrowed, first: int = 0
+    ) -> tuple[Dim, ...]:
+        """A dim for each of the nest's `axes`. The indices are of a store's axes from `first` on."""
+        moves = {a: (i, c) for i, index in enumerate(indices, first) for a, c in index.terms}
+        return tuple(
+            Dim(
+                Affine(narrowed[a][1]) if a in narrowed else self.extent(Index(((a, 1),))),
+                *moves.get(a, (0, 0)),
+            )
+            for a in axes
+        )
+
+    def hull_dims(self, indices: Sequence[Index], first: int = 0) -> tuple[Dim, ...]:
+        """A dim for each axis of the box around a tile's elements."""
+        return tuple(Dim(self.extent(index), i, 1) for i, index in enumerate(indices, first))
+
+    def _start(self, index: Index, origin: int, narrowed: Narrowed) -> Affine:
+        box, tile, terms = self.stage.box, self.stage.tile, dict(index.terms)
+        corner = sum(c * (box[a][0] + narrowed.get(a, (0, 0))[0]) for a, c in index.terms)
+        steps = tuple(terms.get(axis, 0) * tile[axis] for axis in self.axes)
+        return Affine(index.offset + corner - origin, steps)
+
+    def in_buffer(
+        self,
+        store: Store,
+        box: Box,
+        indices: Sequence[Index],
+        dims: tuple[Dim, ...],
+        fill: float,
+        touch: work.Touch,
+        depth: int,
+        narrowed: Narrowed,
+    ) -> Use:
+        """A tile of a store that holds `box` of the tensor that `indices` address."""
+        box, indices = box or ((0, 1),), indices or (Index(),)
+        start = tuple(self._start(i, low, narrowed) for i, (low, _) in zip(indices, box))
+        touched = region(indices, self.stage.box)
+        strays = intersect(touched, box) != touched
+        view = store.view(start, dims, fill if strays else None, box_shape(box))
+        origin = [low for low, _ in box] if view.shape == store.shape else [0] * len(store.shape)
+        return Use(store, view, self._progress(store, origin, touch, depth))
+
+    def _progress(self, store: Store, origin: list[int], touch: work.Touch, depth: int) -> Progress:
+        box = tuple((a - low, b - low) for (a, b), low in zip(touch.box or ((0, 1),), origin))
+        first, stop = origin[store.axis], min(box[store.axis][1], store.rows)
+        for loop, axis in enumerate(self.axes[:depth]):
+            low, high, step = touch.sweep(self.stage, axis)
+            if step:
+                steps = (0,) * loop + (step,)
+                others = tuple(other for other in range(depth) if other != loop)
+                passed = Affine(low - first + step, steps, store.rows)
+                return Progress(box, Affine(high - first, steps, stop), passed, others)
+        return Progress(box, Affine(stop))
+
+    def slots(self, name: str, scope: Scope, dtype: str, shape: Shape, depth: int) -> Store:
+        """Room for the tiles in flight, where the outer `depth` loops each make a new one."""
+        tiles, kept = prod(self.counts[:depth]), self.stage.buffering
+        ring = kept if kept < tiles else 0
+        return Store(name, scope, self.stage.core, dtype, (tiles, *shape), ring=ring)
+
+    def in_slot(
+        self,
+        store: Store,
+        made_at: int,
+        dims: tuple[Dim, ...],
+        depth: int,
+        skipped: Sequence[int] = (),
+    ) -> Use:
+        """The current tile of slots that were made for `made_at` loops, from inside `depth` loops."""
+        steps = tuple(prod(self.counts[loop + 1 : made_at]) for loop in range(made_at))
+        inside = [Affine(n) for n in skipped] or [Affine()] * (len(store.shape) - 1)
+        view = store.view((Affine(0, steps), *inside), dims)
+        after = Affine(1, steps)
+        progress = Progress(whole_box(store.shape), after, after, tuple(range(made_at, depth)))
+        return Use(store, view, progress)

@@ -1,0 +1,61 @@
+"""A Plan: which core does which part of each layer, in what tiles, and where tensors are kept.
+
+It is plain data, with no addresses and no waits. The code generator derives those.
+"""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from bitline._types import Shape
+from bitline.compiler.graph.nest import Box
+from bitline.hardware.isa.operands import Rect
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A box of a tensor in one memory. Whatever computes part of that box sends it here."""
+
+    tensor: str
+    scope: Literal["global", "shared"]
+    core: int
+    box: Box
+    ring: int = 0  # the rows that it keeps at once; 0 for all
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One core's share of a layer: a box of one of the layer's loop nests."""
+
+    layer: str
+    part: int  # which nest
+    core: int
+    box: Box
+    context: int = 0
+    tile: Shape = ()
+    order: tuple[int, ...] = ()  # the nest's axes, outermost loop first
+    buffering: int = 1  # tiles in flight between one engine and the next
+    prefetch: bool = False  # its constants may load during the group before
+    sources: tuple[int | None, ...] = ()  # the buffer from which it reads each operand
+    rects: tuple[Rect, ...] = ()  # the cells that hold its weights
+    next: int | None = None  # the stage of its group that takes its partial sums
+
+
+Groups = tuple[tuple[Stage, ...], ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The stages of a group run at once. Groups follow one another, and may reuse memory."""
+
+    buffers: tuple[Buffer, ...]
+    groups: Groups
+
+    def __str__(self) -> str:
+        """JSON, with a line for each buffer and stage."""
+
+        def lines(items: tuple[Buffer | Stage, ...], indent: str) -> str:
+            return ",\n".join(indent + json.dumps(asdict(item)) for item in items)
+
+        groups = ",\n".join(f"  [\n{lines(group, '    ')}\n  ]" for group in self.groups)
+        return f'{{"buffers": [\n{lines(self.buffers, "  ")}\n],\n"groups": [\n{groups}\n]}}\n'

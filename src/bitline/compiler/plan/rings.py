@@ -1,0 +1,104 @@
+"""How many rows each buffer of a pipeline must keep.
+
+Every stage gets a timetable in which it takes one unit of time in all, and each step is as late
+as its readers allow. Rings that serve that timetable cannot deadlock, and let all stages run at
+once.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.compiler.graph.nodes import Graph
+from bitline.compiler.plan import wiring, work
+from bitline.compiler.plan.plan import Buffer, Plan, Stage
+
+_TOLERANCE = 1e-9
+_HANDOVER = 1 / 64  # of a step: partial sums move on almost at once
+
+
+@dataclass(frozen=True)
+class _Visit:
+    """The rows of a buffer that each step of a stage touches."""
+
+    place: int  # of the stage in its group
+    low: Array
+    high: Array
+    all_rows: bool
+
+
+def _visit(place: int, stage: Stage, touch: work.Touch, buffer: Buffer) -> _Visit:
+    axis, steps = next(iter(work.loops(stage)), (-1, 1))
+    rows = work.row_axis(touch.tensor.shape)
+    first, stop = (buffer.box or ((0, 1),))[rows]
+    own = (touch.box or ((0, 1),))[rows]
+    low, high, step = touch.sweep(stage, axis)
+    moved = step * np.arange(steps) - first
+    height = stop - first
+    high_rows = np.clip(high + moved, 0, min(own[1] - first, height))
+    return _Visit(
+        place, np.clip(low + moved, 0, height), high_rows, own[0] <= first < stop <= own[1]
+    )
+
+
+def _timetable(
+    group: tuple[Stage, ...], writes: dict[int, list[_Visit]], reads: dict[int, list[_Visit]]
+) -> list[Array]:
+    """When each step of each stage ends."""
+    written = defaultdict(list)
+    for number, visits in writes.items():
+        for visit in visits:
+            written[visit.place].append((visit, reads[number]))
+    ends: list[Array] = [np.zeros(0)] * len(group)
+    for place, stage in reversed(list(enumerate(group))):
+        steps = next(iter(work.loops(stage)), (-1, 1))[1]
+        due = np.full(steps, np.inf) if stage.next is None else ends[stage.next] - _HANDOVER / steps
+        for visit, readers in written[place]:
+            for reader in readers:
+                starts = np.append(ends[reader.place] - 1 / len(reader.high), np.inf)
+                due = np.minimum(due, starts[np.searchsorted(reader.high, visit.low, "right")])
+        elapsed = np.arange(steps) / steps
+        origin = np.minimum.accumulate((due - elapsed)[::-1])[::-1]
+        needed = origin[np.isfinite(origin)]
+        ends[place] = np.minimum(origin, needed[-1] if len(needed) else 0) + elapsed
+    return ends
+
+
+def _rows_kept(writers: list[_Visit], readers: list[_Visit], ends: list[Array]) -> int:
+    rows = 1
+    for writer in writers:
+        starts = ends[writer.place] - 1 / len(writer.high) + _TOLERANCE
+        rows = max(rows, (writer.high - writer.low).max())
+        for reader in readers:
+            oldest = np.append(reader.low, writer.high[-1])
+            rows = max(rows, (writer.high - oldest[ends[reader.place].searchsorted(starts)]).max())
+    return int(rows)
+
+
+def with_rings(graph: Graph, plan: Plan) -> Plan:
+    """Rings for the buffers in `shared` that one group both fills and uses up."""
+    numbers, buffers = wiring.by_tensor(plan), list(plan.buffers)
+    last_read = {n: g for g, group in enumerate(plan.groups) for s in group for n in s.sources}
+    for_host = {work.holder(node).name for node in work.read_by_host(graph)}
+    for index, group in enumerate(plan.groups):
+        writes: dict[int, list[_Visit]] = defaultdict(list)
+        reads: dict[int, list[_Visit]] = defaultdict(list)
+        for place, stage in enumerate(group):
+            for operand, touch in work.touches(graph, stage):
+                number = stage.sources[operand]
+                assert number is not None
+                reads[number].append(_visit(place, stage, touch, buffers[number]))
+            touch = work.writing(graph.by_name[stage.layer], stage)
+            own = numbers[stage.layer] if stage.next is None else []
+            for number in wiring.targets(plan, own, touch.box):
+                writes[number].append(_visit(place, stage, touch, buffers[number]))
+        ends = _timetable(group, writes, reads)
+        for number, writers in writes.items():
+            buffer = buffers[number]
+            passing = last_read.get(number) == index and buffer.tensor not in for_host
+            if buffer.scope == "shared" and passing and all(w.all_rows for w in writers):
+                rows = _rows_kept(writers, reads[number], ends)
+                buffers[number] = replace(buffer, ring=rows if rows < writers[0].high[-1] else 0)
+    return replace(plan, buffers=tuple(buffers))

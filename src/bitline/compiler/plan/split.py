@@ -1,0 +1,59 @@
+"""Sharing out a layer that holds no weights over the cores of a chip."""
+
+from itertools import pairwise, product
+from math import prod
+
+from bitline.compiler.graph.nest import Box, Nest, box_shape
+from bitline.compiler.graph.nodes import Node
+from bitline.compiler.plan.plan import Stage
+from bitline.compiler.plan.work import unit_of
+from bitline.hardware.chip import costs
+from bitline.hardware.chip.schema import Chip
+
+_MAX_CORES = 64
+_CORE_CYCLES = 32  # what one more core costs in transfers and waits
+
+
+def cut(length: int, parts: int, unit: int = 1) -> list[tuple[int, int]]:
+    """At most `parts` even ranges, in whole units."""
+    units = -(-length // unit)
+    parts = min(parts, units)
+    return list(pairwise(min(length, unit * -(-units * i // parts)) for i in range(parts + 1)))
+
+
+def _boxes(nest: Nest, row_parts: int, column_parts: int, unit: int) -> list[Box]:
+    ranges = [[whole] for whole in nest.box]
+    for axes, parts in (nest.axes("row"), row_parts), (nest.axes("group", "column"), column_parts):
+        if (axis := next((a for a in axes if nest.shape[a] > 1), None)) is not None:
+            ranges[axis] = cut(nest.shape[axis], parts, unit if nest.roles[axis] == "column" else 1)
+    return list(product(*ranges))
+
+
+def _cycles(node: Node, nest: Nest, box: Box, chip: Chip) -> float:
+    sizes = box_shape(box)
+    if unit_of(node, chip) != "matrix":
+        return float(costs.vector_cycles(chip, prod(sizes)))
+    shape = [
+        prod(sizes[a] for a in nest.axes(role)) for role in ("group", "row", "depth", "column")
+    ]
+    return float(costs.systolic_cycles(chip.matrix, *shape))
+
+
+def spread(node: Node, chip: Chip) -> list[Stage]:
+    """Cutting rows has each core load the same weights; cutting columns, the same inputs."""
+    cores = min(chip.cores, _MAX_CORES)
+    unit = chip.matrix.cols if unit_of(node, chip) == "matrix" else chip.vector.lanes
+    constant_bytes = sum(x.size * x.itemsize for x in node.inputs if x.is_constant)
+    input_bytes = sum(x.size * x.itemsize for x in node.inputs if not x.is_constant)
+    stages = []
+    for part, nest in enumerate(node.nests):
+        choices = []
+        for rows in range(1, cores + 1):
+            for columns in sorted({1, cores // rows}):
+                boxes = _boxes(nest, rows, columns, unit)
+                loading = rows * constant_bytes / chip.memory.global_.bytes_per_cycle
+                sending = columns * input_bytes / (chip.mesh_link.bytes_per_cycle * cores)
+                busy = max(_cycles(node, nest, boxes[0], chip), loading)
+                choices.append((busy + sending + _CORE_CYCLES * len(boxes), boxes))
+        stages += [Stage(node.name, part, core, box) for core, box in enumerate(min(choices)[1])]
+    return stages

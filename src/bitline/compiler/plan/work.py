@@ -1,0 +1,161 @@
+"""What a stage does and touches. The planners and the code generator must agree on this."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from bitline._types import Shape
+from bitline.compiler.graph.contract import Contract
+from bitline.compiler.graph.expr import Expr, call, head, substitute, walk
+from bitline.compiler.graph.host import Host, Result
+from bitline.compiler.graph.move import Reshape
+from bitline.compiler.graph.nest import Box, Index, Nest, region, whole_box
+from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.graph.op import Input
+from bitline.compiler.plan.plan import Groups, Stage
+from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa.operands import ITEM_BYTES
+
+Unit = Literal["matrix", "vector", "dma"]
+ALIGNMENT_BYTES = 8
+
+
+def unit_of(node: Node, chip: Chip) -> Unit:
+    kind = node.nests[0].kind
+    if kind in ("copy", "gather"):
+        return "dma"
+    if kind != "product" or any(x.dtype not in ("int8", "uint8") for x in node.inputs[:2]):
+        return "vector"
+    weights = node.inputs[1]
+    fixed = isinstance(node.op, Contract) and weights.is_constant and weights.dtype == "int8"
+    return "matrix" if fixed or not chip.matrix.holds_weights else "vector"
+
+
+def layers(graph: Graph) -> list[Node]:
+    """The nodes that give the chip work."""
+    return [node for node in graph.nodes if not from_host(node) and node.nests]
+
+
+def holder(node: Node) -> Node:
+    """The tensor whose buffers hold a node's elements."""
+    while isinstance(node.op, Reshape):
+        node = node.inputs[0]
+    return node
+
+
+def from_host(node: Node) -> bool:
+    return isinstance(node.op, Input | Result | Host)
+
+
+def read_by_host(graph: Graph) -> list[Node]:
+    """What the host reads from the chip. It has no need to, for what it wrote there unchanged."""
+    wanted = [x for node in graph.nodes if isinstance(node.op, Host) for x in node.inputs]
+    wanted += [port.node for port in graph.outputs]
+    return [x for x in dict.fromkeys(wanted) if not from_host(x) or (x.grid and -1 not in x.shape)]
+
+
+def completed_in(graph: Graph, groups: Groups) -> dict[Node, int]:
+    """The group by whose end each node exists. The host takes its turns between groups."""
+    last = {stage.layer: number for number, group in enumerate(groups) for stage in group}
+    done: dict[Node, int] = {}
+    for node in graph.nodes:
+        done[node] = last.get(node.name, max((done[x] for x in node.inputs), default=-1))
+    return done
+
+
+def row_axis(shape: Shape) -> int:
+    """The axis along which a tensor is streamed, and kept in rings."""
+    return next((axis for axis, size in enumerate(shape) if size > 1), 0)
+
+
+def operands_read(stage: Stage, nest: Nest) -> list[int]:
+    """Weights on arrays are not read, and only the last of a chain of sums runs the formula."""
+    count = len(nest.operands) if stage.next is None else 2
+    return [operand for operand in range(count) if not (stage.rects and operand == 1)]
+
+
+def loops(stage: Stage) -> list[tuple[int, int]]:
+    """The axis and the count of each loop, outermost first."""
+    counts = [-((start - stop) // size) for (start, stop), size in zip(stage.box, stage.tile)]
+    return [(axis, counts[axis]) for axis in stage.order if counts[axis] > 1]
+
+
+@dataclass(frozen=True)
+class Touch:
+    """A stage's access to a tensor: the box, padding included, and the coordinate of its rows."""
+
+    tensor: Node
+    box: Box
+    rows: Index | None
+
+    def sweep(self, stage: Stage, axis: int) -> tuple[int, int, int]:
+        """The rows of the first round of the loop over `axis`, and how far each round moves on."""
+        step = dict(self.rows.terms).get(axis, 0) if self.rows else 0
+        if self.rows is None or step <= 0:
+            return *(self.box or ((0, 1),))[row_axis(self.tensor.shape)], 0
+        start = stage.box[axis][0]
+        first = (*stage.box[:axis], (start, start + stage.tile[axis]), *stage.box[axis + 1 :])
+        return *self.rows.bounds(first), step * stage.tile[axis]
+
+
+def reading(node: Node, stage: Stage, operand: int) -> Touch:
+    access = node.nests[stage.part].operands[operand]
+    source = node.inputs[access.input]
+    tensor = holder(source)
+    axis, box = row_axis(tensor.shape), whole_box(tensor.shape)
+    if access.whole or not box or source.shape[: axis + 1] != tensor.shape[: axis + 1]:
+        return Touch(tensor, box, None)
+    own = region(access.indices, stage.box)
+    box = own if source.shape == tensor.shape else (*own[: axis + 1], *box[axis + 1 :])
+    return Touch(tensor, box, access.indices[axis])
+
+
+def writing(node: Node, stage: Stage) -> Touch:
+    output = node.nests[stage.part].output
+    return Touch(node, region(output, stage.box), output[row_axis(node.shape)] if output else None)
+
+
+def touches(graph: Graph, stage: Stage) -> Iterator[tuple[int, Touch]]:
+    """Each operand that a stage reads."""
+    node = graph.by_name[stage.layer]
+    for operand in operands_read(stage, node.nests[stage.part]):
+        yield operand, reading(node, stage, operand)
+
+
+def partial_sum(number: int) -> Expr:
+    """The leaf that stands for the sums that an earlier stage sends."""
+    return Expr("arg", (-1 - number,), "int32")
+
+
+def stage_formula(node: Node, senders: int, is_last: bool) -> Expr:
+    """What the vector unit does to each result. A lone head means nothing."""
+    own = node.formula if is_last else head("int32")
+    formula = own or head(node.dtype)
+    total = head("int32")
+    for number in range(senders):
+        total = call("add", total, partial_sum(number))
+    if senders:
+        formula = substitute(formula, lambda leaf: total if leaf.fn == "head" else leaf)
+    if is_last and (formula.is_leaf or formula.dtype != node.dtype):
+        return call("cast", formula, dtype=node.dtype)
+    return formula
+
+
+def temporaries(formula: Expr, keeps_head: bool) -> tuple[dict[Expr, int], list[int]]:
+    """The slot of each value within a formula, and the bytes an element of each slot."""
+    steps = [e for e in walk(formula) if not e.is_leaf]
+    last_use = {part: step for step in steps for part in step.args if isinstance(part, Expr)}
+    heads = [e for e in walk(formula) if e.fn == "head" and keeps_head]
+    slot_of: dict[Expr, int] = dict.fromkeys(heads, 0)
+    sizes = [max(ITEM_BYTES[e.dtype] for e in heads)] if heads else []
+    free: list[int] = []
+    for step in steps[:-1]:
+        spent = [x for x in dict.fromkeys(step.args) if isinstance(x, Expr) and x in slot_of]
+        free += [slot_of[x] for x in spent if last_use[x] is step and x.fn != "head"]
+        slot = next((s for s in free if sizes[s] == ITEM_BYTES[step.dtype]), len(sizes))
+        if slot == len(sizes):
+            sizes.append(ITEM_BYTES[step.dtype])
+        else:
+            free.remove(slot)
+        slot_of[step] = slot
+    return slot_of, sizes
