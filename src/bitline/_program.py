@@ -1,0 +1,186 @@
+"""Programs: making, saving, loading, running and timing them."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
+
+from bitline._files import PathLike, read_bytes, replacing
+from bitline._types import Array, Shape
+from bitline._units import parse_seconds
+from bitline.compiler.debug import Debug
+from bitline.errors import BitlineError, BitlineWarning, nearest
+from bitline.hardware.chip.load import load_chip
+from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa.binary import Binary
+from bitline.hardware.isa.container import MAX_FILE_BYTES, pack, unpack
+from bitline.runtime.data import load_samples
+from bitline.runtime.samples import Samples, as_output
+
+if TYPE_CHECKING:  # Numba is slow to import, and compiling does not need it
+    from bitline.compiler.quant.ranges import Method
+    from bitline.explore.profile import Profile
+    from bitline.sim.chip import VirtualChip
+    from bitline.sim.order import Order
+
+MAX_THREADS = 1024
+_GOALS = ("latency",)
+Name = TypeVar("Name", bound=str)
+
+
+def _whole(name: str, value: Any, least: int, most: int) -> int:
+    try:
+        if least <= operator.index(value) <= most:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise BitlineError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
+
+
+def _one_of(what: str, name: Name, known: Sequence[str]) -> Name:
+    if name not in known:
+        raise BitlineError(f"unknown {what} '{name}': {nearest(str(name), known)}")
+    return name
+
+
+def _check_age(age: str | float | None) -> None:
+    try:
+        if isinstance(age, str):
+            parse_seconds(age)
+        elif age is not None and not 0 <= age < float("inf"):
+            raise ValueError(f"{age} is no number of seconds")
+    except (ValueError, TypeError) as error:
+        raise BitlineError(f"age: {error}") from None
+
+
+class Program:
+    """A compiled model. Get one from `bitline.compile` or `bitline.load`.
+
+    It is made from the bytes of its file and nothing else, so a saved copy behaves the same.
+    """
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._binary, blobs = unpack(data)
+        self._debug = Debug(blobs)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{port.name}: {port.dtype}{list(port.shape)}" for port in ports)
+            for ports in (self._binary.inputs, self._binary.outputs)
+        )
+        return f"<bitline.Program for {self._binary.chip.name}: {inputs} -> {outputs}>"
+
+    def __reduce__(self) -> tuple[type[Program], tuple[bytes]]:
+        return Program, (self._data,)
+
+    @cached_property
+    def _chip(self) -> VirtualChip:
+        from bitline.sim.chip import VirtualChip
+
+        return VirtualChip(self._binary)
+
+    def save(self, path: PathLike) -> None:
+        """Write the .blp file. An earlier file of that name is kept if this fails."""
+        with replacing(path) as file:
+            file.write(self._data)
+
+    def run(
+        self,
+        x: Any,
+        *,
+        ideal: bool = False,
+        seed: int = 0,
+        age: str | float | None = None,
+        threads: int = 1,
+        order: Order = "consumers",
+    ) -> dict[str, Array]:
+        """The outputs by name, in the model's order, for an array or a dict of arrays."""
+        samples, _ = load_samples(self._binary.inputs, x)
+        real = self._run(samples, ideal, seed, age, threads, order)
+        return {p.name: as_output(p, real[p.name], samples.form) for p in self._binary.outputs}
+
+    def _run(
+        self,
+        samples: Samples,
+        ideal: bool,
+        seed: int,
+        age: str | float | None,
+        threads: int,
+        order: Order = "consumers",
+    ) -> dict[str, Array]:
+        from bitline.runtime.session import run
+        from bitline.sim.order import Order
+
+        threads, seed = _whole("threads", threads, 1, MAX_THREADS), _whole("seed", seed, 0, 1 << 63)
+        order = _one_of("order", order, get_args(Order))
+        _check_age(age)
+        for caveat in _caveats(self._binary, ideal):
+            warnings.warn(caveat, BitlineWarning, stacklevel=3)
+        return run(
+            self._chip, samples.values, samples.count, threads=threads, order=order, seed=seed
+        )
+
+    def profile(self) -> Profile:
+        """Cycles, energy and memory of one inference."""
+        from bitline.explore.profile import profile
+
+        return profile(self._binary, self._debug.facts, self._chip.timing)
+
+
+def _caveats(binary: Binary, ideal: bool) -> list[str]:
+    caveats = []
+    if binary.chip.matrix.kind == "analog" and not ideal:
+        caveats.append("analog errors are not modelled, so these are the results of an ideal chip")
+    if binary.synthetic:
+        caveats.append(
+            "this program was compiled without calibration data, on synthetic ranges: its timing "
+            "holds, but not its accuracy"
+        )
+    return caveats
+
+
+def load(path: PathLike) -> Program:
+    """The program in a .blp file."""
+    data = read_bytes(path, MAX_FILE_BYTES)
+    try:
+        return Program(data)
+    except BitlineError as error:
+        raise type(error)(f"cannot load {path}: {error}") from None
+
+
+def _shapes(shapes: Any) -> dict[str, Shape]:
+    try:
+        return {
+            name: tuple(_whole(f"each length of '{name}'", n, 1, 1 << 31) for n in shape)
+            for name, shape in dict(shapes or {}).items()
+        }
+    except (TypeError, ValueError):
+        raise BitlineError("shapes is a dict such as {'input': (1, 3, 224, 224)}") from None
+
+
+def compile(
+    model: Any,
+    chip: Chip | PathLike,
+    *,
+    calib: Any = None,
+    goal: str = "latency",
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    layers: PathLike | Mapping[str, Mapping[str, Any]] | None = None,
+    ranges: Method = "least-error",
+) -> Program:
+    """Compile a model for a chip.
+
+    `model` is a path, an onnx.ModelProto, a torch.nn.Module or a Keras model. `calib` holds sample
+    inputs, from which quantization takes its `ranges`. `shapes` gives the inputs' free lengths, and
+    `layers` choices by layer name, such as {"fc": {"precision": "int16"}}.
+    """
+    from bitline.compiler.choices import precisions
+    from bitline.compiler.pipeline import compile_model
+
+    _one_of("goal", goal, _GOALS)
+    options = _shapes(shapes), precisions(layers), ranges
+    return Program(pack(*compile_model(model, load_chip(chip), calib, *options)))

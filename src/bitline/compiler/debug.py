@@ -1,0 +1,60 @@
+"""The debug section of a program: what explains the binary to people. The chip never reads it."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import cached_property
+
+from pydantic import TypeAdapter
+
+from bitline.compiler.graph.host import HostOp
+from bitline.compiler.graph.nodes import Graph
+from bitline.compiler.graph.store import dump_graph, load_graph
+from bitline.compiler.plan.plan import Plan
+from bitline.errors import BitlineError
+
+
+@dataclass(frozen=True)
+class Facts:
+    layer_names: tuple[str, ...]  # by the instructions' tag
+    addresses: tuple[int, ...]  # of the Plan's buffers
+    macs_on_chip: int  # as the source model counts them
+    macs_on_host: int
+    host_ops: tuple[HostOp, ...]
+    bound_cycles: int
+    notes: tuple[str, ...]
+
+
+def dump_debug(facts: Facts, plan: Plan, graph: Graph) -> list[bytes]:
+    return [json.dumps(asdict(facts)).encode(), str(plan).encode(), *dump_graph(graph)]
+
+
+@contextmanager
+def _parsing() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise BitlineError("the program's debug section is malformed") from None
+
+
+class Debug:
+    """Each part is parsed when it is first needed."""
+
+    def __init__(self, blobs: Sequence[bytes]) -> None:
+        self.blobs = blobs
+
+    @cached_property
+    def facts(self) -> Facts:
+        with _parsing():
+            return TypeAdapter(Facts).validate_json(self.blobs[0])
+
+    @cached_property
+    def plan(self) -> Plan:
+        with _parsing():
+            return TypeAdapter(Plan).validate_json(self.blobs[1])
+
+    @cached_property
+    def graph(self) -> Graph:
+        with _parsing():
+            return load_graph(self.blobs[2:])

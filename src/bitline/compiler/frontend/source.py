@@ -1,0 +1,77 @@
+"""A model in any format, behind one interface."""
+
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bitline._types import Array, Shape
+from bitline.compiler.graph.nodes import Graph
+from bitline.errors import BitlineError
+
+Arrays = Mapping[str, Array]
+_PICKLED = (".pt", ".pth", ".ckpt", ".pkl", ".bin")
+
+
+@dataclass(frozen=True)
+class Source:
+    # The graph, given shapes by input name, and raw samples from which to take other free lengths.
+    read: Callable[[Mapping[str, Shape], Arrays | None], Graph]
+    # The named tensors as the model's own runtime computes them, given inputs in its own types.
+    values: Callable[[Arrays, Collection[str]], dict[str, Array]]
+
+
+def _onnx(model: Any) -> Source:
+    from bitline.compiler.frontend import onnx
+
+    return Source(partial(onnx.read_onnx, model), partial(onnx.source_values, model))
+
+
+def _is_a(model: object, package: str, name: str) -> bool:
+    """Without importing the package, which may be absent and is slow to load."""
+    kinds = type(model).__mro__
+    return any(k.__name__ == name and k.__module__.split(".")[0] == package for k in kinds)
+
+
+def _from_path(path: Path) -> Source:
+    suffix = path.suffix.lower()
+    if suffix in _PICKLED:
+        raise BitlineError(
+            f"{path} is a pickle, which is never loaded: pass the module to bitline.compile, or "
+            "save it with torch.export.save as a .pt2 file"
+        )
+    if suffix == ".pt2":
+        from bitline.compiler.frontend import pytorch
+
+        return _onnx(pytorch.from_archive(path))
+    if suffix in (".keras", ".h5") or (path / "saved_model.pb").is_file():
+        from bitline.compiler.frontend import keras
+
+        return _onnx(keras.from_path(path))
+    if suffix in (".tflite", ".lite"):
+        from bitline.compiler.frontend import tflite
+
+        return Source(partial(tflite.read_tflite, path), partial(tflite.source_values, path))
+    return _onnx(path)
+
+
+def open_model(model: Any, shapes: Mapping[str, Shape], example: Arrays | None) -> Source:
+    """A module has no shapes of its own, so it is traced on `shapes` or on the example."""
+    if isinstance(model, str | os.PathLike):
+        return _from_path(Path(model))
+    if _is_a(model, "onnx", "ModelProto"):
+        return _onnx(model)
+    if _is_a(model, "keras", "Model"):  # on the torch back end it is also a torch module
+        from bitline.compiler.frontend import keras
+
+        return _onnx(keras.from_model(model))
+    if _is_a(model, "torch", "Module") or _is_a(model, "torch", "ExportedProgram"):
+        from bitline.compiler.frontend import pytorch
+
+        return _onnx(pytorch.from_module(model, shapes, example))
+    raise BitlineError(
+        "a model is a path, an onnx.ModelProto, a torch.nn.Module or a Keras model, not "
+        + type(model).__name__
+    )

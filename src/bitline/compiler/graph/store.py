@@ -1,0 +1,76 @@
+"""A graph as JSON and blobs of bytes, for the debug section of a program. Nothing is pickled.
+
+The JSON is a list of records, each a class's name and its fields. A field that holds a record
+gives the place of an earlier one. Stored programs rely on these names of classes and fields.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+
+from bitline.compiler.graph.contract import Contract, Product
+from bitline.compiler.graph.expr import Expr
+from bitline.compiler.graph.host import Host, HostOp, Result
+from bitline.compiler.graph.move import Concat, Gather, Permute, Reshape, Slice
+from bitline.compiler.graph.nodes import Graph, Grid, Node, Origin, Port
+from bitline.compiler.graph.op import Constant, Input, Map
+from bitline.compiler.graph.reduce import Reduce
+from bitline.compiler.graph.window import Window
+
+_CLASSES = {
+    kind.__name__: kind
+    for kind in (
+        Graph, Port, Node, Grid, Origin, Expr, Window, HostOp, Input, Constant, Map, Contract,
+        Product, Reduce, Reshape, Permute, Slice, Concat, Gather, Host, Result,
+    )
+}  # fmt: skip
+
+
+def dump_graph(graph: Graph) -> list[bytes]:
+    """The JSON, then the blobs."""
+    records: dict[str, int] = {}
+    known: dict[int, int] = {}
+    blobs: list[bytes] = []
+
+    def encoded(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return [encoded(item) for item in value]
+        if isinstance(value, bytes):
+            blobs.append(value)
+            return {"blob": len(blobs)}
+        if isinstance(value, np.ndarray):
+            return encoded(value.tobytes()) | {"dtype": value.dtype.name, "shape": value.shape}
+        if not is_dataclass(value):
+            return value.item() if isinstance(value, np.generic) else value
+        if id(value) not in known:
+            own = {field.name: encoded(getattr(value, field.name)) for field in fields(value)}
+            text = json.dumps([type(value).__name__, own], separators=(",", ":"))
+            known[id(value)] = records.setdefault(text, len(records))
+        return {"record": known[id(value)]}
+
+    encoded((*graph.nodes, graph))  # in this order, the recursion stays shallow
+    return [f"[{','.join(records)}]".encode(), *blobs]
+
+
+def load_graph(blobs: Sequence[bytes]) -> Graph:
+    made: list[Any] = []
+
+    def decoded(value: Any) -> Any:
+        match value:
+            case list():
+                return tuple(map(decoded, value))
+            case {"record": place}:
+                return made[place]
+            case {"blob": number, "dtype": dtype, "shape": shape}:
+                return np.frombuffer(blobs[number], dtype).reshape(shape)
+            case {"blob": number}:
+                return blobs[number]
+        return value
+
+    for name, own in json.loads(blobs[0]):
+        made.append(_CLASSES[name](**{key: decoded(value) for key, value in own.items()}))
+    graph: Graph = made[-1]
+    return graph

@@ -1,0 +1,58 @@
+"""A graph as stable text: a line for each node, with constants by their digest."""
+
+import hashlib
+from collections import Counter
+from dataclasses import fields
+
+from bitline.compiler.graph.expr import Expr, walk
+from bitline.compiler.graph.host import Host
+from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Grid, Node
+from bitline.compiler.graph.window import Window
+
+
+def _attribute(value: object) -> str:
+    if isinstance(value, Window):
+        return f"{value.size}/{value.stride}/{value.dilation}/{value.before}:{value.after}"
+    return f"[{', '.join(map(_attribute, value))}]" if isinstance(value, tuple) else repr(value)
+
+
+def _operation(node: Node) -> str:
+    if node.is_constant:
+        return f"Constant(sha256={hashlib.sha256(node.data.tobytes()).hexdigest()[:8]})"
+    if isinstance(node.op, Host):
+        attributes = [f"ops={[op.op for op in node.op.ops]}"]
+    else:
+        attributes = [f"{f.name}={_attribute(getattr(node.op, f.name))}" for f in fields(node.op)]
+    return f"{type(node.op).__name__}({', '.join([*(repr(x.name) for x in node.inputs), *attributes])})"
+
+
+def _formula(root: Expr) -> str:
+    """A part that is used twice gets a name, or the text could grow exponentially."""
+    uses = Counter(part for expr in walk(root) for part in expr.args if isinstance(part, Expr))
+    texts: dict[Expr, str] = {}
+    lines: list[str] = []
+    for expr in walk(root):
+        parts = (texts[part] if isinstance(part, Expr) else repr(part) for part in expr.args)
+        texts[expr] = str(expr) if expr.is_leaf else f"{expr.fn}({', '.join(parts)})"
+        if uses[expr] > 1 and not expr.is_leaf:
+            lines.append(f"t{len(lines)} = {texts[expr]}")
+            texts[expr] = f"t{len(lines) - 1}"
+    return "; ".join([*lines, texts[root]])
+
+
+def _grid(grid: Grid) -> str:
+    if len(grid.scale) > 1:
+        return f"{len(grid.scale)} scales from {min(grid.scale):.6g} to {max(grid.scale):.6g}"
+    return f"scale {grid.scale[0]:.6g}, zero {grid.zero[0]}"
+
+
+def graph_text(graph: Graph) -> str:
+    """A window reads size/stride/dilation/padding. In a formula, x0 is the node's first input."""
+    lines = [f"input {port.name!r}: {port.dtype} = {port.node.name!r}" for port in graph.inputs]
+    for node in graph.nodes:
+        line = f"{node.name!r}: {node.dtype}{list(node.shape)} = {_operation(node)}"
+        line += f" then {_formula(node.formula)}" if node.formula else ""
+        line += f" in {list(node.clamp)}" if node.clamp != NO_CLAMP else ""
+        lines.append(line + (f"  # {_grid(node.grid)}" if node.grid else ""))
+    lines += [f"output {port.name!r}: {port.dtype} = {port.node.name!r}" for port in graph.outputs]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,92 @@
+"""A program's figures: time and energy from the virtual chip, and memory from its code."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from bitline.compiler.debug import Facts
+from bitline.hardware.chip.schema import SCOPES
+from bitline.hardware.isa.binary import Binary
+from bitline.hardware.isa.validate import end_address, views
+from bitline.sim.timing import Timing
+
+
+class _Record:
+    def __getitem__(self, key: str) -> Any:
+        """So that code for the JSON form works here too."""
+        return vars(self)[key]
+
+
+@dataclass(frozen=True)
+class HostOp(_Record):
+    node: str
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Layer(_Record):
+    name: str
+    start_cycle: int
+    cycles: int  # from its first work to its last, during which other layers may run too
+    matrix_cycles: int  # of the busiest matrix unit that works on it
+    energy_uj: float
+
+
+@dataclass(frozen=True)
+class Profile(_Record):
+    chip: str
+    cycles: int
+    latency_us: float
+    throughput_per_s: float
+    energy_uj: float
+    energy_by_part_uj: dict[str, float]
+    bound_cycles: int
+    macs: int
+    macs_on_chip: int
+    instructions: int
+    peak_bytes: dict[str, int]
+    cores_used: int
+    arrays_used: int
+    host_ops: list[HostOp]
+    layers: list[Layer]
+
+
+def peak_bytes(binary: Binary) -> dict[str, int]:
+    """The highest address in use in each scope, in the fullest core."""
+    peaks: dict[str, int] = dict.fromkeys(SCOPES, 0)
+    ends = [(s.scope, s.address + len(s.data)) for s in binary.constants]
+    steps = (step for queue in binary.code.queues for step in queue.body)
+    for scope, end in ends + [(v.scope, end_address(v)) for step in steps for v in views(step)]:
+        peaks[scope] = max(peaks[scope], end)
+    return peaks
+
+
+def profile(binary: Binary, facts: Facts, timing: Timing) -> Profile:
+    clock_mhz, names = binary.chip.clock_mhz, dict(enumerate(facts.layer_names))
+    layers = [
+        Layer(
+            names.get(tag, f"layer {tag}"),
+            own.start_cycle,
+            own.end_cycle - own.start_cycle,
+            own.matrix_cycles,
+            own.energy_pj / 1e6,
+        )
+        for tag, own in timing.layers.items()
+    ]
+    return Profile(
+        binary.chip.name,
+        timing.cycles,
+        timing.cycles / clock_mhz,
+        clock_mhz * 1e6 / timing.interval_cycles,
+        sum(timing.energy_pj.values()) / 1e6,
+        {part: energy_pj / 1e6 for part, energy_pj in timing.energy_pj.items()},
+        facts.bound_cycles,
+        facts.macs_on_chip + facts.macs_on_host,
+        facts.macs_on_chip,
+        binary.code.stored_instructions,
+        peak_bytes(binary),
+        binary.code.cores_used,
+        len(binary.images),
+        [HostOp(op.node, op.op, op.reason) for op in facts.host_ops],
+        layers,
+    )

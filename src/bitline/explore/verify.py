@@ -1,0 +1,174 @@
+"""Comparing, layer by layer: the source model, the float graph, the integer graph, the binary."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import numpy as np
+
+from bitline._progress import report
+from bitline._types import Array
+from bitline.compiler.codegen.host import signature
+from bitline.compiler.debug import Debug
+from bitline.compiler.frontend.source import Source, open_model
+from bitline.compiler.graph.evaluate import evaluate_node, input_value, real_value, trace
+from bitline.compiler.graph.expr import is_float, walk
+from bitline.compiler.graph.host import Host
+from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.graph.op import Input
+from bitline.compiler.passes import simplify
+from bitline.errors import BitlineError
+from bitline.explore.layer_values import Seen, layer_values
+from bitline.hardware.isa.binary import Port
+from bitline.runtime.samples import Samples, to_real, to_steps
+from bitline.sim.chip import VirtualChip
+from bitline.sim.order import Order
+
+# Errors are the norm of the difference, relative to that of the reference.
+_FLOAT_ERROR = 1e-3
+_QUANTIZED_ERROR = 0.5  # rounding stays well below this, and wrong weights or ranges far above
+
+
+@dataclass(frozen=True)
+class LayerCheck:
+    name: str
+    ok: bool
+    error: float
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ok: bool
+    first_difference: str | None
+    layers: list[LayerCheck]
+
+
+def _check(name: str, layers: list[LayerCheck]) -> Check:
+    first = next((layer.name for layer in layers if not layer.ok), None)
+    return Check(name, first is None, first, layers)
+
+
+def _error(value: Array, reference: Array) -> float:
+    if value.dtype == object or reference.dtype == object:
+        return max(_error(a, b) for a, b in zip(value, reference))
+    if value.size != reference.size:
+        return 1.0
+    a, b = (
+        np.nan_to_num(x.astype(np.float32)).astype(np.float64).ravel() for x in (value, reference)
+    )
+    return float(np.linalg.norm(a - b) / max(np.linalg.norm(b), np.linalg.norm(a), 1e-30))
+
+
+def _as_source(node: Node, value: Array) -> Array:
+    if node.origin is None or node.origin.axes is None:
+        return value
+    return value.transpose(0, *(axis + 1 for axis in node.origin.axes))
+
+
+def _source_against_float(
+    source: Source, graph: Graph, floats: Mapping[Node, Array], samples: Samples
+) -> list[LayerCheck]:
+    ports = {port.name: signature(port) for port in graph.inputs + graph.outputs}
+    given = {
+        name: x if ports[name].scale is None else to_steps(ports[name], x)
+        for name, x in samples.values.items()
+    }
+    nodes = {node: node.origin.tensor for node in floats if node.origin}
+    values = source.values(given, set(nodes.values()))
+    # Where the model rounds, the two may round a tie apart, and the next layers spread that.
+    limit = _QUANTIZED_ERROR if any(node.grid for node in floats) else _FLOAT_ERROR
+    checks = []
+    for node, tensor in nodes.items():
+        value, port = values[tensor], ports.get(tensor)
+        if port and port.scale is not None and value.dtype == port.dtype:
+            value = to_real(port, value)
+        elif node.grid and value.dtype.kind in "iu":
+            value = node.grid.dequantize(value)
+        error = _error(_as_source(node, floats[node]), value)
+        checks.append(LayerCheck(node.name, error <= limit, error))
+    return checks
+
+
+def _computes_in_floats(node: Node) -> bool:
+    terms = (term for expr in walk(node.formula) for term in expr.args) if node.formula else ()
+    return bool(node.nests) and (node.dtype == "float32" or any(map(is_float, terms)))
+
+
+def _against_binary(node: Node, expected: Array, seen: Seen) -> tuple[LayerCheck, Array]:
+    """The verdict, and the binary's values wherever it wrote any."""
+    expected = np.broadcast_to(expected, (len(seen.values), *node.shape))
+    value = np.where(seen.written, seen.values, expected.reshape(seen.values.shape))
+    value = value.reshape(expected.shape)
+    ok, error = np.array_equal(value, expected, equal_nan=True), _error(value, expected)
+    if not ok and _computes_in_floats(node):
+        steps = 0 if node.dtype == "float32" else np.abs(value - expected.astype(np.float64)).max()
+        ok = error <= _FLOAT_ERROR or steps == 1
+    return LayerCheck(node.name, bool(ok), error), value
+
+
+def binary_against_graph(
+    chip: VirtualChip, debug: Debug, samples: Samples, order: Order
+) -> list[LayerCheck]:
+    """Each layer of the integer graph is given the binary's own inputs, so faults do not spread."""
+    graph, checks = debug.graph, []
+    seen, outputs = layer_values(chip, debug, samples.values, samples.count, order)
+    values = {port.node: input_value(port.node, samples.values[port.name]) for port in graph.inputs}
+    for node in graph.nodes:
+        if not isinstance(node.op, Input):
+            values[node] = evaluate_node(node, [values[x] for x in node.inputs])
+        if node in seen:
+            check, values[node] = _against_binary(node, values[node], seen[node])
+            checks.append(check)
+    for port in graph.outputs:
+        expected = real_value(port.node, values[port.node])
+        expected = expected.repeat(samples.count // len(expected), axis=0)
+        error = _error(outputs[port.name], expected)
+        checks.append(LayerCheck(f"output {port.name}", error == 0, error))
+    return checks
+
+
+def _float_against_integer(
+    floats: Mapping[Node, Array], integer: Graph, samples: Samples
+) -> Iterator[LayerCheck]:
+    """Indices and flags are left out: a near tie may fairly fall either way."""
+    by_name = {node.name: (node, value) for node, value in floats.items()}
+    for node, value in trace(integer, samples.values):
+        twin, reference = by_name.get(node.name, (None, value))
+        if twin and twin.dtype == "float32" and twin.shape == node.shape and -1 not in node.shape:
+            error = _error(real_value(node, value), reference)
+            yield LayerCheck(node.name, error <= _QUANTIZED_ERROR, error)
+
+
+def _signature(ports: tuple[Port, ...]) -> str:
+    return ", ".join(f"{port.name}: {port.dtype}{list(port.shape)}" for port in ports)
+
+
+def verify(chip: VirtualChip, debug: Debug, model: Any, samples: Samples) -> list[Check]:
+    binary = chip.program.binary
+    shapes = {port.name: port.shape for port in binary.inputs}
+    example = {name: x[0, ...] for name, x in samples.values.items()}
+    report("Reading the model")
+    source = open_model(model, shapes, example)
+    graph = simplify(source.read(shapes, example))
+    theirs = _signature(tuple(map(signature, graph.inputs + graph.outputs)))
+    if theirs != (ours := _signature(binary.inputs + binary.outputs)):
+        raise BitlineError(
+            f"the program has {ours}, so it is not from this model, which has {theirs}"
+        )
+    report("Evaluating the graphs")
+    floats = {
+        node: value
+        for node, value in trace(graph, samples.values)
+        if not node.is_constant and not isinstance(node.op, Host)
+    }
+    checks = [
+        _check("source ~ float graph", _source_against_float(source, graph, floats, samples)),
+        _check(
+            "float graph ~ integer graph", [*_float_against_integer(floats, debug.graph, samples)]
+        ),
+    ]
+    for order in get_args(Order):
+        layers = binary_against_graph(chip, debug, samples, order)
+        checks.append(_check(f"integer graph == binary, order {order}", layers))
+    return checks

@@ -1,0 +1,145 @@
+"""Running samples through a virtual chip, and playing the host's part."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from bitline._progress import report
+from bitline._types import Array
+from bitline.errors import Fault
+from bitline.hardware.isa import instructions as isa
+from bitline.hardware.isa.binary import Binary
+from bitline.runtime.host import run_segment, stack_samples
+from bitline.sim.chip import VirtualChip
+from bitline.sim.native import sgemm_address
+from bitline.sim.order import Order, schedule
+from bitline.sim.values import Batch, Turn
+
+_MAX_LANES = 16
+_BATCH_BYTES = 256 << 20
+_BACK_TO_BACK = 4  # inferences
+Slots = dict[int, Array]
+
+
+@dataclass(frozen=True)
+class Watch:
+    """`see` gets each watched instruction's turn, what it wrote, and the samples of its lanes."""
+
+    steps: Array
+    see: Callable[[Turn, Array, Array], None]
+
+
+def _slot(slots: Slots, number: int, who: object) -> Array:
+    if number not in slots:
+        raise Fault(f"{who} takes the host's tensor {number}, which nothing has made")
+    return slots[number]
+
+
+def _host_turn(binary: Binary, batch: Batch, turn: Turn, slots: Slots) -> None:
+    match turn.step.instruction:
+        case isa.Write(dst, slot, scale, zero):
+            values = _slot(slots, slot, turn.step)
+            if scale is not None:
+                limits = np.iinfo(dst.dtype)
+                with np.errstate(over="ignore"):
+                    steps = np.rint(np.asarray(values, np.float32) / np.float32(scale)) + zero
+                values = np.clip(steps, limits.min, limits.max)
+            batch.write(turn, values)
+        case isa.Read(_, slot, scale, zero):
+            values = batch.read(turn)
+            if scale is not None:
+                values = ((values.astype(np.float64) - zero) * scale).astype(np.float32)
+            slots[slot] = values
+        case isa.Call(segment, inputs, outputs):
+            given = [_slot(slots, number, turn.step) for number in inputs]
+            model = binary.host_models[segment]
+            results = [run_segment(model, [x[i, ...] for x in given]) for i in range(batch.lanes)]
+            slots |= {number: stack_samples(own) for number, own in zip(outputs, zip(*results))}
+
+
+def _run_batch(
+    chip: VirtualChip,
+    inputs: Mapping[str, Array],
+    samples: Array,
+    order: Array,
+    watch: Watch | None,
+) -> list[Slots]:
+    """`samples` has a row for each inference, and a column for each lane."""
+    binary, batch = chip.program.binary, Batch(chip.loaded, samples.shape[1])
+    slots = [{port.slot: inputs[port.name][row] for port in binary.inputs} for row in samples]
+    watched = watch.steps if watch else np.zeros(len(chip.program.steps), bool)
+    for turn in batch.run(order, watched):
+        _host_turn(binary, batch, turn, slots[turn.inference])
+        if watch and watched[turn.number]:
+            watch.see(turn, batch.read(turn), samples[turn.inference])
+    return [{p.slot: _slot(own, p.slot, f"'{p.name}'") for p in binary.outputs} for own in slots]
+
+
+@cache
+def _libraries() -> ThreadpoolController:
+    sgemm_address()  # loads the BLAS that is to be limited
+    return ThreadpoolController()
+
+
+@contextmanager
+def _workers(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """Threads take separate batches, so BLAS must start none of its own."""
+    with _libraries().limit(limits=1, user_api="blas"):
+        pool = ThreadPoolExecutor(threads)
+        try:
+            yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _even(total: int, most: int, multiple: int = 1) -> int:
+    """The size of equal parts of at most `most`, whose number is a multiple of `multiple`."""
+    return -(-total // (-(-total // (most * multiple)) * multiple))
+
+
+def run(
+    chip: VirtualChip,
+    inputs: Mapping[str, Array],
+    count: int,
+    *,
+    threads: int = 1,
+    order: Order = "consumers",
+    seed: int = 0,
+    max_lanes: int = _MAX_LANES,
+    watch: Watch | None = None,
+) -> dict[str, Array]:
+    """The real values of the outputs, [count, *shape], for real values of the inputs."""
+    program = chip.loaded.program
+    fitting = _BATCH_BYTES // max(program.layout.working.size_bytes, 1)
+    lanes = _even(count, max(1, min(max_lanes, fitting)), threads)
+    rows = np.minimum(np.arange(count + -count % lanes), count - 1).reshape(-1, lanes)
+    together = _even(len(rows), _BACK_TO_BACK, threads)
+    batches = [rows[first : first + together] for first in range(0, len(rows), together)]
+    orders = {n: schedule(program, chip.events, n, order, seed) for n in set(map(len, batches))}
+    results: dict[int, list[Array]] = defaultdict(list)
+    report("Running", 0, count)
+    with _workers(threads) as pool:
+        done = pool.map(lambda b: _run_batch(chip, inputs, b, orders[len(b)], watch), batches)
+        for batch, inferences in zip(batches, done):
+            for slot, values in (pair for slots in inferences for pair in slots.items()):
+                results[slot] += [np.asarray(value) for value in values]
+            report("Running", int(batch.max()) + 1, count)
+    return {
+        port.name: stack_samples(
+            [_shaped(x, port.name, port.shape) for x in results[port.slot][:count]]
+        )
+        for port in program.binary.outputs
+    }
+
+
+def _shaped(value: Array, name: str, shape: tuple[int, ...]) -> Array:
+    try:
+        return value if -1 in shape else value.reshape(shape)
+    except ValueError:
+        raise Fault(f"the output '{name}' has shape {shape}, and got {value.shape}") from None
