@@ -4,6 +4,7 @@ Every array here has a leading axis of samples, which is 1 long for a constant.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -64,7 +65,8 @@ def input_value(node: Node, real: Array) -> Array:
 
 
 def real_value(node: Node, value: Array) -> Array:
-    return node.grid.dequantize(value) if node.grid and node.dtype != "float32" else value
+    grid = node.grid and replace(node.grid, axis=node.grid.axis + 1)  # past the samples
+    return grid.dequantize(value) if grid and node.dtype != "float32" else value
 
 
 def trace(graph: Graph, inputs: Mapping[str, Array]) -> Iterator[tuple[Node, Array]]:

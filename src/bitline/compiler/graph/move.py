@@ -17,6 +17,12 @@ def _copy(shape: Shape, source: Access, output: tuple[Index, ...] | None = None)
     return Nest("copy", shape, plain_roles(len(shape)), (source,), output or identity(len(shape)))
 
 
+def keeps_order(shape: Shape, axes: Sequence[int]) -> bool:
+    """Whether a transpose moves only axes of length 1, and so no element."""
+    moved = [axis for axis in axes if shape[axis] != 1]
+    return moved == sorted(moved)
+
+
 @dataclass(frozen=True)
 class Reshape(Op):
     """Costs nothing on the chip: users of it read its input's buffer."""

@@ -1,0 +1,198 @@
+"""Reading a list of ONNX nodes: each is lowered, expanded or left to the host."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from onnx import FunctionProto, GraphProto, NodeProto
+
+from bitline.compiler.frontend.onnx import (  # noqa: F401 (they fill the table of operators)
+    ops_elementwise,
+    ops_moves,
+    ops_products,
+    ops_reductions,
+    ops_shapes,
+    ops_windows,
+)
+from bitline.compiler.frontend.onnx.functions import bound_body, schema, standard_function
+from bitline.compiler.frontend.onnx.host import FOLLOWS, NO_LOWERING, REASONS, run_on_host
+from bitline.compiler.frontend.onnx.model import array, attributes, domain, names_read, opsets
+from bitline.compiler.frontend.onnx.registry import (
+    NEWEST_OPSET,
+    OPERATORS,
+    Call,
+    Entry,
+    Made,
+    NotConstant,
+    OnHost,
+)
+from bitline.compiler.frontend.onnx.values import (
+    NATIVE,
+    Pending,
+    Step,
+    Tensor,
+    Value,
+    carrier,
+    constant,
+)
+from bitline.compiler.graph.build import Builder
+from bitline.compiler.graph.host import HostOp
+from bitline.compiler.graph.nodes import Node
+from bitline.errors import BitlineError
+
+_MAX_DEPTH = 48  # of functions and subgraphs within each other
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, MemoryError)
+
+
+@dataclass(frozen=True)
+class Scope:
+    values: MutableMapping[str, Value | None]  # None is an optional input that was left out
+    opsets: Mapping[str, int]
+    functions: Mapping[tuple[str, str, str], FunctionProto]
+    settle: Callable[[Node], None]
+    prefix: str = ""  # of the names of layers
+    depth: int = 0
+
+    def __getitem__(self, name: str) -> Value | None:
+        if name and name not in self.values:
+            raise BitlineError(f"the model reads tensor '{name}', which nothing writes")
+        return self.values.get(name)
+
+    def add_weights(self, graph: GraphProto) -> None:
+        sparse = [(x.values.name, x) for x in graph.sparse_initializer]
+        for name, tensor in (*((x.name, x) for x in graph.initializer), *sparse):
+            try:
+                self.values[name] = constant(name, array(tensor))
+            except _MALFORMED as error:
+                raise BitlineError(f"tensor '{name}' is corrupt: {error}") from None
+
+    def read(self, node: NodeProto) -> None:
+        if not any(node.output):
+            return
+        name = self.prefix + str(node.name or next(filter(None, node.output)))
+        kind = ".".join(filter(None, (domain(str(node.domain)), str(node.op_type))))
+        try:
+            results = self._results(node, name, kind)
+            if any(node.output[len(results) :]):
+                raise ValueError(f"it has {len(results)} outputs, not {len(node.output)}")
+        except _MALFORMED as error:
+            why = error if isinstance(error, ValueError) else f"it is malformed ({error!r})"
+            raise BitlineError(f"cannot read {kind} '{name}': {why}") from None
+        self.values.update((name, x) for name, x in zip(node.output, results) if name)
+
+    def _results(self, node: NodeProto, name: str, kind: str) -> Sequence[Value | None]:
+        values = tuple(self[source] for source in node.input)
+        if function := self.functions.get((node.domain, node.op_type, node.overload)):
+            return self._expand(function, node, name, values)
+        opset = self.opsets.get(domain(node.domain), 1)
+        found = schema(node.op_type, domain(node.domain), opset)
+        entry = None if found and found.since_version > NEWEST_OPSET else OPERATORS.get(kind)
+        reason = REASONS.get(kind, NO_LOWERING)
+        if any(isinstance(value, Pending) for value in values):
+            reason = REASONS.get(kind, FOLLOWS)
+        elif entry:
+            call = Call(
+                Builder(name),
+                node.op_type,
+                opset,
+                values,
+                attributes(node),
+                max(index for index, output in enumerate(node.output, 1) if output),
+                [x.name for x in found.inputs] if found else (),
+                self._subgraph,
+                self.settle,
+            )
+            try:
+                return _lowered(entry, call)
+            except OnHost as refusal:
+                if isinstance(refusal, NotConstant):
+                    self.settle(refusal.node)
+                reason = str(refusal)
+        elif kind not in REASONS and (function := standard_function(node, opset, values)):
+            return self._expand(function, node, name, values)
+        return self._on_host(node, HostOp(name, kind, reason))
+
+    def _on_host(self, node: NodeProto, op: HostOp) -> Sequence[Value | None]:
+        inputs = {name: value for name in names_read(node) if (value := self[name]) is not None}
+        proto = NodeProto()
+        proto.CopyFrom(node)
+        proto.input[:] = [name if name in inputs else "" for name in node.input]
+        return run_on_host(Step(proto, self.opsets, inputs, op))
+
+    def _inner(self, values: MutableMapping[str, Value | None]) -> Scope:
+        if self.depth >= _MAX_DEPTH:
+            raise ValueError(f"functions and subgraphs nest more than {_MAX_DEPTH} deep")
+        return replace(self, values=values, depth=self.depth + 1)
+
+    def _expand(
+        self, function: FunctionProto, node: NodeProto, name: str, values: Sequence[Value | None]
+    ) -> list[Value | None]:
+        scope = replace(
+            self._inner(dict.fromkeys(function.input) | dict(zip(function.input, values))),
+            opsets={**self.opsets, **opsets(function.opset_import)},
+            prefix=f"{name}/",
+        )
+        wanted = [own for own, outer in zip(function.output, node.output) if outer]
+        for inner in in_order(bound_body(function, node), wanted):
+            scope.read(inner)
+        return [scope[own] if own in wanted else None for own in function.output]
+
+    def _subgraph(self, graph: GraphProto, arguments: Sequence[Value]) -> list[Value]:
+        if len(arguments) != len(graph.input):
+            raise ValueError(f"its body takes {len(graph.input)} inputs, not {len(arguments)}")
+        scope = self._inner(ChainMap({}, self.values))
+        scope.add_weights(graph)
+        scope.values.update(zip((x.name for x in graph.input), arguments))
+        wanted = [x.name for x in graph.output]
+        for node in in_order(graph.node, wanted):
+            scope.read(node)
+        results = [value for name in wanted if (value := scope[name]) is not None]
+        if len(results) < len(wanted):
+            raise OnHost("its body gives an optional value")
+        return results
+
+
+def in_order(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
+    """The nodes that the outputs need, each after its inputs. Edited models often lack both."""
+    writers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    order: dict[int, None] = {}
+    opened: set[int] = set()
+    stack = [writers[name] for name in reversed(outputs) if name in writers]
+    while stack:
+        if (index := stack[-1]) in opened:
+            order[stack.pop()] = None
+            continue
+        opened.add(index)
+        sources = (writers.get(name) for name in reversed(names_read(nodes[index])))
+        for source in (x for x in sources if x is not None and x not in order):
+            if source in opened:
+                raise BitlineError(f"the model has a cycle through node '{nodes[source].name}'")
+            stack.append(source)
+    return [nodes[index] for index in order]
+
+
+def _lowered(entry: Entry, call: Call) -> list[Value]:
+    tensors = [x for x in call.values if isinstance(x, Tensor)]
+    for x in tensors:
+        if not carrier(x.dtype) or not (x.dtype in NATIVE or entry.any_type or entry.moves):
+            raise OnHost(f"the chip does not compute in {x.dtype}")
+    if entry.floats and "float" not in call.tensor(0).dtype:
+        raise OnHost(f"the chip computes it in floats, and its input is {call.tensor(0).dtype}")
+    first = call.tensor(0) if entry.moves else None
+    if first and first.grid:
+        call = replace(call, values=(Tensor(first.node, "float32"), *call.values[1:]))
+    made = entry.function(call)
+
+    def typed(x: Made) -> Value:
+        if not isinstance(x, Node):
+            return x
+        if not x.size and not x.is_constant:
+            x = call.b.constant(np.zeros(x.shape, x.dtype))
+        if first:
+            return replace(first, node=x)
+        return Tensor(x, next((y.dtype for y in tensors if carrier(y.dtype) == x.dtype), x.dtype))
+
+    return [typed(x) for x in (made if isinstance(made, Sequence) else [made])]

@@ -1,0 +1,138 @@
+"""Steps for the host, written out as one ONNX model."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from bitline.compiler.frontend.onnx.model import (
+    OLDEST_OPSET,
+    domain,
+    subgraphs,
+    type_code,
+    type_name,
+)
+from bitline.compiler.frontend.onnx.values import Pending, Step, Tensors, Value, carrier
+from bitline.compiler.graph.nodes import Node
+
+_OLDEST_IR = 8
+
+
+@dataclass
+class Segment:
+    """Nodes hold some of the model's types in others, so casts stand at both ends."""
+
+    steps: dict[Step, int] = field(default_factory=dict)
+    sources: list[Node] = field(default_factory=list)  # one for each input, but for pending ones
+    _names: dict[Value, str] = field(default_factory=dict)
+    _inputs: list[ValueInfoProto] = field(default_factory=list)
+    _weights: list[TensorProto] = field(default_factory=list)
+    _nodes: list[NodeProto] = field(default_factory=list)
+
+    def add(self, step: Step) -> None:
+        """What it reads from a step that is not here becomes an input."""
+        given = {name: self._name(value) for name, value in step.inputs.items()}
+        number = self.steps[step] = len(self.steps)
+        node = NodeProto()
+        node.CopyFrom(step.proto)
+        _rename(node, lambda name: name and given.get(name, f"{number}/{name}"))
+        node.name = f"{step.op.node}#{number}"
+        self._nodes.append(node)
+
+    def output(self, step: Step, name: str) -> str:
+        return f"{self.steps[step]}/{name}"
+
+    def carried(self, value: Pending) -> str:
+        """The name of a tensor in the type that its node has."""
+        dtype = type_name(value.type.tensor_type.elem_type)
+        return self._cast(self._name(value), dtype, carrier(dtype) or dtype)
+
+    def model(self, outputs: Sequence[str]) -> ModelProto:
+        ports = [ValueInfoProto(name=name) for name in outputs]
+        graph = helper.make_graph(self._nodes, "host", self._inputs, ports, self._weights)
+        imports = [helper.make_opsetid(*entry) for entry in self._opsets().items()]
+        version = max(helper.find_min_ir_version_for(imports, ignore_unknown=True), _OLDEST_IR)
+        return helper.make_model(graph, opset_imports=imports, ir_version=version)
+
+    def _opsets(self) -> dict[str, int]:
+        """The oldest that give each operator its meaning: ONNX Runtime lags behind ONNX."""
+        found: dict[str, int] = {}
+        for step in self.steps:
+            found |= {name: version for name, version in step.opsets.items() if name}
+        newest = max(step.opsets.get("", OLDEST_OPSET) for step in self.steps)
+        return found | {"": max(_first_opsets(self._nodes, newest), default=OLDEST_OPSET)}
+
+    def _cast(self, name: str, source: str, dtype: str) -> str:
+        if source == dtype:
+            return name
+        result = f"cast{len(self._nodes)}"
+        self._nodes.append(helper.make_node("Cast", [name], [result], to=type_code(dtype)))
+        return result
+
+    def _name(self, value: Value) -> str:
+        if isinstance(value, Pending) and value.step in self.steps:
+            return self.output(value.step, value.name)
+        if value not in self._names:
+            self._names[value] = f"input{len(self._names)}"
+            self._names[value] = self._bring(value, self._names[value])
+        return self._names[value]
+
+    def _bring(self, value: Value, name: str) -> str:
+        if isinstance(value, Pending):
+            self._inputs.append(helper.make_value_info(name, value.type))
+        elif isinstance(value, Tensors) and value.items:
+            items = [self._name(item) for item in value.items]
+            self._nodes.append(helper.make_node("SequenceConstruct", items, [name]))
+        elif isinstance(value, Tensors):
+            kind = type_code(value.dtype)
+            self._nodes.append(helper.make_node("SequenceEmpty", [], [name], dtype=kind))
+        elif (node := value.stored()).is_constant:
+            data = node.data.astype(object if value.dtype == "string" else value.dtype)
+            self._weights.append(numpy_helper.from_array(np.asarray(data), name))
+        else:
+            self.sources.append(node)
+            kind = type_code(node.dtype)
+            self._inputs.append(helper.make_tensor_value_info(name, kind, node.shape))
+            return self._cast(name, node.dtype, value.dtype)
+        return name
+
+
+def _first_opsets(nodes: Sequence[NodeProto], opset: int) -> Iterator[int]:
+    for node in nodes:
+        if not domain(node.domain):
+            known = onnx.defs.has(node.op_type, opset)
+            since = onnx.defs.get_schema(node.op_type, opset).since_version if known else opset
+            yield max(since, OLDEST_OPSET)
+        for graph in subgraphs(node):
+            yield from _first_opsets(graph.node, opset)
+
+
+def _rename(node: NodeProto, new: Callable[[str], str]) -> None:
+    node.input[:] = [new(name) for name in node.input]
+    node.output[:] = [new(name) for name in node.output]
+    for graph in subgraphs(node):
+        del graph.value_info[:]  # they may give the shapes that the model was exported with
+        for x in (*graph.input, *graph.output):
+            x.name = new(x.name)
+        for weights in graph.initializer:
+            weights.name = new(weights.name)
+        for inner in graph.node:
+            _rename(inner, new)
+
+
+def needed_steps(values: Sequence[Pending]) -> list[Step]:
+    """Each after those that it reads. The search has its own stack, since chains can be long."""
+    order: dict[Step, None] = {}
+    stack = [value.step for value in reversed(values)]
+    while stack:
+        inputs: Mapping[str, Value] = stack[-1].inputs
+        missing = [
+            x.step for x in inputs.values() if isinstance(x, Pending) and x.step not in order
+        ]
+        if missing:
+            stack += missing
+        else:
+            order[stack.pop()] = None
+    return list(order)

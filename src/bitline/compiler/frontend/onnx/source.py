@@ -1,0 +1,59 @@
+"""What ONNX Runtime makes of a model, for comparisons."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from google.protobuf.message import EncodeError
+from onnx import ModelProto, ValueInfoProto, helper
+
+from bitline._progress import track
+from bitline._types import Array
+from bitline.compiler.frontend.onnx.inputs import port_type, true_inputs
+from bitline.compiler.frontend.onnx.model import label, load
+from bitline.errors import BitlineError
+from bitline.runtime.host import run_segment, stack_samples
+
+_FIRST_IR_WITH_PLAIN_WEIGHTS = 4  # before it, weights had to be listed as inputs
+
+
+def source_values(
+    model: Path | ModelProto, inputs: Mapping[str, Array], tensors: Collection[str]
+) -> dict[str, Array]:
+    """The values of the named tensors, for inputs in the model's own types.
+
+    Inputs and results have a leading axis of samples. Results are what the model holds, so those
+    of a quantized input or output are its integers.
+    """
+    proto = load(model)
+    given = {x.name: inputs[x.name].astype(port_type("input", x)) for x in true_inputs(proto.graph)}
+    written = {name for node in proto.graph.node for name in node.output}
+    if unknown := sorted(set(tensors) - written - given.keys()):
+        raise BitlineError(f"{label(model)} has no tensor '{unknown[0]}'")
+    found = {name: given[name] for name in tensors if name in given}
+    if inner := [name for name in dict.fromkeys(tensors) if name not in given]:
+        try:
+            exposed = _exposing(proto, given, inner).SerializeToString()
+        except (EncodeError, ValueError):
+            raise BitlineError(f"{label(model)} is too large to compare: over 2 GiB") from None
+        count = max((len(x) for x in given.values()), default=1)
+        results = [
+            run_segment(exposed, [x[sample, ...] for x in given.values()])
+            for sample in track("running the source model", range(count))
+        ]
+        found |= {name: stack_samples(values) for name, values in zip(inner, zip(*results))}
+    return {name: found[name] for name in tensors}
+
+
+def _exposing(model: ModelProto, inputs: Mapping[str, Array], outputs: list[str]) -> ModelProto:
+    """A copy with other outputs, and with the shapes that it was compiled for."""
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    graph = copy.graph
+    del graph.input[:], graph.output[:], graph.value_info[:]
+    for name, x in inputs.items():
+        kind = helper.np_dtype_to_tensor_dtype(x.dtype)
+        graph.input.append(helper.make_tensor_value_info(name, kind, x.shape[1:]))
+    graph.output.extend(ValueInfoProto(name=name) for name in outputs)
+    needed = helper.find_min_ir_version_for(copy.opset_import, ignore_unknown=True)
+    copy.ir_version = max(copy.ir_version, needed, _FIRST_IR_WITH_PLAIN_WEIGHTS)
+    return copy
