@@ -1,41 +1,58 @@
-"""Equalisation: a layer's weak channels get finer steps, and the next layer's weights undo it."""
+"""Equalisation: a layer's weak channels get finer steps, and the layers that read it undo them."""
+
+from itertools import product
 
 import numpy as np
 
 from bitline._types import Array
 from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.quant.groups import is_sum
 from bitline.compiler.quant.statistics import Seen
 
-_FINEST = 2.0**-5  # a channel that calibration never woke may still wake
+_POWERS = (0.5, 0.75)  # how far a channel goes towards filling its range
+_FLOORS = tuple(2.0**-n for n in range(1, 6))  # under the shares
+_PEAK = 8  # about how many values are clipped where one peak is
+_GAIN = 0.85  # the share of the rounding noise that equalising must at most leave
 
 
-def _has_own_weights(graph: Graph, node: Node) -> bool:
-    if not isinstance(node.op, Contract):
-        return False
-    weights = node.inputs[1]
+def _absorbs(graph: Graph, reader: Node, node: Node) -> bool:
+    if not isinstance(reader.op, Contract) or node in reader.inputs[1:]:
+        return is_sum(reader)
+    weights = reader.inputs[1]
     return weights.is_constant and weights.grid is None and graph.has_one_use(weights)
 
 
 def can_equalise(graph: Graph, node: Node) -> bool:
     """Both sides must have a scale for each channel to spare, and a clamp must hold zero."""
-    readers = graph.users[node]
-    absorbed = all(_has_own_weights(graph, x) and node not in x.inputs[1:] for x in readers)
+    scales = isinstance(node.op, Contract) or is_sum(node)
+    absorbed = all(_absorbs(graph, reader, node) for reader in graph.users[node])
     holds_zero = node.clamp[0] <= 0 <= node.clamp[1]
-    return isinstance(node.op, Contract) and absorbed and holds_zero and node not in graph.results
+    return scales and absorbed and holds_zero and node not in graph.results
 
 
 def channel_shares(graph: Graph, node: Node, seen: Seen, span: tuple[float, float]) -> Array:
-    """Each channel's step, as a share of the tensor's.
+    """Each channel's step, as a share of the tensor's. A lone 1 if equalising does not pay.
 
-    It goes half way to filling the channel's range, which leaves room for values that calibration
-    missed. Where the next layer's weights for the channel are small too, it goes less far, since
-    those weights shrink with the step and would lose their own precision.
+    It goes part of the way to filling the channel's range, which leaves room for values that
+    calibration missed. Where the next layer's weights for the channel are small too, it goes less
+    far, since those weights shrink with the step and would lose their own precision.
     """
     low, high = span
     used = np.maximum(seen.highs / high if high else 0, seen.lows / low if low else 0)
-    strength = np.max([_strength(x.inputs[1].data) for x in graph.users[node]], axis=0)
-    return np.asarray(np.clip(np.sqrt(used / np.maximum(strength, 1e-12)), _FINEST, 1))
+    readers = [x.inputs[1].data for x in graph.users[node] if isinstance(x.op, Contract)]
+    strength = np.max([_strength(weights) for weights in readers] or [1], axis=0)
+    rounding = seen.nonzero * ((high - low) / 255) ** 2 / 12
+
+    def trial(power: float, floor: float) -> tuple[float, Array]:
+        """A channel that fires for few samples looks weak until one of them comes. So each is
+        judged on its strongest sample, with the share that it would have without that sample."""
+        shares, blind = np.clip(used**power / np.maximum(strength, 1e-12) ** (1 - power), floor, 1)
+        lost = (np.maximum(np.minimum(used[0], 1) - blind, 0) * max(-low, high)) ** 2
+        return float(rounding * np.mean(shares**2) + _PEAK * lost.sum()), shares
+
+    error, shares = min((trial(*pair) for pair in product(_POWERS, _FLOORS)), key=lambda t: t[0])
+    return shares if error < _GAIN * rounding else np.ones(1)
 
 
 def _strength(weights: Array) -> Array:

@@ -32,7 +32,6 @@ WIDTHS = ("int8", "int16", "int32", "float")
 
 _ALIKE = 2  # parts of a Concat share its grid if that costs them no more than a bit
 _UNLIKE = 8  # parts whose ranges differ by more are joined in the widest type
-_EQUALISING_GAIN = 0.7  # the share of the rounding noise that equalising must at most leave
 _MASKED = 2.0**12  # a score this far below 0 is a mask
 _UNSEEN = 8.0  # the size assumed of an input that was only ever 0
 _STATE_GROWTH = 8  # a state may keep rising for longer than calibration ran
@@ -158,11 +157,10 @@ def _alone(
         low, high = low * _STATE_GROWTH, high * _STATE_GROWTH
     elif width == "int8" and not isinstance(node.op, (Input, Softmax, *MOVES)) and low < high:
         span = METHODS[method](seen)
-        if can_equalise(graph, node):
-            shares = channel_shares(graph, node, seen, span)
-            if np.mean(shares**2) < _EQUALISING_GAIN:
-                return Group((node,), width, span, (low, high), tuple(shares.tolist()))
-        return Group((node,), width, span, (low, high))
+        shares = (
+            channel_shares(graph, node, seen, span) if can_equalise(graph, node) else np.ones(1)
+        )
+        return Group((node,), width, span, (low, high), tuple(shares.tolist()))
     return Group((node,), width, (low, high), (low, high))
 
 

@@ -23,6 +23,12 @@ def multiplies(node: Node) -> bool:
     return isinstance(node.op, Contract | Product) and is_real(node.inputs[0])
 
 
+def is_sum(node: Node) -> bool:
+    """Whether the node adds two tensors of its own shape, as a residual block does."""
+    adds = isinstance(node.op, Map) and node.formula in (arg(0) + arg(1), arg(1) + arg(0))
+    return adds and bool(node.shape) and all(x.shape == node.shape for x in node.inputs)
+
+
 def keeps_format(node: Node) -> bool:
     """Whether the node only picks among the values of its first input."""
     picks = isinstance(node.op, Reduce) and node.op.fn != "sum"

@@ -14,8 +14,8 @@ PRECISIONS = ("int8", "int16", "float")
 
 # Noise at the outputs, as a share of their variance. Classifiers that lose nothing in bytes stay
 # under the first figure; a model over it is widened until it is well clear.
-_TOLERATED = 10**-1.8
-_AIM = 10**-2.5
+_TOLERATED = 10**-1.5
+_AIM = 10**-2.2
 _NAMES_SHOWN = 4
 
 

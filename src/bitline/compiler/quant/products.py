@@ -158,7 +158,8 @@ def _with_weights(ctx: Lowering, old: Node) -> Node:
     shares = np.asarray(x.grid.scale) / step
     real = with_input_scales(source.data, shares)
     if source not in ctx.weights:
-        ctx.weights[source] = quantize_weights(source, real)
+        seen = None if source.grid else ctx.calibration.moments(source)
+        ctx.weights[source] = quantize_weights(source, real, seen, shares)
     weights = ctx.weights[source]
     depth = prod(source.shape[2:])
     op, operands, total = _passes(ctx, old, x, weights.node, weights.reach * _BYTE)

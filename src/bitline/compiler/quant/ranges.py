@@ -35,14 +35,16 @@ def _percentile(seen: Seen) -> Range:
 def _least_error(seen: Seen) -> Range:
     """The range with the least sum of squared errors, from rounding and from clipping."""
     values, counts = seen.histogram()
-    lows, highs = seen.low * _FRACTIONS, seen.high * _FRACTIONS
+    # New data goes further than calibration did, so one value beyond each end is counted too.
+    ends = [2 * seen.low - seen.lows[1].min(), 2 * seen.high - seen.highs[1].max()]
+    values, counts = np.append(values, ends), np.append(counts, [1, 1])
+    lows, highs = (float(end) * _FRACTIONS for end in ends)
 
     def clipping(excess: Array) -> Array:
         return np.asarray((np.maximum(excess, 0) ** 2 * counts).sum(1))
 
     below, above = clipping(lows[:, None] - values), clipping(values - highs[:, None])
-    rounded = counts[np.abs(values) > _SMALLEST].sum()  # 0 is on every grid
-    rounding = rounded * ((highs - lows[:, None]) / 255) ** 2 / 12
+    rounding = seen.nonzero * ((highs - lows[:, None]) / 255) ** 2 / 12
     i, j = np.unravel_index(np.argmin(rounding + below[:, None] + above), rounding.shape)
     return float(lows[i]), float(highs[j])
 

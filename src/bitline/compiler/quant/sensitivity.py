@@ -17,11 +17,13 @@ from bitline.compiler.graph.nodes import Graph, Grid, Node
 from bitline.compiler.quant.formats import Group, Layout
 from bitline.compiler.quant.gradients import pull_back
 from bitline.compiler.quant.groups import is_real, keeps_format, probes
+from bitline.compiler.quant.samples import states
 from bitline.compiler.quant.statistics import Calibration
 
 _WORK = 4e9  # multiplications in all, which sets how many samples a large model gets
 _ELEMENT_WORK = 64  # an element of a tensor takes NumPy about as long as this many
 _MOST_SAMPLES = 512
+_REMEMBERED_STEPS = 200
 _HELD_ELEMENTS = 1 << 24  # a backward pass needs every tensor of its samples at once
 
 Noise = dict[Group, dict[str, float]]  # for each width, a share of the outputs' variance
@@ -34,6 +36,8 @@ def rounding_noise(graph: Graph, layout: Layout, calibration: Calibration) -> No
     }
     noise: Noise = defaultdict(lambda: defaultdict(float))
     parts = _parts(graph, calibration.samples)
+    # An error that enters a recurrent state stays there while later steps add their own.
+    memory = _REMEMBERED_STEPS if states(graph) else 1
     count = sum(len(x) for part in parts for x in list(part.values())[:1])
     random = np.random.default_rng(0)
     for part in track("finding sensitive layers", parts):
@@ -42,7 +46,7 @@ def rounding_noise(graph: Graph, layout: Layout, calibration: Calibration) -> No
                 if (group := layout.groups.get(node)) and _rounds(node, layout):
                     for width, grid in grids[group].items():
                         assert isinstance(grid, Grid)
-                        noise[group][width] += _power(value, g, grid) / count
+                        noise[group][width] += _power(value, g, grid) * memory / count
     return {group: dict(noise[group]) for group in grids if group in noise}
 
 

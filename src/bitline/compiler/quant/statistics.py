@@ -12,8 +12,9 @@ from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.evaluate import chunks, trace
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.quant.feedback import Moments, block_length, moments
 from bitline.compiler.quant.fixed import INFINITE
-from bitline.compiler.quant.groups import keeps_format, probes
+from bitline.compiler.quant.groups import is_sum, keeps_format, probes
 from bitline.compiler.quant.samples import made_up, with_states
 
 # A bin is a float's sign, exponent and first four fraction bits, so no range is needed beforehand.
@@ -29,7 +30,11 @@ with np.errstate(invalid="ignore"):
 
 @dataclass(frozen=True, eq=False)
 class Seen:
-    """A tensor's finite values. The ends include 0, and are by channel for a Contract."""
+    """A tensor's finite values. The ends include 0, and are by channel for a Contract or a sum.
+
+    Each end has two rows: that of all the samples, and what it is without the sample that set it.
+    The gap between them tells how far a new sample may go.
+    """
 
     lows: Array
     highs: Array
@@ -45,6 +50,11 @@ class Seen:
     def high(self) -> float:
         return float(self.highs.max())
 
+    @property
+    def nonzero(self) -> int:
+        """How many values were not 0, which is on every grid and so is never rounded."""
+        return int(self.counts[self.bins % (_BINS // 2) > 0].sum())
+
     def histogram(self) -> tuple[Array, Array]:
         """Values in rising order, and how often each was seen."""
         values = np.clip(_CENTRES[self.bins], self.low, self.high)
@@ -52,22 +62,27 @@ class Seen:
         return values[order], self.counts[order]
 
 
+def _two_highest(rows: Array) -> Array:
+    return np.sort(np.pad(rows, ((2, 0), (0, 0))), axis=0)[:-3:-1]
+
+
 def summarise(value: Array, by_channel: bool = False, earlier: Seen | None = None) -> Seen:
-    value = np.ascontiguousarray(value, np.float32)
-    rows = value.reshape(-1, value.shape[-1]) if by_channel and value.size else value.ravel()
-    lows, highs = rows.min(0, initial=0), rows.max(0, initial=0)
+    """`value` has a leading axis of samples."""
+    channels = value.shape[-1] if by_channel and value.size else 1
+    rows = np.ascontiguousarray(value, np.float32).reshape(len(value), -1, channels)
+    lows, highs = rows.min(1, initial=0), rows.max(1, initial=0)
     infinite = False
     if not max(-lows.min(), highs.max()) < INFINITE:  # NaN comes here too
         infinite = bool((np.abs(rows) >= INFINITE).any())
         rows = np.where(np.abs(rows) < INFINITE, rows, np.float32(0))
-        lows, highs = rows.min(0, initial=0), rows.max(0, initial=0)
+        lows, highs = rows.min(1, initial=0), rows.max(1, initial=0)
     counts = np.bincount(rows.ravel().view(np.uint32) >> _BIN_SHIFT, minlength=_BINS)
     if earlier:
-        lows, highs = np.minimum(lows, earlier.lows), np.maximum(highs, earlier.highs)
+        lows, highs = np.vstack([lows, earlier.lows]), np.vstack([highs, earlier.highs])
         counts[earlier.bins] += earlier.counts
         infinite |= earlier.infinite
     bins = np.flatnonzero(counts)
-    return Seen(np.asarray(lows), np.asarray(highs), bins, counts[bins], infinite)
+    return Seen(-_two_highest(-lows), _two_highest(highs), bins, counts[bins], infinite)
 
 
 @dataclass
@@ -79,6 +94,7 @@ class Calibration:
     _seen: dict[Node, Seen] = field(default_factory=dict)
     _means: dict[Node, Array] = field(default_factory=dict)
     _powers: dict[Node, float] = field(default_factory=dict)
+    _moments: dict[Node, Moments] = field(default_factory=dict)
 
     @property
     def has_run(self) -> bool:
@@ -92,7 +108,7 @@ class Calibration:
         while keeps_format(node):
             node = node.inputs[0]
         if node.is_constant:
-            return summarise(node.data)
+            return summarise(node.data[None])
         self._run()
         return self._seen[node]
 
@@ -101,6 +117,12 @@ class Calibration:
         if self.data is not None:
             self._run()
         return self._means.get(node)
+
+    def moments(self, weights: Node) -> Moments | None:
+        """Of the inputs that float weights meet, unless the samples are made up."""
+        if self.data is not None:
+            self._run()
+        return self._moments.get(weights)
 
     def variance(self, node: Node) -> float:
         """Of a probe's elements from sample to sample; their power, if the samples are alike."""
@@ -116,18 +138,29 @@ class Calibration:
         judged = set(probes(graph))
         averaged = judged | {n.inputs[0] for n in graph.nodes if isinstance(n.op, Contract)}
         total = max((len(x) for x in self.samples.values()), default=1)
-        for chunk in track("calibrating", chunks(graph, self.samples)):
+        for seed, chunk in enumerate(track("calibrating", chunks(graph, self.samples))):
             share = max((len(x) for x in chunk.values()), default=1) / total
             for node, value in trace(graph, chunk):
                 if node.dtype != "float32" or node.is_constant or isinstance(node.op, Host):
                     continue
                 if value.dtype == object:  # its length depends on the data
-                    value = np.concatenate([np.ravel(sample) for sample in value])
+                    value = np.concatenate([np.ravel(sample) for sample in value])[None]
                 if not keeps_format(node):
-                    by_channel = isinstance(node.op, Contract)
+                    by_channel = isinstance(node.op, Contract) or is_sum(node)
                     self._seen[node] = summarise(value, by_channel, self._seen.get(node))
                 if node in averaged and self.data is not None:
                     self._average(node, value, share, node in judged)
+                    self._correlate(node, value, share, seed)
+
+    def _correlate(self, node: Node, value: Array, share: float, seed: int) -> None:
+        for user in self.graph.users[node] if value.size else ():
+            if not isinstance(user.op, Contract) or user.inputs[0] is not node:
+                continue
+            w = user.inputs[1]
+            if w.is_constant and not w.grid and block_length(w.shape):
+                new = moments(user.op, w.shape, value, share, seed)
+                if np.isfinite(new.products).all():
+                    self._moments[w] = self._moments[w] + new if w in self._moments else new
 
     def _average(self, node: Node, value: Array, share: float, with_power: bool) -> None:
         if not value.size:

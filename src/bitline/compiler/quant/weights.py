@@ -7,6 +7,7 @@ import numpy as np
 from bitline._types import Array, Shape
 from bitline.compiler.graph.nodes import Grid, Node
 from bitline.compiler.quant.affine import constant
+from bitline.compiler.quant.feedback import Moments, round_with_feedback
 from bitline.compiler.quant.groups import signed
 
 # A dead channel's scale is raised to this share of the largest, so that its bias fits 32 bits.
@@ -42,7 +43,7 @@ def _is_by_output(grid: Grid, shape: Shape) -> bool:
     return grid.dtype in ("int8", "uint8") and shared
 
 
-def quantize_weights(node: Node, real: Array) -> Weights:
+def quantize_weights(node: Node, real: Array, seen: Moments | None, shares: Array) -> Weights:
     """The source's own integers if it has them, and else a symmetric grid for each channel."""
     groups, outputs = node.shape[:2]
     kept = node.grid is not None and _is_by_output(node.grid, node.shape)
@@ -58,7 +59,8 @@ def quantize_weights(node: Node, real: Array) -> Weights:
         rows = real.reshape(groups * outputs, -1)
         largest = np.maximum(rows.max(1), -rows.min(1))
         scale = np.maximum(largest, max(largest.max() * _LEAST_SCALE, 1e-30)) / np.float32(127)
-        steps = np.rint(rows / scale[:, None]).astype(np.int8).reshape(real.shape)
+        steps = (rows / scale[:, None]).reshape(real.shape)
+        steps = round_with_feedback(steps, seen, shares) if seen else np.rint(steps).astype(np.int8)
         zero = np.zeros(len(scale), np.int64)
     rows = steps.reshape(groups * outputs, -1)
     sums = rows.sum(1, dtype=np.int64)
