@@ -35,7 +35,7 @@ def evaluate_node(node: Node, inputs: Sequence[Array]) -> Array:
     if isinstance(node.op, Host):
         return _evaluate_host(node.op, [real_value(*pair) for pair in zip(node.inputs, inputs)])
     if isinstance(node.op, Result):
-        # The host converts to and from the grids of integer nodes, as it does for the model's ports.
+        # The host converts to and from the grids of integer nodes, as it does for ports.
         dtype = "float32" if node.grid else node.dtype
         value = stack_samples([outputs[node.op.index].astype(dtype) for outputs in inputs[0]])
         return value if -1 in node.shape else input_value(node, value)

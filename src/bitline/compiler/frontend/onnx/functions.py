@@ -53,7 +53,7 @@ def bound_body(function: FunctionProto, caller: NodeProto) -> Sequence[NodeProto
     copy = FunctionProto()
     copy.CopyFrom(function)
     _bind(copy.node, {a.name: a for a in (*function.attribute_proto, *caller.attribute)})
-    return copy.node
+    return list(copy.node)
 
 
 def _bind(nodes: Iterable[NodeProto], given: Mapping[str, AttributeProto]) -> None:

@@ -55,7 +55,7 @@ def run_on_host(step: Step) -> list[Value | None]:
     else:
         # Integers that come from a varying shape are arithmetic on it, and the host will want them.
         follows = any(isinstance(x, Pending) for x in step.inputs.values())
-        fixed = [x for x in held if -1 not in shape_of(x) and prod(shape_of(x))]
+        fixed = [x for x in held if min(shape_of(x), default=1) > 0]
         ready = [x for x in fixed if not follows or "float" in element_type(x)]
         if len(ready) == len(outputs):  # else the step would run in two segments
             found |= {x.name: tensor for x, tensor in zip(ready, fetch(ready))}

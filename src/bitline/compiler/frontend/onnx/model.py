@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import (
     AttributeProto,
     GraphProto,
@@ -58,7 +58,7 @@ def _parse(path: Path) -> ModelProto:
     if content.startswith(b"version https://git-lfs"):
         raise BitlineError(f"{path} is a Git LFS pointer: fetch the model with `git lfs pull`")
     try:
-        return ModelProto.FromString(content)
+        return onnx.load_model_from_string(content)
     except (DecodeError, UnicodeDecodeError):
         raise BitlineError(f"{path} is cut short or corrupt, or is no ONNX model") from None
 

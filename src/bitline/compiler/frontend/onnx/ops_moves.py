@@ -81,11 +81,3 @@ def shuffle_blocks(c: Call) -> Node:
     blocks_first = c.attribute("mode", "DCR") == "DCR"
     y = move(c.b, compose.channels_last(c.b, c.x), c.attribute("blocksize"), blocks_first)
     return compose.channels_first(c.b, y)
-
-
-@reads("Gather", moves=True)
-def gather(c: Call) -> Node:
-    axis, indices = c.axis(c.attribute("axis", 0)), c.input(1)
-    if indices.is_constant:
-        return compose.take(c.b, c.x, indices.data, axis)
-    return c.b.gather(c.x, indices, axis)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bitline.compiler.frontend.compose import channels_first, channels_last
+from bitline.compiler.frontend.compose import channels_first, channels_last, move_axis
 from bitline.compiler.frontend.compose_windows import conv_transpose
 from bitline.compiler.frontend.onnx.ops_windows import declared_windows, padded_windows
 from bitline.compiler.frontend.onnx.registry import Call, reads
@@ -60,16 +60,19 @@ def matmul(c: Call) -> Node:
     return c.b.matmul(c.x, c.input(1))
 
 
-@reads("Gemm", floats=True)
+def _factor(c: Call, x: Node, side: str) -> Node:
+    if (last := len(x.shape) - 1) > 1 and c.attribute(f"transBatch{side}", 0):
+        x = move_axis(c.b, x, 0, last - 1)
+    return move_axis(c.b, x, last, last - 1) if last and c.attribute(f"trans{side}", 0) else x
+
+
+@reads("Gemm", "com.microsoft.FusedMatMul", floats=True)
 def gemm(c: Call) -> Node:
     def scaled(x: Node, name: str) -> Node:
         gain = c.attribute(name, 1.0)
         return x if gain == 1 else c.b.map(lambda v: v * gain, x)
 
-    a, b = (
-        c.b.permute(c.input(index), (1, 0) if c.attribute(flag, 0) else (0, 1))
-        for index, flag in enumerate(("transA", "transB"))
-    )
+    a, b = _factor(c, c.x, "A"), _factor(c, c.input(1), "B")
     y = scaled(c.b.matmul(a, b), "alpha")
     if (bias := c.optional(2)) and bias.size and c.attribute("beta", 1.0):
         return c.b.apply("add", y, scaled(bias, "beta"))

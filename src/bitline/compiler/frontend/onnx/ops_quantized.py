@@ -4,10 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from bitline.compiler.frontend.compose import along_axis, take
+from bitline.compiler.frontend.compose import take
 from bitline.compiler.frontend.onnx.model import type_name
-from bitline.compiler.frontend.onnx.ops_products import conv, matmul
-from bitline.compiler.frontend.onnx.registry import Call, Function, OnHost, reads
+from bitline.compiler.frontend.onnx.registry import Call, OnHost, reads
 from bitline.compiler.frontend.onnx.values import Tensor, to_steps
 from bitline.compiler.graph.expr import call
 from bitline.compiler.graph.nodes import Grid, Node
@@ -86,7 +85,7 @@ def quantized(
     if grid and len(grid.scale) == 1 and not x.is_constant:
         return Tensor(c.b.snap(x, grid), dtype, grid)
     spread = (_spread(c, values, x, axis) for values in (scale, zero or c.b.constant(0.0)))
-    return Tensor(c.b.map(lambda *leaves: to_steps(*leaves, dtype=dtype), x, *spread), dtype)
+    return Tensor(c.b.map(lambda v, s, z: to_steps(v, s, z, dtype), x, *spread), dtype)
 
 
 def real_input(c: Call, first: int, axis: int = 1) -> Node:
@@ -122,16 +121,10 @@ def dequantize(c: Call) -> Tensor:
     return Tensor(real_input(c, 0, c.attribute("axis", 1)), dtype)
 
 
-def _product(function: Function, c: Call, *inputs: Node | None) -> Node:
-    y = function(c.on(*inputs))
-    assert isinstance(y, Node)
-    return y
-
-
 @reads("QLinearConv")
 def quantized_conv(c: Call) -> Tensor:
     inputs = real_input(c, 0), real_input(c, 3, 0), integer_bias(c, 8, (1, 4))
-    return quantized_output(c, _product(conv, c, *inputs), 6)
+    return quantized_output(c, c.like("Conv", *inputs), 6)
 
 
 @reads("QLinearMatMul")
@@ -141,7 +134,6 @@ def quantized_matmul(c: Call) -> Tensor:
 
 @reads("ConvInteger", "MatMulInteger")
 def integer_product(c: Call) -> Tensor:
-    function, axes = (conv, (1, 0)) if c.kind == "ConvInteger" else (matmul, (-2, -1))
-    one = along_axis(c.b, np.ones(1), 0, 1)
+    axes, one = (1, 0) if c.kind == "ConvInteger" else (-2, -1), c.b.constant(1.0)
     factors = (dequantized(c, c.tensor(i), one, c.optional(i + 2), axes[i]) for i in range(2))
-    return Tensor(_product(function, c, *factors), "int32", _COUNTS)
+    return Tensor(c.like(c.kind.removesuffix("Integer"), *factors), "int32", _COUNTS)

@@ -103,10 +103,13 @@ class Call:
             raise ValueError(f"a tensor of {rank} axes has no axis {axis}")
         return int(axis % rank)
 
-    def on(self, *nodes: Node | None, **attributes: Any) -> "Call":
-        """The same use with other inputs, for an operator that is defined by way of another."""
-        values = tuple(node and Tensor(node, node.dtype) for node in nodes)
-        return replace(self, values=values, attributes={**self.attributes, **attributes})
+    def like(self, kind: str, *nodes: Node | None, **attributes: Any) -> Node:
+        """What another operator makes of other inputs, with this one's attributes and more."""
+        values = tuple(Tensor(node, node.dtype) if node else None for node in nodes)
+        call = replace(self, kind=kind, values=values, attributes={**self.attributes, **attributes})
+        made = OPERATORS[kind].function(call)
+        assert isinstance(made, Node)
+        return made
 
     def _named(self, index: int) -> str:
         names = self.input_names

@@ -10,10 +10,17 @@ import numpy as np
 from onnx import FunctionProto, GraphProto, NodeProto
 
 from bitline.compiler.frontend.onnx import (  # noqa: F401 (they fill the table of operators)
+    ops_control,
+    ops_einsum,
     ops_elementwise,
+    ops_indexing,
+    ops_microsoft,
     ops_moves,
     ops_products,
+    ops_quantized,
+    ops_recurrent,
     ops_reductions,
+    ops_resize,
     ops_shapes,
     ops_windows,
 )

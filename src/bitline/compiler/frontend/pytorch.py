@@ -1,0 +1,123 @@
+"""PyTorch modules and .pt2 files, through PyTorch's own ONNX exporter."""
+
+import inspect
+import io
+import json
+import re
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bitline._files import read_bytes
+from bitline._types import Array, Shape
+from bitline.compiler.frontend.exporters import exporting
+from bitline.errors import BitlineError, nearest
+
+_MAX_FILE_BYTES = 8 << 30
+_SAMPLE_INPUTS = re.compile(r"data/sample_inputs/.*")
+_PLAIN = re.compile(
+    r"archive_format|archive_version|byteorder|\.data/\w+|models/model\.json"
+    r"|data/(weights|constants)/(model_\w+_config\.json|weight_\d+|tensor_\d+)"
+)
+
+
+def to_onnx(what: str, model: Any, *args: Any, **options: Any) -> Any:
+    with exporting(what, "torch"):
+        import torch
+
+        return torch.onnx.export(model, *args, dynamo=True, verbose=False, **options).model_proto
+
+
+def _examples(
+    module: Any, shapes: Mapping[str, Shape], calib: Mapping[str, Array] | None
+) -> dict[str, Array]:
+    """One sample for each argument of `forward` that is given, in their order."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    names = [p.name for p in named] or [*(shapes or calib or ["input"])][:1]
+    given = dict(calib or {})
+    if "x" in given and "x" not in names:
+        given.setdefault(names[0], given["x"])
+    if unknown := [name for name in shapes if name not in names]:
+        raise BitlineError(f"the module has no input '{unknown[0]}': {nearest(unknown[0], names)}")
+    examples = {}
+    for name in names:
+        x = given.get(name)
+        if name in shapes:
+            examples[name] = np.zeros(shapes[name], np.float32 if x is None else x.dtype)
+        elif x is not None:
+            examples[name] = x[:1] if x.ndim > 1 else x
+    required = [p.name for p in named if p.default is p.empty] or names[:1]
+    if missing := [name for name in required if name not in examples]:
+        raise BitlineError(
+            f"a module needs an example of its input '{missing[0]}': give `calib` or `shapes`"
+        )
+    return examples
+
+
+def from_module(module: Any, shapes: Mapping[str, Shape], calib: Mapping[str, Array] | None) -> Any:
+    """The ONNX model of a module in evaluation mode. The module is left as it was."""
+    import torch
+
+    if isinstance(module, torch.export.ExportedProgram):
+        return to_onnx("the exported program", module)
+    module = getattr(module, "_orig_mod", module)  # from torch.compile
+    real = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
+    examples = {name: torch.tensor(x) for name, x in _examples(module, shapes, calib).items()}
+    # Bytes are pixels for a float input, and wider integers are indices.
+    is_real = {
+        name: x.is_floating_point() or x.dtype == torch.uint8 for name, x in examples.items()
+    }
+    examples = {name: x.to(real) if is_real[name] else x for name, x in examples.items()}
+    names, known = list(examples), list(inspect.signature(module.forward).parameters)
+    leading = next((i for i, name in enumerate(names) if name in known[i + 1 :]), len(names))
+    args = tuple(examples.pop(name) for name in names[:leading])
+    modes = {part: part.training for part in module.modules()}
+    try:
+        return to_onnx("the module", module.eval(), args, kwargs=examples, input_names=names)
+    finally:
+        for part, training in modes.items():
+            part.training = training
+
+
+def _without_pickles(path: Path) -> io.BytesIO:
+    """A copy of the archive with nothing that PyTorch would unpickle or run as a guard."""
+    data, copy = io.BytesIO(read_bytes(path, _MAX_FILE_BYTES)), io.BytesIO()
+    refusal = (
+        f"{path} holds pickled objects, which are never loaded: save it with a current PyTorch and "
+        "without tensor subclasses, or pass the module to bitline.compile"
+    )
+    try:
+        with zipfile.ZipFile(data) as old, zipfile.ZipFile(copy, "w") as new:
+            for member in old.namelist():
+                name = member.partition("/")[2]
+                if _SAMPLE_INPUTS.fullmatch(name):
+                    new.writestr(member, b"")
+                elif name == "models/model.json":
+                    new.writestr(
+                        member, json.dumps(json.loads(old.read(member)) | {"guards_code": []})
+                    )
+                elif _PLAIN.fullmatch(name):
+                    config = (
+                        json.loads(old.read(member))["config"] if name.endswith(".json") else {}
+                    )
+                    if any(entry["use_pickle"] for entry in config.values()):
+                        raise BitlineError(refusal)
+                    new.writestr(member, old.read(member))
+                elif member.endswith((".pt", ".pkl")):
+                    raise BitlineError(refusal)
+    except (zipfile.BadZipFile, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise BitlineError(f"{path} is cut short, corrupt or no .pt2 file: {error}") from None
+    copy.seek(0)
+    return copy
+
+
+def from_archive(path: Path) -> Any:
+    archive = _without_pickles(path)
+    with exporting(str(path), "torch"):
+        import torch
+
+        return to_onnx(str(path), torch.export.load(archive))
