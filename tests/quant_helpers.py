@@ -3,6 +3,7 @@
 import numpy as np
 
 from bitline.compiler.graph.build import Builder
+from bitline.compiler.graph.contract import Contract, Product
 from bitline.compiler.graph.evaluate import evaluate
 from bitline.compiler.graph.nodes import Graph, Port, with_unique_names
 from bitline.compiler.graph.window import Window
@@ -46,6 +47,14 @@ def conv(name, x, outputs, groups=1, gains=1.0, stride=1):
 
 def relu(x):
     return Builder(f"{x.name}.relu").clamp(x, 0, np.inf)
+
+
+def products(graph):
+    return [node for node in graph.nodes if isinstance(node.op, Contract | Product)]
+
+
+def on_matrix_unit(graph):
+    return all(x.dtype == "int8" for node in products(graph) for x in node.inputs[:2])
 
 
 def lowered(graph, data, floats, **options):

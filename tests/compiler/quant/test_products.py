@@ -2,20 +2,23 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from quant_helpers import b, conv, dense, errors, graph_of, lowered, normal, relu, source
+from quant_helpers import (
+    b,
+    conv,
+    dense,
+    errors,
+    graph_of,
+    lowered,
+    normal,
+    on_matrix_unit,
+    products,
+    relu,
+    source,
+)
 
-from bitline.compiler.graph.contract import Contract, Product
 from bitline.compiler.graph.evaluate import evaluate
 from bitline.compiler.graph.nodes import Grid
 from bitline.compiler.graph.window import Window
-
-
-def products(graph):
-    return [node for node in graph.nodes if isinstance(node.op, Contract | Product)]
-
-
-def on_matrix_unit(graph):
-    return all(x.dtype == "int8" for node in products(graph) for x in node.inputs[:2])
 
 
 def grid(scale, zero, dtype="int8"):

@@ -41,7 +41,7 @@ def channel_shares(graph: Graph, node: Node, seen: Seen, span: tuple[float, floa
     low, high = span
     used = np.maximum(seen.highs / high if high else 0, seen.lows / low if low else 0)
     readers = [x.inputs[1].data for x in graph.users[node] if isinstance(x.op, Contract)]
-    strength = np.max([_strength(weights) for weights in readers] or [1], axis=0)
+    strength = np.max([_strength(weights) for weights in readers] or [np.ones(1)], axis=0)
     rounding = seen.nonzero * ((high - low) / 255) ** 2 / 12
 
     def trial(power: float, floor: float) -> tuple[float, Array]:

@@ -14,7 +14,7 @@ from bitline._types import Array, Shape
 from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.window import slide
 
-_BLOCK = 576  # weights of an output that make up for each other; the work grows with it
+_BLOCK = 288  # weights of an output that make up for each other; the work grows with it
 _PANEL = 32  # weights rounded between two matrix products
 _ROWS = 2048  # windows sampled for each layer, over all the samples
 _DAMPING = 0.01  # of the mean variance, for inputs that calibration left quiet

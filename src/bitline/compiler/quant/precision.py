@@ -3,18 +3,21 @@
 from collections.abc import Mapping, Sequence
 from math import log10
 
+from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.quant.formats import WIDTHS, Group, Layout, widest
-from bitline.compiler.quant.groups import is_real, multiplies
+from bitline.compiler.quant.groups import is_real, multiplies, probes
 from bitline.compiler.quant.sensitivity import Noise
 from bitline.errors import BitlineError, nearest
 
 PRECISIONS = ("int8", "int16", "float")
 
-# Noise at the outputs, as a share of their variance. Classifiers that lose nothing in bytes stay
-# under the first figure; a model over it is widened until it is well clear.
-_TOLERATED = 10**-1.5
+# Noise at the outputs, as a share of their variance. A model with more than is tolerated is widened
+# until it is well clear. Of class scores only the order matters, so they can bear more.
+_TOLERATED = 10**-1.8
+_TOLERATED_IN_SCORES = 10**-1.3
 _AIM = 10**-2.2
 _NAMES_SHOWN = 4
 
@@ -61,7 +64,7 @@ def widen(
 
     free = [group for group in noise if group not in fixed]
     before = left = sum(map(power, free))
-    if before <= _TOLERATED:
+    if before <= (_TOLERATED_IN_SCORES if _is_classifier(graph) else _TOLERATED):
         return dict(fixed), []
     costs = {group: _cost(graph, group) for group in free}
     steps = [(g, "int8", "int16") for g in free if g.width == "int8"]
@@ -74,12 +77,20 @@ def widen(
     changed = sorted((g for g in free if widths[g] != g.width), key=lambda g: -noise[g][g.width])
     if not changed:
         return dict(fixed), []
-    names = listed([_name(group) for group in changed])
+    names = _listed([_name(group) for group in changed])
     why = f"rounding would leave the outputs a signal-to-noise ratio of {_decibels(before)}"
     return {**widths, **fixed}, [f"widened {names}: {why}, and now leaves {_decibels(left)}"]
 
 
-def listed(names: Sequence[str]) -> str:
+def _is_classifier(graph: Graph) -> bool:
+    """Whether its one result is a vector that a layer of weights makes, or a mean of such."""
+    judged = probes(graph)
+    return len(judged) == 1 and all(
+        isinstance(x.op, Contract | Reduce) and 1 < x.size == max(x.shape) for x in judged
+    )
+
+
+def _listed(names: Sequence[str]) -> str:
     more = len(names) - _NAMES_SHOWN
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 

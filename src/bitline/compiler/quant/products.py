@@ -25,8 +25,7 @@ _BYTE = 128  # the largest magnitude of one
 def lower_product(ctx: Lowering, old: Node) -> Node:
     x, w = old.inputs[:2]
     has_weights = isinstance(old.op, Contract) and w.is_constant
-    is_float = any(not y.is_constant and ctx.nodes[y].grid is None for y in (x, w))
-    if ctx.pinned.get(old) == "float" or (is_float and not has_weights and old not in ctx.pinned):
+    if ctx.pinned.get(old) == "float":
         operands = Operands(old.name, [ctx.convert(x, "float"), ctx.convert(w, "float")])
         return ctx.finish(old, old.op, operands, head())
     return _with_weights(ctx, old) if has_weights else _of_activations(ctx, old)

@@ -43,7 +43,7 @@ def rounding_noise(graph: Graph, layout: Layout, calibration: Calibration) -> No
     for part in track("finding sensitive layers", parts):
         with np.errstate(all="ignore"):
             for node, value, g in _gradients(graph, part, calibration, random):
-                if (group := layout.groups.get(node)) and _rounds(node, layout):
+                if (group := layout.groups.get(node)) and node.size and _rounds(node, layout):
                     for width, grid in grids[group].items():
                         assert isinstance(grid, Grid)
                         noise[group][width] += _power(value, g, grid) * memory / count
@@ -70,8 +70,10 @@ def _power(value: Array, g: Array, grid: Grid) -> float:
     scale, limits = np.asarray(grid.scale, np.float32), np.iinfo(grid.dtype)
     steps = value / scale.squeeze()
     error = np.rint(steps).clip(limits.min - grid.zero[0], limits.max - grid.zero[0]) - steps
-    error = np.where(np.abs(value) < 1e20, error * scale.squeeze() * g, 0).ravel()
-    return float(np.nan_to_num(error @ error))
+    error = np.where(np.abs(value) < 1e20, error * scale.squeeze() * g, 0)
+    # A flat region rounds the same way all over, and such errors add up as one.
+    together = error.reshape(len(error), -1, error.shape[-1] if error.ndim > 1 else 1).sum(1)
+    return float(np.nan_to_num(max(np.vdot(x, x) for x in (error, together))))
 
 
 def _gradients(
