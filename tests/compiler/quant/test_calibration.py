@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from quant_helpers import b, conv, dense, errors, graph_of, lowered, normal, relu, source
+from threadpoolctl import threadpool_limits
 
 from bitline.compiler.graph.evaluate import evaluate
 from bitline.compiler.graph.nodes import Grid
@@ -104,6 +105,17 @@ def test_few_samples_do_not_make_weights_worse():
     x = source("x", 1, 200, grid=FINE)
     data, test = normal(8, 1, 200), normal(64, 1, 200)
     assert against_plain_rounding(x, dense("out", x, 32), data, test) < 1.15
+
+
+def test_the_number_of_threads_changes_nothing():
+    x = source("x", 1, 640)
+    graph, data = graph_of([x], dense("out", relu(dense("wide", x, 512)), 300)), normal(96, 1, 640)
+    results = []
+    for threads in (1, 2):
+        with threadpool_limits(threads):
+            nodes = lowered(graph, {"x": data}, True).graph.nodes
+        results.append([(node.grid, node.is_constant and node.data.tobytes()) for node in nodes])
+    assert results[0] == results[1]
 
 
 def test_an_input_that_the_model_quantizes_arrives_on_that_grid(floats):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from bitline._types import Array
 from bitline.compiler.graph.nodes import Graph
@@ -43,15 +44,17 @@ def quantize(
         raise BitlineError(f"unknown way to choose ranges, '{ranges}': {nearest(ranges, METHODS)}")
     _refuse_non_finite_weights(graph)
     pinned = pinned_layers(graph, precision or {}, floats)
-    calibration = Calibration(graph, calib)
-    layout = lay_out(graph, calibration, floats, ranges, pinned.keys())
-    widths = pinned_widths(layout, pinned)
-    notes: list[str] = []
-    if calib is not None and any(group.width == "int8" for group in layout.groups.values()):
-        widths, notes = widen(graph, rounding_noise(graph, layout, calibration), widths, floats)
-    if calib is not None and calibration.has_run:
-        notes += _notes_on_zeros(graph, calib)
-    integer = lower(graph, Lowering(floats, layout.formats(widths), pinned, calibration))
+    # Threads would change the order of float sums, and with it a rounding here and there.
+    with threadpool_limits(1):
+        calibration = Calibration(graph, calib)
+        layout = lay_out(graph, calibration, floats, ranges, pinned.keys())
+        widths = pinned_widths(layout, pinned)
+        notes: list[str] = []
+        if calib is not None and any(group.width == "int8" for group in layout.groups.values()):
+            widths, notes = widen(graph, rounding_noise(graph, layout, calibration), widths, floats)
+        if calib is not None and calibration.has_run:
+            notes += _notes_on_zeros(graph, calib)
+        integer = lower(graph, Lowering(floats, layout.formats(widths), pinned, calibration))
     return Quantized(integer, calib is None and calibration.has_run, tuple(notes))
 
 

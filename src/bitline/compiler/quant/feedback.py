@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from math import prod
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from bitline._types import Array, Shape
 from bitline.compiler.graph.contract import Contract
@@ -61,9 +60,7 @@ def round_with_feedback(steps: Array, seen: Moments, shares: Array) -> Array:
     groups, outputs, length = *steps.shape[:2], seen.sums.shape[1]
     wanted = by_channel.reshape(groups, outputs, -1).swapaxes(1, 2).reshape(-1, length, outputs)
     gains = np.broadcast_to(1 / shares, groups * steps.shape[-1]).repeat(prod(steps.shape[2:-1]))
-    # Threads would change the order of sums, and with it a rounding here and there.
-    with threadpool_limits(1):
-        whole = _rounded(np.ascontiguousarray(wanted), _feedback(seen, gains.reshape(-1, length)))
+    whole = _rounded(np.ascontiguousarray(wanted), _feedback(seen, gains.reshape(-1, length)))
     whole = whole.reshape(groups, -1, outputs).swapaxes(1, 2).reshape(by_channel.shape)
     return np.ascontiguousarray(np.moveaxis(whole, 2, -1))
 
