@@ -2,6 +2,9 @@ import os
 from pathlib import Path
 
 import pytest
+from networks import small_cnn
+
+import bitline
 
 WORKLOADS = Path(__file__).resolve().parents[2] / "shared" / "workloads"
 
@@ -18,3 +21,16 @@ def workloads(unavailable):
     if not WORKLOADS.is_dir():
         unavailable("needs ../shared/workloads")
     return WORKLOADS
+
+
+@pytest.fixture(scope="session")
+def cnn():
+    """A small model and samples for it."""
+    return small_cnn()
+
+
+@pytest.fixture(scope="session")
+def programs(cnn):
+    """That model, compiled for each kind of chip."""
+    model, x = cnn
+    return {chip: bitline.compile(model, chip, calib=x) for chip in ("npu-edge", "rram-mesh")}

@@ -1,0 +1,99 @@
+"""ResNet-18's speeds on both kinds of chip, each beside its baseline or limit from the same run.
+
+    python benchmarks/speed.py [--model resnet18.onnx] [--chip CHIP ...]
+
+Speed does not depend on the pixels, so the images are seeded noise. Exits with 1 if a target is
+missed. Run it on an idle machine with two cores or more.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+import bitline
+
+EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "resnet18.py"
+CALIBRATION_IMAGES, IMAGES, REPEATS = 16, 32, 3
+Row = tuple[str, float, str, float, str]  # what, figure, "<=" or ">=", target, baseline
+
+
+def seconds(work: Callable[[], object]) -> float:
+    """The best of a few runs."""
+    times = []
+    for _ in range(REPEATS):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def command(*arguments: object) -> tuple[float, float]:
+    """The seconds and the peak gigabytes of a `bitline` command, from its start to its exit."""
+    start = time.perf_counter()
+    words = [sys.executable, "-m", "bitline", *map(str, arguments)]
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as child:
+        _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(f"failed: {' '.join(words)}")
+    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return time.perf_counter() - start, peak_bytes / 1e9
+
+
+def onnx_runtime_seconds(model: Path, images: np.ndarray) -> float:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model, options)
+    name = session.get_inputs()[0].name
+    return seconds(lambda: [session.run(None, {name: image[None]}) for image in images])
+
+
+def measure(model: Path, chip: str, images: np.ndarray, folder: Path) -> list[Row]:
+    path, calib = folder / "model.blp", folder / "calib.npy"
+    np.save(calib, images[:CALIBRATION_IMAGES])
+    compile_s, compile_gb = command("compile", model, "--chip", chip, "--calib", calib, "-o", path)
+    program = bitline.load(path)
+    float_s = onnx_runtime_seconds(model, images)
+    one_s, two_s = (seconds(lambda n=n: program.run(images, ideal=True, threads=n)) for n in (1, 2))
+    timing_s = seconds(lambda: bitline.load(path).profile())
+    one_image = f"{float_s / IMAGES:.3f} s an image in ONNX Runtime"
+    return [
+        ("compile, s", compile_s, "<=", 15, f"{compile_s / float_s * IMAGES:.0f}x {one_image}"),
+        ("compile, GB", compile_gb, "<=", 2, "PIMCOMP, measured elsewhere: 4.6"),
+        ("instructions", program.profile().instructions, "<=", 50_000, "PIMCOMP: 3.4 million"),
+        ("run / ONNX Runtime", one_s / float_s, "<=", 5, f"{one_s:.2f} s against {float_s:.2f} s"),
+        ("1 thread / 2 threads", one_s / two_s, ">=", 1.5, f"{one_s:.2f} s against {two_s:.2f} s"),
+        ("load and time, s", timing_s, "<=", 2, f"{timing_s / float_s * IMAGES:.0f}x {one_image}"),
+    ]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--model", type=Path, help="as examples/resnet18.py exports it")
+    parser.add_argument("--chip", nargs="+", default=["npu-edge", "rram-mesh"])
+    options = parser.parse_args()
+    images = np.random.default_rng(0).standard_normal((IMAGES, 3, 224, 224), np.float32)
+    missed = False
+    with tempfile.TemporaryDirectory() as folder:
+        model = options.model or Path(folder, "resnet18.onnx")
+        if not options.model:
+            subprocess.run([sys.executable, EXAMPLE, "-o", model], check=True)
+        for chip in options.chip:
+            print(chip)
+            for what, figure, sign, target, baseline in measure(model, chip, images, Path(folder)):
+                met = figure <= target if sign == "<=" else figure >= target
+                missed |= not met
+                verdict = "met" if met else "MISSED"
+                print(f"  {what:22}{figure:8.4g}  {sign} {target:<7g}{verdict:8}{baseline}")
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,80 @@
+import hashlib
+import random
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from checks import assert_binary_equals_graph
+
+import bitline
+from bitline.compiler.graph.text import graph_text
+from bitline.demo import digits
+from bitline.hardware.isa.assemble import assemble
+from bitline.hardware.isa.codec import encode
+from bitline.hardware.isa.container import pack
+from bitline.hardware.isa.disassemble import disassemble
+
+STORED = Path(__file__).with_name("stored")
+
+
+@pytest.mark.parametrize("name", ["digits-npu-edge-1.blp", "digits-rram-mesh-1.blp"])
+def test_a_program_from_an_earlier_release_opens_whole(name):
+    """These files are never made again: each stands for all that users have stored."""
+    program, (x, y) = bitline.load(STORED / name), digits()[1]
+    assert (program.run(x, ideal=True)["scores"].argmax(axis=1) == y).mean() > 0.98
+    assert_binary_equals_graph(program, x, limit=3)
+    assert "Contract" in graph_text(program._debug.graph)
+
+
+def test_every_cut_and_flipped_bit_is_noticed(programs):
+    data, rng = programs["npu-edge"]._data, random.Random(0)
+    for place in [*range(40), *rng.sample(range(len(data)), 100)]:
+        flipped = bytearray(data)
+        flipped[place] ^= 1 << rng.randrange(8)
+        for broken in data[:place], bytes(flipped):
+            with pytest.raises(
+                bitline.BitlineError, match=r"cut short|corrupt|not a Bitline|empty"
+            ):
+                bitline.Program(broken)
+
+
+@pytest.mark.parametrize("chip", ["npu-edge", "rram-mesh"])
+def test_damage_under_a_good_checksum_is_refused_or_runs(programs, cnn, chip):
+    data, rng, refused = programs[chip]._data, random.Random(1), 0
+    code = encode(programs[chip]._binary.code)
+    for _ in range(150):
+        body = bytearray(data[:-32])
+        body[rng.randrange(28, data.index(code) + len(code))] ^= 1 << rng.randrange(7)
+        try:
+            program = bitline.Program(bytes(body) + hashlib.sha256(body).digest())
+            program.run(cnn[1][:1], ideal=True)
+            program.profile()
+        except bitline.BitlineError:
+            refused += 1
+    assert refused > 75
+
+
+def test_mistyped_assembly_is_refused_or_assembles(programs):
+    binary, rng = programs["npu-edge"]._binary, random.Random(2)
+    text, changed = disassemble(binary.code), 0
+    for _ in range(150):
+        place = rng.randrange(len(text))
+        with suppress(bitline.BitlineError):
+            code = assemble(text[:place] + rng.choice("09-*,=)[' xi\n") + text[place + 1 :])
+            changed += bitline.Program(pack(replace(binary, code=code), []))._binary != binary
+    assert 0 < changed < 50
+
+
+def test_assembly_errors_give_the_line_and_the_nearest_name():
+    with pytest.raises(bitline.BitlineError, match=r"line 3: .*did you mean 'MATMUL'"):
+        assemble("QUEUE engine='matrix'\r\n\r\n  MATMULL groups=0")
+
+
+def test_equal_arrays_are_stored_once(programs):
+    binary = programs["rram-mesh"]._binary
+    image = np.zeros(len(next(iter(binary.images.values()))), np.uint8).tobytes()
+    alike = replace(binary, images=dict.fromkeys(binary.images, image))
+    saved = len(pack(binary, [])) - len(pack(alike, []))
+    assert saved >= (len(binary.images) - 1) * len(image)

@@ -1,0 +1,92 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import bitline
+from bitline.hardware.isa.binary import Port
+from bitline.runtime.images import Preparation, read_folder
+
+LAST, FIRST = Port("in", (1, 4, 6, 3), "float32", 0), Port("in", (1, 3, 4, 6), "float32", 0)
+NAMES = ["b, 1.png", "a.PNG", "c.JPG", "d.png"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    Image.new("RGB", (12, 8), (255, 0, 51)).save(tmp_path / NAMES[0])
+    Image.new("RGBA", (6, 4), (0, 255, 0, 128)).save(tmp_path / NAMES[1])
+    Image.new("L", (9, 30), 102).save(tmp_path / NAMES[2], "JPEG")
+    Image.fromarray(np.full((4, 6), 51 * 257, np.uint16)).save(tmp_path / NAMES[3])
+    for stray in "notes.txt", "._c.JPG", ".DS_Store", "Thumbs.db":
+        (tmp_path / stray).write_text("not an image")
+    (tmp_path / "more.png").mkdir()
+    return tmp_path
+
+
+def read(folder, port=LAST, **how):
+    return read_folder(folder, [port], Preparation(**how), None)
+
+
+def test_images_of_any_mode_are_read_in_the_order_of_their_names(folder):
+    x = read(folder)["in"]
+    assert x.shape == (4, 4, 6, 3)
+    assert np.allclose(x[:, 2, 3], [[0, 1, 0], [1, 0, 0.2], [0.4] * 3, [0.2] * 3])
+    assert np.array_equal(read(folder, FIRST)["in"], x.transpose(0, 3, 1, 2))
+
+
+def test_mean_and_std_may_be_in_either_unit(folder):
+    wanted = (read(folder)["in"] - 0.4) / 0.2
+    assert np.allclose(read(folder, mean=(0.4,), std=(0.2,) * 3)["in"], wanted, atol=1e-6)
+    assert np.allclose(read(folder, mean=(102,) * 3, std=(51,))["in"], wanted, atol=1e-6)
+
+
+def test_a_model_that_takes_bytes_gets_the_pixels(folder):
+    assert read(folder, replace(LAST, dtype="uint8"))["in"][1, 0, 0].tolist() == [255, 0, 51]
+    assert read(folder, replace(LAST, dtype="int8"))["in"][1, 0, 0].tolist() == [127, -128, -77]
+
+
+def test_the_short_side_is_resized_and_the_centre_cropped(tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=(8, 12, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    assert np.allclose(read(tmp_path, resize=(8,))["in"][0] * 255, pixels[2:6, 3:9])
+    with pytest.raises(bitline.BitlineError, match="the model takes 4 x 6"):
+        read(tmp_path, resize=(2,))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'file,label\n"b, 1.png",3\na.PNG,0\nc.JPG,12\nd.png,1\n',
+        "\ufefffile;label\r\nb, 1.png;3\r\n\r\na.PNG;0\r\nc.JPG;12\r\nd.png;1\r\n;\r\n",
+        "b, 1.png\t3\ra.PNG\t0\rc.JPG\t12.0\rd.png\t1",
+        '\n"file", "label"\n"b, 1.png", "3"\na.PNG , 0,\nc.JPG,12\nd.png,1\n\n',
+    ],
+)
+def test_labels_as_people_save_them(folder, text):
+    (folder / "labels.csv").write_bytes(text.encode())
+    data = read(folder)
+    assert data["y"].tolist() == [3, 0, 12, 1]
+    assert np.allclose(data["in"][0, 0, 0], [1, 0, 0.2])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("file,label\na.PNG,cat\n", "line 2: expected a file name and a class number"),
+        ("a.PNG,1\na.PNG,2\n", "already has another label"),
+        ("a.PNG,1\ngone.png,2\n", "gone.png: No such file"),
+        ("a.PNG,1\nnotes.txt,2\n", "cannot read the image"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::bitline.BitlineWarning")
+def test_bad_labels_are_explained(folder, text, message):
+    (folder / "labels.csv").write_text(text)
+    with pytest.raises(bitline.BitlineError, match=message):
+        read(folder)
+
+
+def test_images_without_a_label_are_left_out_with_a_warning(folder):
+    (folder / "labels.csv").write_text("a.PNG,1\n")
+    with pytest.warns(bitline.BitlineWarning, match="does not list 3 of the images"):
+        assert len(read(folder)["in"]) == 1

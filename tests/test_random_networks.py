@@ -1,0 +1,43 @@
+"""Random networks on random small chips."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from checks import assert_binary_equals_graph
+from networks import random_chip, random_network
+
+import bitline
+from bitline.errors import DoesNotFit
+from bitline.hardware.isa.assemble import assemble
+from bitline.hardware.isa.codec import encode
+from bitline.hardware.isa.disassemble import disassemble
+
+
+def compiled(seed):
+    """On the first of the seed's chips that it fits."""
+    model, x = random_network(seed)
+    for attempt in range(8):
+        try:
+            return model, x, bitline.compile(model, random_chip(seed + 1000 * attempt), calib=x)
+        except DoesNotFit:
+            continue
+    pytest.fail("it fits on none of eight chips")
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_the_binary_equals_the_integer_graph_and_follows_onnx_runtime(seed):
+    model, x, program = compiled(seed)
+    assert_binary_equals_graph(program, x)
+    assert program.profile().host_ops == []
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    wanted = zip(*(session.run(None, {"x": sample}) for sample in x))
+    for got, reference in zip(program.run(x, ideal=True).values(), wanted, strict=True):
+        assert np.linalg.norm(got - reference) <= 0.15 * np.linalg.norm(reference)
+
+
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_compiling_repeats_and_assembly_round_trips(seed):
+    program = compiled(seed)[2]
+    assert compiled(seed)[2]._data == program._data
+    code = program._binary.code
+    assert encode(assemble(disassemble(code))) == encode(code)
