@@ -45,7 +45,7 @@ def test_a_program_written_by_hand_runs():
 @pytest.mark.parametrize(
     ("old", "new", "fault"),
     [
-        ("waits=[c0 >= 1, c2 >= 0]", "waits=[c2 >= 0]", "read of unwritten memory"),
+        ("waits=[c0 >= 1, c2 >= 0]", "waits=[c2 >= 0]", "no wait puts core 0 vector queue 0"),
         ("waits=[c0 >= 1, c2 >= 0]", "waits=[c0 >= 1]", "race on byte 16 of core 0's shared"),
         ("waits=[c1 >= 0]", "waits=[]", "race on byte 0"),
         ("waits=[c1 >= 0]", "waits=[c2 >= 1]", "deadlock, in a circle of waits"),

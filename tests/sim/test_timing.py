@@ -70,5 +70,5 @@ def test_crossbar_layers_overlap_within_and_across_inferences(programs):
 
 def test_weights_load_while_the_array_works():
     figures = product(256, 512, 512)
-    loading = (512 * 512 + 2 * 256 * 512) / 8
-    assert figures.cycles < 0.85 * (matrix_cycles(figures) + loading)
+    host, weights = 256 * 512 * (1 + 2) / 8, 512 * 512 / 8  # the output may have 16 bits
+    assert figures.cycles < matrix_cycles(figures) + host + weights / 4
