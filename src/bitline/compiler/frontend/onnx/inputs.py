@@ -120,7 +120,7 @@ def _batch_axes(inputs: list[Dims]) -> set[str]:
 
 
 def _given(name: str, axes: Dims, shape: Shape) -> list[int | None]:
-    if len(shape) != len(axes) or min(shape, default=1) < 1:
+    if len(shape) != len(axes) or min(shape, default=1) < 0:
         raise BitlineError(f"input '{name}' of shape {list(axes)} cannot take the shape {shape}")
     return list(shape)
 

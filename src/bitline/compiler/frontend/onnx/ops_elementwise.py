@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from bitline.compiler.frontend import compose_activations as act
-from bitline.compiler.frontend.onnx.host import DRAWS
 from bitline.compiler.frontend.onnx.model import type_name
 from bitline.compiler.frontend.onnx.registry import Call, Made, OnHost, reads
 from bitline.compiler.frontend.onnx.values import NATIVE, Tensor, carrier, constant
@@ -191,7 +190,11 @@ def identity(c: Call) -> Made:
 
 @reads("Dropout")
 def dropout(c: Call) -> list[Made]:
-    if c.has(2) and c.data(2).any() and (not c.has(1) or c.data(1).any()):
-        raise OnHost(DRAWS)
+    def may_be_set(x: Node) -> bool:
+        return not x.is_constant or bool(x.data.any())
+
+    if c.has(2) and may_be_set(c.input(2)) and (not c.has(1) or may_be_set(c.input(1))):
+        c.settle(c.input(2))
+        raise ValueError("it may drop values at random: export the model in evaluation mode")
     mask = np.broadcast_to(np.ones((), bool if c.opset >= 10 else c.x.dtype), c.x.shape)
     return [c.value(0), c.b.constant(mask)]

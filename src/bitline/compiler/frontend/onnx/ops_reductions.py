@@ -133,14 +133,15 @@ def instance_norm(c: Call) -> Node:
 @reads("GroupNormalization", floats=True)
 def group_norm(c: Call) -> Node:
     (batch, channels, *rest), groups = c.x.shape, c.attribute("num_groups")
-    grouped = c.b.reshape(c.x, (batch, groups, channels // groups, *rest))
-    y = c.b.normalize(grouped, range(2, c.rank + 1), c.attribute("epsilon", 1e-5))
+    last = compose.channels_last(c.b, c.x)
+    grouped = c.b.reshape(last, (batch, prod(rest), groups, channels // groups))
+    y = c.b.normalize(grouped, (1, 3), c.attribute("epsilon", 1e-5))
     # Up to opset 20, the scale and the shift have a value for each group and not for each channel.
     scale, shift = (
         compose.repeat(c.b, x, (channels // x.size, *x.shape[1:]))
         for x in (_by_channel(c, 1), _by_channel(c, 2))
     )
-    return _affine(c.b, c.b.reshape(y, c.x.shape), scale, shift)
+    return _affine(c.b, compose.channels_first(c.b, c.b.reshape(y, last.shape)), scale, shift)
 
 
 @reads("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization", floats=True)

@@ -11,7 +11,7 @@ import numpy as np
 
 from bitline._types import Array
 from bitline.compiler.frontend import compose_resize
-from bitline.compiler.frontend.compose import along_axis
+from bitline.compiler.frontend.compose import along_axis, channels_first, channels_last
 from bitline.compiler.frontend.onnx.registry import Call, OnHost, reads
 from bitline.compiler.frontend.onnx.values import Tensor
 from bitline.compiler.graph.nodes import Node
@@ -114,8 +114,11 @@ def resize(c: Call) -> Tensor:
     if "float" not in source.dtype and (method != "nearest" or crops):
         raise OnHost(f"the chip interpolates floats, and its input is {source.dtype}")
     # Axes that shrink go first, which leaves the others less to do.
-    positions = {a: _positions(a, mode) for a in sorted(_axes(c, mode), key=lambda a: a.scale)}
-    y = source.node
+    axes, y = sorted(_axes(c, mode), key=lambda a: a.scale), source.node
+    # Between convolutions the channels come last, and a transpose cannot sink through a repeat.
+    if spatial := c.rank > 2 and all(a.index > 1 for a in axes):
+        axes, y = [replace(a, index=a.index - 1) for a in axes], channels_last(c.b, y)
+    positions = {a: _positions(a, mode) for a in axes}
     if method == "nearest":
         picks = {a.index: _nearest(c, a, places) for a, places in positions.items()}
         y = compose_resize.resize_nearest(c.b, y, picks)
@@ -126,4 +129,4 @@ def resize(c: Call) -> Tensor:
         if not (inside := (places >= 0) & (places <= a.length - 1)).all():
             fill = c.b.constant(c.attribute("extrapolation_value", 0.0))
             y = c.b.apply("select", along_axis(c.b, inside, a.index, c.rank), y, fill)
-    return replace(source, node=y)
+    return replace(source, node=channels_first(c.b, y) if spatial else y)

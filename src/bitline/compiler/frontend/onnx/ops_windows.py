@@ -62,7 +62,13 @@ def max_pool(c: Call) -> Node:
 @reads("AveragePool", "GlobalAveragePool", floats=True)
 def mean_pool(c: Call) -> Node:
     windows, pads = _pool_windows(c)
-    return average_pool(c.b, c.x, windows, pads if c.attribute("count_include_pad", 0) else None)
+    counted = pads if c.attribute("count_include_pad", 0) else None
+    if counted and any(w.dilation > 1 and w.after > after for w, (_, after) in zip(windows, pads)):
+        raise ValueError(
+            "ONNX and ONNX Runtime disagree on the divisor of a dilated window "
+            "with both ceil_mode and count_include_pad: pad the input instead"
+        )
+    return average_pool(c.b, c.x, windows, counted)
 
 
 @reads("LpPool", "GlobalLpPool", floats=True)

@@ -48,9 +48,12 @@ from bitline.compiler.frontend.onnx.values import (
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.host import HostOp
 from bitline.compiler.graph.nodes import Node
+from bitline.compiler.graph.op import Input
 from bitline.errors import BitlineError
 
 _MAX_DEPTH = 48  # of functions and subgraphs within each other
+# Rounding their input can change their result without bound.
+_NEED_ALL_DIGITS = ("Log1p", "ai.onnx.ml.TreeEnsemble")
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, MemoryError)
 
 
@@ -94,6 +97,8 @@ class Scope:
         values = tuple(self[source] for source in node.input)
         if function := self.functions.get((node.domain, node.op_type, node.overload)):
             return self._expand(function, node, name, values)
+        if kind in _NEED_ALL_DIGITS and any(map(_is_rounded_input, values)):
+            raise ValueError("it needs every digit of a float64 input, and a chip takes float32")
         opset = self.opsets.get(domain(node.domain), 1)
         found = schema(node.op_type, domain(node.domain), opset)
         entry = None if found and found.since_version > NEWEST_OPSET else OPERATORS.get(kind)
@@ -179,6 +184,10 @@ def in_order(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodePro
                 raise BitlineError(f"the model has a cycle through node '{nodes[source].name}'")
             stack.append(source)
     return [nodes[index] for index in order]
+
+
+def _is_rounded_input(x: Value | None) -> bool:
+    return isinstance(x, Tensor) and x.dtype == "float64" and isinstance(x.node.op, Input)
 
 
 def _lowered(entry: Entry, call: Call) -> list[Value]:
