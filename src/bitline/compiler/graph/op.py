@@ -73,8 +73,11 @@ class Softmax(Op):
     def evaluate(self, values: Sequence[Array]) -> Array:
         shifted = values[0] - values[0].max(self.axis + 1, keepdims=True)
         powers = np.exp(shifted)
-        total = powers.sum(self.axis + 1, keepdims=True)
-        return np.asarray(shifted - np.log(total) if self.log else powers / total)
+        if not self.log:
+            return np.asarray(powers / powers.sum(self.axis + 1, keepdims=True))
+        # The largest power is 1, and adding the others to it would round away the small ones.
+        np.put_along_axis(powers, shifted.argmax(self.axis + 1, keepdims=True), 0, self.axis + 1)
+        return np.asarray(shifted - np.log1p(powers.sum(self.axis + 1, keepdims=True)))
 
 
 @dataclass(frozen=True)

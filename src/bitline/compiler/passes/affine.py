@@ -80,6 +80,14 @@ def as_affine(node: Node) -> tuple[Node, Array, Array] | None:
     return x, np.asarray(scale), np.asarray(shift)
 
 
+def drop_unit_affine(node: Node, facts: Facts) -> Node | None:
+    """A scale of one and a shift of zero."""
+    if node.grid or node.clamp != NO_CLAMP or not (found := as_affine(node)):
+        return None
+    x, scale, shift = found
+    return x if (scale == 1).all() and not shift.any() else None
+
+
 def _is_open_contract(x: Node, facts: Facts) -> bool:
     return isinstance(x.op, Contract) and not x.grid and facts.has_one_use(x)
 

@@ -10,15 +10,17 @@ import numpy as np
 
 from bitline._types import Shape
 from bitline.compiler.graph.build import Builder
+from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.expr import tables
 from bitline.compiler.graph.move import Concat, Gather, Permute, Reshape, Slice, keeps_order
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.graph.op import Map, Normalize, Op, Softmax
 from bitline.compiler.graph.reduce import Reduce
-from bitline.compiler.passes.moves import source_of
+from bitline.compiler.passes.moves import finer_axes, is_whole, source_of, stays_inside
 from bitline.compiler.passes.rewrite import Facts
 
 T = TypeVar("T")
+_MAX_CROP = 2  # times as many elements before it as after
 
 
 def _laid_out_inputs(node: Node) -> tuple[Node, ...]:
@@ -131,6 +133,42 @@ def hoist_permute_over_concat(node: Node, facts: Facts) -> Node | None:
             if facts.has_one_use(x) and all(_moves_for_free(part, order) for part in x.inputs):
                 return _computed_in(x, order).inputs[0]
     return None
+
+
+def normalise_before_moving(node: Node, facts: Facts) -> Node | None:
+    """A group norm reshapes its input, and can do so as well before a transpose as after it."""
+    if not isinstance(node.op, Normalize) or not (found := finer_axes(node.inputs[0])):
+        return None
+    b, (fine, groups) = Builder(node.name), found
+    op = replace(node.op, axes=tuple(sorted(a for axis in node.op.axes for a in groups[axis])))
+    inner = replace(node, op=op, inputs=(fine,), shape=fine.shape)
+    return b.reshape(b.permute(inner, [axis for group in groups for axis in group]), node.shape)
+
+
+def sink_crop(node: Node, facts: Facts) -> Node | None:
+    """Applies a formula before a small crop, such as a transposed convolution ends with."""
+    variables = [x for x in _laid_out_inputs(node) if not x.is_constant]
+    if not isinstance(node.op, Map) or len(variables) != 1:
+        return None
+    crop, op = variables[0], variables[0].op
+    if not isinstance(op, Slice) or crop.grid or crop.shape != node.shape:
+        return None
+    x = crop.inputs[0]
+    if not (facts.has_one_use(crop) and stays_inside(op, x.shape) and _is_fresh_product(x, facts)):
+        return None
+    cut = [axis for axis, size in enumerate(x.shape) if not is_whole(op, axis, size)]
+    shapes = [_aligned(c.shape, len(x.shape)) for c in node.inputs if c.is_constant]
+    if x.size > _MAX_CROP * crop.size or any(shape[axis] > 1 for shape in shapes for axis in cut):
+        return None
+    inner = replace(node, inputs=tuple(x if y is crop else y for y in node.inputs), shape=x.shape)
+    return Builder(crop.name).node(op, inner)
+
+
+def _is_fresh_product(x: Node, facts: Facts) -> bool:
+    """Whether it is a Contract's result, at most rearranged, that nothing else reads."""
+    while facts.has_one_use(x) and not x.grid and isinstance(x.op, Reshape | Permute):
+        x = x.inputs[0]
+    return isinstance(x.op, Contract) and facts.has_one_use(x)
 
 
 def sink_reshape(node: Node, facts: Facts) -> Node | None:

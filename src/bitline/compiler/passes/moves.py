@@ -38,26 +38,29 @@ def permute_to_reshape(node: Node, facts: Facts) -> Node | None:
     return None
 
 
-def merge_permutes_across_reshape(node: Node, facts: Facts) -> Node | None:
-    """Two transposes with a reshape between are one transpose of finer axes, if there are any
-    into which both shapes divide. So a channel shuffle and its changes of layout are one move."""
-    match node:
-        case Node(op=Permute(outer), inputs=[middle], grid=None):
-            inner = source_of(middle, Reshape)
-        case _:
-            return None
-    if not (inner and isinstance(inner.op, Permute) and not inner.grid and node.size):
+def finer_axes(reshaped: Node) -> tuple[Node, list[list[int]]] | None:
+    """For a reshape of a transpose: the transpose's input, cut into axes so fine that both shapes
+    are made of them, and those that make up each axis of the reshape."""
+    inner = source_of(reshaped, Reshape)
+    if not (inner and isinstance(inner.op, Permute) and not inner.grid and inner.size):
         return None
     x = inner.inputs[0]
     runs = [(x.shape[a], prod(x.shape[a + 1 :])) for a in inner.op.axes if x.shape[a] > 1]
-    groups = _regrouped(runs, middle.shape) or _regrouped(_joined(runs), middle.shape)
+    groups = _regrouped(runs, reshaped.shape) or _regrouped(_joined(runs), reshaped.shape)
     if not groups:
         return None
-    wanted = [run for axis in outer for run in groups[axis]]
-    stored = sorted(wanted, key=lambda run: -run[1])
-    b = Builder(node.name)
-    fine = b.reshape(x, [length for length, _ in stored])
-    return b.reshape(b.permute(fine, [stored.index(run) for run in wanted]), node.shape)
+    stored = sorted((run for group in groups for run in group), key=lambda run: -run[1])
+    fine = Builder(reshaped.name).reshape(x, [length for length, _ in stored])
+    return fine, [[stored.index(run) for run in group] for group in groups]
+
+
+def merge_permutes_across_reshape(node: Node, facts: Facts) -> Node | None:
+    """So a channel shuffle and its changes of layout are one move."""
+    match node:
+        case Node(op=Permute(outer), inputs=[middle], grid=None) if found := finer_axes(middle):
+            b, (fine, groups) = Builder(node.name), found
+            return b.reshape(b.permute(fine, [a for i in outer for a in groups[i]]), node.shape)
+    return None
 
 
 def _joined(runs: list[Run]) -> list[Run]:
@@ -92,7 +95,7 @@ def is_whole(op: Slice, axis: int, size: int) -> bool:
     return (op.starts[axis], op.to[axis]) == (0, size) and (op.steps[axis] == 1 or size == 1)
 
 
-def _stays_inside(op: Slice, shape: Shape) -> bool:
+def stays_inside(op: Slice, shape: Shape) -> bool:
     spans = zip(op.starts, op.steps, op.to, shape)
     return all(0 <= i < size and 0 <= i + step * (n - 1) < size for i, step, n, size in spans)
 
@@ -100,7 +103,7 @@ def _stays_inside(op: Slice, shape: Shape) -> bool:
 def merge_slices(node: Node, facts: Facts) -> Node | None:
     match node:
         case Node(op=Slice() as outer, inputs=[Node(op=Slice() as inner, grid=None) as x]):
-            if not node.grid and _stays_inside(outer, x.shape):
+            if not node.grid and stays_inside(outer, x.shape):
                 starts = [i + s * o for i, s, o in zip(inner.starts, inner.steps, outer.starts)]
                 steps = [a * b for a, b in zip(inner.steps, outer.steps)]
                 return Builder(node.name).slice(x.inputs[0], starts, node.shape, steps, inner.fill)

@@ -10,6 +10,7 @@ from bitline.compiler.graph.nodes import Graph, Node, with_unique_names
 from bitline.compiler.graph.op import Constant
 from bitline.compiler.graph.origins import with_origins
 from bitline.compiler.passes import affine, fusion, layout, moves
+from bitline.compiler.passes.normalisation import recognise_normalisation
 from bitline.compiler.passes.rewrite import Draft, Facts, Rule, sweep
 
 _MAX_ROUNDS = 32  # networks settle in three or four
@@ -29,12 +30,15 @@ MOVE_RULES: tuple[Rule, ...] = (
     moves.merge_slices,
     moves.slice_of_concat,
     moves.slice_before_reshape,
+    affine.drop_unit_affine,
+    layout.normalise_before_moving,
     layout.sink_permute,
     layout.sink_reshape,
     layout.hoist_permute_over_concat,
     fusion.drop_idle_map,
 )
 FUSION_RULES: tuple[Rule, ...] = (
+    layout.sink_crop,
     fusion.fuse_clamp_and_grid,
     affine.fuse_bias,
     affine.fold_into_contract,
@@ -48,10 +52,11 @@ FUSION_RULES: tuple[Rule, ...] = (
 def simplify(graph: Graph) -> Graph:
     """The same values from fewer and larger layers, channels last, with unique names."""
     start = Draft(graph, {node: node.origin for node in graph.nodes if node.origin})
+    start = sweep(start, [recognise_normalisation])
     # Following the convolutions' layout may add a transpose in the hope of losing two later, so it
     # is tried once, and kept only if it paid.
     rules = (*MOVE_RULES, layout.follow_convolutions)
-    hopeful = sweep(start, rules, True, layout.feeding_convolutions(graph))
+    hopeful = sweep(start, rules, True, layout.feeding_convolutions(start.graph))
     best = _fixed_point(hopeful)
     if _transposed_elements(best):
         best = min(best, _fixed_point(start), key=_transposed_elements)

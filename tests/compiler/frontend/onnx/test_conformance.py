@@ -1,0 +1,26 @@
+"""ONNX's own node tests."""
+
+import onnx
+import pytest
+from onnx_conformance import MARK, PAGE, node_cases, outcomes, tables
+
+
+@pytest.mark.parametrize("constants", [False, True])
+def test_every_case_passes_or_is_refused_by_name(constants):
+    seen = outcomes(constants)
+    assert [outcome.case for outcome in seen if outcome.place == "wrong"] == []
+    assert sum(outcome.place == "chip" for outcome in seen) > len(seen) / 2
+    for case, outcome in zip(node_cases(), seen):
+        if outcome.place == "refused":
+            graph, (message,) = case.model.graph, outcome.reasons
+            names = [f"'{port.name}'" for port in (*graph.input, *graph.output)]
+            names += [name for node in graph.node for name in (node.op_type, *node.output)]
+            assert any(name in message for name in names if name), message
+            assert "malformed" not in message
+
+
+def test_the_manual_is_current():
+    written = PAGE.read_text().partition(MARK)[2].lstrip()
+    if f"onnx {onnx.__version__}:" not in written:
+        pytest.skip("the manual gives the results of another release of onnx")
+    assert written == tables(), "run python tests/onnx_conformance.py"
