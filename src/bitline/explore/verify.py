@@ -57,7 +57,8 @@ def _error(value: Array, reference: Array) -> float:
     a, b = (
         np.nan_to_num(x.astype(np.float32)).astype(np.float64).ravel() for x in (value, reference)
     )
-    return float(np.linalg.norm(a - b) / max(np.linalg.norm(b), np.linalg.norm(a), 1e-30))
+    apart, *sizes = (float(np.linalg.norm(x)) for x in (a - b, a, b))
+    return apart / max(*sizes, 1e-30)
 
 
 def _as_source(node: Node, value: Array) -> Array:
@@ -77,7 +78,7 @@ def _source_against_float(
     nodes = {node: node.origin.tensor for node in floats if node.origin}
     values = source.values(given, set(nodes.values()))
     # Where the model rounds, the two may round a tie apart, and the next layers spread that.
-    limit = _QUANTIZED_ERROR if any(node.grid for node in floats) else _FLOAT_ERROR
+    limit = _QUANTIZED_ERROR if any(node.grid for node in graph.nodes) else _FLOAT_ERROR
     checks = []
     for node, tensor in nodes.items():
         value, port = values[tensor], ports.get(tensor)
@@ -132,9 +133,9 @@ def _float_against_integer(
     floats: Mapping[Node, Array], integer: Graph, samples: Samples
 ) -> Iterator[LayerCheck]:
     """Indices and flags are left out: a near tie may fairly fall either way."""
-    by_name = {node.name: (node, value) for node, value in floats.items()}
+    by_origin = {node.origin: (node, value) for node, value in floats.items() if node.origin}
     for node, value in trace(integer, samples.values):
-        twin, reference = by_name.get(node.name, (None, value))
+        twin, reference = by_origin.get(node.origin, (None, value)) if node.origin else (None, value)
         if twin and twin.dtype == "float32" and twin.shape == node.shape and -1 not in node.shape:
             error = _error(real_value(node, value), reference)
             yield LayerCheck(node.name, error <= _QUANTIZED_ERROR, error)
