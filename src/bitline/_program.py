@@ -21,10 +21,8 @@ from bitline.runtime.data import load_samples
 from bitline.runtime.samples import Samples, as_output
 
 if TYPE_CHECKING:  # Numba is slow to import, and compiling does not need it
-    from bitline.compiler.quant.ranges import Method
     from bitline.explore.profile import Profile
     from bitline.sim.chip import VirtualChip
-    from bitline.sim.order import Order
 
 MAX_THREADS = 1024
 _GOALS = ("latency",)
@@ -40,10 +38,10 @@ def _whole(name: str, value: Any, least: int, most: int) -> int:
     raise BitlineError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
 
 
-def _one_of(what: str, name: Name, known: Sequence[str]) -> Name:
+def _one_of(what: str, name: str, known: Sequence[Name]) -> Name:
     if name not in known:
         raise BitlineError(f"unknown {what} '{name}': {nearest(str(name), known)}")
-    return name
+    return known[known.index(name)]
 
 
 def _check_age(age: str | float | None) -> None:
@@ -96,7 +94,7 @@ class Program:
         seed: int = 0,
         age: str | float | None = None,
         threads: int = 1,
-        order: Order = "consumers",
+        order: str = "consumers",
     ) -> dict[str, Array]:
         """The outputs by name, in the model's order, for an array or a dict of arrays."""
         samples, _ = load_samples(self._binary.inputs, x)
@@ -110,18 +108,18 @@ class Program:
         seed: int,
         age: str | float | None,
         threads: int,
-        order: Order = "consumers",
+        order: str = "consumers",
     ) -> dict[str, Array]:
         from bitline.runtime.session import run
         from bitline.sim.order import Order
 
         threads, seed = _whole("threads", threads, 1, MAX_THREADS), _whole("seed", seed, 0, 1 << 63)
-        order = _one_of("order", order, get_args(Order))
+        known = _one_of("order", order, get_args(Order))
         _check_age(age)
         for caveat in _caveats(self._binary, ideal):
             warnings.warn(caveat, BitlineWarning, stacklevel=3)
         return run(
-            self._chip, samples.values, samples.count, threads=threads, order=order, seed=seed
+            self._chip, samples.values, samples.count, threads=threads, order=known, seed=seed
         )
 
     def profile(self) -> Profile:
@@ -170,7 +168,7 @@ def compile(
     goal: str = "latency",
     shapes: Mapping[str, Sequence[int]] | None = None,
     layers: PathLike | Mapping[str, Mapping[str, Any]] | None = None,
-    ranges: Method = "least-error",
+    ranges: str = "least-error",
 ) -> Program:
     """Compile a model for a chip.
 
@@ -180,7 +178,9 @@ def compile(
     """
     from bitline.compiler.choices import precisions
     from bitline.compiler.pipeline import compile_model
+    from bitline.compiler.quant.ranges import Method
 
     _one_of("goal", goal, _GOALS)
-    options = _shapes(shapes), precisions(layers), ranges
+    method: Method = _one_of("way to choose ranges", ranges, get_args(Method))
+    options = _shapes(shapes), precisions(layers), method
     return Program(pack(*compile_model(model, load_chip(chip), calib, *options)))

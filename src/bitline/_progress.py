@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -18,6 +19,11 @@ def watching(watcher: Watcher) -> Iterator[None]:
         yield
     finally:
         _watcher.reset(token)
+
+
+def inherited() -> Callable[[], object]:
+    """What a new thread calls to report to this thread's watcher."""
+    return partial(_watcher.set, _watcher.get())
 
 
 def report(step: str, done: int = 0, total: int = 0) -> None:

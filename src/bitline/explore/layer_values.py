@@ -7,6 +7,7 @@ import numpy as np
 
 from bitline._types import Array
 from bitline.compiler.debug import Debug
+from bitline.compiler.graph.nest import Box, intersect
 from bitline.compiler.graph.nodes import Node
 from bitline.compiler.plan.plan import Buffer
 from bitline.hardware.isa.operands import View
@@ -20,7 +21,7 @@ _BACK_TO_BACK = 3  # at least, where there are as many samples
 
 @dataclass(frozen=True)
 class Seen:
-    """A layer's values [samples, elements]. Those that nothing reads may be written nowhere."""
+    """A layer's values [samples, *shape]. Those that nothing reads may be written nowhere."""
 
     values: Array
     written: Array
@@ -42,16 +43,26 @@ def _buffers_written(chip: VirtualChip, debug: Debug) -> dict[int, Buffer]:
     return found
 
 
-def _elements(view: View, index: list[int], buffer: Buffer, node: Node) -> tuple[Array, Array]:
-    """Which of a view's elements lie in its buffer, and their places in the whole tensor."""
-    grids = np.indices([dim.size.at(index) for dim in view.dims], sparse=True)
-    inside, place = np.ones([grid.size for grid in grids], bool), np.zeros((), np.int64)
-    for axis, ((low, high), length) in enumerate(zip(buffer.box, node.shape)):
-        moves = (dim.step * grid for dim, grid in zip(view.dims, grids) if dim.axis == axis)
-        at = low + view.start[axis].at(index) + sum(moves, np.zeros((), np.int64))
-        inside &= (low <= at) & (at < high)
-        place = place * length + at
-    return inside.ravel(), np.broadcast_to(place, inside.shape)[inside]
+def _record(
+    seen: Seen, samples: Array, values: Array, corner: list[int], view: View, box: Box
+) -> None:
+    """Put a view's values, whose first is at `corner` of its buffer, in their places."""
+    moving = [(i, dim) for i, dim in enumerate(view.dims, 1) if values.shape[i] > 1]
+    axes = [dim.axis for _, dim in moving]
+    if shared := [(i, dim) for i, dim in moving if dim.step != 1 or axes.count(dim.axis) > 1]:
+        place, dim = max(shared, key=lambda pair: abs(pair[1].step))
+        for i in range(values.shape[place]):
+            moved = [at + i * dim.step * (axis == dim.axis) for axis, at in enumerate(corner)]
+            _record(seen, samples, values.take([i], place), moved, view, box)
+        return
+    sizes = {dim.axis: values.shape[i] for i, dim in moving}
+    block = values.reshape(len(values), *sizes.values()).transpose(0, *np.argsort(axes) + 1)
+    block = block.reshape(len(values), *(sizes.get(axis, 1) for axis in range(len(box))))
+    own = tuple((low + at, low + at + n) for (low, _), at, n in zip(box, corner, block.shape[1:]))
+    if (inside := intersect(own, box)) is not None:
+        to = tuple(slice(*ends) for ends in inside)
+        kept = (slice(a - first, b - first) for (a, b), (first, _) in zip(inside, own))
+        seen.values[samples, *to], seen.written[to] = block[:, *kept], True
 
 
 def layer_values(
@@ -60,15 +71,13 @@ def layer_values(
     """What a run of back-to-back inferences writes for each layer, and its outputs."""
     buffers = _buffers_written(chip, debug)
     nodes = {debug.graph.by_name[buffer.tensor] for buffer in buffers.values()}
-    seen = {x: Seen(np.zeros((count, x.size), x.dtype), np.zeros(x.size, bool)) for x in nodes}
+    seen = {x: Seen(np.zeros((count, *x.shape), x.dtype), np.zeros(x.shape, bool)) for x in nodes}
 
     def see(turn: Turn, values: Array, samples: Array) -> None:
         buffer, view = buffers[turn.number], turn.step.instruction.writes
         assert view is not None
-        node = debug.graph.by_name[buffer.tensor]
-        inside, places = _elements(view, turn.index.tolist(), buffer, node)
-        seen[node].values[samples[:, None], places] = values.reshape(len(samples), -1)[:, inside]
-        seen[node].written[places] = True
+        corner = [start.at(turn.index.tolist()) for start in view.start]
+        _record(seen[debug.graph.by_name[buffer.tensor]], samples, values, corner, view, buffer.box)
 
     watch = Watch(np.isin(np.arange(len(chip.program.steps)), list(buffers)), see)
     lanes = max(1, count // _BACK_TO_BACK)

@@ -99,8 +99,7 @@ def _computes_in_floats(node: Node) -> bool:
 def _against_binary(node: Node, expected: Array, seen: Seen) -> tuple[LayerCheck, Array]:
     """The verdict, and the binary's values wherever it wrote any."""
     expected = np.broadcast_to(expected, (len(seen.values), *node.shape))
-    value = np.where(seen.written, seen.values, expected.reshape(seen.values.shape))
-    value = value.reshape(expected.shape)
+    value = np.where(seen.written, seen.values, expected)
     ok, error = np.array_equal(value, expected, equal_nan=True), _error(value, expected)
     if not ok and _computes_in_floats(node):
         steps = 0 if node.dtype == "float32" else np.abs(value - expected.astype(np.float64)).max()
@@ -135,7 +134,9 @@ def _float_against_integer(
     """Indices and flags are left out: a near tie may fairly fall either way."""
     by_origin = {node.origin: (node, value) for node, value in floats.items() if node.origin}
     for node, value in trace(integer, samples.values):
-        twin, reference = by_origin.get(node.origin, (None, value)) if node.origin else (None, value)
+        twin, reference = (
+            by_origin.get(node.origin, (None, value)) if node.origin else (None, value)
+        )
         if twin and twin.dtype == "float32" and twin.shape == node.shape and -1 not in node.shape:
             error = _error(real_value(node, value), reference)
             yield LayerCheck(node.name, error <= _QUANTIZED_ERROR, error)

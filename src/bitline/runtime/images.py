@@ -123,9 +123,12 @@ def read_folder(
     if not paths:
         raise BitlineError(f"there are no images in {folder}")
     port = free[0]
-    *size, channels_first = _geometry(port)
+    height, width, channels, channels_first = _geometry(port)
     pixels = np.stack(
-        [_pixels(path, *size, how.resize) for path in track("Reading images", paths[:limit])]
+        [
+            _pixels(path, height, width, channels, how.resize)
+            for path in track("Reading images", paths[:limit])
+        ]
     )
     x = _normalised(pixels, port, how)
     data = {port.name: x.transpose(0, 3, 1, 2) if channels_first else x}

@@ -87,6 +87,7 @@ def to_steps(port: Port, real: Array) -> Array:
 
 
 def to_real(port: Port, steps: Array) -> Array:
+    assert port.scale is not None
     return np.asarray((steps.astype(np.float64) - port.zero) * port.scale, np.float32)
 
 

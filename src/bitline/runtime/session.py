@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from bitline._progress import report
+from bitline._progress import inherited, report
 from bitline._types import Array
 from bitline.errors import Fault
 from bitline.hardware.isa import instructions as isa
@@ -91,7 +91,7 @@ def _libraries() -> ThreadpoolController:
 def _workers(threads: int) -> Iterator[ThreadPoolExecutor]:
     """Threads take separate batches, so BLAS must start none of its own."""
     with _libraries().limit(limits=1, user_api="blas"):
-        pool = ThreadPoolExecutor(threads)
+        pool = ThreadPoolExecutor(threads, initializer=inherited())
         try:
             yield pool
         finally:

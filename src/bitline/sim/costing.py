@@ -65,8 +65,10 @@ def cost(program: Decoded, events: Events, resources: r.Resources) -> Costs:
     for own, scope in enumerate(SCOPES):
         memory, touched = chip.memory[scope], size_bytes * (level == own)
         energy[scope] = touched.sum(axis=1) * memory.pj_per_byte
-        demand = work[:, m.BURSTS :] * (level == own) if scope == "global" else None
-        table[:, r.PORT : r.MESH] += ceil_div(touched, memory.bytes_per_cycle) if own else demand
+        if scope == "global":
+            table[:, r.PORT : r.MESH] += work[:, m.BURSTS :] * (level == own)
+        else:
+            table[:, r.PORT : r.MESH] += ceil_div(touched, memory.bytes_per_cycle)
     table[on_matrix, r.PORT] = 0  # the matrix unit has its own path to the accumulators
 
     moved = np.where(level[:, 1] >= 0, size_bytes[:, 1], size_bytes[:, 0])

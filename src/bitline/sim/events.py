@@ -21,7 +21,7 @@ class Events(NamedTuple):
     """Numbered queue by queue, in order. Event e of inference n is also known as n * E + e."""
 
     step: Array
-    index: Array  # of each loop around it
+    rounds: Array  # of each loop around it
     queue: Array
     queue_start: Array  # the first event of each queue, and then E
     wait_start: Array  # the first wait of each event, and then their number
@@ -62,7 +62,7 @@ class _Unrolled(NamedTuple):
     first: Array
     total: Array
     counts: Array
-    index: Array
+    rounds: Array
     event: Array
 
 
@@ -98,7 +98,7 @@ def unroll(program: Decoded) -> Events:
 
 def _instances(syncs: list[tuple[int, Wait | Signal]], unrolled: _Unrolled) -> list[Array]:
     """The sync, event, counter and value of each time that a wait or signal acts."""
-    depth = unrolled.index.shape[1]
+    depth = unrolled.rounds.shape[1]
     affines = AffineTable(depth)
     rows = [(step, sync.counter, affines.add(sync.value)) for step, sync in syncs]
     step, counter, affine = np.array(rows, np.int64).reshape(-1, 3).T
@@ -112,7 +112,7 @@ def _instances(syncs: list[tuple[int, Wait | Signal]], unrolled: _Unrolled) -> l
     acts = np.ones(len(owner), bool)
     value = table[owner, 0]
     for loop in range(depth):
-        index = unrolled.index[place, loop]
+        index = unrolled.rounds[place, loop]
         value += table[owner, 2 + loop] * index
         acts &= ~last[owner, loop] | (index == unrolled.counts[step[owner], loop] - 1)
     value = np.minimum(value, table[owner, 1])

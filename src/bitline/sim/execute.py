@@ -10,26 +10,36 @@ from bitline.sim.arrays import Panels
 from bitline.sim.events import Events
 from bitline.sim.machine import Machine, arena, fetch, put
 from bitline.sim.matrix import matmul
-from bitline.sim.native import kernel, pointer
+from bitline.sim.native import entry, kernel, pointer
 from bitline.sim.tables import DST, OPERANDS, Tables
-from bitline.sim.walk import ELEMENTS, affine, elements, walk
+from bitline.sim.walk import COUNT, ELEMENTS, RUNS, STRIDE, affine, elements, walk
 
 COPY, GATHER, MATMUL = isa.Copy.opcode, isa.Gather.opcode, isa.Matmul.opcode
 VEC, REDUCE, LUT, RESCALE = isa.Vec.opcode, isa.Reduce.opcode, isa.Lut.opcode, isa.Rescale.opcode
 
 
 @kernel
+def _entries(table: int, picks: int, count: int, offset: int, runs: int) -> None:
+    """List the entries that a row of indices picks from a table, which is one run."""
+    whole, index, r = pointer(table, np.int64), pointer(picks, np.int64), pointer(runs, np.int64)
+    r[COUNT], r[STRIDE], r[ELEMENTS] = count, 0, count
+    for i in range(count):
+        entry = min(max(index[i] + offset, 0), whole[ELEMENTS] - 1)
+        r[RUNS + 2 * i], r[RUNS + 2 * i + 1] = whole[RUNS] + entry * whole[STRIDE], 1
+
+
+@kernel
 def _elementwise(tables: Tables, machine: Machine, step: int, index: Array, lanes: int) -> None:
     own, runs, rows = tables.steps[step], machine.runs, machine.rows
     opcode, fn, dst, floats = own[t.OPCODE], own[t.FUNCTION], own[DST], own[t.FLOATS] != 0
-    count, second = pointer(runs[0], np.int64)[ELEMENTS], pointer(runs[2], np.int64)[ELEMENTS]
+    count = pointer(runs[0], np.int64)[ELEMENTS]
     for lane in range(lanes):
-        for operand in range(1, OPERANDS):
+        for operand in range(1, 2 if opcode == LUT else OPERANDS):
             view = own[DST + operand]
             # COPY and REDUCE use their first row up; other rows last, if all samples share them.
             spent = operand == 1 and opcode in (COPY, REDUCE)
             if view >= 0 and (lane == 0 or spent or not machine.shared_views[view]):
-                real = floats and not (opcode == LUT and operand == 1)
+                real = floats and opcode != LUT
                 address = arena(tables, machine, view, lane)
                 fetch(tables, view, runs[operand], address, real, rows[operand])
         if opcode == VEC:
@@ -41,14 +51,14 @@ def _elementwise(tables: Tables, machine: Machine, step: int, index: Array, lane
             )
         elif opcode == RESCALE:
             vector.rescale_integers(fn, count, rows, own[t.ZERO], own[t.LOW], own[t.HIGH])
-        elif opcode == LUT and floats:
-            vector.lookup(count, second, own[t.ZERO], rows, np.float32)
         elif opcode == LUT:
-            vector.lookup(count, second, own[t.ZERO], rows, np.int64)
+            _entries(runs[2], rows[1], count, own[t.ZERO], runs[3])
+            table = own[DST + 2]
+            fetch(tables, table, runs[3], arena(tables, machine, table, lane), floats, rows[0])
         elif opcode == REDUCE:
             total = pointer(runs[1], np.int64)[ELEMENTS]
             if own[DST + 2] >= 0:
-                vector.vec(np.int64(vector.MUL), floats, total, (rows[1], rows[1], rows[2], 0, 0))
+                vector.vec(vector.MUL, floats, total, (rows[1], rows[1], rows[2], 0, 0))
             keep = affine(tables, own[t.KEEP], index) > 0
             if keep:
                 fetch(tables, dst, runs[0], arena(tables, machine, dst, lane), floats, rows[0])
@@ -61,7 +71,7 @@ def _gather(tables: Tables, machine: Machine, step: int, index: Array, lanes: in
     """False if an index is out of range."""
     own, runs, rows = tables.steps[step], machine.runs, machine.rows
     src, indices, floats = own[DST + 1], own[DST + 2], own[t.FLOATS] != 0
-    length = elements(tables, src, np.int64(0), np.int64(1), index)
+    length = elements(tables, src, 0, 1, index)
     axis = tables.views[src, t.AXES] + tables.dims[tables.views[src, t.DIMS], 1]
     row_bytes = pointer(runs[1], np.int64)[ELEMENTS] * (4 if floats else 8)
     picks = pointer(rows[2], np.int64)
@@ -76,7 +86,7 @@ def _gather(tables: Tables, machine: Machine, step: int, index: Array, lanes: in
     return True
 
 
-@kernel
+@entry
 def execute(
     tables: Tables, events: Events, machine: Machine, panels: Panels, order: Array, stops: Array
 ) -> int:
@@ -86,7 +96,7 @@ def execute(
     """
     for place in range(len(order)):
         inference, event = divmod(order[place], len(events.step))
-        step, index = events.step[event], events.index[event]
+        step, index = events.step[event], events.rounds[event]
         if stops[step]:
             return place
         opcode = tables.steps[step, t.OPCODE]
@@ -107,13 +117,13 @@ def execute(
     return len(order)
 
 
-@kernel
+@entry
 def transfer(
     tables: Tables, machine: Machine, view: int, index: Array, inference: int, writes: bool, at: int
 ) -> None:
     """Between a view and the host's array at `at`, of float32 or int64 [lanes, elements]."""
     runs = machine.runs[0]
-    walk(tables, view, index, inference, np.int64(0), False, runs)
+    walk(tables, view, index, inference, 0, False, runs)
     floats = tables.views[view, t.TYPE] == t.FLOAT32
     for lane in range(machine.lanes):
         row = at + lane * pointer(runs, np.int64)[ELEMENTS] * (4 if floats else 8)

@@ -15,7 +15,7 @@ from bitline.errors import Fault
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.validate import views
 from bitline.sim.events import Events
-from bitline.sim.native import kernel, pointer
+from bitline.sim.native import entry, kernel, pointer
 from bitline.sim.order import schedule
 from bitline.sim.tables import ARENA, DST, IMMEDIATE, ITEM, KEEP, OPERANDS, WORKING, Decoded, Tables
 from bitline.sim.walk import COUNT, OUTSIDE, RUNS, STRAYED, STRIDE, affine, run_list, walk
@@ -142,7 +142,7 @@ def _touch(
     return _FINE, 0, 0
 
 
-@kernel
+@entry
 def _check(
     tables: Tables, events: Events, order: Array, shadow: _Shadow, runs: int
 ) -> tuple[int, int, int, int]:
@@ -150,7 +150,7 @@ def _check(
     count, stamp = len(events.step), 0
     for number in order:
         inference, event = divmod(number, count)
-        step, index = events.step[event], events.index[event]
+        step, index = events.step[event], events.rounds[event]
         for wait in range(events.wait_start[event], events.wait_start[event + 1]):
             source = events.wait_event[wait]
             pair = events.queue[event] * len(shadow.reached) + events.queue[source]
@@ -221,7 +221,7 @@ def check(program: Decoded, events: Events) -> Sharing:
         inference, event = divmod(number, len(events.step))
         step = program.steps[events.step[event]]
         rounds = "".join(
-            f", i{i}={n}" for i, n in enumerate(events.index[event, : len(step.counts)])
+            f", i{i}={n}" for i, n in enumerate(events.rounds[event, : len(step.counts)])
         )
         return f"{step} in inference {inference}{rounds}"
 

@@ -8,7 +8,7 @@ from bitline._types import Array
 from bitline.hardware.isa import instructions as isa
 from bitline.sim import tables as t
 from bitline.sim.events import Events
-from bitline.sim.native import kernel, pointer
+from bitline.sim.native import entry, kernel, pointer
 from bitline.sim.tables import DST, OPERANDS, Decoded, Tables
 from bitline.sim.walk import COUNT, OUTSIDE, RUNS, STRIDE, affine, elements, run_list, walk
 
@@ -34,25 +34,24 @@ def _moved(runs: int, item: int, bytes_per_cycle: float) -> tuple[int, int]:
     return size, bursts
 
 
-@kernel
+@entry
 def _measure(tables: Tables, events: Events, bytes_per_cycle: float, runs: int, out: Array) -> None:
-    zero = np.int64(0)
     for event in range(len(events.step)):
-        own, index, row = tables.steps[events.step[event]], events.index[event], out[event]
+        own, index, row = tables.steps[events.step[event]], events.rounds[event], out[event]
         transfers = own[t.OPCODE] in _TRANSFERS
         for operand in range(OPERANDS):
             view = own[DST + operand]
             if view < 0 or tables.views[view, t.ARENA] == t.IMMEDIATE:
                 continue
             rank, item = tables.views[view, t.DIM_COUNT], tables.views[view, t.ITEM]
-            count = elements(tables, view, zero, rank, index)
+            count = elements(tables, view, 0, rank, index)
             if transfers:
                 skip = int(own[t.OPCODE] == _GATHER and operand == 1)
-                walk(tables, view, index, zero, skip, True, runs)
+                walk(tables, view, index, 0, skip, True, runs)
                 size, bursts = _moved(runs, item, bytes_per_cycle)
                 picks, times = own[DST + 2], 1
                 if skip:
-                    times = elements(tables, picks, zero, tables.views[picks, t.DIM_COUNT], index)
+                    times = elements(tables, picks, 0, tables.views[picks, t.DIM_COUNT], index)
                 row[BYTES + operand], row[BURSTS + operand] = size * times, bursts * times
             else:
                 row[BYTES + operand] = item
@@ -67,7 +66,7 @@ def _measure(tables: Tables, events: Events, bytes_per_cycle: float, runs: int, 
         if own[t.OPCODE] == _MATMUL:
             x = own[DST + 1]
             depth = tables.views[x, t.DIM_COUNT] - own[t.DEPTH]
-            row[VECTORS] = elements(tables, x, zero, depth - own[t.GROUPS], index)
+            row[VECTORS] = elements(tables, x, 0, depth - own[t.GROUPS], index)
             row[GROUPS] = elements(tables, x, depth - own[t.GROUPS], depth, index)
             row[DEPTH] = elements(tables, x, depth, depth + own[t.DEPTH], index)
             row[COLUMNS] = elements(tables, own[DST], depth, depth + 1, index)

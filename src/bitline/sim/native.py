@@ -12,7 +12,10 @@ from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
-from numba.extending import get_cython_function_address, intrinsic
+from numba.core import event
+from numba.extending import get_cython_function_address, intrinsic, register_jitable
+
+from bitline._progress import report
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Pointer = Any
@@ -21,7 +24,23 @@ Pointer = Any
 _SOURCES = zlib.crc32(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.glob("*.py"))))
 
 
+class _Notice(event.Listener):  # type: ignore[misc]
+    def on_start(self, _: Any) -> None:
+        report("Compiling the virtual chip's kernels, which happens once")
+
+    def on_end(self, _: Any) -> None:
+        """The next step reports itself."""
+
+
+event.register("numba:compile", _Notice())
+
+
 def kernel(function: Function) -> Function:
+    """Compiled into each entry that calls it. From Python it is the plain function."""
+    return cast(Function, register_jitable(error_model="numpy", no_cfunc_wrapper=True)(function))
+
+
+def entry(function: Function) -> Function:
     """Compiled on first use and kept on disk. It runs without the GIL."""
     function.__qualname__ += f"_{_SOURCES:08x}"
     return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))

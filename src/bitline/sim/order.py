@@ -9,7 +9,7 @@ from bitline._types import Array
 from bitline.errors import Fault
 from bitline.hardware.isa.instructions import Engine
 from bitline.sim.events import Events
-from bitline.sim.native import kernel
+from bitline.sim.native import entry, kernel
 from bitline.sim.tables import Decoded
 
 Order = Literal["producers", "consumers", "random"]
@@ -42,7 +42,7 @@ def ready_time(events: Events, done: Array, inference: int, event: int) -> tuple
     return time, -1
 
 
-@kernel
+@entry
 def run_queues(
     events: Events, inferences: int, priority: Array, costs: Array, uses: Array, use_start: Array
 ) -> tuple[Array, Array, Array, Array]:

@@ -148,14 +148,14 @@ def decode(binary: Binary) -> Decoded:
         return np.array(values, np.int64).reshape(-1, columns)
 
     with np.errstate(over="ignore"):
-        real_fills, real_limits = np.float32(fills), np.float32(limits)
+        real_fills, real_limits = np.array(fills, np.float32), np.array(limits, np.float32)
     tables = Tables(
         affines.array(),
         table(axes, 3),
         table(dims, 3),
         table(view_rows, RING_AXIS + 1),
-        np.asarray(real_fills),
+        real_fills,
         table(rows, DST + OPERANDS),
-        np.asarray(real_limits).reshape(-1, 3),
+        real_limits.reshape(-1, 3),
     )
     return Decoded(binary, steps, tables, layout, largest)

@@ -92,7 +92,7 @@ class Batch:
                 number = int(events.step[event])
                 if not hosts[number]:
                     self._execute(order[place : place + 1], hosts)
-                yield Turn(program.steps[number], inference, number, events.index[event])
+                yield Turn(program.steps[number], inference, number, events.rounds[event])
                 place += 1
 
     def _execute(self, order: Array, stops: Array) -> int:
@@ -113,7 +113,7 @@ class Batch:
 
     def read(self, turn: Turn) -> Array:
         view, number, sizes = self._view(turn)
-        wide = np.empty((self.lanes, prod(sizes)), _wide(view))
+        wide: Array = np.empty((self.lanes, prod(sizes)), _wide(view))
         self._transfer(turn, number, False, wide)
         return wide.astype(view.dtype, copy=False).reshape(len(wide), *sizes)
 

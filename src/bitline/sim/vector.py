@@ -122,13 +122,6 @@ def reduce(fn: int, floats: bool, keep: bool, count: int, terms: int, rows: Rows
 
 
 @kernel
-def lookup(count: int, entries: int, offset: int, rows: Rows, work: Any) -> None:
-    out, picks, table = pointer(rows[0], work), pointer(rows[1], np.int64), pointer(rows[2], work)
-    for i in range(count):
-        out[i] = table[min(max(picks[i] + offset, 0), entries - 1)]
-
-
-@kernel
 def rescale_integers(rounding: int, count: int, rows: Rows, zero: int, low: int, high: int) -> None:
     out, x, bias = (
         pointer(rows[0], np.int64),

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from math import ceil
 
 from bitline._units import show_bytes
 from bitline.compiler.graph.expr import walk
@@ -10,7 +11,7 @@ from bitline.compiler.graph.nest import box_shape
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.plan import wiring, work
 from bitline.compiler.plan.plan import Buffer, Plan, Stage
-from bitline.compiler.plan.tiling import Choice, Job, Load, options
+from bitline.compiler.plan.tiling import Choice, Job, Load, Options, options
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import Chip
@@ -58,16 +59,15 @@ def _job(
     )
 
 
-def _choose(job: Job, stage: Stage, chip: Chip, free_bytes: float, sharers: int) -> Choice:
-    found = options(job, chip)
-    budgets = {"shared": free_bytes / sharers, "register": chip.memory["register"].size / sharers}
-    if choice := found.best(max(budgets["shared"], 0), budgets["register"], stage.prefetch):
-        return choice
+def _shortage(
+    found: Options, stage: Stage, chip: Chip, budgets: dict[str, float], sharers: int
+) -> tuple[int, str]:
+    """The bytes that a core would need for the smallest tiles, and a message that says so."""
     least = dict(zip(budgets, found.least_bytes()))
     scope = "register" if least["register"] > budgets["register"] else "shared"
     size = chip.memory[scope].size
-    needed = int(size + (least[scope] - budgets[scope]) * sharers)
-    raise DoesNotFit(
+    needed = ceil(size + (least[scope] - budgets[scope]) * sharers)
+    return needed, (
         f"layer '{stage.layer}' needs {show_bytes(needed)} of {scope} memory in a core, and the "
         f"chip has {show_bytes(size)} (memory.{scope}.size)"
     )
@@ -81,6 +81,7 @@ def tiled(
     `free_bytes` says, for a group and a core, how much of `shared` its tiles may take.
     """
     numbers, groups, total = wiring.by_tensor(plan), [], 0.0
+    shortages: list[tuple[int, str]] = []
     for number, group in enumerate(plan.groups):
         nodes = [graph.by_name[stage.layer] for stage in group]
         busy = Counter(s.core for s, x in zip(group, nodes) if work.unit_of(x, chip) != "dma")
@@ -91,13 +92,23 @@ def tiled(
             targets = wiring.targets(plan, own, work.writing(node, stage).box)
             job = _job(node, stage, plan, [plan.buffers[n] for n in targets], senders[place], chip)
             job = replace(job, row_limit=row_limit(node, stage) if pipelined else None)
-            free, sharers = free_bytes(number, stage.core), max(busy[stage.core], 1)
-            choices.append(_choose(job, stage, chip, free, sharers))
+            found, sharers = options(job, chip), max(busy[stage.core], 1)
+            shared = free_bytes(number, stage.core) / sharers
+            register = chip.memory["register"].size / sharers
+            if choice := found.best(shared, register, stage.prefetch):
+                choices.append(choice)
+            else:
+                budgets = {"shared": shared, "register": register}
+                shortages.append(_shortage(found, stage, chip, budgets, sharers))
+        if shortages:
+            continue
         total += max(choice.cycles for choice in choices)
         pairs = zip(group, _agreed(group, choices))
         groups.append(
             tuple(replace(s, tile=c.tile, order=c.order, buffering=c.buffering) for s, c in pairs)
         )
+    if shortages:
+        raise DoesNotFit(max(shortages)[1])
     return replace(plan, groups=tuple(groups)), total
 
 

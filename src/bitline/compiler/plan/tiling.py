@@ -146,7 +146,7 @@ def _allowed(job: Job, tiles: _Tiles) -> Array:
         allowed = allowed & (tiles.points <= _MAX_TILE_ELEMENTS)
     elif job.unit == "matrix":
         for roles in ("row", "group", "depth"), ("group", "column", "depth"):
-            elements = _product(tiles.size, job.nest.axes(*roles))  # type: ignore[arg-type]
+            elements = _product(tiles.size, job.nest.axes(*roles))
             allowed = allowed & ((elements <= _MAX_TILE_ELEMENTS) | (tiles.outputs == 1))
     if job.pass_cycles:  # the arrays set the least tile, whatever its size
         allowed = allowed | (_product(tiles.size, tiles.chains[0]) == 1)
@@ -179,7 +179,7 @@ def _vector_cycles(job: Job, tiles: _Tiles, chip: Chip) -> Array:
     total = job.operations * cycles(tiles.output_steps, outputs)
     if job.unit == "vector" and job.nest.kind != "map":
         total = total + cycles(tiles.steps, prod(job.nest.shape))
-    return total
+    return np.asarray(total)
 
 
 def _load(load: Load, tiles: _Tiles, order: Sequence[int], chip: Chip) -> list[Array]:

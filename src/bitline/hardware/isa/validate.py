@@ -217,6 +217,9 @@ def _check_operands(binary: Binary, core: int, step: isa.Instruction) -> None:
         case isa.Lut(dst, src, table, offset):
             same_sizes(dst, src)
             _need(integers(src) and table.dtype == dst.dtype, "wrong types")
+            wraps = table.ring and any(d.step and d.axis == table.ring_axis for d in table.dims)
+            plain = len(table.dims) == 1 and table.fill is None and not wraps
+            _need(plain, "a table has one dim, along no ring, and no fill")
             _need(abs(offset) < _MAX_NUMBER, "a number is too large")
         case isa.Reduce(dst, _, src, times):
             same_sizes(src, times or 0)

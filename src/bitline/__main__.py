@@ -1,0 +1,3 @@
+from bitline.cli.main import main
+
+main()

@@ -1,0 +1,39 @@
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import bitline
+from bitline._files import read_text
+from bitline.cli import options, terminal
+from bitline.errors import BitlineError
+from bitline.export.arrays import with_arrays
+from bitline.hardware.isa.assemble import assemble
+from bitline.hardware.isa.container import pack
+from bitline.runtime.data import read_arrays
+
+_MAX_SOURCE_BYTES = 1 << 30
+
+
+def command(
+    source: Annotated[Path, typer.Argument(help="Assembly, as from `inspect --stage asm`.")],
+    base: Annotated[Path, typer.Option(help="The program that gives all but the code.")],
+    output: options.Output,
+    arrays: Annotated[
+        Path | None, typer.Option(help="New array images, as from `export --to arrays`.")
+    ] = None,
+) -> None:
+    """Assemble code, with the chip, constants and signature of another program."""
+    options.check_output(output, source, arrays)
+    with terminal.progress():
+        old, text = bitline.load(base), read_text(source, _MAX_SOURCE_BYTES)
+        binary = with_arrays(old._binary, read_arrays(arrays)) if arrays else old._binary
+        try:
+            if not (code := assemble(text)).queues:
+                raise BitlineError("it holds no code")
+            program = bitline.Program(pack(replace(binary, code=code), old._debug.blobs))
+        except BitlineError as error:
+            raise BitlineError(f"{source}: {error}") from None
+        program.save(output)
+    terminal.say(f"Wrote {output} with {code.stored_instructions:,} instructions")

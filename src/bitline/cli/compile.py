@@ -1,0 +1,93 @@
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import bitline
+from bitline._units import show_bytes
+from bitline.cli import options, terminal
+from bitline.explore.profile import peak_bytes
+
+
+def memory_text(peaks: dict[str, int]) -> str:
+    return ", ".join(f"{show_bytes(size)} {scope}" for scope, size in peaks.items())
+
+
+def say_host_ops(host_ops: Sequence[Any]) -> None:
+    if host_ops:
+        terminal.say("\nOn the host, where computing is not timed:")
+        terminal.table(["node", "op", "reason"], ([x.node, x.op, x.reason] for x in host_ops), 3)
+
+
+def command(
+    model: Annotated[
+        Path, typer.Argument(help="An .onnx, .tflite, .pt2 or .keras file, or a SavedModel.")
+    ],
+    chip: Annotated[str, typer.Option(help="A preset's name or a TOML file.")],
+    output: options.Output,
+    calib: Annotated[Path | None, typer.Option(help=f"Sample inputs. {options.DATA_HELP}")] = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=1,3,224,224", help="An input's shape. Repeatable."),
+    ] = None,
+    goal: Annotated[str, typer.Option(help="What the schedule aims for.")] = "latency",
+    layers: Annotated[Path | None, typer.Option(help="A TOML file of precision by layer.")] = None,
+    ranges: Annotated[
+        str, typer.Option(help="How ranges are chosen: least-error, min-max or percentile.")
+    ] = "least-error",
+    settings: options.Overrides = None,
+    resize: options.Resize = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compile a model for a chip."""
+    options.check_output(output, model, chip, calib, layers)
+    with terminal.progress():
+        program = bitline.compile(
+            model,
+            bitline.load_chip(chip, options.overrides(settings)),
+            calib=options.data(calib, resize, mean, std),
+            goal=goal,
+            shapes=options.shapes(shape),
+            layers=layers,
+            ranges=ranges,
+        )
+        program.save(output)
+    binary, facts = program._binary, program._debug.facts
+    summary = {
+        "macs": facts.macs_on_chip + facts.macs_on_host,
+        "macs_on_chip": facts.macs_on_chip,
+        "instructions": binary.code.stored_instructions,
+        "cores_used": binary.code.cores_used,
+        "arrays_used": len(binary.images),
+        "peak_bytes": peak_bytes(binary),
+        "host_ops": [asdict(op) for op in facts.host_ops],
+        "notes": facts.notes,
+    }
+    if binary.synthetic:
+        terminal.complain(
+            "warning", "without --calib the ranges are synthetic: good for timing only"
+        )
+    if as_json:
+        terminal.say_json(summary)
+        return
+    terminal.say(f"Wrote {output} for {binary.chip.name}")
+    rows = [
+        [role, f"{port.name}: {port.dtype}{list(port.shape)}"]
+        for role, ports in (("input", binary.inputs), ("output", binary.outputs))
+        for port in ports
+    ]
+    arrays = f", with {len(binary.images):,} arrays" * bool(binary.images)
+    rows += [
+        ["on the chip", f"{facts.macs_on_chip:,} of {summary['macs']:,} multiply-accumulates"],
+        ["on the host", f"{len(facts.host_ops)} operators" if facts.host_ops else "nothing"],
+        ["cores", f"{binary.code.cores_used} of {binary.chip.cores}{arrays}"],
+        ["memory", memory_text(peak_bytes(binary))],
+        ["instructions", f"{binary.code.stored_instructions:,}"],
+        *(["note", note] for note in facts.notes),
+    ]
+    terminal.table(["", ""], rows, left=2)
+    say_host_ops(facts.host_ops)

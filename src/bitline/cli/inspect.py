@@ -1,0 +1,29 @@
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+import bitline
+from bitline.cli import options
+from bitline.compiler.graph.text import graph_text
+from bitline.hardware.isa.disassemble import disassemble
+
+
+class Stage(StrEnum):
+    graph = "graph"
+    plan = "plan"
+    asm = "asm"
+
+
+def command(
+    program: options.ProgramFile,
+    stage: Annotated[Stage, typer.Option(help="What to print.")] = Stage.graph,
+) -> None:
+    """Print a program's integer graph, its Plan as JSON, or its assembly."""
+    loaded = bitline.load(program)
+    if stage == Stage.graph:
+        print(graph_text(loaded._debug.graph), end="")
+    elif stage == Stage.plan:
+        print(loaded._debug.plan, end="")
+    else:
+        print(disassemble(loaded._binary.code, loaded._debug.facts.layer_names), end="")

@@ -1,0 +1,122 @@
+"""Arguments that several commands share, and how their text is read."""
+
+import os
+import re
+import tomllib
+from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bitline._types import Shape
+from bitline.errors import BitlineError
+from bitline.runtime.data import opened
+from bitline.runtime.images import Preparation
+
+DATA_HELP = "A .npy or .npz file, or a folder of images."
+_IMAGES = "Images"
+
+ProgramFile = Annotated[Path, typer.Argument(metavar="PROGRAM", help="A .blp file.")]
+Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
+Data = Annotated[Path, typer.Option(help=DATA_HELP)]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the chip. Repeatable."),
+]
+Ideal = Annotated[bool, typer.Option("--ideal", help="Bypass analog noise and converters.")]
+Seed = Annotated[int, typer.Option(min=0, help="Seeds every random choice.")]
+Age = Annotated[str | None, typer.Option(help="Time since programming, such as 1d.")]
+Threads = Annotated[int, typer.Option(min=1, help="Threads, each with its own samples.")]
+Resize = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIDE|H,W",
+        help="Resize the short side, or both sides, before the centre crop.",
+        rich_help_panel=_IMAGES,
+    ),
+]
+Mean = Annotated[
+    str | None,
+    typer.Option(metavar="R,G,B", help="Subtracted from pixels of 0..1.", rich_help_panel=_IMAGES),
+]
+Std = Annotated[
+    str | None,
+    typer.Option(
+        metavar="R,G,B",
+        help="Then divides them. If a mean or std is above 1, pixels are 0..255.",
+        rich_help_panel=_IMAGES,
+    ),
+]
+
+
+def _assignment(flag: str, text: str, form: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals or not name.strip():
+        raise BitlineError(f"{flag} takes {form}, not '{text}'")
+    return name.strip(), value.strip()
+
+
+def _toml_value(text: str) -> Any:
+    """As in a chip file, but text needs no quotes and a pair no brackets."""
+    if re.fullmatch(r"[0-9]+ *[,x] *[0-9]+", text):
+        text = f"[{text.replace('x', ',')}]"
+    try:
+        return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")[
+            "value"
+        ]
+    except (ValueError, RecursionError):
+        return text
+
+
+def overrides(settings: Sequence[str] | None) -> dict[str, Any]:
+    pairs = (_assignment("--set", text, "KEY=VALUE") for text in settings or ())
+    return {key: _toml_value(value) for key, value in pairs}
+
+
+def _items(text: str) -> list[str]:
+    return re.split(r"\s*[,x]\s*|\s+", text.strip("()[] ,"))
+
+
+def _lengths(flag: str, text: str) -> Shape:
+    if not all(re.fullmatch("[0-9]{1,9}", n) and int(n) for n in _items(text)):
+        raise BitlineError(f"{flag} takes positive whole numbers with commas between, not '{text}'")
+    return tuple(map(int, _items(text)))
+
+
+def shapes(settings: Sequence[str] | None) -> dict[str, Shape]:
+    pairs = (_assignment("--shape", text, "NAME=1,3,224,224") for text in settings or ())
+    return {name: _lengths("--shape", value) for name, value in pairs}
+
+
+def _reals(flag: str, text: str | None) -> tuple[float, ...]:
+    try:
+        numbers = _items(text) if text else []
+        values = tuple(float(Fraction(n) if "/" in n else n) for n in numbers)
+    except (ValueError, ArithmeticError):
+        raise BitlineError(f"{flag} takes numbers with commas between, not '{text}'") from None
+    if not all(abs(value) < 1e30 and (flag != "--std" or value > 0) for value in values):
+        raise BitlineError(f"{flag} cannot be '{text}'")
+    return values
+
+
+def data(path: Path | None, resize: str | None, mean: str | None, std: str | None) -> Any:
+    sides = _lengths("--resize", resize) if resize else ()
+    if len(sides) > 2:
+        raise BitlineError(
+            f"--resize takes the short side, or a height and a width, not '{resize}'"
+        )
+    return opened(path, Preparation(sides, _reals("--mean", mean), _reals("--std", std)))
+
+
+def check_output(output: Path, *inputs: Path | str | None) -> None:
+    """Before any long work, and before a slip of the hand can cost an input."""
+    if os.path.isdir(output):
+        raise BitlineError(f"cannot write {output}: it is a folder")
+    if not os.path.isdir(output.parent):
+        raise BitlineError(f"cannot write {output}: there is no folder {output.parent}")
+    for path in inputs:
+        if path and os.path.isfile(path) and os.path.isfile(output) and output.samefile(path):
+            raise BitlineError(f"{output} is an input of this command: choose another output")

@@ -1,0 +1,45 @@
+from dataclasses import asdict
+
+import bitline
+from bitline.cli import options, terminal
+from bitline.cli.compile import memory_text, say_host_ops
+from bitline.cli.terminal import figure
+
+
+def command(program: options.ProgramFile, as_json: options.Json = False) -> None:
+    """Time one inference on the virtual chip, and count its energy and memory."""
+    with terminal.progress():
+        found = bitline.load(program).profile()
+    if as_json:
+        terminal.say_json(asdict(found))
+        return
+    terminal.table(
+        ["layer", "start", "cycles", "matrix cycles", "energy (uJ)"],
+        (
+            [
+                x.name,
+                f"{x.start_cycle:,}",
+                f"{x.cycles:,}",
+                f"{x.matrix_cycles:,}",
+                figure(x.energy_uj),
+            ]
+            for x in found.layers
+        ),
+    )
+    parts = sorted(found.energy_by_part_uj.items(), key=lambda part: -part[1])
+    shares = ", ".join(f"{name} {uj / found.energy_uj:.0%}" for name, uj in parts if uj)
+    arrays = f", with {found.arrays_used:,} arrays" * bool(found.arrays_used)
+    rows = [
+        ["chip", found.chip],
+        ["latency", f"{figure(found.latency_us)} us"],
+        ["cycles", f"{found.cycles:,} (no schedule can take under {found.bound_cycles:,})"],
+        ["throughput", f"{figure(found.throughput_per_s)} a second"],
+        ["energy", f"{figure(found.energy_uj)} uJ ({shares})"],
+        ["on the chip", f"{found.macs_on_chip:,} of {found.macs:,} multiply-accumulates"],
+        ["cores", f"{found.cores_used}{arrays}"],
+        ["memory", memory_text(found.peak_bytes)],
+        ["instructions", f"{found.instructions:,}"],
+    ]
+    terminal.say()
+    terminal.table(["", ""], rows, left=2)
+    say_host_ops(found.host_ops)

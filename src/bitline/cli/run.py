@@ -1,0 +1,47 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import bitline
+from bitline._types import Array
+from bitline.cli import options, terminal
+from bitline.runtime.data import write_arrays
+
+
+def _storable(outputs: dict[str, Array]) -> dict[str, Array]:
+    """An output whose shape differs from sample to sample becomes NAME/0, NAME/1 and so on."""
+    arrays: dict[str, Array] = {}
+    for name, value in outputs.items():
+        ragged = value.dtype == object
+        arrays |= {f"{name}/{i}": x for i, x in enumerate(value)} if ragged else {name: value}
+    return arrays
+
+
+def command(
+    program: options.ProgramFile,
+    data: Annotated[Path, typer.Option("--input", help=options.DATA_HELP)],
+    output: options.Output,
+    ideal: options.Ideal = False,
+    seed: options.Seed = 0,
+    age: options.Age = None,
+    threads: options.Threads = 1,
+    order: Annotated[
+        str, typer.Option(help="Which engines run first: producers, consumers or random.")
+    ] = "consumers",
+    resize: options.Resize = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run a program on the virtual chip, and write its outputs to a .npz file."""
+    options.check_output(output, program, data)
+    with terminal.progress():
+        loaded, x = bitline.load(program), options.data(data, resize, mean, std)
+        outputs = loaded.run(x, ideal=ideal, seed=seed, age=age, threads=threads, order=order)
+        write_arrays(output, _storable(outputs))
+    if as_json:
+        terminal.say_json({"outputs": {name: list(y.shape) for name, y in outputs.items()}})
+    else:
+        shown = ", ".join(f"{name}: {y.dtype}{list(y.shape)}" for name, y in outputs.items())
+        terminal.say(f"Wrote {output} with {shown}")

@@ -1,0 +1,46 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import bitline
+from bitline.cli import options, terminal
+from bitline.runtime.data import load_samples
+
+
+def command(
+    program: options.ProgramFile,
+    model: Annotated[Path, typer.Option(help="The model that it was compiled from.")],
+    data: options.Data,
+    limit: Annotated[int, typer.Option(min=1, help="Use only the first samples.")] = 6,
+    resize: options.Resize = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compare source, float graph, integer graph and binary, and name the first layer to differ."""
+    from bitline.explore.verify import verify
+
+    with terminal.progress():
+        loaded = bitline.load(program)
+        given = options.data(data, resize, mean, std)
+        samples, _ = load_samples(loaded._binary.inputs, given, limit)
+        checks = verify(loaded._chip, loaded._debug, model, samples)
+    ok = all(check.ok for check in checks)
+    if as_json:
+        terminal.say_json({"ok": ok, "samples": samples.count, "checks": [*map(asdict, checks)]})
+    else:
+        rows = []
+        for check in checks:
+            worst = max(check.layers, key=lambda layer: layer.error, default=None)
+            error = f"{worst.error:.2g} at {worst.name}" if worst and worst.error else "0"
+            rows.append([check.name, "ok" if check.ok else "FAILED", len(check.layers), error])
+        terminal.table(["check", "result", "layers", "largest relative error"], rows, left=4)
+        failed = next((check for check in checks if not check.ok), None)
+        terminal.say(
+            f"\n{failed.name}: the first layer that differs is {failed.first_difference}"
+            if failed
+            else f"\nAll checks pass on {samples.count} samples."
+        )
+    raise typer.Exit(0 if ok else 1)

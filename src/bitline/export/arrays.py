@@ -1,0 +1,51 @@
+"""Array images as named NumPy arrays, and back.
+
+An analog cell is given as its target conductance in microsiemens, and a digital one as its bits.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.errors import BitlineError, nearest
+from bitline.hardware.chip.schema import Matrix
+from bitline.hardware.isa.binary import Binary, pack_image, unpack_image
+
+
+def _places(binary: Binary) -> dict[str, tuple[int, int]]:
+    if not binary.images:
+        raise BitlineError(f"this program keeps no weights in arrays of {binary.chip.name}'s cells")
+    return {f"core{core}_array{array}": (core, array) for core, array in sorted(binary.images)}
+
+
+def _per_level(matrix: Matrix) -> float:
+    return matrix.device.g_max_us / ((1 << matrix.cell_bits) - 1) if matrix.kind == "analog" else 1
+
+
+def to_arrays(binary: Binary) -> dict[str, Array]:
+    matrix = binary.chip.matrix
+    return {
+        name: unpack_image(matrix, binary.images[place]) * np.float32(_per_level(matrix))
+        for name, place in _places(binary).items()
+    }
+
+
+def with_arrays(binary: Binary, arrays: Mapping[str, Array]) -> Binary:
+    """Each cell takes the nearest level. Arrays that are not named stay as they are."""
+    matrix, places, images = binary.chip.matrix, _places(binary), dict(binary.images)
+    top = (1 << matrix.cell_bits) - 1
+    for name, cells in arrays.items():
+        if name not in places:
+            raise BitlineError(f"the program has no array '{name}': {nearest(name, places)}")
+        if cells.shape != (matrix.rows, matrix.cols) or cells.dtype.kind not in "biuf":
+            raise BitlineError(
+                f"{name} must hold {matrix.rows} x {matrix.cols} numbers, and is "
+                f"{cells.dtype}{list(cells.shape)}"
+            )
+        levels = np.rint(cells / _per_level(matrix))
+        if not ((levels >= 0) & (levels <= top)).all():
+            raise BitlineError(f"{name} must hold values from 0 to {top * _per_level(matrix):g}")
+        images[places[name]] = pack_image(matrix, levels.astype(np.uint8))
+    return replace(binary, images=images)
