@@ -9,6 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from bitline.compiler.graph.evaluate import evaluate
 from bitline.compiler.graph.nodes import Grid
+from bitline.compiler.graph.window import Window
 from bitline.compiler.quant import quantize
 from bitline.compiler.quant.ranges import METHODS
 from bitline.compiler.quant.statistics import summarise
@@ -59,11 +60,13 @@ def test_weights_that_are_not_finite_are_refused():
         quantize(graph_of([x], dense("broken", x, 2, gain=np.nan)), None, floats=True)
 
 
-@pytest.mark.parametrize("residual", [False, True])
-def test_weak_channels_get_finer_steps(residual, floats):
+@pytest.mark.parametrize("between", ["nothing", "sum", "pool"])
+def test_weak_channels_get_finer_steps(between, floats):
     x = source("x", 1, 12, 12, 3)
     y = conv("uneven", x, 8, gains=UNEVEN)
-    y = relu(b.apply("add", y, conv("other", x, 8, gains=UNEVEN)) if residual else y)
+    y = relu(b.apply("add", y, conv("other", x, 8, gains=UNEVEN)) if between == "sum" else y)
+    if between == "pool":
+        y = b.pool("max", y, [Window(), *[Window(3, 2, 1, 1, 1)] * 2, Window()])
     graph = graph_of([x], conv("out", y, 8, groups=8, gains=1 / UNEVEN))
     data, pinned = {"x": normal(16, 1, 12, 12, 3)}, {"out": "int8", "uneven": "int8"}
     scales = lowered(graph, data, floats, precision=pinned).graph.by_name["uneven"].grid.scale

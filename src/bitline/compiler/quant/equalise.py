@@ -7,7 +7,7 @@ import numpy as np
 from bitline._types import Array
 from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.nodes import Graph, Node
-from bitline.compiler.quant.groups import is_sum
+from bitline.compiler.quant.groups import is_sum, outlet
 from bitline.compiler.quant.statistics import Seen
 
 _POWERS = (0.5, 0.75)  # how far a channel goes towards filling its range
@@ -26,9 +26,10 @@ def _absorbs(graph: Graph, reader: Node, node: Node) -> bool:
 def can_equalise(graph: Graph, node: Node) -> bool:
     """Both sides must have a scale for each channel to spare, and a clamp must hold zero."""
     scales = isinstance(node.op, Contract) or is_sum(node)
-    absorbed = all(_absorbs(graph, reader, node) for reader in graph.users[node])
+    last = outlet(graph, node)
+    absorbed = all(_absorbs(graph, reader, last) for reader in graph.users[last])
     holds_zero = node.clamp[0] <= 0 <= node.clamp[1]
-    return scales and absorbed and holds_zero and node not in graph.results
+    return scales and absorbed and holds_zero and last not in graph.results
 
 
 def channel_shares(graph: Graph, node: Node, seen: Seen, span: tuple[float, float]) -> Array:
@@ -40,7 +41,8 @@ def channel_shares(graph: Graph, node: Node, seen: Seen, span: tuple[float, floa
     """
     low, high = span
     used = np.maximum(seen.highs / high if high else 0, seen.lows / low if low else 0)
-    readers = [x.inputs[1].data for x in graph.users[node] if isinstance(x.op, Contract)]
+    users = graph.users[outlet(graph, node)]
+    readers = [x.inputs[1].data for x in users if isinstance(x.op, Contract)]
     strength = np.max([_strength(weights) for weights in readers] or [np.ones(1)], axis=0)
     rounding = seen.nonzero * ((high - low) / 255) ** 2 / 12
 

@@ -36,7 +36,8 @@ class Moments:
 def block_length(weights: Shape) -> int:
     """0 if the taps of one channel are already too many."""
     taps, inputs = prod(weights[2:-1]), weights[-1]
-    return taps * max((n for n in range(1, _BLOCK // taps + 1) if inputs % n == 0), default=0)
+    most = _BLOCK if taps * inputs > 4 * _BLOCK else 2 * _BLOCK  # a narrow layer can afford more
+    return taps * max((n for n in range(1, most // taps + 1) if inputs % n == 0), default=0)
 
 
 def moments(op: Contract, weights: Shape, x: Array, share: float, seed: int) -> Moments:

@@ -18,6 +18,7 @@ from bitline.compiler.quant.groups import (
     is_real,
     keeps_format,
     multiplies,
+    outlet,
     producer,
     source_grids,
     tails,
@@ -143,7 +144,7 @@ def _alone(
     tail: set[Node],
     recurrent: set[Node],
 ) -> Group:
-    seen = calibration.seen(node)
+    seen = calibration.seen(outlet(graph, node))
     low, high = seen.low, seen.high
     width = "int16" if node in tail else "int8"
     scores = any(isinstance(user.op, Softmax) for user in graph.users[node])
@@ -173,7 +174,9 @@ def _extend(groups: dict[Node, Group], node: Node) -> None:
     fill = float(node.op.fill) if isinstance(node.op, Slice) else 0.0
     edge = (fill, fill) if abs(fill) < INFINITE else (0.0, 0.0)
     members = (*group.members, node)
-    grown = Group(members, group.width, _hull(group.range, edge), _hull(group.hull, edge))
+    grown = replace(
+        group, members=members, range=_hull(group.range, edge), hull=_hull(group.hull, edge)
+    )
     groups.update(dict.fromkeys(members, grown))
 
 

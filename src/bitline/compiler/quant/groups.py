@@ -6,9 +6,10 @@ from bitline.compiler.graph.contract import Contract, Product
 from bitline.compiler.graph.expr import Expr, arg, call, walk
 from bitline.compiler.graph.host import Host, Result
 from bitline.compiler.graph.move import Concat, Gather, Permute, Reshape, Slice
-from bitline.compiler.graph.nodes import Graph, Grid, Node
+from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Grid, Node
 from bitline.compiler.graph.op import Input, Map, Softmax
 from bitline.compiler.graph.reduce import Reduce
+from bitline.compiler.graph.window import Window
 
 MOVES = (Reshape, Permute, Slice, Gather)
 _SIGNED = {"uint8": ("int8", 1 << 7), "uint16": ("int16", 1 << 15)}
@@ -35,6 +36,20 @@ def keeps_format(node: Node) -> bool:
     if not (picks or isinstance(node.op, MOVES)) or not is_real(node):
         return False
     return node.grid is None and node.formula is None and not node.inputs[0].is_constant
+
+
+def pools_channels(node: Node) -> bool:
+    """Whether the node is a plain max pool, which treats each channel apart."""
+    if not (isinstance(node.op, Reduce) and keeps_format(node) and node.clamp == NO_CLAMP):
+        return False
+    return node.op.fn == "max" and node.op.windows[-1:] == (Window(),)
+
+
+def outlet(graph: Graph, node: Node) -> Node:
+    """The max pool that alone reads a ReLU, if there is one. Only what it picks matters."""
+    users = graph.users[node]
+    pooled = node.clamp[0] == 0 and graph.has_one_use(node) and any(map(pools_channels, users))
+    return users[0] if pooled else node
 
 
 def producer(node: Node) -> Node:

@@ -15,7 +15,14 @@ from bitline.compiler.graph.op import Input, Map, Normalize, Softmax
 from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.quant.affine import Affine, Operands, Part, Target, bits, weighted_sum
 from bitline.compiler.quant.formats import Format
-from bitline.compiler.quant.groups import MOVES, is_copy, is_real, keeps_format, multiplies
+from bitline.compiler.quant.groups import (
+    MOVES,
+    is_copy,
+    is_real,
+    keeps_format,
+    multiplies,
+    pools_channels,
+)
 from bitline.compiler.quant.lowering import Lowering, fitted, format_of
 from bitline.compiler.quant.products import lower_product
 
@@ -96,7 +103,7 @@ def _move(ctx: Lowering, old: Node) -> Node:
 
 
 def _fill(real: float, grid: Grid) -> int:
-    return int(Target.of(grid).steps(np.asarray(real, np.float64)))
+    return int(Target.of(grid).steps(np.asarray(real, np.float64)).min())
 
 
 def _reduce(ctx: Lowering, old: Node) -> Node:
@@ -106,6 +113,8 @@ def _reduce(ctx: Lowering, old: Node) -> Node:
         return ctx.finish(old, op, Operands(old.name, [x]), head())
     if op.fn != "sum":
         op = replace(op, fill=_fill(op.fill, x.grid))
+        if pools_channels(old):
+            return Node(old.name, op, (x,), old.shape, x.dtype, grid=x.grid, origin=old.origin)
         if keeps_format(old):
             ctx.formats[old] = x.grid
         return ctx.finish(old, op, Operands(old.name, [x]), ctx.real(x, head(x.dtype)))

@@ -14,6 +14,7 @@ Method = Literal["min-max", "percentile", "least-error"]
 Range = tuple[float, float]
 
 _CLIPPED_SHARE = 1e-5  # at each end, for "percentile"
+_CLIPPING_WEIGHT = 4  # clipped values are neighbours that err the same way, so their errors add up
 _FRACTIONS = 2.0 ** -np.linspace(0, 4, 49)  # of each end, which "least-error" tries
 _HEADROOM = {"int16": 2, "int32": 16}  # at least: steps are then rounded up to a power of two
 _SMALLEST = 1e-30  # a range whose step and its inverse are still float32
@@ -37,7 +38,7 @@ def _least_error(seen: Seen) -> Range:
     values, counts = seen.histogram()
     # New data goes further than calibration did, so one value beyond each end is counted too.
     ends = [2 * seen.low - seen.lows[1].min(), 2 * seen.high - seen.highs[1].max()]
-    values, counts = np.append(values, ends), np.append(counts, [1, 1])
+    values, counts = np.append(values, ends), np.append(counts * _CLIPPING_WEIGHT, [1, 1])
     lows, highs = (float(end) * _FRACTIONS for end in ends)
 
     def clipping(excess: Array) -> Array:

@@ -12,9 +12,10 @@ from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.evaluate import chunks, trace
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.quant.feedback import Moments, block_length, moments
 from bitline.compiler.quant.fixed import INFINITE
-from bitline.compiler.quant.groups import is_sum, keeps_format, probes
+from bitline.compiler.quant.groups import is_sum, keeps_format, pools_channels, probes
 from bitline.compiler.quant.samples import made_up, with_states
 
 # A bin is a float's sign, exponent and first four fraction bits, so no range is needed beforehand.
@@ -30,7 +31,7 @@ with np.errstate(invalid="ignore"):
 
 @dataclass(frozen=True, eq=False)
 class Seen:
-    """A tensor's finite values. The ends include 0, and are by channel for a Contract or a sum.
+    """A tensor's finite values. The ends include 0, and are by channel for a layer or a sum.
 
     Each end has two rows: that of all the samples, and what it is without the sample that set it.
     The gap between them tells how far a new sample may go.
@@ -68,7 +69,7 @@ def _two_highest(rows: Array) -> Array:
 
 def summarise(value: Array, by_channel: bool = False, earlier: Seen | None = None) -> Seen:
     """`value` has a leading axis of samples."""
-    channels = value.shape[-1] if by_channel and value.size else 1
+    channels = value.shape[-1] if by_channel and value.size and value.ndim > 1 else 1
     rows = np.ascontiguousarray(value, np.float32).reshape(len(value), -1, channels)
     lows, highs = rows.min(1, initial=0), rows.max(1, initial=0)
     infinite = False
@@ -105,7 +106,7 @@ class Calibration:
         return made_up(self.graph) if self.data is None else with_states(self.graph, self.data)
 
     def seen(self, node: Node) -> Seen:
-        while keeps_format(node):
+        while keeps_format(node) and not pools_channels(node):
             node = node.inputs[0]
         if node.is_constant:
             return summarise(node.data[None])
@@ -145,8 +146,8 @@ class Calibration:
                     continue
                 if value.dtype == object:  # its length depends on the data
                     value = np.concatenate([np.ravel(sample) for sample in value])[None]
-                if not keeps_format(node):
-                    by_channel = isinstance(node.op, Contract) or is_sum(node)
+                if not keeps_format(node) or pools_channels(node):
+                    by_channel = isinstance(node.op, Contract | Reduce) or is_sum(node)
                     self._seen[node] = summarise(value, by_channel, self._seen.get(node))
                 if node in averaged and self.data is not None:
                     self._average(node, value, share, node in judged)
