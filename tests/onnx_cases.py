@@ -190,6 +190,11 @@ def max_pool_ceil(n):
     return n.MaxPool(n.input(1, 3, 5, 6), ceil_mode=1, **window)
 
 
+@case()
+def pool_longer_than_its_input(n):
+    return n.AveragePool(n.input(1, 3, 6, 6), kernel_shape=[7, 7], strides=[7, 7])
+
+
 @case(axis=(0, 1, 2, -1))
 def layer_norm(n, axis):
     shape = (2, 3, 4, 5)
@@ -279,6 +284,7 @@ def pad(n, mode):
 @case()
 def slice_and_split(n):
     x = n.Slice(n.conv(n.input(1, 2, 7, 6), 2, 7), [-1, 1], [-(2**63), 2**62], [2, 3], [-2, 2])
+    x = n.Slice(x, [-1], [2**63 - 1], [3], [-1])
     first, second, third = n.Split(x, axis=1, num_outputs=3, outputs=3)
     return n.Concat(third, n.Add(first, second), axis=1)
 
@@ -413,6 +419,40 @@ def dynamically_quantized_product(n):
     x, scale, zero = n.DynamicQuantizeLinear(n.input(2, 16), outputs=3)
     y = n.MatMulInteger(x, n.bytes(16, 4, dtype=np.uint8), zero, np.uint8(128))
     return n.Mul(n.Cast(y, to=TensorProto.FLOAT), n.Mul(scale, 0.01))
+
+
+# ONNX Runtime's own operators
+
+
+@case()
+def fused_transformer_layers(n):
+    own = partial(n.node, domain="com.microsoft")
+    x = n.SimplifiedLayerNormalization(n.input(3, 2, 4), n.positive(4))
+    x = own("BiasGelu", own("FastGelu", x, n.normal(4)), n.normal(4))
+    y = own("QuickGelu", own("Gelu", x), alpha=1.5)
+    return own("FusedMatMul", x, y, alpha=0.5, transB=1, transBatchA=1, transBatchB=1)
+
+
+@case()
+def quantized_choice_and_softmax(n):
+    own, grid = partial(n.node, domain="com.microsoft"), (0.03, np.uint8(128))
+    x = n.input(2, 6)
+    q, other = own("QuantizeLinear", x, *grid), n.QuantizeLinear(n.Neg(x), 0.05, np.uint8(100))
+    q = own("QLinearWhere", n.Less(x, 0.5), q, *grid, other, 0.05, np.uint8(100), *grid)
+    q = own("QLinearSoftmax", q, *grid, 1 / 256, np.uint8(0), axis=1, opset=13)
+    return own("DequantizeLinear", q, 1 / 256, np.uint8(0))
+
+
+@case()
+def products_with_integer_weights(n):
+    own, weights = partial(n.node, domain="com.microsoft"), n.bytes(4, 3, dtype=np.uint8)
+    x = n.input(value=np.float32([[0, 255, 17, 90]]) / 64)  # on the grid that it will be given
+    scales, zero, bias = n.positive(3) / 200, np.uint8(128), n.normal(3)
+    q = n.QuantizeLinear(x, 0.02, np.uint8(5))
+    return (
+        own("DynamicQuantizeMatMul", x, weights, scales, zero, bias),
+        own("MatMulIntegerToFloat", q, weights, 0.02, scales, np.uint8(5), zero, bias),
+    )
 
 
 # The host

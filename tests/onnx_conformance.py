@@ -68,7 +68,7 @@ def _array(value):
 
 
 def _with_constants(model, feed):
-    """Every tensor but the first input becomes a weight, as shapes and scales are in real models."""
+    """All inputs but the first become weights, as shapes and scales are in real models."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     for name, value in list(feed.items())[1:]:

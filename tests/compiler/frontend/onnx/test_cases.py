@@ -30,7 +30,8 @@ def test_outputs_equal_onnx_runtime(name):
     tolerance = 5e-3 if name == "half_precision_weights" else 2e-5
     for form in (graph, simplify(graph)):
         assert bool(host_ops(form)) == (name in ON_HOST)
-        for output, y in outputs_of(form, feed).items():
+        for port, (output, y) in zip(form.outputs, outputs_of(form, feed).items()):
+            y = port.grid.dequantize(y) if port.grid else y
             np.testing.assert_allclose(y, expected[output][0], atol=tolerance, strict=True)
 
 
@@ -42,7 +43,7 @@ def test_nodes_hold_the_tensors_that_their_origins_name(name):
     real = given | {x.name: x.grid.dequantize(given[x.name]) for x in graph.inputs if x.grid}
     values = {node: y for node, y in trace(graph, real) if node.origin and node.inputs}
     expected = source_values(model, given, {node.origin.tensor for node in values})
-    assert values or graph.outputs[0].grid
+    assert values
     for node, y in values.items():
         held, wanted = y[0, ...], expected[node.origin.tensor][0, ...]
         held = held.transpose(node.origin.axes) if node.origin.axes else held

@@ -4,6 +4,15 @@ import onnx
 import pytest
 from onnx_conformance import MARK, PAGE, node_cases, outcomes, tables
 
+from bitline.compiler.frontend.onnx.model import subgraphs
+
+
+def operators(graph):
+    for node in graph.node:
+        yield node.op_type
+        for inner in subgraphs(node):
+            yield from operators(inner)
+
 
 @pytest.mark.parametrize("constants", [False, True])
 def test_every_case_passes_or_is_refused_by_name(constants):
@@ -14,8 +23,8 @@ def test_every_case_passes_or_is_refused_by_name(constants):
         if outcome.place == "refused":
             graph, (message,) = case.model.graph, outcome.reasons
             names = [f"'{port.name}'" for port in (*graph.input, *graph.output)]
-            names += [name for node in graph.node for name in (node.op_type, *node.output)]
-            assert any(name in message for name in names if name), message
+            names += operators(graph)
+            assert any(name in message for name in names), message
             assert "malformed" not in message
 
 

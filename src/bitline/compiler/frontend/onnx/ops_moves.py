@@ -8,6 +8,9 @@ from bitline.compiler.frontend import compose
 from bitline.compiler.frontend.onnx.registry import Call, Made, reads
 from bitline.compiler.graph.nodes import Node
 
+# ONNX Runtime reads these as "to the end" in either direction, and exporters rely on it.
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+
 
 @reads("Transpose", moves=True)
 def transpose(c: Call) -> Node:
@@ -41,7 +44,7 @@ def strided_slice(c: Call) -> Node:
     axes, strides = c.listed("axes", 3, range(len(ends))), c.listed("steps", 4, [1] * len(ends))
     starts, steps, shape = [0] * c.rank, [1] * c.rank, list(c.x.shape)
     for axis, first, end, step in zip(map(c.axis, axes), firsts, ends, strides, strict=True):
-        length = shape[axis]
+        length, end = shape[axis], None if end in _OPEN_ENDS else end
         # Python's rules, but that a start before the axis is its first element in both directions.
         picks = range(length)[max(first, -length) : end : step]
         starts[axis], shape[axis] = picks.start, len(picks)

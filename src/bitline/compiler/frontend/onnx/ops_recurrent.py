@@ -79,7 +79,9 @@ def _cell(
         admit, output, keep = compose.split(b, glimpses, 0, [hidden] * 3)
         peepholes = admit, keep, output
     coupled = bool(c.attribute("input_forget", 0))
-    return LstmCell(weights, "iofc", peepholes, coupled, None, *gates[:2], functions[2]), bias
+    return LstmCell(
+        weights, "iofc", peepholes, coupled, None, gates[0], gates[1], functions[2]
+    ), bias
 
 
 @reads(*_DEFAULTS, floats=True)

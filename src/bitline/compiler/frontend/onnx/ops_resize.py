@@ -56,7 +56,7 @@ def _axes(c: Call, mode: str) -> list[_Axis]:
         _Axis(axis, int(length), int(size), scale, region)
         for axis, length, size, scale, region in zip(axes, lengths, sizes, scales, regions)
     )
-    return [a for a in found if (a.count, a.scale, a.region) != (a.length, 1, (0, 1))]
+    return [a for a in found if a.count != a.length or a.scale != 1 or a.region != (0, 1)]
 
 
 def _positions(a: _Axis, mode: str) -> Array:

@@ -47,9 +47,13 @@ def _pool_windows(c: Call) -> tuple[list[Window], list[tuple[int, int]]]:
         own = padded_windows(c, c.attribute("kernel_shape"))
     windows = [Window(), Window(), *own]
     pads = [(window.before, window.after) for window in windows]
-    if c.attribute("ceil_mode", 0):
-        windows = [_ceiling(*pair) for pair in zip(windows, c.x.shape)]
-    return windows, pads
+    # ONNX Runtime also rounds up for a window that is longer than its input, as old models have.
+    return [
+        _ceiling(window, length)
+        if c.attribute("ceil_mode", 0) or window.reach > length + sum(pad)
+        else window
+        for window, length, pad in zip(windows, c.x.shape, pads)
+    ], pads
 
 
 @reads("MaxPool", "GlobalMaxPool", moves=True)

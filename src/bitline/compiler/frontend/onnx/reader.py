@@ -20,6 +20,8 @@ from bitline.compiler.graph.op import Input
 from bitline.compiler.graph.origins import note_origin, with_origins
 from bitline.errors import BitlineError
 
+Reading = tuple[Graph, dict[str, Grid]]  # and the grid of each tensor that is quantized integers
+
 
 class _Steering(Exception):
     """These inputs decide shapes or branches, and the samples give each of them one value."""
@@ -35,8 +37,13 @@ def read_onnx(
 ) -> Graph:
     """`shapes` overrides the inputs' own. A free axis other than the batch that it leaves open
     takes its length from `samples`, and so does an integer that steers the model its value."""
-    proto = load(model)
-    inputs = declare(proto.graph, shapes, samples or {})
+    return read_with_grids(load(model), shapes, samples or {})[0]
+
+
+def read_with_grids(
+    proto: ModelProto, shapes: Mapping[str, Shape], samples: Mapping[str, Array]
+) -> Reading:
+    inputs = declare(proto.graph, shapes, samples)
     fixed: dict[str, int] = {}
     grids: dict[str, Grid] = {}
     while True:  # what an input is shows only where it is used, and then reading starts afresh
@@ -53,7 +60,7 @@ def _read(
     inputs: Sequence[Declared],
     fixed: Mapping[str, int],
     grids: Mapping[str, Grid],
-) -> Graph:
+) -> Reading:
     def settle(node: Node) -> None:
         sources = {x.name for x in topological([node]) if isinstance(x.op, Input)}
         known = {x.name: v for x in inputs if x.name in sources and (v := x.only_value) is not None}
@@ -75,10 +82,10 @@ def _read(
     for node in track("reading the model", in_order(model.graph.node, list(wanted))):
         scope.read(node)
         for name in filter(None, node.output):
-            # Integers on a grid are not what their node holds, which is their real values.
-            if isinstance(value := scope[name], Tensor) and not value.grid:
+            if isinstance(value := scope[name], Tensor):
                 note_origin(origins, value.node, Origin(name))
-    return with_origins(Graph(tuple(ports), _output_ports(scope, wanted)), origins)
+    graph = with_origins(Graph(tuple(ports), _output_ports(scope, wanted)), origins)
+    return graph, {k: x.grid for k, x in scope.values.items() if isinstance(x, Tensor) and x.grid}
 
 
 def _input_port(x: Declared, grid: Grid | None, fixed: int | None) -> Port:

@@ -10,6 +10,7 @@ from bitline._progress import track
 from bitline._types import Array
 from bitline.compiler.frontend.onnx.inputs import port_type, true_inputs
 from bitline.compiler.frontend.onnx.model import label, load
+from bitline.compiler.frontend.onnx.reader import read_with_grids
 from bitline.errors import BitlineError
 from bitline.runtime.host import run_segment, stack_samples
 
@@ -19,10 +20,9 @@ _FIRST_IR_WITH_PLAIN_WEIGHTS = 4  # before it, weights had to be listed as input
 def source_values(
     model: Path | ModelProto, inputs: Mapping[str, Array], tensors: Collection[str]
 ) -> dict[str, Array]:
-    """The values of the named tensors, for inputs in the model's own types.
+    """The real values of the named tensors, for inputs in the model's own types.
 
-    Inputs and results have a leading axis of samples. Results are what the model holds, so those
-    of a quantized input or output are its integers.
+    Inputs and results have a leading axis of samples.
     """
     proto = load(model)
     given = {x.name: inputs[x.name].astype(port_type("input", x)) for x in true_inputs(proto.graph)}
@@ -41,6 +41,9 @@ def source_values(
             for sample in track("running the source model", range(count))
         ]
         found |= {name: stack_samples(values) for name, values in zip(inner, zip(*results))}
+    if any(x.dtype.kind in "iu" for x in found.values()):
+        grids = read_with_grids(proto, {k: x.shape[1:] for k, x in given.items()}, given)[1]
+        found |= {k: grids[k].dequantize(x) for k, x in found.items() if k in grids}
     return {name: found[name] for name in tensors}
 
 
