@@ -28,7 +28,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Compile neural networks for compute-in-memory and NPU chips, and run them on a virtual chip."""
+    """Compile networks for compute-in-memory and NPU chips, and run them on a virtual chip."""
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -37,7 +37,7 @@ def class_labels(binary: Binary, labels: Any, count: int, limit: int | None) -> 
         if _reconstructs(binary):
             return None
         raise BitlineError(
-            f"top-1 needs a score for each class, and '{output.name}' has shape {list(output.shape)}"
+            f"top-1 needs a vector of scores, and '{output.name}' has shape {list(output.shape)}"
         )
     classes, y = prod(output.shape), np.atleast_1d(as_array(labels, "y"))[:limit]
     if classes > 1 and y.shape == (count, classes):

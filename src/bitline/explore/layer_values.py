@@ -62,7 +62,8 @@ def _record(
     if (inside := intersect(own, box)) is not None:
         to = tuple(slice(*ends) for ends in inside)
         kept = (slice(a - first, b - first) for (a, b), (first, _) in zip(inside, own))
-        seen.values[samples, *to], seen.written[to] = block[:, *kept], True
+        seen.written[to] = True
+        seen.values[:, *to][samples] = block[:, *kept]
 
 
 def layer_values(

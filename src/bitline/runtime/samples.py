@@ -1,4 +1,4 @@
-"""Users' arrays as samples of a program's inputs, and its results in the shapes that they expect."""
+"""Users' arrays as samples of a program's inputs, and its results in matching shapes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -129,7 +129,7 @@ def check_finished(program: Decoded, events: Events, done: Array, progress: Arra
 
 
 def schedule(program: Decoded, events: Events, inferences: int, order: Order, seed: int) -> Array:
-    """All events of back-to-back inferences. Producers or consumers run as far ahead as they may."""
+    """All events of back-to-back inferences. Producers or consumers run ahead where they may."""
     if order == "random":
         random = np.random.default_rng(seed)
         # Slow queues as well as slow events: an even shuffle keeps all queues in step.

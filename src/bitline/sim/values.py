@@ -1,4 +1,4 @@
-"""The values pass: a batch of samples goes through the program, with the host's turns handed out."""
+"""The values pass: a batch of samples goes through the program, and the host gets its turns."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

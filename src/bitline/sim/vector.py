@@ -1,4 +1,4 @@
-"""The vector unit's arithmetic, on rows of operands. `rows` are the addresses of out, a, b, c, d."""
+"""The vector unit's arithmetic, on rows of operands. `rows` points to out, a, b, c, d."""
 
 import math
 from typing import Any, get_args

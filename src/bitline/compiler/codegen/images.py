@@ -14,7 +14,7 @@ from bitline.hardware.isa.operands import Rect
 
 
 def _part(block: Array, rect: Rect) -> Array:
-    """A rectangle of the matrix that has each group of block[groups, columns, depth] on its diagonal."""
+    """Of the matrix that has each group of block[groups, columns, depth] on its diagonal."""
     _, columns, depth = block.shape
     row_group, k = np.divmod(rect.input + np.arange(rect.rows)[:, None], depth)
     group, n = np.divmod(rect.output + np.arange(rect.columns), columns)

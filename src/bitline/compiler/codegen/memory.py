@@ -66,7 +66,7 @@ def allocate(stores: Iterable[Store], chip: Chip) -> None:
 
 
 def successions(stores: Iterable[Store]) -> Iterator[tuple[Store, Store, bool]]:
-    """Pairs of a store and one that had some of its bytes last; and if that was an inference ago."""
+    """A store, one that had some of its bytes last, and whether that was an inference ago."""
     for own in _by_memory(store for store in stores if store.data is None):
         edges: list[int] = [0]
         owners: list[tuple[Store, int] | None] = [None]  # of the bytes from each edge on

@@ -49,7 +49,7 @@ class Frame:
     def dims(
         self, indices: Sequence[Index], axes: Sequence[int], narrowed: Narrowed, first: int = 0
     ) -> tuple[Dim, ...]:
-        """A dim for each of the nest's `axes`. The indices are of a store's axes from `first` on."""
+        """A dim for each of the nest's `axes`. The indices are of the axes from `first` on."""
         moves = {a: (i, c) for i, index in enumerate(indices, first) for a, c in index.terms}
         return tuple(
             Dim(
@@ -115,7 +115,7 @@ class Frame:
         depth: int,
         skipped: Sequence[int] = (),
     ) -> Use:
-        """The current tile of slots that were made for `made_at` loops, from inside `depth` loops."""
+        """The current tile of slots made for `made_at` loops, seen from inside `depth` loops."""
         steps = tuple(prod(self.counts[loop + 1 : made_at]) for loop in range(made_at))
         inside = [Affine(n) for n in skipped] or [Affine()] * (len(store.shape) - 1)
         view = store.view((Affine(0, steps), *inside), dims)

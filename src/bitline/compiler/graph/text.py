@@ -23,7 +23,8 @@ def _operation(node: Node) -> str:
         attributes = [f"ops={[op.op for op in node.op.ops]}"]
     else:
         attributes = [f"{f.name}={_attribute(getattr(node.op, f.name))}" for f in fields(node.op)]
-    return f"{type(node.op).__name__}({', '.join([*(repr(x.name) for x in node.inputs), *attributes])})"
+    inputs = [repr(x.name) for x in node.inputs]
+    return f"{type(node.op).__name__}({', '.join(inputs + attributes)})"
 
 
 def _formula(root: Expr) -> str:

@@ -168,7 +168,7 @@ def _matrix_cycles(job: Job, tiles: _Tiles, chip: Chip) -> Array:
         shape = [_product(sizes, axes) for axes in roles]
         port = costs.systolic_read_bytes(chip.matrix, *shape) / chip.memory.shared.bytes_per_cycle
         total = total + times * np.maximum(costs.systolic_cycles(chip.matrix, *shape), port)
-    return total
+    return np.asarray(total)
 
 
 def _vector_cycles(job: Job, tiles: _Tiles, chip: Chip) -> Array:

@@ -125,6 +125,6 @@ def is_local(buffer: Buffer, stage: Stage) -> bool:
 
 
 def writes_in_place(buffers: list[Buffer], stage: Stage, box: Box) -> bool:
-    """Whether a stage's results need no DMA: their only buffer is in its core and holds them all."""
+    """Whether results need no DMA: their only buffer is in its core and holds them all."""
     alone = len(buffers) == 1 and is_local(buffers[0], stage)
     return alone and intersect(buffers[0].box, box) == box
