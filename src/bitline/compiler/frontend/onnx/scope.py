@@ -148,8 +148,13 @@ class Scope:
             prefix=f"{name}/",
         )
         wanted = [own for own, outer in zip(function.output, node.output) if outer]
-        for inner in in_order(bound_body(function, node), wanted):
-            scope.read(inner)
+        try:
+            for inner in in_order(bound_body(function, node), wanted):
+                scope.read(inner)
+        except BitlineError as error:
+            if self.prefix:  # the outermost caller is the one that the user can find
+                raise
+            raise BitlineError(f"in {node.op_type} '{name}': {error}") from None
         return [scope[own] if own in wanted else None for own in function.output]
 
     def _subgraph(self, graph: GraphProto, arguments: Sequence[Value]) -> list[Value]:
