@@ -14,7 +14,7 @@ Method = Literal["min-max", "percentile", "least-error"]
 Range = tuple[float, float]
 
 _CLIPPED_SHARE = 1e-5  # at each end, for "percentile"
-_CLIPPING_WEIGHT = 4  # clipped values are neighbours that err the same way, so their errors add up
+_CLIPPING_WEIGHT = 2  # clipped values are neighbours that err the same way, so their errors add up
 _FRACTIONS = 2.0 ** -np.linspace(0, 4, 49)  # of each end, which "least-error" tries
 _HEADROOM = {"int16": 2, "int32": 16}  # at least: steps are then rounded up to a power of two
 _SMALLEST = 1e-30  # a range whose step and its inverse are still float32
