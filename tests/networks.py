@@ -196,4 +196,11 @@ def random_chip(seed):
     keys |= {"mesh": pick([2, 2], [5, 3], [8, 8]), "matrix.arrays": pick(2, 5, 32)}
     keys |= {"matrix.rows": pick(7, 16, 64), "matrix.cols": pick(24, 50, 128)}
     keys |= {"matrix.cell_bits": pick(2, 3, 8), "matrix.differential": pick(False, True)}
-    return bitline.load_chip("rram-mesh", keys)
+    return bitline.load_chip("rram-mesh", keys | {"matrix.write_cycles": pick(0, 3)})
+
+
+def random_aim(seed, chip):
+    """Options of `compile`."""
+    goal = ("latency", "memory", "throughput", "memory", "energy")[seed % 5]
+    strategy = "puma" if chip.matrix.holds_weights and seed % 7 == 0 else "search"
+    return {"goal": goal, "strategy": strategy, "enable": ["multi-point"] * (seed % 3 == 0)}

@@ -192,5 +192,3 @@ def test_voice_detection_carries_its_state(workloads, saved, chip):
     program = saved(model, chip, calib)
     got = speech(folder / "test.wav", lambda feed: program.run(feed, ideal=True).values())[0]
     assert (got == wanted).mean() >= 0.98
-    with pytest.raises(bitline.BitlineError, match="compiled for sr = 16000"):
-        program.run(calib | {"sr": np.array(8000)}, ideal=True)

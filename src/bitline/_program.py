@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
+from bitline._arguments import one_of, whole
 from bitline._files import PathLike, read_bytes, replacing
 from bitline._types import Array, Shape
 from bitline._units import parse_seconds
 from bitline.compiler.debug import Debug
-from bitline.errors import BitlineError, BitlineWarning, nearest
+from bitline.errors import BitlineError, BitlineWarning
 from bitline.hardware.chip.load import load_chip
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.binary import Binary
@@ -25,23 +25,6 @@ if TYPE_CHECKING:  # Numba is slow to import, and compiling does not need it
     from bitline.sim.chip import VirtualChip
 
 MAX_THREADS = 1024
-_GOALS = ("latency",)
-Name = TypeVar("Name", bound=str)
-
-
-def _whole(name: str, value: Any, least: int, most: int) -> int:
-    try:
-        if least <= operator.index(value) <= most:
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise BitlineError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
-
-
-def _one_of(what: str, name: str, known: Sequence[Name]) -> Name:
-    if name not in known:
-        raise BitlineError(f"unknown {what} '{name}': {nearest(str(name), known)}")
-    return known[known.index(name)]
 
 
 def _check_age(age: str | float | None) -> None:
@@ -113,8 +96,8 @@ class Program:
         from bitline.runtime.session import run
         from bitline.sim.order import Order
 
-        threads, seed = _whole("threads", threads, 1, MAX_THREADS), _whole("seed", seed, 0, 1 << 63)
-        known = _one_of("order", order, get_args(Order))
+        threads, seed = whole("threads", threads, 1, MAX_THREADS), whole("seed", seed, 0, 1 << 63)
+        known = one_of("order", order, get_args(Order))
         _check_age(age)
         for caveat in _caveats(self._binary, ideal):
             warnings.warn(caveat, BitlineWarning, stacklevel=3)
@@ -153,7 +136,7 @@ def load(path: PathLike) -> Program:
 def _shapes(shapes: Any) -> dict[str, Shape]:
     try:
         return {
-            name: tuple(_whole(f"each length of '{name}'", n, 1, 1 << 31) for n in shape)
+            name: tuple(whole(f"each length of '{name}'", n, 1, 1 << 31) for n in shape)
             for name, shape in dict(shapes or {}).items()
         }
     except (TypeError, ValueError):
@@ -169,18 +152,24 @@ def compile(
     shapes: Mapping[str, Sequence[int]] | None = None,
     layers: PathLike | Mapping[str, Mapping[str, Any]] | None = None,
     ranges: str = "least-error",
+    strategy: str = "search",
+    effort: int = 1,
+    plan: PathLike | None = None,
+    enable: Sequence[str] = (),
+    disable: Sequence[str] = (),
 ) -> Program:
     """Compile a model for a chip.
 
     `model` is a path, an onnx.ModelProto, a torch.nn.Module or a Keras model. `calib` holds sample
     inputs, from which quantization takes its `ranges`. `shapes` gives the inputs' free lengths, and
-    `layers` choices by layer name, such as {"fc": {"precision": "int16"}}.
+    `layers` choices by layer name, such as {"fc": {"precision": "int16"}}. `effort` is how many
+    schedules are timed, and `plan` a JSON file that takes the place of the search.
     """
-    from bitline.compiler.choices import precisions
+    from bitline.compiler.choices import make_aim, precisions
     from bitline.compiler.pipeline import compile_model
     from bitline.compiler.quant.ranges import Method
 
-    _one_of("goal", goal, _GOALS)
-    method: Method = _one_of("way to choose ranges", ranges, get_args(Method))
-    options = _shapes(shapes), precisions(layers), method
+    aim = make_aim(goal, strategy, effort, plan, enable, disable)
+    method: Method = one_of("way to choose ranges", ranges, get_args(Method))
+    options = _shapes(shapes), precisions(layers), method, aim
     return Program(pack(*compile_model(model, load_chip(chip), calib, *options)))

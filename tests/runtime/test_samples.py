@@ -113,6 +113,13 @@ def test_an_integer_input_takes_only_its_own_values():
             as_samples([ids], bad)
 
 
+def test_an_input_that_steered_the_model_takes_only_that_value():
+    ports, x = [IMAGE, Port("rate", (), "int64", 1, fixed=16000)], np.zeros((2, 8, 6, 3))
+    assert as_samples(ports, {"x": x}).values["rate"].tolist() == [16000, 16000]
+    with pytest.raises(bitline.BitlineError, match="compiled for rate = 16000"):
+        as_samples(ports, {"x": x, "rate": 8000})
+
+
 def test_inputs_must_agree_on_the_number_of_samples():
     with pytest.raises(bitline.BitlineError, match="different numbers of samples"):
         as_samples([IMAGE, BYTES], {"image": np.zeros((4, 8, 6, 3)), "bytes": np.zeros((3, 3))})

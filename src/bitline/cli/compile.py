@@ -8,7 +8,7 @@ import typer
 import bitline
 from bitline._units import show_bytes
 from bitline.cli import options, terminal
-from bitline.explore.profile import peak_bytes
+from bitline.hardware.isa.validate import peak_bytes
 
 
 def memory_text(peaks: dict[str, int]) -> str:
@@ -32,7 +32,12 @@ def command(
         list[str] | None,
         typer.Option(metavar="NAME=1,3,224,224", help="An input's shape. Repeatable."),
     ] = None,
-    goal: Annotated[str, typer.Option(help="What the schedule aims for.")] = "latency",
+    goal: Annotated[str, typer.Option(help="latency, throughput, memory or energy.")] = "latency",
+    strategy: Annotated[str, typer.Option(help="search, or the baseline puma.")] = "search",
+    effort: Annotated[int, typer.Option(help="Schedules to time on the virtual chip.")] = 1,
+    plan: Annotated[Path | None, typer.Option(help="A Plan to use, as from `inspect`.")] = None,
+    enable: Annotated[list[str] | None, typer.Option(help="Always use: multi-point.")] = None,
+    disable: Annotated[list[str] | None, typer.Option(help="Never use: multi-point.")] = None,
     layers: Annotated[Path | None, typer.Option(help="A TOML file of precision by layer.")] = None,
     ranges: Annotated[
         str, typer.Option(help="How ranges are chosen: least-error, min-max or percentile.")
@@ -44,7 +49,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Compile a model for a chip."""
-    options.check_output(output, model, chip, calib, layers)
+    options.check_output(output, model, chip, calib, layers, plan)
     with terminal.progress():
         program = bitline.compile(
             model,
@@ -54,6 +59,11 @@ def command(
             shapes=options.shapes(shape),
             layers=layers,
             ranges=ranges,
+            strategy=strategy,
+            effort=effort,
+            plan=plan,
+            enable=enable or (),
+            disable=disable or (),
         )
         program.save(output)
     binary, facts = program._binary, program._debug.facts
@@ -62,7 +72,7 @@ def command(
         "macs_on_chip": facts.macs_on_chip,
         "instructions": binary.code.stored_instructions,
         "cores_used": binary.code.cores_used,
-        "arrays_used": len(binary.images),
+        "arrays_used": binary.code.arrays_used,
         "peak_bytes": peak_bytes(binary),
         "host_ops": [asdict(op) for op in facts.host_ops],
         "notes": facts.notes,
@@ -80,7 +90,7 @@ def command(
         for role, ports in (("input", binary.inputs), ("output", binary.outputs))
         for port in ports
     ]
-    arrays = f", with {len(binary.images):,} arrays" * bool(binary.images)
+    arrays = f", with {binary.code.arrays_used:,} arrays" * bool(binary.code.arrays_used)
     rows += [
         ["on the chip", f"{facts.macs_on_chip:,} of {summary['macs']:,} multiply-accumulates"],
         ["on the host", f"{len(facts.host_ops)} operators" if facts.host_ops else "nothing"],

@@ -14,10 +14,11 @@ def command(program: options.ProgramFile, as_json: options.Json = False) -> None
         terminal.say_json(asdict(found))
         return
     terminal.table(
-        ["layer", "start", "cycles", "matrix cycles", "energy (uJ)"],
+        ["layer", "limited by", "start", "cycles", "matrix cycles", "energy (uJ)"],
         (
             [
                 x.name,
+                x.limited_by,
                 f"{x.start_cycle:,}",
                 f"{x.cycles:,}",
                 f"{x.matrix_cycles:,}",
@@ -25,6 +26,7 @@ def command(program: options.ProgramFile, as_json: options.Json = False) -> None
             ]
             for x in found.layers
         ),
+        left=2,
     )
     parts = sorted(found.energy_by_part_uj.items(), key=lambda part: -part[1])
     shares = ", ".join(f"{name} {uj / found.energy_uj:.0%}" for name, uj in parts if uj)

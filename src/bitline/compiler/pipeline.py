@@ -6,26 +6,29 @@ from typing import Any
 
 from bitline._progress import report
 from bitline._types import Array, Shape
-from bitline.compiler.codegen import Generated, generate
 from bitline.compiler.codegen.host import signature
 from bitline.compiler.debug import Facts, dump_debug
 from bitline.compiler.frontend.source import open_model
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.passes import simplify
-from bitline.compiler.plan import plans, work
+from bitline.compiler.passes.fuse_formulas import fuse_formulas
+from bitline.compiler.passes.multi_point import multi_point
+from bitline.compiler.plan import work
+from bitline.compiler.plan.aim import Aim
 from bitline.compiler.plan.bound import bound_cycles
-from bitline.compiler.plan.check import problems
-from bitline.compiler.plan.plan import Plan
 from bitline.compiler.quant import Quantized, quantize
 from bitline.compiler.quant.check import violations
 from bitline.compiler.quant.ranges import Method
-from bitline.errors import BitlineError, DoesNotFit
+from bitline.compiler.tuning import best
+from bitline.errors import BitlineError
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.validate import validate
 from bitline.runtime.data import Folder, load_samples, opened
 from bitline.runtime.samples import as_array
+
+_TILES_TO_FUSE = 8
 
 
 def _raw_arrays(calib: Any) -> dict[str, Array] | None:
@@ -37,30 +40,26 @@ def _raw_arrays(calib: Any) -> dict[str, Array] | None:
     return {name: as_array(x, f"the calibration data '{name}'") for name, x in numeric.items()}
 
 
-def lower(graph: Graph, chip: Chip) -> tuple[Plan, Generated]:
-    """The best Plan for an integer graph that finds room on the chip, and its binary."""
+def _for_chip(graph: Graph, chip: Chip, aim: Aim) -> Graph:
+    """The integer graph in the form that suits the chip. No result changes."""
     if broken := violations(graph, chip.vector.floats):
         raise AssertionError(f"the quantizer made a bad graph: {broken[0]}")
     for node in graph.nodes:
         if not node.size and (not work.from_host(node) or not graph.has_one_use(node)):
             raise BitlineError(f"'{node.name}' has shape {list(node.shape)}, and so no elements")
-    failure = None
-    report("Planning")
-    for plan in plans(graph, chip):
-        if wrong := problems(graph, plan, chip):
-            raise AssertionError(f"the planner made a bad plan: {wrong[0]}")
-        report("Generating code")
-        try:
-            return plan, generate(graph, plan, chip)
-        except DoesNotFit as error:
-            failure = error
-    assert failure is not None
-    raise failure
+    frugal = aim.goal == "memory"
+    if aim.multi_point or (aim.multi_point is None and not frugal and aim.strategy == "search"):
+        graph = multi_point(graph, chip, always=bool(aim.multi_point))
+    # A longer formula needs temporaries, for which a small `register` would pay with small tiles.
+    tile_bytes = 4 * min(chip.matrix.rows, 32) * chip.matrix.weights_per_row
+    roomy = chip.memory["register"].size >= _TILES_TO_FUSE * tile_bytes
+    return fuse_formulas(graph) if roomy else graph
 
 
-def build(graph: Graph, quantized: Quantized, chip: Chip) -> tuple[Binary, list[bytes]]:
+def build(graph: Graph, quantized: Quantized, chip: Chip, aim: Aim) -> tuple[Binary, list[bytes]]:
     """The binary and its debug section, given the float graph and what became of it."""
-    plan, generated = lower(quantized.graph, chip)
+    integer = _for_chip(quantized.graph, chip, aim)
+    plan, generated = best(integer, chip, aim)
     binary = replace(generated.binary, synthetic=quantized.synthetic)
     validate(binary)
     hosts = [node.op for node in quantized.graph.nodes if isinstance(node.op, Host)]
@@ -73,7 +72,7 @@ def build(graph: Graph, quantized: Quantized, chip: Chip) -> tuple[Binary, list[
         bound_cycles(quantized.graph, chip),
         quantized.notes,
     )
-    return binary, dump_debug(facts, plan, quantized.graph)
+    return binary, dump_debug(facts, plan, integer)
 
 
 def compile_model(
@@ -83,6 +82,7 @@ def compile_model(
     shapes: Mapping[str, Shape],
     precision: Mapping[str, str],
     ranges: Method,
+    aim: Aim,
 ) -> tuple[Binary, list[bytes]]:
     calib = opened(calib)
     raw = _raw_arrays(calib)
@@ -93,4 +93,4 @@ def compile_model(
     report("Quantizing")
     floats = chip.vector.floats
     quantized = quantize(graph, samples, floats=floats, precision=precision, ranges=ranges)
-    return build(graph, quantized, chip)
+    return build(graph, quantized, chip, aim)

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from bitline.compiler.debug import Facts
-from bitline.hardware.chip.schema import SCOPES
 from bitline.hardware.isa.binary import Binary
-from bitline.hardware.isa.validate import end_address, views
+from bitline.hardware.isa.validate import peak_bytes
 from bitline.sim.timing import Timing
 
 
@@ -30,6 +29,7 @@ class Layer(_Record):
     cycles: int  # from its first work to its last, during which other layers may run too
     matrix_cycles: int  # of the busiest matrix unit that works on it
     energy_uj: float
+    limited_by: str
 
 
 @dataclass(frozen=True)
@@ -51,16 +51,6 @@ class Profile(_Record):
     layers: list[Layer]
 
 
-def peak_bytes(binary: Binary) -> dict[str, int]:
-    """The highest address in use in each scope, in the fullest core."""
-    peaks: dict[str, int] = dict.fromkeys(SCOPES, 0)
-    ends = [(s.scope, s.address + len(s.data)) for s in binary.constants]
-    steps = (step for queue in binary.code.queues for step in queue.body)
-    for scope, end in ends + [(v.scope, end_address(v)) for step in steps for v in views(step)]:
-        peaks[scope] = max(peaks[scope], end)
-    return peaks
-
-
 def profile(binary: Binary, facts: Facts, timing: Timing) -> Profile:
     clock_mhz, names = binary.chip.clock_mhz, dict(enumerate(facts.layer_names))
     layers = [
@@ -70,6 +60,7 @@ def profile(binary: Binary, facts: Facts, timing: Timing) -> Profile:
             own.end_cycle - own.start_cycle,
             own.matrix_cycles,
             own.energy_pj / 1e6,
+            own.limited_by,
         )
         for tag, own in timing.layers.items()
     ]
@@ -86,7 +77,7 @@ def profile(binary: Binary, facts: Facts, timing: Timing) -> Profile:
         binary.code.stored_instructions,
         peak_bytes(binary),
         binary.code.cores_used,
-        len(binary.images),
+        binary.code.arrays_used,
         [HostOp(op.node, op.op, op.reason) for op in facts.host_ops],
         layers,
     )

@@ -26,7 +26,8 @@ class VirtualChip:
 
     @cached_property
     def loaded(self) -> Loaded:
-        panels, constants = read_panels(self.program), load_constants(self.program)
+        constants = load_constants(self.program)
+        panels = read_panels(self.program, constants, self.checked.feeds)
         return Loaded(self.program, self.events, self.checked, panels, constants)
 
     @cached_property

@@ -8,7 +8,7 @@ from bitline._types import Array
 from bitline.hardware.chip import costs
 from bitline.hardware.chip.costs import ceil_div
 from bitline.hardware.chip.schema import SCOPES
-from bitline.hardware.isa.instructions import Matmul
+from bitline.hardware.isa.instructions import Matmul, Setw
 from bitline.sim import measure as m
 from bitline.sim import resources as r
 from bitline.sim.events import Events
@@ -83,10 +83,14 @@ def cost(program: Decoded, events: Events, resources: r.Resources) -> Costs:
     table[:, r.MESH] = ceil_div(moved, chip.mesh_link.bytes_per_cycle)
     table[:, r.CHIPS] = ceil_div(moved, chip.chip_link.bytes_per_cycle)
     table[:, r.BUS] = ceil_div(moved, chip.memory.global_.bytes_per_cycle)
+    rewrites = np.array([isinstance(s.instruction, Setw) for s in program.steps], bool)[step]
+    rows_written = rewrites * size_bytes[:, 0] * chip.matrix.rows
+    energy["matrix"] = energy["matrix"] + rows_written * chip.matrix.cols * chip.matrix.write_pj
     table[:, r.ENGINE] = resources.engine[step]
     table[:, r.CYCLES] = (
         chip.issue_cycles
         + matrix_cycles
+        + rows_written * chip.matrix.write_cycles
         + on_vector * costs.vector_cycles(chip, vectors)
         + on_host * ceil_div(moved, chip.host_link.bytes_per_cycle)
     )

@@ -15,6 +15,7 @@ from bitline.sim.tables import DST, OPERANDS, Tables
 from bitline.sim.walk import COUNT, ELEMENTS, RUNS, STRIDE, affine, elements, walk
 
 COPY, GATHER, MATMUL = isa.Copy.opcode, isa.Gather.opcode, isa.Matmul.opcode
+SETW = isa.Setw.opcode
 VEC, REDUCE, LUT, RESCALE = isa.Vec.opcode, isa.Reduce.opcode, isa.Lut.opcode, isa.Rescale.opcode
 
 
@@ -100,6 +101,8 @@ def execute(
         if stops[step]:
             return place
         opcode = tables.steps[step, t.OPCODE]
+        if opcode == SETW:  # each MATMUL's panels already hold what it writes
+            continue
         for operand in range(OPERANDS):
             view, runs = tables.steps[step, DST + operand], machine.runs[operand]
             if view >= 0 and tables.views[view, t.ARENA] == t.IMMEDIATE:

@@ -179,6 +179,7 @@ class Sharing:
 
     steps: Array
     views: Array
+    feeds: dict[int, list[int]]  # for each step, those that read what it wrote
 
 
 def _inferences_to_check(program: Decoded) -> int:
@@ -245,7 +246,7 @@ def _sharing(program: Decoded, view: Array, writer: Array) -> Sharing:
     for source, reader in zip(writer.tolist(), owner[view].tolist()):
         readers[source].append(reader)
     varies = np.array([isinstance(step.instruction, isa.Write) for step in program.steps], bool)
-    pending = np.flatnonzero(varies).tolist()
+    pending, feeds = np.flatnonzero(varies).tolist(), dict(readers)
     while pending:
         for reader in readers.pop(pending.pop(), []):
             varies[reader] = True
@@ -257,5 +258,5 @@ def _sharing(program: Decoded, view: Array, writer: Array) -> Sharing:
     while True:
         view_varies[operands[written & varies, 0]] = True
         if varies[mixed := writer[view_varies[view]]].all():
-            return Sharing(~varies, ~view_varies)
+            return Sharing(~varies, ~view_varies, feeds)
         varies[mixed] = True

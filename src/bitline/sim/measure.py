@@ -16,8 +16,8 @@ from bitline.sim.walk import COUNT, OUTSIDE, RUNS, STRIDE, affine, elements, run
 # BURSTS have a column for each operand; a burst is a cycle of the port of global memory.
 GROUPS, VECTORS, DEPTH, COLUMNS, BYTES = range(5)
 BURSTS = BYTES + OPERANDS
-_MATMUL, _GATHER = isa.Matmul.opcode, isa.Gather.opcode
-_TRANSFERS = (isa.Copy.opcode, isa.Write.opcode, isa.Read.opcode, _GATHER)
+_MATMUL, _GATHER, _SETW = isa.Matmul.opcode, isa.Gather.opcode, isa.Setw.opcode
+_TRANSFERS = (isa.Copy.opcode, isa.Write.opcode, isa.Read.opcode, _GATHER, _SETW)
 
 
 @kernel
@@ -60,7 +60,9 @@ def _measure(tables: Tables, events: Events, bytes_per_cycle: float, runs: int, 
                         row[BYTES + operand] *= affine(tables, tables.dims[dim, 0], index)
             if operand < 2:
                 row[VECTORS] = max(row[VECTORS], count)
-        if transfers and own[DST] >= 0 and row[BYTES] < row[BYTES + 1]:  # nor read if not written
+        if (
+            transfers and own[t.OPCODE] != _SETW and own[DST] >= 0 and row[BYTES] < row[BYTES + 1]
+        ):  # nor read if not written
             row[BURSTS + 1] = ceil(row[BURSTS + 1] * row[BYTES] / row[BYTES + 1])
             row[BYTES + 1] = row[BYTES]
         if own[t.OPCODE] == _MATMUL:

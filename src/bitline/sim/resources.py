@@ -1,7 +1,7 @@
 """What each instruction occupies: its engine, memory ports, and the links on its way."""
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -15,11 +15,12 @@ from bitline.sim.tables import OPERANDS, Decoded, Step
 # The columns of an event's costs. From PORT on, each is the cycles that it demands of a resource.
 ENGINE, CYCLES, LATENCY, PORT = range(4)
 MESH, CHIPS, BUS = range(PORT + OPERANDS, PORT + OPERANDS + 3)
+Name = tuple[str, *tuple[int, ...]]  # the kind of a resource, and which one
 
 
 @dataclass(frozen=True)
 class Resources:
-    names: list[Hashable]
+    names: list[Name]
     uses: Array  # pairs of a resource and a column of costs
     use_start: Array  # the first use of each step
     # For each step:
@@ -33,7 +34,7 @@ def _between(a: int, b: int) -> range:
     return range(a, b + 1) if a <= b else range(a, b - 1, -1)
 
 
-def _route(chip: Chip, source: View, target: View) -> Iterator[tuple[Hashable, int]]:
+def _route(chip: Chip, source: View, target: View) -> Iterator[tuple[Name, int]]:
     """Along the chain of chips, then across the mesh, then down it.
 
     Global memory is on the first chip, and has its own bus to every core there.
@@ -47,7 +48,7 @@ def _route(chip: Chip, source: View, target: View) -> Iterator[tuple[Hashable, i
             yield ("mesh link", end, *hop), MESH
 
 
-def _matrix_units(steps: list[Step]) -> dict[int, Hashable]:
+def _matrix_units(steps: list[Step]) -> dict[int, Name]:
     """MATMULs that share no array run at once. Those joined by shared arrays take turns."""
     unit_of: dict[tuple[int, int], set[tuple[int, int]]] = {}
     first: dict[int, tuple[int, int]] = {}
@@ -62,17 +63,18 @@ def _matrix_units(steps: list[Step]) -> dict[int, Hashable]:
 
 def assign(program: Decoded) -> Resources:
     chip, units = program.binary.chip, _matrix_units(program.steps)
-    ids: dict[Hashable, int] = {}
+    ids: dict[Name, int] = {}
     uses: list[tuple[int, int]] = []
     rows = []
     for number, step in enumerate(program.steps):
         operands = [step.instruction.writes, *step.instruction.reads]
         views = {i: x for i, x in enumerate(operands) if isinstance(x, View)}
-        own: list[tuple[Hashable, int]] = [((x.scope, x.core), PORT + i) for i, x in views.items()]
-        engine: Hashable = step.queue.engine, step.queue.core
+        own: list[tuple[Name, int]] = [((x.scope, x.core), PORT + i) for i, x in views.items()]
+        engine: Name = step.queue.engine, step.queue.core
         if step.queue.engine in ("load", "store"):
             engine = "dma", step.queue.core
-            own += _route(chip, views[1], views[0])
+            target = views.get(0) or replace(views[1], core=step.queue.core)  # SETW has no dst
+            own += _route(chip, views[1], target)
         for view in views.values() if step.queue.engine == "host" else ():
             chain = pairwise(range(chip.locate(view.core)[0] + 1))
             own += [(("chip link", *(link if 0 in views else link[::-1])), CHIPS) for link in chain]

@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass, replace
 from math import prod
-from typing import NamedTuple, get_args
+from typing import NamedTuple, cast, get_args
 
 import numpy as np
 
 from bitline._types import Array
+from bitline.hardware.chip.schema import Scope
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary
-from bitline.hardware.isa.operands import ITEM_BYTES, Affine, View
-from bitline.hardware.isa.validate import span, uses_floats, views
+from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Dim, View
+from bitline.hardware.isa.validate import arrays_written, span, uses_floats
 from bitline.sim.layout import Layout, lay_out
 
+CELLS = cast(Scope, "arrays")
 NO_CAP = np.iinfo(np.int64).max
 UINT8, INT8, INT16, INT32, INT64, FLOAT32, BOOL = range(7)
 _TYPES = ("uint8", "int8", "int16", "int32", "int64", "float32", "bool")
@@ -20,6 +22,7 @@ WORKING, CONSTANT, IMMEDIATE = range(3)
 
 # The columns of Tables.views. An immediate operand has only its fill.
 ARENA, TYPE, ITEM, BASE, AXES, RANK, DIMS, DIM_COUNT, HAS_FILL, FILL, RING, RING_AXIS = range(12)
+RING_START = RING_AXIS + 1
 # Of Tables.steps. The operands are DST and the four after it; -1 stands for none.
 OPCODE, FUNCTION, FLOATS, KEEP, GROUPS, DEPTH, ZERO, LOW, HIGH, DST = range(10)
 OPERANDS = 5
@@ -78,9 +81,22 @@ def _whole(number: float | None) -> int:
     return number if isinstance(number, int) else 0
 
 
-def _in_working_order(step: isa.Instruction) -> list[isa.Operand | None]:
+def _cells(core: int, first: int, stop: int) -> View:
+    """Arrays that are rewritten count as a byte each, so that the checks for races cover them."""
+    dims = (Dim(Affine(stop - first), 0, 1),)
+    return View(CELLS, core, "uint8", first, (stop - first,), (1,), (Affine(),), dims)
+
+
+def _in_working_order(own: Step, binary: Binary) -> list[isa.Operand | None]:
     """The operands. A reduction's dims go first, so that it adds up whole rows of outputs."""
+    step = own.instruction
     operands: list[isa.Operand | None] = [step.writes, *step.reads]
+    if isinstance(step, isa.Setw):
+        written = arrays_written(binary.chip, step)
+        operands[0] = _cells(own.queue.core, written.start, written.stop)
+    if isinstance(step, isa.Matmul) and step.rects and not binary.images:
+        arrays = [rect.array for rect in step.rects]
+        operands += [None, _cells(own.queue.core, min(arrays), max(arrays) + 1)]
     if isinstance(step, isa.Reduce):
         kept = len(step.dst.dims)
         sources = (view for view in (step.src, step.times) if view)
@@ -108,7 +124,8 @@ def decode(binary: Binary) -> Decoded:
         for queue in binary.code.queues
         for position, (instruction, counts) in enumerate(queue.nested())
     ]
-    layout = lay_out(binary, (view for step in steps for view in views(step.instruction)))
+    operands = [_in_working_order(step, binary) for step in steps]
+    layout = lay_out(binary, (x for own in operands for x in own if isinstance(x, View)))
     affines = AffineTable(max([1, *(len(step.counts) for step in steps)]))
     axes: list[tuple[int, ...]] = []
     dims: list[tuple[int, ...]] = []
@@ -123,25 +140,25 @@ def decode(binary: Binary) -> Decoded:
             place = (int(constant), _TYPES.index(x.dtype), ITEM_BYTES[x.dtype], offset)
             ranges = (len(axes), len(x.shape), len(dims), len(x.dims))
             edges = (x.fill is not None, _whole(x.fill), x.ring, x.ring_axis if x.ring else -1)
-            view_rows.append(place + ranges + edges)
+            view_rows.append((*place, *ranges, *edges, x.ring_start))
             axes.extend(zip(x.shape, x.strides, map(affines.add, x.start)))
             dims.extend((affines.add(d.size), d.axis if d.step else 0, d.step) for d in x.dims)
             fills.append(x.fill or 0)
         else:
-            view_rows.append((IMMEDIATE, *(0,) * (FILL - 1), _whole(x), 0, -1))
+            view_rows.append((IMMEDIATE, *(0,) * (FILL - 1), _whole(x), 0, -1, 0))
             fills.append(x)
         return len(view_rows) - 1
 
     rows, limits, largest = [], [], 1
-    for step in steps:
+    for step, its_operands in zip(steps, operands):
         own = step.instruction
         function, numbers = _attributes(own)
         keep = affines.add(getattr(own, "keep", Affine()))
         product = (own.groups, own.depth) if isinstance(own, isa.Matmul) else (0, 0)
         head = (own.opcode, function, uses_floats(own), keep, *product, *map(_whole, numbers))
-        rows.append(head + tuple(map(add, _in_working_order(own))))
+        rows.append(head + tuple(map(add, its_operands)))
         limits.append(numbers)
-        for view in views(own):
+        for view in (x for x in its_operands if isinstance(x, View)):
             largest = max(largest, prod(span(dim.size, step.counts)[1] for dim in view.dims))
 
     def table(values: list[tuple[int, ...]], columns: int) -> Array:
@@ -153,7 +170,7 @@ def decode(binary: Binary) -> Decoded:
         affines.array(),
         table(axes, 3),
         table(dims, 3),
-        table(view_rows, RING_AXIS + 1),
+        table(view_rows, RING_START + 1),
         real_fills,
         table(rows, DST + OPERANDS),
         real_limits.reshape(-1, 3),

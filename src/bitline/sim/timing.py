@@ -1,5 +1,6 @@
 """The timing and energy pass. It runs the same events as the values pass, without their data."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,17 @@ from bitline.sim.order import check_finished, run_queues
 from bitline.sim.tables import Decoded
 
 _WARM_UP, _MEASURED = 3, 4  # inferences, for the steady state
+_PARTS = {
+    "matrix": "matrix unit",
+    "vector": "vector unit",
+    "dma": "DMA",
+    "host": "host link",
+    "global": "global memory",
+    "shared": "shared memory",
+    "register": "register",
+    "mesh link": "mesh link",
+    "chip link": "chip link",
+}
 
 
 @dataclass(frozen=True)
@@ -20,6 +32,7 @@ class LayerTiming:
     end_cycle: int
     matrix_cycles: int  # of the busiest matrix unit that works on it
     energy_pj: float
+    limited_by: str
 
 
 @dataclass(frozen=True)
@@ -53,8 +66,28 @@ def _busiest_cycles(events: Events, resources: r.Resources, costs: Costs) -> flo
     return float(max([*shared, *np.bincount(resources.engine, totals[:, r.CYCLES]), 1]))
 
 
+def _limits(resources: r.Resources, costs: Costs, steps: Array, own: Array) -> tuple[str, float]:
+    """The engine, port or link that these events keep busiest, and for how long."""
+    demands: Counter[int] = Counter()
+    numbers, inverse = np.unique(steps[own], return_inverse=True)
+    totals = np.stack([np.bincount(inverse, column) for column in costs.table[own].T], 1)
+    for step, total in zip(numbers.tolist(), totals.tolist()):
+        demands[resources.engine[step]] += total[r.CYCLES]
+        for resource, column in resources.uses[
+            resources.use_start[step] : resources.use_start[step + 1]
+        ]:
+            demands[resource] += total[column]
+    resource, cycles = demands.most_common(1)[0]
+    return _PARTS[resources.names[resource][0]], cycles
+
+
 def _layers(
-    program: Decoded, events: Events, costs: Costs, start: Array, done: Array
+    program: Decoded,
+    events: Events,
+    resources: r.Resources,
+    costs: Costs,
+    start: Array,
+    done: Array,
 ) -> dict[int, LayerTiming]:
     tag = np.array([step.instruction.layer for step in program.steps], np.int64)[events.step]
     loads = np.array([step.queue.engine == "load" for step in program.steps], bool)[events.step]
@@ -67,7 +100,9 @@ def _layers(
         working = own if loads[own].all() else own[~loads[own]]
         busy = np.bincount(costs.table[own, r.ENGINE], costs.matrix_cycles[own]).max()
         span = int(start[working].min()), int(done[own].max())
-        layers[layer] = LayerTiming(*span, int(busy), float(energy[own].sum()))
+        part, cycles = _limits(resources, costs, events.step, own)
+        limit = part if 2 * cycles >= span[1] - span[0] else "waiting"
+        layers[layer] = LayerTiming(*span, int(busy), float(energy[own].sum()), limit)
     return layers
 
 
@@ -84,5 +119,5 @@ def time_program(program: Decoded, events: Events) -> Timing:
     energy = {part: float(each.sum()) for part, each in costs.energy_pj.items()}
     cores = program.binary.code.cores_used
     energy["static"] = cores * chip.core_static_mw * cycles / chip.clock_mhz * 1e3
-    layers = _layers(program, events, costs, start, done)
+    layers = _layers(program, events, resources, costs, start, done)
     return Timing(cycles, float(interval), energy, layers, len(events.step))

@@ -5,7 +5,18 @@ import numpy as np
 from bitline._types import Array
 from bitline.hardware.isa.validate import MAX_DIMS
 from bitline.sim.native import kernel, pointer
-from bitline.sim.tables import AXES, BASE, DIM_COUNT, DIMS, HAS_FILL, RANK, RING, RING_AXIS, Tables
+from bitline.sim.tables import (
+    AXES,
+    BASE,
+    DIM_COUNT,
+    DIMS,
+    HAS_FILL,
+    RANK,
+    RING,
+    RING_AXIS,
+    RING_START,
+    Tables,
+)
 
 OUTSIDE = -1  # the offset of a run that lies outside its buffer's shape
 # A list of runs is these int64s, then working space, then an offset and a length for each run.
@@ -116,7 +127,11 @@ def walk(
     for dim in range(dims):
         r[_INDEX + dim] = 0
     ring_axis = views[view, RING_AXIS]
-    turned = inference * axes[first_axis + ring_axis, 0] % ring if ring else 0
+    turned = (
+        (inference * axes[first_axis + ring_axis, 0] + views[view, RING_START]) % ring
+        if ring
+        else 0
+    )
     while True:
         offset, first, stop = views[view, BASE], 0, size
         for axis in range(rank):

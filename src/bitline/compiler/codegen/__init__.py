@@ -16,7 +16,7 @@ from bitline.compiler.codegen.tasks import Lane, Store, Task, Use
 from bitline.compiler.graph.nest import box_shape
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.plan import wiring, work
-from bitline.compiler.plan.plan import Buffer, Plan
+from bitline.compiler.plan.plan import Buffer, Plan, Stage
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary, Segment
@@ -34,9 +34,15 @@ def _store(graph: Graph, buffer: Buffer) -> Store:
     if node.is_constant:
         data = np.asarray(node.data[tuple(slice(*e) for e in buffer.box)], node.dtype).tobytes()
     shape, axis = box_shape(buffer.box) or (1,), work.row_axis(node.shape)
-    return Store(
-        node.name, buffer.scope, buffer.core, node.dtype, shape, axis, buffer.ring, data=data
-    )
+    place = node.name, buffer.scope, buffer.core, node.dtype, shape, axis, buffer.ring
+    return Store(*place, data=data, barrier=buffer.barrier)
+
+
+def _images(graph: Graph, stage: Stage, chip: Chip, known: dict[bytes, Store]) -> Store:
+    """The constant from which a stage rewrites its arrays."""
+    data = b"".join(image for _, image in sorted(array_images(graph, [stage], chip.matrix).items()))
+    store = Store(f"{stage.layer}: images", "global", 0, "uint8", (len(data),), data=data)
+    return known.setdefault(data, store)
 
 
 def _lower_stages(
@@ -45,6 +51,7 @@ def _lower_stages(
     held, numbers = list(zip(plan.buffers, buffers)), wiring.by_tensor(plan)
     tasks: list[Task] = []
     slots: list[Store] = []
+    images: dict[bytes, Store] = {}
     for index, group in enumerate(plan.groups):
         lowerings = [
             StageLowering(graph.by_name[stage.layer], stage, tags[stage.layer], chip, sources)
@@ -52,6 +59,8 @@ def _lower_stages(
             for sources in [[None if n is None else held[n] for n in stage.sources]]
         ]
         for stage, own in zip(group, lowerings):
+            if stage.rewrites:
+                own.rewrite(_images(graph, stage, chip, images))
             if stage.next is None:
                 box = work.writing(own.node, stage).box
                 own.lower([held[n] for n in wiring.targets(plan, numbers[stage.layer], box)], None)
@@ -60,10 +69,10 @@ def _lower_stages(
             for task in own.tasks:
                 task.keep_alive(index)
             for store in own.prefetched:
-                store.born = max(index - 1, 0)
+                store.born = max(index - stage.prefetch, 0)
             tasks += own.tasks
             slots += own.stores
-    return tasks, slots
+    return tasks, [*slots, *images.values()]
 
 
 def _resolved(value: Any) -> Any:
@@ -91,6 +100,8 @@ def generate(graph: Graph, plan: Plan, chip: Chip) -> Generated:
     names = tuple(n.name for n in graph.nodes if work.from_host(n) or n.nests or n in read)
     tags = {name: tag for tag, name in enumerate(names)}
     buffers = [_store(graph, buffer) for buffer in plan.buffers]
+    for buffer, store in zip(plan.buffers, buffers):
+        store.overwrites = None if buffer.overwrites is None else buffers[buffer.overwrites]
     tasks, slots = _lower_stages(graph, plan, chip, buffers, tags)
     of_tensor = {name: [buffers[n] for n in own] for name, own in wiring.by_tensor(plan).items()}
     host = lower_host(graph, of_tensor, work.completed_in(graph, plan.groups), tags)
@@ -112,7 +123,9 @@ def generate(graph: Graph, plan: Plan, chip: Chip) -> Generated:
         host.inputs,
         host.outputs,
         tuple(Segment(s.scope, s.core, s.address, s.data) for s in stores if s.data is not None),
-        array_images(graph, plan, chip.matrix),
+        array_images(
+            graph, (s for group in plan.groups for s in group if not s.rewrites), chip.matrix
+        ),
         host.models,
     )
     return Generated(binary, names, tuple(store.address for store in buffers))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from bitline._units import show_bytes
-from bitline.compiler.codegen.tasks import Store
+from bitline.compiler.codegen.tasks import CELLS, Store
 from bitline.compiler.plan.work import ALIGNMENT_BYTES
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Chip
@@ -24,9 +24,15 @@ def _aligned(size_bytes: int) -> int:
     return size_bytes + -size_bytes % ALIGNMENT_BYTES
 
 
-def _first_fit(stores: list[Store], floor: int) -> list[int]:
+def _first(store: Store) -> Store:
+    while store.overwrites:
+        store = store.overwrites
+    return store
+
+
+def _first_fit(stores: list[Store], floor: int, ends: dict[Store, int]) -> list[int]:
     """Each store at the lowest address that is free for all its life."""
-    born, dies, size = np.array([(s.born, s.dies, _aligned(s.size_bytes)) for s in stores]).T
+    born, dies, size = np.array([(s.born, ends[s], _aligned(s.size_bytes)) for s in stores]).T
     address = np.zeros(len(stores), np.int64)
     for i in range(len(stores)):
         rivals = np.flatnonzero((born[:i] <= dies[i]) & (dies[:i] >= born[i]))
@@ -39,19 +45,23 @@ def _first_fit(stores: list[Store], floor: int) -> list[int]:
 
 def allocate(stores: Iterable[Store], chip: Chip) -> None:
     """Constants go first. The rest go largest first, or longest-lived first if that fails."""
-    for own in _by_memory(stores):
+    for own in _by_memory(store for store in stores if store.scope != CELLS):
         scope, floor = own[0].scope, 0
         for store in (store for store in own if store.data is not None):
             store.address, floor = floor, floor + _aligned(store.size_bytes)
         working, size = [store for store in own if store.data is None], chip.memory[scope].size
+        ends: dict[Store, int] = {}
+        for store in working:  # stores that share a ring are placed as one
+            ends[_first(store)] = max(ends.get(_first(store), 0), store.dies)
         orders = (
-            sorted(working, key=lambda store: -store.size_bytes),
-            sorted(working, key=lambda store: (store.born - store.dies, store.born)),
+            sorted(ends, key=lambda store: -store.size_bytes),
+            sorted(ends, key=lambda store: (store.born - ends[store], store.born)),
         )
         needs = []
         for order in orders:
-            for store, address in zip(order, _first_fit(order, floor) if order else ()):
-                store.address = address
+            addresses = dict(zip(order, _first_fit(order, floor, ends) if order else ()))
+            for store in working:
+                store.address = addresses[_first(store)]
             needs.append(max(store.address + store.size_bytes for store in own))
             if needs[-1] <= size:
                 break

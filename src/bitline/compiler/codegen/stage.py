@@ -1,9 +1,10 @@
 """One stage as tasks: load tiles, multiply or reduce, apply the formula, and send the results."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
-from bitline.compiler.codegen.tasks import Progress, Store, Task, Use
+from bitline.compiler.codegen.tasks import CELLS, Progress, Store, Task, Use
 from bitline.compiler.codegen.views import Frame, Narrowed, whole
 from bitline.compiler.graph.arithmetic import ROUNDINGS
 from bitline.compiler.graph.expr import Expr, Term, walk
@@ -31,6 +32,7 @@ class StageLowering:
         self.prefetched: list[Store] = []
         self.incoming: list[Store] = []
         self._loaded: dict[int, Store] = {}
+        self._cells: Store | None = None
         self._inner = len(self.frame.axes)
         self._outer = sum(self.nest.roles[axis] != "depth" for axis in self.frame.axes)
         # MATMUL always has a dim for its columns. Other dims of one element would be clutter.
@@ -44,6 +46,14 @@ class StageLowering:
         """Slots for the partial sums of one more earlier stage."""
         self.incoming.append(self._result_slots("partial sums", "shared", "int32"))
         return self.incoming[-1]
+
+    def rewrite(self, images: Store) -> None:
+        """Start by writing the stage's arrays, which lie side by side."""
+        arrays = sorted({rect.array for rect in self.stage.rects})
+        name, core = f"{self.node.name}: arrays", self.stage.core
+        self._cells = Store(name, CELLS, core, "uint8", (len(arrays),), address=arrays[0])
+        self.stores.append(self._cells)
+        self._emit("load", 0, isa.Setw, array=arrays[0], src=whole(images))
 
     def lower(self, targets: Sequence[Held], receiver: Store | None) -> None:
         if self.unit == "dma":
@@ -70,7 +80,8 @@ class StageLowering:
 
     def _emit(self, engine: isa.Engine, at: int, kind: type[isa.Instruction], **rest: Any) -> None:
         lane = self.stage.core, self.stage.context, engine
-        self.tasks.append(Task(lane, self, self.frame.counts[:at], self.layer, kind, rest))
+        cells = whole(self._cells) if self._cells and kind in (isa.Setw, isa.Matmul) else None
+        self.tasks.append(Task(lane, self, self.frame.counts[:at], self.layer, kind, rest, cells))
 
     def _send(self, dst: Use, src: Use) -> None:
         self._emit("store", self._outer, isa.Copy, dst=dst, src=src)
@@ -131,13 +142,20 @@ class StageLowering:
                 dims = self.frame.hull_dims(access.indices, 1)
             shape = tuple(dim.size.cap or dim.size.constant for dim in dims)
             name = f"{self.node.name}: tiles of {source.name}"
-            slots = self._loaded[operand] = self.frame.slots(
-                name, "shared", source.dtype, shape, depth
-            )
+            least = self._slots_ahead(depth) if source.is_constant else 0
+            slots = self.frame.slots(name, "shared", source.dtype, shape, depth, least)
+            self._loaded[operand] = slots
             self.stores.append(slots)
-            self.prefetched += [slots] * (source.is_constant and self.stage.prefetch)
+            self.prefetched += [slots] * source.is_constant
             dst = self.frame.in_slot(slots, depth, dims, depth)
             self._emit("load", depth, isa.Copy, dst=dst, src=src)
+
+    def _slots_ahead(self, depth: int) -> int:
+        """All constants share one queue, so the others must run as far ahead as the weights."""
+        if not self.stage.weight_slots or self.nest.kind != "product":
+            return 0
+        counts, weights = self.frame.counts, self.frame.depth(self.nest.operands[1].indices)
+        return -(-self.stage.weight_slots * prod(counts[:depth]) // prod(counts[:weights]))
 
     def _load_order(self, operand: int) -> tuple[int, bool]:
         """Constants go first, since they need not wait for the layer before."""

@@ -5,7 +5,6 @@ writers to pass its rows, and a writer for the readers to leave the rows that it
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from bitline.compiler.codegen.memory import successions
 from bitline.compiler.codegen.tasks import Lane, Store, Task, Use
@@ -44,23 +43,36 @@ def _in_any_row(box: Box, store: Store) -> Box:
     return (*box[: store.axis], (0, 1), *box[store.axis + 1 :])
 
 
+def _less(value: Affine, rows: int) -> Affine:
+    return Affine(
+        value.constant - rows, value.steps, None if value.cap is None else value.cap - rows
+    )
+
+
 def _order_within(store: Store, counters: _Counters) -> None:
     kept = store.ring or store.rows
     for writer in (use for use in store.uses if use.writes):
         written, high = writer.progress.box, writer.progress.high
-        cap = None if high.cap is None else high.cap - kept
         for reader in store.uses:
             if reader.writes or reader.task.lane == writer.task.lane:
                 continue
             read = reader.progress.box
             if flows := intersect(written, read):
-                counters.wait(reader.task, writer, reader.progress.high)
+                needed = Affine(store.rows) if store.barrier else reader.progress.high
+                counters.wait(reader.task, writer, needed)
             if flows or (
                 store.ring and intersect(*(_in_any_row(b, store) for b in (written, read)))
             ):
-                counters.wait(
-                    writer.task, reader, replace(high, constant=high.constant - kept, cap=cap)
-                )
+                counters.wait(writer.task, reader, _less(high, kept))
+
+
+def _order_in_place(store: Store, earlier: Store, counters: _Counters) -> list[Use]:
+    """A stage that works in place waits for its own reads row by row. Returns the other uses."""
+    (writer,) = (use for use in store.uses if use.writes)
+    own = [use for use in earlier.uses if use.task.owner is writer.task.owner]
+    for use in (use for use in own if use.task.lane != writer.task.lane):
+        counters.wait(writer.task, use, _less(writer.progress.high, store.ring - store.rows))
+    return [use for use in earlier.uses if use not in own]
 
 
 def _last_in_each_queue(uses: Sequence[Use], position: dict[Task, int]) -> list[Use]:
@@ -77,7 +89,10 @@ def synchronise(stores: Sequence[Store], tasks: Sequence[Task]) -> tuple[Counter
         _order_within(store, counters)
     position = {task: number for number, task in enumerate(tasks)}
     for store, earlier, inference_ago in successions(stores):
-        for old in _last_in_each_queue(earlier.uses, position):
+        uses = earlier.uses
+        if store.overwrites is earlier:
+            uses = _order_in_place(store, earlier, counters)
+        for old in _last_in_each_queue(uses, position):
             for new in store.uses:
                 if new.writes and new.task.lane != old.task.lane:
                     counter = counters.of(old)[1]

@@ -11,8 +11,12 @@ from typing import Any, cast
 from bitline._types import Shape
 from bitline.compiler.graph.nest import Box
 from bitline.hardware.chip.schema import Scope
-from bitline.hardware.isa.instructions import Engine, Instruction
+from bitline.hardware.isa.instructions import Engine, Instruction, Setw
 from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Dim, DType, Signal, View, Wait
+
+CELLS = cast(
+    Scope, "arrays"
+)  # a store of arrays has a byte for each, and the Plan gives its address
 
 
 @dataclass(eq=False)
@@ -32,12 +36,18 @@ class Store:
     born: int = 1 << 30  # the first and last group that need it
     dies: int = -1
     data: bytes | None = None  # of a constant
+    barrier: bool = False
+    overwrites: Store | None = None  # the store that it follows round one ring
     address: int = 0
     uses: list[Use] = field(default_factory=list, repr=False)
 
     @property
     def rows(self) -> int:
         return self.shape[self.axis]
+
+    @property
+    def ring_start(self) -> int:
+        return (self.overwrites.ring_start + self.rows) % self.ring if self.overwrites else 0
 
     @property
     def size_bytes(self) -> int:
@@ -56,7 +66,7 @@ class Store:
         strides = tuple(accumulate(shape[:0:-1], mul, initial=ITEM_BYTES[own]))[::-1]
         if fill is not None:
             fill = float(fill) if own == "float32" else int(fill)
-        ring = (self.ring, self.axis) if self.ring else (0, 0)
+        ring = (self.ring, self.axis, self.ring_start) if self.ring else (0, 0, 0)
         return View(self.scope, self.core, own, 0, shape, strides, start, dims, fill, *ring)
 
 
@@ -94,19 +104,20 @@ class Task:
     layer: int
     kind: type[Instruction]
     fields: dict[str, Any]  # with a Use for each view
+    cells: Use | None = None  # the arrays that it writes or reads, if they are rewritten
     waits: list[Wait] = field(default_factory=list)
     signals: list[Signal] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        for name, value in self.fields.items():
-            for use in value if isinstance(value, tuple) else (value,):
-                if isinstance(use, Use):
-                    use.task, use.writes = self, name == "dst"
-                    use.store.uses.append(use)
+        for use in self.uses():
+            use.task = self
+            use.writes = use is self.fields.get("dst") or (use is self.cells and self.kind is Setw)
+            use.store.uses.append(use)
+
+    def uses(self) -> list[Use]:
+        values = [self.cells, *self.fields.values(), *self.fields.get("args", ())]
+        return [value for value in values if isinstance(value, Use)]
 
     def keep_alive(self, group: int) -> None:
-        for value in self.fields.values():
-            for use in value if isinstance(value, tuple) else (value,):
-                if isinstance(use, Use):
-                    store = use.store
-                    store.born, store.dies = min(store.born, group), max(store.dies, group)
+        for store in (use.store for use in self.uses()):
+            store.born, store.dies = min(store.born, group), max(store.dies, group)

@@ -101,9 +101,11 @@ class Frame:
                 return Progress(box, Affine(high - first, steps, stop), passed, others)
         return Progress(box, Affine(stop))
 
-    def slots(self, name: str, scope: Scope, dtype: str, shape: Shape, depth: int) -> Store:
+    def slots(
+        self, name: str, scope: Scope, dtype: str, shape: Shape, depth: int, least: int = 0
+    ) -> Store:
         """Room for the tiles in flight, where the outer `depth` loops each make a new one."""
-        tiles, kept = prod(self.counts[:depth]), self.stage.buffering
+        tiles, kept = prod(self.counts[:depth]), max(self.stage.buffering, least)
         ring = kept if kept < tiles else 0
         return Store(name, scope, self.stage.core, dtype, (tiles, *shape), ring=ring)
 

@@ -1,28 +1,47 @@
-"""From the integer graph and a chip to a Plan."""
+"""From the integer graph and a chip to Plans."""
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from bitline.compiler.graph.nodes import Graph
-from bitline.compiler.plan import pipelined, sequential, work
-from bitline.compiler.plan.placement import place
+from bitline.compiler.plan import pipelined, sequential, streaming, swapping, work
+from bitline.compiler.plan.aim import Aim
+from bitline.compiler.plan.bound import transfer_cycles
+from bitline.compiler.plan.pipelined import Style
+from bitline.compiler.plan.placement import placements, too_large
 from bitline.compiler.plan.plan import Plan
-from bitline.compiler.plan.split import spread
-from bitline.errors import DoesNotFit
+from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.schema import Chip
 
-_RING_SHARES = (0.75, 0.4)
+_STYLES = (Style(), Style(steady=False), Style(share=0.4, steady=False))
 
 
-def plans(graph: Graph, chip: Chip) -> Iterator[Plan]:
-    """The best Plan first. Each later one is for use if the buffers of the last found no room."""
-    layers = work.layers(graph)
-    if not chip.matrix.holds_weights:
-        yield from sequential.plans(graph, [spread(node, chip) for node in layers], chip)
+def _on_arrays(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Plan]:
+    layers = [node for node in work.layers(graph) if work.unit_of(node, chip) == "matrix"]
+    found = list(placements(layers, chip, aim, transfer_cycles(graph, chip)))
+    if not found:
+        if not chip.matrix.write_cycles:
+            raise too_large(layers, chip)
+        yield from sequential.plans(graph, swapping.groups(graph, chip), chip)
         return
-    placed = place([node for node in layers if work.unit_of(node, chip) == "matrix"], chip)
-    stages = pipelined.beside_arrays(graph, placed, chip)
-    for share in _RING_SHARES:
+    styles = _STYLES[aim.goal == "memory" :]
+    tries = [(placed, styles[0]) for placed in found] + [(found[-1], each) for each in styles[1:]]
+    for placed, style in tries:
+        stages = pipelined.beside_arrays(graph, placed, chip)
         with suppress(DoesNotFit):
-            yield pipelined.plan(graph, stages, chip, share)
+            yield pipelined.plan(
+                graph, stages, chip, replace(style, barriers=aim.strategy == "puma")
+            )
     yield from sequential.plans(graph, list(stages.values()), chip)
+
+
+def plans(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Plan]:
+    """The best first, by the cost model. Not all may find room for their buffers."""
+    if chip.matrix.holds_weights:
+        return _on_arrays(graph, chip, aim)
+    if aim.strategy == "puma":
+        raise BitlineError(
+            f"the strategy 'puma' is for crossbar chips, and {chip.name} is systolic"
+        )
+    return streaming.plans(graph, chip, aim)

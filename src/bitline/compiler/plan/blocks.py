@@ -1,5 +1,7 @@
 """Cutting a layer's weights into blocks that one core's arrays can hold."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import product
 from math import prod
 
@@ -9,7 +11,7 @@ from bitline.compiler.plan.split import cut
 from bitline.hardware.chip.schema import Matrix
 from bitline.hardware.isa.operands import Rect
 
-_SLACK = 1.15  # so many more blocks are worth less traffic between them
+_SLACK = 1.15  # so many more arrays or blocks are worth less traffic between them
 
 
 def pieces(nest: Nest, box: Box, matrix: Matrix) -> list[Rect]:
@@ -30,17 +32,45 @@ def pieces(nest: Nest, box: Box, matrix: Matrix) -> list[Rect]:
     ]
 
 
-def _depth_parts(depth: Shape, rows: int) -> list[int]:
-    """Into how many parts each axis goes. Channels are cut first: that sends no input twice."""
+def _depth_parts(depth: Shape, rows: int, order: Sequence[int]) -> list[int]:
+    """Into how many parts each axis goes, if they are cut in this order until a part fits."""
     sizes, parts = list(depth), [1] * len(depth)
-    for axis in (len(depth) - 1, *range(len(depth) - 1)):
+    for axis in order:
         sizes[axis] = min(depth[axis], max(1, rows // (prod(sizes) // sizes[axis])))
         parts[axis] = -(-depth[axis] // sizes[axis])
     return parts
 
 
-def chains(nest: Nest, matrix: Matrix, arrays: int, tight: bool) -> list[list[Box]]:
-    """Boxes of at most so many arrays. Those of one chain add up to the same outputs."""
+@dataclass(frozen=True)
+class _Cut:
+    depth_parts: list[int]
+    column_parts: int
+    arrays: int
+    traffic_bytes: int  # for each vector
+
+    @property
+    def blocks(self) -> int:
+        return prod(self.depth_parts) * self.column_parts
+
+
+def _cuts(depth: Shape, columns: int, matrix: Matrix, arrays: int) -> Iterator[_Cut]:
+    """Cutting channels first sends no input twice. Cutting taps first may fill the rows better."""
+    width, axes = matrix.weights_per_row, range(len(depth))
+    for tall in range(1, min(arrays, -(-prod(depth) // matrix.rows)) + 1):
+        column_parts = -(-columns // (arrays // tall * width))
+        for order in (axes[-1], *axes[:-1]), axes:
+            parts = _depth_parts(depth, tall * matrix.rows, order)
+            rows = prod(-(-length // count) for length, count in zip(depth, parts))
+            used = prod(parts) * -(-rows // matrix.rows) * -(-columns // width)
+            inputs = column_parts * prod(parts[:-1]) * depth[-1]
+            yield _Cut(parts, column_parts, used, 4 * columns * (prod(parts) - 1) + inputs)
+
+
+def chains(nest: Nest, matrix: Matrix, arrays: int, tight: bool, cores: int) -> list[list[Box]]:
+    """Boxes of at most so many arrays. Those of one chain add up to the same outputs.
+
+    A `tight` cut takes the fewest arrays; any other has less traffic.
+    """
     (group,), (column,) = nest.axes("group"), nest.axes("column")
     groups, columns, depth = nest.shape[group], nest.shape[column], nest.shape[column + 1 :]
     width, points = matrix.weights_per_row, nest.box[:group]
@@ -49,17 +79,16 @@ def chains(nest: Nest, matrix: Matrix, arrays: int, tight: bool) -> list[list[Bo
     if each <= arrays:
         parts = -(-groups // (arrays // each * together))
         return [[(*points, own, *nest.box[column:])] for own in cut(groups, parts, together)]
-    choices = []
-    for tall in range(1, min(arrays, -(-prod(depth) // matrix.rows)) + 1):
-        depth_parts = _depth_parts(depth, tall * matrix.rows)
-        column_parts = -(-columns // (arrays // tall * width))
-        traffic = 4 * columns * (prod(depth_parts) - 1) + column_parts * prod(depth)
-        choices.append((prod(depth_parts) * column_parts, traffic, depth_parts, column_parts))
-    limit = min(choices)[0] * (1 if tight else _SLACK)
-    *_, depth_parts, column_parts = min((c for c in choices if c[0] <= limit), key=lambda c: c[1])
-    sums = list(product(*(cut(length, parts) for length, parts in zip(depth, depth_parts))))
+    cuts = list(_cuts(depth, columns, matrix, arrays))
+    cuts = [c for c in cuts if prod(c.depth_parts) <= cores] or cuts
+    least = min(c.arrays for c in cuts)
+    cuts = [c for c in cuts if c.arrays <= least * (1 if tight else _SLACK)]
+    least = min(c.blocks for c in cuts)
+    cuts = [c for c in cuts if c.blocks <= least * (1 if tight else _SLACK)]
+    best = min(cuts, key=lambda c: c.traffic_bytes)
+    sums = list(product(*(cut(length, parts) for length, parts in zip(depth, best.depth_parts))))
     return [
         [(*points, (g, g + 1), own, *terms) for terms in sums]
         for g in range(groups)
-        for own in cut(columns, column_parts, width)
+        for own in cut(columns, best.column_parts, width)
     ]

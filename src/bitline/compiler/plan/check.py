@@ -26,7 +26,7 @@ def problems(graph: Graph, plan: Plan, chip: Chip) -> list[str]:
             own += _sums(i, group, nest)
             if any(last.get(_stored(x).name, (-1, 0)) >= (g, i) for x in node.inputs):
                 own.append("comes before a stage that computes its input")
-            for rect in stage.rects:
+            for rect in stage.rects if not stage.rewrites else ():
                 area = (rect.row, rect.row + rect.rows), (rect.column, rect.column + rect.columns)
                 weights = node.inputs[1]
                 held = weights, stage.box[-len(weights.shape) :], rect.input, rect.output

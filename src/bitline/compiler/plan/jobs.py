@@ -1,9 +1,8 @@
 """Tiling the stages of a wired Plan, within the memory that its buffers leave."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import replace
-from math import ceil
+from dataclasses import dataclass, replace
 
 from bitline._units import show_bytes
 from bitline.compiler.graph.expr import walk
@@ -16,14 +15,31 @@ from bitline.errors import DoesNotFit
 from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import Chip
 
-_MAX_ROW_STEPS = 256  # in a pipeline; finer steps shorten no latency worth their instructions
+_BYTE_PRICES = [2.0**power for power in range(-6, 31)]  # in cycles
 
 
-def row_limit(node: Node, stage: Stage) -> tuple[int, int] | None:
-    """In a pipeline: the axis that a stage streams along, and the rows that it takes at a time."""
+@dataclass(frozen=True)
+class Tiled:
+    plan: Plan
+    choices: list[list[Choice]]  # for each stage of each group
+    cycles: float  # by the cost model, of groups that follow one another
+
+
+def by_rows(node: Node, stage: Stage, rows: int) -> Stage:
+    """A stage that streams: its outermost loop is over rows, at most so many at a time.
+
+    The rest of its tile is yet to be chosen, and the sizes of rings do not depend on that.
+    """
+    nest, tile = node.nests[stage.part], list(box_shape(stage.box))
+    if (axis := _streamed_axis(node, stage)) is not None:
+        tile[axis] = min(rows, tile[axis])
+    order = tuple(nest.axes("row", "group", "column", "depth"))
+    return replace(stage, tile=tuple(tile), order=order)
+
+
+def _streamed_axis(node: Node, stage: Stage) -> int | None:
     sizes = box_shape(stage.box)
-    axis = next((a for a in node.nests[stage.part].axes("row") if sizes[a] > 1), None)
-    return None if axis is None else (axis, -(-sizes[axis] // _MAX_ROW_STEPS))
+    return next((a for a in node.nests[stage.part].axes("row") if sizes[a] > 1), None)
 
 
 def _job(
@@ -31,20 +47,24 @@ def _job(
 ) -> Job:
     nest, unit = node.nests[stage.part], work.unit_of(node, chip)
     loads = []
-    for access, number in zip(nest.operands, stage.sources):
+    for operand, (access, number) in enumerate(zip(nest.operands, stage.sources)):
         if (
             unit != "dma"
             and number is not None
             and not wiring.is_local(plan.buffers[number], stage)
         ):
             x = node.inputs[access.input]
-            loads.append(Load(access.indices, x.itemsize, (1, *x.shape)[-1], x.is_constant))
+            weights = x.is_constant and operand == 1 and nest.kind == "product"
+            loads.append(
+                Load(access.indices, x.itemsize, (1, *x.shape)[-1], x.is_constant, weights)
+            )
     formula = work.stage_formula(node, senders, stage.next is None)
     item_bytes = node.itemsize if stage.next is None else 4
     in_place = wiring.writes_in_place(targets, stage, work.writing(node, stage).box)
     staged = unit != "dma" and not formula.is_leaf and not in_place
     rates = [chip.memory[target.scope].bytes_per_cycle for target in targets if not in_place]
     widest = max((rect.columns for rect in stage.rects), default=0)
+    axis = _streamed_axis(node, stage) if stage.tile else None
     return Job(
         replace(nest, shape=box_shape(stage.box)),
         unit,
@@ -55,61 +75,84 @@ def _job(
         senders,
         sum(item_bytes / rate for rate in rates),
         int(costs.pass_cycles(chip.matrix, widest)) if widest else 0,
-        None,
+        None if axis is None else (axis, stage.tile[axis]),
     )
 
 
+def _share(
+    own: list[tuple[Stage, Options]], free_bytes: float, register_bytes: float, load_price: float
+) -> list[Choice] | None:
+    """Choices for the stages of one core. Bytes get dearer until all tiles fit together."""
+    for price in [0.0, *_BYTE_PRICES] if len(own) > 1 else [0.0]:
+        found = [
+            each.best(free_bytes, register_bytes, stage.prefetch > 0, load_price, price)
+            for stage, each in own
+        ]
+        choices = [choice for choice in found if choice]
+        if len(choices) < len(own):
+            return None
+        if sum(choice.shared_bytes for choice in choices) <= free_bytes:
+            return choices
+    return None
+
+
 def _shortage(
-    found: Options, stage: Stage, chip: Chip, budgets: dict[str, float], sharers: int
+    own: list[tuple[Stage, Options]], free_bytes: float, sharers: int, chip: Chip
 ) -> tuple[int, str]:
     """The bytes that a core would need for the smallest tiles, and a message that says so."""
-    least = dict(zip(budgets, found.least_bytes()))
-    scope = "register" if least["register"] > budgets["register"] else "shared"
-    size = chip.memory[scope].size
-    needed = ceil(size + (least[scope] - budgets[scope]) * sharers)
+    shared, register = zip(*(each.least_bytes() for _, each in own))
+    scope, needed = "register", max(register) * sharers
+    if needed <= chip.memory[scope].size:
+        scope, needed = "shared", round(chip.memory.shared.size + sum(shared) - free_bytes)
     return needed, (
-        f"layer '{stage.layer}' needs {show_bytes(needed)} of {scope} memory in a core, and the "
-        f"chip has {show_bytes(size)} (memory.{scope}.size)"
+        f"layer '{own[0][0].layer}' needs {show_bytes(needed)} of {scope} memory in a core, and the "
+        f"chip has {show_bytes(chip.memory[scope].size)} (memory.{scope}.size)"
     )
 
 
 def tiled(
-    graph: Graph, plan: Plan, chip: Chip, free_bytes: Callable[[int, int], float], pipelined: bool
-) -> tuple[Plan, float]:
-    """The Plan with tiles, and the sum over groups of their slowest stage's estimated cycles.
-
-    `free_bytes` says, for a group and a core, how much of `shared` its tiles may take.
-    """
-    numbers, groups, total = wiring.by_tensor(plan), [], 0.0
+    graph: Graph,
+    plan: Plan,
+    chip: Chip,
+    free_bytes: Callable[[int, int], float],
+    load_price: float = 0,
+) -> Tiled:
+    """`free_bytes` says, for a group and a core, how much of `shared` its tiles may take."""
+    numbers, groups, choices, cycles = wiring.by_tensor(plan), [], [], 0.0
     shortages: list[tuple[int, str]] = []
     for number, group in enumerate(plan.groups):
-        nodes = [graph.by_name[stage.layer] for stage in group]
-        busy = Counter(s.core for s, x in zip(group, nodes) if work.unit_of(x, chip) != "dma")
         senders = Counter(stage.next for stage in group)
-        choices = []
-        for place, (stage, node) in enumerate(zip(group, nodes)):
-            own = numbers[node.name] if stage.next is None else []
-            targets = wiring.targets(plan, own, work.writing(node, stage).box)
+        cores: dict[int, dict[int, tuple[Stage, Options]]] = defaultdict(dict)
+        busy: Counter[int] = Counter()
+        for place, stage in enumerate(group):
+            node = graph.by_name[stage.layer]
+            candidates = numbers[node.name] if stage.next is None else []
+            targets = wiring.targets(plan, candidates, work.writing(node, stage).box)
             job = _job(node, stage, plan, [plan.buffers[n] for n in targets], senders[place], chip)
-            job = replace(job, row_limit=row_limit(node, stage) if pipelined else None)
-            found, sharers = options(job, chip), max(busy[stage.core], 1)
-            shared = free_bytes(number, stage.core) / sharers
+            cores[stage.core][place] = stage, options(job, chip)
+            busy[stage.core] += job.unit != "dma"
+        chosen: dict[int, Choice] = {}
+        slowest = 0.0
+        for core, own in cores.items():
+            free, sharers = free_bytes(number, core), max(busy[core], 1)
             register = chip.memory["register"].size / sharers
-            if choice := found.best(shared, register, stage.prefetch):
-                choices.append(choice)
+            if found := _share(list(own.values()), free, register, load_price):
+                chosen |= zip(own, found)
+                slowest = max(slowest, sum(choice.cycles for choice in found))
             else:
-                budgets = {"shared": shared, "register": register}
-                shortages.append(_shortage(found, stage, chip, budgets, sharers))
-        if shortages:
-            continue
-        total += max(choice.cycles for choice in choices)
-        pairs = zip(group, _agreed(group, choices))
-        groups.append(
-            tuple(replace(s, tile=c.tile, order=c.order, buffering=c.buffering) for s, c in pairs)
-        )
+                shortages.append(_shortage(list(own.values()), free, sharers, chip))
+        if not shortages:
+            cycles += slowest
+            choices.append(_agreed(group, [chosen[place] for place in range(len(group))]))
+            pairs = zip(group, choices[-1])
+            groups.append(
+                tuple(
+                    replace(s, tile=c.tile, order=c.order, buffering=c.buffering) for s, c in pairs
+                )
+            )
     if shortages:
         raise DoesNotFit(max(shortages)[1])
-    return replace(plan, groups=tuple(groups)), total
+    return Tiled(replace(plan, groups=tuple(groups)), choices, cycles)
 
 
 def _agreed(group: tuple[Stage, ...], choices: list[Choice]) -> list[Choice]:
@@ -127,5 +170,6 @@ def _agreed(group: tuple[Stage, ...], choices: list[Choice]) -> list[Choice]:
         buffering = min(choices[place].buffering for place in chain)
         for place in chain:
             tile = tuple(a if s else b for s, a, b in zip(same, least, choices[place].tile))
-            agreed[place] = Choice(tile, choices[chain[0]].order, buffering, choices[place].cycles)
+            order = choices[chain[0]].order
+            agreed[place] = replace(choices[place], tile=tile, order=order, buffering=buffering)
     return agreed

@@ -1,47 +1,64 @@
 """Plans for chips that hold their weights: all layers run at once, and pass rows through rings."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from math import ceil, prod
 
 import numpy as np
 
 from bitline.compiler.graph.host import Host
-from bitline.compiler.graph.nest import box_shape
+from bitline.compiler.graph.nest import Box, Nest, box_shape
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.plan import wiring, work
-from bitline.compiler.plan.jobs import row_limit, tiled
+from bitline.compiler.plan.copies import strips
+from bitline.compiler.plan.jobs import by_rows, tiled
+from bitline.compiler.plan.mesh import shorten_routes
+from bitline.compiler.plan.placement import Placed
 from bitline.compiler.plan.plan import Groups, Plan, Stage
 from bitline.compiler.plan.rings import with_rings
+from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import Chip
 
+_MAX_ROW_STEPS = 256  # finer steps shorten no latency worth their instructions
+_MAX_STRIPS = 8  # of a layer without arrays
 
-def beside_arrays(
-    graph: Graph, placed: dict[Node, list[Stage]], chip: Chip
-) -> dict[Node, list[Stage]]:
+
+@dataclass(frozen=True)
+class Style:
+    share: float = 0.75  # of `shared`, for rings and constants; what is too large goes by `global`
+    steady: bool = True  # rings have room for the next inference to follow at full speed
+    barriers: bool = False  # layers overlap only across inferences
+
+
+def _boxes(node: Node, nest: Nest, interval_cycles: float, chip: Chip) -> list[Box]:
+    """Enough strips for the layer to take no more than a third of the slowest one's time."""
+    elements = prod(nest.shape[:-1] if nest.kind == "gather" else nest.shape)
+    port = (elements + 2 * node.size) * node.itemsize / chip.memory.shared.bytes_per_cycle
+    cycles = max(port, float(costs.vector_cycles(chip, elements + node.size)))
+    streams = sum(nest.shape[axis] > 1 for axis in nest.axes("row")) > 1
+    parts = ceil(3 * cycles / interval_cycles) if interval_cycles and streams else 1
+    return strips(nest, nest.box, min(parts, _MAX_STRIPS, chip.cores))
+
+
+def beside_arrays(graph: Graph, placed: Placed, chip: Chip) -> dict[Node, list[Stage]]:
     """The stages of all layers. One without arrays goes to the idlest core nearest its input."""
-    load = np.bincount([s.core for own in placed.values() for s in own], minlength=chip.cores)
+    cores = [stage.core for own in placed.stages.values() for stage in own]
+    load = np.bincount(np.array(cores, int), minlength=chip.cores)
     position = np.array([chip.locate(core) for core in range(chip.cores)]) * (sum(chip.mesh), 1, 1)
-    reach = int(position[-1].sum()) + 1
+    reach = int(position.max(axis=0).sum()) + 1
     stages: dict[Node, list[Stage]] = {}
     for node in work.layers(graph):
-        stages[node] = list(placed.get(node, []))
-        for part, nest in enumerate(node.nests if node not in placed else ()):
+        stages[node] = list(placed.stages.get(node, []))
+        for part, nest in enumerate(node.nests if node not in placed.stages else ()):
             sources = [work.holder(node.inputs[access.input]) for access in nest.operands]
             near = next((stages[x][-1].core for x in sources if x in stages), 0)
-            core = int(np.argmin(load * reach + np.abs(position - position[near]).sum(axis=1)))
-            load[core] += 1
-            stages[node].append(Stage(node.name, part, core, nest.box))
+            hops = np.abs(position - position[near]).sum(axis=1)
+            is_roomy = 2 * load.sum() < chip.cores * chip.contexts
+            for box in _boxes(node, nest, placed.interval_cycles * is_roomy, chip):
+                core = int(np.argmin(load * reach + hops))
+                load[core] += 1
+                stages[node].append(Stage(node.name, part, core, box))
     return stages
-
-
-def _by_rows(node: Node, stage: Stage) -> Stage:
-    """A first guess at the tile, which is all that the sizes of rings depend on."""
-    nest, tile = node.nests[stage.part], list(box_shape(stage.box))
-    if limit := row_limit(node, stage):
-        tile[limit[0]] = limit[1]
-    return replace(
-        stage, tile=tuple(tile), order=tuple(nest.axes("row", "group", "column", "depth"))
-    )
 
 
 def _grouped(graph: Graph, stages: dict[Node, list[Stage]], chip: Chip) -> Groups:
@@ -52,25 +69,33 @@ def _grouped(graph: Graph, stages: dict[Node, list[Stage]], chip: Chip) -> Group
         own = stages.get(node, [])
         wanted = Counter(stage.core for stage in own)
         # A join of more parts than there are contexts has a group to itself, and takes turns.
-        crowded = max((used + wanted).values(), default=0) > chip.contexts
-        if isinstance(node.op, Host) or (own and crowded):
+        crowded = any(used[core] + count > chip.contexts for core, count in wanted.items())
+        if isinstance(node.op, Host) or crowded:
             groups.append([])
             used.clear()
         first = len(groups[-1])
         for stage in own:
             after = None if stage.next is None else first + stage.next
-            context = used[stage.core] % chip.contexts
-            groups[-1].append(replace(_by_rows(node, stage), context=context, next=after))
+            rows = next((length for length in box_shape(stage.box) if length > 1), 1)
+            streaming = by_rows(node, stage, -(-rows // _MAX_ROW_STEPS))
+            groups[-1].append(
+                replace(streaming, context=used[stage.core] % chip.contexts, next=after)
+            )
             used[stage.core] += 1
     return tuple(tuple(group) for group in groups if group)
 
 
-def plan(graph: Graph, stages: dict[Node, list[Stage]], chip: Chip, share: float) -> Plan:
-    """Rings and constants may take that share of `shared`. What is too large goes by `global`."""
+def plan(graph: Graph, stages: dict[Node, list[Stage]], chip: Chip, style: Style) -> Plan:
     groups = _grouped(graph, stages, chip)
     wanted = wiring.needs(graph, groups)
+
+    def wired(local: set[wiring.Place]) -> Plan:
+        made = wiring.wire(graph, groups, wanted, local)
+        buffers = tuple(replace(buffer, barrier=style.barriers) for buffer in made.buffers)
+        return replace(made, buffers=buffers)
+
     remote = wiring.best_in_global(wanted, chip)
-    trial = with_rings(graph, wiring.wire(graph, groups, wanted, wanted.keys() - remote))
+    trial = with_rings(graph, wired(wanted.keys() - remote), style.steady)
     rings = {(b.tensor, b.core): b.ring for b in trial.buffers if b.scope == "shared"}
     sizes = {
         (tensor, core): need.size_bytes(tensor, rings[tensor.name, core])
@@ -78,10 +103,11 @@ def plan(graph: Graph, stages: dict[Node, list[Stage]], chip: Chip, share: float
         if (tensor, core) not in remote
     }
     shared_bytes = chip.memory.shared.size
-    spilled, live = wiring.spill(wanted, sizes, share * shared_bytes, chip)
+    spilled, live = wiring.spill(wanted, sizes, style.share * shared_bytes, chip)
 
     def free_bytes(group: int, core: int) -> float:
         return 0.9 * (shared_bytes - int(live[core][group : group + 1].max(initial=0)))
 
-    wired = wiring.wire(graph, groups, wanted, sizes.keys() - spilled)
-    return with_rings(graph, tiled(graph, wired, chip, free_bytes, pipelined=True)[0])
+    with_tiles = tiled(graph, wired(sizes.keys() - spilled), chip, free_bytes).plan
+    done = with_rings(graph, with_tiles, style.steady)
+    return done if style.barriers else shorten_routes(graph, done, chip)

@@ -1,129 +1,201 @@
-"""Putting blocks of weights on the arrays of a crossbar chip."""
+"""Mapping a model's weights onto a crossbar chip: blocks, copies of them, and their cores."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
-from bitline.compiler.graph.nest import Box
+from bitline.compiler.graph.nest import box_shape
 from bitline.compiler.graph.nodes import Node
-from bitline.compiler.plan import blocks
+from bitline.compiler.plan import blocks, copies
+from bitline.compiler.plan.aim import Aim
+from bitline.compiler.plan.copies import Demand
+from bitline.compiler.plan.packing import Block, Rules, Spot, pack
 from bitline.compiler.plan.plan import Stage
 from bitline.errors import DoesNotFit
-from bitline.hardware.chip.schema import Chip
-from bitline.hardware.isa.operands import Rect
+from bitline.hardware.chip import costs
+from bitline.hardware.chip.schema import MAX_CORES, Chip
 
-Space = tuple[int, int, int, int, int]  # array, row, column, rows, columns
-Spot = tuple[int, tuple[Rect, ...]]  # a core and its rectangles
+_MAX_BLOCKS = 512  # copies beyond this many blocks buy little, and swell the code
+_TILTS = (0.0, 0.5, 1.0)
+_RETREAT = 0.96  # of the arrays, each time that the blocks do not pack
 
 
 @dataclass(frozen=True)
-class _Block:
-    weights: Node
-    box: Box
-    pieces: list[Rect]
-    continues: bool  # the next block takes its partial sums
+class Placed:
+    stages: dict[Node, list[Stage]]
+    interval_cycles: float  # of the slowest layer
+    latency_cycles: float  # by the cost model
 
 
-def snake(chip: Chip) -> list[int]:
-    """The cores in an order in which each is next to the one before."""
-    across = chip.mesh[0]
-    return sorted(
-        range(chip.cores), key=lambda core: (core // across, core * (-1) ** (core // across))
-    )
+def layer_blocks(node: Node, chip: Chip, arrays: int, tight: bool) -> list[Block]:
+    """One copy of a layer's weights, in blocks of at most so many arrays."""
+    nest, found = node.nests[0], []
+    for chain in blocks.chains(nest, chip.matrix, arrays, tight, chip.cores):
+        for box in chain:
+            sizes = box_shape(box)
+            inputs = prod(sizes[axis] for axis in nest.axes("row", "group", "depth"))
+            sums = prod(sizes[axis] for axis in nest.axes("row", "group", "column"))
+            port = (
+                inputs + sums * (3 if len(chain) == 1 else 12)
+            ) / chip.memory.shared.bytes_per_cycle
+            side = max(port, 2 * float(costs.vector_cycles(chip, sums)))
+            pieces = tuple(blocks.pieces(nest, box, chip.matrix))
+            found.append(Block(node, box, pieces, box is not chain[-1], side))
+    return found
 
 
-def _fit(pieces: list[Rect], free: list[Space], share: bool) -> tuple[list[Rect], list[Space]]:
-    """The pieces in the smallest spaces that hold them, and what is left. No rects if one fails."""
-    free, rects = list(free), []
-    for piece in pieces:
-        fitting = (s for s in free if s[3] >= piece.rows and s[4] >= piece.columns)
-        if (space := min(fitting, key=lambda s: s[3] * s[4], default=None)) is None:
-            return [], []
-        free.remove(space)
-        array, row, column, rows, columns = space
-        rects.append(replace(piece, array=array, row=row, column=column))
-        beside = array, row, column + piece.columns, piece.rows, columns - piece.columns
-        below = array, row + piece.rows, column, rows - piece.rows, columns
-        free += [rest for rest in (beside, below) if share and rest[3] and rest[4]]
-    return rects, free
+def _owners(layers: Sequence[Node]) -> list[Node]:
+    """The first layer that has each set of weights."""
+    return list({node.inputs[1]: node for node in reversed(layers)}.values())[::-1]
 
 
-def _pack(wanted: list[_Block], chip: Chip, share: bool) -> list[Spot] | None:
-    """A core for each block if there are enough; else the largest blocks first."""
-    matrix, cores = chip.matrix, snake(chip)
-    empty = [(array, 0, 0, matrix.rows, matrix.weights_per_row) for array in range(matrix.arrays)]
-    if len(wanted) <= len(cores):
-        return [(c, tuple(_fit(b.pieces, empty, False)[0])) for c, b in zip(cores, wanted)]
-    areas = [sum(piece.rows * piece.columns for piece in block.pieces) for block in wanted]
-    free = dict.fromkeys(cores, empty)
-    room = dict.fromkeys(cores, matrix.arrays * matrix.rows * matrix.weights_per_row)
-    held: Counter[tuple[int, Node]] = Counter()
-    spots: dict[int, Spot] = {}
-    for number in sorted(range(len(wanted)), key=lambda n: -areas[n]):
-        block = wanted[number]
-        # Whole arrays go to the emptiest core, to spread the work. Shared ones fill a core up.
-        for core in cores if share else sorted(cores, key=lambda c: -len(free[c])):
-            if room[core] >= areas[number] and held[core, block.weights] < chip.contexts:
-                rects, left = _fit(block.pieces, free[core], share)
-                if rects:
-                    break
-        else:
-            return None
-        free[core], spots[number] = left, (core, tuple(rects))
-        room[core] -= areas[number]
-        held[core, block.weights] += 1
-    return [spots[number] for number in range(len(wanted))]
+def _demand(own: list[Block], chip: Chip, shared: bool) -> Demand:
+    nest = own[0].layer.nests[0]
+    widest = max(piece.columns for block in own for piece in block.pieces)
+    side = max(block.side_cycles for block in own) / prod(nest.shape[a] for a in nest.axes("row"))
+    cycles = max(float(costs.pass_cycles(chip.matrix, widest)), side)
+    return Demand.of(nest, sum(len(block.pieces) for block in own), len(own), cycles, shared)
 
 
-def _blocks(layers: Sequence[Node], chip: Chip, arrays: int, tight: bool) -> list[_Block]:
-    first_users = {node.inputs[1]: node.nests[0] for node in layers}
+def copied(own: list[Block], count: int) -> list[Block]:
+    nest = own[0].layer.nests[0]
+    boxes = zip(*(copies.strips(nest, block.box, count) for block in own))
     return [
-        _Block(weights, box, blocks.pieces(nest, box, chip.matrix), box is not chain[-1])
-        for weights, nest in first_users.items()
-        for chain in blocks.chains(nest, chip.matrix, arrays, tight)
-        for box in chain
+        replace(block, box=box, side_cycles=block.side_cycles / count)
+        for strip in boxes
+        for block, box in zip(own, strip)
     ]
 
 
-def _too_large(layers: Sequence[Node], chip: Chip) -> DoesNotFit:
-    matrix = chip.matrix
-    weights = {node.inputs[1]: node.nests[0] for node in layers}
-    total = sum(x.size for x in weights)
-    have = chip.cores * matrix.arrays
-    cut = _blocks(layers, chip, matrix.arrays, tight=True)
+def stages_of(node: Node, placed: Sequence[tuple[Block, Spot]]) -> list[Stage]:
+    """A layer that shares another's weights has points of its own."""
+    rank, stages = len(node.inputs[1].shape), []
+    for number, (block, (core, rects)) in enumerate(placed):
+        box = block.box if block.layer is node else node.nests[0].box[:-rank] + block.box[-rank:]
+        after = number + 1 if block.continues else None
+        stages.append(Stage(node.name, 0, core, box, rects=rects, next=after))
+    return stages
+
+
+class _Mapper:
+    """Mappings for one way of cutting the layers into blocks."""
+
+    def __init__(self, layers: Sequence[Node], chip: Chip, arrays: int, tight: bool) -> None:
+        self.layers, self.chip = layers, chip
+        uses = Counter(node.inputs[1] for node in layers)
+        self.blocks = {
+            node.name: layer_blocks(node, chip, arrays, tight) for node in _owners(layers)
+        }
+        self.demands = {
+            name: _demand(own, chip, shared=uses[own[0].layer.inputs[1]] > 1)
+            for name, own in self.blocks.items()
+        }
+
+    def arrays(self, counts: Mapping[str, int]) -> int:
+        return sum(each.arrays * counts[name] for name, each in self.demands.items())
+
+    def packed(self, counts: Mapping[str, int], tries: Sequence[Rules]) -> Placed | None:
+        wanted = [block for name, own in self.blocks.items() for block in copied(own, counts[name])]
+        spots = next(
+            (found for rules in tries if (found := pack(wanted, self.chip, rules)) is not None),
+            None,
+        )
+        if spots is None:
+            return None
+        placed: dict[Node, list[tuple[Block, Spot]]] = defaultdict(list)
+        for block, spot in zip(wanted, spots):
+            placed[block.layer.inputs[1]].append((block, spot))
+        stages = {node: stages_of(node, placed[node.inputs[1]]) for node in self.layers}
+        return Placed(
+            stages, copies.interval(self.demands, counts), copies.latency(self.demands, counts)
+        )
+
+    def without_copies(self, share_arrays: bool) -> Placed | None:
+        counts = dict.fromkeys(self.demands, 1)
+        if share_arrays:
+            return self.packed(counts, [Rules(largest_first=True, share_arrays=True)])
+        return self.packed(counts, [*self._rules(counts, False), Rules(largest_first=True)])
+
+    def _rules(self, counts: Mapping[str, int], puma: bool) -> list[Rules]:
+        """A core keeps a context for other layers, and time for its transfers."""
+        interval, most = copies.interval(self.demands, counts), max(self.chip.contexts - 1, 1)
+        if puma:
+            return [Rules(one_layer_a_core=True, most_blocks=most, most_side_cycles=interval)]
+        return [
+            Rules(largest_first, most_blocks=most, most_side_cycles=share * interval)
+            for share in (0.5, 1)
+            for largest_first in (False, True)
+        ]
+
+    def with_copies(self, tilt: float, floor_cycles: float, puma: bool) -> Placed | None:
+        chip = self.chip
+        most_blocks = min(_MAX_BLOCKS, chip.cores * max(chip.contexts // 2, 1))
+        budget = chip.cores * chip.matrix.arrays
+        steps = list(copies.grow(self.demands, budget, most_blocks, floor_cycles, tilt))
+        if not tilt:  # the last copies are wasted if they leave the slowest layer as it was
+            ends = {copies.interval(self.demands, counts): counts for counts in reversed(steps)}
+            steps = [
+                steps[0],
+                *(counts for counts in reversed(ends.values()) if counts is not steps[0]),
+            ]
+        for counts in reversed(steps[1:]):
+            if self.arrays(counts) <= budget:
+                if placed := self.packed(counts, self._rules(counts, puma)):
+                    return placed
+                budget = int(self.arrays(counts) * _RETREAT)
+        return None
+
+
+def _without_copies(layers: Sequence[Node], chip: Chip) -> Placed | None:
+    """From the loosest packing to the tightest."""
+    arrays = chip.matrix.arrays
+    room = chip.cores * arrays * chip.matrix.rows * chip.matrix.weights_per_row
+    if sum(node.inputs[1].size for node in _owners(layers)) > room:
+        return None
+    smaller = [(-(-arrays // parts), True, True) for parts in (2, 4, 8)]
+    tries = (arrays, False, False), (arrays, True, False), (arrays, True, True), *smaller
+    found = (
+        _Mapper(layers, chip, most, tight).without_copies(share)
+        for most, tight, share in dict.fromkeys(tries)
+    )
+    return next(filter(None, found), None)
+
+
+def too_large(layers: Sequence[Node], chip: Chip) -> DoesNotFit:
+    matrix, owners = chip.matrix, _owners(layers)
+    mapper = _Mapper(layers, chip, matrix.arrays, tight=True)
+    needed, have = mapper.arrays(dict.fromkeys(mapper.demands, 1)), chip.cores * matrix.arrays
+    chips, advice = max(chip.chips + 1, -(-needed * chip.chips // have)), ""
+    while not advice and chips * chip.cores_per_chip <= min(MAX_CORES, 2 * needed + chip.cores):
+        larger = _Mapper(
+            layers, chip.model_copy(update={"chips": chips}), matrix.arrays, tight=True
+        )
+        if larger.without_copies(share_arrays=False):
+            advice = f"; it fits on {chips} such chips (--set chips={chips})"
+        chips += 1 + chips // 16
     return DoesNotFit(
-        f"the model's {total:,} weights need {sum(len(block.pieces) for block in cut):,} arrays of "
-        f"{matrix.rows} x {matrix.weights_per_row} weights in {len(cut):,} blocks, each within one "
-        f"core; the chip has {have:,} arrays in {chip.cores:,} cores, with room for "
-        f"{have * matrix.rows * matrix.weights_per_row:,} weights (mesh, chips, matrix.arrays)"
+        f"the model's {sum(node.inputs[1].size for node in owners):,} weights need {needed:,} arrays "
+        f"of {matrix.rows} x {matrix.weights_per_row} weights, in blocks that each lie in one core; "
+        f"the chip has {have:,} arrays in {chip.cores:,} cores{advice}"
     )
 
 
-def place(layers: Sequence[Node], chip: Chip) -> dict[Node, list[Stage]]:
-    """The stages of each layer whose weights go on arrays. Layers with equal weights share them."""
-    arrays = chip.matrix.arrays
-    room = chip.cores * arrays * chip.matrix.rows * chip.matrix.weights_per_row
-    if sum(weights.size for weights in {node.inputs[1] for node in layers}) > room:
-        raise _too_large(layers, chip)
-    smaller = [(-(-arrays // parts), True, True) for parts in (2, 4, 8)]
-    tries = (arrays, False, False), (arrays, True, False), (arrays, True, True), *smaller
-    for most, tight, share in dict.fromkeys(tries):
-        wanted = _blocks(layers, chip, most, tight)
-        if (spots := _pack(wanted, chip, share)) is not None:
-            break
-    else:
-        raise _too_large(layers, chip)
-    placed: dict[Node, list[tuple[_Block, Spot]]] = {}
-    for block, spot in zip(wanted, spots):
-        placed.setdefault(block.weights, []).append((block, spot))
+def placements(
+    layers: Sequence[Node], chip: Chip, aim: Aim, floor_cycles: float
+) -> Iterator[Placed]:
+    """The best first, and last the one without copies. None at all if the weights do not fit.
 
-    def stages(node: Node) -> list[Stage]:
-        rank = len(node.inputs[1].shape)
-        points = node.nests[0].box[:-rank]
-        return [
-            Stage(node.name, 0, core, points + block.box[-rank:], rects=rects, next=after)
-            for number, (block, (core, rects)) in enumerate(placed[node.inputs[1]])
-            for after in [number + 1 if block.continues else None]
-        ]
-
-    return {node: stages(node) for node in layers}
+    No layer gets copies that would make it faster than `floor_cycles`.
+    """
+    if (plain := _without_copies(layers, chip)) is None:
+        return
+    puma = aim.strategy == "puma"
+    tilts = () if aim.goal == "memory" else _TILTS[:1] if puma else _TILTS
+    mappers = [_Mapper(layers, chip, chip.matrix.arrays, tight) for tight in (False, True)]
+    found = [m.with_copies(tilt, floor_cycles, puma) for tilt in tilts for m in mappers]
+    by_interval = aim.goal == "throughput" or puma
+    yield from sorted(
+        filter(None, found), key=lambda p: (p.interval_cycles * by_interval, p.latency_cycles)
+    )
+    yield plain

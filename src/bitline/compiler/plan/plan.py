@@ -7,11 +7,16 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Literal
 
+from pydantic import ConfigDict, with_config
+
 from bitline._types import Shape
 from bitline.compiler.graph.nest import Box
 from bitline.hardware.isa.operands import Rect
 
+_EXACT_KEYS = with_config(ConfigDict(extra="forbid"))
 
+
+@_EXACT_KEYS
 @dataclass(frozen=True)
 class Buffer:
     """A box of a tensor in one memory. Whatever computes part of that box sends it here."""
@@ -21,8 +26,11 @@ class Buffer:
     core: int
     box: Box
     ring: int = 0  # the rows that it keeps at once; 0 for all
+    barrier: bool = False  # its readers wait for all of it, and not row by row
+    overwrites: int | None = None  # the buffer whose ring it follows on in, as that one is read
 
 
+@_EXACT_KEYS
 @dataclass(frozen=True)
 class Stage:
     """One core's share of a layer: a box of one of the layer's loop nests."""
@@ -35,15 +43,18 @@ class Stage:
     tile: Shape = ()
     order: tuple[int, ...] = ()  # the nest's axes, outermost loop first
     buffering: int = 1  # tiles in flight between one engine and the next
-    prefetch: bool = False  # its constants may load during the group before
+    prefetch: int = 0  # its constants may start to load so many groups early
+    weight_slots: int = 0  # tiles of its weights in `shared`, if more than `buffering`
     sources: tuple[int | None, ...] = ()  # the buffer from which it reads each operand
     rects: tuple[Rect, ...] = ()  # the cells that hold its weights
+    rewrites: bool = False  # it writes those cells itself, in each inference
     next: int | None = None  # the stage of its group that takes its partial sums
 
 
 Groups = tuple[tuple[Stage, ...], ...]
 
 
+@_EXACT_KEYS
 @dataclass(frozen=True)
 class Plan:
     """The stages of a group run at once. Groups follow one another, and may reuse memory."""

@@ -11,11 +11,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bitline._types import Array
+from bitline.compiler.graph.move import Gather
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.plan import wiring, work
 from bitline.compiler.plan.plan import Buffer, Plan, Stage
 
 _TOLERANCE = 1e-9
+_MAX_INFERENCES = 5  # that a ring may hold
 _HANDOVER = 1 / 64  # of a step: partial sums move on almost at once
 
 
@@ -27,6 +29,7 @@ class _Visit:
     low: Array
     high: Array
     all_rows: bool
+    by_rows: bool  # else it could not follow a ring
 
 
 def _visit(place: int, stage: Stage, touch: work.Touch, buffer: Buffer) -> _Visit:
@@ -38,8 +41,9 @@ def _visit(place: int, stage: Stage, touch: work.Touch, buffer: Buffer) -> _Visi
     moved = step * np.arange(steps) - first
     height = stop - first
     high_rows = np.clip(high + moved, 0, min(own[1] - first, height))
+    all_rows = own[0] <= first < stop <= own[1]
     return _Visit(
-        place, np.clip(low + moved, 0, height), high_rows, own[0] <= first < stop <= own[1]
+        place, np.clip(low + moved, 0, height), high_rows, all_rows, touch.rows is not None
     )
 
 
@@ -66,21 +70,27 @@ def _timetable(
     return ends
 
 
-def _rows_kept(writers: list[_Visit], readers: list[_Visit], ends: list[Array]) -> int:
-    rows = 1
+def _rows_kept(writers: list[_Visit], readers: list[_Visit], ends: list[Array], laps: int) -> int:
+    """Readers may still be at work on so many `laps` of earlier inferences."""
+    rows, ago = 1, np.arange(laps, -1, -1)[:, None]
     for writer in writers:
-        starts = ends[writer.place] - 1 / len(writer.high) + _TOLERANCE
+        starts, height = ends[writer.place] - 1 / len(writer.high) + _TOLERANCE, writer.high[-1]
         rows = max(rows, (writer.high - writer.low).max())
         for reader in readers:
-            oldest = np.append(reader.low, writer.high[-1])
-            rows = max(rows, (writer.high - oldest[ends[reader.place].searchsorted(starts)]).max())
+            oldest = np.append(reader.low - ago * height, height)
+            done = np.maximum.accumulate((ends[reader.place] - ago).ravel())
+            rows = max(rows, (writer.high - oldest[done.searchsorted(starts)]).max())
     return int(rows)
 
 
-def with_rings(graph: Graph, plan: Plan) -> Plan:
-    """Rings for the buffers in `shared` that one group both fills and uses up."""
+def with_rings(graph: Graph, plan: Plan, steady: bool) -> Plan:
+    """Rings for the buffers that one group both fills and uses up.
+
+    `steady` ones let the next inference follow at once, and may hold more than the whole tensor.
+    """
     numbers, buffers = wiring.by_tensor(plan), list(plan.buffers)
     last_read = {n: g for g, group in enumerate(plan.groups) for s in group for n in s.sources}
+    begun = {s.layer: g for g, group in reversed([*enumerate(plan.groups)]) for s in group}
     for_host = {work.holder(node).name for node in work.read_by_host(graph)}
     for index, group in enumerate(plan.groups):
         writes: dict[int, list[_Visit]] = defaultdict(list)
@@ -89,7 +99,12 @@ def with_rings(graph: Graph, plan: Plan) -> Plan:
             for operand, touch in work.touches(graph, stage):
                 number = stage.sources[operand]
                 assert number is not None
-                reads[number].append(_visit(place, stage, touch, buffers[number]))
+                visit = _visit(place, stage, touch, buffers[number])
+                if buffers[number].barrier:
+                    visit = replace(visit, high=np.full_like(visit.high, 1 << 40))
+                if isinstance(graph.by_name[stage.layer].op, Gather):
+                    visit = replace(visit, by_rows=False)
+                reads[number].append(visit)
             touch = work.writing(graph.by_name[stage.layer], stage)
             own = numbers[stage.layer] if stage.next is None else []
             for number in wiring.targets(plan, own, touch.box):
@@ -98,7 +113,9 @@ def with_rings(graph: Graph, plan: Plan) -> Plan:
         for number, writers in writes.items():
             buffer = buffers[number]
             passing = last_read.get(number) == index and buffer.tensor not in for_host
-            if buffer.scope == "shared" and passing and all(w.all_rows for w in writers):
-                rows = _rows_kept(writers, reads[number], ends)
-                buffers[number] = replace(buffer, ring=rows if rows < writers[0].high[-1] else 0)
+            if passing and begun[buffer.tensor] == index and all(w.all_rows for w in writers):
+                laps = (_MAX_INFERENCES - 1) * (steady and all(r.by_rows for r in reads[number]))
+                rows, height = _rows_kept(writers, reads[number], ends, laps), writers[0].high[-1]
+                whole = rows == height or (rows < height and buffer.scope == "global")
+                buffers[number] = replace(buffer, ring=0 if whole else rows)
     return replace(plan, buffers=tuple(buffers))

@@ -39,9 +39,9 @@ def _cycles(node: Node, nest: Nest, box: Box, chip: Chip) -> float:
     return float(costs.systolic_cycles(chip.matrix, *shape))
 
 
-def spread(node: Node, chip: Chip) -> list[Stage]:
+def spread(node: Node, chip: Chip, cores: int) -> list[Stage]:
     """Cutting rows has each core load the same weights; cutting columns, the same inputs."""
-    cores = min(chip.cores, _MAX_CORES)
+    cores = min(cores, _MAX_CORES)
     unit = chip.matrix.cols if unit_of(node, chip) == "matrix" else chip.vector.lanes
     constant_bytes = sum(x.size * x.itemsize for x in node.inputs if x.is_constant)
     input_bytes = sum(x.size * x.itemsize for x in node.inputs if not x.is_constant)

@@ -28,6 +28,7 @@ class Load:
     item_bytes: int
     row_length: int  # of the tensor's last axis
     constant: bool
+    is_weights: bool
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ class Choice:
     order: tuple[int, ...]
     buffering: int
     cycles: float
+    busy_cycles: float  # of the matrix or vector unit
+    load_cycles: float
+    shared_bytes: int
+    weight_tile_bytes: int
 
 
 @dataclass(frozen=True)
@@ -64,15 +69,37 @@ class Options:
     first_load_cycles: Array  # of constants, which a prefetch hides
     shared_bytes: Array
     register_bytes: Array
+    busy_cycles: Array
+    load_cycles: Array
+    weight_tile_bytes: Array
 
-    def best(self, shared_bytes: float, register_bytes: float, prefetch: bool) -> Choice | None:
+    def best(
+        self,
+        shared_bytes: float,
+        register_bytes: float,
+        prefetch: bool,
+        load_price: float,
+        byte_price: float,
+    ) -> Choice | None:
+        """The prices, in cycles, are for a cycle of loading and a byte of `shared`."""
         fits = (self.shared_bytes <= shared_bytes) & (self.register_bytes <= register_bytes)
-        cycles = np.where(fits, self.cycles - prefetch * self.first_load_cycles / 2, np.inf)
-        at = np.unravel_index(np.argmin(cycles), cycles.shape)
-        if not np.isfinite(cycles[at]):
+        # The layer before may have no time for a large first load.
+        hidden = np.minimum(self.first_load_cycles / 2, self.busy_cycles / 32)
+        cycles = self.cycles - prefetch * hidden + load_price * self.load_cycles
+        priced = np.where(fits, cycles + byte_price * self.shared_bytes, np.inf)
+        at = np.unravel_index(np.argmin(priced), cycles.shape)
+        if not fits[at] or not np.isfinite(cycles[at]):
             return None
-        tile = tuple(int(np.broadcast_to(sizes, cycles.shape[2:])[at[2:]]) for sizes in self.tiles)
-        return Choice(tile, self.orders[at[0]], int(at[1]) + 1, float(cycles[at]))
+        return Choice(
+            tuple(int(np.broadcast_to(sizes, cycles.shape[2:])[at[2:]]) for sizes in self.tiles),
+            self.orders[at[0]],
+            int(at[1]) + 1,
+            float(cycles[at]),
+            float(self.busy_cycles[at]),
+            float(self.load_cycles[at]),
+            int(self.shared_bytes[at]),
+            int(self.weight_tile_bytes[at]),
+        )
 
     def least_bytes(self) -> tuple[int, int]:
         """In `shared` and in `register`."""
@@ -88,12 +115,17 @@ def _lengths(length: int, unit: int) -> list[int]:
     return sorted(sizes)
 
 
-def _chain(shape: Shape, axes: Sequence[int], unit: int, whole: bool) -> list[Shape]:
+def _chain(
+    shape: Shape, axes: Sequence[int], unit: int, whole: bool, limit: tuple[int, int] | None
+) -> list[Shape]:
     """Tiles from a point to the whole: an axis grows only once those inside it are complete."""
     tile = [1] * len(axes)
     chain = [tuple(tile)]
     for place in reversed(range(len(axes))):
-        for size in _lengths(shape[axes[place]], unit if place == len(axes) - 1 else 1)[1:]:
+        sizes = _lengths(shape[axes[place]], unit if place == len(axes) - 1 else 1)
+        if limit and limit[0] == axes[place]:
+            sizes = [*(size for size in sizes if size < limit[1]), limit[1]]
+        for size in sizes[1:]:
             tile[place] = size
             chain.append(tuple(tile))
     return chain[-1:] if whole else chain
@@ -117,7 +149,7 @@ class _Tiles:
         whole = False, held, held or nest.kind == "gather"
         sizes: dict[int, Array] = {}
         for place, (axes, unit, fixed) in enumerate(zip(self.chains, (1, *wide), whole)):
-            chain = np.array(_chain(nest.shape, axes, unit, fixed), np.int64)
+            chain = np.array(_chain(nest.shape, axes, unit, fixed, job.row_limit), np.int64)
             spread = [-1 if other == place else 1 for other in range(3)]
             sizes |= {axis: chain[:, i].reshape(spread) for i, axis in enumerate(axes)}
         self.size = [sizes[axis] for axis in range(len(nest.shape))]
@@ -154,8 +186,6 @@ def _allowed(job: Job, tiles: _Tiles) -> Array:
         # The size of a load can shrink in the last round of one loop, but not of two.
         ragged = sum((tiles.edge[axis] < tiles.size[axis]) * 1 for axis, _ in index.terms)
         allowed = allowed & (ragged < 2)
-    if job.row_limit:
-        allowed = allowed & (tiles.size[job.row_limit[0]] <= job.row_limit[1])
     return allowed
 
 
@@ -198,7 +228,7 @@ def _load(load: Load, tiles: _Tiles, order: Sequence[int], chip: Chip) -> list[A
     return [times, size_bytes, cycles]
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=256)
 def options(job: Job, chip: Chip) -> Options:
     tiles = _Tiles(job, chip)
     rows, columns, depth = tiles.chains
@@ -213,7 +243,9 @@ def options(job: Job, chip: Chip) -> Options:
     allowed, found = _allowed(job, tiles), []
     for order in orders:
         loads = [_load(load, tiles, order, chip) for load in job.loads]
-        dma = store + sum(times * cycles for times, _, cycles in loads)
+        loading = sum(times * cycles for times, _, cycles in loads)
+        dma = store + loading
+        weights = sum(size for load, (_, size, _) in zip(job.loads, loads) if load.is_weights)
         trips = reduce(np.maximum, (times for times, _, _ in loads), np.zeros(1))
         serial = matrix + vector + dma + latency + trips * chip.memory.global_.latency_cycles
         ends = sum(cycles for _, _, cycles in loads) + (vector + store) / tiles.output_steps
@@ -230,6 +262,7 @@ def options(job: Job, chip: Chip) -> Options:
             register = temporaries + on_matrix * _aligned(slots * 4)
             # Work that overlaps is not free: it takes energy, and other layers' time.
             total = np.where(allowed, cycles + nudge + (matrix + dma) / 4, np.inf)
-            found.append(np.broadcast_arrays(total, early, shared, register, tiles.steps)[:4])
+            figures = total, early, shared, register, np.maximum(matrix, vector), loading, weights
+            found.append(np.broadcast_arrays(tiles.steps, *figures)[1:])
     shape = (len(orders), 2, *found[0][0].shape)
     return Options(tiles.size, orders, *(np.reshape(each, shape) for each in zip(*found)))

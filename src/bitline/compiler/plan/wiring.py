@@ -33,10 +33,11 @@ class Need:
 
 def needs(graph: Graph, groups: Groups) -> dict[Place, Need]:
     done = work.completed_in(graph, groups)
+    begun = {s.layer: number for number, group in reversed([*enumerate(groups)]) for s in group}
     found: dict[Place, Need] = {}
 
     def want(tensor: Node, core: int, box: Box, group: int) -> None:
-        old = found.get((tensor, core), Need(box, max(done[tensor], 0), 0))
+        old = found.get((tensor, core), Need(box, max(begun.get(tensor.name, done[tensor]), 0), 0))
         found[tensor, core] = Need(hull(old.box, box), old.born, max(old.dies, old.born, group))
 
     home: dict[str, int] = {}

@@ -103,6 +103,10 @@ class Matrix(_Section):
     """Digital and analog: bits of an input applied in one step."""
     read_cycles: Annotated[int, Field(ge=1, le=10**9)]
     """Digital and analog: for one step of an array, without conversion."""
+    write_cycles: Cycles
+    """Digital and analog: to rewrite a row of an array. With 0, arrays are written only at load."""
+    write_pj: Amount
+    """Energy to rewrite one cell."""
     cell_pj: Amount
     """Energy of one cell for one step. Systolic: of one multiply-accumulate."""
     adc: Adc

@@ -28,6 +28,7 @@ _VIEW: Fields = [
     ("fill", int | float | None, None),
     ("ring", int, 0),
     ("ring_axis", int, 0),
+    ("ring_start", int, 0),
 ]
 
 

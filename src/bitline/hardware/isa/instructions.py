@@ -218,6 +218,19 @@ class Call(Instruction):
     outputs: tuple[int, ...]
 
 
+@instruction(13, "load")
+@dataclass(frozen=True)
+class Setw(Instruction):
+    """Rewrite the core's arrays from `array` on, with the packed images in `src`, a constant."""
+
+    array: int
+    src: View
+
+    @property
+    def reads(self) -> tuple[Operand, ...]:
+        return (self.src,)
+
+
 @dataclass(frozen=True)
 class Queue:
     """Instructions that one engine runs in order, once for each inference."""
@@ -251,6 +264,11 @@ class Code:
     @property
     def stored_instructions(self) -> int:
         return sum(len(queue.body) for queue in self.queues)
+
+    @property
+    def arrays_used(self) -> int:
+        products = ((q.core, s) for q in self.queues for s in q.body if isinstance(s, Matmul))
+        return len({(core, rect.array) for core, step in products for rect in step.rects})
 
     @property
     def cores_used(self) -> int:

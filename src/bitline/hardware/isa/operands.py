@@ -57,7 +57,7 @@ class View:
     `fill` reads that value and writes nothing, and a view without one faults.
 
     With a `ring`, the buffer keeps only that many positions of `ring_axis`: coordinate c of
-    inference n lies at (n * shape[ring_axis] + c) % ring.
+    inference n lies at (n * shape[ring_axis] + ring_start + c) % ring.
     """
 
     scope: Scope
@@ -71,6 +71,7 @@ class View:
     fill: int | float | None = None
     ring: int = 0
     ring_axis: int = 0
+    ring_start: int = 0
 
 
 @dataclass(frozen=True)

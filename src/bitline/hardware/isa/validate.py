@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 
 from bitline.errors import BitlineError, Fault
-from bitline.hardware.chip.schema import Chip
+from bitline.hardware.chip.schema import SCOPES, Chip
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary, image_bytes
 from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Dim, Signal, View, Wait
@@ -120,6 +120,16 @@ def end_address(view: View) -> int:
     return view.base + last + ITEM_BYTES[view.dtype]
 
 
+def peak_bytes(binary: Binary) -> dict[str, int]:
+    """The highest address in use in each scope, in the fullest core."""
+    peaks: dict[str, int] = dict.fromkeys(SCOPES, 0)
+    ends = [(s.scope, s.address + len(s.data)) for s in binary.constants]
+    steps = (step for queue in binary.code.queues for step in queue.body)
+    for scope, end in ends + [(v.scope, end_address(v)) for step in steps for v in views(step)]:
+        peaks[scope] = max(peaks[scope], end)
+    return peaks
+
+
 def _check_view(chip: Chip, view: View, counts: Counts) -> None:
     rank = len(view.shape)
     _need(rank == len(view.strides) == len(view.start), "shape, strides and at differ in length")
@@ -129,6 +139,7 @@ def _check_view(chip: Chip, view: View, counts: Counts) -> None:
     aligned = all(0 <= n < _MAX_NUMBER and n % item_bytes == 0 for n in (view.base, *view.strides))
     _need(aligned, f"base and strides must be multiples of {item_bytes}, and not negative")
     _need(not view.ring or (view.ring > 0 and 0 <= view.ring_axis < rank), "a ring needs an axis")
+    _need(0 <= view.ring_start < max(view.ring, 1), "ring_start lies outside the ring")
     _need(0 <= view.core < (1 if view.scope == "global" else chip.cores), "there is no such core")
     size = chip.memory[view.scope].size
     if (end := end_address(view)) > size:
@@ -230,8 +241,27 @@ def _check_operands(binary: Binary, core: int, step: isa.Instruction) -> None:
             _need(not any(dim.size.steps for dim in view.dims), "its sizes must be fixed")
             whole_numbers = view.dtype not in ("bool", "float32") and abs(step.zero) < 1 << 31
             _need(scale is None or (0 < scale < np.inf and whole_numbers), "wrong scale")
+        case isa.Setw():
+            _check_setw(binary, step)
         case isa.Call(segment):
             _need(0 <= segment < len(binary.host_models), "there is no such segment")
+
+
+def arrays_written(chip: Chip, step: isa.Setw) -> range:
+    return range(step.array, step.array + step.src.shape[0] // image_bytes(chip.matrix))
+
+
+def _check_setw(binary: Binary, step: isa.Setw) -> None:
+    matrix, src = binary.chip.matrix, step.src
+    _need(matrix.holds_weights and matrix.write_cycles, "this chip's arrays cannot be rewritten")
+    _need(not binary.images, "a program has either array images or SETW")
+    size = src.shape[0] if src.shape else 0
+    plain = View(
+        "global", 0, "uint8", src.base, (size,), (1,), (Affine(),), (Dim(Affine(size), 0, 1),)
+    )
+    _need(src == plain and size % image_bytes(matrix) == 0, "src is whole images, as global bytes")
+    inside = step.array >= 0 and arrays_written(binary.chip, step).stop <= matrix.arrays
+    _need(inside, f"access out of range: a core has {matrix.arrays} arrays")
 
 
 def _check_matmul(binary: Binary, core: int, step: isa.Matmul) -> None:
@@ -251,7 +281,8 @@ def _check_matmul(binary: Binary, core: int, step: isa.Matmul) -> None:
     _need(not any(size.steps for size in x[rows:] + dst[rows:]), "only dims m may vary in size")
     inputs, outputs = (prod(span(size, ())[1] for size in sizes[rows:]) for sizes in (x, dst))
     for rect in step.rects:
-        if (core, rect.array) not in binary.images:
+        rewritten = not binary.images and matrix.write_cycles and 0 <= rect.array < matrix.arrays
+        if (core, rect.array) not in binary.images and not rewritten:
             raise Fault(f"array {rect.array} was never programmed")
         spans = (
             (rect.row, rect.rows, matrix.rows),

@@ -1,0 +1,107 @@
+"""Multi-point convolution: shifted copies of a kernel side by side, for several points a pass.
+
+A thin or depthwise layer leaves most columns of a matrix unit empty. With P copies along its last
+spatial axis, it is a convolution with a wider kernel, P times the stride and P times the outputs.
+"""
+
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from bitline.compiler.graph.contract import Contract
+from bitline.compiler.graph.expr import tables
+from bitline.compiler.graph.move import Permute, Reshape
+from bitline.compiler.graph.nodes import Graph, Node, with_unique_names
+from bitline.compiler.graph.op import Constant
+from bitline.compiler.graph.window import Window
+from bitline.hardware.chip import costs
+from bitline.hardware.chip.schema import Chip
+
+_MAX_POINTS = 16
+_WORTHWHILE = 0.75  # of the cycles without it; more weights and another transfer are its price
+
+
+def _widened(window: Window, points: int) -> Window:
+    size = window.reach + (points - 1) * window.stride
+    return Window(size, points * window.stride, 1, window.before, window.after)
+
+
+def _cycles(node: Node, points: int, chip: Chip) -> float:
+    """Of one systolic array, or summed over all arrays of cells."""
+    assert isinstance(node.op, Contract)
+    matrix, (groups, columns, *taps, channels) = chip.matrix, node.inputs[1].shape
+    last = taps[-1] if points == 1 else _widened(node.op.windows[-1], points).size
+    depth, columns = prod(taps[:-1]) * last * channels, columns * points
+    vectors = prod(node.shape[:-1]) // points
+    shuffle = (groups > 1 and points > 1) * 2 * node.size * node.itemsize
+    moving = shuffle / chip.memory.shared.bytes_per_cycle
+    if not matrix.holds_weights:
+        loading = groups * columns * (depth + 9) / chip.memory.global_.bytes_per_cycle
+        busy = int(costs.systolic_cycles(matrix, groups, vectors, depth, columns))
+        return max(busy / chip.cores, loading) + moving / chip.cores
+    width = matrix.weights_per_row
+    together = max(1, min(matrix.rows // depth, width // columns, groups))
+    arrays = -(-groups // together) * -(-depth // matrix.rows) * -(-columns // width)
+    return (
+        vectors * arrays * int(costs.pass_cycles(matrix, min(together * columns, width))) + moving
+    )
+
+
+def _choices(node: Node, graph: Graph) -> list[int]:
+    if not isinstance(node.op, Contract) or not node.op.windows:
+        return []
+    weights, whole = node.inputs[1], tables(node.formula)
+    per_channel = all(
+        index in whole or (x.is_constant and x.size == (1, *x.shape)[-1])
+        for index, x in enumerate(node.inputs[2:], 2)
+    )
+    plain = weights.is_constant and weights.dtype == "int8" and graph.has_one_use(weights)
+    divisors = [p for p in range(2, _MAX_POINTS + 1) if node.shape[-2] % p == 0]
+    return divisors if plain and per_channel and node.inputs[0].itemsize == 1 else []
+
+
+def _constant(old: Node, data: np.ndarray) -> Node:
+    return Node(old.name, Constant(np.ascontiguousarray(data)), (), data.shape, old.dtype)
+
+
+def _rewritten(node: Node, points: int) -> Node:
+    assert isinstance(node.op, Contract)
+    x, weights, *rest = node.inputs
+    window, (groups, columns, *taps, channels) = node.op.windows[-1], weights.shape
+    wide = _widened(window, points)
+    kernel = np.zeros((groups, points, columns, *taps[:-1], wide.size, channels), np.int8)
+    for point in range(points):
+        first = point * window.stride
+        kernel[:, point, ..., first : first + window.reach : window.dilation, :] = weights.data
+    operands = [x, _constant(weights, kernel.reshape(groups, -1, *kernel.shape[3:]))]
+    for index, each in enumerate(rest, 2):
+        if index not in tables(node.formula) and each.size > 1:
+            each = _constant(each, each.data.reshape(groups, 1, columns).repeat(points, 1).ravel())
+        operands.append(each)
+    lead = (*node.shape[:-2], node.shape[-2] // points)
+    op = replace(node.op, windows=(*node.op.windows[:-1], wide))
+    # A scale for each channel would be in the wrong order until the end.
+    grid = node.grid if node.grid and len(node.grid.scale) == 1 else None
+    shape = (*lead, groups * points * columns)
+    y = replace(node, op=op, inputs=tuple(operands), shape=shape, grid=grid, origin=None)
+    if groups > 1:
+        split, rank = (*lead, groups, points, columns), len(lead)
+        y = Node(f"{node.name}/split", Reshape(split), (y,), split, node.dtype, grid=grid)
+        swap = Permute((*range(rank), rank + 1, rank, rank + 2))
+        y = Node(f"{node.name}/points", swap, (y,), swap.shape([split]), node.dtype, grid=grid)
+    result = Node(f"{node.name}/result", Reshape(node.shape), (y,), node.shape, node.dtype)
+    return replace(result, grid=node.grid, origin=node.origin)
+
+
+def multi_point(graph: Graph, chip: Chip, always: bool) -> Graph:
+    """Each convolution takes its best number of points: above one `always`, or if that pays."""
+
+    def change(old: Node, node: Node) -> Node:
+        if not (choices := _choices(old, graph)):
+            return node
+        points = min(choices, key=lambda p: _cycles(node, p, chip))
+        pays = _cycles(node, points, chip) < _WORTHWHILE * _cycles(node, 1, chip)
+        return _rewritten(node, points) if always or pays else node
+
+    return with_unique_names(graph.rebuild(change))

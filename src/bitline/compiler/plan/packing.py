@@ -1,0 +1,100 @@
+"""Fitting blocks of weights into the arrays of cores."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import inf
+
+from bitline.compiler.graph.nest import Box
+from bitline.compiler.graph.nodes import Node
+from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa.operands import Rect
+
+Space = tuple[int, int, int, int, int]  # array, row, column, rows, columns
+Spot = tuple[int, tuple[Rect, ...]]  # a core and its rectangles
+
+
+@dataclass(frozen=True)
+class Block:
+    layer: Node  # the first that has these weights
+    box: Box
+    pieces: tuple[Rect, ...]
+    continues: bool  # the next block takes its partial sums
+    side_cycles: float  # that its inputs and sums take of its core's other units
+
+    @property
+    def area(self) -> int:
+        return sum(piece.rows * piece.columns for piece in self.pieces)
+
+
+@dataclass(frozen=True)
+class Rules:
+    largest_first: bool = False  # else in the order of the model, which keeps neighbours close
+    share_arrays: bool = False
+    one_layer_a_core: bool = False
+    most_blocks: float = inf  # in a core
+    most_side_cycles: float = inf
+
+
+def snake(chip: Chip) -> list[int]:
+    """The cores in an order in which each is next to the one before."""
+    across = chip.mesh[0]
+    return sorted(
+        range(chip.cores), key=lambda core: (core // across, core * (-1) ** (core // across))
+    )
+
+
+def _fit(pieces: Sequence[Rect], free: list[Space], share: bool) -> tuple[list[Rect], list[Space]]:
+    """The pieces in the smallest spaces that hold them, and what is left. No rects if one fails."""
+    if not share:
+        rects = [replace(piece, array=space[0]) for piece, space in zip(pieces, free)]
+        return rects, free[len(pieces) :]
+    free, rects = list(free), []
+    for piece in pieces:
+        fitting = (s for s in free if s[3] >= piece.rows and s[4] >= piece.columns)
+        if (space := min(fitting, key=lambda s: s[3] * s[4], default=None)) is None:
+            return [], []
+        free.remove(space)
+        array, row, column, rows, columns = space
+        rects.append(replace(piece, array=array, row=row, column=column))
+        beside = array, row, column + piece.columns, piece.rows, columns - piece.columns
+        below = array, row + piece.rows, column, rows - piece.rows, columns
+        free += [rest for rest in (beside, below) if rest[3] and rest[4]]
+    return rects, free
+
+
+def pack(blocks: Sequence[Block], chip: Chip, rules: Rules) -> list[Spot] | None:
+    """Each block in the first core that has room for it."""
+    matrix, cores = chip.matrix, snake(chip)
+    empty = [(array, 0, 0, matrix.rows, matrix.weights_per_row) for array in range(matrix.arrays)]
+    free = dict.fromkeys(cores, empty)
+    room = dict.fromkeys(cores, matrix.arrays * matrix.rows * matrix.weights_per_row)
+    side = dict.fromkeys(cores, 0.0)
+    held: Counter[int] = Counter()
+    of_layer: Counter[tuple[int, Node]] = Counter()
+    spots: dict[int, Spot] = {}
+    numbers = range(len(blocks))
+    for number in (
+        sorted(numbers, key=lambda n: -blocks[n].area) if rules.largest_first else numbers
+    ):
+        block, area = blocks[number], blocks[number].area
+        for core in cores:
+            fits = (
+                room[core] >= area if rules.share_arrays else len(free[core]) >= len(block.pieces)
+            )
+            if fits and held[core]:
+                own = of_layer[core, block.layer]
+                fits = own < chip.contexts and held[core] < rules.most_blocks
+                fits &= side[core] + block.side_cycles <= rules.most_side_cycles
+                fits &= own > 0 or not rules.one_layer_a_core
+            rects, left = _fit(block.pieces, free[core], rules.share_arrays) if fits else ([], [])
+            if rects:
+                break
+        else:
+            return None
+        free[core], spots[number] = left, (core, tuple(rects))
+        room[core] -= area
+        side[core] += block.side_cycles
+        held[core] += 1
+        of_layer[core, block.layer] += 1
+    return [spots[number] for number in numbers]

@@ -1,0 +1,81 @@
+"""Plans for chips that stream their weights, by goal."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from bitline.compiler.graph.nodes import Graph
+from bitline.compiler.plan import sequential, work
+from bitline.compiler.plan.aim import Aim
+from bitline.compiler.plan.jobs import Tiled
+from bitline.compiler.plan.plan import Plan
+from bitline.compiler.plan.rolling import Roller
+from bitline.compiler.plan.sequential import fastest_first
+from bitline.compiler.plan.split import spread
+from bitline.errors import DoesNotFit
+from bitline.hardware.chip.schema import Chip
+
+_SLOWDOWN = 2.5  # by the cost model: what the goal `memory` will pay, against the goal `latency`
+_PRECISION = 1.03  # of the search for the least memory
+_LEAST_BYTES = 256
+_GAPS = (1.0, 0.98, 0.94)  # shares of `shared` to plan for; the rest is for gaps between buffers
+
+
+def _load_price(chip: Chip) -> float:
+    """The energy of a cycle of loading, in cycles of the chip's static power."""
+    memory = chip.memory
+    loading_pj = memory.global_.bytes_per_cycle * (
+        memory.global_.pj_per_byte + memory.shared.pj_per_byte
+    )
+    return loading_pj / max(chip.cores * chip.core_static_mw * 1e3 / chip.clock_mhz, 1e-3)
+
+
+class _Planner:
+    def __init__(self, graph: Graph, chip: Chip) -> None:
+        self.graph, self.chip = graph, chip
+        self.groups = [spread(node, chip, chip.cores) for node in work.layers(graph)]
+        self.roller = Roller(graph, chip)
+
+    def within(self, size_bytes: float) -> list[Tiled]:
+        found = self.roller.within(size_bytes) if self.chip.memory.global_.read_only else []
+        with suppress(DoesNotFit):
+            found += sequential.candidates(self.graph, self.groups, self.chip, size_bytes)
+        return found
+
+    def least_memory(self) -> Iterator[Plan]:
+        """Bisects for the least memory in which some Plan is not much slower than the fastest."""
+        low, high = float(_LEAST_BYTES), float(self.chip.memory.shared.size)
+        # The measure of speed must not depend on how little memory this chip happens to have.
+        fastest = min((each.cycles for each in self.within(max(high, 1 << 26))), default=0)
+        kept: list[list[Tiled]] = []
+        while high > low * _PRECISION:
+            middle = (low * high) ** 0.5
+            if found := [
+                each for each in self.within(middle) if each.cycles <= _SLOWDOWN * fastest
+            ]:
+                high = middle
+                kept.append(found)
+            else:
+                low = middle
+        for found in reversed(kept):
+            yield from fastest_first(found)
+
+
+def plans(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Plan]:
+    planner, size_bytes = _Planner(graph, chip), chip.memory.shared.size
+    if aim.goal == "memory":
+        yield from planner.least_memory()
+    if aim.goal == "energy":  # fewer cores draw less power, and load the same weights less often
+        for cores in dict.fromkeys((chip.cores, -(-chip.cores // 2), 1)):
+            groups = [spread(node, chip, cores) for node in work.layers(graph)]
+            with suppress(DoesNotFit):
+                found = sequential.candidates(graph, groups, chip, size_bytes, _load_price(chip))
+                yield next(fastest_first(found))
+    failure = None
+    try:
+        yield from sequential.plans(graph, planner.groups, chip)
+    except DoesNotFit as error:
+        failure = error
+    for share in _GAPS:
+        yield from fastest_first(planner.roller.within(share * size_bytes))
+    if failure:
+        raise failure

@@ -1,0 +1,87 @@
+"""Choosing among Plans: those that the cost model likes best are timed on the virtual chip."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from bitline._progress import report
+from bitline.compiler.codegen import Generated, generate
+from bitline.compiler.graph.nodes import Graph
+from bitline.compiler.plan import plans
+from bitline.compiler.plan.aim import Aim, Goal
+from bitline.compiler.plan.check import problems
+from bitline.compiler.plan.plan import Plan
+from bitline.errors import BitlineError, DoesNotFit, Fault
+from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa.validate import peak_bytes, validate
+
+_ENERGY_EFFORT = (
+    4  # at least: the cost model counts cycles, and only the virtual chip counts energy
+)
+_PROBLEMS_SHOWN = 10
+
+
+def _fitting(graph: Graph, chip: Chip, aim: Aim) -> Iterator[tuple[Plan, Generated]]:
+    """Raises DoesNotFit if there is none."""
+    failure, seen, fitted = None, set(), False
+    try:
+        for plan in plans(graph, chip, aim):
+            if plan in seen:
+                continue
+            seen.add(plan)
+            if wrong := problems(graph, plan, chip):
+                raise AssertionError(f"the planner made a bad plan: {wrong[0]}")
+            report("Generating code")
+            try:
+                generated = generate(graph, plan, chip)
+            except DoesNotFit as error:
+                failure = error
+                continue
+            fitted = True
+            yield plan, generated
+    except DoesNotFit as error:
+        failure = error
+    if not fitted:
+        assert failure is not None
+        raise failure
+
+
+def _score(generated: Generated, goal: Goal) -> tuple[float, int]:
+    from bitline.sim.chip import VirtualChip
+
+    validate(generated.binary)
+    timing = VirtualChip(generated.binary).timing
+    scores = {
+        "latency": timing.cycles,
+        "throughput": timing.interval_cycles,
+        "memory": peak_bytes(generated.binary)["shared"],
+        "energy": sum(timing.energy_pj.values()),
+    }
+    return scores[goal], timing.cycles
+
+
+def _as_given(graph: Graph, plan: Plan, chip: Chip) -> Generated:
+    """What the checker cannot see, such as a ring too small, shows as a fault on the virtual chip."""
+    from bitline.sim.chip import VirtualChip
+
+    if wrong := problems(graph, plan, chip):
+        more = [f"and {len(wrong) - _PROBLEMS_SHOWN} more"] * (len(wrong) > _PROBLEMS_SHOWN)
+        raise BitlineError("\n  ".join(["the Plan is wrong:", *wrong[:_PROBLEMS_SHOWN], *more]))
+    generated = generate(graph, plan, chip)
+    try:
+        validate(generated.binary)
+        VirtualChip(generated.binary).checked  # noqa: B018
+    except Fault as fault:
+        raise BitlineError(
+            f"the Plan cannot run, most likely because a ring keeps too few rows or two stages that "
+            f"must run at once share a context: {fault}"
+        ) from None
+    return generated
+
+
+def best(graph: Graph, chip: Chip, aim: Aim) -> tuple[Plan, Generated]:
+    if aim.plan:
+        return aim.plan, _as_given(graph, aim.plan, chip)
+    report("Planning")
+    effort = max(aim.effort, _ENERGY_EFFORT if aim.goal == "energy" else 1)
+    found = islice(_fitting(graph, chip, aim), effort)
+    return next(found) if effort == 1 else min(found, key=lambda pair: _score(pair[1], aim.goal))
