@@ -53,7 +53,7 @@ def _for_chip(graph: Graph, chip: Chip, aim: Aim) -> Graph:
     # A longer formula needs temporaries, for which a small `register` would pay with small tiles.
     tile_bytes = 4 * min(chip.matrix.rows, 32) * chip.matrix.weights_per_row
     roomy = chip.memory["register"].size >= _TILES_TO_FUSE * tile_bytes
-    return fuse_formulas(graph) if roomy else graph
+    return fuse_formulas(graph) if roomy or frugal else graph
 
 
 def build(graph: Graph, quantized: Quantized, chip: Chip, aim: Aim) -> tuple[Binary, list[bytes]]:
@@ -68,7 +68,7 @@ def build(graph: Graph, quantized: Quantized, chip: Chip, aim: Aim) -> tuple[Bin
         generated.addresses,
         sum(node.macs for node in graph.nodes),
         sum(host.macs for host in hosts),
-        tuple(op for host in hosts for op in host.ops),
+        tuple(dict.fromkeys(op for host in hosts for op in host.ops)),
         bound_cycles(quantized.graph, chip),
         quantized.notes,
     )

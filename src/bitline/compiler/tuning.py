@@ -60,7 +60,7 @@ def _score(generated: Generated, goal: Goal) -> tuple[float, int]:
 
 
 def _as_given(graph: Graph, plan: Plan, chip: Chip) -> Generated:
-    """What the checker cannot see, such as a ring too small, shows as a fault on the virtual chip."""
+    """What the checker cannot see, such as a ring too small, faults on the virtual chip."""
     from bitline.sim.chip import VirtualChip
 
     if wrong := problems(graph, plan, chip):
@@ -72,8 +72,8 @@ def _as_given(graph: Graph, plan: Plan, chip: Chip) -> Generated:
         VirtualChip(generated.binary).checked  # noqa: B018
     except Fault as fault:
         raise BitlineError(
-            f"the Plan cannot run, most likely because a ring keeps too few rows or two stages that "
-            f"must run at once share a context: {fault}"
+            f"the Plan cannot run, most likely because a ring keeps too few rows or two "
+            f"stages that must run at once share a context: {fault}"
         ) from None
     return generated
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -121,8 +122,10 @@ def _regridded(phased: Node, grid: Grid, groups: int, phases: int) -> Node:
     """Quantized weights or biases keep their grid when each channel is repeated for each phase."""
     if not phased.is_constant:
         return phased
-    scale, zero = (
-        tuple(np.tile(np.reshape(v, (groups, -1)), phases).ravel().tolist()) if len(v) > 1 else v
-        for v in (grid.scale, grid.zero)
-    )
+
+    def repeated(values: tuple[Any, ...]) -> tuple[Any, ...]:
+        tiled = np.tile(np.reshape(values, (groups, -1)), phases) if len(values) > 1 else values
+        return tuple(np.ravel(tiled).tolist())
+
+    scale, zero = repeated(grid.scale), repeated(grid.zero)
     return replace(phased, grid=replace(grid, scale=scale, zero=zero))

@@ -24,7 +24,7 @@ DTYPES = ("bool", "int8", "uint8", "int16", "int32", "int64", "float32")
 class Grid:
     """The real values that integers stand for: (q - zero) * scale.
 
-    Only constants may have a scale and zero for each index of `axis`. If there are more scales than
+    Weights and equalised layers have a scale for each index of `axis`. With more scales than
     that, they run over the next axes too, as over the groups and outputs of a Contract's weights.
     """
 

@@ -14,7 +14,7 @@ from bitline.compiler.plan.plan import Plan
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.schema import Chip
 
-_STYLES = (Style(), Style(steady=False), Style(share=0.4, steady=False))
+_STYLES = (Style(), Style(slack="overlapped"), Style(share=0.4, slack="overlapped"))
 
 
 def _on_arrays(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Plan]:

@@ -1,98 +1,202 @@
-"""The checker that every Plan must pass. It shares no logic with the searches."""
+"""The checker that every Plan must pass, searched or edited. It shares no logic with the searches.
+
+Whether buffers fit is for the allocator to say, and whether rings suffice for the virtual chip.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import combinations
 from math import prod
 
-from bitline.compiler.graph.move import Reshape
 from bitline.compiler.graph.nest import Box, Nest, box_shape, intersect, region, whole_box
 from bitline.compiler.graph.nodes import Graph, Node
-from bitline.compiler.plan.plan import Plan, Stage
+from bitline.compiler.plan import work
+from bitline.compiler.plan.check_arrays import array_problems, rect_problems
+from bitline.compiler.plan.plan import Buffer, Plan, Stage
+from bitline.errors import nearest
 from bitline.hardware.chip.schema import Chip
+
+_MAX_NUMBER = 1 << 31
 
 
 def problems(graph: Graph, plan: Plan, chip: Chip) -> list[str]:
-    """What is wrong with a Plan. Whether its buffers fit is for the allocator to say."""
-    found = []
-    boxes: dict[tuple[str, int], list[Box]] = defaultdict(list)
-    cells: dict[tuple[int, int], dict[Box, tuple[object, ...]]] = defaultdict(dict)
-    last = {stage.layer: (g, i) for g, own in enumerate(plan.groups) for i, stage in enumerate(own)}
-    for g, group in enumerate(plan.groups):
-        for i, stage in enumerate(group):
-            node = graph.by_name[stage.layer]
-            nest = node.nests[stage.part]
-            own = [*_shape(stage, nest, chip), *_sources(stage, node, plan)]
-            own += _sums(i, group, nest)
-            if any(last.get(_stored(x).name, (-1, 0)) >= (g, i) for x in node.inputs):
-                own.append("comes before a stage that computes its input")
-            for rect in stage.rects if not stage.rewrites else ():
-                area = (rect.row, rect.row + rect.rows), (rect.column, rect.column + rect.columns)
-                weights = node.inputs[1]
-                held = weights, stage.box[-len(weights.shape) :], rect.input, rect.output
-                if cells[stage.core, rect.array].setdefault(area, held) != held:
-                    own.append(f"takes the cells of other weights in array {rect.array}")
-            found += [f"stage {i} of group {g} ({stage.layer}) {problem}" for problem in own]
-            boxes[stage.layer, stage.part].append(stage.box)
-    for (core, array), areas in cells.items():
-        if any(intersect(a, b) for a, b in combinations(areas, 2)):
-            found.append(f"rectangles overlap in array {array} of core {core}")
-    for node in graph.nodes:
-        for part, nest in enumerate(node.nests):
-            if not _tile_exactly(boxes[node.name, part], nest):
-                found.append(f"the stages of {node.name} do not cover it exactly once")
-    return found
+    """Each kind of check relies on those before it, so only the first kind that fails is reported."""
+    stages = [
+        (f"stage {i} of group {g} ({stage.layer})", (g, i), stage)
+        for g, group in enumerate(plan.groups)
+        for i, stage in enumerate(group)
+    ]
+    found = [
+        f"buffer {number} ({buffer.tensor}) {problem}"
+        for number, buffer in enumerate(plan.buffers)
+        for problem in _buffer(buffer, graph, plan, chip)
+    ]
+    found += [
+        f"{name} {problem}" for name, _, stage in stages for problem in _form(stage, graph, chip)
+    ]
+    if found:
+        return found
+    last = {stage.layer: place for _, place, stage in stages}
+    for name, place, stage in stages:
+        node = graph.by_name[stage.layer]
+        own = [
+            *_tiles(stage, node),
+            *_sources(stage, node, plan),
+            *rect_problems(stage, node, chip),
+        ]
+        own += _sums(place[1], plan.groups[place[0]], node.nests[stage.part])
+        if any(last.get(work.holder(x).name, (-1, 0)) >= place for x in node.inputs):
+            own.append("comes before a stage that computes its input")
+        found += [f"{name} {problem}" for problem in own]
+    return found or [*_coverage(graph, plan), *_for_host(graph, plan), *array_problems(graph, plan)]
 
 
-def _stored(node: Node) -> Node:
-    return _stored(node.inputs[0]) if isinstance(node.op, Reshape) else node
+def _within(box: Box, whole: Box) -> bool:
+    return len(box) == len(whole) and intersect(box, whole) == box
 
 
-def _tile_exactly(boxes: list[Box], nest: Nest) -> bool:
-    apart = all(intersect(a, b) is None for a, b in combinations(boxes, 2))
-    return apart and sum(prod(box_shape(box)) for box in boxes) == prod(nest.shape)
+def _buffer(buffer: Buffer, graph: Graph, plan: Plan, chip: Chip) -> Iterator[str]:
+    if (node := graph.by_name.get(buffer.tensor)) is None:
+        yield f"names no tensor of the graph: {nearest(buffer.tensor, graph.by_name)}"
+        return
+    if not 0 <= buffer.core < (chip.cores if buffer.scope == "shared" else 1):
+        yield "names a core that the chip lacks; in `global` the core is 0"
+    if not _within(buffer.box, whole_box(node.shape)):
+        yield f"has a box outside the tensor's shape, {list(node.shape)}"
+    elif work.from_host(node) and buffer.box != whole_box(node.shape):
+        yield "must hold the whole tensor, because the host writes it"
+    if work.holder(node) is not node:
+        yield f"names a reshape, whose elements lie in the buffers of {work.holder(node).name}"
+    if not 0 <= buffer.ring < _MAX_NUMBER or (
+        buffer.ring and (node.is_constant or work.from_host(node))
+    ):
+        yield "cannot have this ring: only what the chip computes has one, of 1 row or more"
+    if buffer.overwrites is not None:
+        old = dict(enumerate(plan.buffers)).get(buffer.overwrites)
+        writers = [s for group in plan.groups for s in group if s.layer == buffer.tensor]
+        source = old and graph.by_name.get(old.tensor)
+        if not old or source not in node.inputs or len(writers) != 1 or not buffer.ring:
+            yield "can overwrite only an input of its layer, in a ring, if that layer is one stage"
+        elif source and _ring_layout(old, source) != _ring_layout(buffer, node):
+            yield f"must have the memory, the ring and the rows of buffer {buffer.overwrites}"
 
 
-def _shape(stage: Stage, nest: Nest, chip: Chip) -> Iterator[str]:
-    rank, sizes = len(nest.shape), box_shape(stage.box)
+def _ring_layout(buffer: Buffer, node: Node) -> tuple[object, ...]:
+    rows = [length for length in box_shape(buffer.box) if length > 1][:1]
+    return buffer.scope, buffer.core, buffer.ring, rows, prod(box_shape(buffer.box)) * node.itemsize
+
+
+def _form(stage: Stage, graph: Graph, chip: Chip) -> Iterator[str]:
+    node = graph.by_name.get(stage.layer)
+    if node is None or not 0 <= stage.part < len(node.nests):
+        names = [x.name for x in graph.nodes if x.nests]
+        yield f"names no layer, or no part of it: {nearest(stage.layer, names)}"
+        return
+    nest, sizes = node.nests[stage.part], box_shape(stage.box)
     if not (0 <= stage.core < chip.cores and 0 <= stage.context < chip.contexts):
-        yield "names a core or context that the chip lacks"
-    if len(stage.box) != rank or intersect(stage.box, nest.box) != stage.box:
-        yield f"has a box outside {nest.shape}"
-    elif len(stage.tile) != rank or not all(0 < t <= n for t, n in zip(stage.tile, sizes)):
-        yield "has a tile outside its box"
-    elif sorted(stage.order) != list(range(rank)):
-        yield "has an order that does not name each axis once"
-    else:
-        sums = [nest.roles[axis] == "depth" for axis in stage.order]
-        if sums != sorted(sums):
-            yield "must have its loops over depth innermost"
-        held = nest.axes("group", "column", "depth") if stage.rects else []
-        if any(stage.tile[axis] < sizes[axis] for axis in held):
-            yield "cannot tile the weights that its arrays hold"
+        yield f"names a core or context that the chip lacks: it has {chip.cores} and {chip.contexts}"
+    if not all(
+        0 <= n < _MAX_NUMBER for n in (stage.buffering - 1, stage.prefetch, stage.weight_slots)
+    ):
+        yield "needs a buffering of 1 or more, and a prefetch and weight_slots of 0 or more"
+    if not _within(stage.box, nest.box):
+        yield f"has a box outside the layer's loops, {list(nest.shape)}"
+    elif len(stage.tile) != len(sizes) or not all(0 < t <= n for t, n in zip(stage.tile, sizes)):
+        yield f"has a tile outside its box, whose sizes are {list(sizes)}"
+    if sorted(stage.order) != list(range(len(nest.shape))):
+        yield f"has an order that does not name each of its {len(nest.shape)} axes once"
+
+
+def _tiles(stage: Stage, node: Node) -> Iterator[str]:
+    nest, sizes = node.nests[stage.part], box_shape(stage.box)
+    sums = [nest.roles[axis] == "depth" for axis in stage.order]
+    if sums != sorted(sums):
+        yield f"must have its loops over depth innermost: those are the axes {nest.axes('depth')}"
+    held = (
+        nest.axes("group", "column", "depth")
+        if stage.rects
+        else nest.axes("depth") * (nest.kind == "gather")
+    )
+    if any(stage.tile[axis] < sizes[axis] for axis in held):
+        yield f"cannot tile the axes {held}"
+    if prod(box_shape(region(nest.output, stage.box))) != prod(
+        sizes[a] for a in nest.axes("row", "group", "column")
+    ):
+        yield "takes several groups, so it must take all their columns"
 
 
 def _sources(stage: Stage, node: Node, plan: Plan) -> Iterator[str]:
-    for access, number in zip(node.nests[stage.part].operands, stage.sources):
-        if number is not None:
-            source, buffer = node.inputs[access.input], plan.buffers[number]
-            tensor = _stored(source)
-            needed: Box | None = whole_box(tensor.shape)
-            if source.shape == tensor.shape and not access.whole:
-                needed = intersect(region(access.indices, stage.box), whole_box(tensor.shape))
-            if buffer.tensor != tensor.name or (needed and intersect(buffer.box, needed) != needed):
-                yield f"reads {source.name} from buffer {number}, which does not hold what it needs"
+    nest = node.nests[stage.part]
+    wanted = work.operands_read(stage, nest)
+    given = [operand for operand, number in enumerate(stage.sources) if number is not None]
+    if len(stage.sources) != len(nest.operands) or given != wanted:
+        yield f"must name a buffer for the operands {wanted} of its {len(nest.operands)}, and null for others"
+        return
+    for operand in wanted:
+        access, number = nest.operands[operand], stage.sources[operand] or 0
+        source, tensor = node.inputs[access.input], work.holder(node.inputs[access.input])
+        buffer = plan.buffers[number] if 0 <= number < len(plan.buffers) else None
+        needed: Box | None = whole_box(tensor.shape)
+        if source.shape == tensor.shape and not access.whole:
+            needed = intersect(region(access.indices, stage.box), whole_box(tensor.shape))
+        if (
+            not buffer
+            or buffer.tensor != tensor.name
+            or (needed and not _within(needed, buffer.box))
+        ):
+            yield f"reads {source.name} from buffer {number}, which does not hold what it needs"
+        elif buffer.ring and work.reading(node, stage, operand).rows is None:
+            yield f"reads {source.name} in another shape, so buffer {number} cannot be a ring"
+        elif (buffer.scope, buffer.core) != ("shared", stage.core) and nest.kind in (
+            "product",
+            "reduce",
+        ):
+            sizes = box_shape(stage.box)
+            uneven = (
+                [a for a, _ in index.terms if sizes[a] % stage.tile[a]] for index in access.indices
+            )
+            if axes := next((own for own in uneven if len(own) > 1), None):
+                yield f"loads {source.name} by tiles, so it must cut one of the axes {axes} evenly"
 
 
 def _sums(place: int, group: tuple[Stage, ...], nest: Nest) -> Iterator[str]:
     stage, outputs = group[place], nest.axes("row", "group", "column")
     if stage.next is None:
         return
-    if not place < stage.next < len(group) or group[stage.next].layer != stage.layer:
-        yield "must send its sums to a later stage of its layer"
+    if not (
+        place < stage.next < len(group) and group[stage.next].layer == stage.layer and stage.rects
+    ):
+        yield "must hold weights and send its sums to a later stage of its layer"
         return
     after = group[stage.next]
-    if any((stage.box[a], stage.tile[a]) != (after.box[a], after.tile[a]) for a in outputs):
-        yield "sends its sums to a stage with other outputs or tiles"
+    steps = [[(a, s.box[a], s.tile[a]) for a in s.order if a in outputs] for s in (stage, after)]
+    if steps[0] != steps[1]:
+        yield "sends its sums to a stage with other outputs, tiles or order"
     if (stage.core, stage.context) == (after.core, after.context):
         yield "shares a context with the stage that takes its sums"
+
+
+def _exactly(boxes: list[Box], elements: int) -> bool:
+    apart = all(intersect(a, b) is None for a, b in combinations(boxes, 2))
+    return apart and sum(prod(box_shape(box)) for box in boxes) == elements
+
+
+def _coverage(graph: Graph, plan: Plan) -> Iterator[str]:
+    stages = defaultdict(list)
+    for stage in (stage for group in plan.groups for stage in group):
+        stages[stage.layer, stage.part].append(stage)
+    for node in graph.nodes:
+        for part, nest in enumerate(node.nests):
+            own, outputs = stages[node.name, part], nest.axes("row", "group", "column")
+            results = [tuple(s.box[axis] for axis in outputs) for s in own if s.next is None]
+            if not _exactly([stage.box for stage in own], prod(nest.shape)):
+                yield f"the stages of {node.name} do not cover it exactly once"
+            elif not _exactly(results, prod(nest.shape[axis] for axis in outputs)):
+                yield f"stages of {node.name} share outputs, and do not join their sums with `next`"
+
+
+def _for_host(graph: Graph, plan: Plan) -> Iterator[str]:
+    kept = {(buffer.tensor, buffer.box) for buffer in plan.buffers if not buffer.ring}
+    for node in map(work.holder, work.read_by_host(graph)):
+        if (node.name, whole_box(node.shape)) not in kept:
+            yield f"the host reads {node.name}, so one buffer must hold all of it, with no ring"

@@ -105,8 +105,8 @@ def _shortage(
     if needed <= chip.memory[scope].size:
         scope, needed = "shared", round(chip.memory.shared.size + sum(shared) - free_bytes)
     return needed, (
-        f"layer '{own[0][0].layer}' needs {show_bytes(needed)} of {scope} memory in a core, and the "
-        f"chip has {show_bytes(chip.memory[scope].size)} (memory.{scope}.size)"
+        f"layer '{own[0][0].layer}' needs {show_bytes(needed)} of {scope} memory in a core, "
+        f"and the chip has {show_bytes(chip.memory[scope].size)} (memory.{scope}.size)"
     )
 
 

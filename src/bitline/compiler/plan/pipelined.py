@@ -15,7 +15,7 @@ from bitline.compiler.plan.jobs import by_rows, tiled
 from bitline.compiler.plan.mesh import shorten_routes
 from bitline.compiler.plan.placement import Placed
 from bitline.compiler.plan.plan import Groups, Plan, Stage
-from bitline.compiler.plan.rings import with_rings
+from bitline.compiler.plan.rings import Slack, with_rings
 from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import Chip
 
@@ -26,7 +26,7 @@ _MAX_STRIPS = 8  # of a layer without arrays
 @dataclass(frozen=True)
 class Style:
     share: float = 0.75  # of `shared`, for rings and constants; what is too large goes by `global`
-    steady: bool = True  # rings have room for the next inference to follow at full speed
+    slack: Slack = "steady"
     barriers: bool = False  # layers overlap only across inferences
 
 
@@ -95,7 +95,7 @@ def plan(graph: Graph, stages: dict[Node, list[Stage]], chip: Chip, style: Style
         return replace(made, buffers=buffers)
 
     remote = wiring.best_in_global(wanted, chip)
-    trial = with_rings(graph, wired(wanted.keys() - remote), style.steady)
+    trial = with_rings(graph, wired(wanted.keys() - remote), style.slack)
     rings = {(b.tensor, b.core): b.ring for b in trial.buffers if b.scope == "shared"}
     sizes = {
         (tensor, core): need.size_bytes(tensor, rings[tensor.name, core])
@@ -109,5 +109,5 @@ def plan(graph: Graph, stages: dict[Node, list[Stage]], chip: Chip, style: Style
         return 0.9 * (shared_bytes - int(live[core][group : group + 1].max(initial=0)))
 
     with_tiles = tiled(graph, wired(sizes.keys() - spilled), chip, free_bytes).plan
-    done = with_rings(graph, with_tiles, style.steady)
+    done = with_rings(graph, with_tiles, style.slack)
     return done if style.barriers else shorten_routes(graph, done, chip)

@@ -174,10 +174,11 @@ def too_large(layers: Sequence[Node], chip: Chip) -> DoesNotFit:
         if larger.without_copies(share_arrays=False):
             advice = f"; it fits on {chips} such chips (--set chips={chips})"
         chips += 1 + chips // 16
+    weights = sum(node.inputs[1].size for node in owners)
     return DoesNotFit(
-        f"the model's {sum(node.inputs[1].size for node in owners):,} weights need {needed:,} arrays "
-        f"of {matrix.rows} x {matrix.weights_per_row} weights, in blocks that each lie in one core; "
-        f"the chip has {have:,} arrays in {chip.cores:,} cores{advice}"
+        f"the model's {weights:,} weights need {needed:,} arrays of {matrix.rows} x "
+        f"{matrix.weights_per_row} weights, in blocks that each lie in one core; the chip has "
+        f"{have:,} arrays in {chip.cores:,} cores{advice}"
     )
 
 

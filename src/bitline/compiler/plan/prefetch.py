@@ -24,7 +24,7 @@ def look_ahead(tiled: Tiled, live: dict[int, Array], chip: Chip, size_bytes: flo
             room[stage.core][max(number - stage.prefetch, 0) : number + 1] -= choice.shared_bytes
     for core in room.keys() & live.keys():
         room[core][: len(live[core])] -= live[core][: len(groups)]
-    # The cycles for which the port of `global` rests in each group; if negative, others wait for it.
+    # The cycles for which the port of `global` rests in each group; if negative, it is the limit.
     idle = np.array(
         [max(c.busy_cycles for c in own) - sum(c.load_cycles for c in own) for own in tiled.choices]
     )

@@ -19,7 +19,7 @@ from bitline.compiler.plan.rings import with_rings
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Chip
 
-_MAX_FUSED = 7  # layers
+_MAX_FUSED = 9  # layers
 _ROWS = (1, 2, 3, 5, 8)  # at a time
 _TILE_SHARES = (0.02, 0.15)  # of the memory, kept free for tiles when layers are grouped
 
@@ -62,7 +62,7 @@ class Roller:
         return tuple(replace(by_rows(x, s, rows), context=i) for i, (x, s) in enumerate(own))
 
     def _lead_rows(self, stage: Stage, source: Node) -> int | None:
-        """By how many rows a stage's writing is ahead of its reading, if that is always the same."""
+        """By how many rows a stage writes ahead of its reading, if that is constant."""
         axis = next(iter(work.loops(stage)), (-1, 1))[0]
         _, high, step = work.writing(self.graph.by_name[stage.layer], stage).sweep(stage, axis)
         reads = [
@@ -107,7 +107,7 @@ class Roller:
                 return np.inf
             wanted = wiring.needs(self.graph, (group,))
             plan = with_rings(
-                self.graph, wiring.wire(self.graph, (group,), wanted, wanted.keys()), False
+                self.graph, wiring.wire(self.graph, (group,), wanted, wanted.keys()), "tight"
             )
             for buffer in plan.buffers:
                 tensor = self.graph.by_name[buffer.tensor]
@@ -160,7 +160,7 @@ class Roller:
         local = {place for place in wanted if not place[0].is_constant}
 
         def ringed(plan: Plan) -> Plan:
-            return self._in_place(with_rings(self.graph, plan, False), runs)
+            return self._in_place(with_rings(self.graph, plan, "tight"), runs)
 
         plan, live = wiring.wire(self.graph, groups, wanted, local), np.zeros(len(groups))
         for buffer in (buffer for buffer in ringed(plan).buffers if buffer.scope == "shared"):

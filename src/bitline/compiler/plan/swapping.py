@@ -58,8 +58,8 @@ def groups(graph: Graph, chip: Chip) -> list[list[Stage]]:
         else:
             depth = node.inputs[1].size // node.shape[-1]
             raise DoesNotFit(
-                f"each output of layer '{node.name}' sums {depth:,} inputs, and all the chip's arrays "
-                f"together have {chip.cores * arrays * chip.matrix.rows:,} rows"
+                f"each output of layer '{node.name}' sums {depth:,} inputs, and all the "
+                f"chip's arrays together have {chip.cores * arrays * chip.matrix.rows:,} rows"
             )
         for own in rounds:
             turn = 1 - turn

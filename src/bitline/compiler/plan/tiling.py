@@ -203,7 +203,8 @@ def _matrix_cycles(job: Job, tiles: _Tiles, chip: Chip) -> Array:
 
 def _vector_cycles(job: Job, tiles: _Tiles, chip: Chip) -> Array:
     def cycles(steps: Array, elements: int) -> Array:
-        return steps * (costs.vector_cycles(chip, ceil_div(elements, steps)) + chip.issue_cycles)
+        each = costs.vector_cycles(chip, ceil_div(elements, steps)) + chip.issue_cycles
+        return np.asarray(steps * each)
 
     outputs = prod(job.nest.shape[axis] for axis in tiles.chains[0] + tiles.chains[1])
     total = job.operations * cycles(tiles.output_steps, outputs)

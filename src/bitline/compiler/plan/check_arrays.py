@@ -1,0 +1,81 @@
+"""The part of the Plan checker that concerns weights on arrays."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import combinations
+from math import prod
+
+from bitline.compiler.graph.nest import Box, box_shape, intersect
+from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.plan import work
+from bitline.compiler.plan.plan import Plan, Stage
+from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa.operands import Rect
+
+
+def _cells(rect: Rect) -> Box:
+    return (rect.row, rect.row + rect.rows), (rect.column, rect.column + rect.columns)
+
+
+def _weights(rect: Rect) -> Box:
+    return (rect.input, rect.input + rect.rows), (rect.output, rect.output + rect.columns)
+
+
+def _overlap(boxes: list[Box]) -> bool:
+    return any(intersect(a, b) for a, b in combinations(boxes, 2))
+
+
+def _on_diagonal(box: Box, depth: int, columns: int) -> int:
+    """How many of a rectangle's cells hold a weight of some group."""
+    groups = range(box[0][0] // depth, (box[0][1] - 1) // depth + 1)
+    blocks = (((g * depth, (g + 1) * depth), (g * columns, (g + 1) * columns)) for g in groups)
+    return sum(prod(box_shape(part)) for block in blocks if (part := intersect(box, block)))
+
+
+def rect_problems(stage: Stage, node: Node, chip: Chip) -> Iterator[str]:
+    matrix, nest, sizes = chip.matrix, node.nests[stage.part], box_shape(stage.box)
+    if not (matrix.holds_weights and work.unit_of(node, chip) == "matrix"):
+        if stage.rects or stage.rewrites:
+            yield "has no weights that arrays of this chip can hold"
+        return
+    groups, columns, depth = (
+        prod(sizes[axis] for axis in nest.axes(role)) for role in ("group", "column", "depth")
+    )
+    array, block = (
+        ((0, matrix.rows), (0, matrix.weights_per_row)),
+        ((0, groups * depth), (0, groups * columns)),
+    )
+    for rect in stage.rects:
+        if not 0 <= rect.array < matrix.arrays or intersect(_cells(rect), array) != _cells(rect):
+            yield f"has a rect outside its core's {matrix.arrays} arrays of {list(box_shape(array))} weights"
+            return
+    boxes = [_weights(rect) for rect in stage.rects]
+    outside = any(intersect(box, block) != box for box in boxes)
+    if (
+        outside
+        or _overlap(boxes)
+        or sum(_on_diagonal(box, depth, columns) for box in boxes) != groups * depth * columns
+    ):
+        yield f"has rects that do not hold each of its {groups * depth * columns:,} weights once"
+    arrays = {rect.array for rect in stage.rects} or {0}
+    if stage.rewrites and (not matrix.write_cycles or len(arrays) <= max(arrays) - min(arrays)):
+        yield "can rewrite only arrays that lie side by side, on a chip with matrix.write_cycles"
+
+
+def array_problems(graph: Graph, plan: Plan) -> Iterator[str]:
+    """Two stages may name the same cells only for the same weights, or if they rewrite them in turn."""
+    held: dict[tuple[int, int, int], dict[tuple[object, ...], Box]] = defaultdict(dict)
+    writers: dict[tuple[int, int, int], Stage] = {}
+    stages = [(g, stage) for g, group in enumerate(plan.groups) for stage in group if stage.rects]
+    if len({stage.rewrites for _, stage in stages}) > 1:
+        yield "either every stage with rects rewrites its arrays, or none does"
+    for group, stage in stages:
+        weights = graph.by_name[stage.layer].inputs[1]
+        for rect in stage.rects:
+            place = stage.core, rect.array, group * stage.rewrites
+            held[place][weights, stage.box[-len(weights.shape) :], rect] = _cells(rect)
+            if stage.rewrites and writers.setdefault(place, stage) is not stage:
+                yield f"two stages of group {group} rewrite array {rect.array} of core {stage.core}"
+    for (core, array, _), areas in held.items():
+        if _overlap(list(areas.values())):
+            yield f"different weights take the same cells in array {array} of core {core}"
