@@ -15,5 +15,8 @@ def assert_binary_equals_graph(program, data, orders=ORDERS, limit=None):
         assert [layer for layer in layers if not layer.ok] == [], order
     figures = program.profile()
     assert figures.bound_cycles <= figures.cycles
+    assert figures.throughput_per_s <= figures.bound_throughput_per_s * (
+        1 + 1 / figures.bound_cycles
+    )
     chip = program._binary.chip
     assert all(size <= chip.memory[scope].size for scope, size in figures.peak_bytes.items())

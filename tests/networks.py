@@ -72,6 +72,15 @@ def small_cnn():
     return net.model(net.dense(net.conv(joined, 6, strides=(2, 2)), 5)), net.samples(8)[:, 0]
 
 
+def chain(shape, layers, channels):
+    """A network of 3x3 convolutions, and its output."""
+    net = Network(shape)
+    y = net.input
+    for _ in range(layers):
+        y = net.conv(y, channels)
+    return net, y
+
+
 def _conv(net, x):
     channels = x[1][1]
     group = net.pick(1, 1, channels, *(g for g in (2, 3) if channels % g == 0))

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from checks import assert_binary_equals_graph
-from networks import random_chip, random_network
+from networks import random_aim, random_chip, random_network
 
 import bitline
 from bitline.errors import DoesNotFit
@@ -18,7 +18,8 @@ def compiled(seed):
     model, x = random_network(seed)
     for attempt in range(8):
         try:
-            return model, x, bitline.compile(model, random_chip(seed + 1000 * attempt), calib=x)
+            chip = random_chip(seed + 1000 * attempt)
+            return model, x, bitline.compile(model, chip, calib=x, **random_aim(seed, chip))
         except DoesNotFit:
             continue
     pytest.fail("it fits on none of eight chips")

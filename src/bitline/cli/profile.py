@@ -31,11 +31,12 @@ def command(program: options.ProgramFile, as_json: options.Json = False) -> None
     parts = sorted(found.energy_by_part_uj.items(), key=lambda part: -part[1])
     shares = ", ".join(f"{name} {uj / found.energy_uj:.0%}" for name, uj in parts if uj)
     arrays = f", with {found.arrays_used:,} arrays" * bool(found.arrays_used)
+    most = figure(found.bound_throughput_per_s)
     rows = [
         ["chip", found.chip],
         ["latency", f"{figure(found.latency_us)} us"],
         ["cycles", f"{found.cycles:,} (no schedule can take under {found.bound_cycles:,})"],
-        ["throughput", f"{figure(found.throughput_per_s)} a second"],
+        ["throughput", f"{figure(found.throughput_per_s)} a second (the bound is {most})"],
         ["energy", f"{figure(found.energy_uj)} uJ ({shares})"],
         ["on the chip", f"{found.macs_on_chip:,} of {found.macs:,} multiply-accumulates"],
         ["cores", f"{found.cores_used}{arrays}"],

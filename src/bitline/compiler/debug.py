@@ -23,6 +23,7 @@ class Facts:
     macs_on_host: int
     host_ops: tuple[HostOp, ...]
     bound_cycles: int
+    bound_interval_cycles: int
     notes: tuple[str, ...]
 
 

@@ -16,7 +16,7 @@ from bitline.compiler.passes.fuse_formulas import fuse_formulas
 from bitline.compiler.passes.multi_point import multi_point
 from bitline.compiler.plan import work
 from bitline.compiler.plan.aim import Aim
-from bitline.compiler.plan.bound import bound_cycles
+from bitline.compiler.plan.bound import bound_cycles, bound_interval_cycles
 from bitline.compiler.quant import Quantized, quantize
 from bitline.compiler.quant.check import violations
 from bitline.compiler.quant.ranges import Method
@@ -70,6 +70,7 @@ def build(graph: Graph, quantized: Quantized, chip: Chip, aim: Aim) -> tuple[Bin
         sum(host.macs for host in hosts),
         tuple(dict.fromkeys(op for host in hosts for op in host.ops)),
         bound_cycles(quantized.graph, chip),
+        bound_interval_cycles(quantized.graph, plan, chip),
         quantized.notes,
     )
     return binary, dump_debug(facts, plan, integer)

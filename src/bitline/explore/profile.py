@@ -41,6 +41,7 @@ class Profile(_Record):
     energy_uj: float
     energy_by_part_uj: dict[str, float]
     bound_cycles: int
+    bound_throughput_per_s: float
     macs: int
     macs_on_chip: int
     instructions: int
@@ -72,6 +73,7 @@ def profile(binary: Binary, facts: Facts, timing: Timing) -> Profile:
         sum(timing.energy_pj.values()) / 1e6,
         {part: energy_pj / 1e6 for part, energy_pj in timing.energy_pj.items()},
         facts.bound_cycles,
+        clock_mhz * 1e6 / max(facts.bound_interval_cycles, 1),
         facts.macs_on_chip + facts.macs_on_host,
         facts.macs_on_chip,
         binary.code.stored_instructions,

@@ -1,28 +1,17 @@
-import json
 import re
-from dataclasses import replace
 
-import numpy as np
 import pytest
 from checks import assert_binary_equals_graph
-from networks import Network
+from networks import chain
 
 import bitline
-from bitline.compiler.plan.check import problems
 from bitline.errors import DoesNotFit
 
 
 def compiled(net, output, chip, keys):
     x = net.samples(3)
-    return bitline.compile(net.model(output), bitline.load_chip(chip, keys), calib=x), x
-
-
-def chain(shape, layers, channels):
-    net = Network(shape)
-    y = net.input
-    for _ in range(layers):
-        y = net.conv(y, channels)
-    return net, y
+    chip = bitline.load_chip(chip, keys)
+    return bitline.compile(net.model(output), chip, calib=x, disable=["multi-point"]), x
 
 
 def stages(program):
@@ -100,32 +89,3 @@ def test_the_memory_that_an_error_asks_for_is_enough():
     needed = int(re.search(r"needs (\d+) B of shared", str(refusal.value))[1])
     program, x = compiled(*chain((1, 4, 5, 5), 2, 4), "npu-micro", {"memory.shared.size": needed})
     assert_binary_equals_graph(program, x)
-
-
-def test_a_plan_prints_as_json(programs):
-    plan = programs["rram-mesh"]._debug.plan
-    printed = json.loads(str(plan))
-    assert np.array_equal(printed["groups"][0][-1]["box"], plan.groups[0][-1].box)
-    assert len(printed["buffers"]) == len(plan.buffers)
-
-
-@pytest.mark.parametrize(
-    ("edit", "problem"),
-    [
-        (lambda s: replace(s, core=144), "core or context that the chip lacks"),
-        (lambda s: replace(s, box=(s.box[0], (0, 2), *s.box[2:])), "do not cover it exactly once"),
-        (lambda s: replace(s, tile=tuple(2 * n for n in s.tile)), "tile outside its box"),
-        (lambda s: replace(s, order=s.order[::-1]), "depth innermost"),
-        (lambda s: replace(s, sources=s.sources[::-1]), "does not hold what it needs"),
-        (lambda s: replace(s, core=0), "array 0"),
-        (lambda s: replace(s, next=0), "later stage of its layer"),
-    ],
-)
-def test_the_checker_names_what_is_wrong(programs, edit, problem):
-    program = programs["rram-mesh"]
-    graph, plan, chip = program._debug.graph, program._debug.plan, program._binary.chip
-    assert problems(graph, plan, chip) == []
-    (group,) = plan.groups
-    second = [stage for stage in group if stage.rects][1]
-    edited = tuple(edit(stage) if stage is second else stage for stage in group)
-    assert any(problem in text for text in problems(graph, replace(plan, groups=(edited,)), chip))

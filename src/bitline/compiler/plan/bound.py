@@ -1,11 +1,14 @@
 """The fewest cycles in which any schedule could run a graph on a chip."""
 
+from bisect import bisect_left
+from collections import Counter
 from math import ceil
 
 import numpy as np
 
-from bitline.compiler.graph.nodes import Graph
+from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.plan import work
+from bitline.compiler.plan.plan import Plan
 from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import Chip, Matrix
 
@@ -45,3 +48,27 @@ def bound_cycles(graph: Graph, chip: Chip) -> int:
         transfer_cycles(graph, chip),
     )
     return ceil(max(demands))
+
+
+def bound_interval_cycles(graph: Graph, plan: Plan, chip: Chip) -> int:
+    """Between inferences, for any mapping that gives each array one layer's weights, if this does.
+
+    A layer then needs arrays enough to hold its weights, and enough to do its work in an interval.
+    """
+    least, matrix = bound_cycles(graph, chip), chip.matrix
+    stages = [stage for group in plan.groups for stage in group if stage.rects]
+    held = {(s.core, r.array, graph.by_name[s.layer].inputs[1]) for s in stages for r in s.rects}
+    if not held or stages[0].rewrites or len({place[:2] for place in held}) < len(held):
+        return least
+    macs: Counter[Node] = Counter()
+    for node in (node for node in work.layers(graph) if work.unit_of(node, chip) == "matrix"):
+        macs[node.inputs[1]] += node.macs
+    to_hold = np.array([x.size for x in macs]) / (matrix.rows * matrix.weights_per_row)
+    array_cycles = np.array([*macs.values()]) * matrix.arrays / _macs_per_cycle(matrix)
+
+    def is_enough(interval: int) -> bool:
+        return bool(
+            np.maximum(to_hold, array_cycles / interval).sum() <= chip.cores * matrix.arrays
+        )
+
+    return bisect_left(range(1 << 62), True, lo=max(least, 1), key=is_enough)

@@ -20,7 +20,7 @@ _MAX_NUMBER = 1 << 31
 
 
 def problems(graph: Graph, plan: Plan, chip: Chip) -> list[str]:
-    """Each kind of check relies on those before it, so only the first kind that fails is reported."""
+    """Each kind of check relies on those before it, so only the first that fails is reported."""
     stages = [
         (f"stage {i} of group {g} ({stage.layer})", (g, i), stage)
         for g, group in enumerate(plan.groups)
@@ -94,7 +94,7 @@ def _form(stage: Stage, graph: Graph, chip: Chip) -> Iterator[str]:
         return
     nest, sizes = node.nests[stage.part], box_shape(stage.box)
     if not (0 <= stage.core < chip.cores and 0 <= stage.context < chip.contexts):
-        yield f"names a core or context that the chip lacks: it has {chip.cores} and {chip.contexts}"
+        yield f"names a core or context beyond the chip's {chip.cores} and {chip.contexts}"
     if not all(
         0 <= n < _MAX_NUMBER for n in (stage.buffering - 1, stage.prefetch, stage.weight_slots)
     ):
@@ -130,7 +130,7 @@ def _sources(stage: Stage, node: Node, plan: Plan) -> Iterator[str]:
     wanted = work.operands_read(stage, nest)
     given = [operand for operand, number in enumerate(stage.sources) if number is not None]
     if len(stage.sources) != len(nest.operands) or given != wanted:
-        yield f"must name a buffer for the operands {wanted} of its {len(nest.operands)}, and null for others"
+        yield f"needs {len(nest.operands)} sources: buffers at {wanted}, and null elsewhere"
         return
     for operand in wanted:
         access, number = nest.operands[operand], stage.sources[operand] or 0

@@ -47,7 +47,7 @@ def rect_problems(stage: Stage, node: Node, chip: Chip) -> Iterator[str]:
     )
     for rect in stage.rects:
         if not 0 <= rect.array < matrix.arrays or intersect(_cells(rect), array) != _cells(rect):
-            yield f"has a rect outside its core's {matrix.arrays} arrays of {list(box_shape(array))} weights"
+            yield f"has a rect outside the {matrix.arrays} arrays of {box_shape(array)} weights"
             return
     boxes = [_weights(rect) for rect in stage.rects]
     outside = any(intersect(box, block) != box for box in boxes)
@@ -63,7 +63,7 @@ def rect_problems(stage: Stage, node: Node, chip: Chip) -> Iterator[str]:
 
 
 def array_problems(graph: Graph, plan: Plan) -> Iterator[str]:
-    """Two stages may name the same cells only for the same weights, or if they rewrite them in turn."""
+    """Stages may share cells only for the same weights, or if they rewrite them in turn."""
     held: dict[tuple[int, int, int], dict[tuple[object, ...], Box]] = defaultdict(dict)
     writers: dict[tuple[int, int, int], Stage] = {}
     stages = [(g, stage) for g, group in enumerate(plan.groups) for stage in group if stage.rects]

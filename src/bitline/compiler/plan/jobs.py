@@ -63,6 +63,7 @@ def _job(
     in_place = wiring.writes_in_place(targets, stage, work.writing(node, stage).box)
     staged = unit != "dma" and not formula.is_leaf and not in_place
     rates = [chip.memory[target.scope].bytes_per_cycle for target in targets if not in_place]
+    rates += [chip.mesh_link.bytes_per_cycle] * (stage.next is not None)
     widest = max((rect.columns for rect in stage.rects), default=0)
     axis = _streamed_axis(node, stage) if stage.tile else None
     return Job(

@@ -19,7 +19,8 @@ from bitline.compiler.plan.rings import Slack, with_rings
 from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import Chip
 
-_MAX_ROW_STEPS = 256  # finer steps shorten no latency worth their instructions
+_LEAST_ROW_STEPS, _MAX_ROW_STEPS = 24, 256
+_LEAST_POINTS = 3  # in a step
 _MAX_STRIPS = 8  # of a layer without arrays
 
 
@@ -61,6 +62,14 @@ def beside_arrays(graph: Graph, placed: Placed, chip: Chip) -> dict[Node, list[S
     return stages
 
 
+def _rows_a_step(node: Node, stage: Stage) -> int:
+    """One, unless rows are so many or so short that finer steps would only add instructions."""
+    sizes = box_shape(stage.box)
+    rows, *rest = [sizes[a] for a in node.nests[stage.part].axes("row") if sizes[a] > 1] or [1]
+    for_short_rows = min(-(-_LEAST_POINTS // prod(rest)), rows // _LEAST_ROW_STEPS)
+    return max(-(-rows // _MAX_ROW_STEPS), for_short_rows)
+
+
 def _grouped(graph: Graph, stages: dict[Node, list[Stage]], chip: Chip) -> Groups:
     """A group ends where the host takes a turn, or where a core has no context left."""
     groups: list[list[Stage]] = [[]]
@@ -76,8 +85,7 @@ def _grouped(graph: Graph, stages: dict[Node, list[Stage]], chip: Chip) -> Group
         first = len(groups[-1])
         for stage in own:
             after = None if stage.next is None else first + stage.next
-            rows = next((length for length in box_shape(stage.box) if length > 1), 1)
-            streaming = by_rows(node, stage, -(-rows // _MAX_ROW_STEPS))
+            streaming = by_rows(node, stage, _rows_a_step(node, stage))
             groups[-1].append(
                 replace(streaming, context=used[stage.core] % chip.contexts, next=after)
             )

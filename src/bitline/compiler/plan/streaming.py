@@ -14,7 +14,7 @@ from bitline.compiler.plan.split import spread
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Chip
 
-_SLOWDOWN = 2.5  # by the cost model: what the goal `memory` will pay, against the goal `latency`
+_SLOWDOWN = 3.5  # by the cost model: what the goal `memory` will pay, against the goal `latency`
 _PRECISION = 1.03  # of the search for the least memory
 _LEAST_BYTES = 256
 _GAPS = (1.0, 0.98, 0.94)  # shares of `shared` to plan for; the rest is for gaps between buffers
