@@ -77,4 +77,4 @@ def test_equal_arrays_are_stored_once(programs):
     image = np.zeros(len(next(iter(binary.images.values()))), np.uint8).tobytes()
     alike = replace(binary, images=dict.fromkeys(binary.images, image))
     saved = len(pack(binary, [])) - len(pack(alike, []))
-    assert saved >= (len(binary.images) - 1) * len(image)
+    assert saved >= (len(set(binary.images.values())) - 1) * len(image)

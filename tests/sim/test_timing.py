@@ -4,6 +4,8 @@ from networks import Network
 
 import bitline
 
+ONE_ARRAY = {"mesh": [1, 1], "matrix.arrays": 1}
+
 
 def product(rows, columns, depth, chip="npu-edge", **keys):
     net = Network((rows, depth))
@@ -37,7 +39,7 @@ def test_a_second_slot_hides_the_loading_of_weights():
 
 def test_a_crossbar_pass_takes_eight_steps_of_four_conversions():
     # 16 weights are 64 pairs of cells for 16 converters, at 20 cycles each, after a read of 7.
-    assert matrix_cycles(product(10, 16, 128, "rram-mesh")) == 10 * (7 + 8 * 4 * 20)
+    assert matrix_cycles(product(10, 16, 128, "rram-mesh", **ONE_ARRAY)) == 10 * (7 + 8 * 4 * 20)
 
 
 @pytest.mark.parametrize("sizes", [(1, 512, 512), (512, 256, 256), (3, 5, 7)])

@@ -82,7 +82,7 @@ def _advance(
 ) -> tuple[int, int]:
     """A verdict on an access to bytes in a state, with their new state or the event it races."""
     states, used, count = shadow.states, shadow.used, len(events.step)
-    if used.max() >= len(states):
+    if max(used[0], used[1]) >= len(states):
         return _FULL, 0
     if old == _BLANK and not writes:
         return _UNWRITTEN, 0

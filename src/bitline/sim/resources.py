@@ -72,7 +72,7 @@ def assign(program: Decoded) -> Resources:
         own: list[tuple[Name, int]] = [((x.scope, x.core), PORT + i) for i, x in views.items()]
         engine: Name = step.queue.engine, step.queue.core
         if step.queue.engine in ("load", "store"):
-            engine = "dma", step.queue.core
+            engine = "dma" if step.instruction.writes else "rewrite", step.queue.core
             target = views.get(0) or replace(views[1], core=step.queue.core)  # SETW has no dst
             own += _route(chip, views[1], target)
         for view in views.values() if step.queue.engine == "host" else ():

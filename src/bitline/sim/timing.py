@@ -17,6 +17,7 @@ _PARTS = {
     "matrix": "matrix unit",
     "vector": "vector unit",
     "dma": "DMA",
+    "rewrite": "rewriting arrays",
     "host": "host link",
     "global": "global memory",
     "shared": "shared memory",

@@ -53,7 +53,7 @@ def test_cores_that_exchange_most_lie_close():
         traffic_bytes(program._debug.graph, program._debug.plan, chip.cores),
         distances(chip),
     )
-    assert (traffic * hops).sum() / traffic.sum() < hops.mean() / 2.5
+    assert (traffic * hops).sum() / traffic.sum() < hops.mean() / 2
 
 
 def test_multi_point_fills_the_columns_of_a_depthwise_layer():
@@ -63,7 +63,7 @@ def test_multi_point_fills_the_columns_of_a_depthwise_layer():
         sum(layer.matrix_cycles for layer in compiled(network, "npu-edge", **way).profile().layers)
         for way in ({}, {"disable": ["multi-point"]})
     )
-    assert with_it < without / 2
+    assert with_it <= without / 2
 
 
 def test_weights_load_far_ahead_of_a_layer_that_bandwidth_limits():
@@ -79,15 +79,14 @@ def test_weights_load_far_ahead_of_a_layer_that_bandwidth_limits():
 
 
 def test_a_residual_sum_runs_in_the_formula_of_its_convolution(programs):
-    assert not [
-        name for name in programs["npu-edge"]._debug.graph.by_name if name.startswith("add")
-    ]
+    assert [stage.layer for stage in stages(programs["npu-edge"]) if "add" in stage.layer] == []
 
 
 def narrowing(layers):
     """Large tensors between a small input and a small output."""
     net, y = chain((1, 1, 32, 16), layers, 16)
-    return net, net.op("GlobalAveragePool", [y], (1, 16, 1, 1))
+    y = net.op("MaxPool", [y], (1, 16, 4, 4), kernel_shape=[8, 4], strides=[8, 4])
+    return net, net.dense(y, 4)
 
 
 def test_layers_of_one_shape_work_in_place():

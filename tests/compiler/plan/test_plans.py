@@ -28,10 +28,10 @@ def test_buffers_are_reused_by_lifetime():
     assert deep < 1.2 * shallow
 
 
-@pytest.mark.parametrize("chip", ["npu-edge", "rram-mesh"])
-def test_code_does_not_grow_with_pixels(chip):
+@pytest.mark.parametrize(("chip", "mesh"), [("npu-edge", [1, 1]), ("rram-mesh", [2, 2])])
+def test_code_does_not_grow_with_pixels(chip, mesh):
     small, large = (
-        compiled(*chain((1, 3, side, side), 3, 8), chip, {})[0].profile().instructions
+        compiled(*chain((1, 3, side, side), 3, 8), chip, {"mesh": mesh})[0].profile().instructions
         for side in (48, 192)
     )
     assert large < 1.3 * small

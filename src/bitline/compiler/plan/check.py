@@ -5,13 +5,12 @@ Whether buffers fit is for the allocator to say, and whether rings suffice for t
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import combinations
 from math import prod
 
 from bitline.compiler.graph.nest import Box, Nest, box_shape, intersect, region, whole_box
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.plan import work
-from bitline.compiler.plan.check_arrays import array_problems, rect_problems
+from bitline.compiler.plan.check_arrays import array_problems, overlap, rect_problems
 from bitline.compiler.plan.plan import Buffer, Plan, Stage
 from bitline.errors import nearest
 from bitline.hardware.chip.schema import Chip
@@ -177,8 +176,7 @@ def _sums(place: int, group: tuple[Stage, ...], nest: Nest) -> Iterator[str]:
 
 
 def _exactly(boxes: list[Box], elements: int) -> bool:
-    apart = all(intersect(a, b) is None for a, b in combinations(boxes, 2))
-    return apart and sum(prod(box_shape(box)) for box in boxes) == elements
+    return not overlap(boxes) and sum(prod(box_shape(box)) for box in boxes) == elements
 
 
 def _coverage(graph: Graph, plan: Plan) -> Iterator[str]:

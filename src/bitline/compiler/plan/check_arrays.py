@@ -1,9 +1,10 @@
 """The part of the Plan checker that concerns weights on arrays."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import combinations
+from collections.abc import Iterator, Sequence
 from math import prod
+
+import numpy as np
 
 from bitline.compiler.graph.nest import Box, box_shape, intersect
 from bitline.compiler.graph.nodes import Graph, Node
@@ -21,8 +22,11 @@ def _weights(rect: Rect) -> Box:
     return (rect.input, rect.input + rect.rows), (rect.output, rect.output + rect.columns)
 
 
-def _overlap(boxes: list[Box]) -> bool:
-    return any(intersect(a, b) for a, b in combinations(boxes, 2))
+def overlap(boxes: Sequence[Box]) -> bool:
+    if len(boxes) < 2:
+        return False
+    low, high = np.array(boxes, np.int64).reshape(len(boxes), -1, 2).transpose(2, 0, 1)
+    return bool(((low[:, None] < high) & (low < high[:, None])).all(axis=2).sum() > len(boxes))
 
 
 def _on_diagonal(box: Box, depth: int, columns: int) -> int:
@@ -53,7 +57,7 @@ def rect_problems(stage: Stage, node: Node, chip: Chip) -> Iterator[str]:
     outside = any(intersect(box, block) != box for box in boxes)
     if (
         outside
-        or _overlap(boxes)
+        or overlap(boxes)
         or sum(_on_diagonal(box, depth, columns) for box in boxes) != groups * depth * columns
     ):
         yield f"has rects that do not hold each of its {groups * depth * columns:,} weights once"
@@ -77,5 +81,5 @@ def array_problems(graph: Graph, plan: Plan) -> Iterator[str]:
             if stage.rewrites and writers.setdefault(place, stage) is not stage:
                 yield f"two stages of group {group} rewrite array {rect.array} of core {stage.core}"
     for (core, array, _), areas in held.items():
-        if _overlap(list(areas.values())):
+        if overlap(list(areas.values())):
             yield f"different weights take the same cells in array {array} of core {core}"

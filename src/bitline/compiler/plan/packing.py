@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from math import inf
 
 from bitline.compiler.graph.nest import Box
@@ -22,7 +23,7 @@ class Block:
     continues: bool  # the next block takes its partial sums
     side_cycles: float  # that its inputs and sums take of its core's other units
 
-    @property
+    @cached_property
     def area(self) -> int:
         return sum(piece.rows * piece.columns for piece in self.pieces)
 
@@ -44,23 +45,22 @@ def snake(chip: Chip) -> list[int]:
     )
 
 
-def _fit(pieces: Sequence[Rect], free: list[Space], share: bool) -> tuple[list[Rect], list[Space]]:
-    """The pieces in the smallest spaces that hold them, and what is left. No rects if one fails."""
+def _fit(pieces: Sequence[Rect], free: list[Space], share: bool) -> tuple[list[Space], list[Space]]:
+    """The smallest space that holds each piece, and what is left. No spaces if one fails."""
     if not share:
-        rects = [replace(piece, array=space[0]) for piece, space in zip(pieces, free)]
-        return rects, free[len(pieces) :]
-    free, rects = list(free), []
+        return free[: len(pieces)], free[len(pieces) :]
+    free, taken = list(free), []
     for piece in pieces:
         fitting = (s for s in free if s[3] >= piece.rows and s[4] >= piece.columns)
         if (space := min(fitting, key=lambda s: s[3] * s[4], default=None)) is None:
             return [], []
         free.remove(space)
         array, row, column, rows, columns = space
-        rects.append(replace(piece, array=array, row=row, column=column))
+        taken.append(space)
         beside = array, row, column + piece.columns, piece.rows, columns - piece.columns
         below = array, row + piece.rows, column, rows - piece.rows, columns
         free += [rest for rest in (beside, below) if rest[3] and rest[4]]
-    return rects, free
+    return taken, free
 
 
 def pack(blocks: Sequence[Block], chip: Chip, rules: Rules) -> list[Spot] | None:
@@ -72,7 +72,7 @@ def pack(blocks: Sequence[Block], chip: Chip, rules: Rules) -> list[Spot] | None
     side = dict.fromkeys(cores, 0.0)
     held: Counter[int] = Counter()
     of_layer: Counter[tuple[int, Node]] = Counter()
-    spots: dict[int, Spot] = {}
+    spots: dict[int, tuple[int, list[Space]]] = {}
     numbers = range(len(blocks))
     for number in (
         sorted(numbers, key=lambda n: -blocks[n].area) if rules.largest_first else numbers
@@ -87,14 +87,23 @@ def pack(blocks: Sequence[Block], chip: Chip, rules: Rules) -> list[Spot] | None
                 fits = own < chip.contexts and held[core] < rules.most_blocks
                 fits &= side[core] + block.side_cycles <= rules.most_side_cycles
                 fits &= own > 0 or not rules.one_layer_a_core
-            rects, left = _fit(block.pieces, free[core], rules.share_arrays) if fits else ([], [])
-            if rects:
+            taken, left = _fit(block.pieces, free[core], rules.share_arrays) if fits else ([], [])
+            if taken:
                 break
         else:
             return None
-        free[core], spots[number] = left, (core, tuple(rects))
+        free[core], spots[number] = left, (core, taken)
         room[core] -= area
         side[core] += block.side_cycles
         held[core] += 1
         of_layer[core, block.layer] += 1
-    return [spots[number] for number in numbers]
+    return [
+        (
+            core,
+            tuple(
+                Rect(*at[:3], p.rows, p.columns, p.input, p.output)
+                for p, at in zip(block.pieces, taken)
+            ),
+        )
+        for block, (core, taken) in zip(blocks, map(spots.__getitem__, numbers))
+    ]
