@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -74,25 +74,34 @@ def measure(model: Path, chip: str, images: np.ndarray, folder: Path) -> list[Ro
     ]
 
 
+def resnet18(folder: Path) -> Path:
+    subprocess.run([sys.executable, EXAMPLE, "-o", folder / "resnet18.onnx"], check=True)
+    return folder / "resnet18.onnx"
+
+
+def show(title: str, rows: Iterable[Row]) -> bool:
+    """Whether all targets are met."""
+    print(title)
+    verdicts = []
+    for what, figure, sign, target, baseline in rows:
+        verdicts.append(
+            "met" if (figure <= target if sign == "<=" else figure >= target) else "MISSED"
+        )
+        shown = f"{figure:,.0f}" if figure >= 1000 else f"{figure:.3g}"
+        print(f"  {what:24}{shown:>10}  {sign} {target:<8g}{verdicts[-1]:8}{baseline}", flush=True)
+    return "MISSED" not in verdicts
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", type=Path, help="as examples/resnet18.py exports it")
     parser.add_argument("--chip", nargs="+", default=["npu-edge", "rram-mesh"])
     options = parser.parse_args()
     images = np.random.default_rng(0).standard_normal((IMAGES, 3, 224, 224), np.float32)
-    missed = False
     with tempfile.TemporaryDirectory() as folder:
-        model = options.model or Path(folder, "resnet18.onnx")
-        if not options.model:
-            subprocess.run([sys.executable, EXAMPLE, "-o", model], check=True)
-        for chip in options.chip:
-            print(chip)
-            for what, figure, sign, target, baseline in measure(model, chip, images, Path(folder)):
-                met = figure <= target if sign == "<=" else figure >= target
-                missed |= not met
-                verdict = "met" if met else "MISSED"
-                print(f"  {what:22}{figure:8.4g}  {sign} {target:<7g}{verdict:8}{baseline}")
-    return int(missed)
+        model = options.model or resnet18(Path(folder))
+        met = [show(chip, measure(model, chip, images, Path(folder))) for chip in options.chip]
+    return int(not all(met))
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ from bitline.compiler.debug import Debug
 from bitline.errors import BitlineError, BitlineWarning
 from bitline.hardware.chip.load import load_chip
 from bitline.hardware.chip.schema import Chip
-from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.container import MAX_FILE_BYTES, pack, unpack
+from bitline.runtime.caveats import caveats
 from bitline.runtime.data import load_samples
 from bitline.runtime.samples import Samples, as_output
 
@@ -99,7 +99,7 @@ class Program:
         threads, seed = whole("threads", threads, 1, MAX_THREADS), whole("seed", seed, 0, 1 << 63)
         known = one_of("order", order, get_args(Order))
         _check_age(age)
-        for caveat in _caveats(self._binary, ideal):
+        for caveat in caveats(self._binary, samples, ideal):
             warnings.warn(caveat, BitlineWarning, stacklevel=3)
         return run(
             self._chip, samples.values, samples.count, threads=threads, order=known, seed=seed
@@ -110,18 +110,6 @@ class Program:
         from bitline.explore.profile import profile
 
         return profile(self._binary, self._debug.facts, self._chip.timing)
-
-
-def _caveats(binary: Binary, ideal: bool) -> list[str]:
-    caveats = []
-    if binary.chip.matrix.kind == "analog" and not ideal:
-        caveats.append("analog errors are not modelled, so these are the results of an ideal chip")
-    if binary.synthetic:
-        caveats.append(
-            "this program was compiled without calibration data, on synthetic ranges: its timing "
-            "holds, but not its accuracy"
-        )
-    return caveats
 
 
 def load(path: PathLike) -> Program:

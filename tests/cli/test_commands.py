@@ -80,8 +80,8 @@ def test_assembly_round_trips_and_an_edit_shows_in_its_layer(bitline, chip):
     bitline(f"asm edited.s --base {chip}.blp -o edited.blp")
     assert not np.array_equal(outputs(bitline, "edited.blp"), outputs(bitline, "same.blp"))
     result = bitline("verify edited.blp --model m.onnx --data data.npz --json", status=1).json
-    assert [check["first_difference"] for check in result["checks"]] == [None] * 2 + ["conv2"] * 3
-    assert [layer["name"] for layer in result["checks"][2]["layers"] if not layer["ok"]] == [
+    assert [check["first_difference"] for check in result["checks"]] == [None] * 3 + ["conv2"] * 3
+    assert [layer["name"] for layer in result["checks"][3]["layers"] if not layer["ok"]] == [
         "conv2"
     ]
 
@@ -109,6 +109,15 @@ def test_verify_names_the_layer_whose_weights_are_another_models(bitline):
     assert "float graph ~ integer graph: the first layer that differs is conv2" in result.out
 
 
+def test_verify_notices_a_change_too_small_for_the_outputs_to_show(bitline):
+    model = onnx.load("m.onnx")
+    bias = model.graph.initializer[-1]
+    bias.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(bias) * 1.02, bias.name))
+    onnx.save(model, "other.onnx")
+    result = bitline("verify npu-edge.blp --model other.onnx --data data.npz", status=1)
+    assert "those compiled: the first layer that differs is gemm6" in result.out
+
+
 def test_a_folder_of_images_is_data(bitline):
     Path("photos").mkdir()
     pixels = np.random.default_rng(0).integers(256, size=(3, 10, 10, 3), dtype=np.uint8)
@@ -123,9 +132,8 @@ def test_a_folder_of_images_is_data(bitline):
 
 def test_precision_can_be_set_by_layer(bitline):
     Path("layers.toml").write_text('[conv0]\nprecision = "int16"\n')
-    bitline(
-        "compile m.onnx --chip npu-edge --calib data.npz --layers layers.toml --disable multi-point -o m.blp"
-    )
+    flags = "--layers layers.toml --disable multi-point"
+    bitline(f"compile m.onnx --chip npu-edge --calib data.npz {flags} -o m.blp")
     assert "'conv0': int16" in bitline("inspect m.blp").out
 
 

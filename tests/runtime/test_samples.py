@@ -1,5 +1,6 @@
 import pickle
 import re
+import warnings
 
 import numpy as np
 import pytest
@@ -47,6 +48,14 @@ def test_an_analog_run_and_synthetic_ranges_are_warned_of(programs, cnn):
         programs["rram-mesh"].run(cnn[1])
     with pytest.warns(bitline.BitlineWarning, match="synthetic ranges"):
         bitline.compile(cnn[0], "npu-edge").run(cnn[1])
+
+
+@pytest.mark.parametrize("gain", [255, 1 / 255])
+def test_data_on_another_scale_than_the_calibration_is_warned_of(programs, cnn, gain):
+    with pytest.warns(bitline.BitlineWarning, match="is it scaled as the calibration data was"):
+        programs["npu-edge"].run(cnn[1] * gain)
+    with warnings.catch_warnings(action="error"):
+        programs["npu-edge"].run(cnn[1] * 2)
 
 
 @pytest.mark.parametrize(

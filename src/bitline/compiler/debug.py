@@ -8,6 +8,7 @@ from functools import cached_property
 
 from pydantic import TypeAdapter
 
+from bitline.compiler.graph.fingerprint import Fingerprints
 from bitline.compiler.graph.host import HostOp
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.graph.store import dump_graph, load_graph
@@ -25,6 +26,8 @@ class Facts:
     bound_cycles: int
     bound_interval_cycles: int
     notes: tuple[str, ...]
+    compiler: str  # its version
+    fingerprints: Fingerprints  # of the float graph
 
 
 def dump_debug(facts: Facts, plan: Plan, graph: Graph) -> list[bytes]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from importlib.metadata import version
 from typing import Any
 
 from bitline._progress import report
@@ -9,6 +10,7 @@ from bitline._types import Array, Shape
 from bitline.compiler.codegen.host import signature
 from bitline.compiler.debug import Facts, dump_debug
 from bitline.compiler.frontend.source import open_model
+from bitline.compiler.graph.fingerprint import fingerprints
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.passes import simplify
@@ -72,6 +74,8 @@ def build(graph: Graph, quantized: Quantized, chip: Chip, aim: Aim) -> tuple[Bin
         bound_cycles(quantized.graph, chip),
         bound_interval_cycles(quantized.graph, plan, chip),
         quantized.notes,
+        version("bitline"),
+        fingerprints(graph),
     )
     return binary, dump_debug(facts, plan, integer)
 

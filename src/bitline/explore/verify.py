@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any, get_args
 
 import numpy as np
@@ -9,10 +10,11 @@ import numpy as np
 from bitline._progress import report
 from bitline._types import Array
 from bitline.compiler.codegen.host import signature
-from bitline.compiler.debug import Debug
+from bitline.compiler.debug import Debug, Facts
 from bitline.compiler.frontend.source import Source, open_model
 from bitline.compiler.graph.evaluate import evaluate_node, input_value, real_value, trace
 from bitline.compiler.graph.expr import is_float, walk
+from bitline.compiler.graph.fingerprint import fingerprints
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.graph.op import Input
@@ -26,6 +28,7 @@ from bitline.sim.order import Order
 
 # Errors are the norm of the difference, relative to that of the reference.
 _FLOAT_ERROR = 1e-3
+_HALF_ERROR = 2e-2  # where the source computes in float16
 _QUANTIZED_ERROR = 0.5  # rounding stays well below this, and wrong weights or ranges far above
 
 
@@ -79,6 +82,8 @@ def _source_against_float(
     values = source.values(given, set(nodes.values()))
     # Where the model rounds, the two may round a tie apart, and the next layers spread that.
     limit = _QUANTIZED_ERROR if any(node.grid for node in graph.nodes) else _FLOAT_ERROR
+    if any(value.dtype == np.float16 for value in values.values()):
+        limit = max(limit, _HALF_ERROR)
     checks = []
     for node, tensor in nodes.items():
         value, port = values[tensor], ports.get(tensor)
@@ -87,7 +92,9 @@ def _source_against_float(
         elif node.grid and value.dtype.kind in "iu":
             value = node.grid.dequantize(value)
         error = _error(_as_source(node, floats[node]), value)
-        checks.append(LayerCheck(node.name, error <= limit, error))
+        # In an index or a flag, a near tie may fairly fall either way.
+        own_limit = limit if node.dtype == "float32" else _QUANTIZED_ERROR
+        checks.append(LayerCheck(node.name, error <= own_limit, error))
     return checks
 
 
@@ -142,6 +149,13 @@ def _float_against_integer(
             yield LayerCheck(node.name, error <= _QUANTIZED_ERROR, error)
 
 
+def _same_weights(graph: Graph, facts: Facts) -> Iterator[LayerCheck]:
+    """A small change to a model would hide in the noise of quantization, and shows here."""
+    for name, found in fingerprints(graph).items():
+        error = _error(np.array(found), np.array(facts.fingerprints.get(name, ())))
+        yield LayerCheck(name, error <= _FLOAT_ERROR, error)
+
+
 def _signature(ports: tuple[Port, ...]) -> str:
     return ", ".join(f"{port.name}: {port.dtype}{list(port.shape)}" for port in ports)
 
@@ -170,6 +184,8 @@ def verify(chip: VirtualChip, debug: Debug, model: Any, samples: Samples) -> lis
             "float graph ~ integer graph", [*_float_against_integer(floats, debug.graph, samples)]
         ),
     ]
+    if debug.facts.compiler == version("bitline"):  # another may fold constants in another way
+        checks.append(_check("constants == those compiled", [*_same_weights(graph, debug.facts)]))
     for order in get_args(Order):
         layers = binary_against_graph(chip, debug, samples, order)
         checks.append(_check(f"integer graph == binary, order {order}", layers))

@@ -1,5 +1,6 @@
 """Calibration and quantization: from the float graph to the integer graph."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -8,16 +9,19 @@ from threadpoolctl import threadpool_limits
 
 from bitline._types import Array
 from bitline.compiler.graph.nodes import Graph
-from bitline.compiler.quant.formats import lay_out
+from bitline.compiler.quant.audit import Audit
+from bitline.compiler.quant.formats import Group, lay_out
 from bitline.compiler.quant.groups import is_real, multiplies
 from bitline.compiler.quant.lower import lower
 from bitline.compiler.quant.lowering import Lowering
-from bitline.compiler.quant.precision import pinned_layers, pinned_widths, widen
+from bitline.compiler.quant.precision import pinned_layers, pinned_widths, widen, wider_still
 from bitline.compiler.quant.ranges import METHODS, Method
 from bitline.compiler.quant.samples import states
 from bitline.compiler.quant.sensitivity import rounding_noise
 from bitline.compiler.quant.statistics import Calibration
-from bitline.errors import BitlineError, nearest
+from bitline.errors import BitlineError, BitlineWarning, nearest
+
+_GOOD, _POOR = 0.1, 0.25  # relative errors of the results
 
 
 @dataclass(frozen=True)
@@ -48,13 +52,33 @@ def quantize(
     with threadpool_limits(1):
         calibration = Calibration(graph, calib)
         layout = lay_out(graph, calibration, floats, ranges, pinned.keys())
-        widths = pinned_widths(layout, pinned)
+        widths = fixed = pinned_widths(layout, pinned)
         notes: list[str] = []
+
+        def lowered(chosen: Mapping[Group, str]) -> Graph:
+            return lower(graph, Lowering(floats, layout.formats(chosen), pinned, calibration))
+
         if calib is not None and any(group.width == "int8" for group in layout.groups.values()):
-            widths, notes = widen(graph, rounding_noise(graph, layout, calibration), widths, floats)
+            widths, notes = widen(graph, rounding_noise(graph, layout, calibration), fixed, floats)
+        integer, error = lowered(widths), 0.0
         if calib is not None and calibration.has_run:
+            audit = Audit(graph, calibration.samples)
+            error = first = audit.error(integer)
+            resorts = wider_still(graph, layout, widths, fixed, floats) if first > _POOR else ()
+            for wider, what in resorts:
+                if error > _GOOD and (less := audit.error(other := lowered(wider))) < error / 2:
+                    integer, error = other, less
+                    notes = [
+                        f"widened {what}: results were off by {first:.0%}, and now by {error:.1%}"
+                    ]
             notes += _notes_on_zeros(graph, calib)
-        integer = lower(graph, Lowering(floats, layout.formats(widths), pinned, calibration))
+    if error > _POOR:
+        warnings.warn(
+            f"quantized, the model's results are off by {error:.0%} on its calibration data: "
+            "`bitline verify` shows the layer where that starts, and --layers can give it floats",
+            BitlineWarning,
+            stacklevel=2,
+        )
     return Quantized(integer, calib is None and calibration.has_run, tuple(notes))
 
 

@@ -1,6 +1,6 @@
 """Which tensors get more than 8 bits: those that the user names, and those that need them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import log10
 
 from bitline.compiler.graph.contract import Contract
@@ -70,7 +70,8 @@ def widen(
     steps = [(g, "int8", "int16") for g in free if g.width == "int8"]
     steps += [(g, "int16", widest(floats)) for g in free if not _feeds_matrix(graph, g)]
     gains = {s: noise[s[0]][s[1]] - noise[s[0]].get(s[2], 0.0) for s in steps}
-    for step in sorted(steps, key=lambda s: -gains[s] / costs[s[0]]):
+    # Twice over, because a tensor's second step may gain more than its first and so come before it.
+    for step in 2 * sorted(steps, key=lambda s: -gains[s] / costs[s[0]]):
         group, old, new = step
         if left > _AIM and widths[group] == old and gains[step] > _AIM / (4 * len(free)):
             widths[group], left = new, left - gains[step]
@@ -80,6 +81,21 @@ def widen(
     names = _listed([_name(group) for group in changed])
     why = f"rounding would leave the outputs a signal-to-noise ratio of {_decibels(before)}"
     return {**widths, **fixed}, [f"widened {names}: {why}, and now leaves {_decibels(left)}"]
+
+
+def wider_still(
+    graph: Graph,
+    layout: Layout,
+    widths: Mapping[Group, str],
+    fixed: Mapping[Group, str],
+    floats: bool,
+) -> Iterator[tuple[dict[Group, str], str]]:
+    """Last resorts, the cheaper first, each with what it widens."""
+    free = [group for group in dict.fromkeys(layout.groups.values()) if group not in fixed]
+    between = {group: widest(floats) for group in free if not _feeds_matrix(graph, group)}
+    yield {**widths, **between}, "all tensors that no product reads"
+    read = {g: max("int16", g.width, key=WIDTHS.index) for g in free if g not in between}
+    yield {**widths, **between, **read}, "all tensors"
 
 
 def _is_classifier(graph: Graph) -> bool:

@@ -35,7 +35,7 @@ def rounding_noise(graph: Graph, layout: Layout, calibration: Calibration) -> No
         for group in dict.fromkeys(layout.groups.values())
     }
     noise: Noise = defaultdict(lambda: defaultdict(float))
-    parts = _parts(graph, calibration.samples)
+    parts = sample_parts(graph, calibration.samples, _MOST_SAMPLES)
     # An error that enters a recurrent state stays there while later steps add their own.
     memory = _REMEMBERED_STEPS if states(graph) else 1
     count = sum(len(x) for part in parts for x in list(part.values())[:1])
@@ -50,12 +50,12 @@ def rounding_noise(graph: Graph, layout: Layout, calibration: Calibration) -> No
     return {group: dict(noise[group]) for group in grids if group in noise}
 
 
-def _parts(graph: Graph, samples: Mapping[str, Array]) -> list[dict[str, Array]]:
+def sample_parts(graph: Graph, samples: Mapping[str, Array], most: int) -> list[dict[str, Array]]:
     """Evenly spaced samples, as many as the model's size allows, in parts that fit memory."""
     elements = sum(max(node.size, 1) for node in graph.nodes if not node.is_constant)
     work = sum(node.macs for node in graph.nodes) + elements * _ELEMENT_WORK
     total = max(len(x) for x in samples.values())
-    count = int(np.clip(_WORK / work, 1, min(total, _MOST_SAMPLES)))
+    count = int(np.clip(_WORK / work, 1, min(total, most)))
     picks, step = np.arange(count) * total // count, max(_HELD_ELEMENTS // elements, 1)
     return [{k: x[picks[i : i + step]] for k, x in samples.items()} for i in range(0, count, step)]
 

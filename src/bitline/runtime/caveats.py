@@ -1,0 +1,44 @@
+"""Reasons why the results of a run may mean less than they seem to."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.hardware.isa.binary import Binary
+from bitline.hardware.isa.instructions import Write
+from bitline.runtime.samples import Samples
+
+_FEW_STEPS = 4
+_FEW_SAMPLES = 3  # fewer may just be quiet
+_FAR = 4  # times the calibrated range
+
+
+def _out_of_scale(name: str, values: Array, write: Write) -> Iterator[str]:
+    assert write.scale is not None
+    limits = np.iinfo(write.dst.dtype)
+    low, high = ((end - write.zero) * write.scale for end in (limits.min, limits.max))
+    least, most = float(values.min()), float(values.max())
+    too_small = len(values) >= _FEW_SAMPLES and 0 < most - least < _FEW_STEPS * write.scale
+    clipped = max(most, high) - min(least, low) > _FAR * (high - low)
+    if too_small or (clipped and ((values < low) | (values > high)).mean() > 1 / _FAR):
+        yield (
+            f"the data for '{name}' spans {least:.3g} to {most:.3g}, and the program was calibrated "
+            f"for {low:.3g} to {high:.3g}: is it scaled as the calibration data was?"
+        )
+
+
+def caveats(binary: Binary, samples: Samples, ideal: bool) -> Iterator[str]:
+    if binary.chip.matrix.kind == "analog" and not ideal:
+        yield "analog errors are not modelled, so these are the results of an ideal chip"
+    if binary.synthetic:
+        yield (
+            "this program was compiled without calibration data, on synthetic ranges: its timing "
+            "holds, but not its accuracy"
+        )
+        return
+    steps = (step for queue in binary.code.queues if queue.engine == "host" for step in queue.body)
+    writes = {step.slot: step for step in steps if isinstance(step, Write) and step.scale}
+    for port in binary.inputs:
+        if port.slot in writes:
+            yield from _out_of_scale(port.name, samples.values[port.name], writes[port.slot])
