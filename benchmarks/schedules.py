@@ -3,7 +3,7 @@
     python benchmarks/schedules.py [--model resnet18.onnx] [--tiny FOLDER] [--large]
 
 `--tiny` is a folder with MLPerf Tiny's int8 models, and `--large` adds ResNet-50 and VGG-19. The
-peers' figures were measured elsewhere; docs/figures.md says how. Exits with 1 if a target is missed.
+peers' figures were measured elsewhere; docs/figures.md says how. It exits with 1 on a miss.
 """
 
 import argparse

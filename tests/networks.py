@@ -160,13 +160,17 @@ _LAYERS = (
 )  # fmt: skip
 
 
-def random_network(seed):
-    """A model with odd sizes, strides and branches, and samples for it."""
+def random_network(seed, tall=False):
+    """A model with odd sizes, strides and branches, and samples for it.
+
+    A `tall` one has many rows, and starts with layers that keep their shape.
+    """
     random = np.random.default_rng(seed)
-    net = Network(
-        [int(n) for n in (random.choice([1, 1, 1, 2]), *random.integers(1, (9, 20, 14)))], seed
-    )
+    batch, sizes = random.choice([1, 1, 1, 2]), random.integers(1, (9, 20, 14)).tolist()
+    net = Network([1, 1, sizes[1] + 16, sizes[2] + 3] if tall else [int(batch), *sizes], seed)
     tensors = [net.input]
+    for _ in range(1 + net.upto(3) if tall else 0):
+        tensors.append(net.conv(tensors[-1], 8, net.pick((1, 1), (3, 3), (2, 5))))
     for _ in range(net.upto(6)):
         tensors.append(net.pick(*_LAYERS)(net, tensors[-1]))
     outputs = [net.pick(*tensors[1:])] * net.pick(0, 0, 1)

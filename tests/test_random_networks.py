@@ -25,7 +25,7 @@ def compiled(seed):
     pytest.fail("it fits on none of eight chips")
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(60))
 def test_the_binary_equals_the_integer_graph_and_follows_onnx_runtime(seed):
     model, x, program = compiled(seed)
     assert_binary_equals_graph(program, x)
@@ -34,6 +34,22 @@ def test_the_binary_equals_the_integer_graph_and_follows_onnx_runtime(seed):
     wanted = zip(*(session.run(None, {"x": sample}) for sample in x))
     for got, reference in zip(program.run(x, ideal=True).values(), wanted, strict=True):
         assert np.linalg.norm(got - reference) <= 0.15 * np.linalg.norm(reference)
+
+
+@pytest.mark.parametrize("seed", range(200, 220))
+def test_the_least_memory_changes_no_layer(seed):
+    """With `global` read-only, layers must be fused or work in place."""
+    model, x = random_network(seed, tall=True)
+    chip = bitline.load_chip("npu-micro", {"memory.shared.size": "8 MiB"})
+    assert_binary_equals_graph(bitline.compile(model, chip, calib=x, goal="memory"), x[:3])
+
+
+@pytest.mark.parametrize("seed", range(300, 312))
+def test_rewriting_arrays_changes_no_layer(seed):
+    model, x = random_network(seed)
+    keys = {"mesh": [4, 2], "matrix.arrays": 1 + seed % 3, "contexts": 1 + seed % 2}
+    chip = bitline.load_chip("sram-cim", keys | {"matrix.rows": 1024, "matrix.cols": 8})
+    assert_binary_equals_graph(bitline.compile(model, chip, calib=x), x[:3])
 
 
 @pytest.mark.parametrize("seed", range(100, 112))

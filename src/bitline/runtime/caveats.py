@@ -23,8 +23,8 @@ def _out_of_scale(name: str, values: Array, write: Write) -> Iterator[str]:
     clipped = max(most, high) - min(least, low) > _FAR * (high - low)
     if too_small or (clipped and ((values < low) | (values > high)).mean() > 1 / _FAR):
         yield (
-            f"the data for '{name}' spans {least:.3g} to {most:.3g}, and the program was calibrated "
-            f"for {low:.3g} to {high:.3g}: is it scaled as the calibration data was?"
+            f"the data for '{name}' spans {least:.3g} to {most:.3g}, and the program was "
+            f"calibrated for {low:.3g} to {high:.3g}: is it scaled as the calibration data was?"
         )
 
 

@@ -45,7 +45,7 @@ def _route(chip: Chip, source: View, target: View) -> Iterator[tuple[Name, int]]
     if "global" not in (source.scope, target.scope):
         corners = [(x, y0) for x in _between(x0, x1)] + [(x1, y) for y in _between(y0, y1)[1:]]
         for hop in pairwise(corners):
-            yield ("mesh link", end, *hop), MESH
+            yield ("mesh link", end, *hop[0], *hop[1]), MESH
 
 
 def _matrix_units(steps: list[Step]) -> dict[int, Name]:

@@ -78,8 +78,11 @@ def test_weights_load_far_ahead_of_a_layer_that_bandwidth_limits():
     )
 
 
-def test_a_residual_sum_runs_in_the_formula_of_its_convolution(programs):
-    assert [stage.layer for stage in stages(programs["npu-edge"]) if "add" in stage.layer] == []
+def test_a_residual_sum_runs_in_the_formula_of_its_convolution():
+    net, first = chain((1, 32, 8, 8), 1, 32)
+    total = net.op("Add", [net.conv(first, 32), first], first[1])
+    names = [stage.layer for stage in stages(compiled((net, net.dense(total, 4)), "npu-edge"))]
+    assert "conv1" in names and total[0] not in names
 
 
 def narrowing(layers):

@@ -9,7 +9,7 @@ _BUCKETS = 4
 
 
 def fingerprints(graph: Graph) -> Fingerprints:
-    """Sums with seeded signs. Unlike a digest, they bear the last bits of another machine's floats."""
+    """Sums with seeded signs. Unlike a digest, they ignore the last bits of floats."""
     found = {}
     for node in graph.nodes:
         sums: list[float] = []
