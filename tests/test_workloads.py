@@ -34,7 +34,9 @@ def only(outputs):
 
 
 def in_float(model, x):
-    session = onnxruntime.InferenceSession(model)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # old exporters' files draw a warning for each weight
+    session = onnxruntime.InferenceSession(model, options)
     name = session.get_inputs()[0].name
     runs = (session.run(None, {name: sample[None].astype(np.float32)}) for sample in x)
     return [np.concatenate(output) for output in zip(*runs)]
@@ -82,7 +84,7 @@ def resnet18(workloads, unavailable, tmp_path_factory):
 
 def test_resnet18_keeps_its_accuracy_in_a_small_program(resnet18, saved):
     model, calib, test = resnet18
-    npu, crossbar = (saved(model, chip, calib["x"][:16]) for chip in CHIPS)
+    npu, crossbar = (saved(model, chip, calib["x"]) for chip in CHIPS)
     scores = only(npu.run(test["x"], threads=2))
     assert top1(scores, test["y"]) >= top1(in_float(model, test["x"])[0], test["y"]) - 0.01
     assert np.array_equal(only(crossbar.run(test["x"][:32], ideal=True, threads=2)), scores[:32])
