@@ -14,7 +14,13 @@ PathLike = str | os.PathLike[str]
 _MAX_TOML_BYTES = 1 << 20
 
 
+def _check_path(path: object) -> None:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise BitlineError(f"expected a file's path, not {path!r:.60}")
+
+
 def read_bytes(path: PathLike, limit_bytes: int) -> bytes:
+    _check_path(path)
     try:
         if not Path(path).is_file():
             problem = "it is not a file" if Path(path).exists() else "there is no such file"
@@ -45,6 +51,7 @@ def read_toml(path: PathLike) -> dict[str, Any]:
 @contextmanager
 def replacing(path: PathLike) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is complete, so a failure loses nothing."""
+    _check_path(path)
     target = Path(os.path.realpath(path))
     draft = target.parent / f".bitline-{secrets.token_hex(6)}.tmp"
     try:

@@ -17,7 +17,8 @@ from bitline.hardware.chip.load import load_chip
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.container import MAX_FILE_BYTES, pack, unpack
 from bitline.runtime.caveats import caveats
-from bitline.runtime.data import load_samples
+from bitline.runtime.data import Folder, load_samples, opened
+from bitline.runtime.images import Preparation
 from bitline.runtime.samples import Samples, as_output
 
 if TYPE_CHECKING:  # Numba is slow to import, and compiling does not need it
@@ -80,9 +81,16 @@ class Program:
         order: str = "consumers",
     ) -> dict[str, Array]:
         """The outputs by name, in the model's order, for an array or a dict of arrays."""
-        samples, _ = load_samples(self._binary.inputs, x)
+        samples, _ = self._samples(x)
         real = self._run(samples, ideal, seed, age, threads, order)
         return {p.name: as_output(p, real[p.name], samples.form) for p in self._binary.outputs}
+
+    def _samples(self, data: Any, limit: int | None = None) -> tuple[Samples, Any]:
+        """With their labels. Images are prepared as those for calibration, unless told otherwise."""
+        data = opened(data)
+        if isinstance(data, Folder) and data.preparation == Preparation():
+            data = Folder(data.path, self._debug.facts.images or Preparation())
+        return load_samples(self._binary.inputs, data, limit)
 
     def _run(
         self,

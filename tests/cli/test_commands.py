@@ -126,8 +126,12 @@ def test_a_folder_of_images_is_data(bitline):
     np.savez("data.npz", x=((pixels / np.float32(255) - 0.5) / 0.25).transpose(0, 3, 1, 2))
     images = "--mean 0.5,0.5,0.5 --std 1/4"
     bitline(f"compile m.onnx --chip npu-edge --calib photos {images} -o m.blp")
-    bitline(f"run m.blp --input photos {images} -o photos.npz")
-    assert np.array_equal(*np.load("photos.npz").values(), outputs(bitline, "m.blp"))
+    for flags in f" {images}", "":  # the program remembers how its calibration was prepared
+        bitline(f"run m.blp --input photos -o photos.npz{flags}")
+        assert np.array_equal(*np.load("photos.npz").values(), outputs(bitline, "m.blp"))
+    Path("photos/labels.csv").write_text("0.png,cat\n1.png,dog\n2.png,cat\n")
+    bitline("run m.blp --input photos -o photos.npz")
+    assert "'cat' is text" in bitline("evaluate m.blp --data photos", status=2).err
 
 
 def test_precision_can_be_set_by_layer(bitline):

@@ -56,6 +56,7 @@ COMPILE, RUN = "compile m.onnx -o out --chip", "run npu-edge.blp -o out --input"
         (f"{RUN} .", "there are no images"),
         ("run cut.blp --input data.npz -o out", "cut short"),
         ("run corrupt.blp --input data.npz -o out", "checksum"),
+        ("run npu-edge.blp --input data.npz -o out.npy", "write out.npz"),
         ("profile m.onnx", "not a Bitline program"),
         ("evaluate npu-edge.blp --data classes.npz", "5 is no class"),
         ("evaluate npu-edge.blp --data few.npz", "8 samples, and labels of shape [3]"),

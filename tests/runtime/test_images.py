@@ -59,6 +59,8 @@ def test_the_short_side_is_resized_and_the_centre_cropped(tmp_path):
     [
         'file,label\n"b, 1.png",3\na.PNG,0\nc.JPG,12\nd.png,1\n',
         "\ufefffile;label\r\nb, 1.png;3\r\n\r\na.PNG;0\r\nc.JPG;12\r\nd.png;1\r\n;\r\n",
+        ',file,label\n0,"b, 1.png",3\n1,./a.PNG,0\n2,.\\c.JPG,12\n3,d.png,1\n',
+        "label;file\n3;b, 1.png\n0;a.PNG\n12;c.JPG\n1;d.png\n",
         "b, 1.png\t3\ra.PNG\t0\rc.JPG\t12.0\rd.png\t1",
         '\n"file", "label"\n"b, 1.png", "3"\na.PNG , 0,\nc.JPG,12\nd.png,1\n\n',
     ],
@@ -73,10 +75,10 @@ def test_labels_as_people_save_them(folder, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("file,label\na.PNG,cat\n", "line 2: expected a file name and a class number"),
+        ("file,label\na.PNG\n", "line 2: expected an image's name and its label"),
         ("a.PNG,1\na.PNG,2\n", "already has another label"),
         ("a.PNG,1\ngone.png,2\n", "gone.png: No such file"),
-        ("a.PNG,1\nnotes.txt,2\n", "cannot read the image"),
+        ("a.PNG,1\n._c.JPG,2\n", "cannot read the image"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::bitline.BitlineWarning")

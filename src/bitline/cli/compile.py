@@ -49,7 +49,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Compile a model for a chip."""
-    options.check_output(output, model, chip, calib, layers, plan)
+    options.check_output(output, model, f"{model}.data", chip, calib, layers, plan)
     with terminal.progress():
         program = bitline.compile(
             model,

@@ -6,7 +6,6 @@ import typer
 import bitline
 from bitline.cli import options, terminal
 from bitline.explore.evaluate import class_labels, score
-from bitline.runtime.data import load_samples
 
 
 def command(
@@ -27,7 +26,7 @@ def command(
     with terminal.progress():
         loaded = bitline.load(program)
         binary = loaded._binary
-        samples, y = load_samples(binary.inputs, options.data(data, resize, mean, std), limit)
+        samples, y = loaded._samples(options.data(data, resize, mean, std), limit)
         labels, first = class_labels(binary, y, samples.count, limit), binary.outputs[0].name
         runs = [loaded._run(samples, ideal, seed + i, age, threads)[first] for i in range(trials)]
     result = score(binary, samples, labels, runs)

@@ -6,6 +6,7 @@ import typer
 import bitline
 from bitline._types import Array
 from bitline.cli import options, terminal
+from bitline.errors import BitlineError
 from bitline.runtime.data import write_arrays
 
 
@@ -36,6 +37,8 @@ def command(
 ) -> None:
     """Run a program on the virtual chip, and write its outputs to a .npz file."""
     options.check_output(output, program, data)
+    if output.suffix.lower() == ".npy":
+        raise BitlineError(f"outputs go by name in a .npz file: write {output.with_suffix('.npz')}")
     with terminal.progress():
         loaded, x = bitline.load(program), options.data(data, resize, mean, std)
         outputs = loaded.run(x, ideal=ideal, seed=seed, age=age, threads=threads, order=order)

@@ -6,7 +6,6 @@ import typer
 
 import bitline
 from bitline.cli import options, terminal
-from bitline.runtime.data import load_samples
 
 
 def command(
@@ -25,7 +24,7 @@ def command(
     with terminal.progress():
         loaded = bitline.load(program)
         given = options.data(data, resize, mean, std)
-        samples, _ = load_samples(loaded._binary.inputs, given, limit)
+        samples, _ = loaded._samples(given, limit)
         checks = verify(loaded._chip, loaded._debug, model, samples)
     ok = all(check.ok for check in checks)
     if as_json:

@@ -14,6 +14,7 @@ from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.graph.store import dump_graph, load_graph
 from bitline.compiler.plan.plan import Plan
 from bitline.errors import BitlineError
+from bitline.runtime.images import Preparation
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Facts:
     notes: tuple[str, ...]
     compiler: str  # its version
     fingerprints: Fingerprints  # of the float graph
+    images: Preparation | None  # how the calibration images were prepared
 
 
 def dump_debug(facts: Facts, plan: Plan, graph: Graph) -> list[bytes]:

@@ -28,9 +28,17 @@ from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.validate import validate
 from bitline.runtime.data import Folder, load_samples, opened
+from bitline.runtime.images import Preparation
 from bitline.runtime.samples import as_array
 
 _TILES_TO_FUSE = 8
+
+
+def _joined(calib: Any) -> Any:
+    """A list of batches of one, as a data loader gives them, is that many samples."""
+    shapes = [getattr(x, "shape", ()) for x in calib] if isinstance(calib, list | tuple) else []
+    are_batches = shapes and all(len(shape) > 1 and shape[0] == 1 for shape in shapes)
+    return as_array(calib, "the calibration data")[:, 0] if are_batches else calib
 
 
 def _raw_arrays(calib: Any) -> dict[str, Array] | None:
@@ -58,7 +66,9 @@ def _for_chip(graph: Graph, chip: Chip, aim: Aim) -> Graph:
     return fuse_formulas(graph) if roomy or frugal else graph
 
 
-def build(graph: Graph, quantized: Quantized, chip: Chip, aim: Aim) -> tuple[Binary, list[bytes]]:
+def build(
+    graph: Graph, quantized: Quantized, chip: Chip, aim: Aim, images: Preparation | None = None
+) -> tuple[Binary, list[bytes]]:
     """The binary and its debug section, given the float graph and what became of it."""
     integer = _for_chip(quantized.graph, chip, aim)
     plan, generated = best(integer, chip, aim)
@@ -76,6 +86,7 @@ def build(graph: Graph, quantized: Quantized, chip: Chip, aim: Aim) -> tuple[Bin
         quantized.notes,
         version("bitline"),
         fingerprints(graph),
+        images,
     )
     return binary, dump_debug(facts, plan, integer)
 
@@ -89,7 +100,7 @@ def compile_model(
     ranges: Method,
     aim: Aim,
 ) -> tuple[Binary, list[bytes]]:
-    calib = opened(calib)
+    calib = _joined(opened(calib))
     raw = _raw_arrays(calib)
     report("Reading the model")
     graph = simplify(open_model(model, shapes, raw).read(shapes, raw))
@@ -98,4 +109,6 @@ def compile_model(
     report("Quantizing")
     floats = chip.vector.floats
     quantized = quantize(graph, samples, floats=floats, precision=precision, ranges=ranges)
-    return build(graph, quantized, chip, aim)
+    return build(
+        graph, quantized, chip, aim, calib.preparation if isinstance(calib, Folder) else None
+    )

@@ -39,6 +39,9 @@ def class_labels(binary: Binary, labels: Any, count: int, limit: int | None) -> 
         raise BitlineError(
             f"top-1 needs a vector of scores, and '{output.name}' has shape {list(output.shape)}"
         )
+    if np.asarray(labels).dtype.kind == "U":
+        name = next((x for x in np.ravel(labels) if not x.isdigit()), np.ravel(labels)[0])
+        raise BitlineError(f"labels must be class numbers, such as 0 or 17, and '{name}' is text")
     classes, y = prod(output.shape), np.atleast_1d(as_array(labels, "y"))[:limit]
     if classes > 1 and y.shape == (count, classes):
         y = y.argmax(axis=1)

@@ -52,7 +52,8 @@ def _check(name: str, layers: list[LayerCheck]) -> Check:
     return Check(name, first is None, first, layers)
 
 
-def _error(value: Array, reference: Array) -> float:
+def _error(value: Array, reference: Array, least: float = 0) -> float:
+    """Elements of the size `least` are as small as tensors are taken to be."""
     if value.dtype == object or reference.dtype == object:
         return max(_error(a, b) for a, b in zip(value, reference))
     if value.size != reference.size:
@@ -61,7 +62,7 @@ def _error(value: Array, reference: Array) -> float:
         np.nan_to_num(x.astype(np.float32)).astype(np.float64).ravel() for x in (value, reference)
     )
     apart, *sizes = (float(np.linalg.norm(x)) for x in (a - b, a, b))
-    return apart / max(*sizes, 1e-30)
+    return apart / max(*sizes, least * a.size**0.5, 1e-30)
 
 
 def _as_source(node: Node, value: Array) -> Array:
@@ -145,7 +146,9 @@ def _float_against_integer(
             by_origin.get(node.origin, (None, value)) if node.origin else (None, value)
         )
         if twin and twin.dtype == "float32" and twin.shape == node.shape and -1 not in node.shape:
-            error = _error(real_value(node, value), reference)
+            error = _error(
+                real_value(node, value), reference, 4 * max(node.grid.scale) if node.grid else 0
+            )
             yield LayerCheck(node.name, error <= _QUANTIZED_ERROR, error)
 
 

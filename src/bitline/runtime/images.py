@@ -27,24 +27,34 @@ class Preparation:
     std: tuple[float, ...] = ()
 
 
-def _labels(path: Path) -> dict[str, int]:
+def _is_image(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+def _labels(path: Path) -> dict[Path, str]:
+    """The label follows the file's name, or precedes it if that ends the row. A header has none."""
     lines = read_text(path, _MAX_LABELS_BYTES).splitlines()
-    # The label ends the line, so what comes before it is the delimiter, whatever the names hold.
-    ends = (re.search(r"([,;\t])\s*\"?\s*\d+(\.0*)?\s*\"?[,;\s]*$", line) for line in lines)
-    delimiter = next((end[1] for end in ends if end), ",")
+    # Names may hold commas, so the delimiter is what stands next to one.
+    suffix = "(?:" + "|".join(map(re.escape, _SUFFIXES)) + ")"
+    beside = rf'{suffix}"? *([,;\t])|^"?\w+"? *([,;\t]).*{suffix}"?\s*$'
+    found = next(filter(None, (re.search(beside, line, re.IGNORECASE) for line in lines)), None)
+    delimiter = found[1] or found[2] if found else ","
     try:
         rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
     except csv.Error as error:
         raise BitlineError(f"{path} is no CSV file: {error}") from None
-    labels: dict[str, int] = {}
-    numbered = [(number, row) for number, row in enumerate(rows, 1) if "".join(row).strip()]
+    cells = ([cell.strip() for cell in row if cell.strip()] for row in rows)
+    numbered = [(number, row) for number, row in enumerate(cells, 1) if row]
+    labels: dict[Path, str] = {}
     for number, row in numbered:
-        name, label = (cell.strip() for cell in [*row, ""][:2])
-        if match := re.fullmatch(r"([0-9]{1,9})(\.0*)?", label):
-            if labels.setdefault(name.replace("\\", "/"), int(match[1])) != int(match[1]):
-                raise BitlineError(f"{path}, line {number}: {name} already has another label")
-        elif number != numbered[0][0] or name.lower().endswith(_SUFFIXES):
-            raise BitlineError(f"{path}, line {number}: expected a file name and a class number")
+        place = next((i for i, cell in enumerate(row) if _is_image(cell)), None)
+        if place is None and number == numbered[0][0]:
+            continue
+        if place is None or len(row) < 2:
+            raise BitlineError(f"{path}, line {number}: expected an image's name and its label")
+        label = re.sub(r"\.0*$", "", row[place + 1 if place + 1 < len(row) else place - 1])
+        if labels.setdefault(path.parent / row[place].replace("\\", "/"), label) != label:
+            raise BitlineError(f"{path}, line {number}: {row[place]} already has another label")
     return labels
 
 
@@ -53,15 +63,17 @@ def _listing(folder: Path) -> tuple[list[Path], Array | None]:
         files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError as error:
         raise BitlineError(f"cannot read {folder}: {error.strerror}") from None
-    images = [path for path in files if path.suffix.lower() in _SUFFIXES and path.is_file()]
+    images = [path for path in files if _is_image(path.name) and path.is_file()]
     table = next((path for path in files if path.name.lower() == "labels.csv"), None)
     if table is None:
         return images, None
     labels = _labels(table)
-    if unlisted := [path.name for path in images if path.name not in labels]:
+    if unlisted := [path.name for path in images if path not in labels]:
         message = f"{table} does not list {len(unlisted)} of the images, such as {unlisted[0]}"
         warnings.warn(f"{message}; they are left out", BitlineWarning, stacklevel=2)
-    return [folder / name for name in labels], np.array(list(labels.values()), np.int64)
+    # Only scoring needs numbers, so the names of classes are no error here.
+    numbers = all(re.fullmatch("-?[0-9]{1,9}", label) for label in labels.values())
+    return list(labels), np.array(list(labels.values())).astype(np.int64 if numbers else str)
 
 
 def _geometry(port: Port) -> tuple[int, int, int, bool]:

@@ -25,9 +25,19 @@ class Samples:
         return Samples(values, min(self.count, limit or self.count), self.form)
 
 
+def _plain(value: Any) -> Any:
+    """PyTorch's tensors, alone or in a list, as NumPy can take them."""
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu()
+        return tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "shape"):
+        return [_plain(part) for part in value]
+    return value
+
+
 def as_array(value: Any, what: str) -> Array:
     try:
-        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        array = np.asarray(_plain(value))
     except (ValueError, TypeError) as error:
         raise BitlineError(f"{what} is no array: {error}") from None
     if array.dtype.kind not in "biuf":

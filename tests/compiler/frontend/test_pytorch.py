@@ -51,8 +51,15 @@ def test_inputs_are_named_after_the_arguments_of_forward():
         assert_close(got, wanted)
 
 
+def test_calibration_may_be_a_list_of_batches_in_any_float_type():
+    batches = [x[None].to(torch.bfloat16).requires_grad_() for x in IMAGES]
+    model = small_cnn().eval()
+    (y,) = bitline.compile(model, "npu-edge", calib=batches).run(IMAGES).values()
+    assert_close(y, model(IMAGES))
+
+
 def test_a_module_without_an_example_says_what_to_give():
-    with pytest.raises(bitline.BitlineError, match="give `calib` or `shapes`"):
+    with pytest.raises(bitline.BitlineError, match="give `calib` arrays or `shapes`"):
         bitline.compile(small_cnn(), "npu-edge")
 
 

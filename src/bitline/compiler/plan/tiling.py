@@ -1,7 +1,7 @@
 """The tiles, loop order and buffering of one stage: thousands of choices, costed at once."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, reduce
 from itertools import product
 from math import prod
@@ -72,6 +72,7 @@ class Options:
     busy_cycles: Array
     load_cycles: Array
     weight_tile_bytes: Array
+    _unlimited: dict[tuple[float, ...], Choice | None] = field(default_factory=dict, init=False)
 
     def best(
         self,
@@ -82,6 +83,25 @@ class Options:
         byte_price: float,
     ) -> Choice | None:
         """The prices, in cycles, are for a cycle of loading and a byte of `shared`."""
+        # Most layers have room for their very best, and deep models repeat their layers.
+        key = register_bytes, prefetch, load_price, byte_price
+        if key not in self._unlimited:
+            self._unlimited[key] = self._search(np.inf, *key)
+        found = self._unlimited[key]
+        return (
+            self._search(shared_bytes, *key)
+            if found and found.shared_bytes > shared_bytes
+            else found
+        )
+
+    def _search(
+        self,
+        shared_bytes: float,
+        register_bytes: float,
+        prefetch: bool,
+        load_price: float,
+        byte_price: float,
+    ) -> Choice | None:
         fits = (self.shared_bytes <= shared_bytes) & (self.register_bytes <= register_bytes)
         # The layer before may have no time for a large first load.
         hidden = np.minimum(self.first_load_cycles / 2, self.busy_cycles / 32)

@@ -33,6 +33,8 @@ def load_chip(chip: Chip | PathLike, overrides: Mapping[str, Any] | None = None)
         source, keys = str(chip), _read_chain(str(chip))
     else:
         raise BitlineError(f"a chip is a preset's name or a path, not {type(chip).__name__}")
+    if not isinstance(overrides or {}, Mapping):
+        raise BitlineError("overrides are a dict such as {'matrix.adc.bits': 6}")
     for key, value in flatten(overrides or {}):
         keys[key] = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
     return _validated(keys, source)

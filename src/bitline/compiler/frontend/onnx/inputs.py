@@ -1,5 +1,6 @@
 """The model's inputs: their types, and a length for each free axis."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from bitline.compiler.graph.nodes import DTYPES
 from bitline.errors import BitlineError, nearest
 
 Dims = tuple[int | str, ...]  # a free axis has a name
+_TIME = re.compile("seq|time|len|frame|step|token|^t$", re.IGNORECASE)
 _PORT_TYPES = (*DTYPES, "float16", "float64", "uint16", "uint32", "uint64")
 
 
@@ -65,7 +67,7 @@ def declare(
     if len(inputs) == 1 and "x" in samples:
         samples = {inputs[0].name: samples["x"], **samples}
     dims = {x.name: _dims(x, shapes.get(x.name), samples.get(x.name)) for x in inputs}
-    batches = _batch_axes(list(dims.values()))
+    batches = _batch_axes(graph, dims)
     own = {
         name: _given(name, axes, shapes[name])
         if name in shapes
@@ -81,7 +83,7 @@ def declare(
         if None in lengths:
             shown = ",".join("?" if n is None else str(n) for n in lengths)
             raise BitlineError(
-                f"input '{name}' has free axes: give calibration data, or --shape {name}={shown}"
+                f"input '{name}' has free axes: give calibration arrays, or --shape {name}={shown}"
             )
         if 0 in lengths:
             raise BitlineError(f"input '{name}' has no elements: its shape is {tuple(lengths)}")
@@ -95,7 +97,7 @@ def _dims(x: ValueInfoProto, shape: Shape | None, sample: Array | None) -> Dims:
     if not tensor.HasField("shape"):
         if shape is None and sample is None:
             raise BitlineError(
-                f"input '{x.name}' declares no shape: give calibration data or --shape"
+                f"input '{x.name}' declares no shape: give calibration arrays or --shape"
             )
         rank = len(shape) if shape is not None else np.ndim(np.asarray(sample))
         return tuple(f"{x.name}[{axis}]" for axis in range(rank))
@@ -110,12 +112,23 @@ def _dims(x: ValueInfoProto, shape: Shape | None, sample: Array | None) -> Dims:
     )
 
 
-def _batch_axes(inputs: list[Dims]) -> set[str]:
-    """Of each input, the axis that is called a batch, or else its first."""
+def _batch_axes(graph: GraphProto, inputs: Mapping[str, Dims]) -> set[str]:
+    """Of each input, the axis that is called a batch; or else its first that is not time."""
+    time_first = {
+        node.input[0]
+        for node in graph.node
+        if node.op_type in ("RNN", "GRU", "LSTM")
+        and node.input
+        and not any(a.name == "layout" and a.i for a in node.attribute)
+    }
     found: set[str] = set()
-    for axes in inputs:
+    for name, axes in inputs.items():
         called = [d for d in axes if isinstance(d, str) and "batch" in d.lower()]
-        found.update(called[:1] or (d for d in axes[:1] if isinstance(d, str)))
+        # An unnamed axis is known by its input's name, which says nothing about the axis.
+        named = axes[:1] and not str(axes[0]).startswith(f"{name}[")
+        timed = name in time_first or (named and _TIME.search(str(axes[0])))
+        likely = axes[1:2] if timed and len(axes) > 2 else () if timed else axes[:1]
+        found.update(called[:1] or (d for d in likely if isinstance(d, str)))
     return found
 
 
