@@ -21,7 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Pointer = Any
 
 # Numba checks a cached kernel against its own file alone, though it holds others' code too.
-_SOURCES = zlib.crc32(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.glob("*.py"))))
+_SOURCES = zlib.crc32(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.rglob("*.py"))))
 
 
 class _Notice(event.Listener):  # type: ignore[misc]

@@ -1,7 +1,7 @@
 """The timing and energy pass. It runs the same events as the values pass, without their data."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from bitline.sim import resources as r
 from bitline.sim.costing import Costs, cost
 from bitline.sim.events import Events
 from bitline.sim.order import check_finished, run_queues
+from bitline.sim.serial.operations import Lowering
+from bitline.sim.serial.timeline import timeline
 from bitline.sim.tables import Decoded
 
 _WARM_UP, _MEASURED = 3, 4  # inferences, for the steady state
@@ -107,16 +109,25 @@ def _layers(
     return layers
 
 
+def _steady_cycles(program: Decoded, events: Events, resources: r.Resources, costs: Costs) -> float:
+    ends = _run(program, events, resources, costs, _WARM_UP + _MEASURED)[1].max(axis=1, initial=0)
+    # The last inferences of a run meet less contention than those of an endless one.
+    mean = float(ends[-1] - ends[_WARM_UP - 1]) / _MEASURED
+    return max(mean, _busiest_cycles(events, resources, costs))
+
+
 def time_program(program: Decoded, events: Events) -> Timing:
     chip, resources = program.binary.chip, r.assign(program)
     costs = cost(program, events, resources)
-    (start,), (done,) = _run(program, events, resources, costs, 1)
+    if chip.single_issue:
+        line = timeline(Lowering(program, events), costs.table[:, r.CYCLES : r.PORT].sum(axis=1))
+        costs.table[:, r.CYCLES] = line.busy_cycles
+        costs = replace(costs, matrix_cycles=line.matrix_cycles)
+        start, done = line.start, line.done
+    else:
+        (start,), (done,) = _run(program, events, resources, costs, 1)
     cycles = int(done.max(initial=1))
-    ends = _run(program, events, resources, costs, _WARM_UP + _MEASURED)[1].max(axis=1, initial=0)
-    # The last inferences of a run meet less contention than those of an endless one.
-    interval = max(
-        (ends[-1] - ends[_WARM_UP - 1]) / _MEASURED, _busiest_cycles(events, resources, costs)
-    )
+    interval = cycles if chip.single_issue else _steady_cycles(program, events, resources, costs)
     energy = {part: float(each.sum()) for part, each in costs.energy_pj.items()}
     cores = program.binary.code.cores_used
     energy["static"] = cores * chip.core_static_mw * cycles / chip.clock_mhz * 1e3

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from bitline.compiler.graph.nodes import Graph
-from bitline.compiler.plan import pipelined, sequential, streaming, swapping, work
+from bitline.compiler.plan import pipelined, sequential, serial, streaming, swapping, work
 from bitline.compiler.plan.aim import Aim
 from bitline.compiler.plan.bound import transfer_cycles
 from bitline.compiler.plan.pipelined import Style
@@ -18,6 +18,8 @@ _STYLES = (Style(), Style(slack="overlapped"), Style(share=0.4, slack="overlappe
 
 
 def _on_arrays(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Plan]:
+    if chip.single_issue and aim.strategy == "search":
+        yield from serial.plans(graph, chip)
     layers = [node for node in work.layers(graph) if work.unit_of(node, chip) == "matrix"]
     found = list(placements(layers, chip, aim, transfer_cycles(graph, chip)))
     if not found:

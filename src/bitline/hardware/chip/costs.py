@@ -47,6 +47,8 @@ def systolic_read_bytes(
 
 def conversions(matrix: Matrix, columns: Sizes) -> Array:
     """In one input step, for `columns` weights of a row. A pair is subtracted before its ADC."""
+    if matrix.adc.all_columns:
+        columns = np.full_like(columns, matrix.weights_per_row)
     return np.asarray(columns * matrix.slices * (matrix.kind == "analog"))
 
 
@@ -66,3 +68,8 @@ def pass_pj(matrix: Matrix, rows: Sizes, columns: Sizes) -> tuple[Array, Array]:
 
 def vector_cycles(chip: Chip, elements: Sizes) -> Array:
     return ceil_div(elements, chip.vector.lanes) * chip.vector.cycles
+
+
+def flit_cycles(chip: Chip, hops: int) -> float:
+    """Between two single-issue cores."""
+    return chip.flit.cycles + hops * chip.flit.hop_cycles

@@ -69,6 +69,8 @@ class Adc(_Section):
     """For one conversion."""
     pj: Amount
     """Energy of one conversion."""
+    all_columns: bool
+    """True if a pass converts every column of an array, and not only those that it uses."""
 
 
 class Device(_Section):
@@ -167,6 +169,17 @@ class Link(_Section):
     """Energy for one hop."""
 
 
+class Flit(_Section):
+    size: Bytes
+    """Single issue: what the mesh carries at a time. A core's flits go one after another."""
+    cycles: Amount
+    """Single issue: for one flit to another core, before its hops."""
+    hop_cycles: Amount
+    """Single issue: added for each hop."""
+    global_cycles: Amount
+    """Single issue: for one flit to `global`."""
+
+
 class Chip(_Section):
     """A mesh of cores, each with a matrix unit, a vector unit, a DMA engine and two memories."""
 
@@ -182,6 +195,8 @@ class Chip(_Section):
     """Sets of instruction queues in a core, and so the layers that it can work on at once."""
     issue_cycles: Cycles
     """Added to each instruction."""
+    single_issue: bool
+    """True if a core does one operation at a time, and a transfer needs the cores at both ends."""
     core_static_mw: Amount
     """Power that a core in use draws whatever it does."""
     memory: Memories
@@ -190,6 +205,7 @@ class Chip(_Section):
     mesh_link: Link
     chip_link: Link
     host_link: Link
+    flit: Flit
 
     @property
     def cores_per_chip(self) -> int:
@@ -209,5 +225,14 @@ class Chip(_Section):
         if self.cores > MAX_CORES:
             raise ValueError(
                 f"mesh and chips make {self.cores:,} cores; the limit is {MAX_CORES:,}"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _single_issue_is_modelled(self) -> Self:
+        rewrites = not self.matrix.holds_weights or self.matrix.write_cycles
+        if self.single_issue and (rewrites or self.chips > 1):
+            raise ValueError(
+                "single_issue needs chips = 1, and digital or analog arrays with write_cycles = 0"
             )
         return self

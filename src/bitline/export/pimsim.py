@@ -1,0 +1,164 @@
+"""A program as the instructions of the simulator pimsim-nn, which times them and has no data.
+
+Every core does its part of one global order of events, so blocking sends cannot deadlock.
+"""
+
+import gzip
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+
+from bitline._files import PathLike, replacing
+from bitline._progress import report
+from bitline._units import show_bytes
+from bitline.errors import BitlineError
+from bitline.hardware.isa import instructions as isa
+from bitline.hardware.isa.binary import Binary
+from bitline.hardware.isa.validate import peak_bytes
+from bitline.sim.chip import VirtualChip
+from bitline.sim.serial.moves import Operation
+from bitline.sim.serial.operations import Lowering
+from bitline.sim.serial.timeline import timeline
+
+# A function that pimsim-nn lacks is timed as one with as many operands.
+_BINARY = {
+    "add": "vvadd",
+    "sub": "vvsub",
+    "max": "vvmax",
+    "min": "vvmax",
+    "shl": "vvsll",
+    "shr": "vvsra",
+    "pick": "vmv",
+}
+_UNARY = {"cast": "vmv", "tanh": "vtanh"}
+_OTHER_BINARY, _OTHER_UNARY = "vvmul", "vsigm"
+_TO, _FIRST, _SECOND = 0, 2, 4  # registers; a global address takes a pair
+_MAX_ADDRESS = (1 << 31) - 1
+
+
+class _Core:
+    """Its instructions as JSON. Registers and widths are set only when they change."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.end_address = 0
+        self._registers: dict[int, int] = {}
+        self._widths = 0, 0
+
+    def _set(self, register: int, value: int, local_bytes: int = 0) -> None:
+        if local_bytes:
+            self.end_address = max(self.end_address, value + local_bytes)
+        if self._registers.get(register) != value:
+            self._registers[register] = value
+            self.lines.append(f'{{"op":"sldi","rd":{register},"imm":{value}}}')
+
+    def _set_widths(self, input_bits: int, output_bits: int) -> None:
+        if self._widths != (input_bits, output_bits):
+            self._widths = input_bits, output_bits
+            self.lines.append(f'{{"op":"setbw","ibiw":{input_bits},"obiw":{output_bits}}}')
+
+    def transfer(self, op: str, other: int, address: int, size: int) -> None:
+        self._set(_TO, address, size)
+        self.lines.append(f'{{"op":"{op}","rd":{_TO},"rs1":{_TO},"core":{other},"size":{size}}}')
+
+    def add(self, operation: Operation) -> None:
+        name, to, first, second, length, item_bytes = operation
+        size = length * item_bytes
+        self._set(_TO, to, size * (name != "store"))
+        if name == "fill":
+            self.lines.append(f'{{"op":"lldi","rd":{_TO},"imm":0,"len":{size},"size":{size}}}')
+            return
+        self._set(_FIRST, first, size * (name not in ("load", "pass", "pick")))
+        if name in ("load", "store"):
+            op, rest = "ld" if name == "load" else "st", f'"size":{size}'
+        elif name == "move":
+            op, rest = "lmv", f'"len":{size},"size":{size}'
+        elif name == "pass":
+            self._set_widths(8, 8 * item_bytes)
+            op, rest = "mvmul", f'"group":{second},"mbiw":8,"relu":0'
+        else:
+            self._set_widths(8 * item_bytes, 8 * item_bytes)
+            op, rest = _UNARY.get(name, _OTHER_UNARY), f'"len":{length}'
+            if second is not None:
+                self._set(_SECOND, second, size * (name != "pick"))
+                op, rest = _BINARY.get(name, _OTHER_BINARY), f'"rs2":{_SECOND},{rest}'
+        self.lines.append(f'{{"op":"{op}","rd":{_TO},"rs1":{_FIRST},{rest}}}')
+
+
+def _obstacles(binary: Binary) -> Iterator[str]:
+    chip = binary.chip
+    kinds = {type(step) for queue in binary.code.queues for step in queue.body}
+    if not chip.matrix.holds_weights:
+        yield f"{chip.name} is systolic, and pimsim-nn has only crossbars; compile for pimsim-64"
+    if isa.Call in kinds:
+        yield "some of its layers run on the host; `bitline profile` lists them"
+    if isa.Setw in kinds:
+        yield "it rewrites its arrays as it runs, and pimsim-nn has no instruction for that"
+    if chip.chips > 1:
+        yield f"it is for {chip.chips} chips, and pimsim-nn has one"
+    if peak_bytes(binary)["global"] > _MAX_ADDRESS:
+        yield "it uses more than 2 GiB of global memory, and pimsim-nn's addresses have 31 bits"
+
+
+def _refusal(reason: str) -> BitlineError:
+    return BitlineError(f"cannot export this program to pimsim-nn: {reason}")
+
+
+def _translate(lowering: Lowering) -> dict[int, _Core]:
+    line = timeline(lowering, np.zeros(len(lowering.events.step), np.int64))
+    cores: dict[int, _Core] = defaultdict(_Core)
+    note = lowering.working_address  # no value lives there between events
+    for event in line.order:
+        core, receiver = lowering.cores[lowering.events.step[event]]
+        for other in line.messages.get(event, ()):
+            cores[other].transfer("send", core, note, 1)
+            cores[core].transfer("recv", other, note, 1)
+        for operation in lowering.operations(event):
+            if operation.name == "send":
+                cores[core].transfer("send", receiver, operation.first, operation.length)
+                cores[receiver].transfer("recv", core, operation.to, operation.length)
+                core = receiver
+            else:
+                cores[core].add(operation)
+    for core in range(lowering.program.binary.chip.cores):
+        if not cores[core].lines:  # pimsim-nn reports a core's finish at its last instruction
+            cores[core].add(Operation("fill", note, 0, None, 1))
+    return cores
+
+
+def write_pimsim(path: PathLike, virtual: VirtualChip) -> int:
+    """Writes JSON, gzipped if the name ends in .gz. Returns the number of instructions."""
+    binary, chip = virtual.program.binary, virtual.program.binary.chip
+    if reason := next(_obstacles(binary), None):
+        raise _refusal(reason)
+    virtual.checked  # noqa: B018
+    report("Translating the program")
+    lowering = Lowering(virtual.program, virtual.events)
+    groups = {core: list(map(len, lowering.array_groups[core])) for core in range(chip.cores)}
+    if (arrays := max(map(sum, groups.values()))) > chip.matrix.arrays:
+        raise _refusal(
+            f"its layers share arrays, which they cannot do there: a core would need {arrays:,} "
+            f"arrays, and has {chip.matrix.arrays:,} (matrix.arrays)"
+        )
+    cores = _translate(lowering)
+    needed = max(core.end_address for core in cores.values())
+    if needed > (size := chip.memory.shared.size + chip.memory["register"].size):
+        raise _refusal(
+            f"with room to gather its operands, a core needs {show_bytes(needed)} of memory, and "
+            f"`shared` and `register` together have {show_bytes(size)}"
+        )
+    config = {"core_cnt": chip.cores, "array_group_map": {f"core{c}": g for c, g in groups.items()}}
+    zipped = Path(path).suffix == ".gz"
+    with (
+        replacing(path) as file,
+        gzip.GzipFile("", "wb", 1, file, mtime=0) if zipped else nullcontext(file) as out,
+    ):
+        out.write(f'{{"config":{json.dumps(config)}'.encode())
+        for core in range(chip.cores):
+            out.write((f',\n"core{core}":[\n' + ",\n".join(cores[core].lines) + "]").encode())
+        out.write(b"}\n")
+    return sum(len(core.lines) for core in cores.values())

@@ -1,0 +1,1 @@
+"""Single-issue cores: their operations, and the order and time of those."""
