@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
-import numpy as np
-
 from bitline._files import PathLike, replacing
 from bitline._progress import report
 from bitline._units import show_bytes
@@ -109,7 +107,7 @@ def _refusal(reason: str) -> BitlineError:
 
 
 def _translate(lowering: Lowering) -> dict[int, _Core]:
-    line = timeline(lowering, np.zeros(len(lowering.events.step), np.int64))
+    line = timeline(lowering)
     cores: dict[int, _Core] = defaultdict(_Core)
     note = lowering.working_address  # no value lives there between events
     for event in line.order:

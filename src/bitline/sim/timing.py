@@ -120,7 +120,7 @@ def time_program(program: Decoded, events: Events) -> Timing:
     chip, resources = program.binary.chip, r.assign(program)
     costs = cost(program, events, resources)
     if chip.single_issue:
-        line = timeline(Lowering(program, events), costs.table[:, r.CYCLES : r.PORT].sum(axis=1))
+        line = timeline(Lowering(program, events))
         costs.table[:, r.CYCLES] = line.busy_cycles
         costs = replace(costs, matrix_cycles=line.matrix_cycles)
         start, done = line.start, line.done

@@ -106,9 +106,12 @@ def generate(graph: Graph, plan: Plan, chip: Chip) -> Generated:
     of_tensor = {name: [buffers[n] for n in own] for name, own in wiring.by_tensor(plan).items()}
     host = lower_host(graph, of_tensor, work.completed_in(graph, plan.groups), tags)
     tasks += host.tasks
-    for store in buffers:
+    far = [store for store in buffers if store.scope == "global"]
+    # Reused bytes would have each single-issue core wait for a message from every other.
+    apart = chip.single_issue and 2 * sum(s.size_bytes for s in far) <= chip.memory.global_.size
+    for store in far:
         # With bytes of their own, inputs and outputs can move while the chip is at work.
-        if store.scope == "global" and any(use.task.lane[2] == "host" for use in store.uses):
+        if apart or any(use.task.lane[2] == "host" for use in store.uses):
             store.born, store.dies = 0, len(plan.groups)
     stores = [store for store in buffers + slots if store.uses]
     allocate(stores, chip)

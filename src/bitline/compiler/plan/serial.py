@@ -5,10 +5,10 @@ pass partial sums to their neighbours, times copies that each take a box of the 
 through `global`, since sending to a busy core would stall the sender.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 from itertools import product
 from math import prod
 
@@ -63,7 +63,7 @@ def _largest(shape: Shape, parts: Shape) -> Shape:
     return tuple(-(-length // count) for length, count in zip(shape, parts))
 
 
-@cache
+@lru_cache(maxsize=256)
 def _grids(points: Shape, most: int) -> list[tuple[Shape, int]]:
     """Splits of the points, with the points of a box: more copies only where those get fewer."""
     found: list[tuple[Shape, int]] = []
@@ -110,7 +110,7 @@ def _cuts(nest: Nest, steps: int, chip: Chip) -> Iterator[_Cut]:
             yield _Cut((*grid, *parts), tile, passes * wide, size * each + ends)
 
 
-@cache
+@lru_cache(maxsize=256)
 def _worthwhile(nest: Nest, steps: int, chip: Chip) -> list[_Cut]:
     """Those that no other beats in both arrays and cycles."""
     found: list[_Cut] = []
@@ -173,6 +173,17 @@ def _shortened(stage: Stage, nest: Nest, points: int) -> Stage:
     return replace(stage, tile=tuple(tile), buffering=1)
 
 
+def _with_tiles(
+    graph: Graph, plan: Plan, chip: Chip, size_bytes: float, points: Mapping[str, int]
+) -> Plan:
+    def final(stage: Stage) -> Stage:
+        nest = graph.by_name[stage.layer].nests[stage.part]
+        return _shortened(stage, nest, points[stage.layer]) if stage.rects else stage
+
+    groups = tiled(graph, plan, chip, lambda *_: size_bytes).plan.groups
+    return replace(plan, groups=tuple(tuple(map(final, group)) for group in groups))
+
+
 def plans(graph: Graph, chip: Chip) -> Iterator[Plan]:
     """None if the weights need a tighter packing, or tensors cannot go to `global`."""
     layers = work.layers(graph)
@@ -191,16 +202,7 @@ def plans(graph: Graph, chip: Chip) -> Iterator[Plan]:
     wired = wiring.wire(graph, groups, wiring.needs(graph, groups), set())
     # Waiting row by row would take a message for each row.
     wired = replace(wired, buffers=tuple(replace(b, barrier=True) for b in wired.buffers))
+    points = {node.name: own.tile_points for node, (own, _) in chosen.items()}
     for share in _TILE_SHARES:
         with suppress(DoesNotFit):
-            size = share * chip.memory.shared.size
-            plan = tiled(graph, wired, chip, lambda *_, size=size: size).plan  # type: ignore[misc]
-            yield replace(
-                plan,
-                groups=tuple(
-                    tuple(_shortened(s, node.nests[0], chosen[node][0].tile_points) for s in group)
-                    if node in chosen
-                    else group
-                    for node, group in zip(layers, plan.groups)
-                ),
-            )
+            yield _with_tiles(graph, wired, chip, share * chip.memory.shared.size, points)

@@ -7,7 +7,7 @@ transfers, so a wait on another core that no transfer has settled yet takes a me
 import heapq
 from collections import defaultdict
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ import numpy as np
 from bitline._types import Array
 from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa.instructions import Instruction
+from bitline.hardware.isa.operands import ITEM_BYTES, View
 from bitline.sim.order import check_finished
 from bitline.sim.serial.moves import Operation
 from bitline.sim.serial.operations import NO_CORE, Lowering
@@ -98,8 +100,15 @@ class _Cores:
         return self.free[receiver]
 
 
-def timeline(lowering: Lowering, host_cycles: Array) -> Timeline:
-    """`host_cycles` is read for the host's events, whose link no core is concerned with."""
+def _host_cycles(chip: Chip, step: Instruction) -> int:
+    """The host and global memory share the pins."""
+    views = [x for x in (step.writes, *step.reads) if isinstance(x, View)]
+    size_bytes = sum(prod(d.size.at(()) for d in x.dims) * ITEM_BYTES[x.dtype] for x in views)
+    rate = min(chip.host_link.bytes_per_cycle, chip.memory.global_.bytes_per_cycle)
+    return chip.issue_cycles + chip.host_link.latency_cycles + ceil(size_bytes / rate)
+
+
+def timeline(lowering: Lowering) -> Timeline:
     program, events, chip = lowering.program, lowering.events, lowering.program.binary.chip
     count, steps, queue_of = len(events.step), events.step.tolist(), events.queue.tolist()
     columns = np.arange(1, chip.matrix.weights_per_row + 1)
@@ -156,14 +165,16 @@ def timeline(lowering: Lowering, host_cycles: Array) -> Timeline:
             continue
         order.append(event)
         place[event], work = len(order), _work(chip, lowering.operations(event), pass_cycles)
-        if core == NO_CORE:
-            work = work._replace(own=int(host_cycles[event]))
-        else:
+        if (step := program.steps[steps[event]]).queue.engine == "host":
+            time = max(time, cores.free[NO_CORE])
+            work = work._replace(own=max(work.own, _host_cycles(chip, step.instruction)))
+            cores.free[NO_CORE] = time + work.own
+        if core != NO_CORE:
             if heard := unheard(core, receiver if work.sent_bytes else NO_CORE, event):
                 messages[event] = heard
             for own in {core, receiver} - {NO_CORE}:
                 cores.mark(own, place[event])
-        start[event] = begin = max(time, cores.free[core])
+        start[event] = begin = time if core == NO_CORE else max(time, cores.free[core])
         busy[event], matrix[event] = work.own, work.matrix
         if work.sent_bytes:
             done[event] = cores.transfer(core, receiver, begin, work)
