@@ -13,6 +13,7 @@ from bitline._types import Array, Shape
 from bitline._units import parse_seconds
 from bitline.compiler.debug import Debug
 from bitline.errors import BitlineError, BitlineWarning
+from bitline.hardware.analog.devices import check_age
 from bitline.hardware.chip.load import load_chip
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.container import MAX_FILE_BYTES, pack, unpack
@@ -20,6 +21,7 @@ from bitline.runtime.caveats import caveats
 from bitline.runtime.data import Folder, load_samples, opened
 from bitline.runtime.images import Preparation
 from bitline.runtime.samples import Samples, as_output
+from bitline.sim.analog import Conditions
 
 if TYPE_CHECKING:  # Numba is slow to import, and compiling does not need it
     from bitline.explore.profile import Profile
@@ -28,13 +30,14 @@ if TYPE_CHECKING:  # Numba is slow to import, and compiling does not need it
 MAX_THREADS = 1024
 
 
-def _check_age(age: str | float | None) -> None:
+def _age_seconds(age: str | float | None) -> float:
     try:
         if isinstance(age, str):
-            parse_seconds(age)
-        elif age is not None and not 0 <= age < float("inf"):
+            return parse_seconds(age)
+        if age is not None and not 0 <= age < float("inf"):
             raise ValueError(f"{age} is no number of seconds")
-    except (ValueError, TypeError) as error:
+        return float(age or 0)
+    except (ValueError, TypeError, OverflowError) as error:
         raise BitlineError(f"age: {error}") from None
 
 
@@ -80,9 +83,13 @@ class Program:
         threads: int = 1,
         order: str = "consumers",
     ) -> dict[str, Array]:
-        """The outputs by name, in the model's order, for an array or a dict of arrays."""
+        """The outputs by name, in the model's order, for an array or a dict of arrays.
+
+        On an analog chip, `seed` picks one manufactured chip, and `age` is the time since its cells
+        were programmed: seconds, or text such as "1d". `ideal` bypasses noise and converters.
+        """
         samples, _ = self._samples(x)
-        real = self._run(samples, ideal, seed, age, threads, order)
+        real = self._run(samples, self._conditions(samples, ideal, seed, age), threads, order, seed)
         return {p.name: as_output(p, real[p.name], samples.form) for p in self._binary.outputs}
 
     def _samples(self, data: Any, limit: int | None = None) -> tuple[Samples, Any]:
@@ -92,25 +99,39 @@ class Program:
             data = Folder(data.path, self._debug.facts.images or Preparation())
         return load_samples(self._binary.inputs, data, limit)
 
+    def _conditions(
+        self, samples: Samples, ideal: bool, seed: int, age: str | float | None
+    ) -> Conditions | None:
+        """None for a chip without errors. Warns of whatever makes the results mean less."""
+        seed, age_s = whole("seed", seed, 0, 1 << 63), _age_seconds(age)
+        matrix = self._binary.chip.matrix
+        errs = matrix.kind == "analog" and not ideal
+        if errs:
+            check_age(matrix.device, age_s)
+        for caveat in caveats(self._binary, samples, ideal, age_s):
+            warnings.warn(caveat, BitlineWarning, stacklevel=3)
+        return Conditions(seed, age_s) if errs else None
+
     def _run(
         self,
         samples: Samples,
-        ideal: bool,
-        seed: int,
-        age: str | float | None,
+        conditions: Conditions | None,
         threads: int,
         order: str = "consumers",
+        seed: int = 0,
     ) -> dict[str, Array]:
+        """`seed` is that of a random order."""
         from bitline.runtime.session import run
         from bitline.sim.order import Order
 
-        threads, seed = whole("threads", threads, 1, MAX_THREADS), whole("seed", seed, 0, 1 << 63)
-        known = one_of("order", order, get_args(Order))
-        _check_age(age)
-        for caveat in caveats(self._binary, samples, ideal):
-            warnings.warn(caveat, BitlineWarning, stacklevel=3)
         return run(
-            self._chip, samples.values, samples.count, threads=threads, order=known, seed=seed
+            self._chip,
+            samples.values,
+            samples.count,
+            threads=whole("threads", threads, 1, MAX_THREADS),
+            order=one_of("order", order, get_args(Order)),
+            seed=seed,
+            conditions=conditions,
         )
 
     def profile(self) -> Profile:
@@ -158,14 +179,15 @@ def compile(
 
     `model` is a path, an onnx.ModelProto, a torch.nn.Module or a Keras model. `calib` holds sample
     inputs, from which quantization takes its `ranges`. `shapes` gives the inputs' free lengths, and
-    `layers` choices by layer name, such as {"fc": {"precision": "int16"}}. `effort` is how many
-    schedules are timed, and `plan` a JSON file that takes the place of the search.
+    `layers` choices by layer name, such as {"fc": {"precision": "int16", "replicate": 4}}.
+    `effort` is how many schedules are timed, and `plan` a JSON file that takes the place of the
+    search. `enable` and `disable` name strategies, such as "high-bit".
     """
-    from bitline.compiler.choices import make_aim, precisions
+    from bitline.compiler.choices import read_choices
     from bitline.compiler.pipeline import compile_model
     from bitline.compiler.quant.ranges import Method
 
-    aim = make_aim(goal, strategy, effort, plan, enable, disable)
+    aim, precisions = read_choices(goal, strategy, effort, plan, enable, disable, layers)
     method: Method = one_of("way to choose ranges", ranges, get_args(Method))
-    options = _shapes(shapes), precisions(layers), method, aim
+    options = _shapes(shapes), precisions, method, aim
     return Program(pack(*compile_model(model, load_chip(chip), calib, *options)))

@@ -33,3 +33,9 @@ def show_bytes(size_bytes: int) -> str:
         if size_bytes >= _BYTES[unit.lower()]:
             return f"{size_bytes / _BYTES[unit.lower()]:.4g} {unit}"
     return f"{size_bytes} B"
+
+
+def show_seconds(time_s: float) -> str:
+    """As `parse_seconds` reads it."""
+    unit = next((u for u in ("y", "d", "h", "min") if time_s >= _SECONDS[u]), "s")
+    return f"{time_s / _SECONDS[unit]:.6g}{unit}"

@@ -8,7 +8,10 @@ import typer
 import bitline
 from bitline._units import show_bytes
 from bitline.cli import options, terminal
+from bitline.compiler.analog import LayerReport
 from bitline.hardware.isa.validate import peak_bytes
+
+_SWITCHES = "amplify, replicate, high-bit, multi-point, pn or trim. Repeatable."
 
 
 def memory_text(peaks: dict[str, int]) -> str:
@@ -19,6 +22,25 @@ def say_host_ops(host_ops: Sequence[Any]) -> None:
     if host_ops:
         terminal.say("\nOn the host, where computing is not timed:")
         terminal.table(["node", "op", "reason"], ([x.node, x.op, x.reason] for x in host_ops), 3)
+
+
+def _say_analog(layers: Sequence[LayerReport]) -> None:
+    """Those that err most come first."""
+    if not layers:
+        return
+    terminal.say("\nSpare cells went where they remove most of the estimated error at the outputs:")
+    rows = (
+        [
+            x.name,
+            ", ".join(["high-bit"] * x.high_bit + ["pn"] * x.pn) or "-",
+            x.copies,
+            f"{x.cells:,}",
+            f"{x.error_before:.1%}",
+            f"{x.error_after:.1%}",
+        ]
+        for x in sorted(layers, key=lambda x: -x.error_before)
+    )
+    terminal.table(["layer", "with", "copies", "cells", "error before", "after"], rows, left=2)
 
 
 def command(
@@ -32,13 +54,17 @@ def command(
         list[str] | None,
         typer.Option(metavar="NAME=1,3,224,224", help="An input's shape. Repeatable."),
     ] = None,
-    goal: Annotated[str, typer.Option(help="latency, throughput, memory or energy.")] = "latency",
+    goal: Annotated[
+        str, typer.Option(help="latency, throughput, memory, energy or accuracy.")
+    ] = "latency",
     strategy: Annotated[str, typer.Option(help="search, or the baseline puma.")] = "search",
     effort: Annotated[int, typer.Option(help="Schedules to time on the virtual chip.")] = 1,
     plan: Annotated[Path | None, typer.Option(help="A Plan to use, as from `inspect`.")] = None,
-    enable: Annotated[list[str] | None, typer.Option(help="Always use: multi-point.")] = None,
-    disable: Annotated[list[str] | None, typer.Option(help="Never use: multi-point.")] = None,
-    layers: Annotated[Path | None, typer.Option(help="A TOML file of precision by layer.")] = None,
+    enable: Annotated[list[str] | None, typer.Option(help=f"Use: {_SWITCHES}")] = None,
+    disable: Annotated[list[str] | None, typer.Option(help="Never use one of those.")] = None,
+    layers: Annotated[
+        Path | None, typer.Option(help="A TOML file of precision and switches by layer.")
+    ] = None,
     ranges: Annotated[
         str, typer.Option(help="How ranges are chosen: least-error, min-max or percentile.")
     ] = "least-error",
@@ -76,6 +102,7 @@ def command(
         "peak_bytes": peak_bytes(binary),
         "host_ops": [asdict(op) for op in facts.host_ops],
         "notes": facts.notes,
+        "analog": [asdict(layer) for layer in facts.analog],
     }
     if binary.synthetic:
         terminal.complain(
@@ -100,4 +127,5 @@ def command(
         *(["note", note] for note in facts.notes),
     ]
     terminal.table(["", ""], rows, left=2)
+    _say_analog(facts.analog)
     say_host_ops(facts.host_ops)

@@ -1,21 +1,64 @@
-from dataclasses import asdict
-from typing import Annotated
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Annotated, Any
 
 import typer
 
 import bitline
+from bitline._types import Array
 from bitline.cli import options, terminal
-from bitline.explore.evaluate import class_labels, score
+from bitline.errors import BitlineError
+from bitline.explore.evaluate import Score, class_labels, score
+from bitline.explore.explain import Cost, Explanation, explain
+from bitline.sim.analog import Conditions
+
+_AGES = "Time since programming, such as 1d. Repeat it, or write 1h,1d,1y, for several."
+_EXPLAIN = "Rank error sources and layers by the accuracy that each costs, at the first age."
+
+
+def _given(record: Any) -> dict[str, Any]:
+    return asdict(record, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None})
+
+
+def _say_score(result: Score, age: str | None) -> None:
+    start, samples = f"at {age}: " if age else "", f"on {result.samples} samples"
+    if result.mse is not None:
+        terminal.say(f"{start}mean squared error to the input {result.mse:.4g} {samples}")
+    if result.top1 is not None:
+        spread = f", deviation {result.top1_std:.2%} over {result.trials} trials"
+        terminal.say(f"{start}top-1 {result.top1:.2%} {samples}{spread * (result.trials > 1)}")
+
+
+def _say_costs(kind: str, costs: Sequence[Cost]) -> None:
+    terminal.say()
+    rows = (
+        [
+            c.name,
+            "-" if c.top1_loss is None else f"{100 * c.top1_loss:.2f}",
+            f"{c.output_error:.1%}",
+        ]
+        for c in costs
+    )
+    terminal.table([f"{kind}, alone", "points lost", "output error"], rows)
+
+
+def _say_explanation(found: Explanation) -> None:
+    if found.ideal_top1 is not None:
+        terminal.say(f"top-1 {found.ideal_top1:.2%} on an ideal chip")
+    _say_costs("source", found.sources)
+    _say_costs("layer", found.layers)
 
 
 def command(
     program: options.ProgramFile,
     data: options.Data,
     ideal: options.Ideal = False,
-    trials: Annotated[int, typer.Option(min=1, max=10_000, help="Runs, with seeds in turn.")] = 1,
+    trials: Annotated[int, typer.Option(min=1, max=10_000, help="Chips, with seeds in turn.")] = 1,
     seed: options.Seed = 0,
-    age: options.Age = None,
+    age: Annotated[list[str] | None, typer.Option(help=_AGES)] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Use only the first samples.")] = None,
+    explains: Annotated[bool, typer.Option("--explain", help=_EXPLAIN)] = False,
     threads: options.Threads = 1,
     resize: options.Resize = None,
     mean: options.Mean = None,
@@ -23,20 +66,29 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Measure top-1 accuracy on labelled data, or an autoencoder's error."""
+    ages = options.ages(age)
     with terminal.progress():
         loaded = bitline.load(program)
         binary = loaded._binary
+        if explains and (ideal or binary.chip.matrix.kind != "analog"):
+            why = "--ideal bypasses them" if ideal else f"{binary.chip.name} has none"
+            raise BitlineError(f"--explain ranks analog errors, and {why}")
         samples, y = loaded._samples(options.data(data, resize, mean, std), limit)
-        labels, first = class_labels(binary, y, samples.count, limit), binary.outputs[0].name
-        runs = [loaded._run(samples, ideal, seed + i, age, threads)[first] for i in range(trials)]
-    result = score(binary, samples, labels, runs)
+        judge = partial(score, binary, samples, class_labels(binary, y, samples.count, limit))
+        firsts = [loaded._conditions(samples, ideal, seed, own) for own in ages]
+        chips = [[replace(c, seed=seed + i) for i in range(trials)] if c else [] for c in firsts]
+
+        def output(chip: Conditions | None) -> Array:
+            return loaded._run(samples, chip, threads)[binary.outputs[0].name]
+
+        results = [judge([*map(output, own)] or [output(None)] * trials) for own in chips]
+        names = loaded._debug.facts.layer_names if explains else ()
+        found = explain(binary, names, chips[0], output, judge) if explains else None
     if as_json:
-        terminal.say_json({k: value for k, value in asdict(result).items() if value is not None})
+        each = [{"age": own or "0s"} | _given(result) for own, result in zip(ages, results)]
+        terminal.say_json(_given(results[0]) | {"ages": each} | (_given(found) if found else {}))
         return
-    if result.mse is not None:
-        terminal.say(
-            f"mean squared error to the input {result.mse:.4g} on {result.samples} samples"
-        )
-    if result.top1 is not None:
-        spread = f", deviation {result.top1_std:.2%} over {trials} trials" * (trials > 1)
-        terminal.say(f"top-1 {result.top1:.2%} on {result.samples} samples{spread}")
+    for own, result in zip(ages, results):
+        _say_score(result, own)
+    if found:
+        _say_explanation(found)

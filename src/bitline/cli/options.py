@@ -27,7 +27,7 @@ Overrides = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the chip. Repeatable."),
 ]
 Ideal = Annotated[bool, typer.Option("--ideal", help="Bypass analog noise and converters.")]
-Seed = Annotated[int, typer.Option(min=0, help="Seeds every random choice.")]
+Seed = Annotated[int, typer.Option(min=0, help="Picks one manufactured chip, and a random order.")]
 Age = Annotated[str | None, typer.Option(help="Time since programming, such as 1d.")]
 Threads = Annotated[int, typer.Option(min=1, help="Threads, each with its own samples.")]
 Resize = Annotated[
@@ -89,6 +89,19 @@ def _lengths(flag: str, text: str) -> Shape:
 def shapes(settings: Sequence[str] | None) -> dict[str, Shape]:
     pairs = (_assignment("--shape", text, "NAME=1,3,224,224") for text in settings or ())
     return {name: _lengths("--shape", value) for name, value in pairs}
+
+
+def ages(settings: Sequence[str] | None) -> list[str | None]:
+    """In 1,5d the comma may be a decimal one, so each age of a list needs its unit, unless 0."""
+    found: list[str | None] = []
+    for text in settings or ():
+        own = [part.strip() for part in text.split(",")]
+        if len(own) > 1 and any(part[-1:].isdigit() and part.strip("0") for part in own):
+            raise BitlineError(
+                f"--age '{text}': give each age its unit, as in 1h,1d, or write 1.5d"
+            )
+        found += own
+    return found or [None]
 
 
 def _reals(flag: str, text: str | None) -> tuple[float, ...]:

@@ -1,5 +1,6 @@
-"""Users' choices for a compile: its aim, and precision by layer."""
+"""Users' choices for a compile: its aim, and precision and switches by layer."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
@@ -9,11 +10,11 @@ from bitline._arguments import one_of, whole
 from bitline._files import PathLike, read_text, read_toml
 from bitline.compiler.plan.aim import Aim, Goal, Strategy
 from bitline.compiler.plan.plan import Plan
+from bitline.compiler.switches import MAX_COPIES, NAMES, Choice, Switches
 from bitline.errors import BitlineError, nearest
 from bitline.hardware.chip.load import flatten
 
-_KEYS = ("precision",)
-_SWITCHES = ("multi-point",)
+Layers = PathLike | Mapping[str, Mapping[str, Any]] | None
 _MAX_EFFORT = 1000
 _MAX_PLAN_BYTES = 1 << 28
 
@@ -29,47 +30,60 @@ def _read_plan(path: PathLike) -> Plan:
         ) from None
 
 
-def make_aim(
+def _switched(enable: Sequence[str], disable: Sequence[str]) -> dict[str, Choice]:
+    on, off = (
+        {one_of("switch", name, NAMES) for name in ([names] if isinstance(names, str) else names)}
+        for names in (enable, disable)
+    )
+    if on & off:
+        raise BitlineError(f"'{min(on & off)}' is both enabled and disabled")
+    return dict.fromkeys(on, True) | dict.fromkeys(off, False)
+
+
+def _switch(key: str, value: Any, where: str) -> Choice:
+    if isinstance(value, bool):
+        return value
+    if key == "replicate" and isinstance(value, int):
+        return whole(f"{where}: replicate", value, 1, MAX_COPIES)
+    also = ", or a number of copies" * (key == "replicate")
+    raise BitlineError(f"{where}: {key} is true or false{also}, not {value!r}")
+
+
+def _by_layer(layers: Layers) -> tuple[dict[str, str], dict[str, dict[str, Choice]]]:
+    """Precisions and switches. A name with dots in it may be written with or without quotes."""
+    given = layers is None or isinstance(layers, Mapping)
+    source, table = ("layers", layers or {}) if given else (layers, read_toml(layers))  # type: ignore[arg-type]
+    precisions, switches = {}, defaultdict[str, dict[str, Choice]](dict)
+    for dotted, value in flatten(table):  # type: ignore[arg-type]
+        layer, _, key = dotted.rpartition(".")
+        if not layer:
+            raise BitlineError(f'{source}: write ["{key}"] and under it precision = "{value}"')
+        if key == "precision":
+            precisions[layer] = str(value)
+        elif (name := key.replace("_", "-")) in NAMES:
+            switches[layer][name] = _switch(name, value, f"{source}, layer '{layer}'")
+        else:
+            hint = nearest(key, ("precision", *NAMES))
+            raise BitlineError(f"{source}: unknown key '{key}' for '{layer}': {hint}")
+    return precisions, dict(switches)
+
+
+def read_choices(
     goal: str,
     strategy: str,
     effort: int,
     plan: PathLike | None,
     enable: Sequence[str],
     disable: Sequence[str],
-) -> Aim:
-    on, off = (
-        {
-            one_of("switch", name, _SWITCHES)
-            for name in ([names] if isinstance(names, str) else names)
-        }
-        for names in (enable, disable)
-    )
-    if on & off:
-        raise BitlineError(f"'{min(on & off)}' is both enabled and disabled")
-    return Aim(
+    layers: Layers,
+) -> tuple[Aim, dict[str, str]]:
+    """The aim, and precision by layer."""
+    precisions, switches = _by_layer(layers)
+    aim = Aim(
         one_of("goal", goal, get_args(Goal)),
         one_of("strategy", strategy, get_args(Strategy)),
         whole("effort", effort, 1, _MAX_EFFORT),
-        True if "multi-point" in on else False if "multi-point" in off else None,
+        Switches(_switched(enable, disable), switches),
         None if plan is None else _read_plan(plan),
     )
-
-
-def precisions(layers: PathLike | Mapping[str, Mapping[str, Any]] | None) -> dict[str, str]:
-    """A name with dots in it may be written with or without quotes."""
-    if layers is None:
-        return {}
-    source, table = (
-        ("layers", layers) if isinstance(layers, Mapping) else (layers, read_toml(layers))
-    )
-    chosen = {}
-    for dotted, value in flatten(table):
-        layer, _, key = dotted.rpartition(".")
-        if not layer:
-            raise BitlineError(f'{source}: write ["{key}"] and under it precision = "{value}"')
-        if key not in _KEYS:
-            raise BitlineError(
-                f"{source}: unknown key '{key}' for '{layer}': {nearest(key, _KEYS)}"
-            )
-        chosen[layer] = str(value)
-    return chosen
+    return aim, precisions

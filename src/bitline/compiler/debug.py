@@ -8,6 +8,7 @@ from functools import cached_property
 
 from pydantic import TypeAdapter
 
+from bitline.compiler.analog import LayerReport
 from bitline.compiler.graph.fingerprint import Fingerprints
 from bitline.compiler.graph.host import HostOp
 from bitline.compiler.graph.nodes import Graph
@@ -30,6 +31,7 @@ class Facts:
     compiler: str  # its version
     fingerprints: Fingerprints  # of the float graph
     images: Preparation | None  # how the calibration images were prepared
+    analog: tuple[LayerReport, ...] = ()
 
 
 def dump_debug(facts: Facts, plan: Plan, graph: Graph) -> list[bytes]:

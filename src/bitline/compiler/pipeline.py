@@ -7,6 +7,7 @@ from typing import Any
 
 from bitline._progress import report
 from bitline._types import Array, Shape
+from bitline.compiler.analog.mapping import Mapped, idle_choices, map_onto_analog
 from bitline.compiler.codegen.host import signature
 from bitline.compiler.debug import Facts, dump_debug
 from bitline.compiler.frontend.source import open_model
@@ -58,8 +59,12 @@ def _for_chip(graph: Graph, chip: Chip, aim: Aim) -> Graph:
         if not node.size and (not work.from_host(node) or not graph.has_one_use(node)):
             raise BitlineError(f"'{node.name}' has shape {list(node.shape)}, and so no elements")
     frugal = aim.goal == "memory"
-    if aim.multi_point or (aim.multi_point is None and not frugal and aim.strategy == "search"):
-        graph = multi_point(graph, chip, always=bool(aim.multi_point))
+    # On analog arrays, the cells that shifted kernels leave empty add errors of their own.
+    careful = aim.goal == "accuracy" and chip.matrix.kind == "analog"
+    usual = False if frugal or careful or aim.strategy != "search" else None
+    graph = multi_point(
+        graph, chip, lambda node: aim.switches.flag("multi-point", node.name, usual)
+    )
     # A longer formula needs temporaries, for which a small `register` would pay with small tiles.
     tile_bytes = 4 * min(chip.matrix.rows, 32) * chip.matrix.weights_per_row
     roomy = chip.memory["register"].size >= _TILES_TO_FUSE * tile_bytes
@@ -71,8 +76,13 @@ def build(
 ) -> tuple[Binary, list[bytes]]:
     """The binary and its debug section, given the float graph and what became of it."""
     integer = _for_chip(quantized.graph, chip, aim)
-    plan, generated = best(integer, chip, aim)
-    binary = replace(generated.binary, synthetic=quantized.synthetic)
+    if chip.matrix.kind == "analog":
+        mapped = map_onto_analog(integer, quantized.calibration, chip, aim)
+    else:
+        mapped = Mapped(integer, *best(integer, chip, aim), notes=idle_choices(chip, aim))
+    integer, plan, generated = mapped.graph, mapped.plan, mapped.generated
+    blind = bool(generated.binary.settings) and quantized.calibration.data is None
+    binary = replace(generated.binary, synthetic=quantized.synthetic, blind=blind)
     validate(binary)
     hosts = [node.op for node in quantized.graph.nodes if isinstance(node.op, Host)]
     facts = Facts(
@@ -83,10 +93,11 @@ def build(
         tuple(dict.fromkeys(op for host in hosts for op in host.ops)),
         bound_cycles(quantized.graph, chip),
         bound_interval_cycles(quantized.graph, plan, chip),
-        quantized.notes,
+        quantized.notes + mapped.notes,
         version("bitline"),
         fingerprints(graph),
         images,
+        mapped.layers,
     )
     return binary, dump_debug(facts, plan, integer)
 
@@ -104,6 +115,7 @@ def compile_model(
     raw = _raw_arrays(calib)
     report("Reading the model")
     graph = simplify(open_model(model, shapes, raw).read(shapes, raw))
+    aim.switches.check_layers(graph)
     ports = [signature(port) for port in graph.inputs]
     samples = None if calib is None else load_samples(ports, calib)[0].values
     report("Quantizing")

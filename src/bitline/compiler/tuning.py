@@ -5,6 +5,7 @@ from itertools import islice
 
 from bitline._progress import report
 from bitline.compiler.codegen import Generated, generate
+from bitline.compiler.codegen.images import Fit
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.plan import plans
 from bitline.compiler.plan.aim import Aim, Goal
@@ -20,7 +21,9 @@ _ENERGY_EFFORT = (
 _PROBLEMS_SHOWN = 10
 
 
-def _fitting(graph: Graph, chip: Chip, aim: Aim) -> Iterator[tuple[Plan, Generated]]:
+def _fitting(
+    graph: Graph, chip: Chip, aim: Aim, fit: Fit | None
+) -> Iterator[tuple[Plan, Generated]]:
     """Raises DoesNotFit if there is none."""
     failure, seen, fitted = None, set(), False
     try:
@@ -32,7 +35,7 @@ def _fitting(graph: Graph, chip: Chip, aim: Aim) -> Iterator[tuple[Plan, Generat
                 raise AssertionError(f"the planner made a bad plan: {wrong[0]}")
             report("Generating code")
             try:
-                generated = generate(graph, plan, chip)
+                generated = generate(graph, plan, chip, fit)
             except DoesNotFit as error:
                 failure = error
                 continue
@@ -52,6 +55,7 @@ def _score(generated: Generated, goal: Goal) -> tuple[float, int]:
     timing = VirtualChip(generated.binary).timing
     scores = {
         "latency": timing.cycles,
+        "accuracy": timing.cycles,
         "throughput": timing.interval_cycles,
         "memory": peak_bytes(generated.binary)["shared"],
         "energy": sum(timing.energy_pj.values()),
@@ -59,14 +63,14 @@ def _score(generated: Generated, goal: Goal) -> tuple[float, int]:
     return scores[goal], timing.cycles
 
 
-def _as_given(graph: Graph, plan: Plan, chip: Chip) -> Generated:
+def _as_given(graph: Graph, plan: Plan, chip: Chip, fit: Fit | None) -> Generated:
     """What the checker cannot see, such as a ring too small, faults on the virtual chip."""
     from bitline.sim.chip import VirtualChip
 
     if wrong := problems(graph, plan, chip):
         more = [f"and {len(wrong) - _PROBLEMS_SHOWN} more"] * (len(wrong) > _PROBLEMS_SHOWN)
         raise BitlineError("\n  ".join(["the Plan is wrong:", *wrong[:_PROBLEMS_SHOWN], *more]))
-    generated = generate(graph, plan, chip)
+    generated = generate(graph, plan, chip, fit)
     try:
         validate(generated.binary)
         VirtualChip(generated.binary).checked  # noqa: B018
@@ -78,10 +82,10 @@ def _as_given(graph: Graph, plan: Plan, chip: Chip) -> Generated:
     return generated
 
 
-def best(graph: Graph, chip: Chip, aim: Aim) -> tuple[Plan, Generated]:
+def best(graph: Graph, chip: Chip, aim: Aim, fit: Fit | None = None) -> tuple[Plan, Generated]:
     if aim.plan:
-        return aim.plan, _as_given(graph, aim.plan, chip)
+        return aim.plan, _as_given(graph, aim.plan, chip, fit)
     report("Planning")
     effort = max(aim.effort, _ENERGY_EFFORT if aim.goal == "energy" else 1)
-    found = islice(_fitting(graph, chip, aim), effort)
+    found = islice(_fitting(graph, chip, aim, fit), effort)
     return next(found) if effort == 1 else min(found, key=lambda pair: _score(pair[1], aim.goal))

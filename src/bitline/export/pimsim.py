@@ -96,6 +96,8 @@ def _obstacles(binary: Binary) -> Iterator[str]:
         yield "some of its layers run on the host; `bitline profile` lists them"
     if isa.Setw in kinds:
         yield "it rewrites its arrays as it runs, and pimsim-nn has no instruction for that"
+    if any(settings.terms for settings in binary.settings):
+        yield "it does some products digitally, beside its arrays; compile with --disable high-bit"
     if chip.chips > 1:
         yield f"it is for {chip.chips} chips, and pimsim-nn has one"
     if peak_bytes(binary)["global"] > _MAX_ADDRESS:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from bitline._types import Array
+from bitline.hardware.analog.devices import YEAR_S, sources_of
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.instructions import Write
 from bitline.runtime.samples import Samples
@@ -28,9 +29,29 @@ def _out_of_scale(name: str, values: Array, write: Write) -> Iterator[str]:
         )
 
 
-def caveats(binary: Binary, samples: Samples, ideal: bool) -> Iterator[str]:
-    if binary.chip.matrix.kind == "analog" and not ideal:
-        yield "analog errors are not modelled, so these are the results of an ideal chip"
+def _of_age(binary: Binary, age_s: float) -> Iterator[str]:
+    chip, device = binary.chip, binary.chip.matrix.device
+    if chip.matrix.kind != "analog":
+        yield f"the age changes nothing, because {chip.name} is not analog"
+    elif not binary.images and binary.code.arrays_used:
+        yield "the age changes nothing, because this program rewrites its arrays as it runs"
+    elif "drift" not in sources_of(device, age_s):
+        yield (
+            f"the age changes nothing, because {chip.name}'s cells do not drift: see "
+            "matrix.device.model and matrix.device.drift_exponent"
+        )
+    elif device.model == "pcm" and age_s > YEAR_S:
+        yield "the device model 'pcm' is checked up to an age of 1y, and extrapolated beyond"
+
+
+def caveats(binary: Binary, samples: Samples, ideal: bool, age_s: float) -> Iterator[str]:
+    if age_s and not ideal:
+        yield from _of_age(binary, age_s)
+    if binary.blind and not (ideal or binary.synthetic):
+        yield (
+            "this program was compiled without calibration data, so its converters and its trim "
+            "are fitted to made-up inputs: with data, it would be more accurate"
+        )
     if binary.synthetic:
         yield (
             "this program was compiled without calibration data, on synthetic ranges: its timing "

@@ -16,10 +16,11 @@ from bitline.errors import Fault
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary
 from bitline.runtime.host import run_segment, stack_samples
+from bitline.sim.analog import Conditions
 from bitline.sim.chip import VirtualChip
 from bitline.sim.native import sgemm_address
 from bitline.sim.order import Order, schedule
-from bitline.sim.values import Batch, Turn
+from bitline.sim.values import Analog, Batch, Turn
 
 _MAX_LANES = 16
 _BATCH_BYTES = 256 << 20
@@ -68,10 +69,11 @@ def _run_batch(
     inputs: Mapping[str, Array],
     samples: Array,
     order: Array,
+    analog: Analog | None,
     watch: Watch | None,
 ) -> list[Slots]:
     """`samples` has a row for each inference, and a column for each lane."""
-    binary, batch = chip.program.binary, Batch(chip.loaded, samples.shape[1])
+    binary, batch = chip.program.binary, Batch(chip.loaded, samples, analog)
     slots = [{port.slot: inputs[port.name][row] for port in binary.inputs} for row in samples]
     watched = watch.steps if watch else np.zeros(len(chip.program.steps), bool)
     for turn in batch.run(order, watched):
@@ -113,8 +115,12 @@ def run(
     seed: int = 0,
     max_lanes: int = _MAX_LANES,
     watch: Watch | None = None,
+    conditions: Conditions | None = None,
 ) -> dict[str, Array]:
-    """The real values of the outputs, [count, *shape], for real values of the inputs."""
+    """The real values of the outputs, [count, *shape], for real values of the inputs.
+
+    Without `conditions`, the chip is ideal.
+    """
     program = chip.loaded.program
     fitting = _BATCH_BYTES // max(program.layout.working.size_bytes, 1)
     lanes = _even(count, max(1, min(max_lanes, fitting)), threads)
@@ -123,9 +129,12 @@ def run(
     batches = [rows[first : first + together] for first in range(0, len(rows), together)]
     orders = {n: schedule(program, chip.events, n, order, seed) for n in set(map(len, batches))}
     results: dict[int, list[Array]] = defaultdict(list)
-    report("Running", 0, count)
     with _workers(threads) as pool:
-        done = pool.map(lambda b: _run_batch(chip, inputs, b, orders[len(b)], watch), batches)
+        analog = conditions and chip.analog(conditions)
+        report("Running", 0, count)
+        done = pool.map(
+            lambda b: _run_batch(chip, inputs, b, orders[len(b)], analog, watch), batches
+        )
         for batch, inferences in zip(batches, done):
             for slot, values in (pair for slots in inferences for pair in slots.items()):
                 results[slot] += [np.asarray(value) for value in values]

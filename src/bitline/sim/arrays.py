@@ -1,8 +1,8 @@
 """The weights that array images hold, gathered into panels that BLAS can multiply."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
-from functools import lru_cache
+from collections.abc import Hashable, Iterator, Mapping
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +10,17 @@ import numpy as np
 from bitline._types import Array
 from bitline.errors import Fault
 from bitline.hardware.chip.cells import to_weights
+from bitline.hardware.chip.schema import Matrix
 from bitline.hardware.isa.binary import image_bytes, unpack_image
 from bitline.hardware.isa.instructions import Matmul, Setw
 from bitline.hardware.isa.operands import Rect
+from bitline.hardware.isa.settings import Settings
 from bitline.hardware.isa.validate import arrays_written
 from bitline.sim.tables import Decoded
 
 # The columns of Panels.table. WEIGHTS is where the panel's [columns, rows] start.
 INPUT, ROWS, OUTPUT, COLUMNS, WEIGHTS, LARGEST = range(6)
+Images = dict[int, dict[int, bytes]]  # by step and array
 
 
 class Panels(NamedTuple):
@@ -32,24 +35,24 @@ def _bounds(rects: list[Rect]) -> tuple[int, int, int, int]:
     return first, rows, left, max(r.output + r.columns for r in rects) - left
 
 
-def _grouped(rects: tuple[Rect, ...]) -> list[list[Rect]]:
+def _grouped(parts: list[tuple[Rect, Array]]) -> list[list[tuple[Rect, Array]]]:
     """All in one panel, unless that would be mostly zeros, as for a depthwise layer."""
-    _, rows, _, columns = _bounds(list(rects))
-    if 2 * sum(rect.rows * rect.columns for rect in rects) > rows * columns:
-        return [list(rects)]
+    _, rows, _, columns = _bounds([rect for rect, _ in parts])
+    if 2 * sum(weights.size for _, weights in parts) > rows * columns:
+        return [parts]
     groups = defaultdict(list)
-    for rect in rects:
-        groups[rect.output, rect.columns].append(rect)
+    for rect, weights in parts:
+        groups[rect.output, rect.columns].append((rect, weights))
     return list(groups.values())
 
 
-def _rewritten(
-    program: Decoded, constants: Array, feeds: Mapping[int, list[int]]
-) -> dict[int, dict[int, bytes]]:
-    """For each MATMUL, the images that SETW has put in its arrays."""
+def images_read(program: Decoded, constants: Array, feeds: Mapping[int, list[int]]) -> Images:
+    """For each MATMUL on arrays, what they got at load or from SETW."""
     chip, images = program.binary.chip, defaultdict[int, dict[int, bytes]](dict)
     size = image_bytes(chip.matrix)
     for number, step in enumerate(program.steps):
+        for rect in getattr(step.instruction, "rects", ()) if program.binary.images else ():
+            images[number][rect.array] = program.binary.images[step.queue.core, rect.array]
         if isinstance(step.instruction, Setw):
             is_constant, offset = program.layout.locate(step.instruction.src)
             if not is_constant:
@@ -59,43 +62,74 @@ def _rewritten(
                 for reader in feeds.get(number, []):
                     if images[reader].setdefault(array, image) != image:
                         raise Fault(f"{program.steps[reader]} meets two images in array {array}")
-    return images
+    return dict(images)
 
 
-def read_panels(program: Decoded, constants: Array, feeds: Mapping[int, list[int]]) -> Panels:
+def held_weights(matrix: Matrix, image: bytes) -> Array:
+    cells = unpack_image(matrix, image)[:, : matrix.weights_per_row * matrix.cells_per_weight]
+    return to_weights(matrix, cells)
+
+
+def rect_weights(held: Array, rect: Rect, gains: Array | None) -> Array:
+    """[rows, columns]: the whole numbers nearest to the mean of a rectangle's copies."""
+    part = held[rect.row :, rect.column :][: rect.height, : rect.width]
+    if part.shape != (rect.rows, rect.columns):
+        shape = rect.down, rect.signs, rect.rows, rect.across, rect.columns
+        signs = part.reshape(shape).mean(axis=(0, 3))
+        part = np.rint(signs[0] if rect.signs == 1 else (signs[0] - signs[1]) / 2)
+    return part if gains is None else np.rint(part / gains.astype(np.float32))
+
+
+def column_spans(rects: tuple[Rect, ...]) -> list[slice]:
+    """Where each rectangle's columns are in its settings."""
+    ends = np.cumsum([rect.columns for rect in rects]).tolist()
+    return [slice(end - rect.columns, end) for rect, end in zip(rects, ends)]
+
+
+def _panels(
+    parts: list[tuple[Rect, Array]], settings: Settings | None
+) -> Iterator[tuple[int, int, Array]]:
+    """Each panel's first input and output, and its weights [columns, rows]."""
+    terms = settings.digital_terms if settings else np.zeros((0, 3), int)
+    for own in _grouped(parts):
+        first, rows, left, columns = _bounds([rect for rect, _ in own])
+        panel = np.zeros((columns, rows), np.float32)
+        for r, weights in own:
+            panel[r.output - left :, r.input - first :][: r.columns, : r.rows] += weights.T
+        if len(terms):
+            places = terms[:, 1::-1] - (left, first)
+            inside = ((places >= 0) & (places < panel.shape)).all(axis=1)
+            np.add.at(panel, tuple(places[inside].T), terms[inside, 2])
+            terms = terms[~inside]
+        yield first, left, panel
+    for row, column, weight in terms.tolist():
+        yield row, column, np.full((1, 1), weight, np.float32)
+
+
+def read_panels(program: Decoded, images: Images) -> Panels:
     """Copies of a block of weights share their panels."""
-    binary, matrix = program.binary, program.binary.chip.matrix
-    rewritten = _rewritten(program, constants, feeds)
-
-    @lru_cache(maxsize=256)
-    def held(image: bytes) -> Array:
-        cells = unpack_image(matrix, image)[:, : matrix.weights_per_row * matrix.cells_per_weight]
-        return to_weights(matrix, cells)
-
+    binary = program.binary
+    held = lru_cache(maxsize=256)(partial(held_weights, binary.chip.matrix))
     ranges = np.zeros((len(program.steps), 2), np.int64)
     known: dict[Hashable, tuple[int, int]] = {}
     table: list[tuple[int, ...]] = []
     weights, used = [np.zeros(0, np.float32)], 0
-    for number, step in enumerate(program.steps):
-        if not isinstance(step.instruction, Matmul) or not step.instruction.rects:
-            continue
-        own, core = step.instruction.rects, step.queue.core
-        images = rewritten.get(number) or {r.array: binary.images[core, r.array] for r in own}
-        key = tuple(
-            (images[r.array], r.row, r.column, r.rows, r.columns, r.input, r.output) for r in own
-        )
+    for number, own in images.items():
+        step = program.steps[number].instruction
+        assert isinstance(step, Matmul)
+        key = step.settings, *((own[r.array], *[*vars(r).values()][1:]) for r in step.rects)
         if key not in known:
-            groups = _grouped(own)
-            known[key] = len(table), len(table) + len(groups)
-            for rects in groups:
-                first, rows, left, columns = _bounds(rects)
-                panel = np.zeros((columns, rows), np.float32)
-                for r in rects:
-                    array = held(images[r.array])
-                    part = array[r.row : r.row + r.rows, r.column : r.column + r.columns]
-                    panel[r.output - left :, r.input - first :][: r.columns, : r.rows] += part.T
+            settings = None if step.settings is None else binary.settings[step.settings]
+            parts = [
+                (r, rect_weights(held(own[r.array]), r, settings and settings.column_gains[span]))
+                for r, span in zip(step.rects, column_spans(step.rects))
+            ]
+            start = len(table)
+            for first, left, panel in _panels(parts, settings):
+                columns, rows = panel.shape
                 table.append((first, rows, left, columns, used, int(max(np.abs(panel).max(), 1))))
                 weights.append(panel.ravel())
                 used += panel.size
+            known[key] = start, len(table)
         ranges[number] = known[key]
     return Panels(ranges, np.array(table, np.int64).reshape(-1, 6), np.concatenate(weights))

@@ -4,12 +4,13 @@ from functools import cached_property
 
 from bitline._progress import report
 from bitline.hardware.isa.binary import Binary
-from bitline.sim.arrays import read_panels
+from bitline.sim.analog import Conditions
+from bitline.sim.arrays import images_read, read_panels
 from bitline.sim.events import unroll
 from bitline.sim.hazards import Sharing, check
 from bitline.sim.tables import decode
 from bitline.sim.timing import Timing, time_program
-from bitline.sim.values import Loaded, load_constants
+from bitline.sim.values import Analog, Loaded, load_constants
 
 
 class VirtualChip:
@@ -18,6 +19,7 @@ class VirtualChip:
     def __init__(self, binary: Binary) -> None:
         self.program = decode(binary)
         self.events = unroll(self.program)
+        self._analog: tuple[Conditions, Analog] | None = None
 
     @cached_property
     def checked(self) -> Sharing:
@@ -27,8 +29,19 @@ class VirtualChip:
     @cached_property
     def loaded(self) -> Loaded:
         constants = load_constants(self.program)
-        panels = read_panels(self.program, constants, self.checked.feeds)
-        return Loaded(self.program, self.events, self.checked, panels, constants)
+        images = images_read(self.program, constants, self.checked.feeds)
+        panels = read_panels(self.program, images)
+        return Loaded(self.program, self.events, self.checked, images, panels, constants)
+
+    def analog(self, conditions: Conditions) -> Analog:
+        """Programmed and trimmed. The last is kept, since that and its wires take time."""
+        from bitline.sim.analog.programming import program_arrays  # which compiles a kernel
+
+        last = self._analog
+        if last is None or last[0] != conditions:
+            last = self._analog = None  # two of them may not fit in memory
+            last = self._analog = conditions, program_arrays(self.loaded, conditions)
+        return last[1]
 
     @cached_property
     def timing(self) -> Timing:

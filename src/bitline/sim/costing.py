@@ -23,16 +23,22 @@ class Costs:
 
 
 def _per_vector(program: Decoded) -> Array:
-    """For each step on arrays of cells: the cycles, and the energy in cells and in converters."""
-    matrix = program.binary.chip.matrix
-    result = np.zeros((len(program.steps), 3))
+    """For each step on arrays: the cycles, and the energy in cells, converters and digital terms.
+
+    The terms take the vector unit's time and energy, after the arrays' passes.
+    """
+    chip, matrix = program.binary.chip, program.binary.chip.matrix
+    result = np.zeros((len(program.steps), 4))
     for row, step in zip(result, program.steps):
         if isinstance(step.instruction, Matmul) and step.instruction.rects:
-            rects = [(rect.array, rect.rows, rect.columns) for rect in step.instruction.rects]
+            rects = [(rect.array, rect.height, rect.width) for rect in step.instruction.rects]
             array, rows, columns = np.array(rects).T
             cells_pj, converters_pj = costs.pass_pj(matrix, rows, columns)
             busiest = np.bincount(array, costs.pass_cycles(matrix, columns)).max()
-            row[:] = busiest, cells_pj.sum(), converters_pj.sum()
+            number = step.instruction.settings
+            terms = 0 if number is None else len(program.binary.settings[number].digital_terms)
+            cycles = busiest + costs.vector_cycles(chip, terms)
+            row[:] = cycles, cells_pj.sum(), converters_pj.sum(), terms * chip.vector.pj_per_op
     return result
 
 
@@ -44,9 +50,10 @@ def cost(program: Decoded, events: Events, resources: r.Resources) -> Costs:
     vectors = work[:, m.VECTORS]
     table = np.zeros((len(step), r.BUS + 1), np.int64)
     energy: dict[str, Array] = {}
+    terms_pj = 0.0
 
     if chip.matrix.holds_weights:
-        cycles, energy["matrix"], energy["adc"] = _per_vector(program)[step].T * vectors
+        cycles, energy["matrix"], energy["adc"], terms_pj = _per_vector(program)[step].T * vectors
         matrix_cycles = cycles.astype(np.int64)
     else:
         shape = np.maximum(work[:, : m.BYTES], 1).T
@@ -59,7 +66,7 @@ def cost(program: Decoded, events: Events, resources: r.Resources) -> Costs:
         size_bytes[on_matrix, 0] *= passes[on_matrix]
         if chip.matrix.weight_slots > 1:
             table[on_matrix, r.LATENCY] = costs.systolic_skew_cycles(chip.matrix)
-    energy["vector"] = on_vector * vectors * chip.vector.pj_per_op
+    energy["vector"] = on_vector * vectors * chip.vector.pj_per_op + terms_pj
 
     level = resources.scope[step]
     for own, scope in enumerate(SCOPES):

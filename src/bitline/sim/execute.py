@@ -112,7 +112,7 @@ def execute(
                 walk(tables, view, index, inference, skip, False, runs)
         lanes = 1 if machine.shared_steps[step] else machine.lanes
         if opcode == MATMUL:
-            matmul(tables, machine, panels, step, index, lanes)
+            matmul(tables, machine, panels, step, index, lanes, inference, event)
         elif opcode != GATHER:
             _elementwise(tables, machine, step, index, lanes)
         elif not _gather(tables, machine, step, index, lanes):

@@ -26,6 +26,10 @@ class Machine(NamedTuple):
     blas_arguments: int
     shared_steps: Array
     shared_views: Array
+    analog_kernel: int
+    analog_steps: Array  # for each step, what that kernel reads; 0 for an ideal step
+    analog_scratch: int
+    samples: Array  # each one's place in its call, by inference and lane
 
 
 @kernel

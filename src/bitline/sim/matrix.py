@@ -1,4 +1,4 @@
-"""MATMUL on an ideal chip, through float32 BLAS in pieces short enough to be exact."""
+"""MATMUL. An ideal one goes through float32 BLAS, in pieces short enough to be exact."""
 
 import numpy as np
 
@@ -64,8 +64,27 @@ def _add_panel(
 
 
 @kernel
+def _add_analog(
+    machine: Machine, step: int, event: int, samples: int, lanes: int, vectors: int, outputs: int
+) -> None:
+    rows, record = machine.rows, machine.analog_steps[step]
+    where = record, machine.analog_scratch, rows[1], rows[3], samples, lanes, vectors, event
+    call(machine.analog_kernel, where)
+    sums, totals = pointer(rows[0], np.int64), pointer(rows[3], np.float64)
+    for n in range(lanes * vectors * outputs):
+        sums[n] += np.int64(np.rint(totals[n]))
+
+
+@kernel
 def matmul(
-    tables: Tables, machine: Machine, panels: Panels, step: int, index: Array, lanes: int
+    tables: Tables,
+    machine: Machine,
+    panels: Panels,
+    step: int,
+    index: Array,
+    lanes: int,
+    inference: int,
+    event: int,
 ) -> None:
     dst, x, w = tables.steps[step, DST], tables.steps[step, DST + 1], tables.steps[step, DST + 2]
     rank = tables.views[x, DIM_COUNT]
@@ -100,7 +119,14 @@ def matmul(
             largest = largest_x * (128 if tables.views[w, TYPE] == INT8 else 255)
             panel = g * depth, depth, g * columns, columns
             _add_panel(machine, block, panel, rows[2] + 4 * g * depth * columns, largest)
-        for p in panels.table[panels.ranges[step, 0] : panels.ranges[step, 1]]:
+        first_panel, last_panel = panels.ranges[step, 0], panels.ranges[step, 1]
+        if machine.analog_steps[step]:
+            # What all samples of a batch share must not take the noise of the first among them.
+            own = np.int64(machine.samples.ctypes.data) + 8 * (inference * machine.lanes + first)
+            samples = 0 if machine.shared_steps[step] else int(own)
+            _add_analog(machine, step, event, samples, count, vectors, outputs)
+            last_panel = first_panel
+        for p in panels.table[first_panel:last_panel]:
             weights = np.int64(panels.weights.ctypes.data) + 4 * p[WEIGHTS]
             panel = p[INPUT], p[ROWS], p[OUTPUT], p[COLUMNS]
             _add_panel(machine, block, panel, int(weights), largest_x * p[LARGEST])

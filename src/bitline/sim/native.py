@@ -20,8 +20,18 @@ from bitline._progress import report
 Function = TypeVar("Function", bound=Callable[..., Any])
 Pointer = Any
 
-# Numba checks a cached kernel against its own file alone, though it holds others' code too.
-_SOURCES = zlib.crc32(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.rglob("*.py"))))
+
+@cache
+def _checksum(package: str) -> int:
+    """Numba checks a cached kernel against its own file alone, though it holds others' code too."""
+    own = Path(__file__).parent
+    folders = own, own.joinpath(*package.split(".")[2:])
+    return zlib.crc32(b"".join(p.read_bytes() for f in folders for p in sorted(f.glob("*.py"))))
+
+
+def _versioned(function: Function) -> Function:
+    function.__qualname__ += f"_{_checksum(function.__module__.rpartition('.')[0]):08x}"
+    return function
 
 
 class _Notice(event.Listener):  # type: ignore[misc]
@@ -42,8 +52,14 @@ def kernel(function: Function) -> Function:
 
 def entry(function: Function) -> Function:
     """Compiled on first use and kept on disk. It runs without the GIL."""
-    function.__qualname__ += f"_{_SOURCES:08x}"
-    return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    jit = numba.njit(cache=True, nogil=True, error_model="numpy")
+    return cast(Function, jit(_versioned(function)))
+
+
+def subroutine(function: Callable[..., None]) -> Any:
+    """Compiled now, for `call` by its `address`, and for Python by its `ctypes`. It takes int64s."""
+    signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
+    return numba.cfunc(signature, cache=True, error_model="numpy")(_versioned(function))
 
 
 def _pointer(context: Any, address: Any, dtype: Any) -> Any:
@@ -68,7 +84,7 @@ def _call(context: Any, function: Any, addresses: Any) -> Any:
 
 
 pointer: Callable[[int, Any], Pointer] = intrinsic(_pointer)  # to NumPy scalars of a type
-call: Callable[[int, tuple[int, ...]], None] = intrinsic(_call)  # a Fortran subroutine
+call: Callable[[int, tuple[int, ...]], None] = intrinsic(_call)  # Fortran's, or one of ours
 
 
 @cache

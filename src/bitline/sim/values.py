@@ -9,7 +9,7 @@ import numpy as np
 from bitline._types import Array
 from bitline.errors import Fault
 from bitline.hardware.isa.operands import View
-from bitline.sim.arrays import Panels
+from bitline.sim.arrays import Images, Panels
 from bitline.sim.events import Events
 from bitline.sim.execute import execute, transfer
 from bitline.sim.hazards import Sharing
@@ -28,6 +28,7 @@ class Loaded:
     program: Decoded
     events: Events
     sharing: Sharing
+    images: Images
     panels: Panels
     constants: Array
 
@@ -41,6 +42,16 @@ def load_constants(program: Decoded) -> Array:
 
 
 @dataclass(frozen=True)
+class Analog:
+    """The arrays of one manufactured chip at one age, as `kernel` reads them."""
+
+    kernel: int
+    steps: Array  # the address of each MATMUL's record, or 0
+    scratch_bytes: int
+    kept: object = None  # whatever those addresses lead to
+
+
+@dataclass(frozen=True)
 class Turn:
     """An event at which the chip hands over: one of the host's, or one that is watched."""
 
@@ -51,11 +62,16 @@ class Turn:
 
 
 class Batch:
-    """The memory of `lanes` samples that go through the chip side by side."""
+    """The memory of samples that go through the chip side by side.
 
-    def __init__(self, loaded: Loaded, lanes: int) -> None:
+    `samples` numbers them, with a row for each inference and a column for each lane.
+    """
+
+    def __init__(self, loaded: Loaded, samples: Array, analog: Analog | None = None) -> None:
+        program, working, lanes = loaded.program, loaded.program.layout.working, samples.shape[1]
         self.loaded, self.lanes = loaded, lanes
-        program, working = loaded.program, loaded.program.layout.working
+        self._analog = analog or Analog(0, np.zeros(len(program.steps), np.int64), 0)
+        self._scratch = np.zeros(self._analog.scratch_bytes, np.uint8)
         self._memory = np.zeros((lanes, working.size_bytes), np.uint8)
         for segment in program.binary.constants:
             if place := working.place(segment):
@@ -76,6 +92,10 @@ class Batch:
             self._blas_arguments.ctypes.data,
             loaded.sharing.steps,
             loaded.sharing.views,
+            self._analog.kernel,
+            self._analog.steps,
+            self._scratch.ctypes.data,
+            np.ascontiguousarray(samples, np.int64),
         )
 
     def run(self, order: Array, watched: Array) -> Iterator[Turn]:

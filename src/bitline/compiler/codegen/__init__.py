@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bitline.compiler.codegen.host import lower_host
-from bitline.compiler.codegen.images import array_images
+from bitline.compiler.codegen.images import Contents, Fit
 from bitline.compiler.codegen.memory import allocate
 from bitline.compiler.codegen.stage import StageLowering
 from bitline.compiler.codegen.sync import synchronise
@@ -38,15 +38,20 @@ def _store(graph: Graph, buffer: Buffer) -> Store:
     return Store(*place, data=data, barrier=buffer.barrier)
 
 
-def _images(graph: Graph, stage: Stage, chip: Chip, known: dict[bytes, Store]) -> Store:
+def _images(contents: Contents, stage: Stage, known: dict[bytes, Store]) -> Store:
     """The constant from which a stage rewrites its arrays."""
-    data = b"".join(image for _, image in sorted(array_images(graph, [stage], chip.matrix).items()))
+    data = b"".join(image for _, image in sorted(contents.images([stage]).items()))
     store = Store(f"{stage.layer}: images", "global", 0, "uint8", (len(data),), data=data)
     return known.setdefault(data, store)
 
 
 def _lower_stages(
-    graph: Graph, plan: Plan, chip: Chip, buffers: list[Store], tags: dict[str, int]
+    graph: Graph,
+    plan: Plan,
+    chip: Chip,
+    buffers: list[Store],
+    tags: dict[str, int],
+    contents: Contents,
 ) -> tuple[list[Task], list[Store]]:
     held, numbers = list(zip(plan.buffers, buffers)), wiring.by_tensor(plan)
     tasks: list[Task] = []
@@ -54,13 +59,19 @@ def _lower_stages(
     images: dict[bytes, Store] = {}
     for index, group in enumerate(plan.groups):
         lowerings = [
-            StageLowering(graph.by_name[stage.layer], stage, tags[stage.layer], chip, sources)
+            StageLowering(
+                graph.by_name[stage.layer],
+                stage,
+                tags[stage.layer],
+                chip,
+                [None if n is None else held[n] for n in stage.sources],
+                contents.settings_number(stage),
+            )
             for stage in group
-            for sources in [[None if n is None else held[n] for n in stage.sources]]
         ]
         for stage, own in zip(group, lowerings):
             if stage.rewrites:
-                own.rewrite(_images(graph, stage, chip, images))
+                own.rewrite(_images(contents, stage, images))
             if stage.next is None:
                 box = work.writing(own.node, stage).box
                 own.lower([held[n] for n in wiring.targets(plan, numbers[stage.layer], box)], None)
@@ -94,7 +105,7 @@ def _body(tasks: Sequence[Task]) -> tuple[isa.Instruction, ...]:
     return (*body, *[isa.End()] * depth)
 
 
-def generate(graph: Graph, plan: Plan, chip: Chip) -> Generated:
+def generate(graph: Graph, plan: Plan, chip: Chip, fit: Fit | None = None) -> Generated:
     """Raises DoesNotFit if the Plan's buffers and tiles find no room."""
     read = set(work.read_by_host(graph))
     names = tuple(n.name for n in graph.nodes if work.from_host(n) or n.nests or n in read)
@@ -102,7 +113,8 @@ def generate(graph: Graph, plan: Plan, chip: Chip) -> Generated:
     buffers = [_store(graph, buffer) for buffer in plan.buffers]
     for buffer, store in zip(plan.buffers, buffers):
         store.overwrites = None if buffer.overwrites is None else buffers[buffer.overwrites]
-    tasks, slots = _lower_stages(graph, plan, chip, buffers, tags)
+    contents = Contents(graph, chip.matrix, fit)
+    tasks, slots = _lower_stages(graph, plan, chip, buffers, tags, contents)
     of_tensor = {name: [buffers[n] for n in own] for name, own in wiring.by_tensor(plan).items()}
     host = lower_host(graph, of_tensor, work.completed_in(graph, plan.groups), tags)
     tasks += host.tasks
@@ -126,9 +138,8 @@ def generate(graph: Graph, plan: Plan, chip: Chip) -> Generated:
         host.inputs,
         host.outputs,
         tuple(Segment(s.scope, s.core, s.address, s.data) for s in stores if s.data is not None),
-        array_images(
-            graph, (s for group in plan.groups for s in group if not s.rewrites), chip.matrix
-        ),
+        contents.images(s for group in plan.groups for s in group if not s.rewrites),
         host.models,
+        settings=tuple(contents.settings),
     )
     return Generated(binary, names, tuple(store.address for store in buffers))

@@ -1,22 +1,31 @@
 """The cells of each array, from the weights that a Plan puts there."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
 
 import numpy as np
 
 from bitline._types import Array
-from bitline.compiler.graph.nest import Box
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.plan.plan import Stage
 from bitline.hardware.chip.cells import to_cells
 from bitline.hardware.chip.schema import Matrix
 from bitline.hardware.isa.binary import pack_image
 from bitline.hardware.isa.operands import Rect
+from bitline.hardware.isa.settings import Settings
 
-Block = tuple[Node, Box]  # weights, and the part of them
+
+@dataclass(frozen=True)
+class Fitted:
+    """A stage's block of weights, as analog arrays are to hold and read it."""
+
+    weights: Sequence[Array]  # of each rectangle, times their gains
+    settings: Settings
+
+
+Fit = Callable[[Node, Stage], Fitted]
 
 
 def _part(block: Array, rect: Rect) -> Array:
@@ -31,28 +40,63 @@ def _part(block: Array, rect: Rect) -> Array:
     return np.asarray(block[group, n, k] * (row_group == group), np.int8)
 
 
-def array_images(
-    graph: Graph, stages: Iterable[Stage], matrix: Matrix
-) -> dict[tuple[int, int], bytes]:
-    """By core and array."""
-    parts: dict[tuple[int, int], dict[Rect, Block]] = defaultdict(dict)
-    for stage in (stage for stage in stages if stage.rects):
-        weights = graph.by_name[stage.layer].inputs[1]
-        for rect in stage.rects:
-            own = weights, stage.box[-len(weights.shape) :]
-            parts[stage.core, rect.array][replace(rect, array=0)] = own
+def block_weights(node: Node, stage: Stage) -> list[Array]:
+    """[rows, columns], for each of a stage's rectangles."""
+    weights = node.inputs[1]
+    block = weights.data[tuple(slice(*ends) for ends in stage.box[-len(weights.shape) :])]
+    block = block.reshape(*block.shape[:2], -1)
+    return [_part(block, rect) for rect in stage.rects]
 
-    @lru_cache(maxsize=8)
-    def values(weights: Node, box: Box) -> Array:
-        block = weights.data[tuple(slice(*ends) for ends in box)]
-        return block.reshape(*block.shape[:2], -1)
 
-    @cache  # copies of a block have equal images
-    def image(own: tuple[tuple[Rect, Block], ...]) -> bytes:
-        cells, width = np.zeros((matrix.rows, matrix.cols), np.uint8), matrix.cells_per_weight
-        for rect, block in own:
-            area = cells[rect.row :, rect.column * width :][: rect.rows, : rect.columns * width]
-            area[:] = to_cells(matrix, _part(values(*block), rect))
-        return pack_image(matrix, cells)
+def block_key(node: Node, stage: Stage) -> Hashable:
+    """Equal for the copies of a block, wherever they lie."""
+    shapes = tuple(tuple(vars(rect).values())[3:] for rect in stage.rects)
+    return node.inputs[1], stage.box[-len(node.inputs[1].shape) :], shapes
 
-    return {place: image(tuple(own.items())) for place, own in parts.items()}
+
+def with_signs(weights: Array, rect: Rect) -> Array:
+    return np.vstack([weights, -weights]) if rect.signs == 2 else weights
+
+
+class Contents:
+    """What one program puts in arrays and around them. Only analog arrays need a `fit`."""
+
+    def __init__(self, graph: Graph, matrix: Matrix, fit: Fit | None) -> None:
+        self.graph, self.matrix, self.fit = graph, matrix, fit
+        self.settings: dict[Settings, int] = {}
+
+    def settings_number(self, stage: Stage) -> int | None:
+        if not self.fit or not stage.rects:
+            return None
+        own = self.fit(self.graph.by_name[stage.layer], stage).settings
+        return self.settings.setdefault(own, len(self.settings))
+
+    def images(self, stages: Iterable[Stage]) -> dict[tuple[int, int], bytes]:
+        """By core and array."""
+        matrix, blocks = self.matrix, dict[Hashable, tuple[int, Stage]]()
+        parts = defaultdict[tuple[int, int], dict[tuple[int, int], tuple[int, int]]](dict)
+        for stage in (stage for stage in stages if stage.rects):
+            key = block_key(self.graph.by_name[stage.layer], stage)
+            block, _ = blocks.setdefault(key, (len(blocks), stage))
+            for number, rect in enumerate(stage.rects):
+                parts[stage.core, rect.array][rect.row, rect.column] = block, number
+        firsts = [stage for _, stage in blocks.values()]
+
+        @lru_cache(maxsize=8)
+        def values(block: int) -> Sequence[Array]:
+            own = self.graph.by_name[firsts[block].layer], firsts[block]
+            return self.fit(*own).weights if self.fit else block_weights(*own)
+
+        @cache  # copies of a block have equal images
+        def image(own: tuple[tuple[tuple[int, int], tuple[int, int]], ...]) -> bytes:
+            cells = np.zeros((matrix.rows, matrix.cols), np.uint8)
+            for (row, column), (block, number) in own:
+                rect = firsts[block].rects[number]
+                levels = to_cells(matrix, with_signs(values(block)[number], rect))
+                levels = np.tile(levels, (rect.down, rect.across))
+                cells[row:, column * matrix.cells_per_weight :][
+                    : rect.height, : levels.shape[1]
+                ] = levels
+            return pack_image(matrix, cells)
+
+        return {place: image(tuple(own.items())) for place, own in parts.items()}

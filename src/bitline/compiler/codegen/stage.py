@@ -22,8 +22,15 @@ Held = tuple[Buffer, Store]
 
 class StageLowering:
     def __init__(
-        self, node: Node, stage: Stage, layer: int, chip: Chip, sources: Sequence[Held | None]
+        self,
+        node: Node,
+        stage: Stage,
+        layer: int,
+        chip: Chip,
+        sources: Sequence[Held | None],
+        settings: int | None,
     ) -> None:
+        self.settings = settings
         self.node, self.stage, self.layer, self.sources = node, stage, layer, sources
         self.nest, self.frame = node.nests[stage.part], Frame(stage)
         self.unit = work.unit_of(node, chip)
@@ -197,6 +204,7 @@ class StageLowering:
             depth=len(self._depth),
             keep=self._keep,
             rects=self.stage.rects,
+            settings=self.settings,
         )
         return sums
 

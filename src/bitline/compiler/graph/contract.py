@@ -7,7 +7,17 @@ from math import prod
 import numpy as np
 
 from bitline._types import Array, Shape
-from bitline.compiler.graph.nest import Access, Index, Nest, Role, along, broadcast, identity
+from bitline.compiler.graph.nest import (
+    PLAIN,
+    Access,
+    Index,
+    Nest,
+    Role,
+    Spread,
+    along,
+    broadcast,
+    identity,
+)
 from bitline.compiler.graph.op import Op
 from bitline.compiler.graph.window import Window, slide
 
@@ -31,6 +41,7 @@ class Contract(Op):
     arity = 2
     windows: tuple[Window, ...] = ()
     fill: float = 0
+    spread: Spread = PLAIN
 
     def shape(self, shapes: Sequence[Shape]) -> Shape:
         x, weights = shapes[0], shapes[1]
@@ -75,9 +86,8 @@ class Contract(Op):
         rows: list[Role] = ["row"] * group
         depth: list[Role] = ["depth"] * (len(weights) - 2)
         roles: tuple[Role, ...] = (*rows, "group", "column", *depth)
-        return [
-            Nest("product", points + weights, roles, (Access(0, x, self.fill), Access(1, w)), y)
-        ]
+        operands = Access(0, x, self.fill), Access(1, w)
+        return [Nest("product", points + weights, roles, operands, y, self.spread)]
 
 
 @dataclass(frozen=True)

@@ -46,12 +46,25 @@ class Access:
 
 
 @dataclass(frozen=True)
+class Spread:
+    """How a product's weights are to lie in analog arrays, in the terms of a `Rect`."""
+
+    down: int = 1
+    across: int = 1
+    signs: int = 1
+
+
+PLAIN = Spread()
+
+
+@dataclass(frozen=True)
 class Nest:
     kind: Literal["product", "reduce", "map", "copy", "gather"]
     shape: Shape
     roles: tuple[Role, ...]
     operands: tuple[Access, ...]
     output: tuple[Index, ...]
+    spread: Spread = PLAIN
 
     def axes(self, *roles: Role) -> list[int]:
         """The axes with each of the roles in turn."""

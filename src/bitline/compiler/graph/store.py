@@ -15,6 +15,7 @@ from bitline.compiler.graph.contract import Contract, Product
 from bitline.compiler.graph.expr import Expr
 from bitline.compiler.graph.host import Host, HostOp, Result
 from bitline.compiler.graph.move import Concat, Gather, Permute, Reshape, Slice
+from bitline.compiler.graph.nest import Spread
 from bitline.compiler.graph.nodes import Graph, Grid, Node, Origin, Port
 from bitline.compiler.graph.op import Constant, Input, Map
 from bitline.compiler.graph.reduce import Reduce
@@ -24,7 +25,7 @@ _CLASSES = {
     kind.__name__: kind
     for kind in (
         Graph, Port, Node, Grid, Origin, Expr, Window, HostOp, Input, Constant, Map, Contract,
-        Product, Reduce, Reshape, Permute, Slice, Concat, Gather, Host, Result,
+        Product, Reduce, Reshape, Permute, Slice, Concat, Gather, Host, Result, Spread,
     )
 }  # fmt: skip
 

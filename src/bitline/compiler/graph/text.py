@@ -6,6 +6,7 @@ from dataclasses import fields
 
 from bitline.compiler.graph.expr import Expr, walk
 from bitline.compiler.graph.host import Host
+from bitline.compiler.graph.nest import PLAIN
 from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Grid, Node
 from bitline.compiler.graph.window import Window
 
@@ -22,7 +23,8 @@ def _operation(node: Node) -> str:
     if isinstance(node.op, Host):
         attributes = [f"ops={[op.op for op in node.op.ops]}"]
     else:
-        attributes = [f"{f.name}={_attribute(getattr(node.op, f.name))}" for f in fields(node.op)]
+        values = ((field.name, getattr(node.op, field.name)) for field in fields(node.op))
+        attributes = [f"{name}={_attribute(value)}" for name, value in values if value != PLAIN]
     inputs = [repr(x.name) for x in node.inputs]
     return f"{type(node.op).__name__}({', '.join(inputs + attributes)})"
 

@@ -4,6 +4,7 @@ A thin or depthwise layer leaves most columns of a matrix unit empty. With P cop
 spatial axis, it is a convolution with a wider kernel, P times the stride and P times the outputs.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from math import prod
 
@@ -94,14 +95,14 @@ def _rewritten(node: Node, points: int) -> Node:
     return replace(result, grid=node.grid, origin=node.origin)
 
 
-def multi_point(graph: Graph, chip: Chip, always: bool) -> Graph:
-    """Each convolution takes its best number of points: above one `always`, or if that pays."""
+def multi_point(graph: Graph, chip: Chip, wanted: Callable[[Node], bool | None]) -> Graph:
+    """Each convolution takes its best number of points. With None, that is one unless more pay."""
 
     def change(old: Node, node: Node) -> Node:
-        if not (choices := _choices(old, graph)):
+        if wanted(old) is False or not (choices := _choices(old, graph)):
             return node
         points = min(choices, key=lambda p: _cycles(node, p, chip))
         pays = _cycles(node, points, chip) < _WORTHWHILE * _cycles(node, 1, chip)
-        return _rewritten(node, points) if always or pays else node
+        return _rewritten(node, points) if wanted(old) or pays else node
 
     return with_unique_names(graph.rebuild(change))

@@ -1,11 +1,12 @@
 """What the user asks of the planner."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from bitline.compiler.plan.plan import Plan
+from bitline.compiler.switches import Switches
 
-Goal = Literal["latency", "throughput", "memory", "energy"]
+Goal = Literal["latency", "throughput", "memory", "energy", "accuracy"]
 Strategy = Literal["search", "puma"]
 
 
@@ -14,5 +15,5 @@ class Aim:
     goal: Goal = "latency"
     strategy: Strategy = "search"
     effort: int = 1  # the Plans that are timed on the virtual chip; one needs no timing
-    multi_point: bool | None = None  # None leaves it to the cost model
+    switches: Switches = field(default_factory=Switches)
     plan: Plan | None = None  # the user's own, in place of a search

@@ -1,12 +1,12 @@
 """Cutting a layer's weights into blocks that one core's arrays can hold."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import product
 from math import prod
 
 from bitline._types import Shape
-from bitline.compiler.graph.nest import Box, Nest, box_shape
+from bitline.compiler.graph.nest import PLAIN, Box, Nest, box_shape
 from bitline.compiler.plan.split import cut
 from bitline.hardware.chip.schema import Matrix
 from bitline.hardware.isa.operands import Rect
@@ -14,17 +14,29 @@ from bitline.hardware.isa.operands import Rect
 _SLACK = 1.15  # so many more arrays or blocks are worth less traffic between them
 
 
+def _usable(nest: Nest, matrix: Matrix) -> Matrix:
+    """The part of an array that is left for one copy of the weights."""
+    if (spread := nest.spread) == PLAIN:
+        return matrix
+    cols = matrix.weights_per_row // spread.across * matrix.cells_per_weight
+    return matrix.model_copy(
+        update={"rows": matrix.rows // (spread.down * spread.signs), "cols": cols}
+    )
+
+
 def pieces(nest: Nest, box: Box, matrix: Matrix) -> list[Rect]:
     """The rectangles of a block, not yet placed. Small groups share one, along its diagonal."""
-    sizes = box_shape(box)
+    sizes, matrix, spread = box_shape(box), _usable(nest, matrix), astuple(nest.spread)
     groups, columns, depth = (
         prod(sizes[axis] for axis in nest.axes(role)) for role in ("group", "column", "depth")
     )
     if together := min(matrix.rows // depth, matrix.weights_per_row // columns):
         spans = [(g, min(together, groups - g)) for g in range(0, groups, together)]
-        return [Rect(0, 0, 0, n * depth, n * columns, g * depth, g * columns) for g, n in spans]
+        return [
+            Rect(0, 0, 0, n * depth, n * columns, g * depth, g * columns, *spread) for g, n in spans
+        ]
     return [
-        Rect(0, 0, 0, rows, width, g * depth + k, g * columns + n)
+        Rect(0, 0, 0, rows, width, g * depth + k, g * columns + n, *spread)
         for g in range(groups)
         for n in range(0, columns, matrix.weights_per_row)
         for k in range(0, depth, matrix.rows)
@@ -71,7 +83,7 @@ def chains(nest: Nest, matrix: Matrix, arrays: int, tight: bool, cores: int) -> 
 
     A `tight` cut takes the fewest arrays; any other has less traffic.
     """
-    (group,), (column,) = nest.axes("group"), nest.axes("column")
+    (group,), (column,), matrix = nest.axes("group"), nest.axes("column"), _usable(nest, matrix)
     groups, columns, depth = nest.shape[group], nest.shape[column], nest.shape[column + 1 :]
     width, points = matrix.weights_per_row, nest.box[:group]
     together = max(1, min(matrix.rows // prod(depth), width // columns))

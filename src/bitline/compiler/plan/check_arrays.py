@@ -15,7 +15,7 @@ from bitline.hardware.isa.operands import Rect
 
 
 def _cells(rect: Rect) -> Box:
-    return (rect.row, rect.row + rect.rows), (rect.column, rect.column + rect.columns)
+    return (rect.row, rect.row + rect.height), (rect.column, rect.column + rect.width)
 
 
 def _weights(rect: Rect) -> Box:
@@ -49,6 +49,12 @@ def rect_problems(stage: Stage, node: Node, chip: Chip) -> Iterator[str]:
         ((0, matrix.rows), (0, matrix.weights_per_row)),
         ((0, groups * depth), (0, groups * columns)),
     )
+    forms = {(rect.down, rect.across, rect.signs) for rect in stage.rects}
+    if matrix.kind != "analog" and forms - {(1, 1, 1)}:
+        yield "has rects with copies or two signs, which only analog arrays take"
+    elif len(forms) > 1 or any(min(form) < 1 or form[2] > 2 for form in forms):
+        yield "needs one `down` and `across` of 1 or more, and `signs` of 1 or 2, for all its rects"
+        return
     for rect in stage.rects:
         if not 0 <= rect.array < matrix.arrays or intersect(_cells(rect), array) != _cells(rect):
             yield f"has a rect outside the {matrix.arrays} arrays of {box_shape(array)} weights"

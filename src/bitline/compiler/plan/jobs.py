@@ -64,7 +64,7 @@ def _job(
     staged = unit != "dma" and not formula.is_leaf and not in_place
     rates = [chip.memory[target.scope].bytes_per_cycle for target in targets if not in_place]
     rates += [chip.mesh_link.bytes_per_cycle] * (stage.next is not None)
-    widest = max((rect.columns for rect in stage.rects), default=0)
+    widest = max((rect.width for rect in stage.rects), default=0)
     axis = _streamed_axis(node, stage) if stage.tile else None
     return Job(
         replace(nest, shape=box_shape(stage.box)),

@@ -25,7 +25,7 @@ class Block:
 
     @cached_property
     def area(self) -> int:
-        return sum(piece.rows * piece.columns for piece in self.pieces)
+        return sum(piece.height * piece.width for piece in self.pieces)
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,14 @@ def _fit(pieces: Sequence[Rect], free: list[Space], share: bool) -> tuple[list[S
         return free[: len(pieces)], free[len(pieces) :]
     free, taken = list(free), []
     for piece in pieces:
-        fitting = (s for s in free if s[3] >= piece.rows and s[4] >= piece.columns)
+        fitting = (s for s in free if s[3] >= piece.height and s[4] >= piece.width)
         if (space := min(fitting, key=lambda s: s[3] * s[4], default=None)) is None:
             return [], []
         free.remove(space)
         array, row, column, rows, columns = space
         taken.append(space)
-        beside = array, row, column + piece.columns, piece.rows, columns - piece.columns
-        below = array, row + piece.rows, column, rows - piece.rows, columns
+        beside = array, row, column + piece.width, piece.height, columns - piece.width
+        below = array, row + piece.height, column, rows - piece.height, columns
         free += [rest for rest in (beside, below) if rest[3] and rest[4]]
     return taken, free
 
@@ -101,7 +101,7 @@ def pack(blocks: Sequence[Block], chip: Chip, rules: Rules) -> list[Spot] | None
         (
             core,
             tuple(
-                Rect(*at[:3], p.rows, p.columns, p.input, p.output)
+                Rect(*at[:3], p.rows, p.columns, p.input, p.output, p.down, p.across, p.signs)
                 for p, at in zip(block.pieces, taken)
             ),
         )

@@ -52,7 +52,7 @@ def _owners(layers: Sequence[Node]) -> list[Node]:
 
 def _demand(own: list[Block], chip: Chip, shared: bool) -> Demand:
     nest = own[0].layer.nests[0]
-    widest = max(piece.columns for block in own for piece in block.pieces)
+    widest = max(piece.width for block in own for piece in block.pieces)
     side = max(block.side_cycles for block in own) / prod(nest.shape[a] for a in nest.axes("row"))
     cycles = max(float(costs.pass_cycles(chip.matrix, widest)), side)
     return Demand.of(nest, sum(len(block.pieces) for block in own), len(own), cycles, shared)
@@ -160,6 +160,13 @@ def _without_copies(layers: Sequence[Node], chip: Chip) -> Placed | None:
         for most, tight, share in dict.fromkeys(tries)
     )
     return next(filter(None, found), None)
+
+
+def fits(layers: Sequence[Node], chip: Chip, share_arrays: bool) -> bool:
+    if share_arrays:
+        return _without_copies(layers, chip) is not None
+    mappers = (_Mapper(layers, chip, chip.matrix.arrays, tight) for tight in (False, True))
+    return any(mapper.without_copies(share_arrays=False) for mapper in mappers)
 
 
 def too_large(layers: Sequence[Node], chip: Chip) -> DoesNotFit:

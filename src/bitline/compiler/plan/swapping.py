@@ -35,7 +35,7 @@ def _rounds(blocks: list[Block], cores: int) -> list[list[Block]] | None:
 
 def _copies(node: Node, blocks: list[Block], chip: Chip) -> int:
     """Each copy shortens the work, and must be loaded through the one port of `global`."""
-    widest = max(piece.columns for block in blocks for piece in block.pieces)
+    widest = max(piece.width for block in blocks for piece in block.pieces)
     passes = node.size // node.shape[-1] * float(costs.pass_cycles(chip.matrix, widest))
     working = max(passes, *(block.side_cycles for block in blocks))
     size_bytes = sum(len(block.pieces) for block in blocks) * image_bytes(chip.matrix)

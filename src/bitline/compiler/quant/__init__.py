@@ -29,6 +29,7 @@ class Quantized:
     graph: Graph
     synthetic: bool  # some range came from made-up data
     notes: tuple[str, ...]  # what was chosen and why, for the user
+    calibration: Calibration
 
 
 def quantize(
@@ -79,7 +80,7 @@ def quantize(
             BitlineWarning,
             stacklevel=2,
         )
-    return Quantized(integer, calib is None and calibration.has_run, tuple(notes))
+    return Quantized(integer, calib is None and calibration.has_run, tuple(notes), calibration)
 
 
 def _refuse_non_finite_weights(graph: Graph) -> None:

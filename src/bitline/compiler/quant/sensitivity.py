@@ -42,20 +42,23 @@ def rounding_noise(graph: Graph, layout: Layout, calibration: Calibration) -> No
     random = np.random.default_rng(0)
     for part in track("finding sensitive layers", parts):
         with np.errstate(all="ignore"):
-            for node, value, g in _gradients(graph, part, calibration, random):
+            values = dict(trace(graph, part))
+            for node, g in gradients(graph, values, calibration, random):
                 if (group := layout.groups.get(node)) and node.size and _rounds(node, layout):
                     for width, grid in grids[group].items():
                         assert isinstance(grid, Grid)
-                        noise[group][width] += _power(value, g, grid) * memory / count
+                        noise[group][width] += _power(values[node], g, grid) * memory / count
     return {group: dict(noise[group]) for group in grids if group in noise}
 
 
-def sample_parts(graph: Graph, samples: Mapping[str, Array], most: int) -> list[dict[str, Array]]:
+def sample_parts(
+    graph: Graph, samples: Mapping[str, Array], most: int, budget: float = _WORK
+) -> list[dict[str, Array]]:
     """Evenly spaced samples, as many as the model's size allows, in parts that fit memory."""
     elements = sum(max(node.size, 1) for node in graph.nodes if not node.is_constant)
     work = sum(node.macs for node in graph.nodes) + elements * _ELEMENT_WORK
     total = max(len(x) for x in samples.values())
-    count = int(np.clip(_WORK / work, 1, min(total, most)))
+    count = int(np.clip(budget / work, 1, min(total, most)))
     picks, step = np.arange(count) * total // count, max(_HELD_ELEMENTS // elements, 1)
     return [{k: x[picks[i : i + step]] for k, x in samples.items()} for i in range(0, count, step)]
 
@@ -76,12 +79,14 @@ def _power(value: Array, g: Array, grid: Grid) -> float:
     return float(np.nan_to_num(max(np.vdot(x, x) for x in (error, together))))
 
 
-def _gradients(
-    graph: Graph, part: Mapping[str, Array], calibration: Calibration, random: np.random.Generator
-) -> Iterator[tuple[Node, Array, Array]]:
-    """Each real node that the outputs depend on, last first, with its value and gradient."""
-    values = dict(trace(graph, part))
-    count = max(len(x) for x in part.values())
+def gradients(
+    graph: Graph,
+    values: Mapping[Node, Array],
+    calibration: Calibration,
+    random: np.random.Generator,
+) -> Iterator[tuple[Node, Array]]:
+    """Each real node that the outputs depend on, last first, with its gradient."""
+    count = max(len(x) for x in values.values())
     pending: dict[Node, Array] = {}
     judged = probes(graph)
     for node in judged:
@@ -92,7 +97,7 @@ def _gradients(
         if node not in pending:
             continue
         g, inputs = pending.pop(node), [values[x] for x in node.inputs]
-        yield node, values[node], g
+        yield node, g
         for index, x in enumerate(node.inputs):
             if is_real(x) and not x.is_constant:
                 back = pull_back(node, index, inputs, values[node], g)

@@ -1,34 +1,56 @@
-"""How a signed 8-bit weight lies in the cells of a row.
+"""How signed weights lie in the cells of an array.
 
 A weight's slices are side by side, lowest first. A differential array follows each slice of the
 positive part with the same slice of the negative part. Other analog arrays hold the weight plus
 128, and digital ones hold its two's complement.
 """
 
+from functools import cache
+
 import numpy as np
 
 from bitline._types import Array
 from bitline.hardware.chip.schema import Matrix
 
+OFFSET = 128
 
-def to_cells(matrix: Matrix, weights: Array) -> Array:
-    """Levels [rows, columns * cells_per_weight] for int8 weights [rows, columns]."""
-    values = np.arange(256, dtype=np.uint8).view(np.int8).astype(np.int16)
+
+def largest_weight(matrix: Matrix) -> int:
+    """That the cells of one weight can hold, with either sign."""
+    return (1 << matrix.slices * matrix.cell_bits) - 1 if matrix.paired else OFFSET - 1
+
+
+def slice_worths(matrix: Matrix) -> Array:
+    return np.asarray(2.0 ** (matrix.cell_bits * np.arange(matrix.slices)))
+
+
+@cache
+def _levels(matrix: Matrix) -> Array:
+    """For each weight, with the negative ones counted from the end."""
+    count = largest_weight(matrix) + 1
+    values = np.roll(np.arange(-count, count), count)
     if matrix.paired:
         parts = np.stack([np.maximum(values, 0), np.maximum(-values, 0)], axis=1)
     else:
-        parts = (values + 128 if matrix.kind == "analog" else values & 0xFF)[:, None]
+        parts = (values + OFFSET if matrix.kind == "analog" else values & 0xFF)[:, None]
     shifts = matrix.cell_bits * np.arange(matrix.slices)[:, None]
-    table = ((parts[:, None, :] >> shifts) & ((1 << matrix.cell_bits) - 1)).astype(np.uint8)
-    return np.asarray(table.take(weights.view(np.uint8), axis=0).reshape(len(weights), -1))
+    return np.asarray((parts[:, None, :] >> shifts) & ((1 << matrix.cell_bits) - 1), np.uint8)
+
+
+def to_cells(matrix: Matrix, weights: Array) -> Array:
+    """Levels [rows, columns * cells_per_weight] for weights [rows, columns]."""
+    return np.asarray(_levels(matrix).take(weights, axis=0).reshape(len(weights), -1))
 
 
 def to_weights(matrix: Matrix, cells: Array) -> Array:
     """The weights, as float32, that error-free cells of these levels multiply by."""
-    worth = 2.0 ** (matrix.cell_bits * np.arange(matrix.slices))
-    if matrix.paired:
-        worth = np.outer(worth, [1, -1]).ravel()
+    worth = np.outer(slice_worths(matrix), [1, -1] if matrix.paired else [1]).ravel()
     sums = cells.reshape(-1, len(worth)).astype(np.float32) @ worth.astype(np.float32)
     if matrix.kind == "digital":
         sums = (sums + 128) % 256
-    return np.asarray(sums if matrix.paired else sums - 128).reshape(len(cells), -1)
+    return np.asarray(sums if matrix.paired else sums - OFFSET).reshape(len(cells), -1)
+
+
+def sensed(matrix: Matrix, cells: Array) -> Array:
+    """What each converter sees of [rows, cells]: a cell, or the difference of a pair."""
+    return np.subtract(cells[:, ::2], cells[:, 1::2], dtype=np.float32) if matrix.paired else cells

@@ -1,5 +1,6 @@
 """Chips from presets, files and overrides."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -11,12 +12,14 @@ from pydantic import BaseModel, ValidationError
 
 from bitline._files import PathLike, read_toml
 from bitline.errors import BitlineError, nearest
+from bitline.hardware.chip.measurements import COLUMNS, read_measurements
 from bitline.hardware.chip.schema import Chip
 
 Table = dict[str, Any]
 
 _FOLDER = Path(__file__).parent
 _MAX_EXTENDS = 16
+_TABLE = "matrix.device.table"
 # A file that extends nothing must say these, since no default for them would mean anything.
 _REQUIRED = ("matrix.kind", "matrix.rows", "matrix.cols", "memory.shared.size")
 
@@ -37,6 +40,8 @@ def load_chip(chip: Chip | PathLike, overrides: Mapping[str, Any] | None = None)
         raise BitlineError("overrides are a dict such as {'matrix.adc.bits': 6}")
     for key, value in flatten(overrides or {}):
         keys[key] = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    if isinstance(table := keys.get(_TABLE), str | os.PathLike):
+        keys[_TABLE] = read_measurements(table)  # a program must hold the figures, and not a path
     return _validated(keys, source)
 
 
@@ -86,7 +91,10 @@ def defaults() -> Table:
 
 
 def _read(path: Path) -> Table:
-    return dict(flatten(read_toml(path)))
+    keys = dict(flatten(read_toml(path)))
+    if isinstance(keys.get(_TABLE), str):
+        keys[_TABLE] = path.parent / keys[_TABLE]
+    return keys
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -141,6 +149,8 @@ def _problem(details: Mapping[str, Any], keys: Table) -> str:
     key = ".".join(part for part in details["loc"] if isinstance(part, str))
     if details["type"] == "value_error":
         return f"{key}: {details['ctx']['error']}".removeprefix(": ")
+    if key == _TABLE:
+        return f"{key}: should be a CSV file, or rows of {', '.join(COLUMNS)}, none negative"
     if key == "mesh":
         return f"mesh = {keys[key]!r}: should be two positive whole numbers, such as [4, 4]"
     return f"{key} = {details['input']!r}: {details['msg'].removeprefix('Input ')}"

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, model_validator
 
 from bitline._units import parse_bytes
+from bitline.hardware.chip.measurements import MAX_ROWS, check_measurements
 
 MAX_CORES = 1 << 16
 Scope = Literal["global", "shared", "register"]
@@ -23,6 +24,9 @@ Cycles = Annotated[int, Field(ge=0, le=10**9)]
 Bits = Annotated[int, Field(ge=1, le=8)]
 Rate = Annotated[float, Field(ge=1e-3, le=1e9)]
 Amount = Annotated[float, Field(ge=0, le=1e12)]
+Share = Annotated[float, Field(ge=0, le=100)]
+Chance = Annotated[float, Field(ge=0, le=1)]
+Measured = Annotated[tuple[Amount, Amount, Amount, Amount, Amount], Strict(False)]
 
 
 class _Section(BaseModel):
@@ -60,9 +64,20 @@ class Memories(_Section):
         return {"global": self.global_, "shared": self.shared, "register": self.register_}[scope]
 
 
+class Dac(_Section):
+    bits: Bits
+    """Analog: resolution of an input, over all its steps. Under 8, inputs are rounded."""
+    signed: bool
+    """Analog: true if a row can be driven both ways. If not, signed inputs get an offset."""
+
+
 class Adc(_Section):
-    bits: Annotated[int, Field(ge=1, le=24)]
-    """Resolution."""
+    bits: Annotated[int, Field(ge=1, le=32)]
+    """Resolution. A step is never finer than one level of a cell under one level of input."""
+    power_of_two: bool
+    """True if a converter's gain can only be a power of two."""
+    noise: Share
+    """Deviation added to each conversion, as a fraction of one cell's largest current."""
     count: Count
     """Converters in an array. Its columns, or pairs of columns, take turns at them."""
     cycles: Cycles
@@ -74,16 +89,39 @@ class Adc(_Section):
 
 
 class Device(_Section):
-    model: Literal["generic"]
-    """The equations of a cell's errors."""
+    model: Literal["generic", "pcm", "rram", "flash", "table"]
+    """The equations of a cell's errors. The keys below add to them; `generic` has no others."""
+    table: Annotated[
+        tuple[Measured, ...],
+        Field(max_length=MAX_ROWS),
+        Strict(False),
+        BeforeValidator(lambda rows: rows, json_schema_input_type=str | list[list[float]]),
+    ]
+    """For `table`: a CSV file of measurements, or its rows."""
     g_max_us: Rate
     """The largest conductance, in microsiemens."""
-    programming_sigma: Amount
+    programming_sigma: Share
     """Deviation of a programmed cell, as a fraction of the largest conductance."""
-    read_sigma: Amount
+    read_sigma: Share
     """Deviation of a cell on each read, in the same unit."""
-    wire_ohms: Amount
+    drift_exponent: Chance
+    """Conductance falls as (1 + age / 20 s) to minus this power."""
+    stuck_on: Chance
+    """The share of cells that are stuck at the largest conductance."""
+    stuck_off: Chance
+    """The share of cells that do not conduct."""
+    wire_ohms: Annotated[float, Field(ge=0, le=1e6)]
     """Resistance of a wire between neighbouring cells."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.stuck_on + self.stuck_off > 1:
+            raise ValueError("stuck_on and stuck_off are shares of all cells, and add up to over 1")
+        if bool(self.table) != (self.model == "table"):
+            raise ValueError('`table` and model = "table" need each other')
+        if self.table:
+            check_measurements(self.table, self.g_max_us)
+        return self
 
 
 class Matrix(_Section):
@@ -111,6 +149,7 @@ class Matrix(_Section):
     """Energy to rewrite one cell."""
     cell_pj: Amount
     """Energy of one cell for one step. Systolic: of one multiply-accumulate."""
+    dac: Dac
     adc: Adc
     device: Device
 
@@ -138,7 +177,7 @@ class Matrix(_Section):
     @property
     def input_steps(self) -> int:
         """For an 8-bit input."""
-        return -(-8 // self.input_bits)
+        return -(-(self.dac.bits if self.kind == "analog" else 8) // self.input_bits)
 
     @model_validator(mode="after")
     def _row_holds_a_weight(self) -> Self:

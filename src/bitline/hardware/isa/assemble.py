@@ -103,8 +103,9 @@ def _value(node: ast.expr, kind: Any) -> Any:
         case ast.Call(ast.Attribute(ast.Name(scope), dtype), args, keywords) if View in kinds:
             return _view(scope.rstrip("_"), dtype, _fields(args, keywords, _VIEW))
         case ast.Call(ast.Name("rect"), args, []) if kind is Rect:
-            if len(args) != len(typed_fields(Rect)):
-                raise ValueError(f"a rect has {', '.join(f[0] for f in typed_fields(Rect))}")
+            names = [name for name, _, _ in typed_fields(Rect)]
+            if len(args) not in (len(names), len(names) - 3):
+                raise ValueError(f"a rect has {', '.join(names)}; the last three may be left out")
             return Rect(*(_value(item, int) for item in args))
         case ast.Compare(counter, [ast.GtE()], [value]) if kind is Wait:
             return Wait(_numbered(counter, "c"), _value(value, Affine))

@@ -7,6 +7,7 @@ import numpy as np
 from bitline._types import Array, Shape
 from bitline.hardware.chip.schema import Chip, Matrix, Scope
 from bitline.hardware.isa.instructions import Code
+from bitline.hardware.isa.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Binary:
     images: dict[tuple[int, int], bytes] = field(default_factory=dict, repr=False)
     host_models: tuple[bytes, ...] = field(default=(), repr=False)
     synthetic: bool = False  # its ranges come from made-up data
+    settings: tuple[Settings, ...] = field(default=(), repr=False)
+    blind: bool = False  # its settings come from made-up data
 
 
 def _stored_bits(matrix: Matrix) -> int:

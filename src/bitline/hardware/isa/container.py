@@ -19,6 +19,7 @@ from bitline.hardware.chip.load import describe, from_description
 from bitline.hardware.chip.schema import Scope
 from bitline.hardware.isa.binary import Binary, Port, Segment
 from bitline.hardware.isa.codec import decode, encode
+from bitline.hardware.isa.settings import Settings
 from bitline.hardware.isa.validate import validate
 
 FORMAT = 1
@@ -40,6 +41,10 @@ class _Header:
     host_models: tuple[int, ...]
     debug: tuple[int, ...]
     blob_bytes: tuple[int, ...]
+    settings: tuple[
+        tuple[int, float, bool, int, int, int, int], ...
+    ] = ()  # the last four are blobs
+    blind: bool = False
 
 
 def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
@@ -49,6 +54,10 @@ def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
     def blob(data: bytes) -> int:
         return blobs.setdefault(data, len(blobs))
 
+    settings = tuple(
+        (s.zero, s.input_gain, s.signed, *map(blob, (s.gains, s.steps, s.probes, s.terms)))
+        for s in binary.settings
+    )
     header = _Header(
         describe(binary.chip),
         binary.inputs,
@@ -60,6 +69,8 @@ def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
         tuple(map(blob, binary.host_models)),
         tuple(map(blob, debug)),
         tuple(map(len, blobs)),
+        settings,  # type: ignore[arg-type]
+        binary.blind,
     )
     text = json.dumps(asdict(header), separators=(",", ":")).encode()
     total = _PREFIX.size + len(text) + sum(header.blob_bytes) + _DIGEST_BYTES
@@ -95,6 +106,8 @@ def unpack(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
             {(core, array): blobs[index] for core, array, index in header.images},
             tuple(blobs[index] for index in header.host_models),
             header.synthetic,
+            tuple(Settings(*s[:3], *(blobs[index] for index in s[3:])) for s in header.settings),
+            header.blind,
         )
         debug = tuple(blobs[index] for index in header.debug)
     except (ValueError, IndexError, RecursionError):

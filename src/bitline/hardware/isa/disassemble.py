@@ -55,7 +55,8 @@ def _show(value: Any) -> str:
             last = f", last=[{', '.join(f'i{loop}' for loop in value.last)}]" if value.last else ""
             return f"c{value.counter}({_affine(value.value)}{last})"
         case Rect():
-            return f"rect{astuple(value)}"
+            plain = value.down == value.across == value.signs == 1
+            return f"rect{astuple(value)[: -3 if plain else None]}"
         case tuple():
             return f"[{', '.join(_show(item) for item in value)}]"
     return repr(value)

@@ -100,7 +100,8 @@ class Gather(Instruction):
 class Matmul(Instruction):
     """`dst[m..., g..., n]` is the sum over k of `x[m..., g..., k...]` times a weight. There are
     `groups` dims g and `depth` dims k. The weights are `w[g..., n, k...]` on a systolic array, and
-    else the cells of `rects`. It adds to `dst` when `keep` is above 0."""
+    else the cells of `rects`, read under the program's `settings` of that number. It adds to `dst`
+    when `keep` is above 0."""
 
     dst: View
     x: View
@@ -109,6 +110,7 @@ class Matmul(Instruction):
     depth: int
     keep: Affine = field(default_factory=Affine)
     rects: tuple[Rect, ...] = ()
+    settings: int | None = None
 
     @property
     def reads(self) -> tuple[Operand, ...]:

@@ -79,7 +79,9 @@ class Rect:
     """A rectangle of an array, which adds its share of a product.
 
     It multiplies `rows` inputs from `input` on, into `columns` outputs from `output` on.
-    `column` and `columns` count weights, not cells.
+    `column` and `columns` count weights, not cells. An analog array may hold copies of these
+    weights, `down` times `across` of them, whose errors average out. With two `signs`, each copy
+    is followed by rows of the negated weights, which take the negative part of the inputs.
     """
 
     array: int
@@ -89,6 +91,17 @@ class Rect:
     columns: int
     input: int
     output: int
+    down: int = 1
+    across: int = 1
+    signs: int = 1
+
+    @property
+    def height(self) -> int:
+        return self.rows * self.signs * self.down
+
+    @property
+    def width(self) -> int:
+        return self.columns * self.across
 
 
 @dataclass(frozen=True)

@@ -273,7 +273,8 @@ def _check_matmul(binary: Binary, core: int, step: isa.Matmul) -> None:
     factors = [view for view in (step.x, step.w) if view]
     _need(all(view.dtype in ("int8", "uint8") for view in factors), "it multiplies 8-bit integers")
     if not matrix.holds_weights:
-        _need(step.w and not step.rects, "a systolic array takes w, and no rects")
+        plain = not step.rects and step.settings is None
+        _need(step.w and plain, "a systolic array takes w, and no rects or settings")
         wanted = dst[rows:] + x[rows + step.groups :]
         _need(step.w and _sizes(step.w.dims) == wanted, "w has the wrong sizes")
         return
@@ -285,10 +286,19 @@ def _check_matmul(binary: Binary, core: int, step: isa.Matmul) -> None:
         if (core, rect.array) not in binary.images and not rewritten:
             raise Fault(f"array {rect.array} was never programmed")
         spans = (
-            (rect.row, rect.rows, matrix.rows),
-            (rect.column, rect.columns, matrix.weights_per_row),
+            (rect.row, rect.height, matrix.rows),
+            (rect.column, rect.width, matrix.weights_per_row),
             (rect.input, rect.rows, inputs),
             (rect.output, rect.columns, outputs),
         )
         if not all(0 <= first < first + length <= limit for first, length, limit in spans):
             raise Fault(f"access out of range: a rect of array {rect.array} overhangs")
+    forms = {(rect.down, rect.across, rect.signs) for rect in step.rects}
+    if matrix.kind != "analog":
+        plain = forms == {(1, 1, 1)} and step.settings is None
+        _need(plain, "only analog arrays take copies, signs and settings")
+    _need(all(min(form) > 0 and form[2] <= 2 for form in forms), "a rect has wrong copies or signs")
+    if step.settings is not None:
+        _need(0 <= step.settings < len(binary.settings), "the program has no such settings")
+        fits = binary.settings[step.settings].suit(matrix, step.rects, inputs, outputs)
+        _need(fits, f"settings {step.settings} are not for rects and operands of these sizes")

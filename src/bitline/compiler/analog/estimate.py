@@ -1,0 +1,82 @@
+"""The error that one way of laying out a layer's weights would add to the model's outputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.compiler.analog.fit import HIGH_SHARE, SPREADS_A_BIT, column_gains, fit_dac, low_part
+from bitline.compiler.analog.inputs import Inputs
+from bitline.compiler.analog.sensitivity import Sensitivity
+from bitline.hardware.analog.devices import DAY_S, Cells, Source, oldest_s
+from bitline.hardware.chip import cells
+from bitline.hardware.chip.schema import Matrix
+from bitline.hardware.isa.operands import Rect
+
+_MOST_COLUMNS = 64
+
+
+def planned_age_s(matrix: Matrix) -> float:
+    """Most of a power law's drift comes within a day."""
+    return min(DAY_S, oldest_s(matrix.device))
+
+
+@dataclass(frozen=True)
+class _CellErrors:
+    """Variances of one copy of a weight, relative to the largest weight of its column."""
+
+    lasting: float
+    lasting_at_zero: float  # of the empty cells between the groups on a diagonal
+    read: float
+    power: float  # the mean square of the weights in the cells
+    terms: float  # the share of the weights that have a digital part
+
+
+def _cell_errors(matrix: Matrix, weights: Array, high_bit: bool) -> _CellErrors:
+    """Of a trial programming of weights [depth, columns]."""
+    device = Cells(matrix.device, matrix.cell_bits, planned_age_s(matrix), get_args(Source))
+    gains = column_gains(matrix, weights, int(len(weights) * HIGH_SHARE * high_bit))
+    low = low_part(matrix, weights, gains, 1)
+    largest = np.maximum(np.abs(weights).max(axis=0), 1) * gains.astype(np.float64)
+    worths, wanted = cells.slice_worths(matrix), np.vstack([low * gains, 0 * low])
+    levels = cells.to_cells(matrix, wanted)
+    sensed = cells.sensed(matrix, device.conductances(levels, (0,)))
+    got = sensed.reshape(*wanted.shape, -1) @ worths
+    meant = wanted + float(cells.OFFSET * (not matrix.paired))
+    drift = float(np.clip(np.vdot(got, meant) / max(np.vdot(meant, meant), 1), 1 / 16, 16))
+    own, zeros = np.square((got / drift - meant) / largest).reshape(2, -1).mean(axis=1)
+    reads = device.read_variance[levels[: len(low)]].reshape(*low.shape, matrix.slices, -1)
+    read = (reads.sum(axis=3) @ worths**2 / (drift * largest) ** 2).mean()
+    power = np.square(meant[: len(low)] / largest).mean() / drift**2
+    return _CellErrors(own, zeros, read, power, float((low != weights).mean()))
+
+
+class Estimate:
+    def __init__(
+        self, matrix: Matrix, weights: Array, seen: Inputs, sensitivity: Sensitivity, trim: bool
+    ) -> None:
+        self.matrix, self.sensitivity, self.trim = matrix, sensitivity, trim
+        self.depth = weights[0, 0].size
+        columns = weights.reshape(-1, self.depth)
+        some = columns[:: -(-len(columns) // _MOST_COLUMNS)].T.astype(np.int16)
+        self.cells = {high_bit: _cell_errors(matrix, some, high_bit) for high_bit in (False, True)}
+        x = seen.vectors[:_MOST_COLUMNS].reshape(-1, seen.mean.size).astype(np.float32)
+        variance = max(float(np.square(x - seen.mean.ravel()).mean()), 1.0)
+        drives = (fit_dac(matrix, seen, signs, amplify=False) for signs in (1, 2))
+        # The power that goes into the rows, over that of what varies in the inputs.
+        self._driven = {d.signs: float(np.square(x - d.zero).mean()) / variance for d in drives}
+
+    def variance(self, pieces: Sequence[Rect], high_bit: bool) -> float:
+        """As a share of the outputs' own."""
+        rect, own, s = pieces[0], self.cells[high_bit], self.sensitivity
+        copies, driven = rect.down * rect.across, self._driven[rect.signs]
+        lasting = own.lasting + own.lasting_at_zero * max(rect.rows / self.depth - 1, 0)
+        offset = 0 if self.trim else s.at_mean + s.lasting * (driven - self._driven[2])
+        adc = self.matrix.adc
+        rounding = (
+            (SPREADS_A_BIT * adc.bits / 2 ** (adc.bits - 1)) ** 2 / 12 * (1 + adc.power_of_two)
+        )
+        fresh = own.read / copies + rounding * own.power / rect.across
+        return (s.lasting + max(offset, 0)) * lasting / copies + s.fresh * fresh * driven

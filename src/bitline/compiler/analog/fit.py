@@ -1,0 +1,185 @@
+"""Fitting a block of weights to its cells, and the converters to what will pass through them."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from math import log, sqrt
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.compiler.analog.inputs import Inputs, InputsKey, inputs_key
+from bitline.compiler.codegen.images import Fit, Fitted, block_key, block_weights, with_signs
+from bitline.compiler.graph.nodes import Node
+from bitline.compiler.plan.plan import Stage
+from bitline.hardware.analog import converters
+from bitline.hardware.chip import cells
+from bitline.hardware.chip.schema import Matrix
+from bitline.hardware.isa.operands import Rect
+from bitline.hardware.isa.settings import Settings, words
+
+HIGH_SHARE = 1 / 32  # of a column's weights, at most, that high-bit sparsity takes off the array
+SPREADS_A_BIT = 0.7  # the range that best trades rounding for clipping grows so with the bits
+_DAC_HEADROOM = 1.25
+_LEAST_VECTORS, _FEW_VECTORS = 24, 64
+_WORK = 1e10  # multiplications, for all a model's converters
+
+
+@dataclass(frozen=True)
+class Treatment:
+    amplify: bool = True
+    high_bit: bool = False
+    trim: bool = True
+
+
+@dataclass(frozen=True)
+class Drive:
+    """The DAC's settings."""
+
+    zero: int
+    gain: float
+    signed: bool
+    signs: int
+
+    def codes(self, matrix: Matrix, x: Array) -> Array:
+        limits = converters.dac_range(matrix, self.signed, self.signs)
+        return converters.dac_codes(x, self.zero, self.gain, limits, self.signs)
+
+
+def fit_dac(matrix: Matrix, inputs: Inputs, signs: int, amplify: bool) -> Drive:
+    """Errors grow with the inputs, so those should lie as near to 0 as the DAC allows."""
+    (low, high), x = inputs.limits, inputs.vectors[:_FEW_VECTORS].astype(np.float32)
+    middle = (low + high + 1) // 2
+    nearer = np.square(x - middle).sum() < np.square(x - low).sum()
+    signed = bool(signs == 1 and matrix.dac.signed and nearer)
+    zero = inputs.zero if signs == 2 else middle if signed else low
+    limits, x = converters.dac_range(matrix, signed, signs), x - zero
+    peak = max(int(inputs.vectors.max()) - zero, zero - int(inputs.vectors.min()), 1)
+    if matrix.dac.bits < 8:
+        gains = np.minimum(max(limits[1], 1) / peak * 1.2 ** np.arange(12), 1).astype(np.float32)
+        errors = [np.square(np.rint(x * gain).clip(*limits) / gain - x).sum() for gain in gains]
+        return Drive(zero, float(gains[np.argmin(errors)]), signed, signs)
+    # Larger inputs help against the ADC's own noise alone, and they might clip.
+    gain = max(limits[1] // (_DAC_HEADROOM * peak), 1) if amplify and matrix.adc.noise else 1
+    return Drive(zero, float(gain), signed, signs)
+
+
+def column_gains(matrix: Matrix, weights: Array, outliers: int) -> Array:
+    """The largest whole numbers at which all but so many weights of each column fit their cells."""
+    sizes = np.abs(weights)
+    largest = (
+        np.partition(sizes, -1 - outliers, axis=0)[-1 - outliers] if outliers else sizes.max(0)
+    )
+    return np.asarray(np.maximum(cells.largest_weight(matrix) // np.maximum(largest, 1), 1))
+
+
+def low_part(matrix: Matrix, weights: Array, gains: Array, signs: int) -> Array:
+    top = cells.largest_weight(matrix)
+    bottom = cells.OFFSET if signs == 1 and not matrix.paired else top
+    return np.asarray(weights.clip(-(bottom // gains), top // gains))
+
+
+def _gains(
+    matrix: Matrix, rects: Sequence[Rect], weights: Sequence[Array], depth: int, how: Treatment
+) -> list[Array]:
+    gains = [
+        column_gains(matrix, own, int(min(len(own), depth) * HIGH_SHARE * how.high_bit))
+        for own in weights
+    ]
+    if how.amplify:
+        return gains
+    least = np.full(
+        max(r.output + r.columns for r in rects), cells.largest_weight(matrix), np.int16
+    )
+    for rect, own in zip(rects, gains):
+        np.minimum.at(least, np.arange(rect.columns) + rect.output, own)
+    return [least[rect.output :][: rect.columns] for rect in rects]
+
+
+def _reaches(matrix: Matrix, drives: Array, sensed: Array) -> Array:
+    """How far each converter's range should go, for drives [steps, vectors, rows]."""
+    count, bits = drives.shape[1], matrix.adc.bits
+    currents = (drives.reshape(-1, len(sensed)) @ sensed).reshape(len(drives), count, -1)
+    mean = currents.mean(axis=1)
+    currents -= mean[:, None]
+    variance = np.einsum("svc,svc->sc", currents, currents) / count
+    peak = np.maximum(currents.max(axis=1), -currents.min(axis=1))
+    # A heavy tail shows in the peak. Few vectors say little of one column, and more of all.
+    spread = np.maximum(np.sqrt(variance), peak / sqrt(2 * log(count + 1)))
+    doubt = (variance + mean**2 / count).mean(axis=1, keepdims=True) * min(
+        _FEW_VECTORS / count / 2, 1
+    )
+    reach = (np.abs(mean) + SPREADS_A_BIT * bits * np.maximum(spread, np.sqrt(doubt))).max(axis=0)
+    strongest = (1 << min(matrix.input_bits, matrix.dac.bits)) - 1
+    return np.asarray(np.minimum(reach, np.abs(sensed).sum(axis=0) * strongest))
+
+
+def _adc_steps(
+    matrix: Matrix,
+    rects: Sequence[Rect],
+    weights: Sequence[Array],
+    drive: Drive,
+    vectors: Array,
+    by_column: bool,
+) -> Array:
+    """[columns of all the rectangles, slices]"""
+    bands, found = defaultdict[tuple[int, int], list[int]](list), {}
+    for number, rect in enumerate(rects):
+        bands[rect.input, rect.rows].append(number)
+    for (first, rows), numbers in bands.items():
+        rect = rects[numbers[0]]
+        held = cells.to_cells(matrix, with_signs(np.hstack([weights[n] for n in numbers]), rect))
+        drives = converters.input_steps(
+            matrix, drive.codes(matrix, vectors[:, first : first + rows])
+        )
+        sensed = np.asarray(cells.sensed(matrix, held), np.float32)
+        reaches = rect.down * _reaches(matrix, drives, sensed).reshape(-1, matrix.slices)
+        ends = np.cumsum([rects[n].columns for n in numbers])
+        found |= dict(zip(numbers, np.split(reaches, ends[:-1])))
+    ordered = (found[number] for number in range(len(rects)))
+    reach = np.vstack([x if by_column else np.broadcast_to(x.max(0), x.shape) for x in ordered])
+    top = converters.adc_range(matrix, drive.signed)[1]
+    return converters.allowed_steps(matrix, reach / max(top, 1))
+
+
+def _fitted(
+    matrix: Matrix, node: Node, stage: Stage, seen: Inputs, how: Treatment, count: int
+) -> Fitted:
+    rects, box = stage.rects, stage.box[-len(node.inputs[1].shape) :]
+    seen, signs = seen.of_block(box), rects[0].signs
+    weights = [own.astype(np.int16) for own in block_weights(node, stage)]
+    gains = _gains(matrix, rects, weights, len(seen.mean) // (box[0][1] - box[0][0]), how)
+    lows = [low_part(matrix, own, gain, signs) for own, gain in zip(weights, gains)]
+    terms = [np.zeros((0, 3), int)]
+    for rect, own, low in zip(rects, weights, lows):
+        if (high := own - low).any():
+            row, column = np.nonzero(high)
+            terms.append(np.stack([row + rect.input, column + rect.output, high[row, column]], 1))
+    held = [low * gain for low, gain in zip(lows, gains)]
+    drive = fit_dac(matrix, seen, signs, how.amplify)
+    steps = _adc_steps(matrix, rects, held, drive, seen.vectors[:count], how.amplify)
+    # Cells that are written in each inference get new errors, after any trim at load.
+    probes = seen.probes().tobytes() if how.trim and not stage.rewrites else b""
+    columns = words(np.concatenate(gains)), words(steps)
+    settings = Settings(
+        drive.zero, drive.gain, drive.signed, *columns, probes, words(np.vstack(terms))
+    )
+    return Fitted(held, settings)
+
+
+def fitter(
+    matrix: Matrix, inputs: Mapping[InputsKey, Inputs], treatments: Mapping[Node, Treatment]
+) -> Fit:
+    """`treatments` goes by the node of the weights. Copies of a block are fitted once."""
+    known: dict[Hashable, Fitted] = {}
+    each = sum(weights.size for weights in treatments) * matrix.slices * matrix.input_steps
+    count = max(int(_WORK / max(each, 1)), _LEAST_VECTORS)
+
+    def fit(node: Node, stage: Stage) -> Fitted:
+        key = block_key(node, stage), inputs_key(node), stage.rewrites
+        if key not in known:
+            how = treatments[node.inputs[1]]
+            known[key] = _fitted(matrix, node, stage, inputs[inputs_key(node)], how, count)
+        return known[key]
+
+    return fit

@@ -1,0 +1,101 @@
+"""The vectors that each layer's arrays meet on the calibration data."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from bitline._progress import track
+from bitline._types import Array
+from bitline.compiler.graph.contract import Contract
+from bitline.compiler.graph.evaluate import trace
+from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.graph.window import slide
+from bitline.compiler.quant.sensitivity import sample_parts
+
+_WORK = 1.6e10  # multiplications in all, which sets how many samples a large model gets
+_MOST_SAMPLES = 512
+_VECTORS = 1024
+_PROBES = 64
+InputsKey = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    vectors: Array  # a random few, as [vectors, groups, taps..., channels]
+    mean: Array  # of all
+    zero: int  # the integer that stands for 0
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        return int(np.iinfo(self.vectors.dtype).min), int(np.iinfo(self.vectors.dtype).max)
+
+    @property
+    def has_signs(self) -> bool:
+        return self.zero > self.limits[0]
+
+    def of_block(self, box: Sequence[tuple[int, int]]) -> "Inputs":
+        """As flat vectors, for a box of weights [groups, outputs, taps..., channels]."""
+        part = tuple(slice(*ends) for ends in (box[0], *box[2:]))
+        vectors = self.vectors[:, *part].reshape(len(self.vectors), -1)
+        return Inputs(vectors, self.mean[part].ravel(), self.zero)
+
+    def probes(self) -> Array:
+        """Real vectors, moved to have the mean of all: the offset that they show is the usual."""
+        low, high = self.limits
+        x = self.vectors[np.arange(_PROBES) % len(self.vectors)].astype(np.float32) - low
+        for _ in range(3):
+            have = x.mean(axis=0)
+            x = np.where(have > 0, x / np.maximum(have, 1e-9), 1) * (self.mean - low)
+            x = x.clip(0, high - low)
+        # Each rounding makes up for those before it.
+        x = np.diff(np.rint(x.cumsum(axis=0, dtype=np.float64)), axis=0, prepend=0)
+        return np.asarray(x + low).clip(low, high).astype(self.vectors.dtype)
+
+
+def inputs_key(node: Node) -> InputsKey:
+    """Layers that share weights, such as the steps of a recurrent one, pool their vectors."""
+    assert isinstance(node.op, Contract)
+    return node.inputs[1].name, int(node.op.fill)
+
+
+def _patches(node: Node, x: Array) -> Array:
+    """A view [samples, points..., groups, taps..., channels]."""
+    assert isinstance(node.op, Contract)
+    windows, groups = node.op.windows, node.inputs[1].shape[0]
+    grouped = x.reshape(*x.shape[:-1], groups, -1)
+    taps = slide(grouped, x.ndim - len(windows) - 1, windows, node.op.fill)
+    return np.moveaxis(taps, x.ndim, -1)
+
+
+def gather_inputs(
+    graph: Graph, layers: Sequence[Node], samples: Mapping[str, Array]
+) -> dict[InputsKey, Inputs]:
+    """`graph` is the integer graph, and `layers` those of its nodes that go on arrays."""
+    readers, uses = defaultdict[Node, list[Node]](list), defaultdict[InputsKey, int](int)
+    for node in layers:
+        readers[node.inputs[0]].append(node)
+        uses[inputs_key(node)] += 1
+    vectors, means = defaultdict[InputsKey, list[Array]](list), defaultdict[InputsKey, Array](int)  # type: ignore[arg-type]
+    parts = sample_parts(graph, samples, _MOST_SAMPLES, _WORK) if samples else [{}]
+    counts = [max(map(len, part.values()), default=1) for part in parts]
+    random = np.random.default_rng(0)
+    for part, count in zip(track("Fitting the converters", parts), counts):
+        left, values = set(readers), trace(graph, part)
+        while left:  # what comes after the last array need not run
+            source, x = next(values)
+            left.discard(source)
+            for node in readers.get(source, ()):
+                key, patches = inputs_key(node), _patches(node, x)
+                share, points = count / sum(counts) / uses[key], patches.shape[: x.ndim - 1]
+                wanted = min(int(np.ceil(_VECTORS * share)), prod(points))
+                picks = random.choice(prod(points), wanted, replace=False)
+                vectors[key].append(patches[np.unravel_index(picks, points)])
+                mean = _patches(node, x.mean(axis=0, keepdims=True, dtype=np.float32))
+                means[key] += share * mean.mean(tuple(range(len(points))), dtype=np.float64)
+    return {
+        key: Inputs(random.permutation(np.concatenate(own)), means[key], key[1])
+        for key, own in vectors.items()
+    }

@@ -1,0 +1,205 @@
+"""Choosing how each layer lies in analog arrays: spare cells go where they remove most error."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import median
+
+import numpy as np
+
+from bitline._units import show_seconds
+from bitline.compiler.analog import LayerReport
+from bitline.compiler.analog.estimate import Estimate, planned_age_s
+from bitline.compiler.analog.fit import Treatment, fitter
+from bitline.compiler.analog.inputs import gather_inputs, inputs_key
+from bitline.compiler.analog.options import Option, option, options
+from bitline.compiler.analog.sensitivity import Sensitivity, sensitivities
+from bitline.compiler.codegen import Generated
+from bitline.compiler.graph.nest import PLAIN
+from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.plan import placement, work
+from bitline.compiler.plan.aim import Aim
+from bitline.compiler.plan.plan import Plan
+from bitline.compiler.quant.statistics import Calibration
+from bitline.compiler.switches import by_source_name
+from bitline.compiler.tuning import best
+from bitline.errors import BitlineError, DoesNotFit
+from bitline.hardware.chip.schema import Chip
+
+_ENOUGH = 0.01  # an error at the outputs below this, of their deviation, is not worth more cells
+_PRICES = 1.07 ** np.arange(150, -450, -1)  # of an array, in variance at the outputs
+_TERM_CELLS = 8  # weights in cells that are as dear as one digital product
+_PASS_ARRAYS = 0.02  # where layers share arrays, one more pass is as dear as this much of one
+_RETREATS = 4
+Chosen = dict[Node, Option]  # by the node of the weights
+
+
+@dataclass(frozen=True)
+class Mapped:
+    graph: Graph
+    plan: Plan
+    generated: Generated
+    layers: tuple[LayerReport, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def idle_choices(chip: Chip, aim: Aim) -> tuple[str, ...]:
+    """On a chip that is not analog."""
+    idle = [name for name in aim.switches.enabled if name != "multi-point"]
+    idle += ["the goal accuracy"] * (aim.goal == "accuracy")
+    return (f"{chip.name} has no analog errors, so nothing comes of {', '.join(idle)}",) * bool(
+        idle
+    )
+
+
+def _on_arrays(graph: Graph, chip: Chip) -> list[Node]:
+    return [node for node in work.layers(graph) if work.unit_of(node, chip) == "matrix"]
+
+
+class _Mapper:
+    def __init__(self, graph: Graph, calibration: Calibration, chip: Chip, aim: Aim) -> None:
+        self.graph, self.calibration, self.chip, self.aim = graph, calibration, chip, aim
+        layers = _on_arrays(graph, chip)
+        self.inputs = gather_inputs(graph, layers, calibration.samples)
+        self.users = defaultdict[Node, list[Node]](list)
+        for node in layers:
+            self.users[node.inputs[1]].append(node)
+        # Layers that share weights share their cells too, so one that the user names speaks for all.
+        self.owners = {
+            weights: max(own, key=lambda n: bool(by_source_name(aim.switches.by_layer, n.name)))
+            for weights, own in self.users.items()
+        }
+
+    def options(self, spare: bool) -> dict[Node, list[Option]]:
+        def has_signs(weights: Node) -> bool:
+            return any(self.inputs[inputs_key(node)].has_signs for node in self.users[weights])
+
+        matrix, aim = self.chip.matrix, self.aim
+        return {
+            w: options(node, matrix, aim, has_signs(w), spare) for w, node in self.owners.items()
+        }
+
+    def treatment(self, weights: Node, high_bit: bool = False) -> Treatment:
+        name, switches = self.owners[weights].name, self.aim.switches
+        amplify, trim = (bool(switches.flag(switch, name, True)) for switch in ("amplify", "trim"))
+        return Treatment(amplify, high_bit, trim)
+
+    @cached_property
+    def estimates(self) -> dict[Node, Estimate]:
+        """A layer through which no gradient passes, as before a host segment, counts as typical."""
+        known = sensitivities(self.calibration)
+        typical = Sensitivity(*map(median, zip(*known.values() or [(1, 1, 1)])))
+        found = {}
+        for weights, own in self.users.items():
+            each = [by_source_name(known, node.name) or typical for node in own]
+            seen, total = self.inputs[inputs_key(own[-1])], Sensitivity(*np.sum(each, axis=0))
+            trim = self.treatment(weights).trim
+            found[weights] = Estimate(self.chip.matrix, weights.data, seen, total, trim)
+        return found
+
+    def spread(self, chosen: Chosen) -> Graph:
+        spreads = {node: chosen[w].spread for w, own in self.users.items() for node in own}
+
+        def change(old: Node, node: Node) -> Node:
+            plain = spreads.get(old, PLAIN) == PLAIN
+            return node if plain else replace(node, op=replace(node.op, spread=spreads[old]))  # type: ignore[call-arg]
+
+        return self.graph.rebuild(change)
+
+    def fits(self, chosen: Chosen, share_arrays: bool) -> bool:
+        return placement.fits(_on_arrays(self.spread(chosen), self.chip), self.chip, share_arrays)
+
+    def _ladder(self, offered: Mapping[Node, Sequence[Option]], share_arrays: bool) -> list[Chosen]:
+        """Ever dearer choices, each the least error for its cost, up to one that is enough."""
+        matrix, errors, costs = self.chip.matrix, [], []
+        size = matrix.rows * matrix.weights_per_row
+        for weights, own in offered.items():
+            estimate = self.estimates[weights]
+            errors.append(np.array([estimate.variance(o.pieces, o.high_bit) for o in own]))
+            terms = [estimate.cells[o.high_bit].terms * weights.size + o.high_bit for o in own]
+            passes, area = np.array([(len(o.pieces), o.area / size) for o in own]).T
+            room = area + _PASS_ARRAYS * passes if share_arrays else passes + _PASS_ARRAYS * area
+            costs.append(room + np.array(terms) * _TERM_CELLS / size)
+        picks = np.array([(e + _PRICES[:, None] * c).argmin(axis=1) for e, c in zip(errors, costs)])
+        totals = sum(own[pick] for own, pick in zip(errors, picks))
+        steps = picks.T[: 1 + int(np.sum(totals > _ENOUGH**2))].tolist()
+        return [
+            {weights: own[pick] for (weights, own), pick in zip(offered.items(), step)}
+            for step in dict.fromkeys(map(tuple, steps))
+        ]
+
+    def _affordable(self, spare: bool) -> tuple[list[Chosen], bool]:
+        """The choices that fit, cheapest first; and whether more cells would have been taken."""
+        offered = self.options(spare)
+        if all(len(own) == 1 for own in offered.values()):
+            only = {weights: own[0] for weights, own in offered.items()}
+            return [only] * (not spare or self._costs_nothing(only)), False
+        for share_arrays in False, True:
+            ladder = self._ladder(offered, share_arrays)
+            count = bisect_left(ladder, True, key=lambda c: not self.fits(c, share_arrays))
+            if count:
+                break
+        return ladder[: max(count, not spare)], count < len(ladder)
+
+    def _costs_nothing(self, chosen: Chosen) -> bool:
+        """Rows to spare are free where each rectangle has an array to itself."""
+        arrays = sum(len(own.pieces) for own in chosen.values())
+        return 2 * arrays <= self.chip.cores * self.chip.matrix.arrays or self.fits(chosen, True)
+
+    def candidates(self) -> Iterator[tuple[Chosen, bool]]:
+        """The best first. Copies take `shared` too, for which the cheaper ones may leave room."""
+        for spare in (False,) if self.chip.single_issue else (True, False):
+            ladder, limited = self._affordable(spare)
+            places = {(len(ladder) - 1) * n // _RETREATS for n in range(_RETREATS + 1) if ladder}
+            for place in sorted(places, reverse=True):
+                yield ladder[place], limited or place < len(ladder) - 1
+
+    def reports(self, chosen: Chosen) -> Iterator[LayerReport]:
+        matrix = self.chip.matrix
+        for weights, own in chosen.items():
+            node, estimate = self.owners[weights], self.estimates[weights]
+            before = estimate.variance(option(node, matrix, PLAIN, False).pieces, False) ** 0.5
+            after = estimate.variance(own.pieces, own.high_bit) ** 0.5
+            high_bit = own.high_bit and estimate.cells[True].terms > 0
+            used = own.copies, high_bit, own.spread.signs == 2, own.area * matrix.cells_per_weight
+            yield LayerReport(node.name, *used, float(before), float(after))
+
+
+def _summary(layers: Sequence[LayerReport], chip: Chip, limited: bool) -> str:
+    before, after = np.linalg.norm([(x.error_before, x.error_after) for x in layers], axis=0)
+    why = "the chip has no room for more" if limited else "more cells would gain little"
+    return (
+        f"at an age of {show_seconds(planned_age_s(chip.matrix))}, analog errors are estimated at "
+        f"{after:.1%} of the outputs' deviation, down from {before:.1%}; {why}"
+    )
+
+
+def map_onto_analog(graph: Graph, calibration: Calibration, chip: Chip, aim: Aim) -> Mapped:
+    if chip.single_issue and {"replicate", "high-bit", "pn"} & {*aim.switches.enabled}:
+        raise BitlineError("replicate, high-bit and pn are not modelled on single-issue cores")
+    mapper, failure = _Mapper(graph, calibration, chip, aim), None
+    for chosen, limited in mapper.candidates():
+        spread = mapper.spread(chosen)
+        treatments = {w: mapper.treatment(w, own.high_bit) for w, own in chosen.items()}
+        try:
+            plan, generated = best(
+                spread, chip, aim, fitter(chip.matrix, mapper.inputs, treatments)
+            )
+        except DoesNotFit as error:
+            failure = error
+            if all(own.spread == PLAIN for own in chosen.values()):
+                break
+            continue
+        explains = (
+            chosen
+            and not aim.plan
+            and (aim.goal == "accuracy" or "replicate" in aim.switches.enabled)
+        )
+        if not explains:
+            return Mapped(spread, plan, generated)
+        layers = tuple(mapper.reports(chosen))
+        return Mapped(spread, plan, generated, layers, (_summary(layers, chip, limited),))
+    assert failure is not None
+    raise failure

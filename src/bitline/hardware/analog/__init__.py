@@ -1,0 +1,1 @@
+"""Analog arrays: the errors of their cells, and their converters."""

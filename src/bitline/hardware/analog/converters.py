@@ -1,0 +1,41 @@
+"""The ranges of the DAC and the ADC, and what the DAC makes of inputs."""
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.hardware.chip.schema import Matrix
+
+
+def dac_range(matrix: Matrix, signed: bool, signs: int) -> tuple[int, int]:
+    """With two signs, each has a row of its own, and so the whole unsigned range."""
+    top = (1 << matrix.dac.bits) - 1
+    if signs == 2:
+        return -top, top
+    return (-1 - top // 2, top // 2) if signed else (0, top)
+
+
+def adc_range(matrix: Matrix, signed: bool) -> tuple[int, int]:
+    """In steps. A current can be negative only in a pair of columns, or under signed inputs."""
+    top = (1 << matrix.adc.bits) - 1
+    return (-1 - top // 2, top // 2) if matrix.paired or signed else (0, top)
+
+
+def dac_codes(x: Array, zero: int, gain: float, limits: tuple[int, int], signs: int) -> Array:
+    """[vectors, rows * signs], as float32."""
+    codes = np.rint((x.astype(np.float32) - zero) * np.float32(gain)).clip(*limits)
+    return np.hstack([codes.clip(0), (-codes).clip(0)]) if signs == 2 else np.asarray(codes)
+
+
+def input_steps(matrix: Matrix, codes: Array) -> Array:
+    """[steps, vectors, rows]: slices of each code's magnitude, lowest first, with its sign."""
+    if matrix.input_steps == 1:
+        return codes[None]
+    shifts = matrix.input_bits * np.arange(matrix.input_steps, dtype=np.uint8)[:, None, None]
+    slices = (np.abs(codes).astype(np.uint8) >> shifts) & ((1 << matrix.input_bits) - 1)
+    return np.asarray(slices * np.sign(codes), np.float32)
+
+
+def allowed_steps(matrix: Matrix, least: Array) -> Array:
+    """The finest steps that the ADC has, of those that are no finer than these."""
+    steps = np.ceil(np.maximum(least, 1))
+    return np.asarray(2 ** np.ceil(np.log2(steps)) if matrix.adc.power_of_two else steps, np.int64)

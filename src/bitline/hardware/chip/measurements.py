@@ -1,0 +1,75 @@
+"""A user's measurements of a memory device, for the model `table`."""
+
+import csv
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from bitline._files import PathLike, read_text
+from bitline.errors import BitlineError, nearest
+
+COLUMNS = ("age_s", "target_us", "mean_us", "sigma_us", "read_sigma_us")
+MAX_ROWS = 1 << 14
+_REQUIRED = ("target_us", "sigma_us")
+_MAX_BYTES = 1 << 22
+Row = tuple[float, ...]
+
+
+def _names(heading: list[str], path: PathLike) -> list[str]:
+    names = [cell.lower() for cell in heading]
+    for name in filter(None, names):
+        if name not in COLUMNS:
+            hint = nearest(name, COLUMNS)
+            raise BitlineError(f"{path}: its first line names the unknown column '{name}': {hint}")
+        if names.count(name) > 1:
+            raise BitlineError(f"{path} has the column {name} twice")
+    if missing := [name for name in _REQUIRED if name not in names]:
+        raise BitlineError(f"{path} lacks the column {missing[0]}")
+    return names
+
+
+def _row(names: list[str], cells: list[str], decimal_comma: bool, where: str) -> Row:
+    if any(cell for name, cell in zip(names, cells) if not name) or any(cells[len(names) :]):
+        raise BitlineError(f"{where} has more cells than the first line has names")
+    values = {}
+    for name, cell in zip(names, cells + [""] * len(names)):
+        try:
+            values[name] = float(cell.replace(",", ".") if decimal_comma else cell) if name else 0
+        except ValueError:
+            values[name] = math.nan
+        if not 0 <= values[name] < math.inf:
+            raise BitlineError(f"{where}: {name} must be a number of 0 or more, not '{cell}'")
+    values.setdefault("mean_us", values["target_us"])
+    return tuple(values.get(name, 0.0) for name in COLUMNS)
+
+
+def read_measurements(path: PathLike) -> list[Row]:
+    lines = read_text(path, _MAX_BYTES).splitlines()
+    heading = next((line for line in lines if line.strip()), "")
+    delimiter = max(",;\t", key=heading.count)
+    try:
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        cells = [[cell.strip() for cell in row] for row in reader]
+    except csv.Error as error:
+        raise BitlineError(f"{path} is no CSV file: {error}") from None
+    numbered = [(number, row) for number, row in enumerate(cells, 1) if any(row)]
+    if not 1 < len(numbered) <= MAX_ROWS + 1:
+        raise BitlineError(f"{path} needs a line of column names, then 1 to {MAX_ROWS:,} rows")
+    names = _names(numbered[0][1], path)
+    return sorted(
+        _row(names, row, delimiter != ",", f"{path}, line {n}") for n, row in numbered[1:]
+    )
+
+
+def check_measurements(rows: Sequence[Row], g_max_us: float) -> None:
+    targets = defaultdict(list)
+    for age_s, target_us, *_ in rows:
+        targets[age_s].append(target_us)
+    for age_s, own in targets.items():
+        if len(set(own)) < len(own):
+            raise ValueError(f"the table gives one target twice at the age of {age_s:g} s")
+        if max(own) < g_max_us:
+            raise ValueError(
+                f"g_max_us is {g_max_us:g}, and the table's targets end at {max(own):g} at the age "
+                f"of {age_s:g} s: measure more, or lower g_max_us"
+            )

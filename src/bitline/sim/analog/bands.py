@@ -1,0 +1,147 @@
+"""The conductances under a MATMUL's rectangles, laid out for `reading`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.hardware.analog.converters import adc_range, allowed_steps, dac_range
+from bitline.hardware.chip.cells import OFFSET, slice_worths
+from bitline.hardware.chip.schema import Matrix
+from bitline.hardware.isa.instructions import Matmul
+from bitline.hardware.isa.operands import Rect
+from bitline.hardware.isa.settings import Settings, words
+from bitline.sim.analog import reading
+from bitline.sim.analog.product import packed
+
+_MAX_CONVERTERS = 512  # of a band of several rectangles, so that its currents stay in cache
+_FINE_STEP = 2.0**-10  # stands for no converter at all
+
+
+@dataclass(frozen=True)
+class Held:
+    """One array."""
+
+    weights: Array  # that its image stands for
+    conductances: Array  # in levels
+    read_variances: Array | float
+
+
+@dataclass(frozen=True)
+class Band:
+    """A trim may change `worths` and `offsets`."""
+
+    words: Array
+    rect: Rect  # the first, with the columns of all
+    worths: Array  # [planes, columns]
+    of_sum: Array  # what each output takes of the sum of the DAC's codes
+    offsets: Array
+    kept: tuple[Array | None, ...]
+
+
+def plain_settings(matrix: Matrix, step: Matmul) -> Settings:
+    """For a MATMUL without any: no gains, and converters that span the worst case."""
+    top = ((1 << matrix.cell_bits) - 1) * ((1 << min(matrix.input_bits, matrix.dac.bits)) - 1)
+    worst = np.repeat([r.height * top for r in step.rects], [r.columns for r in step.rects])
+    steps = allowed_steps(matrix, worst / max(adc_range(matrix, False)[1], 1)).repeat(matrix.slices)
+    zero, gain = -128 * (step.x.dtype == "int8"), ((1 << matrix.dac.bits) - 1) / 255
+    return Settings(zero, gain, False, words(np.ones_like(worst)), words(steps), b"", b"")
+
+
+def banded(matrix: Matrix, rects: Sequence[Rect]) -> Iterator[list[int]]:
+    """The numbers of the rectangles of each band."""
+
+    def form(rect: Rect) -> tuple[int, ...]:
+        return rect.input, rect.rows, rect.down, rect.across, rect.signs
+
+    band: list[int] = []
+    for number in sorted(range(len(rects)), key=lambda n: (form(rects[n]), rects[n].output)):
+        rect, last = rects[number], rects[(band or [number])[-1]]
+        converters = matrix.slices * sum(rects[n].width for n in (*band, number))
+        follows = form(last) == form(rect) and last.output + last.columns == rect.output
+        if band and not (follows and converters <= _MAX_CONVERTERS):
+            yield band
+            band = []
+        band.append(number)
+    yield band
+
+
+def _at_converters(matrix: Matrix, cells: Array, rect: Rect, pair: Callable[..., Array]) -> Array:
+    """[inputs, copies across, slices, columns]. Copies down a column add up in its current."""
+    each = matrix.cells_per_weight
+    part = cells[rect.row :, rect.column * each :][: rect.height, : rect.width * each]
+    part = pair(part[:, ::2], part[:, 1::2]) if matrix.paired else part
+    part = part.reshape(rect.down, -1, rect.across, rect.columns, matrix.slices)
+    return np.asarray(part.sum(axis=0) if rect.down > 1 else part[0]).swapaxes(2, 3)
+
+
+def _noise(
+    matrix: Matrix, parts: Sequence[tuple[Rect, Held]], steps: Array, converts: bool
+) -> tuple[Array | None, Array | None]:
+    """What `reading` calls VARIANCES and NOISES."""
+    rect, uniform = parts[0][0], parts[0][1].read_variances
+    full_scale = ((1 << matrix.cell_bits) - 1) * (
+        (1 << min(matrix.input_bits, matrix.dac.bits)) - 1
+    )
+    floor, variances = (converts * matrix.adc.noise * full_scale) ** 2, None
+    if not isinstance(uniform, float):
+        own = [_at_converters(matrix, np.asarray(h.read_variances), r, np.add) for r, h in parts]
+        variances = packed(np.concatenate(own, axis=3).reshape(len(own[0]), -1) / steps**2)
+        uniform = 0.0
+    noises = np.outer([uniform * rect.down * (1 + matrix.paired), floor], steps**-2.0)
+    return variances, noises.astype(np.float32) if noises.any() or variances is not None else None
+
+
+def make_band(
+    matrix: Matrix,
+    parts: Sequence[tuple[Rect, Held]],
+    settings: Settings,
+    columns: Array,
+    weight_sums: Array,
+    key: tuple[int, ...],
+    converts: bool,
+) -> Band:
+    """`columns` are the band's places in the settings, and `weight_sums` those of its weights."""
+    first = parts[0][0]
+    shape = first.across, matrix.slices, len(columns)
+    fitted = settings.adc_steps(matrix)[columns].T if converts else _FINE_STEP
+    steps = np.broadcast_to(fitted, shape).astype(np.float32).ravel()
+    own = [_at_converters(matrix, held.conductances, rect, np.subtract) for rect, held in parts]
+    currents = packed(np.concatenate(own, axis=3).reshape(len(own[0]), -1) / steps)
+    variances, noises = _noise(matrix, parts, steps, converts)
+
+    scale = 1 / (settings.input_gain * settings.column_gains[columns])
+    worths = (
+        steps.reshape(shape) * slice_worths(matrix)[:, None] * scale / (first.down * first.across)
+    )
+    of_sum = -OFFSET * scale * (not matrix.paired)
+    sums = np.vstack([worths.reshape(-1, len(columns)), of_sum, settings.zero * weight_sums])
+    signed = settings.signed and first.signs == 1
+    adc = adc_range(matrix, signed) if converts else (-np.inf, np.inf)
+    dac = dac_range(matrix, settings.signed, first.signs)
+    reals = np.array([settings.zero, settings.input_gain, *dac, *adc], np.float32)
+    kept = currents, variances, noises, sums, reals
+    record = np.zeros(reading.BAND_WORDS, np.int64)
+    record[: reading.INPUT] = [0 if x is None else x.ctypes.data for x in kept]
+    digest = blake2b(repr((*key, first.array, first.row, first.column)).encode(), digest_size=7)
+    record[reading.INPUT :] = (
+        *(first.input, first.rows, first.signs, first.output, len(columns), len(sums) - 2),
+        *(matrix.input_steps, matrix.input_bits, int.from_bytes(digest.digest())),
+    )
+    rect = Rect(**vars(first) | {"columns": len(columns)})
+    return Band(record, rect, sums[:-2], sums[-2], sums[-1], kept)
+
+
+def matmul_record(bands: Sequence[Band], terms: Array, inputs: int, outputs: int) -> list[Array]:
+    """The record, and then what it leads to."""
+    table = np.stack([band.words for band in bands])
+    kept = [table, np.ascontiguousarray(terms, np.int32), reading.normals()]
+    sizes = len(bands), len(terms), inputs, outputs
+    return [np.array([*(x.ctypes.data for x in kept), *sizes], np.int64), *kept]
+
+
+def scratch_bytes(bands: Sequence[Band]) -> int:
+    sizes = (reading.scratch_bytes(b.rect.rows * b.rect.signs, b.worths.size) for b in bands)
+    return max(sizes, default=0)

@@ -1,0 +1,82 @@
+"""A float32 matrix product in which each sum runs in one fixed order.
+
+BLAS picks its order by the size of the call. Conductances are no whole numbers, so a batch's size
+would move their sums by a last bit, and now and then an ADC's reading by a step.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import binding, ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from bitline._types import Array
+from bitline.sim.native import kernel
+
+# A tile of 6 rows by 2 vectors, with what it loads, fills the 16 registers of the smallest unit.
+TILE_ROWS = 6
+_LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
+STRIP = 2 * _LANES
+
+
+def packed(matrix: Array) -> Array:
+    """[depth, columns] as strips of columns, each contiguous, and aligned to a cache line."""
+    (depth, columns), strips = matrix.shape, -(-matrix.shape[1] // STRIP)
+    memory = np.zeros(strips * depth * STRIP + 16, np.float32)
+    result = memory[-memory.ctypes.data % 64 // 4 :][: strips * depth * STRIP]
+    whole, rest = divmod(columns, STRIP)
+    view = result.reshape(strips, depth, STRIP).swapaxes(0, 1)
+    view[:, :whole] = matrix[:, : whole * STRIP].reshape(depth, whole, STRIP)
+    view[:, -1, :rest] = matrix[:, whole * STRIP :]
+    return result
+
+
+def _generate_tile(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    x, strip, out, depth, pitch = args
+    real, whole = ir.FloatType(), ir.IntType(64)
+    vector, lane = ir.VectorType(real, _LANES), ir.VectorType(ir.IntType(32), _LANES)
+    name, kind = f"llvm.fmuladd.v{_LANES}f32", ir.FunctionType(vector, [vector] * 3)
+    multiply_add = cgutils.get_or_insert_function(builder.module, kind, name)
+
+    def at(base: Any, row: Any, row_length: Any, column: Any, item: Any) -> Any:
+        element = builder.add(builder.mul(row, row_length), column)
+        first = builder.inttoptr(base, real.as_pointer())
+        return builder.bitcast(builder.gep(first, [element]), item.as_pointer())
+
+    halves = whole(0), whole(_LANES)
+    sums = [
+        [cgutils.alloca_once_value(builder, vector(None)) for _ in halves] for _ in range(TILE_ROWS)
+    ]
+    with cgutils.for_range(builder, depth) as loop:
+        w = [builder.load(at(strip, loop.index, whole(STRIP), h, vector), align=4) for h in halves]
+        for row, own in enumerate(sums):
+            value = builder.load(at(x, whole(row), depth, loop.index, real))
+            one = builder.insert_element(vector(None), value, ir.IntType(32)(0))
+            spread = builder.shuffle_vector(one, one, lane(None))
+            for total, factor in zip(own, w):
+                builder.store(
+                    builder.call(multiply_add, [spread, factor, builder.load(total)]), total
+                )
+    for row, own in enumerate(sums):
+        for total, half in zip(own, halves):
+            builder.store(builder.load(total), at(out, whole(row), pitch, half, vector), align=4)
+    return context.get_dummy_value()
+
+
+def _type_tile(context: Any, x: Any, strip: Any, out: Any, depth: Any, pitch: Any) -> Any:
+    return numba.void(*[numba.int64] * 5), _generate_tile
+
+
+_tile: Callable[[int, int, int, int, int], None] = intrinsic(_type_tile)
+
+
+@kernel
+def multiply(x: int, rows: int, depth: int, strips: int, pitch: int, out: int) -> None:
+    """x[rows, depth] times a packed matrix, into out[rows, pitch]. Rows go up to a whole tile."""
+    for column in range(0, pitch, STRIP):
+        for row in range(0, rows, TILE_ROWS):
+            target = out + 4 * (row * pitch + column)
+            _tile(x + 4 * row * depth, strips + 4 * column * depth, target, depth, pitch)

@@ -1,0 +1,108 @@
+"""Loading a program into one manufactured chip: its cells get their errors, and are trimmed."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache, partial
+from math import prod
+
+import numpy as np
+
+from bitline._progress import track
+from bitline._types import Array
+from bitline.hardware.analog.devices import Cells
+from bitline.hardware.chip.schema import Matrix
+from bitline.hardware.isa.binary import unpack_image
+from bitline.hardware.isa.instructions import Matmul
+from bitline.hardware.isa.settings import Settings
+from bitline.sim.analog import Conditions, reading
+from bitline.sim.analog.bands import (
+    Band,
+    Held,
+    banded,
+    make_band,
+    matmul_record,
+    plain_settings,
+    scratch_bytes,
+)
+from bitline.sim.analog.trim import trim
+from bitline.sim.arrays import column_spans, held_weights, rect_weights
+from bitline.sim.values import Analog, Loaded
+
+_KEPT_CELLS = 1 << 25  # of arrays that several MATMULs share
+
+
+def _array_maker(loaded: Loaded, conditions: Conditions) -> Callable[[int, int, bytes], Held]:
+    binary, matrix = loaded.program.binary, loaded.program.binary.chip.matrix
+    age_s = conditions.age_s if binary.images else 0  # SETW writes its cells anew each time
+    cells = Cells(matrix.device, matrix.cell_bits, age_s, conditions.sources)
+    variances, arrays = cells.read_variance, binary.code.arrays_used
+    unit = matrix.device.wire_ohms * matrix.device.g_max_us * 1e-6 / cells.top
+    meant = lru_cache(maxsize=256)(partial(held_weights, matrix))
+
+    @lru_cache(maxsize=max(_KEPT_CELLS // (matrix.rows * matrix.cols), 1))
+    def made(core: int, array: int, image: bytes) -> Held:
+        levels = unpack_image(matrix, image)
+        conductances = cells.conductances(levels, (core, array, conditions.seed))
+        if "wires" in cells.sources:
+            from bitline.sim.analog.wires import through_wires
+
+            conductances = through_wires(conductances, unit, arrays)
+        own = variances.take(levels) if np.ptp(variances) else float(variances[0])
+        return Held(meant(image), conductances, own)
+
+    return made
+
+
+def _sizes(step: Matmul) -> tuple[int, int]:
+    """The inputs and the outputs of one vector."""
+    rows = len(step.x.dims) - step.groups - step.depth
+    inputs, outputs = (prod(d.size.at(()) for d in view.dims[rows:]) for view in (step.x, step.dst))
+    return inputs, outputs
+
+
+def _bands(
+    matrix: Matrix,
+    step: Matmul,
+    settings: Settings,
+    arrays: dict[int, Held],
+    key: tuple[int, ...],
+    converts: bool,
+) -> list[Band]:
+    spans, bands = column_spans(step.rects), []
+    probes = settings.probe_vectors(_sizes(step)[0], step.x.dtype).astype(np.float32)
+    for numbers in banded(matrix, step.rects):
+        parts = [(step.rects[n], arrays[step.rects[n].array]) for n in numbers]
+        gains = (settings.column_gains[spans[n]] for n in numbers)
+        weights = np.hstack([rect_weights(h.weights, r, g) for (r, h), g in zip(parts, gains)])
+        columns: Array = np.r_[tuple(spans[n] for n in numbers)]
+        sums = weights.sum(axis=0, dtype=np.float64)
+        bands.append(make_band(matrix, parts, settings, columns, sums, key, converts))
+        if len(probes):
+            trim(bands[-1], matrix, settings, probes, weights)
+    return bands
+
+
+def program_arrays(loaded: Loaded, conditions: Conditions) -> Analog:
+    program, made = loaded.program, _array_maker(loaded, conditions)
+    matrix, converts = program.binary.chip.matrix, "converters" in conditions.sources
+    if not converts:
+        matrix = matrix.model_copy(update={"dac": matrix.dac.model_copy(update={"bits": 8})})
+    addresses = np.zeros(len(program.steps), np.int64)
+    known: dict[object, tuple[list[Array], list[Band]]] = {}
+    for number in track("Programming the arrays", list(loaded.images)):
+        step, core = program.steps[number].instruction, program.steps[number].queue.core
+        assert isinstance(step, Matmul)
+        if conditions.layers is not None and step.layer not in conditions.layers:
+            continue
+        images = loaded.images[number]
+        same = core, step.rects, step.settings, step.x.dtype, _sizes(step), *images.values()
+        if same not in known:  # the steps of a recurrent layer share their cells
+            given = None if step.settings is None else program.binary.settings[step.settings]
+            settings = given or plain_settings(matrix, step)
+            settings = settings if converts else replace(settings, input_gain=1.0)
+            arrays = {array: made(core, array, image) for array, image in images.items()}
+            bands = _bands(matrix, step, settings, arrays, (conditions.seed, core), converts)
+            known[same] = matmul_record(bands, settings.digital_terms, *_sizes(step)), bands
+        addresses[number] = known[same][0][0].ctypes.data
+    size = max((scratch_bytes(bands) for _, bands in known.values()), default=0)
+    return Analog(reading.read.address, addresses, size, known)

@@ -1,0 +1,191 @@
+"""Reading analog arrays: the DAC, the currents, read noise, the ADC, and the digital sums.
+
+A band is rectangles that take the same inputs. Its converters are in planes, one for each copy and
+slice, and each plane has a converter for every output.
+"""
+
+from functools import cache
+
+import numpy as np
+from scipy.special import ndtri
+
+from bitline._types import Array
+from bitline.sim.analog.product import STRIP, TILE_ROWS, multiply
+from bitline.sim.native import kernel, pointer, subroutine
+
+# A MATMUL's record is these int64s. The first three are addresses.
+BANDS, TERMS, NORMALS, BAND_COUNT, TERM_COUNT, INPUTS, OUTPUTS = range(7)
+# A band's are these. The first five are addresses, of:
+#   CURRENTS   packed conductances, in ADC steps
+#   VARIANCES  packed variances of a read, if they differ within a column; else 0
+#   NOISES     two float32s a converter: its variance for each unit of input power, then its own
+#   WORTHS     a float64 a converter; then for each output, that of the inputs' sum, and an offset
+#   REALS      float32s: the DAC's zero, gain, low and high, and the ADC's low and high
+CURRENTS, VARIANCES, NOISES, WORTHS, REALS = range(5)
+INPUT, ROWS, SIGNS, OUTPUT, COLUMNS, PLANES, STEPS, STEP_BITS, KEY, BAND_WORDS = range(5, 15)
+
+_BLOCK_ROWS = 16 * TILE_ROWS  # steps of vectors that go through a band together
+_NORMAL_COUNT = 1 << 14
+_MAX_CONVERTERS = 8192 + STRIP
+
+
+@cache
+def normals() -> Array:
+    """The quantiles of a Gaussian of variance 1/2, shuffled, and then round again.
+
+    The noise of one read is the sum of two stretches of this, so no converter needs its own draw.
+    """
+    quantiles = ndtri((np.arange(_NORMAL_COUNT) + 0.5) / _NORMAL_COUNT)
+    table = np.random.default_rng(0).permutation(quantiles / quantiles.std() * 0.5**0.5)
+    return np.resize(table.astype(np.float32), _NORMAL_COUNT + _MAX_CONVERTERS)
+
+
+def scratch_bytes(depth: int, converters: int) -> int:
+    return 4 * (_BLOCK_ROWS + 2) * 2 * (depth + converters + 2 * STRIP) + 64
+
+
+@kernel
+def _mixed(state: int, value: int) -> int:
+    """SplitMix64's finaliser."""
+    z = np.uint64(state) + np.uint64(value) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.int64(z ^ (z >> np.uint64(31)))  # type: ignore[return-value]
+
+
+@kernel
+def _drive(band: int, x: int, drive: int, powers: int) -> float:
+    """Write each step of one vector, and its sum of squares. Returns the sum of the codes."""
+    b, inputs = pointer(band, np.int64), pointer(x, np.float32)
+    rows, depth, bits, reals = (
+        b[ROWS],
+        b[ROWS] * b[SIGNS],
+        b[STEP_BITS],
+        pointer(b[REALS], np.float32),
+    )
+    zero, gain, low, high = reals[0], reals[1], reals[2], reals[3]
+    codes = pointer(
+        drive + 4 * (b[STEPS] - 1) * depth, np.float32
+    )  # the last step takes their place
+    for k in range(rows):
+        codes[k] = min(max(np.rint((inputs[k] - zero) * gain), low), high)
+    for k in range(depth - rows):
+        codes[rows + k], codes[k] = max(-codes[k], np.float32(0)), max(codes[k], np.float32(0))
+    total, mask = 0.0, np.int32((1 << bits) - 1)
+    for step in range(b[STEPS]):
+        out, shift = pointer(drive + 4 * step * depth, np.float32), np.int32(step * bits)
+        if b[STEPS] > 1:
+            for k in range(depth):
+                part = np.float32(np.int32(np.int32(np.int32(abs(codes[k])) >> shift) & mask))
+                out[k] = -part if codes[k] < 0 else part
+        linear = power = np.int32(0)
+        for k in range(depth):
+            level = np.int32(out[k])
+            linear, power = np.int32(linear + level), np.int32(power + level * level)
+        pointer(powers, np.float32)[step] = power
+        total += float(linear) * (1 << shift)
+    return total
+
+
+@kernel
+def _convert(
+    band: int,
+    currents: int,
+    variances: int,
+    power: float,
+    z: tuple[int, int],
+    worth: float,
+    to: int,
+) -> None:
+    """Add one step's readings to the sums of its converters."""
+    b, current = pointer(band, np.int64), pointer(currents, np.float32)
+    count, sums = b[PLANES] * b[COLUMNS], pointer(to, np.float32)
+    low, high = pointer(b[REALS], np.float32)[4], pointer(b[REALS], np.float32)[5]
+    if b[NOISES]:
+        noises, spread = pointer(b[NOISES], np.float32), pointer(variances, np.float32)
+        first, second = pointer(z[0], np.float32), pointer(z[1], np.float32)
+        if not b[VARIANCES]:
+            for n in range(count):
+                spread[n] = power * noises[n]
+        for n in range(count):
+            current[n] += np.sqrt(spread[n] + noises[count + n]) * (first[n] + second[n])
+    for n in range(count):
+        sums[n] += worth * min(max(np.rint(current[n]), low), high)
+
+
+@kernel
+def _join(band: int, readings: int, codes_sum: float, to: int) -> None:
+    b, totals = pointer(band, np.int64), pointer(to, np.float64)
+    columns = b[COLUMNS]
+    for plane in range(b[PLANES]):
+        reading = pointer(readings + 4 * plane * columns, np.float32)
+        worth = pointer(b[WORTHS] + 8 * plane * columns, np.float64)
+        for n in range(columns):
+            totals[n] += worth[n] * reading[n]
+    rest = pointer(b[WORTHS] + 8 * b[PLANES] * columns, np.float64)
+    for n in range(columns):
+        totals[n] += rest[n] * codes_sum + rest[columns + n]
+
+
+@kernel
+def _read_band(
+    record: int, band: int, scratch: int, x: int, to: int, samples: int, sizes: tuple[int, int, int]
+) -> None:
+    r, b, (lanes, vectors, event) = pointer(record, np.int64), pointer(band, np.int64), sizes
+    steps, depth, converters = b[STEPS], b[ROWS] * b[SIGNS], b[PLANES] * b[COLUMNS]
+    pitch, together = converters + -converters % STRIP, _BLOCK_ROWS // steps
+    currents = scratch + -scratch % 64
+    variances, readings = currents + 4 * _BLOCK_ROWS * pitch, currents + 8 * _BLOCK_ROWS * pitch
+    drive = readings + 4 * pitch
+    powers = drive + 4 * _BLOCK_ROWS * depth
+    codes_sums, key = pointer(powers + 4 * _BLOCK_ROWS, np.float32), _mixed(b[KEY], event)
+    for first in range(0, lanes * vectors, together):
+        count = min(together, lanes * vectors - first)
+        for v in range(count):
+            own = x + 4 * ((first + v) * r[INPUTS] + b[INPUT])
+            codes_sums[v] = _drive(band, own, drive + 4 * v * steps * depth, powers + 4 * v * steps)
+        levels = pointer(drive, np.float32)
+        for k in range(count * steps * depth, (count * steps + -count * steps % TILE_ROWS) * depth):
+            levels[k] = 0  # what is left there from other bands might be slow to multiply
+        multiply(drive, count * steps, depth, b[CURRENTS], pitch, currents)
+        if b[VARIANCES]:
+            for k in range(count * steps * depth):
+                levels[k] *= levels[k]
+            multiply(drive, count * steps, depth, b[VARIANCES], pitch, variances)
+        for v in range(count):
+            lane, vector = divmod(first + v, vectors)
+            own_key = _mixed(key, pointer(samples, np.int64)[lane] if samples else -1)
+            sums = pointer(readings, np.float32)
+            for n in range(converters):
+                sums[n] = 0
+            for step in range(steps):
+                draw, row = _mixed(own_key, vector * steps + step), v * steps + step
+                places = draw & (_NORMAL_COUNT - 1), (draw >> 32) & (_NORMAL_COUNT - 1)
+                z = r[NORMALS] + 4 * places[0], r[NORMALS] + 4 * places[1]
+                spread = variances + 4 * row * pitch * (b[VARIANCES] != 0)
+                power, worth = (
+                    pointer(powers, np.float32)[row],
+                    np.float32(1 << step * b[STEP_BITS]),
+                )
+                _convert(band, currents + 4 * row * pitch, spread, power, z, worth, readings)  # type: ignore[arg-type]
+            _join(band, readings, codes_sums[v], to + 8 * ((first + v) * r[OUTPUTS] + b[OUTPUT]))
+
+
+@subroutine
+def read(
+    record: int, scratch: int, x: int, to: int, samples: int, lanes: int, vectors: int, event: int
+) -> None:
+    """From float32 x[lanes, vectors, inputs] to float64 to[lanes, vectors, outputs].
+
+    Noise depends on the band, the event, the vector and each lane's number in `samples` alone.
+    """
+    r, totals, inputs = pointer(record, np.int64), pointer(to, np.float64), pointer(x, np.float32)
+    for n in range(lanes * vectors * r[OUTPUTS]):
+        totals[n] = 0
+    for number in range(r[BAND_COUNT]):
+        band = r[BANDS] + 8 * BAND_WORDS * number
+        _read_band(record, band, scratch, x, to, samples, (lanes, vectors, event))
+    terms = pointer(r[TERMS], np.int32)
+    for v in range(lanes * vectors):
+        for t in range(0, 3 * r[TERM_COUNT], 3):
+            totals[v * r[OUTPUTS] + terms[t + 1]] += inputs[v * r[INPUTS] + terms[t]] * terms[t + 2]
