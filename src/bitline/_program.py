@@ -86,7 +86,7 @@ class Program:
         return {p.name: as_output(p, real[p.name], samples.form) for p in self._binary.outputs}
 
     def _samples(self, data: Any, limit: int | None = None) -> tuple[Samples, Any]:
-        """With their labels. Images are prepared as those for calibration, unless told otherwise."""
+        """With their labels. By default, images are prepared as those for calibration were."""
         data = opened(data)
         if isinstance(data, Folder) and data.preparation == Preparation():
             data = Folder(data.path, self._debug.facts.images or Preparation())

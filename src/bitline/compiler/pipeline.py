@@ -37,7 +37,7 @@ _TILES_TO_FUSE = 8
 def _joined(calib: Any) -> Any:
     """A list of batches of one, as a data loader gives them, is that many samples."""
     shapes = [getattr(x, "shape", ()) for x in calib] if isinstance(calib, list | tuple) else []
-    are_batches = shapes and all(len(shape) > 1 and shape[0] == 1 for shape in shapes)
+    are_batches = shapes and all(len(shape) > 1 and shape[:1] == (1,) for shape in shapes)
     return as_array(calib, "the calibration data")[:, 0] if are_batches else calib
 
 

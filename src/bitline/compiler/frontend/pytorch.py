@@ -53,7 +53,8 @@ def _examples(
     required = [p.name for p in named if p.default is p.empty] or names[:1]
     if missing := [name for name in required if name not in examples]:
         raise BitlineError(
-            f"a module needs an example of its input '{missing[0]}': give `calib` arrays or `shapes`"
+            f"a module needs an example of its input '{missing[0]}': "
+            "give `calib` arrays or `shapes`"
         )
     return examples
 

@@ -223,8 +223,8 @@ class Lowering:
 
         value = operand(0)
         if not chain:
-            name = step.fn if isinstance(step, isa.Vec) else "lookup"
-            self._emit(name, result, value, None, count, item)
+            unary = step.fn if isinstance(step, isa.Vec) else "lookup"
+            self._emit(unary, result, value, None, count, item)
         free = self._free
         for number, (name, place) in enumerate(chain, 1):
             to = result if number == len(chain) else running
