@@ -212,7 +212,9 @@ def test_the_command_writes_the_same_bytes_plain_or_zipped(program, tmp_path):
     program.save(tmp_path / "p.blp")
     for name in "a.json", "a.json.gz":
         arguments = "export", tmp_path / "p.blp", "--to", "pimsim", "-o", tmp_path / name
-        assert main([str(each) for each in arguments]) == 0
+        with pytest.raises(SystemExit) as exit:
+            main([str(each) for each in arguments])
+        assert exit.value.code == 0
     plain, zipped = ((tmp_path / name).read_bytes() for name in ("a.json", "a.json.gz"))
     assert gzip.decompress(zipped) == plain
 
@@ -243,8 +245,15 @@ def test_host_segments_are_refused(tmp_path):
 
 
 def test_a_program_without_room_to_gather_is_refused(cnn, tmp_path):
-    tight = compiled(*cnn, **{"memory.shared.size": 200, "memory.register.size": 128})
+    tight = compiled(*cnn, **{"memory.shared.size": 256, "memory.register.size": 128})
     assert "room to gather" in refusal(tight, tmp_path)
+
+
+def test_layers_that_fit_only_by_sharing_arrays_are_refused(tmp_path):
+    net = Network((1, 4))
+    model = net.model(net.dense(net.dense(net.input, 4), 4))
+    packed = compiled(model, net.samples(2), **{"mesh": [1, 1], "matrix.arrays": 1})
+    assert "share arrays" in refusal(packed, tmp_path)
 
 
 def test_a_faulty_program_is_refused(program, tmp_path):

@@ -22,8 +22,9 @@ def dense(depth, columns, **keys):
 
 def test_arrays_work_at_once_only_if_they_share_an_input():
     assert dense(128, 384) == 10 * PASS_CYCLES
-    assert dense(384, 128) == 30 * PASS_CYCLES
-    assert dense(384, 128, single_issue=False) == 10 * PASS_CYCLES
+    no_copies = {"matrix.arrays": 3}
+    assert dense(384, 128, **no_copies) == 30 * PASS_CYCLES
+    assert dense(384, 128, **no_copies, single_issue=False) == 10 * PASS_CYCLES
 
 
 def test_unused_columns_are_converted_too():
