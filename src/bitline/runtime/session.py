@@ -130,7 +130,7 @@ def run(
     orders = {n: schedule(program, chip.events, n, order, seed) for n in set(map(len, batches))}
     results: dict[int, list[Array]] = defaultdict(list)
     with _workers(threads) as pool:
-        analog = conditions and chip.analog(conditions)
+        analog = chip.analog(conditions) if conditions else None
         report("Running", 0, count)
         done = pool.map(
             lambda b: _run_batch(chip, inputs, b, orders[len(b)], analog, watch), batches

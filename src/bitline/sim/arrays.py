@@ -120,10 +120,10 @@ def read_panels(program: Decoded, images: Images) -> Panels:
         key = step.settings, *((own[r.array], *[*vars(r).values()][1:]) for r in step.rects)
         if key not in known:
             settings = None if step.settings is None else binary.settings[step.settings]
-            parts = [
-                (r, rect_weights(held(own[r.array]), r, settings and settings.column_gains[span]))
-                for r, span in zip(step.rects, column_spans(step.rects))
-            ]
+            gains = (
+                settings.column_gains[s] if settings else None for s in column_spans(step.rects)
+            )
+            parts = [(r, rect_weights(held(own[r.array]), r, g)) for r, g in zip(step.rects, gains)]
             start = len(table)
             for first, left, panel in _panels(parts, settings):
                 columns, rows = panel.shape

@@ -57,7 +57,7 @@ def entry(function: Function) -> Function:
 
 
 def subroutine(function: Callable[..., None]) -> Any:
-    """Compiled now, for `call` by its `address`, and for Python by its `ctypes`. It takes int64s."""
+    """Of int64s. Compiled now, for `call` by its `address` and for Python by its `ctypes`."""
     signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
     return numba.cfunc(signature, cache=True, error_model="numpy")(_versioned(function))
 

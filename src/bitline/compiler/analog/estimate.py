@@ -79,4 +79,4 @@ class Estimate:
             (SPREADS_A_BIT * adc.bits / 2 ** (adc.bits - 1)) ** 2 / 12 * (1 + adc.power_of_two)
         )
         fresh = own.read / copies + rounding * own.power / rect.across
-        return (s.lasting + max(offset, 0)) * lasting / copies + s.fresh * fresh * driven
+        return float((s.lasting + max(offset, 0)) * lasting / copies + s.fresh * fresh * driven)

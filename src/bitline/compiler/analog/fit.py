@@ -123,7 +123,7 @@ def _adc_steps(
     by_column: bool,
 ) -> Array:
     """[columns of all the rectangles, slices]"""
-    bands, found = defaultdict[tuple[int, int], list[int]](list), {}
+    bands, found = defaultdict[tuple[int, int], list[int]](list), dict[int, Array]()
     for number, rect in enumerate(rects):
         bands[rect.input, rect.rows].append(number)
     for (first, rows), numbers in bands.items():

@@ -66,7 +66,7 @@ class _Mapper:
         self.users = defaultdict[Node, list[Node]](list)
         for node in layers:
             self.users[node.inputs[1]].append(node)
-        # Layers that share weights share their cells too, so one that the user names speaks for all.
+        # Layers that share weights share their cells too, so one that is named speaks for all.
         self.owners = {
             weights: max(own, key=lambda n: bool(by_source_name(aim.switches.by_layer, n.name)))
             for weights, own in self.users.items()

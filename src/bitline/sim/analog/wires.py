@@ -72,8 +72,8 @@ def _round(g: Array, row_pivots: Array, column_pivots: Array, u: Array, v: Array
     along, down = np.int64(row_pivots.ctypes.data), np.int64(column_pivots.ctypes.data)
     on_rows = np.int64(u.ctypes.data) + corner * _LANES
     on_columns = np.int64(v.ctypes.data) + corner * _LANES
-    _relax(cells, along + corner, on_columns, on_rows, (rows, columns, pitch, 1))  # type: ignore[arg-type]
-    _relax(cells, down + corner, on_rows, on_columns, (columns, rows, 1, pitch))  # type: ignore[arg-type]
+    _relax(cells, along + corner, on_columns, on_rows, (rows, columns, pitch, 1))
+    _relax(cells, down + corner, on_rows, on_columns, (columns, rows, 1, pitch))
 
 
 def _pivots(g: Array) -> Array:
@@ -86,7 +86,7 @@ def _pivots(g: Array) -> Array:
 
 def iterated(g: Array) -> Array | None:
     """Solves rows and columns in turn. None if the wires are so poor that this would take long."""
-    cells, *pivots = (
+    cells, along, down = (
         np.pad(x, (1, 0)).astype(np.float32, order="C") for x in (g, _pivots(g.T).T, _pivots(g))
     )
     result = np.empty(g.shape, np.float32)
@@ -96,7 +96,7 @@ def iterated(g: Array) -> Array | None:
         u[:, 0], v[:], last, change = 0, 0, np.zeros(()), np.inf
         u[1 + driven, 0, driven - first] = 1
         for _ in range(_MAX_ROUNDS):
-            _round(cells, *pivots, u, v)
+            _round(cells, along, down, u, v)
             currents = v[1, 1:, : len(driven)].T.copy()
             change, earlier, last = np.abs(currents - last).max(), change, currents
             # Changes shrink by a steady ratio, so those to come add up to a geometric series.

@@ -1,0 +1,188 @@
+"""What the virtual chip makes of analog arrays."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from checks import ORDERS, assert_binary_equals_graph
+from networks import random_network
+
+import bitline
+from bitline.export.arrays import to_arrays, with_arrays
+from bitline.hardware.chip.load import documented_keys
+from bitline.hardware.isa.assemble import assemble
+from bitline.hardware.isa.container import pack
+from bitline.hardware.isa.disassemble import disassemble
+
+NO_ERRORS = {
+    "matrix.device.model": "generic",
+    "matrix.device.programming_sigma": 0.0,
+    "matrix.device.read_sigma": 0.0,
+    "matrix.adc.bits": 26,
+}
+SWITCHES = "amplify", "replicate", "high-bit", "multi-point", "pn", "trim"
+
+
+def outputs(program, x, **options):
+    return np.concatenate([y.ravel() for y in program.run(x, **options).values()])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_without_errors_any_slicing_and_any_switches_give_the_integer_graph(seed):
+    rng, (model, x) = random.Random(seed), random_network(seed)
+    keys = {
+        "matrix.rows": rng.choice([24, 64, 200]),
+        "matrix.cols": rng.choice([50, 128]),
+        "matrix.cell_bits": rng.randint(1, 8),
+        "matrix.input_bits": rng.randint(1, 8),
+        "matrix.differential": rng.random() < 0.6,
+        "matrix.dac.signed": rng.random() < 0.5,
+        "matrix.adc.power_of_two": rng.random() < 0.5,
+        "mesh": [4, 4],
+    }
+    on, off = ([s for i, s in enumerate(rng.sample(SWITCHES, 6)) if i % 2 == 0] for _ in "ab")
+    program = bitline.compile(
+        model,
+        bitline.load_chip("rram-mesh", NO_ERRORS | keys),
+        calib=x,
+        goal=rng.choice(["latency", "accuracy"]),
+        enable=on,
+        disable=set(off) - set(on),
+    )
+    assert_binary_equals_graph(program, x, orders=ORDERS[:1], limit=2)
+    assert np.array_equal(outputs(program, x), outputs(program, x, ideal=True))
+
+
+def test_eight_bits_suffice_for_one_bit_inputs_on_few_rows(product):
+    x = np.random.default_rng(0).normal(size=(64, 64))
+    program = product(x, x, "rram-mesh", NO_ERRORS | {"matrix.adc.bits": 8, "matrix.rows": 32})
+    assert np.array_equal(outputs(program, 3 * x[:2]), outputs(program, 3 * x[:2], ideal=True))
+
+
+@pytest.mark.parametrize("chip", ["rram-mesh", "pcm-64", "flash-tiny"])
+def test_a_seed_is_one_chip_at_any_batch_size_thread_count_and_order(cnn, chip):
+    model, x = cnn[0], np.resize(cnn[1], (37, *cnn[1].shape[1:]))
+    data = bitline.compile(model, chip, calib=cnn[1])._data
+    age = None if chip == "rram-mesh" else "1d"
+    whole = outputs(bitline.Program(data), x, seed=3, age=age)
+    program = bitline.Program(data)
+    for count, threads, order in (1, 1, "consumers"), (5, 2, "producers"), (37, 3, "random"):
+        part = outputs(program, x[:count], seed=3, age=age, threads=threads, order=order)
+        assert np.array_equal(part, whole[: len(part)])
+    assert not np.array_equal(outputs(program, x, seed=4, age=age), whole)
+    assert np.array_equal(outputs(program, x, seed=3, age=age), whole)
+
+
+CHANGES = {
+    "matrix.dac.bits": 5,
+    "matrix.dac.signed": False,
+    "matrix.adc.bits": 6,
+    "matrix.adc.power_of_two": True,
+    "matrix.adc.noise": 0.1,
+    "matrix.device.model": "rram",
+    "matrix.device.g_max_us": 10.0,
+    "matrix.device.programming_sigma": 0.02,
+    "matrix.device.read_sigma": 0.02,
+    "matrix.device.drift_exponent": 0.1,
+    "matrix.device.stuck_on": 0.01,
+    "matrix.device.stuck_off": 0.01,
+    "matrix.device.wire_ohms": 2.0,
+    "matrix.device.table": [[86400, 0, 0, 1, 0], [86400, 25, 25, 1, 0]],
+    "matrix.adc.count": 7,
+    "matrix.adc.cycles": 50,
+    "matrix.adc.pj": 1.0,
+    "matrix.adc.all_columns": True,
+}
+COSTS = "count", "cycles", "pj", "all_columns"
+
+
+@pytest.mark.parametrize(
+    "key", [k for k in documented_keys() if k.count(".") == 2 and "matrix" in k]
+)
+def test_every_key_of_the_device_and_the_converters_changes_the_result(product, key):
+    x = np.random.default_rng(0).normal(size=(48, 48))
+    base = {"matrix.rows": 48, "matrix.cols": 128}
+    if key.endswith("table"):
+        rows = [[86400, 0, 0, 0.1, 0], [86400, 25, 25, 0.1, 0]]
+        base |= {"matrix.device.model": "table", key: rows}
+    programs = [product(x, x, "pcm-64", keys) for keys in (base, base | {key: CHANGES[key]})]
+    if key.rpartition(".")[2] in COSTS:
+        a, b = ((f.cycles, f.energy_uj) for f in (program.profile() for program in programs))
+        assert a != b
+    else:
+        a, b = (outputs(program, x, age="1d") for program in programs)
+        assert (a != b).mean() > 0.1
+    assert np.array_equal(*(outputs(program, x, ideal=True) for program in programs))
+
+
+def test_a_converter_rounds_and_clips(product):
+    x, keys = np.linspace(0, 1, 256)[:, None], NO_ERRORS | {"matrix.adc.bits": 4}
+    program = product(np.ones((1, 1)), x[::4], "pcm-64", keys, disable=["trim"])
+    assert len(np.unique(outputs(program, x))) == 8
+    quiet = np.vstack([np.eye(64)[:1] * 1.0, np.zeros((255, 64))])
+    program = product(np.eye(64)[:, :1] + 1, quiet, "pcm-64", NO_ERRORS | {"matrix.adc.bits": 8})
+    assert outputs(program, quiet[:1])[0] < 0.9 * outputs(program, quiet[:1], ideal=True)[0]
+
+
+def test_errors_fall_on_the_images_in_the_file(product):
+    x = np.random.default_rng(0).normal(size=(32, 32))
+    program = product(x, x, "pcm-64")
+    swapped = {
+        name: cells.reshape(256, 256, 2)[..., ::-1].reshape(256, 512)
+        for name, cells in to_arrays(program._binary).items()
+    }
+    edited = bitline.Program(pack(with_arrays(program._binary, swapped), program._debug.blobs))
+    assert np.corrcoef(outputs(edited, x), outputs(program, x))[0, 1] < -0.95
+
+
+def test_code_without_settings_runs_with_ranges_for_the_worst_case(product, error):
+    weights = np.random.default_rng(0).integers(-127, 128, (256, 8)).astype(float)
+    weights[0], x = 127, np.random.default_rng(1).normal(size=(64, 256))
+    keys = NO_ERRORS | {"matrix.adc.bits": 8, "matrix.differential": True, "matrix.cell_bits": 7}
+    program = product(weights, x, "pcm-64", keys | {"matrix.differential": False})
+    text = disassemble(program._binary.code)
+    assert assemble(text) == program._binary.code and ", settings=0" in text
+    code = assemble(text.replace(", settings=0", ""))
+    bare = bitline.Program(pack(replace(program._binary, code=code), []))
+    assert np.array_equal(outputs(bare, x, ideal=True), outputs(program, x, ideal=True))
+    assert error(bare, x) > 2 * error(program, x) > 0
+    with pytest.raises(bitline.BitlineError, match="no such settings"):
+        pack_with = replace(
+            program._binary, code=assemble(text.replace("settings=0", "settings=9"))
+        )
+        bitline.Program(pack(pack_with, []))
+
+
+def test_rewritten_analog_arrays_have_errors_and_no_age(cnn, error):
+    keys = {"mesh": [1, 1], "matrix.arrays": 2, "matrix.rows": 64, "matrix.write_cycles": 10}
+    program = bitline.compile(cnn[0], bitline.load_chip("rram-mesh", keys), calib=cnn[1])
+    assert not program._binary.images and 0 < error(program, cnn[1]) < 0.2
+    with pytest.warns(bitline.BitlineWarning, match="rewrites its arrays"):
+        assert error(program, cnn[1], age="1d") == error(program, cnn[1])
+
+
+@pytest.mark.parametrize(
+    ("chip", "keys", "age", "message"),
+    [
+        ("flash-tiny", {}, "6d", "'flash' was measured up to an age of 5d, .* at 6d"),
+        ("rram-mesh", {"matrix.device.model": "rram"}, "1y", "up to an age of 2d, .* at 1y"),
+        ("pcm-64", {}, "-1d", "is no time"),
+    ],
+)
+def test_an_age_beyond_the_measurements_is_refused(product, chip, keys, age, message):
+    with pytest.raises(bitline.BitlineError, match=message):
+        product(np.eye(4), np.eye(4), chip, keys).run(np.eye(4), age=age)
+
+
+@pytest.mark.parametrize(
+    ("chip", "calib", "message"),
+    [
+        ("pcm-64", np.eye(4), "extrapolated"),
+        ("rram-mesh", np.eye(4), "do not drift"),
+        ("npu-edge", np.eye(4), "is not analog"),
+    ],
+)
+def test_an_age_that_means_little_is_warned_of(product, chip, calib, message):
+    with pytest.warns(bitline.BitlineWarning, match=message):
+        product(np.eye(4), calib, chip).run(np.eye(4), age="10y")

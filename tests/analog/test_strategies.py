@@ -1,0 +1,153 @@
+import json
+
+import numpy as np
+import pytest
+from checks import assert_binary_equals_graph
+
+import bitline
+
+SWITCHES = "amplify", "replicate", "high-bit", "multi-point", "pn", "trim"
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=(256, 96)) * np.linspace(0.2, 1, 96)
+WEIGHTS = RANDOM.standard_t(2, size=(96, 24))
+
+
+def only(*names):
+    return {"enable": names, "disable": [name for name in SWITCHES if name not in names]}
+
+
+def cells(program):
+    stages = (stage for group in program._debug.plan.groups for stage in group)
+    return sum(rect.height * rect.width for stage in stages for rect in stage.rects)
+
+
+@pytest.mark.parametrize(
+    ("switch", "chip", "keys", "age", "dearer"),
+    [
+        ("amplify", "pcm-64", {"matrix.rows": 16, "matrix.dac.signed": True}, None, ()),
+        ("replicate", "pcm-64", {}, None, ("cells", "energy")),
+        ("replicate", "flash-tiny", {}, None, ("cells", "cycles", "energy")),
+        ("high-bit", "pcm-64", {}, None, ("cycles", "energy")),
+        ("pn", "flash-tiny", {}, None, ("cells", "energy")),
+        ("trim", "pcm-64", {}, "1d", ()),
+    ],
+)
+def test_a_strategy_removes_error_and_its_cost_is_counted(
+    product, error, switch, chip, keys, age, dearer
+):
+    plain, treated = (product(WEIGHTS, X, chip, keys, **only(*own)) for own in ([], [switch]))
+    assert error(treated, X, age=age) < 0.8 * error(plain, X, age=age)
+    assert np.array_equal(*(p.run(X, ideal=True)["y"] for p in (plain, treated)))
+    before, after = (
+        {"cells": cells(p), "cycles": p.profile().cycles, "energy": p.profile().energy_uj}
+        for p in (plain, treated)
+    )
+    assert {what for what in before if after[what] > before[what]} == set(dearer)
+
+
+def test_amplified_inputs_rise_above_the_noise_of_the_adc(product, error):
+    keys = {"matrix.adc.noise": 0.2, "matrix.adc.bits": 16, "matrix.dac.signed": False}
+    x = np.abs(X) * np.repeat([1, 0.1], 48)
+    weights = WEIGHTS * np.repeat([0.1, 1], 48)[:, None]
+    keys |= {"matrix.rows": 48}
+    plain, amplified = (product(weights, x, "pcm-64", keys, **only(*s)) for s in ([], ["amplify"]))
+    assert {s.input_gain for s in plain._binary.settings} == {1}
+    assert max(s.input_gain for s in amplified._binary.settings) > 2
+    assert error(amplified, x) < 0.5 * error(plain, x)
+
+
+def test_errors_fall_as_the_root_of_the_copies(product, error):
+    weights = RANDOM.uniform(-1, 1, (96, 24))
+    one, sixteen = (
+        product(weights, X, "pcm-64", layers={"dense": {"replicate": n}}) for n in (1, 16)
+    )
+    assert cells(sixteen) == 16 * cells(one)
+    assert error(one, X, age="1d") / error(sixteen, X, age="1d") == pytest.approx(3.7, abs=0.5)
+
+
+def test_the_accuracy_goal_spends_cells_where_they_help_and_knows_how_much(cnn, error):
+    model, x = cnn
+    chip = bitline.load_chip("pcm-64", {"mesh": [3, 2]})
+    plain, careful = (bitline.compile(model, chip, calib=x, goal=g) for g in ("energy", "accuracy"))
+    assert_binary_equals_graph(careful, x, limit=2)
+    errors = [np.mean([error(p, x, seed=s, age="1d") for s in range(4)]) for p in (plain, careful)]
+    assert errors[1] < errors[0] / 2
+    layers = careful._debug.facts.analog
+    assert all(layer.error_after <= layer.error_before for layer in layers)
+    assert len({layer.copies for layer in layers}) > 1
+
+
+def test_the_estimate_is_near_the_measured_error(product, error):
+    program = product(WEIGHTS, X, "pcm-64", goal="accuracy", disable=["replicate"])
+    (layer,) = program._debug.facts.analog
+    assert error(program, X, age="1d") == pytest.approx(layer.error_after, rel=0.35)
+
+
+def test_other_goals_take_only_what_is_free(product, error):
+    usual, plain = (product(WEIGHTS, X, "flash-tiny", **o) for o in ({}, only()))
+    assert error(usual, X) < error(plain, X) / 2
+    a, b = usual.profile(), plain.profile()
+    assert (a.cycles, a.arrays_used) == (b.cycles, b.arrays_used)
+    assert product(WEIGHTS, X, "flash-tiny", goal="energy").profile().energy_uj <= b.energy_uj
+
+
+def test_a_full_chip_takes_no_copies(product):
+    weights = RANDOM.normal(size=(256, 256))
+    for options in {"goal": "accuracy"}, {"enable": ["replicate"]}:
+        program = product(weights, weights, "pcm-64", {"mesh": [1, 1]}, **options)
+        assert cells(program) == weights.size
+    with pytest.raises(bitline.BitlineError, match="it fits on 2 such chips"):
+        product(weights, weights, "pcm-64", {"mesh": [1, 1]}, layers={"dense": {"replicate": 2}})
+
+
+def test_a_layer_s_own_switch_beats_the_flag(product, tmp_path):
+    (tmp_path / "layers.toml").write_text("[dense]\nhigh-bit = false\npn = true\nreplicate = 3\n")
+    options = {"enable": ["high-bit"], "disable": ["pn", "replicate"]}
+    program = product(WEIGHTS, X, "pcm-64", layers=tmp_path / "layers.toml", **options)
+    assert cells(program) == 6 * WEIGHTS.size and not program._binary.settings[0].terms
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ({"dens": {"pn": True}}, "none named 'dens': did you mean 'dense'"),
+        ({"dense": {"pn": 2}}, "pn is true or false, not 2"),
+        ({"dense": {"replicate": 0}}, "from 1 to 256"),
+        ({"dense": {"amplfy": True}}, "did you mean 'amplify'"),
+    ],
+)
+def test_a_bad_switch_is_explained(product, layers, message):
+    with pytest.raises(bitline.BitlineError, match=message):
+        product(WEIGHTS, X, "pcm-64", layers=layers)
+
+
+def test_copies_can_be_edited_in_a_plan(product, error, tmp_path):
+    plain = product(WEIGHTS, X, "pcm-64", **only("trim"))
+    plan = json.loads(str(plain._debug.plan))
+
+    def with_copies(across):
+        plan["groups"][0][0]["rects"][0]["across"] = across
+        (tmp_path / "plan.json").write_text(json.dumps(plan))
+        return product(WEIGHTS, X, "pcm-64", plan=tmp_path / "plan.json", **only("trim"))
+
+    assert error(with_copies(9), X) < error(plain, X) / 2
+    with pytest.raises(bitline.BitlineError, match="rect outside"):
+        with_copies(11)
+
+
+def test_a_digital_chip_says_that_strategies_are_idle(product):
+    program = product(WEIGHTS, X, "sram-cim", goal="accuracy", enable=["pn"])
+    assert "nothing comes of pn, the goal accuracy" in program._debug.facts.notes[-1]
+
+
+@pytest.mark.parametrize(("chip", "age"), [("pcm-64", "1d"), ("flash-tiny", None)])
+@pytest.mark.parametrize(
+    ("model", "data", "least"),
+    [("resnet8_cifar10_float", "cifar10", 0.90 - 0.03), ("dscnn_kws_float", "kws", 0.891 - 0.02)],
+)
+def test_real_models_keep_their_accuracy(workloads, chip, age, model, data, least):
+    """On one chip; benchmarks/analog.py takes five."""
+    calib, test = (np.load(workloads / f"data/{data}/{part}.npz") for part in ("calib", "test"))
+    path = workloads / f"models/mlperf_tiny/{model}.onnx"
+    program = bitline.compile(path, chip, calib=calib["x"], goal="accuracy")
+    assert (program.run(test["x"], age=age)["output"].argmax(axis=1) == test["y"]).mean() >= least
