@@ -20,6 +20,7 @@ lint: .venv/ready
 benchmark: .venv/ready
 	.venv/bin/python benchmarks/speed.py
 	.venv/bin/python benchmarks/schedules.py
+	.venv/bin/python benchmarks/analog.py
 
 .venv-demo/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)

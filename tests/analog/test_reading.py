@@ -88,7 +88,7 @@ CHANGES = {
     "matrix.device.stuck_on": 0.01,
     "matrix.device.stuck_off": 0.01,
     "matrix.device.wire_ohms": 2.0,
-    "matrix.device.table": [[86400, 0, 0, 1, 0], [86400, 25, 25, 1, 0]],
+    "matrix.device.table": [[age_s, g, g, 1, 0] for age_s in (0, 86400) for g in (0, 25)],
     "matrix.adc.count": 7,
     "matrix.adc.cycles": 50,
     "matrix.adc.pj": 1.0,
@@ -104,7 +104,7 @@ def test_every_key_of_the_device_and_the_converters_changes_the_result(product, 
     x = np.random.default_rng(0).normal(size=(48, 48))
     base = {"matrix.rows": 48, "matrix.cols": 128}
     if key.endswith("table"):
-        rows = [[86400, 0, 0, 0.1, 0], [86400, 25, 25, 0.1, 0]]
+        rows = [[age_s, g, g, 0.1, 0] for age_s in (0, 86400) for g in (0, 25)]
         base |= {"matrix.device.model": "table", key: rows}
     programs = [product(x, x, "pcm-64", keys) for keys in (base, base | {key: CHANGES[key]})]
     if key.rpartition(".")[2] in COSTS:
@@ -117,12 +117,16 @@ def test_every_key_of_the_device_and_the_converters_changes_the_result(product, 
 
 
 def test_a_converter_rounds_and_clips(product):
-    x, keys = np.linspace(0, 1, 256)[:, None], NO_ERRORS | {"matrix.adc.bits": 4}
+    x = np.linspace(0, 1, 256)[:, None]
+    keys = NO_ERRORS | {"matrix.adc.bits": 4, "matrix.dac.signed": False}
     program = product(np.ones((1, 1)), x[::4], "pcm-64", keys, disable=["trim"])
     assert len(np.unique(outputs(program, x))) == 8
-    quiet = np.vstack([np.eye(64)[:1] * 1.0, np.zeros((255, 64))])
-    program = product(np.eye(64)[:, :1] + 1, quiet, "pcm-64", NO_ERRORS | {"matrix.adc.bits": 8})
-    assert outputs(program, quiet[:1])[0] < 0.9 * outputs(program, quiet[:1], ideal=True)[0]
+    # Two arrays add up one output, and the first gets far more than calibration saw.
+    quiet = np.random.default_rng(0).uniform(-1, 1, (256, 512))
+    keys = NO_ERRORS | {"matrix.adc.bits": 8}
+    program = product(np.ones((512, 1)), quiet, "pcm-64", keys, disable=["trim"])
+    loud = np.repeat([[1, -0.1]], 256, axis=1)
+    assert outputs(program, loud)[0] < 0.5 * outputs(program, loud, ideal=True)[0]
 
 
 def test_errors_fall_on_the_images_in_the_file(product):
@@ -133,7 +137,9 @@ def test_errors_fall_on_the_images_in_the_file(product):
         for name, cells in to_arrays(program._binary).items()
     }
     edited = bitline.Program(pack(with_arrays(program._binary, swapped), program._debug.blobs))
-    assert np.corrcoef(outputs(edited, x), outputs(program, x))[0, 1] < -0.95
+    others = outputs(edited, x, ideal=True), outputs(program, x)
+    alike, unlike = np.corrcoef(outputs(edited, x), others)[0, 1:]
+    assert alike > 0.95 and unlike < -0.5
 
 
 def test_code_without_settings_runs_with_ranges_for_the_worst_case(product, error):
@@ -155,7 +161,13 @@ def test_code_without_settings_runs_with_ranges_for_the_worst_case(product, erro
 
 
 def test_rewritten_analog_arrays_have_errors_and_no_age(cnn, error):
-    keys = {"mesh": [1, 1], "matrix.arrays": 2, "matrix.rows": 64, "matrix.write_cycles": 10}
+    keys = {
+        "mesh": [1, 1],
+        "matrix.arrays": 3,
+        "matrix.rows": 64,
+        "matrix.cols": 32,
+        "matrix.write_cycles": 10,
+    }
     program = bitline.compile(cnn[0], bitline.load_chip("rram-mesh", keys), calib=cnn[1])
     assert not program._binary.images and 0 < error(program, cnn[1]) < 0.2
     with pytest.warns(bitline.BitlineWarning, match="rewrites its arrays"):

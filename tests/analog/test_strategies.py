@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 from checks import assert_binary_equals_graph
+from networks import chain
 
 import bitline
 
@@ -24,8 +25,8 @@ def cells(program):
 @pytest.mark.parametrize(
     ("switch", "chip", "keys", "age", "dearer"),
     [
-        ("amplify", "pcm-64", {"matrix.rows": 16, "matrix.dac.signed": True}, None, ()),
-        ("replicate", "pcm-64", {}, None, ("cells", "energy")),
+        ("amplify", "pcm-64", {"matrix.rows": 16, "matrix.adc.bits": 5}, None, ()),
+        ("replicate", "pcm-64", {"mesh": [1, 1]}, None, ("cells", "energy")),
         ("replicate", "flash-tiny", {}, None, ("cells", "cycles", "energy")),
         ("high-bit", "pcm-64", {}, None, ("cycles", "energy")),
         ("pn", "flash-tiny", {}, None, ("cells", "energy")),
@@ -78,7 +79,7 @@ def test_the_accuracy_goal_spends_cells_where_they_help_and_knows_how_much(cnn, 
 
 
 def test_the_estimate_is_near_the_measured_error(product, error):
-    program = product(WEIGHTS, X, "pcm-64", goal="accuracy", disable=["replicate"])
+    program = product(WEIGHTS.clip(-3, 3), X, "pcm-64", {"mesh": [1, 1]}, goal="accuracy")
     (layer,) = program._debug.facts.analog
     assert error(program, X, age="1d") == pytest.approx(layer.error_after, rel=0.35)
 
@@ -151,3 +152,15 @@ def test_real_models_keep_their_accuracy(workloads, chip, age, model, data, leas
     path = workloads / f"models/mlperf_tiny/{model}.onnx"
     program = bitline.compile(path, chip, calib=calib["x"], goal="accuracy")
     assert (program.run(test["x"], age=age)["output"].argmax(axis=1) == test["y"]).mean() >= least
+
+
+@pytest.mark.parametrize("enable", [[], ["multi-point"]])
+def test_shifted_kernels_never_make_a_model_too_large(enable):
+    model, x = chain((1, 8, 16, 16), layers=6, channels=8)
+    chip = bitline.load_chip("flash-tiny", {"matrix.arrays": 1, "matrix.rows": 256})
+    program, plain = (
+        bitline.compile(model, chip, calib=x, **options)
+        for options in ({"enable": enable}, {"disable": ["multi-point"]})
+    )
+    assert program.profile().cycles < plain.profile().cycles
+    assert_binary_equals_graph(program, x, limit=2)

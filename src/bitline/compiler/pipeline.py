@@ -13,11 +13,11 @@ from bitline.compiler.debug import Facts, dump_debug
 from bitline.compiler.frontend.source import open_model
 from bitline.compiler.graph.fingerprint import fingerprints
 from bitline.compiler.graph.host import Host
-from bitline.compiler.graph.nodes import Graph
+from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.passes import simplify
 from bitline.compiler.passes.fuse_formulas import fuse_formulas
 from bitline.compiler.passes.multi_point import multi_point
-from bitline.compiler.plan import work
+from bitline.compiler.plan import placement, work
 from bitline.compiler.plan.aim import Aim
 from bitline.compiler.plan.bound import bound_cycles, bound_interval_cycles
 from bitline.compiler.quant import Quantized, quantize
@@ -27,7 +27,6 @@ from bitline.compiler.tuning import best
 from bitline.errors import BitlineError
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.binary import Binary
-from bitline.hardware.isa.validate import validate
 from bitline.runtime.data import Folder, load_samples, opened
 from bitline.runtime.images import Preparation
 from bitline.runtime.samples import as_array
@@ -51,6 +50,21 @@ def _raw_arrays(calib: Any) -> dict[str, Array] | None:
     return {name: as_array(x, f"the calibration data '{name}'") for name, x in numeric.items()}
 
 
+def _with_points(graph: Graph, chip: Chip, aim: Aim) -> Graph:
+    # On analog arrays, the cells that shifted kernels leave empty add errors of their own.
+    careful = aim.goal == "accuracy" and chip.matrix.kind == "analog"
+    usual = False if aim.goal == "memory" or careful or aim.strategy != "search" else None
+
+    def wanted(node: Node) -> bool | None:
+        return aim.switches.flag("multi-point", node.name, usual)
+
+    def is_held(own: Graph) -> bool:
+        return placement.fits(work.on_matrix(own, chip), chip, share_arrays=True)
+
+    rewrites = not chip.matrix.holds_weights or (chip.matrix.write_cycles and not is_held(graph))
+    return multi_point(graph, chip, wanted, lambda own: bool(rewrites) or is_held(own))
+
+
 def _for_chip(graph: Graph, chip: Chip, aim: Aim) -> Graph:
     """The integer graph in the form that suits the chip. No result changes."""
     if broken := violations(graph, chip.vector.floats):
@@ -59,12 +73,7 @@ def _for_chip(graph: Graph, chip: Chip, aim: Aim) -> Graph:
         if not node.size and (not work.from_host(node) or not graph.has_one_use(node)):
             raise BitlineError(f"'{node.name}' has shape {list(node.shape)}, and so no elements")
     frugal = aim.goal == "memory"
-    # On analog arrays, the cells that shifted kernels leave empty add errors of their own.
-    careful = aim.goal == "accuracy" and chip.matrix.kind == "analog"
-    usual = False if frugal or careful or aim.strategy != "search" else None
-    graph = multi_point(
-        graph, chip, lambda node: aim.switches.flag("multi-point", node.name, usual)
-    )
+    graph = _with_points(graph, chip, aim)
     # A longer formula needs temporaries, for which a small `register` would pay with small tiles.
     tile_bytes = 4 * min(chip.matrix.rows, 32) * chip.matrix.weights_per_row
     roomy = chip.memory["register"].size >= _TILES_TO_FUSE * tile_bytes
@@ -83,7 +92,6 @@ def build(
     integer, plan, generated = mapped.graph, mapped.plan, mapped.generated
     blind = bool(generated.binary.settings) and quantized.calibration.data is None
     binary = replace(generated.binary, synthetic=quantized.synthetic, blind=blind)
-    validate(binary)
     hosts = [node.op for node in quantized.graph.nodes if isinstance(node.op, Host)]
     facts = Facts(
         generated.layer_names,

@@ -54,14 +54,10 @@ def idle_choices(chip: Chip, aim: Aim) -> tuple[str, ...]:
     )
 
 
-def _on_arrays(graph: Graph, chip: Chip) -> list[Node]:
-    return [node for node in work.layers(graph) if work.unit_of(node, chip) == "matrix"]
-
-
 class _Mapper:
     def __init__(self, graph: Graph, calibration: Calibration, chip: Chip, aim: Aim) -> None:
         self.graph, self.calibration, self.chip, self.aim = graph, calibration, chip, aim
-        layers = _on_arrays(graph, chip)
+        layers = work.on_matrix(graph, chip)
         self.inputs = gather_inputs(graph, layers, calibration.samples)
         self.users = defaultdict[Node, list[Node]](list)
         for node in layers:
@@ -109,7 +105,9 @@ class _Mapper:
         return self.graph.rebuild(change)
 
     def fits(self, chosen: Chosen, share_arrays: bool) -> bool:
-        return placement.fits(_on_arrays(self.spread(chosen), self.chip), self.chip, share_arrays)
+        return placement.fits(
+            work.on_matrix(self.spread(chosen), self.chip), self.chip, share_arrays
+        )
 
     def _ladder(self, offered: Mapping[Node, Sequence[Option]], share_arrays: bool) -> list[Chosen]:
         """Ever dearer choices, each the least error for its cost, up to one that is enough."""

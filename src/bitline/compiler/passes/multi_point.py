@@ -21,6 +21,7 @@ from bitline.hardware.chip.schema import Chip
 
 _MAX_POINTS = 16
 _WORTHWHILE = 0.75  # of the cycles without it; more weights and another transfer are its price
+Wanted = Callable[[Node], bool | None]
 
 
 def _widened(window: Window, points: int) -> Window:
@@ -95,14 +96,24 @@ def _rewritten(node: Node, points: int) -> Node:
     return replace(result, grid=node.grid, origin=node.origin)
 
 
-def multi_point(graph: Graph, chip: Chip, wanted: Callable[[Node], bool | None]) -> Graph:
-    """Each convolution takes its best number of points. With None, that is one unless more pay."""
-
+def _with_most(graph: Graph, chip: Chip, wanted: Wanted, most: int) -> Graph:
     def change(old: Node, node: Node) -> Node:
-        if wanted(old) is False or not (choices := _choices(old, graph)):
+        choices = [] if wanted(old) is False else _choices(old, graph)
+        if not (choices := [p for p in choices if p <= most] or choices[: bool(wanted(old))]):
             return node
         points = min(choices, key=lambda p: _cycles(node, p, chip))
         pays = _cycles(node, points, chip) < _WORTHWHILE * _cycles(node, 1, chip)
         return _rewritten(node, points) if wanted(old) or pays else node
 
     return with_unique_names(graph.rebuild(change))
+
+
+def multi_point(graph: Graph, chip: Chip, wanted: Wanted, fits: Callable[[Graph], bool]) -> Graph:
+    """Each convolution takes its best number of points. With None, that is one unless more pay.
+
+    Shifted kernels are more weights, so points are halved until those fit.
+    """
+    most = _MAX_POINTS
+    while not fits(changed := _with_most(graph, chip, wanted, most)) and most > 1:
+        most //= 2
+    return changed

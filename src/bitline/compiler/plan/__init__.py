@@ -20,7 +20,7 @@ _STYLES = (Style(), Style(slack="overlapped"), Style(share=0.4, slack="overlappe
 def _on_arrays(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Plan]:
     if chip.single_issue and aim.strategy == "search":
         yield from serial.plans(graph, chip)
-    layers = [node for node in work.layers(graph) if work.unit_of(node, chip) == "matrix"]
+    layers = work.on_matrix(graph, chip)
     found = list(placements(layers, chip, aim, transfer_cycles(graph, chip)))
     if not found:
         if not chip.matrix.write_cycles:

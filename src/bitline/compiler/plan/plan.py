@@ -4,7 +4,7 @@ It is plain data, with no addresses and no waits. The code generator derives tho
 """
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import ConfigDict, with_config
@@ -66,7 +66,7 @@ class Plan:
         """JSON, with a line for each buffer and stage."""
 
         def lines(items: tuple[Buffer | Stage, ...], indent: str) -> str:
-            return ",\n".join(indent + json.dumps(asdict(item)) for item in items)
+            return ",\n".join(indent + json.dumps(item, default=vars) for item in items)
 
         groups = ",\n".join(f"  [\n{lines(group, '    ')}\n  ]" for group in self.groups)
         return f'{{"buffers": [\n{lines(self.buffers, "  ")}\n],\n"groups": [\n{groups}\n]}}\n'

@@ -36,6 +36,10 @@ def layers(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if not from_host(node) and node.nests]
 
 
+def on_matrix(graph: Graph, chip: Chip) -> list[Node]:
+    return [node for node in layers(graph) if unit_of(node, chip) == "matrix"]
+
+
 def holder(node: Node) -> Node:
     """The tensor whose buffers hold a node's elements."""
     while isinstance(node.op, Reshape):

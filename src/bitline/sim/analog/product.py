@@ -9,8 +9,9 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from bitline._types import Array
@@ -18,7 +19,7 @@ from bitline.sim.native import kernel
 
 # A tile of 6 rows by 2 vectors, with what it loads, fills the 16 registers of the smallest unit.
 TILE_ROWS = 6
-_LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
+_LANES = 16 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 8
 STRIP = 2 * _LANES
 
 

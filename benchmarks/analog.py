@@ -1,0 +1,133 @@
+"""Analog chips: the simulator's speed beside its baselines, and what each strategy wins back.
+
+    python benchmarks/analog.py [--model resnet18.onnx] [--workloads FOLDER] [--only speed|accuracy]
+
+FOLDER has models/mlperf_tiny and data; without it, ResNet-8 and DS-CNN are left out. Exits with 1
+if a target is missed. Run it on an idle machine.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+from speed import Row, onnx_runtime_seconds, resnet18, seconds, show
+from threadpoolctl import threadpool_limits
+
+import bitline
+
+WHOLE = {"matrix.cell_bits": 8, "matrix.input_bits": 8}
+WIRES = {"matrix.device.wire_ohms": 1.0}
+STRATEGIES = "amplify", "replicate", "high-bit", "multi-point", "pn"
+MODELS = {  # the file, the data, float's top-1, and the points that may be lost
+    "ResNet-8": ("resnet8_cifar10_float.onnx", "cifar10", 90.0, 3),
+    "DS-CNN": ("dscnn_kws_float.onnx", "kws", 89.1, 2),
+}
+CHIPS = {"pcm-64": "1d", "flash-tiny": None}  # with their ages
+TRIALS = 5
+
+
+def matrix_rows() -> Iterator[Row]:
+    """4,096 vectors through 1152 x 256 weights."""
+    random = np.random.default_rng(0)
+    weights = random.integers(-127, 128, (1152, 256)).astype(np.float32)
+    x = random.uniform(-1, 1, (4096, 1152)).astype(np.float32)
+    ports = [
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, size])
+        for name, size in zip("xy", weights.shape)
+    ]
+    node, constant = (
+        helper.make_node("MatMul", ["x", "w"], ["y"]),
+        numpy_helper.from_array(weights, "w"),
+    )
+    model = helper.make_model(helper.make_graph([node], "matrix", ports[:1], ports[1:], [constant]))
+
+    def run_s(keys: dict[str, float]) -> float:
+        program = bitline.compile(model, bitline.load_chip("rram-mesh", keys), calib=x[:256])
+        program.run(x[:1])
+        return seconds(lambda: program.run(x))
+
+    float_s, sliced_s, whole_s = seconds(lambda: x @ weights), run_s({}), run_s(WHOLE)
+    baseline = f"a float matmul takes {float_s:.3f} s"
+    yield "sliced / matmul", sliced_s / float_s, "<=", 80, f"{baseline}; peers: 150 and more"
+    yield "whole / matmul", whole_s / float_s, "<=", 4, "peers: 4.5 to 10"
+    yield "with wires / without", run_s(WIRES) / sliced_s, "<=", 1.15, "CrossSim: 80"
+
+
+def resnet18_rows(model: Path) -> Iterator[Row]:
+    images = np.random.default_rng(0).standard_normal((32, 3, 224, 224), np.float32)
+    program = bitline.compile(model, bitline.load_chip("rram-mesh", WHOLE), calib=images[:16])
+    program.run(images[:1])
+    ratio = seconds(lambda: program.run(images)) / onnx_runtime_seconds(model, images)
+    yield "ResNet-18 / ONNX Runtime", ratio, "<=", 7, "aihwkit: 14"
+
+
+def tiny(folder: Path, name: str, chip: object, **options: object) -> tuple[bitline.Program, dict]:
+    file, data, *_ = MODELS[name]
+    calib, test = (dict(np.load(folder / "data" / data / f"{x}.npz")) for x in ("calib", "test"))
+    model = folder / "models" / "mlperf_tiny" / file
+    return bitline.compile(model, chip, calib=calib["x"], **options), test
+
+
+def wire_rows(folder: Path) -> Iterator[Row]:
+    for what, goal in ("without copies", "memory"), ("with copies", "latency"):
+        program, test = tiny(folder, "ResNet-8", bitline.load_chip("rram-mesh", WIRES), goal=goal)
+        program.run(test["x"][:1], ideal=True)
+        start = time.perf_counter()
+        program.run(test["x"][:1])
+        solve_s, arrays = time.perf_counter() - start, program.profile().arrays_used
+        yield f"wires, {what}, s", solve_s, "<=", 60, f"ResNet-8 in {arrays} arrays"
+
+
+def only(*names: str) -> dict[str, object]:
+    return {"enable": names, "disable": [s for s in (*STRATEGIES, "trim") if s not in names]}
+
+
+def accuracy_table(folder: Path, chip: str) -> Iterator[Row]:
+    """Prints the manual's table as it goes, and gives the targets."""
+    cases = {"none, and no trim": only(), "none": only("trim")}
+    cases |= {name: only(name, "trim") for name in STRATEGIES}
+    cases |= {"all five": only(*STRATEGIES, "trim"), "`--goal latency`": {}}
+    cases |= {"`--goal accuracy`": {"goal": "accuracy"}}
+    print(f"{chip}: top-1, thousands of cells, cycles and uJ of", " and ".join(MODELS))
+    top1 = {}
+    for case, options in cases.items():
+        line = [case]
+        for name in MODELS:
+            program, test = tiny(folder, name, chip, **options)
+            runs = (program.run(test["x"], seed=s, age=CHIPS[chip]) for s in range(TRIALS))
+            hits = [100 * (y["output"].argmax(axis=1) == test["y"]).mean() for y in runs]
+            rects = (r for group in program._debug.plan.groups for s in group for r in s.rects)
+            each = program._binary.chip.matrix.cells_per_weight
+            cells, figures = each * sum(r.height * r.width for r in rects), program.profile()
+            top1[name] = float(np.mean(hits))
+            line += [f"{top1[name]:.1f} ± {np.std(hits):.1f}", f"{cells / 1000:,.0f}"]
+            line += [f"{figures.cycles:,}", f"{figures.energy_uj:.3g}"]
+        print(f"| {' | '.join(line)} |", flush=True)
+    for name, (*_, float_top1, points) in MODELS.items():
+        yield f"{name}, top-1", top1[name], ">=", float_top1 - points, f"float: {float_top1}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--model", type=Path, help="as examples/resnet18.py exports it")
+    parser.add_argument("--workloads", type=Path)
+    parser.add_argument("--only", choices=["speed", "accuracy"])
+    options, met = parser.parse_args(), []
+    if options.only != "accuracy":
+        with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
+            met.append(show("rram-mesh, 1152 x 256", matrix_rows()))
+            met.append(show("rram-mesh", resnet18_rows(options.model or resnet18(Path(folder)))))
+            if options.workloads:
+                met.append(show("rram-mesh, 1 ohm", wire_rows(options.workloads)))
+    if options.only != "speed" and options.workloads:
+        met += [show(chip, [*accuracy_table(options.workloads, chip)]) for chip in CHIPS]
+    return int(not all(met))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
