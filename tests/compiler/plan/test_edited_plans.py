@@ -61,6 +61,7 @@ def ring(plan):
         (lambda p: convolution(p).update(next=0), "later stage of its layer"),
         (lambda p: p["groups"][0].reverse(), "comes before a stage that computes its input"),
         (lambda p: ring(p).update(ring=1), "a ring keeps too few rows"),
+        (lambda p: ring(p).update(ring=2, barrier=True), "has a barrier, so its ring"),
         (lambda p: p["buffers"][-1].update(ring=1), "the host reads"),
     ],
 )

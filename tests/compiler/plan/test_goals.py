@@ -104,6 +104,21 @@ def test_fused_layers_never_hold_a_large_tensor_whole():
     assert program.profile().peak_bytes["shared"] < 16 * 32 * 32
 
 
+def test_a_refusal_names_the_memory_that_rolling_buffers_need():
+    with pytest.raises(DoesNotFit, match="with rolling buffers") as refusal:
+        compiled(narrowing(3), "npu-micro", {"memory.shared.size": 1024})
+    size = int(str(refusal.value).rpartition("=")[2].rstrip(")"))
+    assert size < 2 * 16 * 32 * 16
+    compiled(narrowing(3), "npu-micro", {"memory.shared.size": size})
+
+
+def test_a_second_chip_takes_no_layer_that_its_link_would_slow():
+    net = Network((1, 512))
+    network = net, net.dense(net.input, 1024)
+    one, two = (compiled(network, "npu-multi", {"chips": n}).profile().cycles for n in (1, 2))
+    assert two <= one
+
+
 def test_the_goals_for_memory_and_energy_trade_cycles_for_them():
     network = chain((1, 32, 20, 20), 3, 32)
     fast, small, frugal = (

@@ -70,6 +70,10 @@ def _buffer(buffer: Buffer, graph: Graph, plan: Plan, chip: Chip) -> Iterator[st
         buffer.ring and (node.is_constant or work.from_host(node))
     ):
         yield "cannot have this ring: only what the chip computes has one, of 1 row or more"
+    elif buffer.barrier and buffer.ring and len(buffer.box) == len(node.shape):
+        rows = (*box_shape(buffer.box), 1)[work.row_axis(node.shape)]
+        if buffer.ring < rows:
+            yield f"has a barrier, so its ring must be 0 or keep all of its {rows} rows"
     if buffer.overwrites is not None:
         old = dict(enumerate(plan.buffers)).get(buffer.overwrites)
         writers = [s for group in plan.groups for s in group if s.layer == buffer.tensor]

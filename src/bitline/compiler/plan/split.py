@@ -39,6 +39,12 @@ def _cycles(node: Node, nest: Nest, box: Box, chip: Chip) -> float:
     return float(costs.systolic_cycles(chip.matrix, *shape))
 
 
+def _crossing_cycles(size_bytes: int, cores: int, chip: Chip) -> float:
+    """For the share of so many bytes that belongs to cores beyond the first chip."""
+    beyond, link = max(cores - chip.cores_per_chip, 0) / cores, chip.chip_link
+    return beyond and beyond * size_bytes / link.bytes_per_cycle + 2 * link.latency_cycles
+
+
 def spread(node: Node, chip: Chip, cores: int) -> list[Stage]:
     """Cutting rows has each core load the same weights; cutting columns, the same inputs."""
     cores = min(cores, _MAX_CORES)
@@ -49,11 +55,15 @@ def spread(node: Node, chip: Chip, cores: int) -> list[Stage]:
     for part, nest in enumerate(node.nests):
         choices = []
         for rows in range(1, cores + 1):
-            for columns in sorted({1, cores // rows}):
+            for columns in sorted(
+                {1, cores // rows, max(min(cores, chip.cores_per_chip) // rows, 1)}
+            ):
                 boxes = _boxes(nest, rows, columns, unit)
                 loading = rows * constant_bytes / chip.memory.global_.bytes_per_cycle
                 sending = columns * input_bytes / (chip.mesh_link.bytes_per_cycle * cores)
-                busy = max(_cycles(node, nest, boxes[0], chip), loading)
+                moved = rows * constant_bytes + columns * input_bytes + node.size * node.itemsize
+                crossing = _crossing_cycles(moved, len(boxes), chip)
+                busy = max(_cycles(node, nest, boxes[0], chip), loading, crossing)
                 choices.append((busy + sending + _CORE_CYCLES * len(boxes), boxes))
         stages += [Stage(node.name, part, core, box) for core, box in enumerate(min(choices)[1])]
     return stages

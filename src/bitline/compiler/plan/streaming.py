@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from math import ceil
 
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.plan import sequential, work
@@ -59,6 +60,19 @@ class _Planner:
         for found in reversed(kept):
             yield from fastest_first(found)
 
+    def least_rolling_kib(self) -> int | None:
+        """A larger `shared` in which rolling buffers fit, with room for gaps between them."""
+        low = float(self.chip.memory.shared.size)
+        high = sum(need.size_bytes(x) for x, need in self.roller.needs.items()) + low
+        least = None
+        while high > low * _PRECISION:
+            kib = ceil((low * high) ** 0.5 / 1024)
+            if self.roller.within(_GAPS[-1] * kib * 1024):
+                least, high = kib, (low * high) ** 0.5
+            else:
+                low = (low * high) ** 0.5
+        return least
+
 
 def plans(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Plan]:
     planner, size_bytes = _Planner(graph, chip), chip.memory.shared.size
@@ -75,7 +89,16 @@ def plans(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Plan]:
         yield from sequential.plans(graph, planner.groups, chip)
     except DoesNotFit as error:
         failure = error
+    rolls = False
     for share in _GAPS:
-        yield from fastest_first(planner.roller.within(share * size_bytes))
-    if failure:
-        raise failure
+        found = planner.roller.within(share * size_bytes)
+        rolls |= bool(found)
+        yield from fastest_first(found)
+    if failure is None:
+        return
+    if not rolls and chip.memory.global_.read_only and (kib := planner.least_rolling_kib()):
+        raise DoesNotFit(
+            f"{failure}; with rolling buffers the model needs about {kib} KiB "
+            f"(--set memory.shared.size={kib * 1024})"
+        )
+    raise failure
