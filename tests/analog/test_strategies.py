@@ -156,7 +156,8 @@ def test_real_models_keep_their_accuracy(workloads, chip, age, model, data, leas
 
 @pytest.mark.parametrize("enable", [[], ["multi-point"]])
 def test_shifted_kernels_never_make_a_model_too_large(enable):
-    model, x = chain((1, 8, 16, 16), layers=6, channels=8)
+    net, y = chain((1, 8, 16, 16), layers=6, channels=8)
+    model, x = net.model(y), RANDOM.normal(size=(4, 8, 16, 16))
     chip = bitline.load_chip("flash-tiny", {"matrix.arrays": 1, "matrix.rows": 256})
     program, plain = (
         bitline.compile(model, chip, calib=x, **options)

@@ -15,10 +15,24 @@ from bitline.errors import BitlineError, DoesNotFit, Fault
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.validate import peak_bytes, validate
 
-_ENERGY_EFFORT = (
-    4  # at least: the cost model counts cycles, and only the virtual chip counts energy
-)
+_ENERGY_EFFORT = 4  # at least: the cost model counts cycles, and only the virtual chip energy
 _PROBLEMS_SHOWN = 10
+
+
+class WrongPlan(BitlineError):
+    """Its arguments are the checker's findings."""
+
+    @property
+    def faults(self) -> int:
+        return len(self.args)
+
+    def __str__(self) -> str:
+        more = [f"and {self.faults - _PROBLEMS_SHOWN} more"] * (self.faults > _PROBLEMS_SHOWN)
+        return "\n  ".join(["the Plan is wrong:", *self.args[:_PROBLEMS_SHOWN], *more])
+
+
+def effort(aim: Aim) -> int:
+    return max(aim.effort, _ENERGY_EFFORT if aim.goal == "energy" else 1)
 
 
 def _fitting(
@@ -48,7 +62,7 @@ def _fitting(
         raise failure
 
 
-def _score(generated: Generated, goal: Goal) -> tuple[float, int]:
+def score(generated: Generated, goal: Goal) -> tuple[float, int]:
     from bitline.sim.chip import VirtualChip
 
     validate(generated.binary)
@@ -68,8 +82,7 @@ def _as_given(graph: Graph, plan: Plan, chip: Chip, fit: Fit | None) -> Generate
     from bitline.sim.chip import VirtualChip
 
     if wrong := problems(graph, plan, chip):
-        more = [f"and {len(wrong) - _PROBLEMS_SHOWN} more"] * (len(wrong) > _PROBLEMS_SHOWN)
-        raise BitlineError("\n  ".join(["the Plan is wrong:", *wrong[:_PROBLEMS_SHOWN], *more]))
+        raise WrongPlan(*wrong)
     generated = generate(graph, plan, chip, fit)
     try:
         validate(generated.binary)
@@ -86,6 +99,7 @@ def best(graph: Graph, chip: Chip, aim: Aim, fit: Fit | None = None) -> tuple[Pl
     if aim.plan:
         return aim.plan, _as_given(graph, aim.plan, chip, fit)
     report("Planning")
-    effort = max(aim.effort, _ENERGY_EFFORT if aim.goal == "energy" else 1)
-    found = islice(_fitting(graph, chip, aim, fit), effort)
-    return next(found) if effort == 1 else min(found, key=lambda pair: _score(pair[1], aim.goal))
+    found = islice(_fitting(graph, chip, aim, fit), effort(aim))
+    if effort(aim) == 1:
+        return next(found)
+    return min(found, key=lambda pair: score(pair[1], aim.goal))

@@ -172,3 +172,16 @@ def test_mlperf_tiny_runs_in_little_memory(workloads, name, kib):
     assert np.array_equal(*fast.run(x).values(), *small.run(x).values())
     assert small.profile().cycles <= 4 * fast.profile().cycles
     assert_binary_equals_graph(small, x)
+
+
+def test_shifted_kernels_give_way_where_they_do_not_fit_or_do_not_pay():
+    net = Network((1, 48, 8, 64))
+    wide = net, net.conv(net.conv(net.input, 2), 64)
+    keys = {"mesh": [1, 1], "matrix.arrays": 2, "matrix.cols": 256}
+    assert any(stage.rewrites for stage in stages(compiled(wide, "sram-cim", keys)))
+    thin = chain((1, 3, 16, 16), 2, 4)
+    usual, without = (
+        compiled(thin, "sram-cim", goal="energy", **way).profile().energy_uj
+        for way in ({}, {"disable": ["multi-point"]})
+    )
+    assert usual <= without

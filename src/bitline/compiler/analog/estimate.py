@@ -7,7 +7,13 @@ from typing import get_args
 import numpy as np
 
 from bitline._types import Array
-from bitline.compiler.analog.fit import HIGH_SHARE, SPREADS_A_BIT, column_gains, fit_dac, low_part
+from bitline.compiler.analog.fit import (
+    HIGH_SHARE,
+    SPREADS_A_BIT,
+    column_gains,
+    driven_power,
+    low_part,
+)
 from bitline.compiler.analog.inputs import Inputs
 from bitline.compiler.analog.sensitivity import Sensitivity
 from bitline.hardware.analog.devices import DAY_S, Cells, Source, oldest_s
@@ -64,9 +70,8 @@ class Estimate:
         self.cells = {high_bit: _cell_errors(matrix, some, high_bit) for high_bit in (False, True)}
         x = seen.vectors[:_MOST_COLUMNS].reshape(-1, seen.mean.size).astype(np.float32)
         variance = max(float(np.square(x - seen.mean.ravel()).mean()), 1.0)
-        drives = (fit_dac(matrix, seen, signs, amplify=False) for signs in (1, 2))
         # The power that goes into the rows, over that of what varies in the inputs.
-        self._driven = {d.signs: float(np.square(x - d.zero).mean()) / variance for d in drives}
+        self._driven = {signs: driven_power(matrix, seen, signs) / variance for signs in (1, 2)}
 
     def variance(self, pieces: Sequence[Rect], high_bit: bool) -> float:
         """As a share of the outputs' own."""

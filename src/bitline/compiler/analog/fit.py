@@ -64,6 +64,12 @@ def fit_dac(matrix: Matrix, inputs: Inputs, signs: int, amplify: bool) -> Drive:
     return Drive(zero, float(gain), signed, signs)
 
 
+def driven_power(matrix: Matrix, inputs: Inputs, signs: int) -> float:
+    """The mean square of what goes into a row, before any gain."""
+    zero = fit_dac(matrix, inputs, signs, amplify=False).zero
+    return float(np.square(inputs.vectors[:_FEW_VECTORS].astype(np.float32) - zero).mean())
+
+
 def column_gains(matrix: Matrix, weights: Array, outliers: int) -> Array:
     """The largest whole numbers at which all but so many weights of each column fit their cells."""
     sizes = np.abs(weights)

@@ -6,15 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
+from typing import get_args
 
 import numpy as np
 
 from bitline._units import show_seconds
 from bitline.compiler.analog import LayerReport
 from bitline.compiler.analog.estimate import Estimate, planned_age_s
-from bitline.compiler.analog.fit import Treatment, fitter
+from bitline.compiler.analog.fit import Treatment, driven_power, fitter
 from bitline.compiler.analog.inputs import gather_inputs, inputs_key
-from bitline.compiler.analog.options import Option, option, options
+from bitline.compiler.analog.options import Option, Room, option, options
 from bitline.compiler.analog.sensitivity import Sensitivity, sensitivities
 from bitline.compiler.codegen import Generated
 from bitline.compiler.graph.nest import PLAIN
@@ -68,13 +69,17 @@ class _Mapper:
             for weights, own in self.users.items()
         }
 
-    def options(self, spare: bool) -> dict[Node, list[Option]]:
-        def has_signs(weights: Node) -> bool:
-            return any(self.inputs[inputs_key(node)].has_signs for node in self.users[weights])
+    def _pn_gain(self, weights: Node) -> float | None:
+        seen = [self.inputs[key] for key in {inputs_key(node) for node in self.users[weights]}]
+        if not any(own.has_signs for own in seen):
+            return None
+        one, two = (sum(driven_power(self.chip.matrix, own, n) for own in seen) for n in (1, 2))
+        return one / max(two, 1)
 
-        matrix, aim = self.chip.matrix, self.aim
+    def options(self, room: Room) -> dict[Node, list[Option]]:
         return {
-            w: options(node, matrix, aim, has_signs(w), spare) for w, node in self.owners.items()
+            weights: options(node, self.chip.matrix, self.aim, self._pn_gain(weights), room)
+            for weights, node in self.owners.items()
         }
 
     def treatment(self, weights: Node, high_bit: bool = False) -> Treatment:
@@ -128,9 +133,9 @@ class _Mapper:
             for step in dict.fromkeys(map(tuple, steps))
         ]
 
-    def _affordable(self, spare: bool) -> tuple[list[Chosen], bool]:
+    def _affordable(self, room: Room) -> tuple[list[Chosen], bool]:
         """The choices that fit, cheapest first; and whether more cells would have been taken."""
-        offered = self.options(spare)
+        offered, spare = self.options(room), room != "none"
         if all(len(own) == 1 for own in offered.values()):
             only = {weights: own[0] for weights, own in offered.items()}
             return [only] * (not spare or self._costs_nothing(only)), False
@@ -148,8 +153,8 @@ class _Mapper:
 
     def candidates(self) -> Iterator[tuple[Chosen, bool]]:
         """The best first. Copies take `shared` too, for which the cheaper ones may leave room."""
-        for spare in (False,) if self.chip.single_issue else (True, False):
-            ladder, limited = self._affordable(spare)
+        for room in get_args(Room)[-1 if self.chip.single_issue else 0 :]:
+            ladder, limited = self._affordable(room)
             places = {(len(ladder) - 1) * n // _RETREATS for n in range(_RETREATS + 1) if ladder}
             for place in sorted(places, reverse=True):
                 yield ladder[place], limited or place < len(ladder) - 1

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Literal
 
 from bitline.compiler.graph.nest import PLAIN, Spread
 from bitline.compiler.graph.nodes import Node
@@ -15,6 +16,9 @@ from bitline.hardware.isa.operands import Rect
 _COUNTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64)
 _MOST_COPIES = 128  # that the compiler chooses by itself
 _MOST_ARRAYS = 1 << 13  # for which it considers copies
+_WORTH_SIGNS = 2  # times less power in the rows; else the spare rows do as much for a second copy
+# What spare cells there may be for: signs and copies, signs alone, or nothing unasked.
+Room = Literal["all", "signs", "none"]
 
 
 @dataclass(frozen=True)
@@ -46,13 +50,6 @@ def _downs(node: Node, matrix: Matrix, across: int, signs: int) -> list[int]:
     ]
 
 
-def _free(node: Node, matrix: Matrix, signs: list[int], replicates: bool) -> Spread:
-    """What takes no more arrays, cycles or conversions than the least that the switches allow."""
-    tallest = max(piece.rows for piece in option(node, matrix, PLAIN, False).pieces)
-    own = signs[-1] if 2 * tallest <= matrix.rows and not matrix.dac.signed else signs[0]
-    return Spread(_downs(node, matrix, 1, own)[-1] if replicates else 1, 1, own)
-
-
 def _exactly(node: Node, matrix: Matrix, copies: int, signs: int) -> Spread:
     """With the fewest arrays, and then the most converters to average over."""
     spreads = [
@@ -73,22 +70,41 @@ def _spreads(node: Node, matrix: Matrix, signs: int) -> Iterator[Spread]:
             yield from (Spread(n, across, signs) for n in downs if n * across <= _MOST_COPIES)
 
 
-def options(node: Node, matrix: Matrix, aim: Aim, has_signs: bool, spare: bool) -> list[Option]:
-    """Without `spare` cells, a layer gets only what the user asks for by name."""
-    careful, copies = aim.goal == "accuracy" and spare, aim.switches.choice("replicate", node.name)
-    high_bit, pn = (aim.switches.flag(name, node.name) for name in ("high-bit", "pn"))
+def _signs(node: Node, matrix: Matrix, aim: Aim, pn_gain: float | None, room: Room) -> list[int]:
+    pn = aim.switches.flag("pn", node.name)
+    if pn_gain is None or matrix.rows < 2 or pn is False:
+        return [1]
+    if pn or room == "none" or aim.goal == "energy":
+        return [2 if pn else 1]
+    if aim.goal == "accuracy":
+        return [1, 2]
+    tallest = max(piece.rows for piece in option(node, matrix, PLAIN, False).pieces)
+    return [2 if 2 * tallest <= matrix.rows and pn_gain > _WORTH_SIGNS else 1]
+
+
+def options(
+    node: Node, matrix: Matrix, aim: Aim, pn_gain: float | None, room: Room
+) -> list[Option]:
+    """`pn_gain` is how many times less power PN would drive; None if no input is negative.
+
+    Unless accuracy is the goal, a layer gets what the user names, and what takes no more arrays,
+    cycles or conversions.
+    """
+    careful = aim.goal == "accuracy" and room != "none"
+    copies, high_bit = (
+        aim.switches.choice("replicate", node.name),
+        aim.switches.flag("high-bit", node.name),
+    )
     high_bits = [False, True] if high_bit is None and careful else [bool(high_bit)]
-    free = spare and aim.goal != "energy"
-    signs = [1, 2] if pn is None and free else [2 if pn else 1]
-    signs = signs if has_signs and matrix.rows > 1 else [1]
-    if not careful:
-        signs = [_free(node, matrix, signs, replicates=False).signs]
+    signs = _signs(node, matrix, aim, pn_gain, room)
     if not isinstance(copies, bool | None):
         spreads = [_exactly(node, matrix, copies, own) for own in signs]
     elif copies or (copies is None and careful):
         spreads = [spread for own in signs for spread in _spreads(node, matrix, own)]
         several = [spread for spread in spreads if spread.down * spread.across > 1]
-        spreads = several if copies and spare and several else spreads
+        spreads = several if copies and room == "all" and several else spreads
+    elif copies is None and room == "all" and aim.goal != "energy":
+        spreads = [Spread(_downs(node, matrix, 1, own)[-1], 1, own) for own in signs]
     else:
-        spreads = [_free(node, matrix, [own], copies is None and free) for own in signs]
+        spreads = [Spread(1, 1, own) for own in signs]
     return [option(node, matrix, *pair) for pair in product(spreads, high_bits)]
