@@ -42,9 +42,9 @@ def test_another_process_compiles_the_same_file(bitline, chip):
 
 
 def test_evaluate_counts_top1(bitline):
-    result = bitline("evaluate rram-mesh.blp --data data.npz --trials 2 --json")
-    assert result.json == {"samples": 8, "trials": 2, "top1": 0.75, "top1_std": 0}
-    assert result.err.count("warning: analog errors are not modelled") == 1
+    result = bitline("evaluate npu-edge.blp --data data.npz --trials 2 --json")
+    figures = {"samples": 8, "trials": 2, "top1": 0.75, "top1_std": 0}
+    assert result.json == figures | {"ages": [{"age": "0s"} | figures]}
     result = bitline("evaluate rram-mesh.blp --data data.npz --ideal --limit 4")
     assert (result.out, "warning" in result.err) == ("top-1 100.00% on 4 samples\n", False)
 

@@ -19,11 +19,12 @@ from bitline.hardware.isa.disassemble import disassemble
 STORED = Path(__file__).with_name("stored")
 
 
-@pytest.mark.parametrize("name", ["digits-npu-edge-1.blp", "digits-rram-mesh-1.blp"])
-def test_a_program_from_an_earlier_release_opens_whole(name):
+@pytest.mark.parametrize("chip", ["npu-edge", "rram-mesh", "pcm-64"])
+def test_a_program_from_an_earlier_release_opens_whole(chip):
     """These files are never made again: each stands for all that users have stored."""
-    program, (x, y) = bitline.load(STORED / name), digits()[1]
+    program, (x, y) = bitline.load(STORED / f"digits-{chip}-1.blp"), digits()[1]
     assert (program.run(x, ideal=True)["scores"].argmax(axis=1) == y).mean() > 0.98
+    assert (program.run(x)["scores"].argmax(axis=1) == y).mean() > 0.95
     assert_binary_equals_graph(program, x, limit=3)
     assert "Contract" in graph_text(program._debug.graph)
 
@@ -49,7 +50,7 @@ def test_damage_under_a_good_checksum_is_refused_or_runs(programs, cnn, chip):
         body[rng.randrange(28, data.index(code) + len(code))] ^= 1 << rng.randrange(7)
         try:
             program = bitline.Program(bytes(body) + hashlib.sha256(body).digest())
-            program.run(cnn[1][:1], ideal=True)
+            program.run(cnn[1][:1])
             program.profile()
         except bitline.BitlineError:
             refused += 1

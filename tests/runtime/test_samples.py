@@ -43,9 +43,10 @@ def test_a_program_can_go_to_another_process(programs, cnn):
     assert np.array_equal(scores(copy, cnn[1]), scores(programs["npu-edge"], cnn[1]))
 
 
-def test_an_analog_run_and_synthetic_ranges_are_warned_of(programs, cnn):
-    with pytest.warns(bitline.BitlineWarning, match="analog errors are not modelled"):
-        programs["rram-mesh"].run(cnn[1])
+def test_made_up_calibration_is_warned_of(cnn, workloads):
+    model = workloads / "models/mlperf_tiny/autoencoder_toycar_int8.tflite"
+    with pytest.warns(bitline.BitlineWarning, match="fitted to made-up inputs"):
+        bitline.compile(model, "pcm-64").run(np.zeros((1, 640), np.int8))
     with pytest.warns(bitline.BitlineWarning, match="synthetic ranges"):
         bitline.compile(cnn[0], "npu-edge").run(cnn[1])
 

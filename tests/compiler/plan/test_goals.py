@@ -176,7 +176,7 @@ def test_mlperf_tiny_runs_in_little_memory(workloads, name, kib):
 
 def test_shifted_kernels_give_way_where_they_do_not_fit_or_do_not_pay():
     net = Network((1, 48, 8, 64))
-    wide = net, net.conv(net.conv(net.input, 2), 64)
+    wide = net, net.conv(net.conv(net.input, 2), 512)
     keys = {"mesh": [1, 1], "matrix.arrays": 2, "matrix.cols": 256}
     assert any(stage.rewrites for stage in stages(compiled(wide, "sram-cim", keys)))
     thin = chain((1, 3, 16, 16), 2, 4)

@@ -4,9 +4,11 @@ A thin or depthwise layer leaves most columns of a matrix unit empty. With P cop
 spatial axis, it is a convolution with a wider kernel, P times the stride and P times the outputs.
 """
 
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from math import prod
+from math import inf, prod
 
 import numpy as np
 
@@ -96,24 +98,41 @@ def _rewritten(node: Node, points: int) -> Node:
     return replace(result, grid=node.grid, origin=node.origin)
 
 
-def _with_most(graph: Graph, chip: Chip, wanted: Wanted, most: int) -> Graph:
-    def change(old: Node, node: Node) -> Node:
-        choices = [] if wanted(old) is False else _choices(old, graph)
-        if not (choices := [p for p in choices if p <= most] or choices[: bool(wanted(old))]):
-            return node
-        points = min(choices, key=lambda p: _cycles(node, p, chip))
-        pays = _cycles(node, points, chip) < _WORTHWHILE * _cycles(node, 1, chip)
-        return _rewritten(node, points) if wanted(old) or pays else node
+def _steps(node: Node, graph: Graph, chip: Chip, wanted: bool | None) -> list[int]:
+    """The best number of points, then the best of those that are fewer, and so on."""
+    choices, steps = [] if wanted is False else _choices(node, graph), []
+    limit = _WORTHWHILE * _cycles(node, 1, chip) if choices and not wanted else inf
+    while choices := [p for p in choices if _cycles(node, p, chip) < limit]:
+        steps.append(min(choices, key=lambda p: _cycles(node, p, chip)))
+        choices = [p for p in choices if p < steps[-1]]
+    return steps if wanted and steps else [*steps, 1]
 
-    return with_unique_names(graph.rebuild(change))
+
+def _size(node: Node, points: int) -> int:
+    assert isinstance(node.op, Contract)
+    window = node.op.windows[-1]
+    return node.inputs[1].size // window.size * _widened(window, points).size * points
 
 
 def multi_point(graph: Graph, chip: Chip, wanted: Wanted, fits: Callable[[Graph], bool]) -> Graph:
     """Each convolution takes its best number of points. With None, that is one unless more pay.
 
-    Shifted kernels are more weights, so points are halved until those fit.
+    Shifted kernels are more weights, so the largest take fewer points until all fit.
     """
-    most = _MAX_POINTS
-    while not fits(changed := _with_most(graph, chip, wanted, most)) and most > 1:
-        most //= 2
-    return changed
+    steps = {node: _steps(node, graph, chip, wanted(node)) for node in graph.nodes}
+    retreats = [(_size(node, p), node) for node, own in steps.items() for p in own[:-1]]
+    order = [node for _, node in sorted(retreats, key=lambda pair: -pair[0])]
+
+    def after(count: int) -> Graph:
+        taken = Counter(order[:count])
+
+        def change(old: Node, node: Node) -> Node:
+            points = steps[old][taken[old]]
+            return _rewritten(node, points) if points > 1 else node
+
+        return with_unique_names(graph.rebuild(change))
+
+    best = after(0)
+    if not order or fits(best):
+        return best
+    return after(bisect_left(range(len(order)), True, lo=1, key=lambda n: fits(after(n))))
