@@ -26,6 +26,7 @@ from bitline.sim.analog import Conditions
 if TYPE_CHECKING:  # Numba is slow to import, and compiling does not need it
     from bitline.explore.profile import Profile
     from bitline.sim.chip import VirtualChip
+    from bitline.sim.order import Order
 
 MAX_THREADS = 1024
 
@@ -39,6 +40,12 @@ def _age_seconds(age: str | float | None) -> float:
         return float(age or 0)
     except (ValueError, TypeError, OverflowError) as error:
         raise BitlineError(f"age: {error}") from None
+
+
+def _how(threads: int, order: str) -> tuple[int, Order]:
+    from bitline.sim.order import Order
+
+    return whole("threads", threads, 1, MAX_THREADS), one_of("order", order, get_args(Order))
 
 
 class Program:
@@ -87,7 +94,13 @@ class Program:
 
         On an analog chip, `seed` picks one manufactured chip, and `age` is the time since its cells
         were programmed: seconds, or text such as "1d". `ideal` bypasses noise and converters.
+        A language model takes token numbers, and gives the `logits` after each.
         """
+        if self._binary.language:
+            from bitline.llm.scores import all_scores
+
+            conditions = self._conditions(None, ideal, seed, age)
+            return {"logits": all_scores(self._chip, x, conditions, *_how(threads, order), seed)}
         samples, _ = self._samples(x)
         real = self._run(samples, self._conditions(samples, ideal, seed, age), threads, order, seed)
         return {p.name: as_output(p, real[p.name], samples.form) for p in self._binary.outputs}
@@ -100,7 +113,7 @@ class Program:
         return load_samples(self._binary.inputs, data, limit)
 
     def _conditions(
-        self, samples: Samples, ideal: bool, seed: int, age: str | float | None
+        self, samples: Samples | None, ideal: bool, seed: int, age: str | float | None
     ) -> Conditions | None:
         """None for a chip without errors. Warns of whatever makes the results mean less."""
         seed, age_s = whole("seed", seed, 0, 1 << 63), _age_seconds(age)
@@ -122,14 +135,15 @@ class Program:
     ) -> dict[str, Array]:
         """`seed` is that of a random order."""
         from bitline.runtime.session import run
-        from bitline.sim.order import Order
 
+        threads, known = _how(threads, order)
+        values, count = samples.values, samples.count
         return run(
             self._chip,
-            samples.values,
-            samples.count,
-            threads=whole("threads", threads, 1, MAX_THREADS),
-            order=one_of("order", order, get_args(Order)),
+            values,
+            count,
+            threads=threads,
+            order=known,
             seed=seed,
             conditions=conditions,
         )
@@ -174,6 +188,9 @@ def compile(
     plan: PathLike | None = None,
     enable: Sequence[str] = (),
     disable: Sequence[str] = (),
+    context: int | None = None,
+    weight_bits: int | None = None,
+    timing_only: bool = False,
 ) -> Program:
     """Compile a model for a chip.
 
@@ -182,12 +199,30 @@ def compile(
     `layers` choices by layer name, such as {"fc": {"precision": "int16", "replicate": 4}}.
     `effort` is how many schedules are timed, and `plan` a JSON file that takes the place of the
     search. `enable` and `disable` name strategies, such as "high-bit".
+
+    A language model is "hf:OWNER/NAME" or a folder, and its `calib` a text file. It alone takes a
+    `context` in tokens, 4 as `weight_bits`, and `timing_only`, which needs no weights.
     """
     from bitline.compiler.choices import read_choices
+    from bitline.compiler.llm import is_language_model
     from bitline.compiler.pipeline import compile_model
     from bitline.compiler.quant.ranges import Method
 
     aim, precisions = read_choices(goal, strategy, effort, plan, enable, disable, layers)
     method: Method = one_of("way to choose ranges", ranges, get_args(Method))
+    target = load_chip(chip, {} if weight_bits is None else {"matrix.weight_bits": weight_bits})
+    if is_language_model(model):
+        from bitline.compiler.llm.pipeline import compile_language_model
+
+        if shapes or layers or ranges != "least-error":
+            raise BitlineError("a language model takes no --shape, --layers or --ranges")
+        return Program(
+            pack(*compile_language_model(model, target, calib, aim, context, timing_only))
+        )
+    if context is not None or timing_only or target.matrix.weight_bits != 8:
+        raise BitlineError(
+            "--context, --timing-only and 4-bit weights are for a language model: hf:OWNER/NAME, "
+            "or a folder with a config.json. Any other model compiles for timing without --calib"
+        )
     options = _shapes(shapes), precisions, method, aim
-    return Program(pack(*compile_model(model, load_chip(chip), calib, *options)))
+    return Program(pack(*compile_model(model, target, calib, *options)))

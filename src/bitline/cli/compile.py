@@ -9,8 +9,14 @@ import bitline
 from bitline._units import show_bytes
 from bitline.cli import options, terminal
 from bitline.compiler.analog import LayerReport
+from bitline.compiler.llm import is_language_model
 from bitline.hardware.isa.validate import peak_bytes
 
+_MODELS = (
+    "An .onnx, .tflite, .pt2 or .keras file, or a SavedModel. "
+    "Or a language model: hf:OWNER/NAME, or its folder."
+)
+_LANGUAGE = "Language models"
 _SWITCHES = "amplify, replicate, high-bit, multi-point, pn or trim. Repeatable."
 
 
@@ -44,12 +50,12 @@ def _say_analog(layers: Sequence[LayerReport]) -> None:
 
 
 def command(
-    model: Annotated[
-        Path, typer.Argument(help="An .onnx, .tflite, .pt2 or .keras file, or a SavedModel.")
-    ],
+    model: Annotated[str, typer.Argument(help=_MODELS)],
     chip: Annotated[str, typer.Option(help="A preset's name or a TOML file.")],
     output: options.Output,
-    calib: Annotated[Path | None, typer.Option(help=f"Sample inputs. {options.DATA_HELP}")] = None,
+    calib: Annotated[
+        Path | None, typer.Option(help=f"Sample inputs. {options.DATA_OR_TEXT_HELP}")
+    ] = None,
     shape: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=1,3,224,224", help="An input's shape. Repeatable."),
@@ -68,6 +74,15 @@ def command(
     ranges: Annotated[
         str, typer.Option(help="How ranges are chosen: least-error, min-max or percentile.")
     ] = "least-error",
+    context: Annotated[
+        int | None, typer.Option(help="Tokens that the KV cache holds.", rich_help_panel=_LANGUAGE)
+    ] = None,
+    weight_bits: Annotated[
+        int | None, typer.Option(help="8 or 4.", rich_help_panel=_LANGUAGE)
+    ] = None,
+    timing_only: Annotated[
+        bool, typer.Option("--timing-only", help="Use no weights.", rich_help_panel=_LANGUAGE)
+    ] = False,
     settings: options.Overrides = None,
     resize: options.Resize = None,
     mean: options.Mean = None,
@@ -80,7 +95,7 @@ def command(
         program = bitline.compile(
             model,
             bitline.load_chip(chip, options.overrides(settings)),
-            calib=options.data(calib, resize, mean, std),
+            calib=calib if is_language_model(model) else options.data(calib, resize, mean, std),
             goal=goal,
             shapes=options.shapes(shape),
             layers=layers,
@@ -90,6 +105,9 @@ def command(
             plan=plan,
             enable=enable or (),
             disable=disable or (),
+            context=context,
+            weight_bits=weight_bits,
+            timing_only=timing_only,
         )
         program.save(output)
     binary, facts = program._binary, program._debug.facts
@@ -116,6 +134,7 @@ def command(
         [role, f"{port.name}: {port.dtype}{list(port.shape)}"]
         for role, ports in (("input", binary.inputs), ("output", binary.outputs))
         for port in ports
+        if not binary.language
     ]
     arrays = f", with {binary.code.arrays_used:,} arrays" * bool(binary.code.arrays_used)
     rows += [

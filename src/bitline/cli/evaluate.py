@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import partial
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,12 +10,14 @@ import bitline
 from bitline._types import Array
 from bitline.cli import options, terminal
 from bitline.errors import BitlineError
-from bitline.explore.evaluate import Score, class_labels, score
+from bitline.explore.evaluate import Score, class_labels, mean_and_spread, score
 from bitline.explore.explain import Cost, Explanation, explain
 from bitline.sim.analog import Conditions
 
 _AGES = "Time since programming, such as 1d. Repeat it, or write 1h,1d,1y, for several."
 _EXPLAIN = "Rank error sources and layers by the accuracy that each costs, at the first age."
+
+Chips = list[list[Conditions | None]]  # for each age and trial
 
 
 def _given(record: Any) -> dict[str, Any]:
@@ -23,6 +26,10 @@ def _given(record: Any) -> dict[str, Any]:
 
 def _say_score(result: Score, age: str | None) -> None:
     start, samples = f"at {age}: " if age else "", f"on {result.samples} samples"
+    if result.perplexity is not None:
+        spread = f", deviation {result.perplexity_std:.2f} over {result.trials} trials"
+        text = f"perplexity {result.perplexity:.2f} on {result.samples} windows"
+        terminal.say(f"{start}{text}{spread * (result.trials > 1)}")
     if result.mse is not None:
         terminal.say(f"{start}mean squared error to the input {result.mse:.4g} {samples}")
     if result.top1 is not None:
@@ -50,6 +57,19 @@ def _say_explanation(found: Explanation) -> None:
     _say_costs("layer", found.layers)
 
 
+def _perplexities(
+    loaded: bitline.Program, data: Path, limit: int | None, chips: Chips, threads: int
+) -> list[Score]:
+    from bitline.llm.scores import perplexity, windows_of
+
+    windows, found = windows_of(loaded._chip, data, limit), []
+    for own in chips:
+        each = {chip: perplexity(loaded._chip, windows, chip, threads) for chip in set(own)}
+        mean, spread = mean_and_spread([each[chip] for chip in own])
+        found.append(Score(len(windows), len(own), perplexity=mean, perplexity_std=spread))
+    return found
+
+
 def command(
     program: options.ProgramFile,
     data: options.Data,
@@ -57,7 +77,9 @@ def command(
     trials: Annotated[int, typer.Option(min=1, max=10_000, help="Chips, with seeds in turn.")] = 1,
     seed: options.Seed = 0,
     age: Annotated[list[str] | None, typer.Option(help=_AGES)] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Use only the first samples.")] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="Use only the first samples, or windows of text.")
+    ] = None,
     explains: Annotated[bool, typer.Option("--explain", help=_EXPLAIN)] = False,
     threads: options.Threads = 1,
     resize: options.Resize = None,
@@ -65,7 +87,7 @@ def command(
     std: options.Std = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure top-1 accuracy on labelled data, or an autoencoder's error."""
+    """Measure top-1 accuracy on labelled data, an autoencoder's error, or perplexity."""
     ages = options.ages(age)
     with terminal.progress():
         loaded = bitline.load(program)
@@ -73,17 +95,28 @@ def command(
         if explains and (ideal or binary.chip.matrix.kind != "analog"):
             why = "--ideal bypasses them" if ideal else f"{binary.chip.name} has none"
             raise BitlineError(f"--explain ranks analog errors, and {why}")
-        samples, y = loaded._samples(options.data(data, resize, mean, std), limit)
-        judge = partial(score, binary, samples, class_labels(binary, y, samples.count, limit))
+        if binary.language and explains:
+            raise BitlineError("--explain is not for language models")
+        samples = y = found = None
+        if not binary.language:
+            samples, y = loaded._samples(options.data(data, resize, mean, std), limit)
         firsts = [loaded._conditions(samples, ideal, seed, own) for own in ages]
-        chips = [[replace(c, seed=seed + i) for i in range(trials)] if c else [] for c in firsts]
+        chips: Chips = [
+            [replace(c, seed=seed + i) if c else None for i in range(trials)] for c in firsts
+        ]
+        if samples is None:
+            results = _perplexities(loaded, data, limit, chips, threads)
+        else:
+            judge = partial(score, binary, samples, class_labels(binary, y, samples.count, limit))
 
-        def output(chip: Conditions | None) -> Array:
-            return loaded._run(samples, chip, threads)[binary.outputs[0].name]
+            @lru_cache(maxsize=1)  # an ideal chip's trials are all alike
+            def output(chip: Conditions | None) -> Array:
+                return loaded._run(samples, chip, threads)[binary.outputs[0].name]
 
-        results = [judge([*map(output, own)] or [output(None)] * trials) for own in chips]
-        names = loaded._debug.facts.layer_names if explains else ()
-        found = explain(binary, names, chips[0], output, judge) if explains else None
+            results = [judge([*map(output, own)]) for own in chips]
+            if explains:
+                names = loaded._debug.facts.layer_names
+                found = explain(binary, names, [*filter(None, chips[0])], output, judge)
     if as_json:
         each = [{"age": own or "0s"} | _given(result) for own, result in zip(ages, results)]
         terminal.say_json(_given(results[0]) | {"ages": each} | (_given(found) if found else {}))

@@ -21,7 +21,9 @@ def command(
 ) -> None:
     """Print a program's integer graph, its Plan as JSON, or its assembly."""
     loaded = bitline.load(program)
-    if stage == Stage.graph:
+    if loaded._binary.language and stage != Stage.asm:
+        print(loaded._debug.text("plan" if stage == Stage.plan else "graph"), end="")
+    elif stage == Stage.graph:
         print(graph_text(loaded._debug.graph), end="")
     elif stage == Stage.plan:
         print(loaded._debug.plan, end="")

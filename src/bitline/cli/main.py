@@ -7,12 +7,24 @@ from typing import Annotated
 
 import typer
 
-from bitline.cli import asm, chips, compile, demo, evaluate, export, inspect, profile, run, verify
+from bitline.cli import (
+    asm,
+    chips,
+    compile,
+    demo,
+    evaluate,
+    export,
+    generate,
+    inspect,
+    profile,
+    run,
+    verify,
+)
 from bitline.cli.terminal import complain
 from bitline.errors import BitlineError, BitlineWarning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for module in demo, chips, compile, run, evaluate, verify, profile, inspect, asm, export:
+for module in demo, chips, compile, run, generate, evaluate, verify, profile, inspect, asm, export:
     app.command(module.__name__.rpartition(".")[2])(module.command)
 
 

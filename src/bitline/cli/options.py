@@ -16,11 +16,12 @@ from bitline.runtime.data import opened
 from bitline.runtime.images import Preparation
 
 DATA_HELP = "A .npy or .npz file, or a folder of images."
+DATA_OR_TEXT_HELP = f"{DATA_HELP} For a language model, a text file."
 _IMAGES = "Images"
 
 ProgramFile = Annotated[Path, typer.Argument(metavar="PROGRAM", help="A .blp file.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
-Data = Annotated[Path, typer.Option(help=DATA_HELP)]
+Data = Annotated[Path, typer.Option(help=DATA_OR_TEXT_HELP)]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Overrides = Annotated[
     list[str] | None,

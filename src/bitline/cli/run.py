@@ -21,7 +21,7 @@ def _storable(outputs: dict[str, Array]) -> dict[str, Array]:
 
 def command(
     program: options.ProgramFile,
-    data: Annotated[Path, typer.Option("--input", help=options.DATA_HELP)],
+    data: Annotated[Path, typer.Option("--input", help=options.DATA_OR_TEXT_HELP)],
     output: options.Output,
     ideal: options.Ideal = False,
     seed: options.Seed = 0,
@@ -40,7 +40,8 @@ def command(
     if output.suffix.lower() == ".npy":
         raise BitlineError(f"outputs go by name in a .npz file: write {output.with_suffix('.npz')}")
     with terminal.progress():
-        loaded, x = bitline.load(program), options.data(data, resize, mean, std)
+        loaded = bitline.load(program)
+        x = data if loaded._binary.language else options.data(data, resize, mean, std)
         outputs = loaded.run(x, ideal=ideal, seed=seed, age=age, threads=threads, order=order)
         write_arrays(output, _storable(outputs))
     if as_json:

@@ -26,6 +26,11 @@ def say(text: object = "") -> None:
     print(plain(text))
 
 
+def stream(text: str) -> None:
+    """Part of a line, at once."""
+    print("\t".join(map(plain, text.split("\t"))), end="", flush=True)
+
+
 def complain(kind: str, text: object) -> None:
     print(f"{kind}: {plain(text)}", file=sys.stderr)
 

@@ -1,5 +1,4 @@
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,7 +9,7 @@ from bitline.cli import options, terminal
 
 def command(
     program: options.ProgramFile,
-    model: Annotated[Path, typer.Option(help="The model that it was compiled from.")],
+    model: Annotated[str, typer.Option(help="The model that it was compiled from.")],
     data: options.Data,
     limit: Annotated[int, typer.Option(min=1, help="Use only the first samples.")] = 6,
     resize: options.Resize = None,
@@ -20,15 +19,18 @@ def command(
 ) -> None:
     """Compare source, float graph, integer graph and binary, and name the first layer to differ."""
     from bitline.explore.verify import verify
+    from bitline.explore.verify_language import verify_language
 
     with terminal.progress():
         loaded = bitline.load(program)
-        given = options.data(data, resize, mean, std)
-        samples, _ = loaded._samples(given, limit)
-        checks = verify(loaded._chip, loaded._debug, model, samples)
+        if loaded._binary.language:
+            count, checks = 1, verify_language(loaded._chip, model, data)
+        else:
+            samples, _ = loaded._samples(options.data(data, resize, mean, std), limit)
+            count, checks = samples.count, verify(loaded._chip, loaded._debug, model, samples)
     ok = all(check.ok for check in checks)
     if as_json:
-        terminal.say_json({"ok": ok, "samples": samples.count, "checks": [*map(asdict, checks)]})
+        terminal.say_json({"ok": ok, "samples": count, "checks": [*map(asdict, checks)]})
     else:
         rows = []
         for check in checks:
@@ -40,6 +42,6 @@ def command(
         terminal.say(
             f"\n{failed.name}: the first layer that differs is {failed.first_difference}"
             if failed
-            else f"\nAll checks pass on {samples.count} samples."
+            else f"\nAll checks pass on {count} samples."
         )
     raise typer.Exit(0 if ok else 1)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from typing import Literal
 
 from pydantic import TypeAdapter
 
@@ -56,6 +57,11 @@ class Debug:
     def facts(self) -> Facts:
         with _parsing():
             return TypeAdapter(Facts).validate_json(self.blobs[0])
+
+    def text(self, stage: Literal["plan", "graph"]) -> str:
+        """Of a language model, which keeps these as text alone."""
+        with _parsing():
+            return self.blobs[1 if stage == "plan" else 2].decode()
 
     @cached_property
     def plan(self) -> Plan:

@@ -21,12 +21,12 @@ from bitline.hardware.chip.schema import Chip
 _TILES_TO_FUSE = 8
 
 
-def _with_signs(node: Node, chip: Chip) -> Node:
-    """As large as the layer would be with PN, if that takes only spare rows."""
+def _with_signs(node: Node, chip: Chip, pn: bool | None) -> Node:
+    """As large as the layer would be with PN, if that is asked for or takes only spare rows."""
     assert isinstance(node.op, Contract)
     has_signs = node.op.fill > np.iinfo(node.inputs[0].dtype).min
     is_short = 2 * prod(node.inputs[1].shape[2:]) <= chip.matrix.rows
-    spread = Spread(signs=2 if has_signs and is_short else 1)
+    spread = Spread(signs=2 if has_signs and (is_short if pn is None else pn) else 1)
     return replace(node, op=replace(node.op, spread=spread))
 
 
@@ -34,7 +34,10 @@ def _with_points(graph: Graph, chip: Chip, aim: Aim, usual: bool | None) -> Grap
     """Shifted kernels leave the weights what they had: room for PN, their own arrays, a fit."""
 
     def holds(own: Graph, signs: bool, share_arrays: bool) -> bool:
-        layers = [_with_signs(n, chip) if signs else n for n in work.on_matrix(own, chip)]
+        layers = [
+            _with_signs(node, chip, aim.switches.flag("pn", node.name)) if signs else node
+            for node in work.on_matrix(own, chip)
+        ]
         return placement.fits(layers, chip, share_arrays)
 
     def wanted(node: Node) -> bool | None:

@@ -17,9 +17,16 @@ from bitline.runtime.samples import Samples, as_array
 class Score:
     samples: int
     trials: int
-    top1: float | None  # None without labels
-    top1_std: float | None
-    mse: float | None  # None unless the output has the input's shape
+    top1: float | None = None  # None without labels
+    top1_std: float | None = None
+    mse: float | None = None  # None unless the output has the input's shape
+    perplexity: float | None = None
+    perplexity_std: float | None = None
+
+
+def mean_and_spread(values: Sequence[float]) -> tuple[float, float]:
+    """Of equal values, the spread is exactly 0."""
+    return float(np.mean(values)), float(np.std(np.subtract(values, values[0])))
 
 
 def _reconstructs(binary: Binary) -> bool:
@@ -69,7 +76,7 @@ def score(binary: Binary, samples: Samples, labels: Array | None, trials: Sequen
     top1 = top1_std = mse = None
     if labels is not None:
         hits = [(_predictions(y.reshape(len(y), -1)) == labels).mean() for y in trials]
-        top1, top1_std = float(np.mean(hits)), float(np.std(np.subtract(hits, hits[0])))
+        top1, top1_std = mean_and_spread(hits)
     if _reconstructs(binary):
         x = samples.values[binary.inputs[0].name].astype(np.float64)
         mse = float(np.mean([np.square(y - x).mean() for y in trials]))

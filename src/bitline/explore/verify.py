@@ -47,15 +47,15 @@ class Check:
     layers: list[LayerCheck]
 
 
-def _check(name: str, layers: list[LayerCheck]) -> Check:
+def checked(name: str, layers: list[LayerCheck]) -> Check:
     first = next((layer.name for layer in layers if not layer.ok), None)
     return Check(name, first is None, first, layers)
 
 
-def _error(value: Array, reference: Array, least: float = 0) -> float:
+def relative_error(value: Array, reference: Array, least: float = 0) -> float:
     """Elements of the size `least` are as small as tensors are taken to be."""
     if value.dtype == object or reference.dtype == object:
-        return max(_error(a, b) for a, b in zip(value, reference))
+        return max(relative_error(a, b) for a, b in zip(value, reference))
     if value.size != reference.size:
         return 1.0
     a, b = (
@@ -92,7 +92,7 @@ def _source_against_float(
             value = to_real(port, value)
         elif node.grid and value.dtype.kind in "iu":
             value = node.grid.dequantize(value)
-        error = _error(_as_source(node, floats[node]), value)
+        error = relative_error(_as_source(node, floats[node]), value)
         # In an index or a flag, a near tie may fairly fall either way.
         own_limit = limit if node.dtype == "float32" else _QUANTIZED_ERROR
         checks.append(LayerCheck(node.name, error <= own_limit, error))
@@ -108,7 +108,7 @@ def _against_binary(node: Node, expected: Array, seen: Seen) -> tuple[LayerCheck
     """The verdict, and the binary's values wherever it wrote any."""
     expected = np.broadcast_to(expected, (len(seen.values), *node.shape))
     value = np.where(seen.written, seen.values, expected)
-    ok, error = np.array_equal(value, expected, equal_nan=True), _error(value, expected)
+    ok, error = np.array_equal(value, expected, equal_nan=True), relative_error(value, expected)
     if not ok and _computes_in_floats(node):
         steps = 0 if node.dtype == "float32" else np.abs(value - expected.astype(np.float64)).max()
         ok = error <= _FLOAT_ERROR or steps == 1
@@ -131,7 +131,7 @@ def binary_against_graph(
     for port in graph.outputs:
         expected = real_value(port.node, values[port.node])
         expected = expected.repeat(samples.count // len(expected), axis=0)
-        error = _error(outputs[port.name], expected)
+        error = relative_error(outputs[port.name], expected)
         checks.append(LayerCheck(f"output {port.name}", error == 0, error))
     return checks
 
@@ -146,7 +146,7 @@ def _float_against_integer(
             by_origin.get(node.origin, (None, value)) if node.origin else (None, value)
         )
         if twin and twin.dtype == "float32" and twin.shape == node.shape and -1 not in node.shape:
-            error = _error(
+            error = relative_error(
                 real_value(node, value), reference, 4 * max(node.grid.scale) if node.grid else 0
             )
             yield LayerCheck(node.name, error <= _QUANTIZED_ERROR, error)
@@ -155,7 +155,7 @@ def _float_against_integer(
 def _same_weights(graph: Graph, facts: Facts) -> Iterator[LayerCheck]:
     """A small change to a model would hide in the noise of quantization, and shows here."""
     for name, found in fingerprints(graph).items():
-        error = _error(np.array(found), np.array(facts.fingerprints.get(name, ())))
+        error = relative_error(np.array(found), np.array(facts.fingerprints.get(name, ())))
         yield LayerCheck(name, error <= _FLOAT_ERROR, error)
 
 
@@ -182,14 +182,14 @@ def verify(chip: VirtualChip, debug: Debug, model: Any, samples: Samples) -> lis
         if not node.is_constant and not isinstance(node.op, Host)
     }
     checks = [
-        _check("source ~ float graph", _source_against_float(source, graph, floats, samples)),
-        _check(
+        checked("source ~ float graph", _source_against_float(source, graph, floats, samples)),
+        checked(
             "float graph ~ integer graph", [*_float_against_integer(floats, debug.graph, samples)]
         ),
     ]
     if debug.facts.compiler == version("bitline"):  # another may fold constants in another way
-        checks.append(_check("constants == those compiled", [*_same_weights(graph, debug.facts)]))
+        checks.append(checked("constants == those compiled", [*_same_weights(graph, debug.facts)]))
     for order in get_args(Order):
         layers = binary_against_graph(chip, debug, samples, order)
-        checks.append(_check(f"integer graph == binary, order {order}", layers))
+        checks.append(checked(f"integer graph == binary, order {order}", layers))
     return checks

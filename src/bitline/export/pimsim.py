@@ -98,6 +98,8 @@ def _obstacles(binary: Binary) -> Iterator[str]:
         yield "it rewrites its arrays as it runs, and pimsim-nn has no instruction for that"
     if any(settings.terms for settings in binary.settings):
         yield "it does some products digitally, beside its arrays; compile with --disable high-bit"
+    if binary.code.launch:
+        yield "its work depends on the parameters of a launch, and pimsim-nn has none"
     if chip.chips > 1:
         yield f"it is for {chip.chips} chips, and pimsim-nn has one"
     if peak_bytes(binary)["global"] > _MAX_ADDRESS:

@@ -44,7 +44,7 @@ def _of_age(binary: Binary, age_s: float) -> Iterator[str]:
         yield "the device model 'pcm' is checked up to an age of 1y, and extrapolated beyond"
 
 
-def caveats(binary: Binary, samples: Samples, ideal: bool, age_s: float) -> Iterator[str]:
+def caveats(binary: Binary, samples: Samples | None, ideal: bool, age_s: float) -> Iterator[str]:
     if age_s and not ideal:
         yield from _of_age(binary, age_s)
     if binary.blind and not (ideal or binary.synthetic):
@@ -57,6 +57,7 @@ def caveats(binary: Binary, samples: Samples, ideal: bool, age_s: float) -> Iter
             "this program was compiled without calibration data, on synthetic ranges: its timing "
             "holds, but not its accuracy"
         )
+    if binary.synthetic or samples is None:
         return
     steps = (step for queue in binary.code.queues if queue.engine == "host" for step in queue.body)
     writes = {step.slot: step for step in steps if isinstance(step, Write) and step.scale}

@@ -42,7 +42,7 @@ def _slot(slots: Slots, number: int, who: object) -> Array:
     return slots[number]
 
 
-def _host_turn(binary: Binary, batch: Batch, turn: Turn, slots: Slots) -> None:
+def host_turn(binary: Binary, batch: Batch, turn: Turn, slots: Slots) -> None:
     match turn.step.instruction:
         case isa.Write(dst, slot, scale, zero):
             values = _slot(slots, slot, turn.step)
@@ -77,7 +77,7 @@ def _run_batch(
     slots = [{port.slot: inputs[port.name][row] for port in binary.inputs} for row in samples]
     watched = watch.steps if watch else np.zeros(len(chip.program.steps), bool)
     for turn in batch.run(order, watched):
-        _host_turn(binary, batch, turn, slots[turn.inference])
+        host_turn(binary, batch, turn, slots[turn.inference])
         if watch and watched[turn.number]:
             watch.see(turn, batch.read(turn), samples[turn.inference])
     return [{p.slot: _slot(own, p.slot, f"'{p.name}'") for p in binary.outputs} for own in slots]
@@ -90,7 +90,7 @@ def _libraries() -> ThreadpoolController:
 
 
 @contextmanager
-def _workers(threads: int) -> Iterator[ThreadPoolExecutor]:
+def workers(threads: int) -> Iterator[ThreadPoolExecutor]:
     """Threads take separate batches, so BLAS must start none of its own."""
     with _libraries().limit(limits=1, user_api="blas"):
         pool = ThreadPoolExecutor(threads, initializer=inherited())
@@ -129,7 +129,7 @@ def run(
     batches = [rows[first : first + together] for first in range(0, len(rows), together)]
     orders = {n: schedule(program, chip.events, n, order, seed) for n in set(map(len, batches))}
     results: dict[int, list[Array]] = defaultdict(list)
-    with _workers(threads) as pool:
+    with workers(threads) as pool:
         analog = chip.analog(conditions) if conditions else None
         report("Running", 0, count)
         done = pool.map(

@@ -51,8 +51,9 @@ def images_read(program: Decoded, constants: Array, feeds: Mapping[int, list[int
     chip, images = program.binary.chip, defaultdict[int, dict[int, bytes]](dict)
     size = image_bytes(chip.matrix)
     for number, step in enumerate(program.steps):
-        for rect in getattr(step.instruction, "rects", ()) if program.binary.images else ():
-            images[number][rect.array] = program.binary.images[step.queue.core, rect.array]
+        for rect in getattr(step.instruction, "rects", ()):
+            if loaded := program.binary.images.get((step.queue.core, rect.array)):
+                images[number][rect.array] = loaded
         if isinstance(step.instruction, Setw):
             is_constant, offset = program.layout.locate(step.instruction.src)
             if not is_constant:

@@ -3,13 +3,14 @@
 from functools import cached_property
 
 from bitline._progress import report
+from bitline.errors import BitlineError
 from bitline.hardware.isa.binary import Binary
 from bitline.sim.analog import Conditions
 from bitline.sim.arrays import images_read, read_panels
 from bitline.sim.events import unroll
 from bitline.sim.hazards import Sharing, check
 from bitline.sim.tables import decode
-from bitline.sim.timing import Timing, time_program
+from bitline.sim.timing import Timer, Timing
 from bitline.sim.values import Analog, Loaded, load_constants
 
 
@@ -28,6 +29,8 @@ class VirtualChip:
 
     @cached_property
     def loaded(self) -> Loaded:
+        if self.program.binary.timing_only:
+            raise BitlineError("this program was compiled with --timing-only, so it has no weights")
         constants = load_constants(self.program)
         images = images_read(self.program, constants, self.checked.feeds)
         panels = read_panels(self.program, images)
@@ -44,6 +47,12 @@ class VirtualChip:
         return last[1]
 
     @cached_property
-    def timing(self) -> Timing:
+    def timer(self) -> Timer:
         report("Timing the program")
-        return time_program(self.program, self.events)
+        return Timer(self.program, self.events)
+
+    @cached_property
+    def timing(self) -> Timing:
+        """Of a language model, that is one new token at the end of its context."""
+        language, limits = self.program.binary.language, self.program.binary.code.launch
+        return self.timer.timing((language.context - 1, 0, 0) if language else [0] * len(limits))

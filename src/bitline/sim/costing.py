@@ -1,6 +1,7 @@
 """The cycles and the energy of each event, before any waiting."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -22,27 +23,32 @@ class Costs:
     energy_pj: dict[str, Array]  # by part of the chip
 
 
-def _per_vector(program: Decoded) -> Array:
+def per_vector(program: Decoded) -> Array:
     """For each step on arrays: the cycles, and the energy in cells, converters and digital terms.
 
     The terms take the vector unit's time and energy, after the arrays' passes.
     """
     chip, matrix = program.binary.chip, program.binary.chip.matrix
+
+    @cache
+    def of_rects(rects: tuple[tuple[int, int, int], ...]) -> tuple[float, ...]:
+        array, rows, columns = np.array(rects).T
+        busiest = np.bincount(array, costs.pass_cycles(matrix, columns)).max()
+        return busiest, *(pj.sum() for pj in costs.pass_pj(matrix, rows, columns)), 0
+
     result = np.zeros((len(program.steps), 4))
     for row, step in zip(result, program.steps):
-        if isinstance(step.instruction, Matmul) and step.instruction.rects:
-            rects = [(rect.array, rect.height, rect.width) for rect in step.instruction.rects]
-            array, rows, columns = np.array(rects).T
-            cells_pj, converters_pj = costs.pass_pj(matrix, rows, columns)
-            busiest = np.bincount(array, costs.pass_cycles(matrix, columns)).max()
-            number = step.instruction.settings
-            terms = 0 if number is None else len(program.binary.settings[number].digital_terms)
-            cycles = busiest + costs.vector_cycles(chip, terms)
-            row[:] = cycles, cells_pj.sum(), converters_pj.sum(), terms * chip.vector.pj_per_op
+        if isinstance(own := step.instruction, Matmul) and own.rects:
+            row[:] = of_rects(tuple((rect.array, rect.height, rect.width) for rect in own.rects))
+            if own.settings is not None:
+                terms = len(program.binary.settings[own.settings].digital_terms)
+                row[0] += costs.vector_cycles(chip, terms)
+                row[3] = terms * chip.vector.pj_per_op
     return result
 
 
-def cost(program: Decoded, events: Events, resources: r.Resources) -> Costs:
+def cost(program: Decoded, events: Events, resources: r.Resources, passes: Array) -> Costs:
+    """`passes` is the result of `per_vector`."""
     chip, step, work = program.binary.chip, events.step, m.measure(program, events)
     engine = np.array([s.queue.engine for s in program.steps], str)
     on_matrix, on_vector, on_host = ((engine == x)[step] for x in ("matrix", "vector", "host"))
@@ -53,7 +59,7 @@ def cost(program: Decoded, events: Events, resources: r.Resources) -> Costs:
     terms_pj = 0.0
 
     if chip.matrix.holds_weights:
-        cycles, energy["matrix"], energy["adc"], terms_pj = _per_vector(program)[step].T * vectors
+        cycles, energy["matrix"], energy["adc"], terms_pj = passes[step].T * vectors
         matrix_cycles = cycles.astype(np.int64)
     else:
         shape = np.maximum(work[:, : m.BYTES], 1).T

@@ -13,11 +13,23 @@ import numpy as np
 from bitline._types import Array
 from bitline.errors import Fault
 from bitline.hardware.isa import instructions as isa
+from bitline.hardware.isa.binary import Segment, State
 from bitline.hardware.isa.validate import views
 from bitline.sim.events import Events
 from bitline.sim.native import entry, kernel, pointer
 from bitline.sim.order import schedule
-from bitline.sim.tables import ARENA, DST, IMMEDIATE, ITEM, KEEP, OPERANDS, WORKING, Decoded, Tables
+from bitline.sim.tables import (
+    ARENA,
+    DST,
+    IMMEDIATE,
+    ITEM,
+    KEEP,
+    OPERANDS,
+    WORKING,
+    Decoded,
+    Tables,
+    launched,
+)
 from bitline.sim.walk import COUNT, OUTSIDE, RUNS, STRAYED, STRIDE, affine, run_list, walk
 
 _MAX_INFERENCES = 8
@@ -191,8 +203,9 @@ def _inferences_to_check(program: Decoded) -> int:
 
 def _new_shadow(program: Decoded, order: Array, capacity: int) -> _Shadow:
     cells = np.zeros(program.layout.working.size_bytes, np.int32)
-    for segment in program.binary.constants:
-        if place := program.layout.working.place(segment):
+    loaded: tuple[Segment | State, ...] = *program.binary.constants, *program.binary.state
+    for part in loaded:
+        if place := program.layout.working.place(part):
             cells[place] = _LOADED
     states = np.zeros((capacity, 5), np.int64)
     states[[_BLANK, _LOADED], :_EARLIER] = -1
@@ -208,8 +221,17 @@ def _new_shadow(program: Decoded, order: Array, capacity: int) -> _Shadow:
 
 
 def check(program: Decoded, events: Events) -> Sharing:
-    """Raises the program's first fault."""
+    """Raises the program's first fault. A launch's parameters are tried at both their ends."""
     order = schedule(program, events, _inferences_to_check(program), "consumers", 0)
+    flows = _flows(program, events, order)
+    if limits := program.binary.code.launch:
+        last = launched(program, [limit - 1 for limit in limits])
+        flows = np.vstack([flows, _flows(last, events, order)])
+    pairs = np.unique(flows[:, 0] * len(program.steps) + flows[:, 1])
+    return _sharing(program, *np.divmod(pairs, max(len(program.steps), 1)))
+
+
+def _flows(program: Decoded, events: Events, order: Array) -> Array:
     runs = run_list(program.largest_view)
     verdict, capacity = _FULL, 4 * len(order) + 1024
     while verdict == _FULL:
@@ -233,9 +255,7 @@ def check(program: Decoded, events: Events) -> Sharing:
         if verdict == _UNWRITTEN:
             raise Fault(f"read of unwritten memory: {name(number)} reads {byte}")
         raise Fault(f"race on {byte}: no wait puts {name(number)} after {name(other)}")
-    flows = shadow.flows[: shadow.used[1]]
-    pairs = np.unique(flows[:, 0] * len(program.steps) + flows[:, 1])
-    return _sharing(program, *np.divmod(pairs, max(len(program.steps), 1)))
+    return shadow.flows[: shadow.used[1]]
 
 
 def _sharing(program: Decoded, view: Array, writer: Array) -> Sharing:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from bitline.errors import Fault
-from bitline.hardware.isa.binary import Binary, Segment
+from bitline.hardware.isa.binary import Binary, Segment, State
 from bitline.hardware.isa.operands import View
 from bitline.hardware.isa.validate import end_address
 
@@ -32,10 +32,10 @@ class Arena:
             return None
         return ranges[index][2] + start - ranges[index][0]
 
-    def place(self, segment: Segment) -> slice | None:
-        stop = segment.address + len(segment.data)
-        offset = self.offset((segment.scope, segment.core), segment.address, stop)
-        return None if offset is None else slice(offset, offset + len(segment.data))
+    def place(self, part: Segment | State) -> slice | None:
+        size = len(part.data) if isinstance(part, Segment) else part.size_bytes
+        offset = self.offset((part.scope, part.core), part.address, part.address + size)
+        return None if offset is None else slice(offset, offset + size)
 
     def describe(self, offset: int) -> str:
         (scope, core), address = next(
@@ -81,9 +81,13 @@ def lay_out(binary: Binary, views: Iterable[View]) -> Layout:
     loaded = [((s.scope, s.core), s.address, s.address + len(s.data)) for s in binary.constants]
     fixed = [span for span in loaded if span[0][0] == "global"]
     fixed_end = max((stop for _, _, stop in fixed), default=0)
+    loaded += [((s.scope, s.core), s.address, s.address + s.size_bytes) for s in binary.state]
     used = [
         ((view.scope, view.core), view.base, end_address(view))
         for view in views
         if view.scope != "global" or view.base >= fixed_end
     ]
-    return Layout(_arena(fixed), _arena([*used, *(s for s in loaded if s[0][0] != "global")]))
+    return Layout(
+        _arena(fixed),
+        _arena([*used, *(s for s in loaded if s[0][0] != "global" or s[1] >= fixed_end)]),
+    )

@@ -1,5 +1,6 @@
 """A binary's code as flat integer tables, which both passes read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple, cast, get_args
@@ -7,11 +8,12 @@ from typing import NamedTuple, cast, get_args
 import numpy as np
 
 from bitline._types import Array
+from bitline.errors import Fault
 from bitline.hardware.chip.schema import Scope
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Dim, View
-from bitline.hardware.isa.validate import arrays_written, span, uses_floats
+from bitline.hardware.isa.validate import arrays_written, is_rewritten, span, uses_floats
 from bitline.sim.layout import Layout, lay_out
 
 CELLS = cast(Scope, "arrays")
@@ -59,6 +61,18 @@ class Decoded:
     tables: Tables
     layout: Layout
     largest_view: int  # in elements
+    by_launch: dict[int, Affine]  # the rows of the affines that a launch's parameters change
+
+
+def launched(program: Decoded, parameters: Sequence[int]) -> Decoded:
+    """`decode` gives the program as it is with all parameters 0."""
+    limits = program.binary.code.launch
+    if len(parameters) != len(limits) or not all(0 <= p < n for p, n in zip(parameters, limits)):
+        raise Fault(f"a launch's parameters are {list(parameters)}, and stay below {list(limits)}")
+    affines = program.tables.affines.copy()
+    for row, value in program.by_launch.items():
+        affines[row, 0] = value.base(parameters)
+    return replace(program, tables=program.tables._replace(affines=affines))
 
 
 class AffineTable:
@@ -73,7 +87,7 @@ class AffineTable:
         table = np.zeros((len(self.rows), 2 + self.depth), np.int64)
         for row, value in zip(table, self.rows):
             cap = NO_CAP if value.cap is None else value.cap
-            row[: 2 + len(value.steps)] = value.constant, cap, *value.steps
+            row[: 2 + len(value.steps)] = value.base(()), cap, *value.steps
         return table
 
 
@@ -94,7 +108,7 @@ def _in_working_order(own: Step, binary: Binary) -> list[isa.Operand | None]:
     if isinstance(step, isa.Setw):
         written = arrays_written(binary.chip, step)
         operands[0] = _cells(own.queue.core, written.start, written.stop)
-    if isinstance(step, isa.Matmul) and step.rects and not binary.images:
+    if isinstance(step, isa.Matmul) and step.rects and is_rewritten(binary, own.queue.core, step):
         arrays = [rect.array for rect in step.rects]
         operands += [None, _cells(own.queue.core, min(arrays), max(arrays) + 1)]
     if isinstance(step, isa.Reduce):
@@ -159,7 +173,10 @@ def decode(binary: Binary) -> Decoded:
         rows.append(head + tuple(map(add, its_operands)))
         limits.append(numbers)
         for view in (x for x in its_operands if isinstance(x, View)):
-            largest = max(largest, prod(span(dim.size, step.counts)[1] for dim in view.dims))
+            largest = max(
+                largest,
+                prod(span(dim.size, step.counts, binary.code.launch)[1] for dim in view.dims),
+            )
 
     def table(values: list[tuple[int, ...]], columns: int) -> Array:
         return np.array(values, np.int64).reshape(-1, columns)
@@ -175,4 +192,5 @@ def decode(binary: Binary) -> Decoded:
         table(rows, DST + OPERANDS),
         real_limits.reshape(-1, 3),
     )
-    return Decoded(binary, steps, tables, layout, largest)
+    by_launch = {row: value for value, row in affines.rows.items() if value.launch}
+    return Decoded(binary, steps, tables, layout, largest, by_launch)

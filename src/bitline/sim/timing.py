@@ -1,18 +1,19 @@
 """The timing and energy pass. It runs the same events as the values pass, without their data."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bitline._types import Array
 from bitline.sim import resources as r
-from bitline.sim.costing import Costs, cost
+from bitline.sim.costing import Costs, cost, per_vector
 from bitline.sim.events import Events
 from bitline.sim.order import check_finished, run_queues
 from bitline.sim.serial.operations import Lowering
 from bitline.sim.serial.timeline import timeline
-from bitline.sim.tables import Decoded
+from bitline.sim.tables import Decoded, launched
 
 _WARM_UP, _MEASURED = 3, 4  # inferences, for the steady state
 _PARTS = {
@@ -116,20 +117,44 @@ def _steady_cycles(program: Decoded, events: Events, resources: r.Resources, cos
     return max(mean, _busiest_cycles(events, resources, costs))
 
 
-def time_program(program: Decoded, events: Events) -> Timing:
-    chip, resources = program.binary.chip, r.assign(program)
-    costs = cost(program, events, resources)
-    if chip.single_issue:
-        line = timeline(Lowering(program, events))
+def _energy_pj(program: Decoded, costs: Costs, cycles: int) -> dict[str, float]:
+    chip, cores = program.binary.chip, program.binary.code.cores_used
+    static = cores * chip.core_static_mw * cycles / chip.clock_mhz * 1e3
+    return {part: float(each.sum()) for part, each in costs.energy_pj.items()} | {"static": static}
+
+
+class Timer:
+    """Times launches of one program, each on an idle chip."""
+
+    def __init__(self, program: Decoded, events: Events) -> None:
+        self.program, self.events = program, events
+        self._resources, self._passes = r.assign(program), per_vector(program)
+
+    def _once(self, program: Decoded) -> tuple[Costs, Array, Array]:
+        costs = cost(program, self.events, self._resources, self._passes)
+        if not program.binary.chip.single_issue:
+            (start,), (done,) = _run(program, self.events, self._resources, costs, 1)
+            return costs, start, done
+        line = timeline(Lowering(program, self.events))
         costs.table[:, r.CYCLES] = line.busy_cycles
-        costs = replace(costs, matrix_cycles=line.matrix_cycles)
-        start, done = line.start, line.done
-    else:
-        (start,), (done,) = _run(program, events, resources, costs, 1)
-    cycles = int(done.max(initial=1))
-    interval = cycles if chip.single_issue else _steady_cycles(program, events, resources, costs)
-    energy = {part: float(each.sum()) for part, each in costs.energy_pj.items()}
-    cores = program.binary.code.cores_used
-    energy["static"] = cores * chip.core_static_mw * cycles / chip.clock_mhz * 1e3
-    layers = _layers(program, events, resources, costs, start, done)
-    return Timing(cycles, float(interval), energy, layers, len(events.step))
+        return replace(costs, matrix_cycles=line.matrix_cycles), line.start, line.done
+
+    def cycles_and_pj(self, parameters: Sequence[int]) -> tuple[int, float]:
+        costs, _, done = self._once(launched(self.program, parameters))
+        cycles = int(done.max(initial=1))
+        return cycles, sum(_energy_pj(self.program, costs, cycles).values())
+
+    def timing(self, parameters: Sequence[int]) -> Timing:
+        program, events, resources = (
+            launched(self.program, parameters),
+            self.events,
+            self._resources,
+        )
+        costs, start, done = self._once(program)
+        cycles = int(done.max(initial=1))
+        # A language model's next launch needs the token that this one gives.
+        in_turn = program.binary.chip.single_issue or program.binary.language
+        interval = cycles if in_turn else _steady_cycles(program, events, resources, costs)
+        layers = _layers(program, events, resources, costs, start, done)
+        energy = _energy_pj(program, costs, cycles)
+        return Timing(cycles, float(interval), energy, layers, len(events.step))

@@ -1,7 +1,7 @@
 """The values pass: a batch of samples goes through the program, and the host gets its turns."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
@@ -15,7 +15,7 @@ from bitline.sim.execute import execute, transfer
 from bitline.sim.hazards import Sharing
 from bitline.sim.machine import BLOCK_ELEMENTS, Machine
 from bitline.sim.native import sgemm_address
-from bitline.sim.tables import DST, OPERANDS, Decoded, Step
+from bitline.sim.tables import DST, OPERANDS, Decoded, Step, launched
 from bitline.sim.walk import run_list
 
 _EVENTS_AT_ONCE = 1 << 12  # between them, Python can notice an interrupt
@@ -70,6 +70,7 @@ class Batch:
     def __init__(self, loaded: Loaded, samples: Array, analog: Analog | None = None) -> None:
         program, working, lanes = loaded.program, loaded.program.layout.working, samples.shape[1]
         self.loaded, self.lanes = loaded, lanes
+        self._parameters: Sequence[int] = ()
         self._analog = analog or Analog(0, np.zeros(len(program.steps), np.int64), 0)
         self._scratch = np.zeros(self._analog.scratch_bytes, np.uint8)
         self._memory = np.zeros((lanes, working.size_bytes), np.uint8)
@@ -95,8 +96,13 @@ class Batch:
             self._analog.kernel,
             self._analog.steps,
             self._scratch.ctypes.data,
-            np.ascontiguousarray(samples, np.int64),
+            np.array(samples, np.int64),
         )
+
+    def launch(self, parameters: Sequence[int], samples: Array) -> None:
+        """For what runs next, on the memory as it is. Read noise goes by `samples`."""
+        self.loaded = replace(self.loaded, program=launched(self.loaded.program, parameters))
+        self._machine.samples[:], self._parameters = samples, parameters
 
     def run(self, order: Array, watched: Array) -> Iterator[Turn]:
         """Execute events. The host's are left to the caller; a watched one is given when done."""
@@ -129,7 +135,11 @@ class Batch:
         view = instruction.writes or instruction.reads[0]
         assert isinstance(view, View)
         number = int(tables.steps[turn.number, DST + (instruction.writes is None)])
-        return view, number, tuple(dim.size.at(turn.index.tolist()) for dim in view.dims)
+        return (
+            view,
+            number,
+            tuple(d.size.at(turn.index.tolist(), self._parameters) for d in view.dims),
+        )
 
     def read(self, turn: Turn) -> Array:
         view, number, sizes = self._view(turn)

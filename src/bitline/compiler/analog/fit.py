@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import log, sqrt
 
 import numpy as np
@@ -148,13 +148,18 @@ def _adc_steps(
     return converters.allowed_steps(matrix, reach / max(top, 1))
 
 
-def _fitted(
-    matrix: Matrix, node: Node, stage: Stage, seen: Inputs, how: Treatment, count: int
+def fit_block(
+    matrix: Matrix,
+    rects: Sequence[Rect],
+    parts: Sequence[Array],
+    depth: int,
+    seen: Inputs,
+    how: Treatment,
+    count: int,
 ) -> Fitted:
-    rects, box = stage.rects, stage.box[-len(node.inputs[1].shape) :]
-    seen, signs = seen.of_block(box), rects[0].signs
-    weights = [own.astype(np.int16) for own in block_weights(node, stage)]
-    gains = _gains(matrix, rects, weights, len(seen.mean) // (box[0][1] - box[0][0]), how)
+    """`parts` has each rectangle's weights, `depth` is a group's, and `count` vectors are tried."""
+    weights, signs = [own.astype(np.int16) for own in parts], rects[0].signs
+    gains = _gains(matrix, rects, weights, depth, how)
     lows = [low_part(matrix, own, gain, signs) for own, gain in zip(weights, gains)]
     terms = [np.zeros((0, 3), int)]
     for rect, own, low in zip(rects, weights, lows):
@@ -164,8 +169,7 @@ def _fitted(
     held = [low * gain for low, gain in zip(lows, gains)]
     drive = fit_dac(matrix, seen, signs, how.amplify)
     steps = _adc_steps(matrix, rects, held, drive, seen.vectors[:count], how.amplify)
-    # Cells that are written in each inference get new errors, after any trim at load.
-    probes = seen.probes().tobytes() if how.trim and not stage.rewrites else b""
+    probes = seen.probes().tobytes() if how.trim else b""
     columns = words(np.concatenate(gains)), words(steps)
     settings = Settings(
         drive.zero, drive.gain, drive.signed, *columns, probes, words(np.vstack(terms))
@@ -184,8 +188,12 @@ def fitter(
     def fit(node: Node, stage: Stage) -> Fitted:
         key = block_key(node, stage), inputs_key(node), stage.rewrites
         if key not in known:
-            how = treatments[node.inputs[1]]
-            known[key] = _fitted(matrix, node, stage, inputs[inputs_key(node)], how, count)
+            how, box = treatments[node.inputs[1]], stage.box[-len(node.inputs[1].shape) :]
+            # Cells that are written in each inference get new errors, after any trim at load.
+            how = replace(how, trim=how.trim and not stage.rewrites)
+            seen, parts = inputs[inputs_key(node)].of_block(box), block_weights(node, stage)
+            depth = len(seen.mean) // (box[0][1] - box[0][0])
+            known[key] = fit_block(matrix, stage.rects, parts, depth, seen, how, count)
         return known[key]
 
     return fit

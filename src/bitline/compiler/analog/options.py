@@ -99,7 +99,7 @@ def options(
     signs = _signs(node, matrix, aim, pn_gain, room)
     if not isinstance(copies, bool | None):
         spreads = [_exactly(node, matrix, copies, own) for own in signs]
-    elif copies or (copies is None and careful):
+    elif (copies and room != "none") or (copies is None and careful):
         spreads = [spread for own in signs for spread in _spreads(node, matrix, own)]
         several = [spread for spread in spreads if spread.down * spread.across > 1]
         spreads = several if copies and room == "all" and several else spreads

@@ -1,25 +1,20 @@
 """From a Plan to a binary."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from bitline.compiler.codegen.host import lower_host
 from bitline.compiler.codegen.images import Contents, Fit
-from bitline.compiler.codegen.memory import allocate
+from bitline.compiler.codegen.link import link
 from bitline.compiler.codegen.stage import StageLowering
-from bitline.compiler.codegen.sync import synchronise
-from bitline.compiler.codegen.tasks import Lane, Store, Task, Use
+from bitline.compiler.codegen.tasks import Store, Task
 from bitline.compiler.graph.nest import box_shape
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.plan import wiring, work
 from bitline.compiler.plan.plan import Buffer, Plan, Stage
 from bitline.hardware.chip.schema import Chip
-from bitline.hardware.isa import instructions as isa
-from bitline.hardware.isa.binary import Binary, Segment
+from bitline.hardware.isa.binary import Binary
 
 
 @dataclass(frozen=True)
@@ -86,25 +81,6 @@ def _lower_stages(
     return tasks, [*slots, *images.values()]
 
 
-def _resolved(value: Any) -> Any:
-    if isinstance(value, Use):
-        return replace(value.view, base=value.store.address)
-    return tuple(map(_resolved, value)) if isinstance(value, tuple) else value
-
-
-def _body(tasks: Sequence[Task]) -> tuple[isa.Instruction, ...]:
-    body: list[isa.Instruction] = []
-    depth, owner = 0, None
-    for task in tasks:
-        kept = min(depth, len(task.counts)) if task.owner is owner else 0
-        body += [isa.End()] * (depth - kept) + [isa.Loop(count) for count in task.counts[kept:]]
-        depth, owner = len(task.counts), task.owner
-        fields = {name: _resolved(value) for name, value in task.fields.items()}
-        waits, signals = tuple(task.waits), tuple(task.signals)
-        body.append(task.kind(**fields, waits=waits, signals=signals, layer=task.layer))
-    return (*body, *[isa.End()] * depth)
-
-
 def generate(graph: Graph, plan: Plan, chip: Chip, fit: Fit | None = None) -> Generated:
     """Raises DoesNotFit if the Plan's buffers and tiles find no room."""
     read = set(work.read_by_host(graph))
@@ -125,19 +101,13 @@ def generate(graph: Graph, plan: Plan, chip: Chip, fit: Fit | None = None) -> Ge
         # With bytes of their own, inputs and outputs can move while the chip is at work.
         if apart or any(use.task.lane[2] == "host" for use in store.uses):
             store.born, store.dies = 0, len(plan.groups)
-    stores = [store for store in buffers + slots if store.uses]
-    allocate(stores, chip)
-    counters = synchronise(stores, tasks)
-    lanes: dict[Lane, list[Task]] = defaultdict(list)
-    for task in tasks:
-        lanes[task.lane].append(task)
-    queues = tuple(isa.Queue(*lane, _body(own)) for lane, own in sorted(lanes.items()))
+    code, constants = link(buffers + slots, tasks, chip)
     binary = Binary(
         chip,
-        isa.Code(counters, queues),
+        code,
         host.inputs,
         host.outputs,
-        tuple(Segment(s.scope, s.core, s.address, s.data) for s in stores if s.data is not None),
+        constants,
         contents.images(s for group in plan.groups for s in group if not s.rewrites),
         host.models,
         settings=tuple(contents.settings),

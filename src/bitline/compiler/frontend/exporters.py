@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 
+from bitline._extras import install_hint
 from bitline.errors import BitlineError
 
 _REASON_CHARACTERS = 600
@@ -24,7 +25,7 @@ def exporting(what: str, extra: str) -> Iterator[None]:
         raise
     except ModuleNotFoundError as error:
         raise BitlineError(
-            f"reading {what} needs {error.name or error}: pip install 'bitline[{extra}]'"
+            f"reading {what} needs {error.name or error}: {install_hint(extra)}"
         ) from error
     except Exception as error:
         root: BaseException = error

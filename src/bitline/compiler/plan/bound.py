@@ -13,7 +13,7 @@ from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import Chip, Matrix
 
 
-def _macs_per_cycle(matrix: Matrix) -> float:
+def macs_per_cycle(matrix: Matrix) -> float:
     if not matrix.holds_weights:
         return matrix.rows * matrix.cols
     columns = np.arange(1, matrix.weights_per_row + 1)
@@ -42,7 +42,7 @@ def bound_cycles(graph: Graph, chip: Chip) -> int:
     global_bytes = max(weight_bytes - held, 0)
     global_bytes += 0 if chip.memory.global_.read_only else _host_bytes(graph)
     demands = (
-        matrix_macs / (chip.cores * _macs_per_cycle(matrix)),
+        matrix_macs / (chip.cores * macs_per_cycle(matrix)),
         vector_macs * chip.vector.cycles / (chip.cores * chip.vector.lanes),
         global_bytes / chip.memory.global_.bytes_per_cycle,
         transfer_cycles(graph, chip),
@@ -64,7 +64,7 @@ def bound_interval_cycles(graph: Graph, plan: Plan, chip: Chip) -> int:
     for node in (node for node in work.layers(graph) if work.unit_of(node, chip) == "matrix"):
         macs[node.inputs[1]] += node.macs
     to_hold = np.array([x.size for x in macs]) / (matrix.rows * matrix.weights_per_row)
-    array_cycles = np.array([*macs.values()]) * matrix.arrays / _macs_per_cycle(matrix)
+    array_cycles = np.array([*macs.values()]) * matrix.arrays / macs_per_cycle(matrix)
 
     def is_enough(interval: int) -> bool:
         return bool(

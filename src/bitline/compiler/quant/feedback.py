@@ -52,7 +52,7 @@ def moments(op: Contract, weights: Shape, x: Array, share: float, seed: int) -> 
         return Moments(count, rows.sum(1), rows.swapaxes(1, 2) @ rows)
 
 
-def round_with_feedback(steps: Array, seen: Moments, shares: Array) -> Array:
+def round_with_feedback(steps: Array, seen: Moments, shares: Array, limit: int = 127) -> Array:
     """Bytes near `steps`, which are real and have a Contract's layout of weights.
 
     The weights meet inputs whose channels have been divided by `shares`.
@@ -61,7 +61,9 @@ def round_with_feedback(steps: Array, seen: Moments, shares: Array) -> Array:
     groups, outputs, length = *steps.shape[:2], seen.sums.shape[1]
     wanted = by_channel.reshape(groups, outputs, -1).swapaxes(1, 2).reshape(-1, length, outputs)
     gains = np.broadcast_to(1 / shares, groups * steps.shape[-1]).repeat(prod(steps.shape[2:-1]))
-    whole = _rounded(np.ascontiguousarray(wanted), _feedback(seen, gains.reshape(-1, length)))
+    whole = _rounded(
+        np.ascontiguousarray(wanted), _feedback(seen, gains.reshape(-1, length)), limit
+    )
     whole = whole.reshape(groups, -1, outputs).swapaxes(1, 2).reshape(by_channel.shape)
     return np.ascontiguousarray(np.moveaxis(whole, 2, -1))
 
@@ -83,13 +85,13 @@ def _feedback(seen: Moments, gains: Array) -> Array:
     return np.ascontiguousarray(unit.swapaxes(1, 2), np.float32)
 
 
-def _rounded(wanted: Array, feedback: Array) -> Array:
+def _rounded(wanted: Array, feedback: Array, limit: int) -> Array:
     whole, errors = np.empty(wanted.shape, np.int8), np.empty_like(wanted)
     for start in range(0, wanted.shape[1], _PANEL):
         panel = slice(start, start + _PANEL)
         aims = wanted[:, panel] + feedback[:, panel, :start] @ errors[:, :start]
         for j in range(start, start + aims.shape[1]):
             owed = feedback[:, j : j + 1, start:j] @ errors[:, start:j]
-            whole[:, j] = np.rint(aims[:, j - start] + owed[:, 0]).clip(-127, 127)
+            whole[:, j] = np.rint(aims[:, j - start] + owed[:, 0]).clip(-limit, limit)
             errors[:, j] = wanted[:, j] - whole[:, j]
     return whole

@@ -17,7 +17,8 @@ OFFSET = 128
 
 def largest_weight(matrix: Matrix) -> int:
     """That the cells of one weight can hold, with either sign."""
-    return (1 << matrix.slices * matrix.cell_bits) - 1 if matrix.paired else OFFSET - 1
+    bits = matrix.slices * matrix.cell_bits if matrix.paired else matrix.weight_bits - 1
+    return (1 << bits) - 1
 
 
 def slice_worths(matrix: Matrix) -> Array:
@@ -32,7 +33,7 @@ def _levels(matrix: Matrix) -> Array:
     if matrix.paired:
         parts = np.stack([np.maximum(values, 0), np.maximum(-values, 0)], axis=1)
     else:
-        parts = (values + OFFSET if matrix.kind == "analog" else values & 0xFF)[:, None]
+        parts = (values + OFFSET if matrix.kind == "analog" else values % (2 * count))[:, None]
     shifts = matrix.cell_bits * np.arange(matrix.slices)[:, None]
     return np.asarray((parts[:, None, :] >> shifts) & ((1 << matrix.cell_bits) - 1), np.uint8)
 
@@ -47,7 +48,8 @@ def to_weights(matrix: Matrix, cells: Array) -> Array:
     worth = np.outer(slice_worths(matrix), [1, -1] if matrix.paired else [1]).ravel()
     sums = cells.reshape(-1, len(worth)).astype(np.float32) @ worth.astype(np.float32)
     if matrix.kind == "digital":
-        sums = (sums + 128) % 256
+        half = largest_weight(matrix) + 1
+        return np.asarray(sums - (sums >= half) * np.float32(2 * half)).reshape(len(cells), -1)
     return np.asarray(sums if matrix.paired else sums - OFFSET).reshape(len(cells), -1)
 
 

@@ -137,6 +137,8 @@ class Matrix(_Section):
     """Digital and analog: arrays in a core."""
     cell_bits: Bits
     """Digital and analog: bits of a weight that one cell holds."""
+    weight_bits: Literal[4, 8]
+    """Bits of a weight. `--weight-bits` sets it, and 4 is for language models."""
     differential: bool
     """Analog: a pair of cells for each slice of a weight, in place of an offset."""
     input_bits: Bits
@@ -159,8 +161,8 @@ class Matrix(_Section):
 
     @property
     def slices(self) -> int:
-        """Of an 8-bit weight."""
-        return -(-8 // self.cell_bits)
+        """Of a weight."""
+        return -(-self.weight_bits // self.cell_bits)
 
     @property
     def paired(self) -> bool:
@@ -181,6 +183,8 @@ class Matrix(_Section):
 
     @model_validator(mode="after")
     def _row_holds_a_weight(self) -> Self:
+        if self.weight_bits < 8 and self.kind == "analog" and not self.differential:
+            raise ValueError("4-bit weights on analog arrays need differential = true")
         if not self.weights_per_row:
             raise ValueError(
                 f"a weight takes {self.cells_per_weight} cells, and cols = {self.cols}"

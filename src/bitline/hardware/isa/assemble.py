@@ -4,7 +4,7 @@ import ast
 import math
 import re
 import warnings
-from dataclasses import MISSING
+from dataclasses import MISSING, replace
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
@@ -34,6 +34,7 @@ _VIEW: Fields = [
 
 def assemble(text: str) -> Code:
     counters: list[Counter] = []
+    launch: list[int] = []
     queues: list[tuple[dict[str, Any], list[Instruction]]] = []
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         if not (words := line.partition("#")[0].split(maxsplit=1)):
@@ -44,6 +45,9 @@ def assemble(text: str) -> Code:
                 if [_numbered(x, "c") for x in call.args] != [len(counters)]:
                     raise ValueError(f"counters are declared in order: expected c{len(counters)}")
                 counters.append(Counter(**_fields([], call.keywords, typed_fields(Counter))))
+            elif name == "LAUNCH":
+                launch += [_limit(x, n) for n, x in enumerate(call.args, len(launch))]
+                _fields([], call.keywords, [])
             elif name == "QUEUE":
                 queues.append((_fields(call.args, call.keywords, _QUEUE), []))
             elif name not in _MNEMONICS:
@@ -57,7 +61,15 @@ def assemble(text: str) -> Code:
             raise BitlineError(f"line {number}: {error.args[0]}") from None
         except (RecursionError, MemoryError):
             raise BitlineError(f"line {number} nests too deeply") from None
-    return Code(tuple(counters), tuple(Queue(**head, body=tuple(body)) for head, body in queues))
+    made = tuple(Queue(**head, body=tuple(body)) for head, body in queues)
+    return Code(tuple(counters), made, tuple(launch))
+
+
+def _limit(node: ast.expr, number: int) -> int:
+    match node:
+        case ast.Compare(name, [ast.Lt()], [limit]) if _numbered(name, "p") == number:
+            return int(_number(limit, (int,)))
+    raise ValueError(f"expected p{number} < LIMIT, not '{_quote(node)}'")
 
 
 def _parse(arguments: str) -> ast.Call:
@@ -115,7 +127,9 @@ def _value(node: ast.expr, kind: Any) -> Any:
             last = tuple(_numbered(loop, "i") for loop in loops)
             return Signal(_numbered(counter, "c"), _value(value, Affine), last)
         case ast.Call(ast.Name("min"), [value, cap], []) if kind is Affine:
-            return _affine(_terms(value), _value(cap, int))
+            return replace(_value(value, Affine), cap=_value(cap, int))
+        case ast.Call(ast.Name("max"), [value, floor], []) if kind is Affine:
+            return replace(_affine(_terms(value)), floor=_value(floor, int))
         case _ if kind is Affine:
             return _affine(_terms(node))
         case _ if kind is dict:
@@ -163,7 +177,7 @@ def _terms(node: ast.expr) -> dict[str, int]:
     match node:
         case ast.Constant(int(value)):
             return {"": value}
-        case ast.Name(name) if re.fullmatch("[id](0|[1-9][0-9]?)", name):
+        case ast.Name(name) if re.fullmatch("[idp](0|[1-9][0-9]?)", name):
             return {name: 1}
         case ast.UnaryOp(ast.USub(), inner):
             return {name: -k for name, k in _terms(inner).items()}
@@ -177,12 +191,15 @@ def _terms(node: ast.expr) -> dict[str, int]:
     raise ValueError(f"expected a sum of multiples of i0, i1, ..., not '{_quote(node)}'")
 
 
-def _affine(terms: dict[str, int], cap: int | None = None) -> Affine:
+def _affine(terms: dict[str, int]) -> Affine:
     if any(name.startswith("d") for name in terms):
         raise ValueError("d0, d1, ... belong in a view's `at` alone")
-    loops = max((int(name[1:]) + 1 for name in terms if name), default=0)
-    steps = tuple(_in_range(terms.get(f"i{loop}", 0)) for loop in range(loops))
-    return Affine(_in_range(terms.get("", 0)), steps, cap)
+
+    def multiples(letter: str) -> tuple[int, ...]:
+        count = max((int(name[1:]) + 1 for name in terms if name[:1] == letter), default=0)
+        return tuple(_in_range(terms.get(f"{letter}{n}", 0)) for n in range(count))
+
+    return Affine(_in_range(terms.get("", 0)), multiples("i"), None, multiples("p"))
 
 
 def _view(scope: str, dtype: str, values: dict[str, Any]) -> View:

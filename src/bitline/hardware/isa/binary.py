@@ -1,6 +1,7 @@
 """All that a chip and its runtime need to run a model."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -38,6 +39,26 @@ class Segment:
 
 
 @dataclass(frozen=True)
+class State:
+    """Bytes that are 0 at load, and last from one launch to the next."""
+
+    scope: Scope
+    core: int
+    address: int
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Language:
+    """A language model's launch takes p1 + 1 tokens at position p0, and gives the likeliest after
+    each; if p2 is 1, all their scores too. Its ports have room for the most tokens of a launch."""
+
+    context: int
+    end_tokens: tuple[int, ...]
+    tokenizer: bytes = field(repr=False)  # its JSON, if the model has one
+
+
+@dataclass(frozen=True)
 class Binary:
     chip: Chip
     code: Code = field(repr=False)
@@ -50,6 +71,16 @@ class Binary:
     synthetic: bool = False  # its ranges come from made-up data
     settings: tuple[Settings, ...] = field(default=(), repr=False)
     blind: bool = False  # its settings come from made-up data
+    state: tuple[State, ...] = field(default=(), repr=False)
+    language: Language | None = None
+    timing_only: bool = False  # it lacks its constants and images, so it can only be timed
+
+    @cached_property
+    def constants_end(self) -> int:
+        """In `global`."""
+        return max(
+            (s.address + len(s.data) for s in self.constants if s.scope == "global"), default=0
+        )
 
 
 def _stored_bits(matrix: Matrix) -> int:

@@ -8,7 +8,7 @@ import hashlib
 import json
 import struct
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -17,7 +17,7 @@ from pydantic import TypeAdapter
 from bitline.errors import BitlineError
 from bitline.hardware.chip.load import describe, from_description
 from bitline.hardware.chip.schema import Scope
-from bitline.hardware.isa.binary import Binary, Port, Segment
+from bitline.hardware.isa.binary import Binary, Language, Port, Segment, State
 from bitline.hardware.isa.codec import decode, encode
 from bitline.hardware.isa.settings import Settings
 from bitline.hardware.isa.validate import validate
@@ -45,6 +45,9 @@ class _Header:
         tuple[int, float, bool, int, int, int, int], ...
     ] = ()  # the last four are blobs
     blind: bool = False
+    state: tuple[State, ...] = ()
+    language: tuple[int, tuple[int, ...], int] | None = None  # context, end tokens, blob
+    timing_only: bool = False
 
 
 def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
@@ -58,6 +61,8 @@ def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
         (s.zero, s.input_gain, s.signed, *map(blob, (s.gains, s.steps, s.probes, s.terms)))
         for s in binary.settings
     )
+    own = binary.language
+    language = (own.context, own.end_tokens, blob(own.tokenizer)) if own else None
     header = _Header(
         describe(binary.chip),
         binary.inputs,
@@ -71,8 +76,11 @@ def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
         tuple(map(len, blobs)),
         settings,  # type: ignore[arg-type]
         binary.blind,
+        binary.state,
+        language,
+        binary.timing_only,
     )
-    text = json.dumps(asdict(header), separators=(",", ":")).encode()
+    text = json.dumps(header, default=vars, separators=(",", ":")).encode()
     total = _PREFIX.size + len(text) + sum(header.blob_bytes) + _DIGEST_BYTES
     body = b"".join([_PREFIX.pack(_MAGIC, FORMAT, total, len(text)), text, *blobs])
     return body + hashlib.sha256(body).digest()
@@ -108,6 +116,9 @@ def unpack(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
             header.synthetic,
             tuple(Settings(*s[:3], *(blobs[index] for index in s[3:])) for s in header.settings),
             header.blind,
+            header.state,
+            Language(*header.language[:2], blobs[header.language[2]]) if header.language else None,
+            header.timing_only,
         )
         debug = tuple(blobs[index] for index in header.debug)
     except (ValueError, IndexError, RecursionError):

@@ -11,7 +11,8 @@ from bitline.hardware.isa.operands import Affine, Rect, Signal, View, Wait
 
 def disassemble(code: Code, layer_names: Sequence[str] = ()) -> str:
     """`layer_names`, by tag, go into comments."""
-    lines = [
+    limits = ", ".join(f"p{number} < {limit}" for number, limit in enumerate(code.launch))
+    lines = [f"LAUNCH {limits}"] * bool(limits) + [
         f"COUNTER c{i}, period={c.period}, start={c.start}" for i, c in enumerate(code.counters)
     ]
     for queue in code.queues:
@@ -63,11 +64,13 @@ def _show(value: Any) -> str:
 
 
 def _affine(value: Affine, more: Sequence[tuple[str, int]] = ()) -> str:
-    terms = [*((f"i{loop}", step) for loop, step in enumerate(value.steps)), *more]
+    terms = [(f"p{number}", step) for number, step in enumerate(value.launch)]
+    terms += [*((f"i{loop}", step) for loop, step in enumerate(value.steps)), *more]
     parts = [name if k == 1 else f"-{name}" if k == -1 else f"{k}*{name}" for name, k in terms if k]
     if value.constant or not parts:
         parts.append(str(value.constant))
     text = "+".join(parts).replace("+-", "-")
+    text = text if value.floor is None else f"max({text}, {value.floor})"
     return text if value.cap is None else f"min({text}, {value.cap})"
 
 

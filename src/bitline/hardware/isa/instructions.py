@@ -262,6 +262,7 @@ class Queue:
 class Code:
     counters: tuple[Counter, ...]
     queues: tuple[Queue, ...]
+    launch: tuple[int, ...] = ()  # for each parameter of a launch, the number that it stays below
 
     @property
     def stored_instructions(self) -> int:

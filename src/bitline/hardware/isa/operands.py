@@ -20,20 +20,35 @@ ITEM_BYTES: dict[str, int] = {
 
 @dataclass(frozen=True)
 class Affine:
-    """min(cap, constant + steps[0] * i0 + steps[1] * i1 + ...), where i0 is the outermost loop."""
+    """min(cap, constant + steps[0] * i0 + steps[1] * i1 + ...), where i0 is the outermost loop.
+
+    Multiples of the launch's parameters p0, p1, ... join the constant, which then has a `floor`.
+    """
 
     constant: int = 0
     steps: tuple[int, ...] = ()
     cap: int | None = None
+    launch: tuple[int, ...] = ()
+    floor: int | None = None
 
     def __post_init__(self) -> None:
-        steps = self.steps  # one spelling for each value, so that text and bytes round-trip
-        while steps and not steps[-1]:
-            steps = steps[:-1]
-        object.__setattr__(self, "steps", steps)
+        # One spelling for each value, so that text and bytes round-trip.
+        while self.steps and not self.steps[-1]:
+            object.__setattr__(self, "steps", self.steps[:-1])
+        while self.launch and not self.launch[-1]:
+            object.__setattr__(self, "launch", self.launch[:-1])
 
-    def at(self, index: Sequence[int]) -> int:
-        value = self.constant + sum(step * i for step, i in zip(self.steps, index))
+    @property
+    def varies(self) -> bool:
+        return bool(self.steps or self.launch)
+
+    def base(self, launch: Sequence[int]) -> int:
+        """Before the loops and the cap."""
+        value = self.constant + sum(step * p for step, p in zip(self.launch, launch))
+        return value if self.floor is None else max(value, self.floor)
+
+    def at(self, index: Sequence[int], launch: Sequence[int] = ()) -> int:
+        value = self.base(launch) + sum(step * i for step, i in zip(self.steps, index))
         return value if self.cap is None else min(value, self.cap)
 
 

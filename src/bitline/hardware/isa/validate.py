@@ -16,6 +16,7 @@ from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Dim, Signal, View,
 
 MAX_LOOP_DEPTH = 16
 MAX_DIMS = 24
+MAX_PARAMETERS = 16
 MAX_VIEW_ELEMENTS = 1 << 31
 MAX_EXECUTED = 1 << 24  # instructions in one inference
 _MAX_NUMBER = 1 << 46  # so that no address or threshold can overflow 64 bits
@@ -74,6 +75,18 @@ def _check_contents(binary: Binary) -> None:
     for (core, array), image in binary.images.items():
         exists = 0 <= core < chip.cores and 0 <= array < chip.matrix.arrays
         _need(exists and len(image) == image_bytes(chip.matrix), "an image suits no array")
+    for own in binary.state:
+        first = binary.constants_end if own.scope == "global" else 0
+        inside = first <= own.address < own.address + own.size_bytes <= chip.memory[own.scope].size
+        _need(inside and 0 <= own.core < chip.cores, "a state lies outside its memory")
+    launch = binary.code.launch
+    _need(len(launch) <= MAX_PARAMETERS, f"a launch has at most {MAX_PARAMETERS} parameters")
+    _need(all(0 < count < _MAX_NUMBER for count in launch), "a parameter's limit must be positive")
+    if binary.language:
+        ranks = [len(port.shape) for port in binary.inputs + binary.outputs]
+        tokens = binary.inputs[0].shape[0] if ranks == [1, 2, 1] else 0
+        suits = launch == (binary.language.context, tokens, 2)
+        _need(suits, "its ports or its launch are not those of a language model")
     for port in binary.inputs + binary.outputs:
         known = port.dtype in np.sctypeDict and np.dtype(port.dtype).kind in "biuf"
         _need(known, f"{port.name} has the unknown type {port.dtype}")
@@ -97,9 +110,17 @@ def _check_queue(chip: Chip, queue: isa.Queue) -> None:
     _need(depth == 0, "a LOOP has no END")
 
 
-def span(value: Affine, counts: Counts) -> tuple[int, int]:
+def span(value: Affine, counts: Counts, launch: Counts = ()) -> tuple[int, int]:
     """The least and the greatest that an affine number is, in loops of these counts."""
     low = high = value.constant
+    if value.launch:
+        _need(len(value.launch) <= len(launch), f"p{len(value.launch) - 1} cannot be used here")
+        low += sum(step * (count - 1) for step, count in zip(value.launch, launch) if step < 0)
+        high += sum(step * (count - 1) for step, count in zip(value.launch, launch) if step > 0)
+        _need(low > -_MAX_NUMBER and high < _MAX_NUMBER, "a number is too large")
+    if value.floor is not None:
+        _need(value.launch and not value.steps, "max() is for launch parameters, without loops")
+        low, high = max(low, value.floor), max(high, value.floor)
     if value.steps:
         _need(len(value.steps) <= len(counts), f"there is no loop i{len(value.steps) - 1}")
         low += sum(step * (count - 1) for step, count in zip(value.steps, counts) if step < 0)
@@ -130,7 +151,7 @@ def peak_bytes(binary: Binary) -> dict[str, int]:
     return peaks
 
 
-def _check_view(chip: Chip, view: View, counts: Counts) -> None:
+def _check_view(chip: Chip, view: View, counts: Counts, launch: Counts) -> None:
     rank = len(view.shape)
     _need(rank == len(view.strides) == len(view.start), "shape, strides and at differ in length")
     _need(max(rank, len(view.dims)) <= MAX_DIMS, f"a view has at most {MAX_DIMS} axes and dims")
@@ -145,11 +166,11 @@ def _check_view(chip: Chip, view: View, counts: Counts) -> None:
     if (end := end_address(view)) > size:
         raise Fault(f"access out of range: it reaches byte {end:,} of {view.scope}'s {size:,}")
     for start in view.start:
-        _need(start.cap is None, "a coordinate takes no min()")
-        span(start, counts)
+        _need(start.cap is start.floor is None, "a coordinate takes no min() or max()")
+        span(start, counts, launch)
     elements = 1
     for dim in view.dims:
-        least, most = span(dim.size, counts)
+        least, most = span(dim.size, counts, launch)
         _need(least > 0, "a size must be positive")
         _need(not dim.step or 0 <= dim.axis < rank, "a dim moves along no axis")
         _need(abs(dim.step) * most < _MAX_NUMBER, "a step is too large")
@@ -182,14 +203,13 @@ def _check_step(binary: Binary, queue: isa.Queue, step: isa.Instruction, counts:
         _need(all(0 <= loop < len(counts) for loop in signal.last), "`last` names no loop")
     span(getattr(step, "keep", Affine()), counts)
     for view in views(step):
-        _check_view(chip, view, counts)
+        _check_view(chip, view, counts, binary.code.launch)
         if queue.engine in ("matrix", "vector"):
             local = view.scope != "global" and view.core == queue.core
             _need(local, f"the {queue.engine} unit reaches only its own core's memories")
     if step.writes and step.writes.scope == "global":
         _need(not chip.memory.global_.read_only, "global memory is read-only")
-        constants = [s.address + len(s.data) for s in binary.constants if s.scope == "global"]
-        _need(step.writes.base >= max(constants, default=0), "it writes over the constants")
+        _need(step.writes.base >= binary.constants_end, "it writes over the constants")
     if queue.engine == "vector":
         _need(chip.vector.floats or not uses_floats(step), "the vector unit has no floats")
     _check_operands(binary, queue.core, step)
@@ -242,7 +262,7 @@ def _check_operands(binary: Binary, core: int, step: isa.Instruction) -> None:
             whole_numbers = view.dtype not in ("bool", "float32") and abs(step.zero) < 1 << 31
             _need(scale is None or (0 < scale < np.inf and whole_numbers), "wrong scale")
         case isa.Setw():
-            _check_setw(binary, step)
+            _check_setw(binary, core, step)
         case isa.Call(segment):
             _need(0 <= segment < len(binary.host_models), "there is no such segment")
 
@@ -251,10 +271,14 @@ def arrays_written(chip: Chip, step: isa.Setw) -> range:
     return range(step.array, step.array + step.src.shape[0] // image_bytes(chip.matrix))
 
 
-def _check_setw(binary: Binary, step: isa.Setw) -> None:
+def is_rewritten(binary: Binary, core: int, step: isa.Matmul) -> bool:
+    """Whether SETW fills the arrays of a MATMUL that has rectangles."""
+    return (core, step.rects[0].array) not in binary.images
+
+
+def _check_setw(binary: Binary, core: int, step: isa.Setw) -> None:
     matrix, src = binary.chip.matrix, step.src
     _need(matrix.holds_weights and matrix.write_cycles, "this chip's arrays cannot be rewritten")
-    _need(not binary.images, "a program has either array images or SETW")
     size = src.shape[0] if src.shape else 0
     plain = View(
         "global", 0, "uint8", src.base, (size,), (1,), (Affine(),), (Dim(Affine(size), 0, 1),)
@@ -262,6 +286,8 @@ def _check_setw(binary: Binary, step: isa.Setw) -> None:
     _need(src == plain and size % image_bytes(matrix) == 0, "src is whole images, as global bytes")
     inside = step.array >= 0 and arrays_written(binary.chip, step).stop <= matrix.arrays
     _need(inside, f"access out of range: a core has {matrix.arrays} arrays")
+    held = any((core, array) in binary.images for array in arrays_written(binary.chip, step))
+    _need(not held, "an array has either an image or SETW")
 
 
 def _check_matmul(binary: Binary, core: int, step: isa.Matmul) -> None:
@@ -279,11 +305,11 @@ def _check_matmul(binary: Binary, core: int, step: isa.Matmul) -> None:
         _need(step.w and _sizes(step.w.dims) == wanted, "w has the wrong sizes")
         return
     _need(step.rects and not step.w, "an array of cells takes rects, and no w")
-    _need(not any(size.steps for size in x[rows:] + dst[rows:]), "only dims m may vary in size")
+    _need(not any(size.varies for size in x[rows:] + dst[rows:]), "only dims m may vary in size")
     inputs, outputs = (prod(span(size, ())[1] for size in sizes[rows:]) for sizes in (x, dst))
     for rect in step.rects:
-        rewritten = not binary.images and matrix.write_cycles and 0 <= rect.array < matrix.arrays
-        if (core, rect.array) not in binary.images and not rewritten:
+        later = (matrix.write_cycles or binary.timing_only) and 0 <= rect.array < matrix.arrays
+        if not later and (core, rect.array) not in binary.images:
             raise Fault(f"array {rect.array} was never programmed")
         spans = (
             (rect.row, rect.height, matrix.rows),
@@ -293,6 +319,8 @@ def _check_matmul(binary: Binary, core: int, step: isa.Matmul) -> None:
         )
         if not all(0 <= first < first + length <= limit for first, length, limit in spans):
             raise Fault(f"access out of range: a rect of array {rect.array} overhangs")
+    imaged = {(core, rect.array) in binary.images for rect in step.rects}
+    _need(len(imaged) == 1, "its arrays all have images, or all are rewritten")
     forms = {(rect.down, rect.across, rect.signs) for rect in step.rects}
     if matrix.kind != "analog":
         plain = forms == {(1, 1, 1)} and step.settings is None

@@ -1,0 +1,186 @@
+"""A decoder's one program, which serves a prompt's tokens several at a time and new ones singly."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitline._progress import track
+from bitline._types import Array
+from bitline.compiler.codegen.builder import Builder, Tile
+from bitline.compiler.llm.attention import attend, position
+from bitline.compiler.llm.config import Config
+from bitline.compiler.llm.layout import Layout, length
+from bitline.compiler.llm.products import Products
+from bitline.compiler.llm.quantize import Quantized
+from bitline.compiler.llm.reference import GELU_CUBIC, GELU_LINEAR
+from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa import instructions as isa
+from bitline.hardware.isa.binary import Binary, Port
+from bitline.hardware.isa.operands import Affine
+
+_HOST: tuple[int, int, isa.Engine] = 0, 0, "host"
+_TOKENS, _SCORES, _LIKELIEST = range(3)  # the host's slots
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """All that a program holds of its model."""
+
+    matrices: Mapping[str, Quantized]
+    embeddings: Array  # bytes, with a scale for each token
+    embedding_scales: Array
+    positions: Array  # what is added at each, or the rotations
+
+
+def _if_wanted(size: int) -> Affine:
+    """Of scores, which leave their cores only if the launch asks for them."""
+    return Affine(0, cap=size, launch=(0, 0, size), floor=1)
+
+
+def _activate(b: Builder, name: str, x: Tile) -> Tile:
+    if name == "relu":
+        return b.update(x, "max", 0.0)
+    if name == "gelu":
+        gate = b.update(b.update(b.vec("mul", x, 0.5**0.5), "erf"), "mad", 0.5, 0.5)
+    elif name == "gelu_tanh":
+        cubic = b.update(b.update(b.vec("mul", x, x), "mad", GELU_CUBIC, GELU_LINEAR), "mul", x)
+        gate = b.update(cubic, "sigmoid")
+    else:
+        gate = b.vec("sigmoid", x)
+    return b.update(x, "mul", gate)
+
+
+class _Decoder:
+    def __init__(self, config: Config, chip: Chip, layout: Layout, numbers: Numbers | None) -> None:
+        self.config, self.layout, self.numbers = config, layout, numbers
+        self.b = Builder(chip)
+        self.products = Products(self.b, numbers.matrices if numbers else None)
+        self.tokens = Affine(1, cap=layout.tokens, launch=(0, 1))
+
+    def _floats(self, core: int, size: int) -> Tile:
+        return self.b.buffer("shared", core, "float32", t=self.tokens, n=size)
+
+    def embed(self) -> tuple[Tile, Tile | None]:
+        """The residual stream, and the tokens' rotations if the model has those."""
+        b, c, numbers, core = self.b, self.config, self.numbers, self.layout.homes[0]
+        b.layer, context = "embedding", self.layout.context
+        tokens = b.buffer("shared", core, "int32", t=self.tokens)
+        b.emit(_HOST, isa.Write, dst=tokens.use(), slot=_TOKENS)
+
+        def rows(dtype: str, width: int, data: Array | None) -> Tile:
+            table = b.constant("global", 0, dtype, "vn", (c.vocabulary, width), data)
+            tile = b.buffer("shared", core, dtype, t=self.tokens, n=width)
+            b.emit(
+                (core, 0, "load"), isa.Gather, dst=tile.use(), src=table.use(), indices=tokens.use()
+            )
+            return tile
+
+        names, shape = ("tcd", (2, c.head_width)) if c.frequencies else ("tn", (c.width,))
+        data = numbers.positions if numbers else None
+        table = b.constant("global", 0, "float32", names, (context, *shape), data)
+        own = b.fetch(table.cut("t", position(), self.tokens).changed(fill=0.0), core)
+        steps = rows("int8", c.width, numbers.embeddings if numbers else None)
+        scales = rows("float32", 1, numbers.embedding_scales if numbers else None).at("n", 0)
+        if c.frequencies:
+            return b.vec("mul", steps, scales, dtype="float32"), own
+        return b.vec("mad", steps, scales, own, dtype="float32"), None
+
+    def _normalised(self, x: Tile, matrix: str) -> Tile:
+        b, c = self.b, self.config
+        b.layer, y = matrix, self._floats(x.core, c.width)
+        if c.centres:
+            x = b.vec("mad", b.reduce("sum", "t", x), -1 / c.width, x, to=y)
+        spread = b.update(
+            b.update(b.reduce("sum", "t", x, x), "mad", 1 / c.width, c.epsilon), "sqrt"
+        )
+        return self.products.smooth(b.vec("div", x, spread, to=y), matrix, (0, c.width))
+
+    def _add_product(self, x: Tile, matrix: str, inputs: Tile) -> None:
+        b = self.b
+        b.layer, added = matrix, self._floats(x.core, self.config.width)
+        for slab, y in self.products.multiply(matrix, self.layout.slabs[matrix], inputs):
+            b.send(added.cut("n", slab.outputs[0], length(slab.outputs)), y)
+        b.update(x, "add", added)
+
+    def attention(self, layer: int, x: Tile, angles: Tile | None) -> None:
+        b, c, name = self.b, self.config, f"layer{layer}"
+        normalised, caches = self._normalised(x, f"{name}.qkv"), self.layout.caches[layer]
+        each, mixed = (c.group + 2) * c.head_width, c.group * c.head_width
+        groups = [self._floats(own[0].core, each) for own in caches]
+        for slab, y in self.products.multiply(b.layer, self.layout.slabs[b.layer], normalised):
+            first, stop = slab.outputs
+            for head in range(first // each, -(-stop // each)):
+                low, high = max(first, head * each), min(stop, (head + 1) * each)
+                part = groups[head].cut("n", low - head * each, high - low)
+                b.send(part, y.cut("n", low - first, high - low))
+        b.layer = f"{name}.attention"
+        joined = self._floats(x.core, c.kv_heads * mixed)
+        for head, (qkv, stretches) in enumerate(zip(groups, caches)):
+            own = attend(b, c, stretches, qkv, angles, self.layout.context)
+            self.products.smooth(own, f"{name}.out", (head * mixed, (head + 1) * mixed))
+            b.send(joined.cut("n", head * mixed, mixed), own)
+        self._add_product(x, f"{name}.out", joined)
+
+    def feed_forward(self, layer: int, x: Tile) -> None:
+        b, c, down = self.b, self.config, f"layer{layer}.down"
+        normalised, pair = self._normalised(x, f"layer{layer}.up"), 1 + c.gated
+        hidden = self._floats(x.core, c.hidden)
+        for slab, y in self.products.multiply(b.layer, self.layout.slabs[b.layer], normalised):
+            first, count = slab.outputs[0] // pair, length(slab.outputs) // pair
+            own = _activate(b, c.activation, y.cut("n", 0, count, pair))
+            if c.gated:
+                own = b.vec("mul", own, y.cut("n", 1, count, pair))
+            self.products.smooth(own, down, (first, first + count), not slab.blocks[-1].streamed)
+            b.send(hidden.cut("n", first, count), own)
+        self._add_product(x, down, hidden)
+
+    def _best(self, scores: Tile, ranks: Tile) -> Tile:
+        """[t, 2]: the highest score, and the highest rank among those that have it."""
+        b = self.b
+        best = b.buffer("shared", scores.core, "float32", t=self.tokens, c=2)
+        reaches = b.vec("le", b.reduce("max", best.at("c", 0), scores), scores, dtype="bool")
+        b.reduce("max", best.at("c", 1), reaches, ranks)
+        return best
+
+    def head(self, x: Tile) -> None:
+        """Each core finds its own likeliest token, so that the scores need not travel."""
+        b, size, slabs = self.b, self.config.vocabulary, self.layout.slabs["head"]
+        normalised = self._normalised(x, "head")
+        scores = b.buffer("global", 0, "float32", t=self.tokens, n=size)
+        bests = b.buffer("shared", x.core, "float32", n=len(slabs), t=self.tokens, c=2)
+        for number, (slab, y) in enumerate(self.products.multiply("head", slabs, normalised)):
+            (first, stop), count = slab.outputs, length(slab.outputs)
+            own = size - 1 - np.arange(first, stop)  # so that the first of equals wins
+            stays = not slab.blocks[-1].streamed
+            ranks = self.products.floats(y.core, "n", (count,), "head", lambda _: own, stays)  # noqa: B023
+            b.send(scores.cut("n", first, _if_wanted(count)), y.cut("n", 0, _if_wanted(count)))
+            b.send(bests.at("n", number), self._best(y, ranks))
+        rank = self._best(bests.at("c", 0), bests.at("c", 1)).at("c", 1)
+        likeliest = b.vec("sub", float(size - 1), rank, dtype="int32")
+        b.emit(_HOST, isa.Read, src=scores.cut("n", 0, _if_wanted(size)).use(), slot=_SCORES)
+        b.emit(_HOST, isa.Read, src=likeliest.use(), slot=_LIKELIEST)
+
+
+def lower(
+    config: Config, chip: Chip, layout: Layout, numbers: Numbers | None
+) -> tuple[Binary, tuple[str, ...]]:
+    """The binary, and the names of its layers. Raises DoesNotFit if its buffers find no room."""
+    decoder = _Decoder(config, chip, layout, numbers)
+    b, (x, angles) = decoder.b, decoder.embed()
+    for layer in track("Generating code", range(config.layers)):
+        b.layer, home = f"layer{layer}.qkv", layout.homes[layer]
+        x, angles = b.fetch(x, home), b.fetch(angles, home) if angles else None
+        decoder.attention(layer, x, angles)
+        decoder.feed_forward(layer, x)
+    b.layer = "head"
+    decoder.head(b.fetch(x, layout.homes[-1]))
+    code, constants, state = b.finish((layout.context, layout.tokens, 2))
+    inputs = (Port("input_ids", (layout.tokens,), "int32", _TOKENS),)
+    outputs = (
+        Port("logits", (layout.tokens, config.vocabulary), "float32", _SCORES),
+        Port("next_ids", (layout.tokens,), "int32", _LIKELIEST),
+    )
+    images, settings = decoder.products.images, tuple(decoder.products.settings)
+    contents = {"state": state, "settings": settings, "timing_only": numbers is None}
+    return Binary(chip, code, inputs, outputs, constants, images, **contents), b.layer_names  # type: ignore[arg-type]

@@ -1,0 +1,176 @@
+"""From a language model and a chip to the bytes of a program."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from math import ceil, prod
+from typing import Any
+
+import numpy as np
+
+from bitline._arguments import whole
+from bitline._files import PathLike
+from bitline._progress import report
+from bitline._types import Array
+from bitline._units import show_bytes
+from bitline.compiler.debug import Facts
+from bitline.compiler.llm import weights
+from bitline.compiler.llm.config import Config
+from bitline.compiler.llm.layout import Layout, length
+from bitline.compiler.llm.lower import Numbers, lower
+from bitline.compiler.llm.planner import cache_bytes, layouts
+from bitline.compiler.llm.quantize import quantize_model, to_steps
+from bitline.compiler.llm.source import Source, open_source
+from bitline.compiler.plan.aim import Aim
+from bitline.compiler.plan.bound import macs_per_cycle
+from bitline.errors import BitlineError, DoesNotFit
+from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa.binary import Binary, Language
+from bitline.llm.text import Tokenizer, read_tokens
+
+_USUAL_CONTEXT, _MAX_CONTEXT = 1024, 1 << 20
+_CALIBRATION_TOKENS, _WINDOW = 2048, 256
+_LEAST_TOKENS = 16
+_MAX_BLOCKS = 1 << 17  # of weights and of cache: each takes some ten instructions
+
+
+def _check(chip: Chip, aim: Aim) -> None:
+    if not chip.vector.floats or chip.memory.global_.read_only or chip.single_issue:
+        raise BitlineError(
+            f"a language model needs vector.floats, a writable `global` and no single_issue, and "
+            f"{chip.name} lacks one of them"
+        )
+    if replace(aim, effort=1) != Aim():
+        raise BitlineError(
+            "a language model is compiled for the latency of a token, and takes no other --goal, "
+            "--strategy, --plan, --enable or --disable"
+        )
+
+
+def _context(config: Config, given: int | None) -> int:
+    context = min(config.positions, _USUAL_CONTEXT) if given is None else given
+    if whole("context", context, 1, _MAX_CONTEXT) > config.positions:
+        raise BitlineError(
+            f"the model knows {config.positions:,} positions, so --context cannot be {context:,}"
+        )
+    return int(context)
+
+
+def _calibration_windows(source: Source, calib: Any, context: int) -> Array:
+    """Spread over the text. Random tokens stand in for none: they too show the large channels."""
+    vocabulary = source.config.vocabulary
+    if calib is None:
+        tokens = np.random.default_rng(0).integers(vocabulary, size=_CALIBRATION_TOKENS)
+    else:
+        tokens = read_tokens(calib, Tokenizer(source.tokenizer, vocabulary)).ravel()
+    if len(tokens) < _LEAST_TOKENS:
+        raise BitlineError(
+            f"calibration needs {_LEAST_TOKENS} tokens or more, and has {len(tokens)}"
+        )
+    window = min(context, _WINDOW, len(tokens))
+    count = min(len(tokens), _CALIBRATION_TOKENS) // window
+    starts = np.linspace(0, len(tokens) - window, count).astype(int)
+    return np.asarray(tokens[starts[:, None] + np.arange(window)])
+
+
+def _numbers(source: Source, windows: Array, context: int, bits: int) -> Numbers:
+    config = source.config
+    steps, scales = to_steps(weights.embeddings(source))
+    steps = steps.astype(np.int8)
+    if config.frequencies:
+        positions = weights.rotations(config.frequencies, context)
+    else:
+        positions = weights.learned_positions(source, context)
+    return Numbers(quantize_model(source, windows, bits), steps, scales, positions)
+
+
+def _notes(config: Config, chip: Chip, layout: Layout) -> Iterator[str]:
+    blocks = [block for own in layout.slabs.values() for slab in own for block in slab.blocks]
+    chips = len({block.core // chip.cores_per_chip for block in blocks})
+    split = f"on {chips} of {chip.chips} chips, split {layout.split}; " * (chip.chips > 1)
+    share = layout.streamed_weights / config.weights
+    how = f"{share:.0%} stream from global for each launch" if share else "all stay in arrays"
+    yield f"{config.weights:,} weights of {chip.matrix.weight_bits} bits: {split}{how}"
+    stretches = [stretch for heads in layout.caches for own in heads for stretch in own]
+    sizes = {
+        scope: sum(cache_bytes(config, length(s.positions)) for s in stretches if s.scope == scope)
+        for scope in ("shared", "global")
+    }
+    where = " and ".join(f"{show_bytes(size)} of {scope}" for scope, size in sizes.items() if size)
+    yield f"the KV cache of {layout.context:,} tokens takes {where}"
+    yield f"a prompt goes through {layout.tokens} tokens a launch"
+
+
+def _facts(config: Config, chip: Chip, layout: Layout, names: tuple[str, ...]) -> Facts:
+    """For one token at the end of the context."""
+    matrix, attention = (
+        chip.matrix,
+        2 * config.layers * config.heads * config.head_width * layout.context,
+    )
+    held = chip.cores * matrix.arrays * matrix.rows * matrix.weights_per_row * matrix.holds_weights
+    bound = max(
+        config.weights / (chip.cores * macs_per_cycle(matrix)),
+        (config.weights - held) * matrix.weight_bits / 8 / chip.memory.global_.bytes_per_cycle,
+    )
+    notes, macs = tuple(_notes(config, chip, layout)), config.weights + attention
+    return Facts(
+        names, (), macs, 0, (), ceil(bound), ceil(bound), notes, version("bitline"), {}, None
+    )
+
+
+def _description(config: Config, numbers: Numbers | None) -> str:
+    own = {k: v for k, v in asdict(config).items() if not isinstance(v, tuple)}
+    lines = [", ".join(f"{key} {value}" for key, value in own.items())]
+    for name in config.matrices:
+        smoothing = f"  # smoothing {numbers.matrices[name].strength}" if numbers else ""
+        lines.append(f"{name!r}: {list(config.shape(name))}{smoothing}")
+    return "\n".join(lines) + "\n"
+
+
+def _check_size(config: Config, chip: Chip, context: int) -> None:
+    """Before anything is laid out, so that a model past all reason is refused at once."""
+    matrix, shared = chip.matrix, chip.memory.shared.size
+    core = (
+        prod((matrix.arrays, matrix.rows, matrix.weights_per_row))
+        if matrix.holds_weights
+        else shared / 8
+    )
+    cache = config.layers * config.kv_heads * cache_bytes(config, context)
+    if (blocks := ceil(config.weights / core + 2 * cache / shared)) > _MAX_BLOCKS:
+        raise BitlineError(
+            f"on {chip.name}'s cores, the weights and the cache would make {blocks:,} blocks, "
+            f"and the limit is {_MAX_BLOCKS:,}: describe larger cores, or take a shorter context"
+        )
+
+
+def compile_language_model(
+    model: PathLike, chip: Chip, calib: Any, aim: Aim, context: int | None, timing_only: bool
+) -> tuple[Binary, list[bytes]]:
+    _check(chip, aim)
+    config = (source := open_source(model, with_weights=False)).config
+    context = _context(config, context)
+    _check_size(config, chip, context)
+    report("Planning")
+    candidates, numbers = layouts(config, chip, context), None
+    layout = next(candidates)  # a model that cannot fit is refused before its weights are fetched
+    if not timing_only:
+        source = open_source(model, with_weights=True)
+        windows = _calibration_windows(source, calib, context)
+        numbers = _numbers(source, windows, context, chip.matrix.weight_bits)
+    while True:
+        try:
+            binary, names = lower(config, chip, layout, numbers)
+            break
+        except DoesNotFit as error:
+            if "of global memory" in str(error) or not (smaller := next(candidates, None)):
+                raise
+            layout = smaller
+    language = Language(context, config.end_tokens, b"" if timing_only else source.tokenizer)
+    binary = replace(binary, language=language, synthetic=calib is None and not timing_only)
+    texts = (
+        json.dumps(asdict(_facts(config, chip, layout, names))),
+        str(layout),
+        _description(config, numbers),
+    )
+    return binary, [text.encode() for text in texts]

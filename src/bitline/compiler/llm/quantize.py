@@ -1,0 +1,107 @@
+"""A decoder's matrices as whole numbers, for inputs that get a scale of their own for each token.
+
+A few channels of those inputs are far larger than the rest, and would set every token's scale. So
+each channel loses its mean, which joins the bias, and part of its size, which joins the weights. It
+is the idea of SmoothQuant (Xiao et al.), with the part chosen for each matrix by trying.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitline._progress import report
+from bitline._types import Array
+from bitline.compiler.graph.contract import Contract
+from bitline.compiler.llm import reference, weights
+from bitline.compiler.llm.source import Source
+from bitline.compiler.quant.feedback import moments, round_with_feedback
+
+TINY = 1e-20  # in place of a largest magnitude of 0
+_STRENGTHS = (0.0, 0.25, 0.4, 0.5, 0.6, 0.75, 0.9)
+_CLIPS = (1.0, 0.85, 0.7, 0.6, 0.5, 0.4)  # of a row's largest weight, for 4 bits
+_TRIAL_TOKENS, _TRIAL_ROWS = 256, 256
+_KEPT_TOKENS = 256
+_ROWS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """outputs = (bytes of (inputs * gains + shifts)) @ weights.T * token's scale * scales + bias"""
+
+    weights: Array
+    scales: Array
+    bias: Array
+    gains: Array
+    shifts: Array
+    strength: float  # of the smoothing
+    seen: Array  # the bytes of a few tokens' inputs
+
+
+def to_steps(x: Array, limit: int = 127) -> tuple[Array, Array]:
+    """Whole numbers as floats, and a scale for each row."""
+    scales = np.maximum(np.abs(x).max(axis=-1, keepdims=True), TINY) / np.float32(limit)
+    return np.rint(x / scales), scales
+
+
+def _clipped_scales(w: Array, powers: Array, limit: int) -> Array:
+    """With few levels, it pays to clip a row's largest weights."""
+    tries = [to_steps(w, limit)[1] * np.float32(clip) for clip in _CLIPS]
+    errors = [np.square(np.rint(w / s).clip(-limit, limit) * s - w) @ powers for s in tries]
+    return np.asarray(np.choose(np.argmin(errors, axis=0)[:, None], tries))
+
+
+def _smoothing(w: Array, x: Array, limit: int) -> tuple[float, Array]:
+    """The strength that leaves the least error, and its gain for each of the centred inputs."""
+    sizes = (np.sqrt(np.einsum("nk,nk->k", each, each) / len(each)) for each in (x, w))
+    inputs, columns = (np.maximum(size, max(size.mean() / 100, TINY)) for size in sizes)
+    w, x = w[:: -(-len(w) // _TRIAL_ROWS)], x[:: -(-len(x) // _TRIAL_TOKENS)]
+    wanted = x @ w.T
+    tries = {s: columns ** (1 - s) / inputs**s if s else np.ones_like(inputs) for s in _STRENGTHS}
+
+    def error(strength: float) -> float:
+        gains = tries[strength]
+        rounded = np.multiply(*to_steps(x * gains)) @ np.multiply(*to_steps(w / gains, limit)).T
+        return float(np.square(rounded - wanted).sum())
+
+    best = min(tries, key=error)
+    return best, tries[best] / np.median(tries[best])
+
+
+def _whole_weights(w: Array, x: Array, limit: int) -> tuple[Array, Array]:
+    if limit == 127:
+        steps, scales = to_steps(w)
+        return steps.astype(np.int8), scales
+    scales = _clipped_scales(w, np.square(x).mean(axis=0), limit)
+    seen = moments(Contract(), (1, *w.shape), x[None], 1.0, 0)
+    return round_with_feedback((w / scales)[None], seen, np.ones(1), limit)[0], scales
+
+
+def quantize_matrix(dense: weights.Dense, x: Array, bits: int) -> Quantized:
+    """`x` holds its inputs on the calibration text, [tokens, inputs]."""
+    # A few tokens, such as a text's first, are huge. With their own scales, they count as others.
+    sizes = np.maximum(np.linalg.norm(x, axis=1, keepdims=True), TINY)
+    shares = np.minimum(np.median(sizes) / sizes, 1)
+    limit, mean = (1 << bits - 1) - 1, (x * shares).sum(axis=0) / shares.sum()
+    strength, gains = _smoothing(dense.weights, x := (x - mean) * shares, limit)
+    x, firsts = x * gains, range(0, len(dense.weights), _ROWS_AT_ONCE)
+    parts = (_whole_weights(dense.weights[n : n + _ROWS_AT_ONCE] / gains, x, limit) for n in firsts)
+    whole, scales = map(np.concatenate, zip(*parts))
+    seen = to_steps(x[:: -(-len(x) // _KEPT_TOKENS)])[0].astype(np.int8)
+    bias = dense.bias + dense.weights @ mean
+    return Quantized(whole, scales.ravel(), bias, gains, -mean * gains, strength, seen)
+
+
+def quantize_model(source: Source, tokens: Array, bits: int) -> dict[str, Quantized]:
+    """By the name of each matrix, in one float pass over windows of tokens."""
+    found: dict[str, Quantized] = {}
+
+    def apply(name: str, x: Array) -> Array:
+        report("Calibrating and quantizing", len(found), len(source.config.matrices))
+        dense, rows = weights.matrix(source, name), x.reshape(-1, x.shape[-1])
+        found[name] = quantize_matrix(dense, rows, bits)
+        if name == "head":  # nothing comes after the largest matrix of all
+            return x
+        return np.asarray((rows @ dense.weights.T + dense.bias).reshape(*x.shape[:-1], -1))
+
+    reference.forward(source, tokens, apply)
+    return found

@@ -1,0 +1,56 @@
+"""Comparing a language model's program with the model in floats, and with itself."""
+
+from typing import Any, get_args
+
+import numpy as np
+
+from bitline._progress import report
+from bitline._types import Array
+from bitline.compiler.llm import is_language_model, reference
+from bitline.compiler.llm.source import open_source
+from bitline.errors import BitlineError
+from bitline.explore.verify import Check, LayerCheck, checked, relative_error
+from bitline.llm.scores import all_scores, windows_of
+from bitline.llm.session import Session
+from bitline.sim.chip import VirtualChip
+from bitline.sim.order import Order
+
+_TOKENS = 48
+_QUANTIZED_ERROR = {8: 0.15, 4: 0.8}  # of scores about their mean
+
+
+def _centred(scores: Array) -> Array:
+    """A softmax ignores what all of a token's scores share."""
+    return np.asarray(scores - scores.mean(axis=-1, keepdims=True))
+
+
+def _equal(name: str, got: Array, wanted: Array) -> Check:
+    same = np.array_equal(got, wanted)
+    return checked(name, [LayerCheck("logits", same, relative_error(got, wanted))])
+
+
+def verify_language(chip: VirtualChip, model: str, data: Any) -> list[Check]:
+    """On the first tokens of the data."""
+    binary, tokens = chip.program.binary, windows_of(chip, data, 1)[:, :_TOKENS]
+    if not is_language_model(model):
+        raise BitlineError(f"the program is a language model, and {model} is none")
+    source = open_source(model, with_weights=True)
+    if (
+        source.config.vocabulary != binary.outputs[0].shape[1]
+        or source.config.positions < tokens.size
+    ):
+        raise BitlineError(f"the program is not from {model}: their tokens or positions differ")
+    report("Evaluating the model in floats")
+    wanted = reference.forward(source, tokens, reference.in_floats(source))
+    got, *others = (all_scores(chip, tokens, None, 1, order, 0) for order in get_args(Order))
+    error = relative_error(_centred(got), _centred(wanted))
+    near = LayerCheck("logits", error <= _QUANTIZED_ERROR[binary.chip.matrix.weight_bits], error)
+    session = Session(chip, np.zeros(1, int), None)
+    singly = [y for token in tokens.T for y in session.feed(token[:, None], with_scores=True)]
+    return [
+        checked("float model ~ binary", [near]),
+        _equal("token by token == many at once", np.concatenate(singly, axis=1), got),
+        _equal(
+            "every order of engines gives the same", np.stack(others), np.stack([got] * len(others))
+        ),
+    ]

@@ -1,0 +1,1 @@
+"""Running language models: generation and perplexity."""

@@ -1,0 +1,64 @@
+"""Continuing a text with the likeliest token each time, and timing that on the virtual chip."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.errors import BitlineError, BitlineWarning
+from bitline.llm.session import Session, language_of, launches
+from bitline.runtime.session import workers
+from bitline.sim.analog import Conditions
+from bitline.sim.chip import VirtualChip
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Simulated. The last two are for the tokens after the first, or one that would follow it."""
+
+    first_token_ms: float
+    tokens_per_s: float
+    energy_per_token_uj: float
+
+
+def room_for(chip: VirtualChip, prompt_tokens: int, wanted: int) -> int:
+    """The tokens that can follow a prompt. The last one is never fed back, so it takes no room."""
+    context = language_of(chip.program.binary).context
+    if not prompt_tokens:
+        raise BitlineError("the prompt is empty")
+    if prompt_tokens > context:
+        raise BitlineError(
+            f"the prompt has {prompt_tokens:,} tokens, and the program's context is {context:,}: "
+            "shorten it, or compile with a larger --context"
+        )
+    if wanted > (room := context - prompt_tokens + 1):
+        message = f"after the prompt, the context of {context:,} tokens has room for {room:,} more"
+        warnings.warn(message, BitlineWarning, stacklevel=2)
+    return min(wanted, room)
+
+
+def new_tokens(
+    chip: VirtualChip, prompt: Array, most: int, conditions: Conditions | None
+) -> Iterator[int]:
+    """They end with the model's token for the end of a text, if that comes."""
+    ends, tokens = language_of(chip.program.binary).end_tokens, prompt[None]
+    with workers(1):
+        session = Session(chip, np.zeros(1, int), chip.analog(conditions) if conditions else None)
+        for _ in range(most):
+            tokens = [*session.feed(tokens, with_scores=False)][-1][:, -1:]
+            yield int(tokens[0, 0])
+            if tokens[0, 0] in ends:
+                return
+
+
+def speed(chip: VirtualChip, prompt_tokens: int, new: int) -> Speed:
+    """Each launch is timed with its own parameters."""
+    binary, timed = chip.program.binary, chip.timer.cycles_and_pj
+    first = sum(timed(launch)[0] for launch in launches(binary, 0, prompt_tokens, False))
+    last = language_of(binary).context - 1
+    positions = range(prompt_tokens, prompt_tokens + max(new - 1, 1))
+    cycles, energy_pj = np.mean([timed((min(at, last), 0, 0)) for at in positions], axis=0).tolist()
+    clock_mhz = binary.chip.clock_mhz
+    return Speed(first / clock_mhz / 1e3, clock_mhz * 1e6 / cycles, energy_pj / 1e6)

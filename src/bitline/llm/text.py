@@ -1,0 +1,75 @@
+"""Between text and the numbers of tokens."""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bitline._extras import extra
+from bitline._files import read_text
+from bitline._types import Array
+from bitline.errors import BitlineError
+from bitline.runtime.data import opened
+from bitline.runtime.samples import as_array
+
+_MAX_TEXT_BYTES = 1 << 26
+
+
+class Tokenizer:
+    """Made from its JSON when it is first needed."""
+
+    def __init__(self, data: bytes, vocabulary: int) -> None:
+        self._data, self.vocabulary = data, vocabulary
+
+    @cached_property
+    def _own(self) -> Any:
+        if not self._data:
+            raise BitlineError(
+                "the model came with no tokenizer.json, so it takes tokens' numbers and no text"
+            )
+        tokenizers = extra("tokenizers", "llm")
+        try:
+            made = tokenizers.Tokenizer.from_buffer(self._data)
+        except Exception as error:  # which is all that tokenizers raises
+            raise BitlineError(f"the model's tokenizer.json is malformed: {error}") from None
+        made.no_truncation()
+        made.no_padding()
+        return made
+
+    def encode(self, text: str, marked: bool) -> Array:
+        """`marked` adds whatever the model expects at the start of a text."""
+        own = self._own
+        try:
+            tokens = own.encode(text, add_special_tokens=marked).ids
+        except Exception as error:
+            raise BitlineError(f"the tokenizer cannot take this text: {error}") from None
+        return as_tokens(np.array(tokens, np.int64), self.vocabulary)
+
+    def decoder(self, prompt: Array) -> Callable[[int], str]:
+        """Gives the text that each further token adds. A character may take several tokens."""
+        stream = extra("tokenizers.decoders", "llm").DecodeStream(prompt.tolist(), True)
+        return lambda token: stream.step(self._own, token) or ""
+
+
+def as_tokens(value: Any, vocabulary: int) -> Array:
+    array = as_array(value, "the tokens")
+    if array.ndim not in (1, 2):
+        raise BitlineError(f"tokens come as [count] or [N, count], and not as {list(array.shape)}")
+    if len(bad := array[~((array >= 0) & (array < vocabulary) & (array == np.floor(array)))]):
+        raise BitlineError(f"{bad[0]} is no token: the model's are 0 to {vocabulary - 1}")
+    return array.astype(np.int32)
+
+
+def read_tokens(data: Any, tokenizer: Tokenizer) -> Array:
+    """From a text file, or from numbers in any form that data takes."""
+    if isinstance(data, str | os.PathLike) and Path(data).suffix.lower() not in (".npy", ".npz"):
+        text = read_text(data, _MAX_TEXT_BYTES)
+        return tokenizer.encode(text.replace("\r\n", "\n").replace("\r", "\n"), marked=False)
+    if isinstance(data := opened(data), Mapping):
+        if not (names := [name for name in ("input_ids", "x") if name in data]):
+            raise BitlineError("the data has no array for the input 'input_ids' (or 'x')")
+        data = data[names[0]]
+    return as_tokens(data, tokenizer.vocabulary)
