@@ -128,6 +128,8 @@ def test_a_table_is_interpolated_and_travels_with_the_program(tmp_path, product,
         "\ufeff" + CLEAN.replace("\n", "\r\n") + "\r\n,,,\r\n",
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace(",", "\t").upper(),
+        "sep=;\n# wafer 3, die 2\n" + CLEAN.replace(",", ";").replace("_", " "),
+        CLEAN.replace("\n", ",die 2\n").replace("die 2", "remarks", 1),
         CLEAN.replace(",", " , ").replace("\n", ",\n"),
         "\n".join(",".join(f'"{c}"' for c in row.split(",")[::-1]) for row in CLEAN.split()),
     ],
@@ -145,6 +147,9 @@ def test_a_table_may_be_saved_in_many_ways(tmp_path, text):
         (CLEAN.replace("1.1", "-1"), "line 3: sigma_us must be a number of 0 or more"),
         (CLEAN.replace("1.1", ""), "line 3: sigma_us must be a number"),
         (CLEAN.replace("1.1", "1,1"), "line 3 has more cells"),
+        (CLEAN.replace("mean_us", "mean"), "did you mean 'mean_us'"),
+        (CLEAN.replace(",", ";").replace(".", ",").replace("3600", "3.600"), "line 4: .*thousands"),
+        (CLEAN.replace(",", "\t").replace("3600", "3,600"), "thousands"),
         (CLEAN + "0,25,24,1\n", "one target twice"),
         (CLEAN.replace("3600,25", "3600,20"), "targets end at 20 at the age of 3600 s"),
     ],
@@ -152,3 +157,12 @@ def test_a_table_may_be_saved_in_many_ways(tmp_path, text):
 def test_a_bad_table_is_explained(tmp_path, text, message):
     with pytest.raises(bitline.BitlineError, match=message):
         measured(tmp_path, text)
+
+
+def test_an_age_before_a_table_starts_is_refused(tmp_path, product, error):
+    late = CLEAN.replace("\n3600,", "\n2592000,").replace("\n0,", "\n604800,")
+    x = np.random.default_rng(0).normal(size=(32, 32))
+    program = product(x, x, measured(tmp_path, late), goal="accuracy")
+    assert error(program, x) == error(program, x, age="7d")
+    with pytest.raises(bitline.BitlineError, match="measured from an age of 7d on"):
+        program.run(x, age="1d")

@@ -6,6 +6,8 @@ from checks import assert_binary_equals_graph
 from networks import chain
 
 import bitline
+from bitline.compiler.analog.inputs import gather_inputs, guess_inputs
+from bitline.compiler.plan import work
 
 SWITCHES = "amplify", "replicate", "high-bit", "multi-point", "pn", "trim"
 RANDOM = np.random.default_rng(0)
@@ -165,3 +167,32 @@ def test_shifted_kernels_never_make_a_model_too_large(enable):
     )
     assert program.profile().cycles < plain.profile().cycles
     assert_binary_equals_graph(program, x, limit=2)
+
+
+def test_no_copies_are_made_unasked_where_the_adc_rounds_errors_away(product, error):
+    weights, x = WEIGHTS[:8], X[:, :8]
+    usual, plain = (product(weights, x, "rram-mesh", disable=own) for own in ([], ["replicate"]))
+    assert cells(usual) == cells(plain) and error(usual, x) == 0
+    noisy = product(weights, x, "rram-mesh", {"matrix.device.programming_sigma": 0.2})
+    assert cells(noisy) > cells(plain)
+
+
+def test_probes_that_draw_no_current_leave_the_gains_alone(product, error):
+    keys = {"matrix.rows": 1, "matrix.adc.bits": 26, "matrix.device.model": "generic"}
+    keys |= {"matrix.differential": False}
+    x = X[:, :12] / 3
+    assert error(product(WEIGHTS[:12], 0 * x, "pcm-64", keys), x) == 0
+
+
+def test_made_up_samples_are_turned_down_until_they_fit_the_ranges(cnn):
+    model, x = cnn
+    chip = bitline.load_chip("pcm-64")
+    graph = bitline.compile(model, chip, calib=x, goal="energy")._debug.graph
+    layers = work.on_matrix(graph, chip)
+
+    def saturated(gather, level):
+        seen = gather(graph, layers, {graph.inputs[0].name: level * x[:2, None]}).values()
+        return np.mean([(own.vectors == own.limits[1]).mean() for own in seen])
+
+    assert saturated(gather_inputs, 8) > 0.01 > 0.001 > saturated(guess_inputs, 8)
+    assert saturated(gather_inputs, 1) == saturated(guess_inputs, 1)

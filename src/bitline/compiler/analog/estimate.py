@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import get_args
 
 import numpy as np
@@ -16,17 +17,38 @@ from bitline.compiler.analog.fit import (
 )
 from bitline.compiler.analog.inputs import Inputs
 from bitline.compiler.analog.sensitivity import Sensitivity
-from bitline.hardware.analog.devices import DAY_S, Cells, Source, oldest_s
+from bitline.hardware.analog.devices import DAY_S, Cells, Source, oldest_s, youngest_s
 from bitline.hardware.chip import cells
 from bitline.hardware.chip.schema import Matrix
 from bitline.hardware.isa.operands import Rect
 
 _MOST_COLUMNS = 64
+_TRIAL_CELLS = 1 << 14
 
 
 def planned_age_s(matrix: Matrix) -> float:
     """Most of a power law's drift comes within a day."""
-    return min(DAY_S, oldest_s(matrix.device))
+    return min(max(DAY_S, youngest_s(matrix.device)), oldest_s(matrix.device))
+
+
+@cache
+def _level_variance(matrix: Matrix) -> float:
+    """Of a cell's reading, in levels, over all its levels."""
+    device = Cells(matrix.device, matrix.cell_bits, planned_age_s(matrix), get_args(Source))
+    levels = np.arange(_TRIAL_CELLS) % (device.top + 1)
+    errors = device.conductances(levels, (0,)) - levels
+    return float(np.square(errors).mean() + device.read_variance.mean())
+
+
+def rounds_away(matrix: Matrix, rows: int) -> bool:
+    """Whether the errors of so many rows, half of them driven, stay within half a level.
+
+    An ADC that resolves levels then removes most of them, which it could not do for copies.
+    """
+    strongest = (1 << min(matrix.input_bits, matrix.dac.bits)) - 1
+    cells_read = rows / 2 * (1 + matrix.paired)
+    own = (matrix.adc.noise * ((1 << matrix.cell_bits) - 1)) ** 2
+    return bool((cells_read * _level_variance(matrix) + own) * strongest**2 < 0.5**2)
 
 
 @dataclass(frozen=True)

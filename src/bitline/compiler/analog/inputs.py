@@ -19,6 +19,8 @@ _WORK = 1.6e10  # multiplications in all, which sets how many samples a large mo
 _MOST_SAMPLES = 512
 _VECTORS = 1024
 _PROBES = 64
+_TOO_LOUD, _QUIET = 0.01, 0.001  # shares of the layers' inputs at the top of their range
+_LEVELS = 0.5 ** np.arange(1, 6)
 InputsKey = tuple[str, int]
 
 
@@ -99,3 +101,32 @@ def gather_inputs(
         key: Inputs(random.permutation(np.concatenate(own)), means[key], key[1])
         for key, own in vectors.items()
     }
+
+
+def _saturated(seen: Mapping[InputsKey, Inputs]) -> float:
+    shares = [(own.vectors == own.limits[1]).mean() for own in seen.values()]
+    return float(sum(shares) / max(len(shares), 1))
+
+
+def _quieter(x: Array, level: float) -> Array:
+    """Towards 0 if that lies well within the values, as for a signal; else towards grey."""
+    if x.dtype.kind != "f" or not x.size:
+        return x
+    low, high = x.min(), x.max()
+    centre = 0 if min(-low, high) > (high - low) / 8 else (low + high) / 2
+    return np.asarray(centre + (x - centre) * level, x.dtype)
+
+
+def guess_inputs(
+    graph: Graph, layers: Sequence[Node], made_up: Mapping[str, Array]
+) -> dict[InputsKey, Inputs]:
+    """A model that arrives quantized has ranges that real data seldom overflows.
+
+    Made-up samples that overflow them are too loud, and are turned down if that cures it.
+    """
+    loud = gather_inputs(graph, layers, made_up)
+    for level in _LEVELS if _saturated(loud) > _TOO_LOUD else ():
+        seen = gather_inputs(graph, layers, {k: _quieter(x, level) for k, x in made_up.items()})
+        if _saturated(seen) < _QUIET:
+            return seen
+    return loud

@@ -14,7 +14,7 @@ from bitline._units import show_seconds
 from bitline.compiler.analog import LayerReport
 from bitline.compiler.analog.estimate import Estimate, planned_age_s
 from bitline.compiler.analog.fit import Treatment, driven_power, fitter
-from bitline.compiler.analog.inputs import gather_inputs, inputs_key
+from bitline.compiler.analog.inputs import gather_inputs, guess_inputs, inputs_key
 from bitline.compiler.analog.options import Option, Room, option, options
 from bitline.compiler.analog.sensitivity import Sensitivity, sensitivities
 from bitline.compiler.codegen import Generated
@@ -59,7 +59,8 @@ class _Mapper:
     def __init__(self, graph: Graph, calibration: Calibration, chip: Chip, aim: Aim) -> None:
         self.graph, self.calibration, self.chip, self.aim = graph, calibration, chip, aim
         layers = work.on_matrix(graph, chip)
-        self.inputs = gather_inputs(graph, layers, calibration.samples)
+        gather = guess_inputs if calibration.data is None else gather_inputs
+        self.inputs = gather(graph, layers, calibration.samples)
         self.users = defaultdict[Node, list[Node]](list)
         for node in layers:
             self.users[node.inputs[1]].append(node)

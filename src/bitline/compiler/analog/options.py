@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal
 
+from bitline.compiler.analog.estimate import rounds_away
 from bitline.compiler.graph.nest import PLAIN, Spread
 from bitline.compiler.graph.nodes import Node
 from bitline.compiler.plan import blocks
@@ -48,6 +49,12 @@ def _downs(node: Node, matrix: Matrix, across: int, signs: int) -> list[int]:
     return [
         n for n in _COUNTS if n == 1 or (n * tallest <= matrix.rows and not matrix.device.wire_ohms)
     ]
+
+
+def _in_spare_rows(node: Node, matrix: Matrix, signs: int) -> Spread:
+    tallest = max(piece.rows for piece in option(node, matrix, PLAIN, False).pieces)
+    down = 1 if rounds_away(matrix, tallest) else _downs(node, matrix, 1, signs)[-1]
+    return Spread(down, 1, signs)
 
 
 def _exactly(node: Node, matrix: Matrix, copies: int, signs: int) -> Spread:
@@ -104,7 +111,7 @@ def options(
         several = [spread for spread in spreads if spread.down * spread.across > 1]
         spreads = several if copies and room == "all" and several else spreads
     elif copies is None and room == "all" and aim.goal != "energy":
-        spreads = [Spread(_downs(node, matrix, 1, own)[-1], 1, own) for own in signs]
+        spreads = [_in_spare_rows(node, matrix, own) for own in signs]
     else:
         spreads = [Spread(1, 1, own) for own in signs]
     return [option(node, matrix, *pair) for pair in product(spreads, high_bits)]

@@ -110,7 +110,17 @@ def oldest_s(device: Device) -> float:
     return float(_MODELS[device.model](device, np.zeros(1)).ages_s[-1])
 
 
+def youngest_s(device: Device) -> float:
+    """Where a table's measurements start. An age of 0 stands for that."""
+    return min((row[0] for row in device.table), default=0.0)
+
+
 def check_age(device: Device, age_s: float) -> None:
+    if 0 < age_s < (youngest := youngest_s(device)):
+        raise BitlineError(
+            f"the device model '{device.model}' was measured from an age of "
+            f"{show_seconds(youngest)} on, so it cannot tell what happens at {show_seconds(age_s)}"
+        )
     if age_s > (oldest := oldest_s(device)):
         reach = f"up to an age of {show_seconds(oldest)}" if oldest else "when new alone"
         raise BitlineError(

@@ -2,6 +2,7 @@
 
 import csv
 import math
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -12,19 +13,26 @@ COLUMNS = ("age_s", "target_us", "mean_us", "sigma_us", "read_sigma_us")
 MAX_ROWS = 1 << 14
 _REQUIRED = ("target_us", "sigma_us")
 _MAX_BYTES = 1 << 22
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
+_REMARKS = "\0"
 Row = tuple[float, ...]
 
 
-def _names(heading: list[str], path: PathLike) -> list[str]:
-    names = [cell.lower() for cell in heading]
-    for name in filter(None, names):
+def _names(heading: list[str], rows: list[list[str]], path: PathLike) -> list[str]:
+    """A column of remarks gets no name. An unknown one of numbers may be a misspelt one."""
+    names = ["_".join(cell.lower().split()) for cell in heading]
+    for place, name in enumerate(names):
+        own = [row[place] for row in rows if place < len(row)]
+        if name and name not in COLUMNS and not any(map(_NUMBER.fullmatch, own)):
+            names[place] = _REMARKS
+    for name in (name for name in names if name not in ("", _REMARKS)):
         if name not in COLUMNS:
             hint = nearest(name, COLUMNS)
             raise BitlineError(f"{path}: its first line names the unknown column '{name}': {hint}")
         if names.count(name) > 1:
             raise BitlineError(f"{path} has the column {name} twice")
     if missing := [name for name in _REQUIRED if name not in names]:
-        raise BitlineError(f"{path} lacks the column {missing[0]}")
+        raise BitlineError(f"{path} lacks the column {missing[0]} in its first line")
     return names
 
 
@@ -33,8 +41,15 @@ def _row(names: list[str], cells: list[str], decimal_comma: bool, where: str) ->
         raise BitlineError(f"{where} has more cells than the first line has names")
     values = {}
     for name, cell in zip(names, cells + [""] * len(names)):
+        if name not in COLUMNS:
+            continue
+        if decimal_comma and "." in cell:
+            raise BitlineError(
+                f"{where}: {name} is '{cell}', and the file has commas in its numbers too: "
+                "save it without thousands separators"
+            )
         try:
-            values[name] = float(cell.replace(",", ".") if decimal_comma else cell) if name else 0
+            values[name] = float(cell.replace(",", ".") if decimal_comma else cell)
         except ValueError:
             values[name] = math.nan
         if not 0 <= values[name] < math.inf:
@@ -44,7 +59,8 @@ def _row(names: list[str], cells: list[str], decimal_comma: bool, where: str) ->
 
 
 def read_measurements(path: PathLike) -> list[Row]:
-    lines = read_text(path, _MAX_BYTES).splitlines()
+    text = read_text(path, _MAX_BYTES)
+    lines = ["" if line.startswith(("#", "sep=")) else line for line in text.splitlines()]
     heading = next((line for line in lines if line.strip()), "")
     delimiter = max(",;\t", key=heading.count)
     try:
@@ -55,10 +71,11 @@ def read_measurements(path: PathLike) -> list[Row]:
     numbered = [(number, row) for number, row in enumerate(cells, 1) if any(row)]
     if not 1 < len(numbered) <= MAX_ROWS + 1:
         raise BitlineError(f"{path} needs a line of column names, then 1 to {MAX_ROWS:,} rows")
-    names = _names(numbered[0][1], path)
-    return sorted(
-        _row(names, row, delimiter != ",", f"{path}, line {n}") for n, row in numbered[1:]
-    )
+    first, *rows = (row for _, row in numbered)
+    names = _names(first, rows, path)
+    figures = (cell for row in rows for name, cell in zip(names, row) if name in COLUMNS)
+    decimal_comma = delimiter != "," and any("," in cell for cell in figures)
+    return sorted(_row(names, row, decimal_comma, f"{path}, line {n}") for n, row in numbered[1:])
 
 
 def check_measurements(rows: Sequence[Row], g_max_us: float) -> None:

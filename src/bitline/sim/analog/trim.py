@@ -16,6 +16,7 @@ from bitline.sim.analog.bands import Band, matmul_record, scratch_bytes
 _LOAD_EVENT = -1
 _GAIN_SPREAD = 0.03  # by which the gains of neighbouring columns are expected to differ
 _MAX_GAIN = 16.0
+_NO_CURRENT = 1e-6  # what rounding leaves of none, from which no gain can be told
 
 
 def _measured(band: Band, probes: Array) -> Array:
@@ -32,7 +33,7 @@ def _slopes(wanted: Array, read: Array) -> Array:
     """Of each column. Where probes say little of one, it takes the slope of all together."""
     x, y = wanted - wanted.mean(axis=0), read - read.mean(axis=0)
     xx, xy = (x * x).sum(axis=0), (x * y).sum(axis=0)
-    if not xx.any():  # the probes are all alike, as after a single sample
+    if not np.ptp(wanted, axis=0).any():  # the probes are all alike, as after a single sample
         xx, xy = (wanted * wanted).sum(axis=0), (wanted * read).sum(axis=0)
     power = np.maximum((wanted * wanted).sum(axis=0), 1e-9)
     common = (xy / power).sum() / (xx / power).sum() if xx.any() else 1.0
@@ -49,6 +50,7 @@ def trim(band: Band, matrix: Matrix, settings: Settings, probes: Array, weights:
     codes = dac_codes(x, settings.zero, settings.input_gain, limits, rect.signs)
     digital = np.outer(codes.sum(axis=1, dtype=np.float64), band.of_sum) + band.offsets
     wanted, read = x.astype(np.float64) @ weights - digital, _measured(band, probes) - digital
+    wanted[np.abs(wanted) < _NO_CURRENT] = 0
     gains = 1 / _slopes(wanted, read)
     band.worths[:] *= gains
     band.offsets[:] += (wanted - gains * read).mean(axis=0)
