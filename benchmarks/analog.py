@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -46,16 +47,15 @@ def matrix_rows() -> Iterator[Row]:
     )
     model = helper.make_model(helper.make_graph([node], "matrix", ports[:1], ports[1:], [constant]))
 
-    def run_s(keys: dict[str, float]) -> float:
-        program = bitline.compile(model, bitline.load_chip("rram-mesh", keys), calib=x[:256])
-        program.run(x[:1])
-        return seconds(lambda: program.run(x))
-
-    float_s, sliced_s, whole_s = seconds(lambda: x @ weights), run_s({}), run_s(WHOLE)
+    chips = (bitline.load_chip("rram-mesh", keys) for keys in ({}, WHOLE, WIRES))
+    runs = [partial(bitline.compile(model, chip, calib=x[:256]).run, x) for chip in chips]
+    # In turns, so that a busy moment of the machine falls on all of them alike.
+    turns = [[seconds(work) for work in (lambda: x @ weights, *runs)] for _ in range(3)]
+    float_s, sliced_s, whole_s, wires_s = np.min(turns, axis=0)
     baseline = f"a float matmul takes {float_s:.3f} s"
     yield "sliced / matmul", sliced_s / float_s, "<=", 80, f"{baseline}; peers: 150 and more"
     yield "whole / matmul", whole_s / float_s, "<=", 4, "peers: 4.5 to 10"
-    yield "with wires / without", run_s(WIRES) / sliced_s, "<=", 1.15, "CrossSim: 80"
+    yield "with wires / without", wires_s / sliced_s, "<=", 1.15, "CrossSim: 80"
 
 
 def resnet18_rows(model: Path) -> Iterator[Row]:
