@@ -7,15 +7,17 @@ from math import prod
 
 import numpy as np
 
-from bitline.compiler.graph.contract import Contract
+from bitline.compiler.graph.contract import Contract, Product, WrittenProduct
 from bitline.compiler.graph.nest import Spread
 from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.passes.attention_blocks import in_blocks
 from bitline.compiler.passes.fuse_formulas import fuse_formulas
 from bitline.compiler.passes.multi_point import multi_point
 from bitline.compiler.plan import placement, work
 from bitline.compiler.plan.aim import Aim
 from bitline.compiler.quant.check import violations
 from bitline.errors import BitlineError
+from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import Chip
 
 _TILES_TO_FUSE = 8
@@ -51,6 +53,26 @@ def _with_points(graph: Graph, chip: Chip, aim: Aim, usual: bool | None) -> Grap
     return multi_point(graph, chip, wanted, lambda own: way is None or holds(own, *way))
 
 
+def _cheaper_written(node: Node, chip: Chip) -> bool:
+    if not isinstance(node.op, Product) or {x.dtype for x in node.inputs[:2]} - {"int8", "uint8"}:
+        return False
+    nest = node.nests[0]
+    shape = nest.product_shape(nest.shape)
+    return bool(costs.streamed_cycles(chip.matrix, *shape) < costs.vector_cycles(chip, node.macs))
+
+
+def _with_written_products(graph: Graph, chip: Chip) -> Graph:
+    """Unless the work arrays would take the room of weights that could all have stayed."""
+    if not chip.matrix.work_arrays or chip.single_issue:
+        return graph
+    form = graph.rebuild(
+        lambda _, node: replace(node, op=WrittenProduct()) if _cheaper_written(node, chip) else node
+    )
+    layers, rest = work.on_matrix(form, chip), work.for_weights(form, chip)
+    crowds = rest is not chip and not placement.fits(layers, rest, True)
+    return graph if crowds and placement.fits(layers, chip, True) else form
+
+
 def forms(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Graph]:
     """The integer graph in the forms that may suit the chip, the likeliest first."""
     if broken := violations(graph, chip.vector.floats):
@@ -69,4 +91,5 @@ def forms(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Graph]:
         form = _with_points(graph, chip, aim, usual)
         if len(form.nodes) not in sizes:
             sizes.add(len(form.nodes))
+            form = _with_written_products(in_blocks(form, chip), chip)
             yield fuse_formulas(form) if roomy or frugal else form

@@ -94,7 +94,9 @@ def _obstacles(binary: Binary) -> Iterator[str]:
         yield f"{chip.name} is systolic, and pimsim-nn has only crossbars; compile for pimsim-64"
     if isa.Call in kinds:
         yield "some of its layers run on the host; `bitline profile` lists them"
-    if isa.Setw in kinds:
+    steps = (step for queue in binary.code.queues for step in queue.body)
+    writes = chip.matrix.holds_weights and any(isinstance(s, isa.Matmul) and s.w for s in steps)
+    if writes or isa.Setw in kinds:
         yield "it rewrites its arrays as it runs, and pimsim-nn has no instruction for that"
     if any(settings.terms for settings in binary.settings):
         yield "it does some products digitally, beside its arrays; compile with --disable high-bit"

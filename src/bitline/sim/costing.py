@@ -56,22 +56,19 @@ def cost(program: Decoded, events: Events, resources: r.Resources, passes: Array
     vectors = work[:, m.VECTORS]
     table = np.zeros((len(step), r.BUS + 1), np.int64)
     energy: dict[str, Array] = {}
-    terms_pj = 0.0
 
-    if chip.matrix.holds_weights:
-        cycles, energy["matrix"], energy["adc"], terms_pj = passes[step].T * vectors
-        matrix_cycles = cycles.astype(np.int64)
-    else:
-        shape = np.maximum(work[:, : m.BYTES], 1).T
-        matrix_cycles = on_matrix * costs.systolic_cycles(chip.matrix, *shape)
-        energy["matrix"] = on_matrix * shape.prod(axis=0) * chip.matrix.cell_pj
-        inputs_bytes = costs.systolic_read_bytes(chip.matrix, *shape) - size_bytes[:, 2]
-        size_bytes[on_matrix, 1] = inputs_bytes[on_matrix]
-        # Each tile of rows after the first reads the accumulators and writes them back.
-        passes = 2 * ceil_div(work[:, m.DEPTH], chip.matrix.rows) - 1
-        size_bytes[on_matrix, 0] *= passes[on_matrix]
-        if chip.matrix.weight_slots > 1:
-            table[on_matrix, r.LATENCY] = costs.systolic_skew_cycles(chip.matrix)
+    cycles, cells_pj, adc_pj, terms_pj = passes[step].T * vectors
+    streams = on_matrix & (passes[step, 0] == 0)  # its weights come from `shared`
+    shape = np.maximum(work[streams, : m.BYTES], 1).T
+    matrix_cycles = cycles.astype(np.int64)
+    matrix_cycles[streams] = costs.streamed_cycles(chip.matrix, *shape)
+    cells_pj[streams] = costs.streamed_pj(chip.matrix, shape[1], shape[[0, 2, 3]].prod(axis=0))
+    energy |= {"matrix": cells_pj} | ({"adc": adc_pj} if chip.matrix.holds_weights else {})
+    size_bytes[streams, 1] = costs.streamed_read_bytes(chip.matrix, *shape) - size_bytes[streams, 2]
+    # Each tile of rows after the first reads the accumulators and writes them back.
+    size_bytes[streams, 0] *= 2 * ceil_div(work[streams, m.DEPTH], chip.matrix.rows) - 1
+    if not chip.matrix.holds_weights and chip.matrix.weight_slots > 1:
+        table[on_matrix, r.LATENCY] = costs.systolic_skew_cycles(chip.matrix)
     energy["vector"] = on_vector * vectors * chip.vector.pj_per_op + terms_pj
 
     level = resources.scope[step]

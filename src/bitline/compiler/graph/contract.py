@@ -114,3 +114,8 @@ class Product(Op):
         batch: list[Role] = ["group" if size > 1 else "row" for size in shapes[1][:-2]]
         roles: tuple[Role, ...] = (*batch, "row", "column", "depth")
         return [Nest("product", (*shape, shapes[0][-1]), roles, (a, b), identity(len(shape)))]
+
+
+@dataclass(frozen=True)
+class WrittenProduct(Product):
+    """One whose second factor is written into a core's work arrays."""

@@ -5,6 +5,7 @@ Tiles, halos, ring sizes and waits all derive from these maps.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Literal, TypeVar
 
 from bitline._types import Array, Shape
@@ -69,6 +70,11 @@ class Nest:
     def axes(self, *roles: Role) -> list[int]:
         """The axes with each of the roles in turn."""
         return [axis for role in roles for axis, own in enumerate(self.roles) if own == role]
+
+    def product_shape(self, sizes: Shape) -> list[int]:
+        """The groups, vectors, depth and columns of a tile with these sizes."""
+        roles: tuple[Role, ...] = "group", "row", "depth", "column"
+        return [prod(sizes[axis] for axis in self.axes(role)) for role in roles]
 
     @property
     def box(self) -> Box:

@@ -21,7 +21,9 @@ def _on_arrays(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Plan]:
     if chip.single_issue and aim.strategy == "search":
         yield from serial.plans(graph, chip)
     layers = work.on_matrix(graph, chip)
-    found = list(placements(layers, chip, aim, transfer_cycles(graph, chip)))
+    found = list(
+        placements(layers, work.for_weights(graph, chip), aim, transfer_cycles(graph, chip))
+    )
     if not found:
         if not chip.matrix.write_cycles:
             raise too_large(layers, chip)

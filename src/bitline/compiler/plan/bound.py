@@ -61,7 +61,7 @@ def bound_interval_cycles(graph: Graph, plan: Plan, chip: Chip) -> int:
     if not held or stages[0].rewrites or len({place[:2] for place in held}) < len(held):
         return least
     macs: Counter[Node] = Counter()
-    for node in (node for node in work.layers(graph) if work.unit_of(node, chip) == "matrix"):
+    for node in work.on_matrix(graph, chip):
         macs[node.inputs[1]] += node.macs
     to_hold = np.array([x.size for x in macs]) / (matrix.rows * matrix.weights_per_row)
     array_cycles = np.array([*macs.values()]) * matrix.arrays / macs_per_cycle(matrix)

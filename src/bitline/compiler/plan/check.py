@@ -35,13 +35,14 @@ def problems(graph: Graph, plan: Plan, chip: Chip) -> list[str]:
     ]
     if found:
         return found
+    for_weights = work.for_weights(graph, chip)
     last = {stage.layer: place for _, place, stage in stages}
     for name, place, stage in stages:
         node = graph.by_name[stage.layer]
         own = [
             *_tiles(stage, node),
             *_sources(stage, node, plan),
-            *rect_problems(stage, node, chip),
+            *rect_problems(stage, node, for_weights),
         ]
         own += _sums(place[1], plan.groups[place[0]], node.nests[stage.part])
         if any(last.get(work.holder(x).name, (-1, 0)) >= place for x in node.inputs):

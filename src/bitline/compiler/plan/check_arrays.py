@@ -38,7 +38,7 @@ def _on_diagonal(box: Box, depth: int, columns: int) -> int:
 
 def rect_problems(stage: Stage, node: Node, chip: Chip) -> Iterator[str]:
     matrix, nest, sizes = chip.matrix, node.nests[stage.part], box_shape(stage.box)
-    if not (matrix.holds_weights and work.unit_of(node, chip) == "matrix"):
+    if not work.has_rects(node, chip):
         if stage.rects or stage.rewrites:
             yield "has no weights that arrays of this chip can hold"
         return

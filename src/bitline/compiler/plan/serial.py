@@ -187,7 +187,7 @@ def _with_tiles(
 def plans(graph: Graph, chip: Chip) -> Iterator[Plan]:
     """None if the weights need a tighter packing, or tensors cannot go to `global`."""
     layers = work.layers(graph)
-    chosen = _chosen([node for node in layers if work.unit_of(node, chip) == "matrix"], chip)
+    chosen = _chosen(work.on_matrix(graph, chip), chip)
     if chosen is None or chip.memory.global_.read_only:
         return
     cores, used = snake(chip), [0] * chip.cores

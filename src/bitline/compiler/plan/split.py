@@ -33,10 +33,7 @@ def _cycles(node: Node, nest: Nest, box: Box, chip: Chip) -> float:
     sizes = box_shape(box)
     if unit_of(node, chip) != "matrix":
         return float(costs.vector_cycles(chip, prod(sizes)))
-    shape = [
-        prod(sizes[a] for a in nest.axes(role)) for role in ("group", "row", "depth", "column")
-    ]
-    return float(costs.systolic_cycles(chip.matrix, *shape))
+    return float(costs.streamed_cycles(chip.matrix, *nest.product_shape(sizes)))
 
 
 def _crossing_cycles(size_bytes: int, cores: int, chip: Chip) -> float:
@@ -48,7 +45,7 @@ def _crossing_cycles(size_bytes: int, cores: int, chip: Chip) -> float:
 def spread(node: Node, chip: Chip, cores: int) -> list[Stage]:
     """Cutting rows has each core load the same weights; cutting columns, the same inputs."""
     cores = min(cores, _MAX_CORES)
-    unit = chip.matrix.cols if unit_of(node, chip) == "matrix" else chip.vector.lanes
+    unit = chip.matrix.weights_per_row if unit_of(node, chip) == "matrix" else chip.vector.lanes
     constant_bytes = sum(x.size * x.itemsize for x in node.inputs if x.is_constant)
     input_bytes = sum(x.size * x.itemsize for x in node.inputs if not x.is_constant)
     stages = []

@@ -45,10 +45,10 @@ def _copies(node: Node, blocks: list[Block], chip: Chip) -> int:
 
 
 def groups(graph: Graph, chip: Chip) -> list[list[Stage]]:
-    arrays, cores, turn = chip.matrix.arrays, snake(chip), 0
+    arrays, cores, turn = work.for_weights(graph, chip).matrix.arrays, snake(chip), 0
     found = []
     for node in work.layers(graph):
-        if work.unit_of(node, chip) != "matrix":
+        if not work.has_rects(node, chip):
             found.append(spread(node, chip, chip.cores))
             continue
         for most in max(arrays // 2, 1), arrays:

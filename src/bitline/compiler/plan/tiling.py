@@ -165,7 +165,7 @@ class _Tiles:
     def __init__(self, job: Job, chip: Chip) -> None:
         nest, held = job.nest, job.pass_cycles > 0
         self.chains = nest.axes("row"), nest.axes("group", "column"), nest.axes("depth")
-        wide = (chip.matrix.cols, chip.matrix.rows) if job.unit == "matrix" else (1, 1)
+        wide = (chip.matrix.weights_per_row, chip.matrix.rows) if job.unit == "matrix" else (1, 1)
         whole = False, held, held or nest.kind == "gather"
         sizes: dict[int, Array] = {}
         for place, (axes, unit, fixed) in enumerate(zip(self.chains, (1, *wide), whole)):
@@ -216,8 +216,8 @@ def _matrix_cycles(job: Job, tiles: _Tiles, chip: Chip) -> Array:
     roles = [job.nest.axes(role) for role in ("group", "row", "depth", "column")]
     for times, sizes in tiles.kinds():
         shape = [_product(sizes, axes) for axes in roles]
-        port = costs.systolic_read_bytes(chip.matrix, *shape) / chip.memory.shared.bytes_per_cycle
-        total = total + times * np.maximum(costs.systolic_cycles(chip.matrix, *shape), port)
+        port = costs.streamed_read_bytes(chip.matrix, *shape) / chip.memory.shared.bytes_per_cycle
+        total = total + times * np.maximum(costs.streamed_cycles(chip.matrix, *shape), port)
     return np.asarray(total)
 
 
@@ -258,7 +258,7 @@ def options(job: Job, chip: Chip) -> Options:
     matrix = _matrix_cycles(job, tiles, chip) if on_matrix else np.zeros(1)
     vector = _vector_cycles(job, tiles, chip)
     store = job.store_cycles * prod(job.nest.shape[axis] for axis in rows + columns)
-    skews = on_matrix and not job.pass_cycles and chip.matrix.weight_slots > 1
+    skews = on_matrix and not chip.matrix.holds_weights and chip.matrix.weight_slots > 1
     latency = tiles.output_steps * skews * costs.systolic_skew_cycles(chip.matrix)
     temporaries = sum(_aligned(tiles.outputs * size) for size in job.temporary_bytes)
     allowed, found = _allowed(job, tiles), []

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bitline._types import Shape
-from bitline.compiler.graph.contract import Contract
+from bitline.compiler.graph.contract import Contract, WrittenProduct
 from bitline.compiler.graph.expr import Expr, call, head, substitute, walk
 from bitline.compiler.graph.host import Host, Result
 from bitline.compiler.graph.move import Reshape
@@ -28,7 +28,22 @@ def unit_of(node: Node, chip: Chip) -> Unit:
         return "vector"
     weights = node.inputs[1]
     fixed = isinstance(node.op, Contract) and weights.is_constant and weights.dtype == "int8"
-    return "matrix" if fixed or not chip.matrix.holds_weights else "vector"
+    return "matrix" if fixed or is_written(node) or not chip.matrix.holds_weights else "vector"
+
+
+def is_written(node: Node) -> bool:
+    return isinstance(node.op, WrittenProduct)
+
+
+def has_rects(node: Node, chip: Chip) -> bool:
+    return chip.matrix.holds_weights and unit_of(node, chip) == "matrix" and not is_written(node)
+
+
+def for_weights(graph: Graph, chip: Chip) -> Chip:
+    """The chip without the work arrays that the graph needs."""
+    spare = chip.matrix.work_arrays * any(map(is_written, graph.nodes))
+    matrix = chip.matrix.model_copy(update={"arrays": chip.matrix.arrays - spare})
+    return chip.model_copy(update={"matrix": matrix}) if spare else chip
 
 
 def layers(graph: Graph) -> list[Node]:
@@ -37,7 +52,8 @@ def layers(graph: Graph) -> list[Node]:
 
 
 def on_matrix(graph: Graph, chip: Chip) -> list[Node]:
-    return [node for node in layers(graph) if unit_of(node, chip) == "matrix"]
+    """The layers whose weights lie in arrays of cells."""
+    return [node for node in layers(graph) if has_rects(node, chip)]
 
 
 def holder(node: Node) -> Node:

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from bitline._types import Array
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.quant.audit import Audit
-from bitline.compiler.quant.formats import Group, lay_out
+from bitline.compiler.quant.formats import Given, Group, lay_out
 from bitline.compiler.quant.groups import is_real, multiplies
 from bitline.compiler.quant.lower import lower
 from bitline.compiler.quant.lowering import Lowering
@@ -19,6 +19,7 @@ from bitline.compiler.quant.ranges import METHODS, Method
 from bitline.compiler.quant.samples import states
 from bitline.compiler.quant.sensitivity import rounding_noise
 from bitline.compiler.quant.statistics import Calibration
+from bitline.compiler.quant.tokens import by_token
 from bitline.errors import BitlineError, BitlineWarning, nearest
 
 _GOOD, _POOR = 0.1, 0.25  # relative errors of the results
@@ -48,11 +49,13 @@ def quantize(
     if ranges not in METHODS:
         raise BitlineError(f"unknown way to choose ranges, '{ranges}': {nearest(ranges, METHODS)}")
     _refuse_non_finite_weights(graph)
-    pinned = pinned_layers(graph, precision or {}, floats)
+    named = {node.name for node in pinned_layers(graph, precision or {}, floats)}
     # Threads would change the order of float sums, and with it a rounding here and there.
     with threadpool_limits(1):
-        calibration = Calibration(graph, calib)
-        layout = lay_out(graph, calibration, floats, ranges, pinned.keys())
+        graph, given = by_token(graph, calib, named) if floats else (graph, Given())
+        pinned = pinned_layers(graph, precision or {}, floats)
+        calibration = Calibration(graph, calib, frozenset(() if pinned else given.floats))
+        layout = lay_out(graph, calibration, floats, ranges, pinned.keys(), given)
         widths = fixed = pinned_widths(layout, pinned)
         notes: list[str] = []
 

@@ -1,13 +1,13 @@
 """How each real tensor is stored: its width, then its grid."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Set
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 
 from bitline.compiler.graph.host import Host, Result
-from bitline.compiler.graph.move import Concat, Slice
+from bitline.compiler.graph.move import Concat, Gather, Slice
 from bitline.compiler.graph.nodes import Graph, Grid, Node
 from bitline.compiler.graph.op import Input, Map, Softmax
 from bitline.compiler.quant.equalise import can_equalise, channel_shares
@@ -60,6 +60,16 @@ class Group:
 
 
 @dataclass(frozen=True)
+class Given:
+    """What is known of some tensors' formats before calibration."""
+
+    floats: Set[Node] = frozenset()
+    ranges: Mapping[Node, Range] = field(default_factory=dict)
+    symmetric: Set[Node] = frozenset()  # so that a product of two needs no sums for zero points
+    precise: Set[Node] = frozenset()  # they get 16 bits
+
+
+@dataclass(frozen=True)
 class Layout:
     settled: dict[Node, Format]  # tensors that need no data
     groups: dict[Node, Group]  # the others
@@ -74,7 +84,12 @@ def widest(floats: bool) -> str:
 
 
 def lay_out(
-    graph: Graph, calibration: Calibration, floats: bool, method: str, pinned: Collection[Node]
+    graph: Graph,
+    calibration: Calibration,
+    floats: bool,
+    method: str,
+    pinned: Collection[Node],
+    given: Given,
 ) -> Layout:
     grids, tail = source_grids(graph), tails(graph)
     known = bounded(graph, grids, tail)
@@ -93,6 +108,10 @@ def lay_out(
             settled[node] = settled[node.inputs[0]]
         elif keeps_format(node):
             _extend(groups, node)
+        elif node in given.floats and node not in asked:
+            settled[node] = "float"
+        elif node in given.ranges:
+            groups[node] = Group((node,), "int8", given.ranges[node], given.ranges[node])
         elif _stays_float(graph, node, floats, node in tail and node not in asked, node in known):
             settled[node] = "float"
         elif node in known and node not in asked:
@@ -101,6 +120,11 @@ def lay_out(
             groups[node] = Group((node,), "int16", (0, 1), (0, 1))
         else:
             groups[node] = _alone(graph, node, calibration, method, floats, tail, recurrent)
+            if node in given.precise:
+                groups[node] = replace(groups[node], width="int16")
+            elif node in given.symmetric:
+                reach = max(-groups[node].range[0], groups[node].range[1])
+                groups[node] = replace(groups[node], range=(-reach * 128 / 127, reach))
             if isinstance(node.op, Concat):
                 _join(groups, node, private, floats, node in tail)
     return Layout(settled, groups)
@@ -144,7 +168,9 @@ def _alone(
     tail: set[Node],
     recurrent: set[Node],
 ) -> Group:
-    seen = calibration.seen(outlet(graph, node))
+    looks_up = isinstance(node.op, Gather) and node.inputs[0].is_constant
+    # Calibration meets few of a table's rows.
+    seen = calibration.seen(node.inputs[0] if looks_up else outlet(graph, node))
     low, high = seen.low, seen.high
     width = "int16" if node in tail else "int8"
     scores = any(isinstance(user.op, Softmax) for user in graph.users[node])

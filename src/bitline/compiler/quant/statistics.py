@@ -92,6 +92,7 @@ class Calibration:
 
     graph: Graph
     data: Mapping[str, Array] | None
+    unranged: frozenset[Node] = frozenset()  # nobody will ask for their ranges
     _seen: dict[Node, Seen] = field(default_factory=dict)
     _means: dict[Node, Array] = field(default_factory=dict)
     _powers: dict[Node, float] = field(default_factory=dict)
@@ -146,7 +147,7 @@ class Calibration:
                     continue
                 if value.dtype == object:  # its length depends on the data
                     value = np.concatenate([np.ravel(sample) for sample in value])[None]
-                if not keeps_format(node) or pools_channels(node):
+                if node not in self.unranged and (not keeps_format(node) or pools_channels(node)):
                     by_channel = isinstance(node.op, Contract | Reduce) or is_sum(node)
                     self._seen[node] = summarise(value, by_channel, self._seen.get(node))
                 if node in averaged and self.data is not None:

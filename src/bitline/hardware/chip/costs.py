@@ -38,11 +38,31 @@ def systolic_cycles(
     return np.asarray(systolic_folds(matrix, groups, depth, columns) * fold_cycles)
 
 
-def systolic_read_bytes(
+def streamed_cycles(
+    matrix: Matrix, groups: Sizes, vectors: Sizes, depth: Sizes, columns: Sizes
+) -> Array:
+    """For weights that come from `shared`. Work arrays are written in turn, and read at once."""
+    if not matrix.holds_weights:
+        return systolic_cycles(matrix, groups, vectors, depth, columns)
+    strips = groups * ceil_div(columns, matrix.weights_per_row)
+    rounds = ceil_div(strips * ceil_div(depth, matrix.rows), max(matrix.work_arrays, 1))
+    passes = rounds * vectors * pass_cycles(matrix, matrix.weights_per_row)
+    return np.asarray(strips * depth * matrix.write_cycles + passes)
+
+
+def streamed_pj(matrix: Matrix, vectors: Sizes, weights: Sizes) -> Array:
+    if not matrix.holds_weights:
+        return np.asarray(vectors * weights * matrix.cell_pj)
+    each = matrix.write_pj + vectors * matrix.input_steps * matrix.cell_pj
+    return np.asarray(weights * matrix.cells_per_weight * each)
+
+
+def streamed_read_bytes(
     matrix: Matrix, groups: Sizes, vectors: Sizes, depth: Sizes, columns: Sizes
 ) -> Array:
     """From `shared`: the weights once, and the inputs again for each tile of columns."""
-    return np.asarray(groups * depth * (columns + vectors * ceil_div(columns, matrix.cols)))
+    width = matrix.weights_per_row * max(matrix.work_arrays, 1)
+    return np.asarray(groups * depth * (columns + vectors * ceil_div(columns, width)))
 
 
 def conversions(matrix: Matrix, columns: Sizes) -> Array:

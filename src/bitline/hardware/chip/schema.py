@@ -160,6 +160,12 @@ class Matrix(_Section):
         return self.kind != "systolic"
 
     @property
+    def work_arrays(self) -> int:
+        """The last arrays of a core, into which a product of two activations can write one."""
+        writable = self.kind == "digital" and self.write_cycles and self.weight_bits == 8
+        return max(self.arrays // 16, 1) if writable and self.arrays > 1 else 0
+
+    @property
     def slices(self) -> int:
         """Of a weight."""
         return -(-self.weight_bits // self.cell_bits)

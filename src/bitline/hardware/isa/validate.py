@@ -40,6 +40,7 @@ def _need(condition: object, problem: str) -> None:
 
 def validate(binary: Binary) -> None:
     _check_contents(binary)
+    _check_work_arrays(binary)
     places = [(q.core, q.context, q.engine) for q in binary.code.queues]
     _need(len(set(places)) == len(places), "a queue is declared twice")
     writers: dict[int, int] = {}
@@ -90,6 +91,18 @@ def _check_contents(binary: Binary) -> None:
     for port in binary.inputs + binary.outputs:
         known = port.dtype in np.sctypeDict and np.dtype(port.dtype).kind in "biuf"
         _need(known, f"{port.name} has the unknown type {port.dtype}")
+
+
+def _check_work_arrays(binary: Binary) -> None:
+    """A core that writes `w` into them keeps nothing else there."""
+    matrix, queues = binary.chip.matrix, binary.code.queues
+    if not matrix.work_arrays:
+        return
+    products = [(q.core, step) for q in queues for step in q.body if isinstance(step, isa.Matmul)]
+    writers, first = {core for core, step in products if step.w}, matrix.arrays - matrix.work_arrays
+    for core, step in products:
+        if core in writers and any(rect.array >= first for rect in step.rects):
+            raise Fault(f"core {core} takes w into its arrays from {first} on, and has rects there")
 
 
 def _check_queue(chip: Chip, queue: isa.Queue) -> None:
@@ -298,9 +311,9 @@ def _check_matmul(binary: Binary, core: int, step: isa.Matmul) -> None:
     _need(step.dst.scope == "register" and step.dst.dtype == "int32", "dst is int32 in register")
     factors = [view for view in (step.x, step.w) if view]
     _need(all(view.dtype in ("int8", "uint8") for view in factors), "it multiplies 8-bit integers")
-    if not matrix.holds_weights:
+    if not matrix.holds_weights or (step.w and matrix.work_arrays and not binary.chip.single_issue):
         plain = not step.rects and step.settings is None
-        _need(step.w and plain, "a systolic array takes w, and no rects or settings")
+        _need(step.w and plain, "it takes w here, and no rects or settings")
         wanted = dst[rows:] + x[rows + step.groups :]
         _need(step.w and _sizes(step.w.dims) == wanted, "w has the wrong sizes")
         return

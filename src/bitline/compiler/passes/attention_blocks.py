@@ -1,0 +1,102 @@
+"""Attention in blocks of queries, whose scores stay in the cores.
+
+A block goes the whole way from the product that makes its scores to the one that uses them up. So
+no result changes, and the score matrix never exists.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from math import ceil
+
+from bitline.compiler.graph.contract import Product
+from bitline.compiler.graph.expr import tables
+from bitline.compiler.graph.move import Concat, Slice
+from bitline.compiler.graph.nodes import Graph, Node, with_unique_names
+from bitline.compiler.graph.op import Constant, Map, Op
+from bitline.compiler.graph.reduce import Reduce
+from bitline.compiler.graph.window import Window
+from bitline.hardware.chip.schema import Chip
+
+_SHARE = 0.4  # of `shared`, for a core's part of a block's scores
+_MAX_BLOCKS, _LEAST_QUERIES = 32, 8  # past these, scores go through `global`
+Range = tuple[int, int]
+
+
+def _along_rows(node: Node) -> list[int]:
+    """The inputs of which each row of the result reads just its own row, if that holds for all."""
+    pools = isinstance(node.op, Reduce) and set(node.op.windows[:-1]) <= {Window()}
+    if not (pools or isinstance(node.op, Map | Product)) or len(node.shape) < 2:
+        return []
+    whole = {*tables(node.formula), *[1] * isinstance(node.op, Product)}
+    rows = node.shape[-2:-1]
+    return [i for i, x in enumerate(node.inputs) if i not in whole and x.shape[-2:-1] == rows]
+
+
+def _attentions(graph: Graph) -> Iterator[set[Node]]:
+    """The layers from one Product to another, and those that read nothing else."""
+    sources = {node: [node.inputs[i] for i in _along_rows(node)] for node in graph.nodes}
+    family: dict[Node, set[Node]] = {}
+    for node in graph.nodes:
+        known = [family[x] for x in sources[node] if x in family]
+        if known or isinstance(node.op, Product):
+            joined = {node}.union(*known)
+            family |= dict.fromkeys(joined, joined)
+    for own in {id(own): own for own in family.values()}.values():
+        order = [node for node in graph.nodes if node in own]
+        layers = {x for x in order if isinstance(x.op, Product) and x.inputs[0] in own}
+        for node in reversed(order):
+            layers.update(own.intersection(sources[node]) if node in layers else ())
+        for node in order:
+            layers.update([node] * (bool(sources[node]) and layers.issuperset(sources[node])))
+        if layers:
+            yield layers
+
+
+def _blocks(layers: set[Node], chip: Chip) -> list[Range]:
+    """Cores share out the heads, or the queries if there is one head."""
+    scores = max(layers, key=lambda node: (node.size * node.itemsize, node.name))
+    shared_out, queries = next((n for n in scores.shape if n > 1), 1), scores.shape[-2]
+    size_bytes = scores.size * scores.itemsize * ceil(shared_out / chip.cores) / max(shared_out, 1)
+    wanted = ceil(size_bytes / (_SHARE * chip.memory.shared.size))
+    count = max(min(wanted, _MAX_BLOCKS, queries // _LEAST_QUERIES), 1)
+    return [(queries * n // count, queries * (n + 1) // count) for n in range(count)]
+
+
+def _rows(shape: tuple[int, ...], rows: Range) -> tuple[int, ...]:
+    return (*shape[:-2], rows[1] - rows[0], shape[-1])
+
+
+def in_blocks(graph: Graph, chip: Chip) -> Graph:
+    cuts: dict[Node, list[Range]] = {}
+    for layers in _attentions(graph):
+        if len(blocks := _blocks(layers, chip)) > 1:
+            cuts |= dict.fromkeys(layers, blocks)
+    parts: dict[tuple[Node, Range], Node] = {}
+
+    @cache
+    def part(x: Node, rows: Range) -> Node:
+        if (x, rows) in parts:
+            return parts[x, rows]
+        name, rank, shape = f"{x.name}/rows{rows[0]}", len(x.shape), _rows(x.shape, rows)
+        if x.is_constant:
+            op: Op = Constant(x.data[..., slice(*rows), :])
+        else:
+            op = Slice((0,) * (rank - 2) + (rows[0], 0), (1,) * rank, shape)
+        return Node(name, op, (x,)[: op.arity], shape, x.dtype, grid=x.grid)
+
+    def block(node: Node, rows: Range) -> Node:
+        cut = _along_rows(node)
+        inputs = tuple(part(x, rows) if i in cut else x for i, x in enumerate(node.inputs))
+        name, shape = f"{node.name}/rows{rows[0]}", _rows(node.shape, rows)
+        return replace(node, name=name, inputs=inputs, shape=shape, origin=None)
+
+    def change(old: Node, node: Node) -> Node:
+        if old not in cuts:
+            return node
+        own = tuple(block(node, rows) for rows in cuts[old])
+        whole = replace(node, op=Concat(len(node.shape) - 2), inputs=own, formula=None)
+        parts.update({(whole, rows): x for rows, x in zip(cuts[old], own)})
+        return whole
+
+    return with_unique_names(graph.rebuild(change)) if cuts else graph

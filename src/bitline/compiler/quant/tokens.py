@@ -1,0 +1,173 @@
+"""Transformers, whose tokens differ too much in size to share a scale.
+
+The float graph is rewritten so that each product reads values that fill a known range: a dense
+layer's inputs over their token's largest, and attention's powers before their division. All else
+between the products stays in floats.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from bitline._progress import report
+from bitline._types import Array
+from bitline.compiler.graph.build import Builder
+from bitline.compiler.graph.contract import Contract, Product
+from bitline.compiler.graph.evaluate import trace
+from bitline.compiler.graph.expr import Expr, arg, call, head
+from bitline.compiler.graph.host import Host
+from bitline.compiler.graph.move import Gather, Reshape
+from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Node
+from bitline.compiler.graph.op import Map, Normalize, Softmax
+from bitline.compiler.graph.reduce import Reduce
+from bitline.compiler.graph.window import Window
+from bitline.compiler.quant.formats import Given
+from bitline.compiler.quant.groups import is_real, multiplies, producer
+from bitline.compiler.quant.samples import made_up
+from bitline.compiler.quant.smoothing import TINY, balancing_gains, centred
+
+_TOKENS = 2048  # from which the smoothing is chosen
+_X = arg(0)
+_NAN_GUARD = call("select", call("eq", call("eq", _X, _X), 0), 0.0, _X)  # for rows masked whole
+
+
+def _softmax_before(node: Node) -> Node | None:
+    """The softmax whose rows weigh a Product's other factor."""
+    if not isinstance(node.op, Product) or not is_real(x := node.inputs[0]) or node.formula:
+        return None
+    while x.clamp == NO_CLAMP and (isinstance(x.op, Reshape) or x.formula == _NAN_GUARD):
+        x = x.inputs[0]
+    plain = x.op == Softmax(len(x.shape) - 1) and x.clamp == NO_CLAMP
+    return x if plain and x.shape[-1] == node.inputs[0].shape[-1] else None
+
+
+def _is_lookup(node: Node) -> bool:
+    return isinstance(node.op, Gather) and node.inputs[0].is_constant
+
+
+def _body(graph: Graph, softmaxes: Collection[Node]) -> set[Node]:
+    """What follows a norm or a softmax, up to a convolution; and what leads to one, from a product."""
+    seeds = {x for x in graph.nodes if isinstance(x.op, Normalize) and len(x.op.axes) == 1}
+    seeds = {x for x in seeds if len(x.shape) - 1 in getattr(x.op, "axes", ())} | {*softmaxes}
+    after, before = set(seeds), set(seeds)
+    for node in graph.nodes:
+        convolves = isinstance(node.op, Contract) and node.op.windows
+        if not convolves and not isinstance(node.op, Host) and after.intersection(node.inputs):
+            after.add(node)
+    for node in reversed(graph.nodes):
+        if node in before and not multiplies(node):
+            before.update(filter(is_real, node.inputs))
+    return {node for node in after | before if is_real(node) and not node.is_constant}
+
+
+def _is_dense(node: Node) -> bool:
+    if not (multiplies(node) and node.op == Contract() and node.size and node.inputs[0].size):
+        return False
+    weights, *bias = node.inputs[1:]
+    plain = node.formula in (None, head() + arg(2)) and all(x.is_constant for x in node.inputs[1:])
+    return plain and weights.shape[0] == 1 and all(x.shape == node.shape[-1:] for x in bias)
+
+
+def _smoothings(
+    graph: Graph, readers: Mapping[Node, list[Node]], samples: Mapping[str, Array]
+) -> Iterator[tuple[Node, tuple[Array, Array]]]:
+    """The mean and the gains of each input of dense layers."""
+    total, tokens = max(map(len, samples.values())), max(x.size // x.shape[-1] for x in readers)
+    count = min(-(-_TOKENS // tokens), total)
+    some = {name: x[np.arange(count) * total // count] for name, x in samples.items()}
+    for x, value in trace(graph, some):
+        if x in readers:
+            weights = [node.inputs[1] for node in readers[x]]
+            mean, rest = centred(np.nan_to_num(value.reshape(-1, x.shape[-1]), posinf=0, neginf=0))
+            # Weights that the model has quantized, or that it uses twice, must stay as they are.
+            free = all(not w.grid and graph.has_one_use(w) for w in weights)
+            gains = balancing_gains(np.vstack([w.data[0] for w in weights]), rest) if free else 1
+            yield x, (mean, np.broadcast_to(np.float32(gains), mean.shape))
+
+
+class _Rewriter:
+    def __init__(self) -> None:
+        self.body: set[Node] = set()
+        self.ranges: dict[Node, tuple[float, float]] = {}
+        self._scaled: dict[Node, tuple[Node, Node]] = {}
+
+    def _map(self, name: str, formula: Expr, *inputs: Node) -> Node:
+        self.body.add(node := Builder(name).node(Map(), *inputs, formula=formula))
+        return node
+
+    def _by_token(self, x: Node, mean: Array, gains: Array) -> tuple[Node, Node]:
+        """The smoothed inputs over each token's largest, and that."""
+        if x not in self._scaled:
+            b, axis = Builder(f"{x.name}/smoothed"), len(x.shape) - 1
+            constants = b.constant(gains), b.constant(-mean * gains)
+            even = self._map(b.name, call("mad", _X, arg(1), arg(2)), x, *constants)
+            high = Builder(f"{x.name}/highest").reduce("max", even, [axis])
+            lowest = Reduce("min", (*[Window()] * axis, Window(x.shape[-1])), np.inf)
+            largest = call("max", call("max", -head(), arg(1)), TINY)
+            peak = Builder(f"{x.name}/scale").node(lowest, even, high, formula=largest)
+            share = self._map(f"{x.name}/scaled", _X / arg(1), even, peak)
+            self.body.add(peak)
+            self.ranges[share] = -128 / 127, 1.0
+            self._scaled[x] = share, peak
+        return self._scaled[x]
+
+    def dense(self, node: Node, mean: Array, gains: Array) -> Node:
+        (x, weights, *bias), b = node.inputs, Builder(node.name)
+        share, peak = self._by_token(x, mean, gains)
+        offset = weights.data[0] @ mean + sum(own.data for own in bias)
+        if (gains != 1).any():
+            weights = Builder(weights.name).constant(weights.data / gains)
+        self.body.add(sums := b.contract(share, weights))
+        own = Builder(f"{node.name}/bias").constant(offset)
+        y = self._map(f"{node.name}/result", call("mad", _X, arg(1), arg(2)), sums, peak, own)
+        return replace(y, clamp=node.clamp, origin=node.origin)
+
+    def attention(self, node: Node) -> Node:
+        softmax, (weights, values) = _softmax_before(node), node.inputs
+        assert softmax is not None
+        scores, name = softmax.inputs[0], softmax.name
+        top = Builder(f"{name}/max").reduce("max", scores, [len(scores.shape) - 1])
+        # A row that is masked whole gives zeros.
+        formula = call("exp", _X - call("max", arg(1), float(np.finfo(np.float32).min)))
+        powers = self._map(f"{name}/exp", formula, scores, top)
+        self.ranges[powers] = 0.0, 1.0
+        powers = Builder(f"{name}/rows").reshape(powers, weights.shape)
+        total = Builder(f"{name}/sum").reduce("sum", powers, [len(powers.shape) - 1])
+        sums = Builder(node.name).node(Product(), powers, values)
+        self.body |= {total, sums}
+        y = self._map(f"{node.name}/result", _X / call("max", arg(1), 0.5), sums, total)
+        return replace(y, clamp=node.clamp, origin=node.origin)
+
+
+def by_token(
+    graph: Graph, calib: Mapping[str, Array] | None, pinned: Collection[str]
+) -> tuple[Graph, Given]:
+    """A graph with no attention, or one that the model itself quantizes, is left as it is."""
+    attentions = {node: softmax for node in graph.nodes if (softmax := _softmax_before(node))}
+    if not attentions or any(node.grid for node in graph.nodes if not node.is_constant):
+        return graph, Given()
+    body, readers = _body(graph, attentions.values()), defaultdict[Node, list[Node]](list)
+    for node in graph.nodes:
+        if _is_dense(node) and node.inputs[0] in body and node.name not in pinned:
+            readers[node.inputs[0]].append(node)
+    report("Smoothing channels")
+    samples = made_up(graph) if calib is None else calib
+    found, rewriter = dict(_smoothings(graph, readers, samples) if readers else ()), _Rewriter()
+
+    def change(old: Node, node: Node) -> Node:
+        if old in attentions and not {old.name, attentions[old].name} & {*pinned}:
+            node = rewriter.attention(node)
+        elif old.inputs and old in readers.get(old.inputs[0], ()):
+            node = rewriter.dense(node, *found[old.inputs[0]])
+        rewriter.body.update([node] * (old in body))
+        return node
+
+    graph = graph.rebuild(change)
+    factors = {producer(x) for node in filter(multiplies, graph.nodes) for x in node.inputs[:2]}
+    tables = {node for node in rewriter.body - factors if _is_lookup(node)}
+    floats = rewriter.body - factors - tables
+    return graph, Given(
+        floats, rewriter.ranges, (factors & rewriter.body) - rewriter.ranges.keys(), tables
+    )
