@@ -16,6 +16,7 @@ from bitline.sim.native import kernel, pointer
 SUM, LARGEST, SMALLEST = range(len(get_args(Reduction)))
 UP, AWAY, EVEN, TWICE = range(len(get_args(Rounding)))
 Rows = tuple[int, int, int, int, int]
+_SHORT_ROW = 8
 
 
 @kernel
@@ -80,8 +81,6 @@ def _integer(fn: int, a: int, b: int) -> int:
 
 @kernel
 def _real(fn: int, a: Any, b: Any) -> Any:
-    if fn == DIV:
-        return a / b
     if fn == REM:
         return np.fmod(a, b)
     if fn == POW:
@@ -102,7 +101,9 @@ def vec(fn: int, floats: bool, count: int, rows: Rows) -> None:
     if floats and not _on_either(fn, count, rows, np.float32):
         out = pointer(rows[0], np.float32)
         a, b = pointer(rows[1], np.float32), pointer(rows[2], np.float32)
-        for i in range(count):
+        for i in range(count * (fn == DIV)):
+            out[i] = a[i] / b[i]
+        for i in range(count * (fn != DIV)):
             out[i] = _real(fn, a[i], b[i])
     elif not floats and not _on_either(fn, count, rows, np.int64):
         whole = pointer(rows[0], np.int64)
@@ -112,13 +113,33 @@ def vec(fn: int, floats: bool, count: int, rows: Rows) -> None:
 
 
 @kernel
+def _fold(fn: int, first: int, count: int, terms: int, rows: Rows, work: Any) -> None:
+    out, a = pointer(rows[0], work), pointer(rows[1], work)
+    for i in range(count):
+        total = out[i]
+        if fn == SUM:
+            for term in range(first, terms):
+                total = a[term * count + i] + total
+        else:
+            for term in range(first, terms):
+                x = a[term * count + i]
+                total = x if (x > total) == (fn == LARGEST) else total
+        out[i] = total
+
+
+@kernel
 def reduce(fn: int, floats: bool, keep: bool, count: int, terms: int, rows: Rows) -> None:
     """Fold `terms` rows of `count` elements, which lie one after another in a, into out."""
     item = 4 if floats else 8
     combine = ADD if fn == SUM else MAX if fn == LARGEST else MIN
-    for term in range(terms):
+    first = min(terms, 1) if count < _SHORT_ROW else terms  # a call costs more than a short row
+    for term in range(first):
         row = rows[1] + term * count * item
         vec(combine if term or keep else CAST, floats, count, (rows[0], row, rows[0], 0, 0))
+    if first < terms and floats:
+        _fold(fn, first, count, terms, rows, np.float32)
+    elif first < terms:
+        _fold(fn, first, count, terms, rows, np.int64)
 
 
 @kernel

@@ -6,6 +6,7 @@ from math import ceil, prod
 
 import numpy as np
 
+from bitline.compiler.graph.contract import Product
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.nest import Box, Nest, box_shape
 from bitline.compiler.graph.nodes import Graph, Node
@@ -16,12 +17,14 @@ from bitline.compiler.plan.mesh import shorten_routes
 from bitline.compiler.plan.placement import Placed
 from bitline.compiler.plan.plan import Groups, Plan, Stage
 from bitline.compiler.plan.rings import Slack, with_rings
+from bitline.compiler.plan.split import cut
 from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import Chip
 
 _LEAST_ROW_STEPS, _MAX_ROW_STEPS = 24, 256
 _LEAST_POINTS = 3  # in a step
 _MAX_STRIPS = 8  # of a layer without arrays
+_MAX_HEADS, _LEAST_CYCLES = 16, 256  # for the parts of a product of two activations
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,11 @@ class Style:
 
 def _boxes(node: Node, nest: Nest, interval_cycles: float, chip: Chip) -> list[Box]:
     """Enough strips for the layer to take no more than a third of the slowest one's time."""
+    if isinstance(node.op, Product) and (heads := nest.axes("group")):
+        # It starts only when its second factor is whole, so all of its time adds to the latency.
+        parts = min(ceil(node.macs / chip.vector.lanes / _LEAST_CYCLES), _MAX_HEADS, chip.cores)
+        before, after = nest.box[: heads[0]], nest.box[heads[0] + 1 :]
+        return [(*before, own, *after) for own in cut(nest.shape[heads[0]], parts)]
     elements = prod(nest.shape[:-1] if nest.kind == "gather" else nest.shape)
     port = (elements + 2 * node.size) * node.itemsize / chip.memory.shared.bytes_per_cycle
     cycles = max(port, float(costs.vector_cycles(chip, elements + node.size)))
@@ -66,6 +74,8 @@ def _rows_a_step(node: Node, stage: Stage) -> int:
     """One, unless rows are so many or so short that finer steps would only add instructions."""
     sizes = box_shape(stage.box)
     rows, *rest = [sizes[a] for a in node.nests[stage.part].axes("row") if sizes[a] > 1] or [1]
+    if work.is_written(node):  # each step writes the arrays anew
+        return rows
     for_short_rows = min(-(-_LEAST_POINTS // prod(rest)), rows // _LEAST_ROW_STEPS)
     return max(-(-rows // _MAX_ROW_STEPS), for_short_rows)
 

@@ -33,6 +33,10 @@ _X = arg(0)
 _NAN_GUARD = call("select", call("eq", call("eq", _X, _X), 0), 0.0, _X)  # for rows masked whole
 
 
+def _last(x: Node) -> tuple[int]:
+    return (len(x.shape) - 1,)
+
+
 def _softmax_before(node: Node) -> Node | None:
     """The softmax whose rows weigh a Product's other factor."""
     if not isinstance(node.op, Product) or not is_real(x := node.inputs[0]) or node.formula:
@@ -48,10 +52,10 @@ def _is_lookup(node: Node) -> bool:
 
 
 def _body(graph: Graph, softmaxes: Collection[Node]) -> set[Node]:
-    """What follows a norm or a softmax, up to a convolution; and what leads to one, from a product."""
-    seeds = {x for x in graph.nodes if isinstance(x.op, Normalize) and len(x.op.axes) == 1}
-    seeds = {x for x in seeds if len(x.shape) - 1 in getattr(x.op, "axes", ())} | {*softmaxes}
-    after, before = set(seeds), set(seeds)
+    """What follows a norm or a softmax up to a convolution, and leads to one from a product."""
+    norms = (x for x in graph.nodes if isinstance(x.op, Normalize) and x.op.axes == _last(x))
+    after = {*norms, *softmaxes}
+    before = set(after)
     for node in graph.nodes:
         convolves = isinstance(node.op, Contract) and node.op.windows
         if not convolves and not isinstance(node.op, Host) and after.intersection(node.inputs):
@@ -128,13 +132,13 @@ class _Rewriter:
         softmax, (weights, values) = _softmax_before(node), node.inputs
         assert softmax is not None
         scores, name = softmax.inputs[0], softmax.name
-        top = Builder(f"{name}/max").reduce("max", scores, [len(scores.shape) - 1])
+        top = Builder(f"{name}/max").reduce("max", scores, _last(scores))
         # A row that is masked whole gives zeros.
         formula = call("exp", _X - call("max", arg(1), float(np.finfo(np.float32).min)))
         powers = self._map(f"{name}/exp", formula, scores, top)
         self.ranges[powers] = 0.0, 1.0
         powers = Builder(f"{name}/rows").reshape(powers, weights.shape)
-        total = Builder(f"{name}/sum").reduce("sum", powers, [len(powers.shape) - 1])
+        total = Builder(f"{name}/sum").reduce("sum", powers, _last(powers))
         sums = Builder(node.name).node(Product(), powers, values)
         self.body |= {total, sums}
         y = self._map(f"{node.name}/result", _X / call("max", arg(1), 0.5), sums, total)

@@ -100,8 +100,8 @@ class Gather(Instruction):
 class Matmul(Instruction):
     """`dst[m..., g..., n]` is the sum over k of `x[m..., g..., k...]` times a weight. There are
     `groups` dims g and `depth` dims k. The weights are the cells of `rects`, read under the
-    program's `settings` of that number, or else `w[g..., n, k...]`, which goes into a systolic array
-    or the core's work arrays. It adds to `dst` when `keep` is above 0."""
+    program's `settings` of that number, or else `w[g..., n, k...]`, which goes into a systolic
+    array or the core's work arrays. It adds to `dst` when `keep` is above 0."""
 
     dst: View
     x: View
