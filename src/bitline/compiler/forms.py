@@ -8,6 +8,7 @@ from math import prod
 import numpy as np
 
 from bitline.compiler.graph.contract import Contract, Product, WrittenProduct
+from bitline.compiler.graph.move import Permute, Reshape
 from bitline.compiler.graph.nest import Spread
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.passes.attention_blocks import in_blocks
@@ -53,6 +54,23 @@ def _with_points(graph: Graph, chip: Chip, aim: Aim, usual: bool | None) -> Grap
     return multi_point(graph, chip, wanted, lambda own: way is None or holds(own, *way))
 
 
+def _in_readers_shape(graph: Graph) -> Graph:
+    """A core must keep all of a tensor that it reads in another shape, and of this, only its part."""
+
+    def change(old: Node, node: Node) -> Node:
+        if not (isinstance(node.op, Reshape) and graph.has_one_use(old.inputs[0])):
+            return node
+        moved, more = node.inputs[0], len(node.shape) - len(node.inputs[0].shape)
+        if not isinstance(moved.op, Permute) or node.shape != (1,) * more + moved.shape:
+            return node
+        (x,), axes = moved.inputs, (*range(more), *(more + axis for axis in moved.op.axes))
+        shape = (1,) * more + x.shape
+        source = replace(moved, op=Reshape(shape), shape=shape, origin=None)
+        return replace(node, op=Permute(axes), inputs=(source,))
+
+    return graph.rebuild(change)
+
+
 def _cheaper_written(node: Node, chip: Chip) -> bool:
     if not isinstance(node.op, Product) or {x.dtype for x in node.inputs[:2]} - {"int8", "uint8"}:
         return False
@@ -91,5 +109,5 @@ def forms(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Graph]:
         form = _with_points(graph, chip, aim, usual)
         if len(form.nodes) not in sizes:
             sizes.add(len(form.nodes))
-            form = _with_written_products(in_blocks(form, chip), chip)
+            form = _with_written_products(in_blocks(_in_readers_shape(form), chip), chip)
             yield fuse_formulas(form) if roomy or frugal else form

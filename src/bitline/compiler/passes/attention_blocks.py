@@ -18,7 +18,7 @@ from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.graph.window import Window
 from bitline.hardware.chip.schema import Chip
 
-_SHARE = 0.4  # of `shared`, for a core's part of a block's scores
+_SHARE = 0.3  # of `shared`, for a core's part of a block's scores
 _MAX_BLOCKS, _LEAST_QUERIES = 32, 8  # past these, scores go through `global`
 Range = tuple[int, int]
 

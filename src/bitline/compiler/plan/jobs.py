@@ -43,7 +43,13 @@ def _streamed_axis(node: Node, stage: Stage) -> int | None:
 
 
 def _job(
-    node: Node, stage: Stage, plan: Plan, targets: list[Buffer], senders: int, chip: Chip
+    node: Node,
+    stage: Stage,
+    plan: Plan,
+    targets: list[Buffer],
+    senders: int,
+    sharers: int,
+    chip: Chip,
 ) -> Job:
     nest, unit = node.nests[stage.part], work.unit_of(node, chip)
     loads = []
@@ -62,7 +68,11 @@ def _job(
     item_bytes = node.itemsize if stage.next is None else 4
     in_place = wiring.writes_in_place(targets, stage, work.writing(node, stage).box)
     staged = unit != "dma" and not formula.is_leaf and not in_place
-    rates = [chip.memory[target.scope].bytes_per_cycle for target in targets if not in_place]
+    rates = [
+        chip.memory[target.scope].bytes_per_cycle / (sharers if target.scope == "global" else 1)
+        for target in targets
+        if not in_place
+    ]
     rates += [chip.mesh_link.bytes_per_cycle] * (stage.next is not None)
     widest = max((rect.width for rect in stage.rects), default=0)
     axis = _streamed_axis(node, stage) if stage.tile else None
@@ -76,6 +86,7 @@ def _job(
         senders,
         sum(item_bytes / rate for rate in rates),
         int(costs.pass_cycles(chip.matrix, widest)) if widest else 0,
+        sharers,
         None if axis is None else (axis, stage.tile[axis]),
     )
 
@@ -125,11 +136,21 @@ def tiled(
         senders = Counter(stage.next for stage in group)
         cores: dict[int, dict[int, tuple[Stage, Options]]] = defaultdict(dict)
         busy: Counter[int] = Counter()
+        # The parts of a lone layer all load at once. A pipeline's stages seldom do.
+        alongside = len({s.core for s in group}) if len({s.layer for s in group}) == 1 else 1
         for place, stage in enumerate(group):
             node = graph.by_name[stage.layer]
             candidates = numbers[node.name] if stage.next is None else []
             targets = wiring.targets(plan, candidates, work.writing(node, stage).box)
-            job = _job(node, stage, plan, [plan.buffers[n] for n in targets], senders[place], chip)
+            job = _job(
+                node,
+                stage,
+                plan,
+                [plan.buffers[n] for n in targets],
+                senders[place],
+                alongside,
+                chip,
+            )
             cores[stage.core][place] = stage, options(job, chip)
             busy[stage.core] += job.unit != "dma"
         chosen: dict[int, Choice] = {}

@@ -3,6 +3,7 @@
 from itertools import pairwise, product
 from math import prod
 
+from bitline.compiler.graph.contract import Contract, Product
 from bitline.compiler.graph.nest import Box, Nest, box_shape
 from bitline.compiler.graph.nodes import Node
 from bitline.compiler.plan.plan import Stage
@@ -11,6 +12,7 @@ from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import Chip
 
 _MAX_CORES = 64
+_MANY = 8  # rows or heads, which are then enough to share out
 _CORE_CYCLES = 32  # what one more core costs in transfers and waits
 
 
@@ -42,6 +44,27 @@ def _crossing_cycles(size_bytes: int, cores: int, chip: Chip) -> float:
     return beyond and beyond * size_bytes / link.bytes_per_cycle + 2 * link.latency_cycles
 
 
+def _ways(node: Node, nest: Nest, cores: int, chip: Chip) -> list[tuple[int, int]]:
+    """Parts of the rows and of the columns.
+
+    Layers without weights are cut where their neighbours are, so that each core keeps only its own.
+    """
+    first = next(
+        (axis for axis in nest.axes("row", "group", "column") if nest.shape[axis] > 1), None
+    )
+    if isinstance(node.op, Product) and (heads := nest.axes("group")):
+        first = heads[0]
+    counts = range(1, cores + 1)
+    if (
+        not isinstance(node.op, Contract)
+        and first is not None
+        and nest.shape[first] >= min(cores, _MANY)
+    ):
+        return [(n, 1) if nest.roles[first] == "row" else (1, n) for n in counts]
+    within = min(cores, chip.cores_per_chip)
+    return [(n, m) for n in counts for m in sorted({1, cores // n, max(within // n, 1)})]
+
+
 def spread(node: Node, chip: Chip, cores: int) -> list[Stage]:
     """Cutting rows has each core load the same weights; cutting columns, the same inputs."""
     cores = min(cores, _MAX_CORES)
@@ -51,16 +74,13 @@ def spread(node: Node, chip: Chip, cores: int) -> list[Stage]:
     stages = []
     for part, nest in enumerate(node.nests):
         choices = []
-        for rows in range(1, cores + 1):
-            for columns in sorted(
-                {1, cores // rows, max(min(cores, chip.cores_per_chip) // rows, 1)}
-            ):
-                boxes = _boxes(nest, rows, columns, unit)
-                loading = rows * constant_bytes / chip.memory.global_.bytes_per_cycle
-                sending = columns * input_bytes / (chip.mesh_link.bytes_per_cycle * cores)
-                moved = rows * constant_bytes + columns * input_bytes + node.size * node.itemsize
-                crossing = _crossing_cycles(moved, len(boxes), chip)
-                busy = max(_cycles(node, nest, boxes[0], chip), loading, crossing)
-                choices.append((busy + sending + _CORE_CYCLES * len(boxes), boxes))
+        for rows, columns in _ways(node, nest, cores, chip):
+            boxes = _boxes(nest, rows, columns, unit)
+            loading = rows * constant_bytes / chip.memory.global_.bytes_per_cycle
+            sending = columns * input_bytes / (chip.mesh_link.bytes_per_cycle * cores)
+            moved = rows * constant_bytes + columns * input_bytes + node.size * node.itemsize
+            crossing = _crossing_cycles(moved, len(boxes), chip)
+            busy = max(_cycles(node, nest, boxes[0], chip), loading, crossing)
+            choices.append((busy + sending + _CORE_CYCLES * len(boxes), boxes))
         stages += [Stage(node.name, part, core, box) for core, box in enumerate(min(choices)[1])]
     return stages

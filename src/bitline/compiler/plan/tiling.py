@@ -44,6 +44,7 @@ class Job:
     incoming: int  # streams of partial sums
     store_cycles: float  # for each element
     pass_cycles: int  # for each vector, if the weights are on arrays
+    sharers: int  # cores that take turns at the port of `global`
     row_limit: tuple[int, int] | None  # in a pipeline: the outermost axis, and its largest tile
 
 
@@ -233,7 +234,7 @@ def _vector_cycles(job: Job, tiles: _Tiles, chip: Chip) -> Array:
     return np.asarray(total)
 
 
-def _load(load: Load, tiles: _Tiles, order: Sequence[int], chip: Chip) -> list[Array]:
+def _load(load: Load, tiles: _Tiles, order: Sequence[int], sharers: int, chip: Chip) -> list[Array]:
     """How often an operand is loaded, and the bytes and cycles of one load."""
     moving = {axis for index in load.indices for axis, _ in index.terms}
     times = rounds = np.ones((1, 1, 1), np.int64)
@@ -245,7 +246,9 @@ def _load(load: Load, tiles: _Tiles, order: Sequence[int], chip: Chip) -> list[A
     rows, rate = _product(extents, range(len(extents) - 1)), chip.memory.global_.bytes_per_cycle
     size_bytes = rows * run * load.item_bytes
     bursts = rows * ceil_div(run * load.item_bytes, rate)
-    cycles = np.where(run < load.row_length, bursts, size_bytes / rate) + chip.issue_cycles
+    cycles = (
+        sharers * np.where(run < load.row_length, bursts, size_bytes / rate) + chip.issue_cycles
+    )
     return [times, size_bytes, cycles]
 
 
@@ -263,7 +266,7 @@ def options(job: Job, chip: Chip) -> Options:
     temporaries = sum(_aligned(tiles.outputs * size) for size in job.temporary_bytes)
     allowed, found = _allowed(job, tiles), []
     for order in orders:
-        loads = [_load(load, tiles, order, chip) for load in job.loads]
+        loads = [_load(load, tiles, order, job.sharers, chip) for load in job.loads]
         loading = sum(times * cycles for times, _, cycles in loads)
         dma = store + loading
         weights = sum(size for load, (_, size, _) in zip(job.loads, loads) if load.is_weights)

@@ -71,7 +71,7 @@ def best_in_global(wanted: dict[Place, Need], chip: Chip) -> set[Place]:
 def spill(
     wanted: dict[Place, Need], size_bytes: dict[Place, int], limit_bytes: float, chip: Chip
 ) -> tuple[set[Place], dict[int, Array]]:
-    """Which places go to `global`, largest first; and the bytes left in each core in each group."""
+    """Which places go to `global`, and the bytes left in each core in each group."""
     groups = max((need.dies for need in wanted.values()), default=0) + 2
     live: dict[int, Array] = defaultdict(lambda: np.zeros(groups, np.int64))
 
@@ -81,8 +81,14 @@ def spill(
 
     for place, size in size_bytes.items():
         live[place[1]][span(place)] += size
+
+    def relief(place: Place) -> tuple[bool, int]:
+        """Each byte costs the same to spill, and one that would lie idle for long frees more."""
+        groups = 1 if place[0].is_constant else wanted[place].dies - wanted[place].born + 1
+        return size_bytes[place] > limit_bytes, size_bytes[place] * groups
+
     spilled = set()
-    for place in sorted(size_bytes, key=lambda place: -size_bytes[place]):
+    for place in sorted(size_bytes, key=relief, reverse=True):
         movable = place[0].is_constant or not chip.memory.global_.read_only
         if movable and live[place[1]][span(place)].max() > limit_bytes:
             live[place[1]][span(place)] -= size_bytes[place]
