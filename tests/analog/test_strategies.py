@@ -169,6 +169,19 @@ def test_shifted_kernels_never_make_a_model_too_large(enable):
     assert_binary_equals_graph(program, x, limit=2)
 
 
+def test_shifted_kernels_that_are_asked_for_give_way_to_the_weights():
+    """A width of 13 allows 13 points or one, and the arrays have room for one layer with 13."""
+    net, y = chain((1, 8, 13, 13), layers=4, channels=8)
+    model, x = net.model(y), RANDOM.normal(size=(4, 8, 13, 13))
+    chip = bitline.load_chip("flash-tiny", {"matrix.arrays": 1, "matrix.cols": 256})
+    program, plain = (
+        bitline.compile(model, chip, calib=x, **{flag: ["multi-point"]})
+        for flag in ("enable", "disable")
+    )
+    assert program.profile().cycles < plain.profile().cycles
+    assert_binary_equals_graph(program, x, limit=2)
+
+
 def test_no_copies_are_made_unasked_where_the_adc_rounds_errors_away(product, error):
     weights, x = WEIGHTS[:8], X[:, :8]
     usual, plain = (product(weights, x, "rram-mesh", disable=own) for own in ([], ["replicate"]))

@@ -55,7 +55,7 @@ def _with_points(graph: Graph, chip: Chip, aim: Aim, usual: bool | None) -> Grap
 
 
 def _in_readers_shape(graph: Graph) -> Graph:
-    """A core must keep all of a tensor that it reads in another shape, and of this, only its part."""
+    """A core keeps all of a tensor that it reads in another shape, and else only its part."""
 
     def change(old: Node, node: Node) -> Node:
         if not (isinstance(node.op, Reshape) and graph.has_one_use(old.inputs[0])):

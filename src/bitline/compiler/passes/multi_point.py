@@ -105,7 +105,7 @@ def _steps(node: Node, graph: Graph, chip: Chip, wanted: bool | None) -> list[in
     while choices := [p for p in choices if _cycles(node, p, chip) < limit]:
         steps.append(min(choices, key=lambda p: _cycles(node, p, chip)))
         choices = [p for p in choices if p < steps[-1]]
-    return steps if wanted and steps else [*steps, 1]
+    return [*steps, 1]
 
 
 def _size(node: Node, points: int) -> int:
@@ -120,8 +120,13 @@ def multi_point(graph: Graph, chip: Chip, wanted: Wanted, fits: Callable[[Graph]
     Shifted kernels are more weights, so the largest take fewer points until all fit.
     """
     steps = {node: _steps(node, graph, chip, wanted(node)) for node in graph.nodes}
-    retreats = [(_size(node, p), node) for node, own in steps.items() for p in own[:-1]]
-    order = [node for _, node in sorted(retreats, key=lambda pair: -pair[0])]
+    # A layer that was asked to have several points gives up the last of them last.
+    retreats = [
+        (bool(wanted(node)) and p == own[-2], -_size(node, p), node)
+        for node, own in steps.items()
+        for p in own[:-1]
+    ]
+    order = [node for *_, node in sorted(retreats, key=lambda retreat: retreat[:2])]
 
     def after(count: int) -> Graph:
         taken = Counter(order[:count])
