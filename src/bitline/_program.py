@@ -204,7 +204,7 @@ def compile(
     `context` in tokens, 4 as `weight_bits`, and `timing_only`, which needs no weights.
     """
     from bitline.compiler.choices import read_choices
-    from bitline.compiler.llm import is_language_model
+    from bitline.compiler.llm import is_language_model, refuse_near_misses
     from bitline.compiler.pipeline import compile_model
     from bitline.compiler.quant.ranges import Method
 
@@ -219,6 +219,7 @@ def compile(
         return Program(
             pack(*compile_language_model(model, target, calib, aim, context, timing_only))
         )
+    refuse_near_misses(model)
     if context is not None or timing_only or target.matrix.weight_bits != 8:
         raise BitlineError(
             "--context, --timing-only and 4-bit weights are for a language model: hf:OWNER/NAME, "

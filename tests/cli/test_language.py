@@ -155,6 +155,7 @@ def test_without_calibration_text_there_is_a_warning(bitline, model):
         ("compile m.onnx --chip npu-edge --context 8 -o x.blp", "for a language model"),
         ("compile some/model --chip sram-cim --context 8 -o x.blp", "hf:some/model"),
         ("compile some/model --chip sram-cim -o x.blp", "hf:some/model"),
+        ("compile https://huggingface.co/a/b/tree/main --chip sram-cim -o x.blp", "write hf:a/b"),
         ("compile model/model.safetensors --chip sram-cim -o x.blp", "its folder"),
         (f"{COMPILE} --calib missing.txt -o x.blp", "no such file"),
         (f"{COMPILE} -o model/model.safetensors", "is an input"),
@@ -166,7 +167,7 @@ def test_without_calibration_text_there_is_a_warning(bitline, model):
         ("evaluate lm.blp --data data.npz", "tokens come as"),
         ("verify lm.blp --model m.onnx --data text.txt", "is none"),
         ("verify npu-edge.blp --model model --data data.npz", "language model"),
-        ("export lm.blp --to pimsim -o out.json", "language model"),
+        ("export lm.blp --to pimsim -o out.json", "parameters of a launch"),
     ],
 )
 def test_mistakes_get_a_clear_message(bitline, model, line, message):

@@ -11,7 +11,7 @@ from decoders import decoder, edit_json, text, tokens
 from safetensors.numpy import load_file, save_file
 
 import bitline
-from bitline import BitlineError
+from bitline import BitlineError, BitlineWarning
 from bitline.compiler.llm import reference
 from bitline.compiler.llm.source import open_source
 
@@ -57,12 +57,8 @@ def test_variants_match_transformers(tmp_path, variant):
 
 
 def test_a_configuration_in_the_older_spelling(tmp_path):
-    model = decoder(
-        tmp_path,
-        "llama",
-        rope_theta=50.0,
-        rope_scaling=VARIANTS["linear rope"][1]["rope_scaling"].copy(),
-    )
+    newer = {"rope_theta": 50.0, "rope_type": "linear", "factor": 4.0}
+    model = decoder(tmp_path, "llama", rope_parameters=newer)
     older = {"rope_theta": 50, "rope_scaling": {"type": "linear", "factor": 4}}
     edit_json(tmp_path / "config.json", rope_parameters=None, **older)
     assert_floats_agree(model)
@@ -113,15 +109,16 @@ def test_only_data_is_fetched(hub, copy):
     assert copy.error(program, tokens(1, 8)) < 0.05
 
 
-@pytest.mark.parametrize("family", ["gpt2", "own"])
-def test_a_models_own_code_is_never_run(hub, copy, family):
+@pytest.mark.parametrize("known", [True, False])
+def test_a_models_own_code_is_never_run(hub, copy, known):
     mark = copy.folder / "ran"
     (copy.folder / "own.py").write_text(f"open({str(mark)!r}, 'w')")
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
-    edit_json(copy.folder / "config.json", model_type=family, auto_map=classes)
-    with pytest.raises(BitlineError, match="own code is never run"):
+    edit_json(copy.folder / "config.json", model_type="gpt2" if known else "own", auto_map=classes)
+    told, kind = (pytest.warns, BitlineWarning) if known else (pytest.raises, BitlineError)
+    with told(kind, match="own code is never run"):
         bitline.compile("hf:some/model", "sram-cim")
-    assert not mark.exists() and not any("safetensors" in pattern for pattern in hub)
+    assert not mark.exists() and any("safetensors" in pattern for pattern in hub) == known
 
 
 @pytest.mark.parametrize(
@@ -161,7 +158,7 @@ def test_a_bad_name_is_not_looked_up(hub, name):
         ({"n_layer": "2"}, "n_layer"),
         ({"n_layer": 10**9}, "n_layer"),
         ({"n_layer": 3}, "lack 'h.2"),
-        ({"n_layer": 1000, "n_embd": 98304}, "the limit is"),
+        ({"n_layer": 1000, "n_embd": 24576}, "the limit is"),
         ({"n_inner": 64}, r"implies that .* \[48, 64\]"),
         ({"n_positions": 8}, "knows 8 positions"),
         ({"layer_norm_epsilon": -1}, "positive number"),

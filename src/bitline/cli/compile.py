@@ -9,8 +9,9 @@ import bitline
 from bitline._units import show_bytes
 from bitline.cli import options, terminal
 from bitline.compiler.analog import LayerReport
-from bitline.compiler.llm import is_language_model
+from bitline.compiler.llm import files_beside, is_language_model
 from bitline.hardware.isa.validate import peak_bytes
+from bitline.runtime.caveats import RANDOM_TOKENS
 
 _MODELS = (
     "An .onnx, .tflite, .pt2 or .keras file, or a SavedModel. "
@@ -90,7 +91,8 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Compile a model for a chip."""
-    options.check_output(output, model, f"{model}.data", chip, calib, layers, plan)
+    parts = files_beside(model) if is_language_model(model) else [f"{model}.data"]
+    options.check_output(output, model, *parts, chip, calib, layers, plan)
     with terminal.progress():
         program = bitline.compile(
             model,
@@ -123,8 +125,9 @@ def command(
         "analog": [asdict(layer) for layer in facts.analog],
     }
     if binary.synthetic:
+        made_up = "the ranges are synthetic: good for timing only"
         terminal.complain(
-            "warning", "without --calib the ranges are synthetic: good for timing only"
+            "warning", f"without --calib {RANDOM_TOKENS if binary.language else made_up}"
         )
     if as_json:
         terminal.say_json(summary)

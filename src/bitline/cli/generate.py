@@ -1,4 +1,5 @@
 from dataclasses import asdict
+from itertools import chain, tee
 from typing import Annotated
 
 import typer
@@ -36,14 +37,13 @@ def command(
             loaded._conditions(None, ideal, seed, age),
         )
         coming = new_tokens(chip, given, most, conditions)
-        token: int | None = next(coming)
-    new, pieces, decode = [], [], tokenizer.decoder(given)
+        first = next(coming)  # which loads the program, under the progress bar
+    (kept, shown), pieces = tee(chain([first], coming)), []
     terminal.stream("" if as_json else prompt)
-    while token is not None:
-        new.append(token)
-        pieces.append(decode(token))
-        terminal.stream("" if as_json else pieces[-1])
-        token = next(coming, None)
+    for piece in tokenizer.pieces(given, shown):
+        pieces.append(piece)
+        terminal.stream("" if as_json else piece)
+    new = list(kept)
     timed = speed(chip, len(given), len(new))
     if as_json:
         counts = {"token_ids": new, "prompt_tokens": len(given)}

@@ -1,5 +1,6 @@
 """The `bitline` command."""
 
+import io
 import sys
 import warnings
 from importlib.metadata import version
@@ -44,6 +45,8 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # whose encoding may lack a generated character
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("default", BitlineWarning)
         warnings.showwarning = lambda message, *_, **__: complain("warning", message)

@@ -9,7 +9,7 @@ from bitline.cli.terminal import figure
 def command(program: options.ProgramFile, as_json: options.Json = False) -> None:
     """Time one inference on the virtual chip, and count its energy and memory."""
     with terminal.progress():
-        found = bitline.load(program).profile()
+        found = (loaded := bitline.load(program)).profile()
     if as_json:
         terminal.say_json(asdict(found))
         return
@@ -43,6 +43,8 @@ def command(program: options.ProgramFile, as_json: options.Json = False) -> None
         ["memory", memory_text(found.peak_bytes)],
         ["instructions", f"{found.instructions:,}"],
     ]
+    if language := loaded._binary.language:
+        rows.insert(1, ["timed", f"one token, the last of a context of {language.context:,}"])
     terminal.say()
     terminal.table(["", ""], rows, left=2)
     say_host_ops(found.host_ops)

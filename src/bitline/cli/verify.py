@@ -5,6 +5,8 @@ import typer
 
 import bitline
 from bitline.cli import options, terminal
+from bitline.compiler.llm import is_language_model
+from bitline.errors import BitlineError
 
 
 def command(
@@ -25,6 +27,8 @@ def command(
         loaded = bitline.load(program)
         if loaded._binary.language:
             count, checks = 1, verify_language(loaded._chip, model, data)
+        elif is_language_model(model):
+            raise BitlineError(f"{model} is a language model, and the program is none")
         else:
             samples, _ = loaded._samples(options.data(data, resize, mean, std), limit)
             count, checks = samples.count, verify(loaded._chip, loaded._debug, model, samples)
@@ -39,9 +43,10 @@ def command(
             rows.append([check.name, "ok" if check.ok else "FAILED", len(check.layers), error])
         terminal.table(["check", "result", "layers", "largest relative error"], rows, left=4)
         failed = next((check for check in checks if not check.ok), None)
+        what = "the data's first tokens" if loaded._binary.language else f"{count} samples"
         terminal.say(
             f"\n{failed.name}: the first layer that differs is {failed.first_difference}"
             if failed
-            else f"\nAll checks pass on {count} samples."
+            else f"\nAll checks pass on {what}."
         )
     raise typer.Exit(0 if ok else 1)

@@ -1,7 +1,7 @@
 """Between text and the numbers of tokens."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -48,10 +48,15 @@ class Tokenizer:
             raise BitlineError(f"the tokenizer cannot take this text: {error}") from None
         return as_tokens(np.array(tokens, np.int64), self.vocabulary)
 
-    def decoder(self, prompt: Array) -> Callable[[int], str]:
-        """Gives the text that each further token adds. A character may take several tokens."""
+    def pieces(self, prompt: Array, tokens: Iterable[int]) -> Iterator[str]:
+        """The text that the tokens add, as it comes. A character may take several tokens."""
         stream = extra("tokenizers.decoders", "llm").DecodeStream(prompt.tolist(), True)
-        return lambda token: stream.step(self._own, token) or ""
+        held: list[int] = []
+        for token in tokens:
+            piece = stream.step(self._own, token)
+            held = [] if piece else [*held, token]
+            yield piece or ""
+        yield self._own.decode(held)
 
 
 def as_tokens(value: Any, vocabulary: int) -> Array:

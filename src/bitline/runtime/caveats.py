@@ -13,6 +13,7 @@ from bitline.runtime.samples import Samples
 _FEW_STEPS = 4
 _FEW_SAMPLES = 3  # fewer may just be quiet
 _FAR = 4  # times the calibrated range
+RANDOM_TOKENS = "it is calibrated on random tokens: with a text, it would be more accurate"
 
 
 def _out_of_scale(name: str, values: Array, write: Write) -> Iterator[str]:
@@ -40,8 +41,11 @@ def _of_age(binary: Binary, age_s: float) -> Iterator[str]:
             f"the age changes nothing, because {chip.name}'s cells do not drift: see "
             "matrix.device.model and matrix.device.drift_exponent"
         )
-    elif device.model == "pcm" and age_s > YEAR_S:
-        yield "the device model 'pcm' is checked up to an age of 1y, and extrapolated beyond"
+    else:
+        if len(binary.images) < binary.code.arrays_used:
+            yield "the age changes only the arrays that are programmed at load, and not the others"
+        if device.model == "pcm" and age_s > YEAR_S:
+            yield "the device model 'pcm' is checked up to an age of 1y, and extrapolated beyond"
 
 
 def caveats(binary: Binary, samples: Samples | None, ideal: bool, age_s: float) -> Iterator[str]:
@@ -52,7 +56,9 @@ def caveats(binary: Binary, samples: Samples | None, ideal: bool, age_s: float) 
             "this program was compiled without calibration data, so its converters and its trim "
             "are fitted to made-up inputs: with data, it would be more accurate"
         )
-    if binary.synthetic:
+    if binary.synthetic and binary.language:
+        yield f"this program was compiled without calibration data, so {RANDOM_TOKENS}"
+    elif binary.synthetic:
         yield (
             "this program was compiled without calibration data, on synthetic ranges: its timing "
             "holds, but not its accuracy"

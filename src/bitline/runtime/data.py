@@ -32,7 +32,8 @@ def read_arrays(path: PathLike) -> dict[str, Array]:
     try:
         with open(path, "rb") as file:
             if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
-                raise BitlineError(f"{path} is no .npy or .npz file, and no folder of images")
+                text = ": only a language model takes text" * str(path).lower().endswith(".txt")
+                raise BitlineError(f"{path} is no .npy or .npz file, and no folder of images{text}")
             file.seek(0)
             loaded = np.load(file, allow_pickle=False)
             found = {"x": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)

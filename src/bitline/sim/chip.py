@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+from bitline._collector import collector_paused
 from bitline._progress import report
 from bitline.errors import BitlineError
 from bitline.hardware.isa.binary import Binary
@@ -17,6 +18,7 @@ from bitline.sim.values import Analog, Loaded, load_constants
 class VirtualChip:
     """Each pass is prepared when it is first needed. The binary must have been validated."""
 
+    @collector_paused()
     def __init__(self, binary: Binary) -> None:
         self.program = decode(binary)
         self.events = unroll(self.program)
@@ -47,6 +49,7 @@ class VirtualChip:
         return last[1]
 
     @cached_property
+    @collector_paused()
     def timer(self) -> Timer:
         report("Timing the program")
         return Timer(self.program, self.events)

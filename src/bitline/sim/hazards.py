@@ -20,6 +20,7 @@ from bitline.sim.native import entry, kernel, pointer
 from bitline.sim.order import schedule
 from bitline.sim.tables import (
     ARENA,
+    BASE,
     DST,
     IMMEDIATE,
     ITEM,
@@ -258,20 +259,33 @@ def _flows(program: Decoded, events: Events, order: Array) -> Array:
     return shadow.flows[: shadow.used[1]]
 
 
+def _in_state(program: Decoded) -> Array:
+    """Whether each view looks into state."""
+    places = (program.layout.working.place(own) for own in program.binary.state)
+    spans = np.array([(own.start, own.stop) for own in places if own], np.int64).reshape(-1, 2)
+    views = program.tables.views
+    begun, ended = (np.searchsorted(np.sort(ends), views[:, BASE], "right") for ends in spans.T)
+    return np.asarray((views[:, ARENA] == WORKING) & (begun > ended))
+
+
 def _sharing(program: Decoded, view: Array, writer: Array) -> Sharing:
-    """Data varies with the sample if it comes, by any path, from the host."""
+    """Data varies with the sample if it comes, by any path, from the host or from state.
+
+    State may have been written by a launch with any parameters, which the check does not see.
+    """
     operands = program.tables.steps[:, DST:]
     owner = np.nonzero(operands >= 0)[0]  # views are numbered step by step
     readers = defaultdict(list)
     for source, reader in zip(writer.tolist(), owner[view].tolist()):
         readers[source].append(reader)
     varies = np.array([isinstance(step.instruction, isa.Write) for step in program.steps], bool)
+    view_varies = _in_state(program)
+    varies[owner[view_varies]] = True
     pending, feeds = np.flatnonzero(varies).tolist(), dict(readers)
     while pending:
         for reader in readers.pop(pending.pop(), []):
             varies[reader] = True
             pending.append(reader)
-    view_varies = np.zeros(len(owner), bool)
     view_varies[view[varies[writer]]] = True
     # Shared data that is read together with a sample's own must be written for every sample.
     written = operands[:, 0] >= 0

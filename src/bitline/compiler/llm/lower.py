@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bitline._collector import collector_paused
 from bitline._progress import track
 from bitline._types import Array
 from bitline.compiler.codegen.builder import Builder, Tile
@@ -162,6 +163,7 @@ class _Decoder:
         b.emit(_HOST, isa.Read, src=likeliest.use(), slot=_LIKELIEST)
 
 
+@collector_paused()
 def lower(
     config: Config, chip: Chip, layout: Layout, numbers: Numbers | None
 ) -> tuple[Binary, tuple[str, ...]]:

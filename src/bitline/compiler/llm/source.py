@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,8 +15,9 @@ from bitline._extras import extra
 from bitline._files import PathLike, read_text
 from bitline._progress import report
 from bitline._types import Array, Shape
+from bitline.compiler.llm import HUB_NAME
 from bitline.compiler.llm.config import Config, read_config
-from bitline.errors import BitlineError
+from bitline.errors import BitlineError, BitlineWarning
 
 _MAX_JSON_BYTES = 1 << 28
 _INDEX = "model.safetensors.index.json"
@@ -33,7 +35,7 @@ def _json(path: Path) -> dict[str, Any]:
 
 
 def _download(name: str, patterns: Sequence[str]) -> Path:
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if not HUB_NAME.fullmatch(name):
         raise BitlineError(f"'hf:{name}' is no model's name: write hf:OWNER/NAME")
     hub = extra("huggingface_hub", "llm")
     report(f"Fetching {name}")
@@ -119,9 +121,14 @@ def open_source(model: PathLike, with_weights: bool) -> Source:
     is_remote = str(model).startswith("hf:")
     if is_remote:
         path = _download(name, ["config.json", "generation_config.json"])
+        if not (path / "config.json").is_file():
+            raise BitlineError(f"{model} has no config.json, so it is no model of transformers")
     file = path if path.is_file() else path / "config.json"
     table = _json(file)
     config, folder = read_config(table), file.parent
+    if "auto_map" in table and not with_weights:
+        message = f"the model's own code is never run, so it is read as plain {config.family}"
+        warnings.warn(message, BitlineWarning, stacklevel=2)
     if (more := folder / "generation_config.json").is_file():
         ends = read_config(table | {"eos_token_id": _json(more).get("eos_token_id")}).end_tokens
         config = replace(config, end_tokens=ends or config.end_tokens)

@@ -14,6 +14,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from bitline._collector import collector_paused
 from bitline.errors import BitlineError
 from bitline.hardware.chip.load import describe, from_description
 from bitline.hardware.chip.schema import Scope
@@ -86,6 +87,7 @@ def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
     return body + hashlib.sha256(body).digest()
 
 
+@collector_paused()
 def unpack(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
     """The binary, checked against its own chip, and the debug section."""
     if not data or not _MAGIC.startswith(data[: len(_MAGIC)]):

@@ -33,15 +33,18 @@ _KEPT_CELLS = 1 << 25  # of arrays that several MATMULs share
 
 def _array_maker(loaded: Loaded, conditions: Conditions) -> Callable[[int, int, bytes], Held]:
     binary, matrix = loaded.program.binary, loaded.program.binary.chip.matrix
-    age_s = conditions.age_s if binary.images else 0  # SETW writes its cells anew each time
-    cells = Cells(matrix.device, matrix.cell_bits, age_s, conditions.sources)
-    variances, arrays = cells.read_variance, binary.code.arrays_used
-    unit = matrix.device.wire_ohms * matrix.device.g_max_us * 1e-6 / cells.top
+    aged, fresh = (
+        Cells(matrix.device, matrix.cell_bits, age_s, conditions.sources)
+        for age_s in (conditions.age_s if binary.images else 0, 0)
+    )
+    arrays = binary.code.arrays_used
+    unit = matrix.device.wire_ohms * matrix.device.g_max_us * 1e-6 / fresh.top
     meant = lru_cache(maxsize=256)(partial(held_weights, matrix))
 
     @lru_cache(maxsize=max(_KEPT_CELLS // (matrix.rows * matrix.cols), 1))
     def made(core: int, array: int, image: bytes) -> Held:
-        levels = unpack_image(matrix, image)
+        cells = aged if (core, array) in binary.images else fresh  # SETW writes its cells anew
+        levels, variances = unpack_image(matrix, image), cells.read_variance
         conductances = cells.conductances(levels, (core, array, conditions.seed))
         if "wires" in cells.sources:
             from bitline.sim.analog.wires import through_wires
