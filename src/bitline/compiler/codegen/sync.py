@@ -18,6 +18,7 @@ class _Counters:
     def __init__(self) -> None:
         self.numbers: dict[Use, int] = {}
         self.declared: list[Counter] = []
+        self._waited: set[tuple[Task, int, Affine]] = set()
 
     def of(self, use: Use) -> tuple[int, Counter]:
         if use not in self.numbers:
@@ -34,9 +35,10 @@ class _Counters:
         return self.numbers[use], self.declared[self.numbers[use]]
 
     def wait(self, task: Task, use: Use, value: Affine) -> None:
-        wait = Wait(self.of(use)[0], value)
-        if use.task.lane != task.lane and wait not in task.waits:
-            task.waits.append(wait)
+        number = self.of(use)[0]
+        if use.task.lane != task.lane and (key := (task, number, value)) not in self._waited:
+            self._waited.add(key)
+            task.waits.append(Wait(number, value))
 
 
 def _in_any_row(box: Box, store: Store) -> Box:

@@ -159,8 +159,9 @@ class _Decoder:
             b.send(bests.at("n", number), self._best(y, ranks))
         rank = self._best(bests.at("c", 0), bests.at("c", 1)).at("c", 1)
         likeliest = b.vec("sub", float(size - 1), rank, dtype="int32")
-        b.emit(_HOST, isa.Read, src=scores.cut("n", 0, _if_wanted(size)).use(), slot=_SCORES)
+        # In this order, both cross the chips at once.
         b.emit(_HOST, isa.Read, src=likeliest.use(), slot=_LIKELIEST)
+        b.emit(_HOST, isa.Read, src=scores.cut("n", 0, _if_wanted(size)).use(), slot=_SCORES)
 
 
 @collector_paused()

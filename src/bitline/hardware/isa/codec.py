@@ -9,7 +9,7 @@ list, a union its alternative's place and then the value, and an instruction its
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import MISSING, Field, fields, is_dataclass
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -19,6 +19,7 @@ from bitline.hardware.isa.instructions import OPCODES, Code, Instruction
 
 Writer = Callable[[Any, bytearray], None]
 Reader = Callable[[Iterator[int]], Any]
+_KEPT_RECORDS = 4096
 
 
 def encode(code: Code) -> bytes:
@@ -69,7 +70,8 @@ def _write_int(value: int, out: bytearray) -> None:
 
 
 def _read_int(stream: Iterator[int]) -> int:
-    byte = next(stream)
+    if (byte := next(stream)) < 0x80:
+        return byte >> 1 ^ -(byte & 1)
     value, shift = byte & 0x7F, 7
     while byte > 0x7F:
         byte = next(stream)
@@ -134,20 +136,42 @@ def _tagged_codec(kinds: dict[int, Any]) -> tuple[Writer, Reader]:
     return write, lambda stream: readers[_read_int(stream)](stream)
 
 
+def _is_whole(kind: Any) -> bool:
+    """Made of integers alone, so that equal values have equal bytes, as 1 and 1.0 have not."""
+    parts = [part for part in get_args(kind) if part is not ...]
+    return all(map(_is_whole, parts)) if parts else kind in (int, NoneType)
+
+
 def _record_codec(record: type) -> tuple[Writer, Reader]:
-    parts = [(name, default, *_codec(kind)) for name, kind, default in typed_fields(record)]
+    names, kinds, defaults = zip(*typed_fields(record))
+    writers, readers = zip(*map(_codec, kinds))
 
     def write(value: Any, out: bytearray) -> None:
-        count = len(parts)
-        while count and is_default(getattr(value, parts[count - 1][0]), parts[count - 1][1]):
-            count -= 1
-        _write_int(count, out)
-        for name, _, write_field, _ in parts[:count]:
-            write_field(getattr(value, name), out)
+        own = [getattr(value, name) for name in names]
+        while own and is_default(own[-1], defaults[len(own) - 1]):
+            own.pop()
+        _write_int(len(own), out)
+        for write_field, field in zip(writers, own):
+            write_field(field, out)
+
+    def by_name(*values: Any) -> Any:
+        return record(**dict(zip(names, values)))
+
+    make: Callable[..., Any] = by_name if any(f.kw_only for f in fields(record)) else record
 
     def read(stream: Iterator[int]) -> Any:
-        if (count := _read_count(stream)) > len(parts):
+        if not 0 <= (count := _read_int(stream)) <= len(names):
             raise ValueError("a record has unknown fields")
-        return record(**{name: read_field(stream) for name, _, _, read_field in parts[:count]})
+        return make(*[read_field(stream) for read_field in readers[:count]])
 
-    return write, read
+    if not all(map(_is_whole, kinds)):
+        return write, read
+    # A large program repeats a few numbers and rectangles a million times.
+    make = lru_cache(_KEPT_RECORDS)(make)
+
+    @lru_cache(_KEPT_RECORDS)
+    def written(value: Any) -> bytes:
+        write(value, out := bytearray())
+        return bytes(out)
+
+    return lambda value, out: out.extend(written(value)), read
