@@ -151,11 +151,13 @@ def _placements(config: Config, chip: Chip, tokens: int) -> Iterator[tuple[Split
             f"the model's {config.weights:,} weights do not fit in the chip's "
             f"{chip.cores * chip.matrix.arrays:,} arrays, which cannot be rewritten{advice}"
         )
-    for chips in sorted({min(least << power, chip.chips) for power in range(16)}):
+    chips = least
+    while chips <= chip.chips:  # a longer chain tries all that a shorter one does
         if placed := slabs.by_layer(config, chip, tokens, chips):
             yield "by layer", placed
         if chips > 1 and (placed := slabs.within_layers(config, chip, tokens, chips)):
             yield "within layers", placed
+        chips += ceil(chips / 8)
 
 
 def layouts(config: Config, chip: Chip, context: int) -> Iterator[Layout]:
