@@ -76,6 +76,13 @@ def test_gpt2_as_first_published(copy):
     np.testing.assert_array_equal(copy.compile().run(sample)["logits"], wanted)
 
 
+def test_tied_weights_stored_as_the_head(copy):
+    weights = load_file(path := copy.folder / "model.safetensors")
+    weights["lm_head.weight"] = weights.pop("transformer.wte.weight")
+    save_file(weights, path)
+    assert_floats_agree(copy)
+
+
 def test_smoothing_saves_a_model_with_huge_channels(tmp_path, monkeypatch):
     model = decoder(tmp_path, "gpt2")
     for block in model.module.transformer.h:

@@ -15,7 +15,7 @@ from bitline.errors import BitlineError
 from bitline.runtime.data import opened
 from bitline.runtime.samples import as_array
 
-_MAX_TEXT_BYTES = 1 << 26
+_MAX_TEXT_BYTES = 1 << 24  # a tokenizer takes a hundred times as much memory
 
 
 class Tokenizer:

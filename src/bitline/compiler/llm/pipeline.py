@@ -1,6 +1,7 @@
 """From a language model and a chip to the bytes of a program."""
 
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from importlib.metadata import version
@@ -104,10 +105,8 @@ def _notes(config: Config, chip: Chip, layout: Layout) -> Iterator[str]:
 
 def _facts(config: Config, chip: Chip, layout: Layout, names: tuple[str, ...]) -> Facts:
     """For one token at the end of the context."""
-    matrix, attention = (
-        chip.matrix,
-        2 * config.layers * config.heads * config.head_width * layout.context,
-    )
+    matrix = chip.matrix
+    attention = 2 * config.layers * config.heads * config.head_width * layout.context
     held = chip.cores * matrix.arrays * matrix.rows * matrix.weights_per_row * matrix.holds_weights
     bound = max(
         config.weights / (chip.cores * macs_per_cycle(matrix)),
@@ -148,6 +147,8 @@ def compile_language_model(
     model: PathLike, chip: Chip, calib: Any, aim: Aim, context: int | None, timing_only: bool
 ) -> tuple[Binary, list[bytes]]:
     _check(chip, aim)
+    if isinstance(calib, str | os.PathLike) and not os.path.exists(calib):  # before any download
+        raise BitlineError(f"cannot read {calib}: there is no such file")
     config = (source := open_source(model, with_weights=False)).config
     context = _context(config, context)
     _check_size(config, chip, context)

@@ -36,7 +36,9 @@ def _json(path: Path) -> dict[str, Any]:
 
 def _download(name: str, patterns: Sequence[str]) -> Path:
     if not HUB_NAME.fullmatch(name):
-        raise BitlineError(f"'hf:{name}' is no model's name: write hf:OWNER/NAME")
+        raise BitlineError(
+            f"'hf:{name}' is no model's name: write hf:OWNER/NAME, or a folder's path without hf:"
+        )
     hub = extra("huggingface_hub", "llm")
     report(f"Fetching {name}")
     try:

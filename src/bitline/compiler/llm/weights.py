@@ -58,12 +58,16 @@ def _qkv(source: Source, layer: int) -> Dense:
     return _interleaved([queries, *parts[1:]], c.kv_heads)
 
 
-def _table_name(source: Source) -> str:
-    return "wte" if source.config.family == "gpt2" else "embed_tokens"
+def _by_token(source: Source, is_head: bool) -> Dense:
+    """Tied embeddings and head may be stored under the name of either."""
+    table = "wte" if source.config.family == "gpt2" else "embed_tokens"
+    own, other = ("lm_head", table) if is_head else (table, "lm_head")
+    borrows = source.tied and not source.has(f"{own}.weight") and source.has(f"{other}.weight")
+    return _stored(source, other if borrows else own, *source.config.shape("head"))
 
 
 def embeddings(source: Source) -> Array:
-    return _stored(source, _table_name(source), *source.config.shape("head")).weights
+    return _by_token(source, is_head=False).weights
 
 
 def learned_positions(source: Source, context: int) -> Array:
@@ -80,8 +84,7 @@ def rotations(frequencies: tuple[float, ...], context: int) -> Array:
 def matrix(source: Source, name: str) -> Dense:
     c, is_gpt2 = source.config, source.config.family == "gpt2"
     if name == "head":
-        head = _stored(source, _table_name(source) if source.tied else "lm_head", *c.shape(name))
-        return _after_norm(source, "ln_f" if is_gpt2 else "norm", head)
+        return _after_norm(source, "ln_f" if is_gpt2 else "norm", _by_token(source, is_head=True))
     layer, kind = name.removeprefix("layer").split(".")
     block = f"h.{layer}" if is_gpt2 else f"layers.{layer}"
     if kind in ("out", "down"):
