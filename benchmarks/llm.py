@@ -58,6 +58,8 @@ def in_floats(name: str, text: Path) -> tuple[float, list[int]]:
     import torch
     import transformers
 
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     ids = tokenizer.encode(text.read_text("utf-8"), add_special_tokens=False, verbose=False)

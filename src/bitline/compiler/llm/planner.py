@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from math import ceil
+from math import ceil, inf
 
 from bitline.compiler.llm import slabs
 from bitline.compiler.llm.config import MATRICES, Config
@@ -17,6 +17,7 @@ _MAX_TOKENS = 32  # in a launch
 # or a systolic array's weights; and for the scores, or a copy of a stretch that lies in `global`.
 _HOME, _CACHE, _CROWDED_CACHE, _SCORES = 0.55, 0.5, 0.125, 0.125
 _ATTENTION_CYCLES = 200  # of one stretch, however short
+_DOUBT = 0.03  # in an estimate: more chips are taken only for a greater gain
 
 
 def most_tokens(config: Config, chip: Chip, context: int) -> int:
@@ -169,4 +170,9 @@ def layouts(config: Config, chip: Chip, context: int) -> Iterator[Layout]:
             _laid_out(config, chip, context, tokens, split, placed, kept)
             for split, placed in _placements(config, chip, tokens)
         )
-        yield min(found, key=lambda layout: estimated_cycles(config, chip, layout))
+        best, least = None, inf
+        for layout in found:
+            if (cycles := estimated_cycles(config, chip, layout)) < least * (1 - _DOUBT):
+                best, least = layout, cycles
+        assert best
+        yield best
