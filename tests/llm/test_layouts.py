@@ -8,7 +8,8 @@ import pytest
 from decoders import CONTEXT, decoder, tokens
 
 import bitline
-from bitline.compiler.llm import planner
+from bitline.compiler.llm import planner, slabs
+from bitline.compiler.llm.source import open_source
 from bitline.hardware.isa.instructions import Setw
 from bitline.llm.generation import new_tokens, speed
 from bitline.llm.session import Session
@@ -183,6 +184,17 @@ def test_loaded_arrays_age_and_rewritten_ones_do_not(models):
             for own in (replace(old, age_s=age, layers=frozenset([tag])) for age in (0, old.age_s))
         )
         assert np.array_equal(young, aged) != ages
+
+
+def test_layers_are_packed_where_they_cannot_be_spread(tmp_path):
+    decoder(tmp_path, "gpt2", n_embd=48, n_inner=500, vocab_size=1000)
+    config = open_source(tmp_path, with_weights=False).config
+    small = {"mesh": [1, 1], "matrix.arrays": 3, "matrix.cols": 64}
+    least = slabs.least_chips(config, bitline.load_chip("sram-cim", small), 8)
+    layout = next(
+        planner.layouts(config, bitline.load_chip("sram-cim", small | {"chips": least}), 8)
+    )
+    assert not layout.streamed_weights
 
 
 def test_weights_that_fit_no_fixed_arrays_name_the_chips_that_would_do(model):

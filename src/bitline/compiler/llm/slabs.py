@@ -78,18 +78,24 @@ def _end(slabs: list[Slab], start: int = 0) -> int:
     return slabs[-1].outputs[1] if slabs else start
 
 
-def by_layer(config: Config, chip: Chip, tokens: int, chips: int) -> Slabs | None:
-    """Layers follow one another along so many chips. None if they do not fit."""
+def _in_turn(config: Config, chip: Chip, tokens: int, chips: int, spread: bool) -> Slabs | None:
     cursor = _Cursor(snake(chip)[: chips * chip.cores_per_chip], chip, tokens)
     found, done, total = {}, 0, config.weights
     for name in config.matrices:
-        if name.endswith("qkv"):
+        if spread and name.endswith("qkv"):
             cursor.skip_to(chips * done // total * chip.cores_per_chip)
         outputs, inputs = config.shape(name)
         found[name], done = cursor.take((0, outputs), inputs), done + outputs * inputs
         if _end(found[name]) < outputs:
             return None
     return found
+
+
+def by_layer(config: Config, chip: Chip, tokens: int, chips: int) -> Slabs | None:
+    """Layers follow one another along so many chips, evenly if there is room for the gaps."""
+    return _in_turn(config, chip, tokens, chips, True) or _in_turn(
+        config, chip, tokens, chips, False
+    )
 
 
 def within_layers(config: Config, chip: Chip, tokens: int, chips: int) -> Slabs | None:
