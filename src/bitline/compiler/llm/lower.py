@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bitline._collector import collector_paused
 from bitline._progress import track
 from bitline._types import Array
 from bitline.compiler.codegen.builder import Builder, Tile
@@ -158,10 +159,12 @@ class _Decoder:
             b.send(bests.at("n", number), self._best(y, ranks))
         rank = self._best(bests.at("c", 0), bests.at("c", 1)).at("c", 1)
         likeliest = b.vec("sub", float(size - 1), rank, dtype="int32")
-        b.emit(_HOST, isa.Read, src=scores.cut("n", 0, _if_wanted(size)).use(), slot=_SCORES)
+        # In this order, both cross the chips at once.
         b.emit(_HOST, isa.Read, src=likeliest.use(), slot=_LIKELIEST)
+        b.emit(_HOST, isa.Read, src=scores.cut("n", 0, _if_wanted(size)).use(), slot=_SCORES)
 
 
+@collector_paused()
 def lower(
     config: Config, chip: Chip, layout: Layout, numbers: Numbers | None
 ) -> tuple[Binary, tuple[str, ...]]:

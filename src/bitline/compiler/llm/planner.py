@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from math import ceil
+from math import ceil, inf
 
 from bitline.compiler.llm import slabs
 from bitline.compiler.llm.config import MATRICES, Config
@@ -17,6 +17,7 @@ _MAX_TOKENS = 32  # in a launch
 # or a systolic array's weights; and for the scores, or a copy of a stretch that lies in `global`.
 _HOME, _CACHE, _CROWDED_CACHE, _SCORES = 0.55, 0.5, 0.125, 0.125
 _ATTENTION_CYCLES = 200  # of one stretch, however short
+_DOUBT = 0.03  # in an estimate: more chips are taken only for a greater gain
 
 
 def most_tokens(config: Config, chip: Chip, context: int) -> int:
@@ -151,11 +152,13 @@ def _placements(config: Config, chip: Chip, tokens: int) -> Iterator[tuple[Split
             f"the model's {config.weights:,} weights do not fit in the chip's "
             f"{chip.cores * chip.matrix.arrays:,} arrays, which cannot be rewritten{advice}"
         )
-    for chips in sorted({min(least << power, chip.chips) for power in range(16)}):
+    chips = least
+    while chips <= chip.chips:  # a longer chain tries all that a shorter one does
         if placed := slabs.by_layer(config, chip, tokens, chips):
             yield "by layer", placed
         if chips > 1 and (placed := slabs.within_layers(config, chip, tokens, chips)):
             yield "within layers", placed
+        chips += ceil(chips / 8)
 
 
 def layouts(config: Config, chip: Chip, context: int) -> Iterator[Layout]:
@@ -167,4 +170,9 @@ def layouts(config: Config, chip: Chip, context: int) -> Iterator[Layout]:
             _laid_out(config, chip, context, tokens, split, placed, kept)
             for split, placed in _placements(config, chip, tokens)
         )
-        yield min(found, key=lambda layout: estimated_cycles(config, chip, layout))
+        best, least = None, inf
+        for layout in found:
+            if (cycles := estimated_cycles(config, chip, layout)) < least * (1 - _DOUBT):
+                best, least = layout, cycles
+        assert best
+        yield best
