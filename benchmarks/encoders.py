@@ -1,6 +1,6 @@
 """Real encoders from their binaries, beside the same models in float.
 
-    python benchmarks/encoders.py [--data FOLDER] [--only distilbert|minilm|vit ...] [--chip CHIP ...]
+    python benchmarks/encoders.py [--data FOLDER] [--only distilbert|minilm|vit] [--chip CHIP]
 
 The models come from the Hugging Face hub. The folder holds sst2/{calib,test}.tsv and
 imagenet/{calib,test}/*.jpg. Exits with 1 if a target is missed.

@@ -6,6 +6,7 @@ from math import ceil
 
 import numpy as np
 
+from bitline.compiler.graph.contract import Product
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.plan import work
 from bitline.compiler.plan.plan import Plan
@@ -36,7 +37,9 @@ def bound_cycles(graph: Graph, chip: Chip) -> int:
     layers, matrix = work.layers(graph), chip.matrix
     on_matrix = [node for node in layers if work.unit_of(node, chip) == "matrix"]
     matrix_macs = sum(node.macs for node in on_matrix)
-    vector_macs = sum(node.macs for node in layers) - matrix_macs
+    # With work arrays, either unit can do a product of two activations.
+    others = [x for x in layers if not (matrix.work_arrays and isinstance(x.op, Product))]
+    vector_macs = sum(node.macs for node in others if work.unit_of(node, chip) != "matrix")
     weight_bytes = sum(x.size for x in {node.inputs[1] for node in on_matrix} if x.is_constant)
     held = chip.cores * matrix.arrays * matrix.rows * matrix.weights_per_row * matrix.holds_weights
     global_bytes = max(weight_bytes - held, 0)
