@@ -15,6 +15,8 @@ from bitline.hardware.isa.assemble import assemble
 from bitline.hardware.isa.codec import encode
 from bitline.hardware.isa.container import pack
 from bitline.hardware.isa.disassemble import disassemble
+from bitline.llm.generation import new_tokens
+from bitline.llm.session import tokenizer_of
 
 STORED = Path(__file__).with_name("stored")
 
@@ -27,6 +29,16 @@ def test_a_program_from_an_earlier_release_opens_whole(chip):
     assert (program.run(x)["scores"].argmax(axis=1) == y).mean() > 0.95
     assert_binary_equals_graph(program, x, limit=3)
     assert "Contract" in graph_text(program._debug.graph)
+
+
+def test_a_language_model_from_an_earlier_release_generates():
+    """A tiny Llama that was trained on this sentence alone. Some of its weights stream."""
+    program = bitline.load(STORED / "llama-sram-cim-1.blp")
+    tokenizer = tokenizer_of(program._binary)
+    prompt = tokenizer.encode("the chip reads", marked=True)
+    pieces = tokenizer.pieces(prompt, new_tokens(program._chip, prompt, 20, None))
+    assert "".join(pieces) == " a token and writes the weight of a core."
+    assert program.profile().cycles > 0 and "layer0.qkv" in program._debug.text("graph")
 
 
 def test_every_cut_and_flipped_bit_is_noticed(programs):

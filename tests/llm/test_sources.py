@@ -116,6 +116,21 @@ def test_only_data_is_fetched(hub, copy):
     assert copy.error(program, tokens(1, 8)) < 0.05
 
 
+@pytest.mark.parametrize(
+    ("chip", "settings", "message"),
+    [
+        ("npu-edge", {}, "of global memory or more"),
+        ("npu-multi", {"memory.global.size": "8 GiB"}, "the limit is 131,072"),
+        ("rram-mesh", {}, "cannot be rewritten"),
+    ],
+)
+def test_a_model_that_cannot_fit_is_not_fetched(hub, copy, chip, settings, message):
+    (copy.folder / "config.json").write_text('{"model_type": "llama"}')
+    with pytest.raises(BitlineError, match=message):
+        bitline.compile("hf:some/model", bitline.load_chip(chip, settings))
+    assert not any("safetensors" in pattern for pattern in hub)
+
+
 @pytest.mark.parametrize("known", [True, False])
 def test_a_models_own_code_is_never_run(hub, copy, known):
     mark = copy.folder / "ran"
@@ -165,7 +180,7 @@ def test_a_bad_name_is_not_looked_up(hub, name):
         ({"n_layer": "2"}, "n_layer"),
         ({"n_layer": 10**9}, "n_layer"),
         ({"n_layer": 3}, "lack 'h.2"),
-        ({"n_layer": 1000, "n_embd": 24576}, "the limit is"),
+        ({"n_layer": 1000, "n_embd": 24576}, "of global memory or more"),
         ({"n_inner": 64}, r"implies that .* \[48, 64\]"),
         ({"n_positions": 8}, "knows 8 positions"),
         ({"layer_norm_epsilon": -1}, "positive number"),

@@ -103,14 +103,19 @@ def _notes(config: Config, chip: Chip, layout: Layout) -> Iterator[str]:
     yield f"a prompt goes through {layout.tokens} tokens a launch"
 
 
+def _streamed_bytes(config: Config, chip: Chip) -> int:
+    """In each launch, at the least: the weights that no array can keep."""
+    matrix = chip.matrix
+    held = chip.cores * matrix.arrays * matrix.rows * matrix.weights_per_row * matrix.holds_weights
+    return max(config.weights - held, 0) * matrix.weight_bits // 8
+
+
 def _facts(config: Config, chip: Chip, layout: Layout, names: tuple[str, ...]) -> Facts:
     """For one token at the end of the context."""
-    matrix = chip.matrix
     attention = 2 * config.layers * config.heads * config.head_width * layout.context
-    held = chip.cores * matrix.arrays * matrix.rows * matrix.weights_per_row * matrix.holds_weights
     bound = max(
-        config.weights / (chip.cores * macs_per_cycle(matrix)),
-        (config.weights - held) * matrix.weight_bits / 8 / chip.memory.global_.bytes_per_cycle,
+        config.weights / (chip.cores * macs_per_cycle(chip.matrix)),
+        _streamed_bytes(config, chip) / chip.memory.global_.bytes_per_cycle,
     )
     notes, macs = tuple(_notes(config, chip, layout)), config.weights + attention
     return Facts(
@@ -130,6 +135,13 @@ def _description(config: Config, numbers: Numbers | None) -> str:
 def _check_size(config: Config, chip: Chip, context: int) -> None:
     """Before anything is laid out, so that a model past all reason is refused at once."""
     matrix, shared = chip.matrix, chip.memory.shared.size
+    streams = bool(matrix.write_cycles) or not matrix.holds_weights
+    least = config.vocabulary * config.width + streams * _streamed_bytes(config, chip)
+    if least > (size := chip.memory.global_.size):
+        raise DoesNotFit(
+            f"the model needs {show_bytes(least)} of global memory or more, for its embeddings and "
+            f"any weights that stream, and the chip has {show_bytes(size)} (memory.global.size)"
+        )
     core = (
         prod((matrix.arrays, matrix.rows, matrix.weights_per_row))
         if matrix.holds_weights
