@@ -13,7 +13,7 @@ from bitline.runtime.samples import Samples
 _FEW_STEPS = 4
 _FEW_SAMPLES = 3  # fewer may just be quiet
 _FAR = 4  # times the calibrated range
-RANDOM_TOKENS = "it is calibrated on random tokens: with a text, it would be more accurate"
+RANDOM_TOKENS = "it is calibrated on random tokens, which may cost accuracy"
 
 
 def _out_of_scale(name: str, values: Array, write: Write) -> Iterator[str]:

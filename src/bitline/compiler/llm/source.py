@@ -45,7 +45,7 @@ def _download(name: str, patterns: Sequence[str]) -> Path:
         with extra("huggingface_hub.utils", "llm").disable_progress_bars():
             return Path(hub.snapshot_download(name, allow_patterns=list(patterns)))
     except Exception as error:  # the hub's errors and its HTTP client's share no base class
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise BitlineError(
             f"cannot download hf:{name}: {cause}. Check the name, the network and, for a gated "
             "model, HF_TOKEN; or give a folder that holds the model"
