@@ -95,6 +95,18 @@ def test_smoothing_saves_a_model_with_huge_channels(tmp_path, monkeypatch):
     assert smoothed < 0.05 and model.error(model.compile(), tokens(2, 40)) > 3 * smoothed
 
 
+def test_calibration_sees_the_last_learned_positions(tmp_path):
+    """As in GPT-2, a channel that is all but still at first moves later on."""
+    model = decoder(tmp_path, "gpt2", n_positions=512, n_layer=1)
+    body = model.module.transformer
+    body.h[0].mlp.c_fc.bias.data[:4] = -12
+    body.h[0].mlp.c_fc.weight.data[0, :4] = 3
+    body.wte.weight.data[:, 0] = body.wpe.weight.data[:, 0] = 0
+    body.wpe.weight.data[300:, 0] = 5
+    model.module.save_pretrained(tmp_path)
+    assert model.error(model.compile(calib=tokens(2048), context=512), tokens(1, 512)) < 0.05
+
+
 @pytest.fixture
 def hub(monkeypatch, copy):
     """A hub that has the copy under any name. Gives the patterns of the files asked for."""

@@ -69,7 +69,10 @@ def _calibration_windows(source: Source, calib: Any, context: int) -> Array:
         raise BitlineError(
             f"calibration needs {_LEAST_TOKENS} tokens or more, and has {len(tokens)}"
         )
-    window = min(context, _WINDOW, len(tokens))
+    # Learned positions change the channels' sizes, so calibration must reach the last ones.
+    window = min(
+        context, _WINDOW if source.config.frequencies else _CALIBRATION_TOKENS, len(tokens)
+    )
     count = min(len(tokens), _CALIBRATION_TOKENS) // window
     starts = np.linspace(0, len(tokens) - window, count).astype(int)
     return np.asarray(tokens[starts[:, None] + np.arange(window)])
