@@ -149,9 +149,9 @@ def test_resident_weights_beat_streamed_ones(model):
 
 
 def test_spare_chips_cost_next_to_nothing(model):
-    """Layouts are chosen by an estimate, which may be a little out."""
+    """Six hold the weights. Layouts are chosen by an estimate, which may be a little out."""
     programs = (
-        model.compile("sram-cim", SMALL | {"chips": n}, timing_only=True) for n in range(5, 12)
+        model.compile("sram-cim", SMALL | {"chips": n}, timing_only=True) for n in range(6, 12)
     )
     cycles = [program.profile().cycles for program in programs]
     assert (cycles <= 1.05 * np.minimum.accumulate(cycles)).all()
