@@ -95,6 +95,18 @@ def test_smoothing_saves_a_model_with_huge_channels(tmp_path, monkeypatch):
     assert smoothed < 0.05 and model.error(model.compile(), tokens(2, 40)) > 3 * smoothed
 
 
+def test_calibration_sees_the_last_learned_positions(tmp_path):
+    """As in GPT-2, a channel that is all but still at first moves later on."""
+    model = decoder(tmp_path, "gpt2", n_positions=512, n_layer=1)
+    body = model.module.transformer
+    body.h[0].mlp.c_fc.bias.data[:4] = -12
+    body.h[0].mlp.c_fc.weight.data[0, :4] = 3
+    body.wte.weight.data[:, 0] = body.wpe.weight.data[:, 0] = 0
+    body.wpe.weight.data[300:, 0] = 5
+    model.module.save_pretrained(tmp_path)
+    assert model.error(model.compile(calib=tokens(2048), context=512), tokens(1, 512)) < 0.05
+
+
 @pytest.fixture
 def hub(monkeypatch, copy):
     """A hub that has the copy under any name. Gives the patterns of the files asked for."""
@@ -114,6 +126,21 @@ def test_only_data_is_fetched(hub, copy):
     program = bitline.compile("hf:some/model", "sram-cim", calib=tokens(64))
     assert all(pattern.endswith((".json", ".safetensors", ".txt")) for pattern in hub)
     assert copy.error(program, tokens(1, 8)) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("chip", "settings", "message"),
+    [
+        ("npu-edge", {}, "of global memory or more"),
+        ("npu-multi", {"memory.global.size": "8 GiB"}, "the limit is 131,072"),
+        ("rram-mesh", {}, "cannot be rewritten"),
+    ],
+)
+def test_a_model_that_cannot_fit_is_not_fetched(hub, copy, chip, settings, message):
+    (copy.folder / "config.json").write_text('{"model_type": "llama"}')
+    with pytest.raises(BitlineError, match=message):
+        bitline.compile("hf:some/model", bitline.load_chip(chip, settings))
+    assert not any("safetensors" in pattern for pattern in hub)
 
 
 @pytest.mark.parametrize("known", [True, False])
@@ -165,7 +192,7 @@ def test_a_bad_name_is_not_looked_up(hub, name):
         ({"n_layer": "2"}, "n_layer"),
         ({"n_layer": 10**9}, "n_layer"),
         ({"n_layer": 3}, "lack 'h.2"),
-        ({"n_layer": 1000, "n_embd": 24576}, "the limit is"),
+        ({"n_layer": 1000, "n_embd": 24576}, "of global memory or more"),
         ({"n_inner": 64}, r"implies that .* \[48, 64\]"),
         ({"n_positions": 8}, "knows 8 positions"),
         ({"layer_norm_epsilon": -1}, "positive number"),
