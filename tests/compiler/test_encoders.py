@@ -9,7 +9,7 @@ import transformers
 from checks import assert_binary_equals_graph
 
 import bitline
-from bitline.compiler.frontend.pytorch import from_module
+from bitline.compiler.frontend.pytorch import from_module, to_onnx
 from bitline.errors import Fault
 from bitline.export.pimsim import write_pimsim
 from bitline.hardware.chip import costs
@@ -207,3 +207,45 @@ def test_weights_cannot_lie_in_work_arrays(exported):
     )
     with pytest.raises(Fault, match="has rects there"):
         validate(replace(binary, chip=fewer))
+
+
+class Attention(torch.nn.Module):
+    """One layer, whose `weigh` goes from queries, keys, values and a mask to results."""
+
+    def __init__(self, weigh):
+        super().__init__()
+        self.weigh, self.into = weigh, torch.nn.Linear(32, 96)
+        self.norms = torch.nn.Sequential(torch.nn.LayerNorm(32), torch.nn.LayerNorm(32))
+
+    def forward(self, x, mask):
+        q, k, v = self.into(self.norms(x)).view(1, 12, 3, 2, 16).permute(2, 0, 3, 1, 4)
+        return self.weigh(q, k, v, mask[:, None])
+
+
+def attention(weigh, **options):
+    """The ONNX model, data whose masks hide one query's keys whole, and PyTorch's outputs."""
+    torch.manual_seed(0)
+    module = Attention(weigh).eval()
+    x, mask = torch.randn(8, 1, 12, 32), torch.rand(8, 1, 12, 12) < 0.6
+    mask[:, :, 3] = False
+    with torch.no_grad():
+        wanted = torch.stack([module(*sample) for sample in zip(x, mask)]).numpy()
+    model = to_onnx("the module", module, (x[0], mask[0]), **options)
+    return model, {"x": x.numpy(), "mask": mask.numpy()}, wanted
+
+
+@pytest.mark.parametrize(
+    "weigh",
+    [
+        torch.nn.functional.scaled_dot_product_attention,  # becomes ONNX's own Attention
+        lambda q, k, v, mask: (q @ k.mT).softmax(-1).masked_fill(~mask, 0) @ v,
+        lambda q, k, v, mask: torch.where(mask, (q @ k.mT).softmax(-1), 0) @ v,
+    ],
+)
+def test_attention_may_zero_weights_after_its_softmax(weigh):
+    model, data, wanted = attention(weigh, opset_version=23)
+    program = bitline.compile(model, "npu-edge", calib=data)
+    assert any(node.name.endswith("/scaled") for node in program._debug.graph.nodes)
+    assert error(program, data, wanted) < 0.03
+    assert not result(program, data)[..., 3, :].any()
+    assert_binary_equals_graph(program, data, limit=1)

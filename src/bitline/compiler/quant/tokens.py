@@ -16,7 +16,7 @@ from bitline._types import Array
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.contract import Contract, Product
 from bitline.compiler.graph.evaluate import trace
-from bitline.compiler.graph.expr import Expr, arg, call, head
+from bitline.compiler.graph.expr import Expr, arg, call, head, walk
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.move import Gather, Reshape
 from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Node
@@ -37,14 +37,31 @@ def _last(x: Node) -> tuple[int]:
     return (len(x.shape) - 1,)
 
 
-def _softmax_before(node: Node) -> Node | None:
-    """The softmax whose rows weigh a Product's other factor."""
-    if not isinstance(node.op, Product) or not is_real(x := node.inputs[0]) or node.formula:
+def _passed_on(node: Node) -> Node | None:
+    """The input of which each element comes out as it is, or as 0."""
+    formula = node.formula
+    if isinstance(node.op, Reshape) or formula == _NAN_GUARD:
+        return node.inputs[0]
+    if not (isinstance(node.op, Map) and formula and formula.fn == "select"):
         return None
-    while x.clamp == NO_CLAMP and (isinstance(x.op, Reshape) or x.formula == _NAN_GUARD):
-        x = x.inputs[0]
+    flag, *kept = (formula.args[0], *(term for term in formula.args[1:] if term != 0))
+    if len(kept) != 1 or not isinstance(leaf := kept[0], Expr) or not leaf.is_leaf:
+        return None
+    x = node.inputs[leaf.index]
+    return (
+        x if x.shape == node.shape and isinstance(flag, Expr) and leaf not in walk(flag) else None
+    )
+
+
+def _weighing(node: Node) -> list[Node]:
+    """The softmax whose rows weigh a Product's other factor, and the steps between them."""
+    if not isinstance(node.op, Product) or not is_real(x := node.inputs[0]) or node.formula:
+        return []
+    steps = [x]
+    while x.clamp == NO_CLAMP and (earlier := _passed_on(x)):
+        steps.insert(0, x := earlier)
     plain = x.op == Softmax(len(x.shape) - 1) and x.clamp == NO_CLAMP
-    return x if plain and x.shape[-1] == node.inputs[0].shape[-1] else None
+    return steps if plain and x.shape[-1] == node.inputs[0].shape[-1] else []
 
 
 def _is_lookup(node: Node) -> bool:
@@ -129,17 +146,24 @@ class _Rewriter:
         return replace(y, clamp=node.clamp, origin=node.origin)
 
     def attention(self, node: Node) -> Node:
-        softmax, (weights, values) = _softmax_before(node), node.inputs
-        assert softmax is not None
+        (softmax, *steps), (weights, values) = _weighing(node), node.inputs
         scores, name = softmax.inputs[0], softmax.name
         top = Builder(f"{name}/max").reduce("max", scores, _last(scores))
         # A row that is masked whole gives zeros.
         formula = call("exp", _X - call("max", arg(1), float(np.finfo(np.float32).min)))
         powers = self._map(f"{name}/exp", formula, scores, top)
         self.ranges[powers] = 0.0, 1.0
-        powers = Builder(f"{name}/rows").reshape(powers, weights.shape)
-        total = Builder(f"{name}/sum").reduce("sum", powers, _last(powers))
-        sums = Builder(node.name).node(Product(), powers, values)
+        rows = Builder(f"{name}/rows").reshape(powers, weights.shape)
+        total = Builder(f"{name}/sum").reduce("sum", rows, _last(rows))
+        # Weights that are zeroed after the softmax still count in its sum.
+        for earlier, step in zip((softmax, *steps), steps):
+            if step.formula and step.formula != _NAN_GUARD:
+                kept = Builder(f"{step.name}/rows").reshape(powers, step.shape)
+                inputs = (kept if x is earlier else x for x in step.inputs)
+                powers = self._map(f"{step.name}/kept", step.formula, *inputs)
+                self.ranges[powers] = 0.0, 1.0
+                rows = Builder(f"{step.name}/kept/rows").reshape(powers, weights.shape)
+        sums = Builder(node.name).node(Product(), rows, values)
         self.body |= {total, sums}
         y = self._map(f"{node.name}/result", _X / call("max", arg(1), 0.5), sums, total)
         return replace(y, clamp=node.clamp, origin=node.origin)
@@ -149,7 +173,7 @@ def by_token(
     graph: Graph, calib: Mapping[str, Array] | None, pinned: Collection[str]
 ) -> tuple[Graph, Given]:
     """A graph with no attention, or one that the model itself quantizes, is left as it is."""
-    attentions = {node: softmax for node in graph.nodes if (softmax := _softmax_before(node))}
+    attentions = {node: steps[0] for node in graph.nodes if (steps := _weighing(node))}
     if not attentions or any(node.grid for node in graph.nodes if not node.is_constant):
         return graph, Given()
     body, readers = _body(graph, attentions.values()), defaultdict[Node, list[Node]](list)
