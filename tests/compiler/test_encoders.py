@@ -249,3 +249,9 @@ def test_attention_may_zero_weights_after_its_softmax(weigh):
     assert error(program, data, wanted) < 0.03
     assert not result(program, data)[..., 3, :].any()
     assert_binary_equals_graph(program, data, limit=1)
+
+
+def test_a_mean_that_cancels_is_no_fault_of_the_binary():
+    """The second of two norms finds means of all but 0, which the order of the sum decides."""
+    model, data, _ = attention(lambda q, k, v, _: (q @ k.mT).softmax(-1) @ v)
+    assert_binary_equals_graph(bitline.compile(model, "npu-edge", calib=data), data, limit=1)

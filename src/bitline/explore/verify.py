@@ -18,6 +18,7 @@ from bitline.compiler.graph.fingerprint import fingerprints
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.graph.op import Input
+from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.passes import simplify
 from bitline.errors import BitlineError
 from bitline.explore.layer_values import Seen, layer_values
@@ -29,6 +30,7 @@ from bitline.sim.order import Order
 # Errors are the norm of the difference, relative to that of the reference.
 _FLOAT_ERROR = 1e-3
 _HALF_ERROR = 2e-2  # where the source computes in float16
+_CANCELLED = 1e-2  # of its terms' sizes: a sum is taken to be no smaller
 _QUANTIZED_ERROR = 0.5  # rounding stays well below this, and wrong weights or ranges far above
 
 
@@ -104,12 +106,23 @@ def _computes_in_floats(node: Node) -> bool:
     return bool(node.nests) and (node.dtype == "float32" or any(map(is_float, terms)))
 
 
-def _against_binary(node: Node, expected: Array, seen: Seen) -> tuple[LayerCheck, Array]:
+def _least(node: Node, inputs: list[Array]) -> float:
+    """The order of a sum of floats matters by the size of its terms, which may all but cancel."""
+    if not (isinstance(node.op, Reduce) and node.op.fn == "sum" and node.dtype == "float32"):
+        return 0
+    sizes = np.abs(evaluate_node(node, [np.abs(inputs[0]), *inputs[1:]]))
+    return _CANCELLED * float(np.nan_to_num(sizes, posinf=0).mean())
+
+
+def _against_binary(
+    node: Node, expected: Array, seen: Seen, inputs: list[Array]
+) -> tuple[LayerCheck, Array]:
     """The verdict, and the binary's values wherever it wrote any."""
     expected = np.broadcast_to(expected, (len(seen.values), *node.shape))
     value = np.where(seen.written, seen.values, expected)
     ok, error = np.array_equal(value, expected, equal_nan=True), relative_error(value, expected)
     if not ok and _computes_in_floats(node):
+        error = relative_error(value, expected, _least(node, inputs))
         steps = 0 if node.dtype == "float32" else np.abs(value - expected.astype(np.float64)).max()
         ok = error <= _FLOAT_ERROR or steps == 1
     return LayerCheck(node.name, bool(ok), error), value
@@ -123,10 +136,11 @@ def binary_against_graph(
     seen, outputs = layer_values(chip, debug, samples.values, samples.count, order)
     values = {port.node: input_value(port.node, samples.values[port.name]) for port in graph.inputs}
     for node in graph.nodes:
+        inputs = [values[x] for x in node.inputs]
         if not isinstance(node.op, Input):
-            values[node] = evaluate_node(node, [values[x] for x in node.inputs])
+            values[node] = evaluate_node(node, inputs)
         if node in seen:
-            check, values[node] = _against_binary(node, values[node], seen[node])
+            check, values[node] = _against_binary(node, values[node], seen[node], inputs)
             checks.append(check)
     for port in graph.outputs:
         expected = real_value(port.node, values[port.node])
