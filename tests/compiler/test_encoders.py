@@ -51,6 +51,12 @@ def llama():
     return transformers.LlamaModel(transformers.LlamaConfig(**SIZES, **options))
 
 
+def t5():
+    """Its scores get a bias by relative position, together with the mask."""
+    sizes = {"d_model": WIDTH, "d_kv": 16, "d_ff": 96, "num_layers": 1, "num_heads": 4}
+    return transformers.T5EncoderModel(transformers.T5Config(vocab_size=VOCABULARY, **sizes))
+
+
 def vit():
     config = transformers.ViTConfig(image_size=32, patch_size=8, **SIZES)
     return transformers.ViTModel(config, add_pooling_layer=False)
@@ -71,6 +77,7 @@ MODELS = {
     "eager": (lambda: bert(attn_implementation="eager"), lambda count, seed: texts(count, 9, seed)),
     "long": (lambda: bert(num_hidden_layers=1), lambda count, seed: texts(count, 150, seed)),
     "llama": (llama, lambda count, seed: texts(count, 24, seed)),
+    "t5": (t5, lambda count, seed: texts(count, 12, seed)),
     "vit": (vit, noise("pixel_values", 3, 32, 32)),
     "one head": (plain, noise("src", 20, WIDTH)),
 }
@@ -108,7 +115,7 @@ def written(program):
     return [s for queue in queues for s in queue.body if isinstance(s, Matmul) and s.w]
 
 
-@pytest.mark.parametrize("name", ["bert", "eager", "llama", "vit", "one head"])
+@pytest.mark.parametrize("name", ["bert", "eager", "llama", "t5", "vit", "one head"])
 def test_an_encoder_runs_in_bytes_with_no_host(exported, name):
     model, calib, test, wanted = exported(name)
     results = []

@@ -27,8 +27,12 @@ _PLAIN = re.compile(
 def to_onnx(what: str, model: Any, *args: Any, **options: Any) -> Any:
     with exporting(what, "torch"):
         import torch
+        from torch.nn.attention import SDPBackend, sdpa_kernel
 
-        return torch.onnx.export(model, *args, dynamo=True, verbose=False, **options).model_proto
+        # Fused attention lays its result out in ways that the exporter then fails to view.
+        with sdpa_kernel(SDPBackend.MATH):
+            program = torch.onnx.export(model, *args, dynamo=True, verbose=False, **options)
+        return program.model_proto
 
 
 def _examples(
