@@ -262,3 +262,13 @@ def test_a_mean_that_cancels_is_no_fault_of_the_binary():
     """The second of two norms finds means of all but 0, which the order of the sum decides."""
     model, data, _ = attention(lambda q, k, v, _: (q @ k.mT).softmax(-1) @ v)
     assert_binary_equals_graph(bitline.compile(model, "npu-edge", calib=data), data, limit=1)
+
+
+@pytest.mark.parametrize("hidden", [-1e4, -1e12, torch.finfo().min, -torch.inf])
+def test_a_mask_of_any_size_works_without_floats(hidden):
+    def weigh(q, k, v, mask):
+        mask = mask | torch.eye(12, dtype=torch.bool)
+        return (q @ k.mT / 2 + torch.where(mask, 0.0, hidden)).softmax(-1) @ v
+
+    model, data, wanted = attention(weigh)
+    assert error(bitline.compile(model, "npu-micro", calib=data), data, wanted) < 0.05

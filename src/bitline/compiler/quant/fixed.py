@@ -47,6 +47,11 @@ def _touches_floats(expr: Expr) -> bool:
     return is_float(expr) or any(is_float(a) for a in expr.args)
 
 
+def _finite(values: Array) -> Array:
+    known = np.nan_to_num(values.astype(np.float64))
+    return np.where(np.abs(known) < INFINITE, known, np.sign(known) * _STAND_IN)
+
+
 def _raw(expr: Expr) -> Affine:
     if expr.dtype == "bool":
         return Affine((Part(expr, 0, 1),))
@@ -88,8 +93,7 @@ class Fixed:
 
     def real(self, term: Term) -> Affine:
         if not self.variables(term):
-            known = np.nan_to_num(self._known(term).astype(np.float64))
-            return number(np.where(np.abs(known) < INFINITE, known, np.sign(known) * _STAND_IN))
+            return number(_finite(self._known(term)))
         assert isinstance(term, Expr)
         value = self.value(term)
         return value if isinstance(value, Affine) else _raw(value)
@@ -140,20 +144,22 @@ class Fixed:
         if x is None or all(is_float(e) and self._is_linear(e) for e in steps):
             return None
         (leaf,), part = self.variables(expr), x.parts[0]
+        curved = any(e.fn in (*_CURVES, "div") and not self._is_linear(e) for e in steps)
         if is_direct(part):
             if not is_float(expr) and all(e.fn in _LINEAR for e in steps if _touches_floats(e)):
                 return None  # integer arithmetic already
             zero = float(-x.offset.item() / part.gain.item()) if x.offset.any() else 0
             zero = round(zero) if is_whole(np.asarray(zero)) else zero
         else:
-            curved = any(e.fn in (*_CURVES, "div") and not self._is_linear(e) for e in steps)
             stepped = any(e.fn in _STAIRS or e.dtype not in ("float32", "bool") for e in steps)
             if stepped or not curved or not is_float(expr):
                 return None
             part, zero = centred(x, 32, self.operands), 0
 
         def function(q: Array) -> Array:
-            return self._known(expr, ((q - zero) * part.gain.item()).astype(leaf.dtype)).ravel()
+            values = self._known(expr, ((q - zero) * part.gain.item()).astype(leaf.dtype)).ravel()
+            # A curve is infinite only at a pole. Any other formula means it, as a mask does.
+            return _finite(values) if is_float(expr) and not (curved or target) else values
 
         return tabulate(function, part, target, self.operands)
 
