@@ -9,7 +9,7 @@ import transformers
 from checks import assert_binary_equals_graph
 
 import bitline
-from bitline.compiler.frontend.pytorch import from_module
+from bitline.compiler.frontend.pytorch import from_module, to_onnx
 from bitline.errors import Fault
 from bitline.export.pimsim import write_pimsim
 from bitline.hardware.chip import costs
@@ -51,6 +51,12 @@ def llama():
     return transformers.LlamaModel(transformers.LlamaConfig(**SIZES, **options))
 
 
+def t5():
+    """Its scores get a bias by relative position, together with the mask."""
+    sizes = {"d_model": WIDTH, "d_kv": 16, "d_ff": 96, "num_layers": 1, "num_heads": 4}
+    return transformers.T5EncoderModel(transformers.T5Config(vocab_size=VOCABULARY, **sizes))
+
+
 def vit():
     config = transformers.ViTConfig(image_size=32, patch_size=8, **SIZES)
     return transformers.ViTModel(config, add_pooling_layer=False)
@@ -71,6 +77,7 @@ MODELS = {
     "eager": (lambda: bert(attn_implementation="eager"), lambda count, seed: texts(count, 9, seed)),
     "long": (lambda: bert(num_hidden_layers=1), lambda count, seed: texts(count, 150, seed)),
     "llama": (llama, lambda count, seed: texts(count, 24, seed)),
+    "t5": (t5, lambda count, seed: texts(count, 12, seed)),
     "vit": (vit, noise("pixel_values", 3, 32, 32)),
     "one head": (plain, noise("src", 20, WIDTH)),
 }
@@ -108,7 +115,7 @@ def written(program):
     return [s for queue in queues for s in queue.body if isinstance(s, Matmul) and s.w]
 
 
-@pytest.mark.parametrize("name", ["bert", "eager", "llama", "vit", "one head"])
+@pytest.mark.parametrize("name", ["bert", "eager", "llama", "t5", "vit", "one head"])
 def test_an_encoder_runs_in_bytes_with_no_host(exported, name):
     model, calib, test, wanted = exported(name)
     results = []
@@ -207,3 +214,61 @@ def test_weights_cannot_lie_in_work_arrays(exported):
     )
     with pytest.raises(Fault, match="has rects there"):
         validate(replace(binary, chip=fewer))
+
+
+class Attention(torch.nn.Module):
+    """One layer, whose `weigh` goes from queries, keys, values and a mask to results."""
+
+    def __init__(self, weigh):
+        super().__init__()
+        self.weigh, self.into = weigh, torch.nn.Linear(32, 96)
+        self.norms = torch.nn.Sequential(torch.nn.LayerNorm(32), torch.nn.LayerNorm(32))
+
+    def forward(self, x, mask):
+        q, k, v = self.into(self.norms(x)).view(1, 12, 3, 2, 16).permute(2, 0, 3, 1, 4)
+        return self.weigh(q, k, v, mask[:, None])
+
+
+def attention(weigh, **options):
+    """The ONNX model, data whose masks hide one query's keys whole, and PyTorch's outputs."""
+    torch.manual_seed(0)
+    module = Attention(weigh).eval()
+    x, mask = torch.randn(8, 1, 12, 32), torch.rand(8, 1, 12, 12) < 0.6
+    mask[:, :, 3] = False
+    with torch.no_grad():
+        wanted = torch.stack([module(*sample) for sample in zip(x, mask)]).numpy()
+    model = to_onnx("the module", module, (x[0], mask[0]), **options)
+    return model, {"x": x.numpy(), "mask": mask.numpy()}, wanted
+
+
+@pytest.mark.parametrize(
+    "weigh",
+    [
+        torch.nn.functional.scaled_dot_product_attention,  # becomes ONNX's own Attention
+        lambda q, k, v, mask: (q @ k.mT).softmax(-1).masked_fill(~mask, 0) @ v,
+        lambda q, k, v, mask: torch.where(mask, (q @ k.mT).softmax(-1), 0) @ v,
+    ],
+)
+def test_attention_may_zero_weights_after_its_softmax(weigh):
+    model, data, wanted = attention(weigh, opset_version=23)
+    program = bitline.compile(model, "npu-edge", calib=data)
+    assert any(node.name.endswith("/scaled") for node in program._debug.graph.nodes)
+    assert error(program, data, wanted) < 0.03
+    assert not result(program, data)[..., 3, :].any()
+    assert_binary_equals_graph(program, data, limit=1)
+
+
+def test_a_mean_that_cancels_is_no_fault_of_the_binary():
+    """The second of two norms finds means of all but 0, which the order of the sum decides."""
+    model, data, _ = attention(lambda q, k, v, _: (q @ k.mT).softmax(-1) @ v)
+    assert_binary_equals_graph(bitline.compile(model, "npu-edge", calib=data), data, limit=1)
+
+
+@pytest.mark.parametrize("hidden", [-1e4, -1e12, torch.finfo().min, -torch.inf])
+def test_a_mask_of_any_size_works_without_floats(hidden):
+    def weigh(q, k, v, mask):
+        mask = mask | torch.eye(12, dtype=torch.bool)
+        return (q @ k.mT / 2 + torch.where(mask, 0.0, hidden)).softmax(-1) @ v
+
+    model, data, wanted = attention(weigh)
+    assert error(bitline.compile(model, "npu-micro", calib=data), data, wanted) < 0.05
