@@ -21,6 +21,7 @@ benchmark: .venv/ready
 	.venv/bin/python benchmarks/speed.py
 	.venv/bin/python benchmarks/schedules.py
 	.venv/bin/python benchmarks/analog.py
+	.venv/bin/python benchmarks/encoders.py
 	.venv/bin/python benchmarks/llm.py
 
 .venv-demo/ready: pyproject.toml constraints.txt

@@ -12,7 +12,8 @@ from bitline.compiler.analog.inputs import Inputs
 from bitline.compiler.codegen.builder import Builder, Tile
 from bitline.compiler.codegen.tasks import CELLS, Store
 from bitline.compiler.llm.layout import Block, Range, Slab, length
-from bitline.compiler.llm.quantize import TINY, Quantized
+from bitline.compiler.llm.quantize import Quantized
+from bitline.compiler.quant.smoothing import TINY
 from bitline.hardware.chip.cells import to_cells
 from bitline.hardware.chip.schema import Matrix, Scope
 from bitline.hardware.isa import instructions as isa

@@ -1,8 +1,6 @@
 """A decoder's matrices as whole numbers, for inputs that get a scale of their own for each token.
 
-A few channels of those inputs are far larger than the rest, and would set every token's scale. So
-each channel loses its mean, which joins the bias, and part of its size, which joins the weights. It
-is the idea of SmoothQuant (Xiao et al.), with the part chosen for each matrix by trying.
+Channels are smoothed first, with a strength that is chosen for each matrix by trying.
 """
 
 from dataclasses import dataclass
@@ -15,8 +13,8 @@ from bitline.compiler.graph.contract import Contract
 from bitline.compiler.llm import reference, weights
 from bitline.compiler.llm.source import Source
 from bitline.compiler.quant.feedback import moments, round_with_feedback
+from bitline.compiler.quant.smoothing import TINY, centred
 
-TINY = 1e-20  # in place of a largest magnitude of 0
 _STRENGTHS = (0.0, 0.25, 0.4, 0.5, 0.6, 0.75, 0.9)
 _CLIPS = (1.0, 0.85, 0.7, 0.6, 0.5, 0.4)  # of a row's largest weight, for 4 bits
 _TRIAL_TOKENS, _TRIAL_ROWS = 256, 256
@@ -78,11 +76,8 @@ def _whole_weights(w: Array, x: Array, limit: int) -> tuple[Array, Array]:
 
 def quantize_matrix(dense: weights.Dense, x: Array, bits: int) -> Quantized:
     """`x` holds its inputs on the calibration text, [tokens, inputs]."""
-    # A few tokens, such as a text's first, are huge. With their own scales, they count as others.
-    sizes = np.maximum(np.linalg.norm(x, axis=1, keepdims=True), TINY)
-    shares = np.minimum(np.median(sizes) / sizes, 1)
-    limit, mean = (1 << bits - 1) - 1, (x * shares).sum(axis=0) / shares.sum()
-    strength, gains = _smoothing(dense.weights, x := (x - mean) * shares, limit)
+    limit, (mean, x) = (1 << bits - 1) - 1, centred(x)
+    strength, gains = _smoothing(dense.weights, x, limit)
     x, firsts = x * gains, range(0, len(dense.weights), _ROWS_AT_ONCE)
     parts = (_whole_weights(dense.weights[n : n + _ROWS_AT_ONCE] / gains, x, limit) for n in firsts)
     whole, scales = map(np.concatenate, zip(*parts))
