@@ -10,6 +10,7 @@ from checks import assert_binary_equals_graph
 
 import bitline
 from bitline.compiler.frontend.pytorch import from_module, to_onnx
+from bitline.compiler.graph.evaluate import trace
 from bitline.errors import Fault
 from bitline.export.pimsim import write_pimsim
 from bitline.hardware.chip import costs
@@ -272,3 +273,33 @@ def test_a_mask_of_any_size_works_without_floats(hidden):
 
     model, data, wanted = attention(weigh)
     assert error(bitline.compile(model, "npu-micro", calib=data), data, wanted) < 0.05
+
+
+class Sparse(torch.nn.Module):
+    """As in T5, few hidden values of a token are not 0, and some are far larger than the rest."""
+
+    def __init__(self, activation):
+        super().__init__()
+        self.activation, self.norm = activation, torch.nn.LayerNorm(32)
+        self.up, self.down = torch.nn.Linear(32, 1024), torch.nn.Linear(1024, 32)
+        self.up.bias.data -= 1
+
+    def forward(self, x):
+        return self.down(self.activation(self.up(self.norm(x)))), (x @ x.mT).softmax(-1) @ x
+
+
+@pytest.mark.parametrize(
+    ("activation", "zero"), [(torch.relu, -128), (lambda x: torch.relu(x) ** 2, 0)]
+)
+def test_the_zeros_of_sparse_inputs_stay_exact(activation, zero):
+    torch.manual_seed(0)
+    module, calib = Sparse(activation), noise("x", 16, 32)(8, 0)
+    program = bitline.compile(module, "npu-edge", calib=calib)
+    graph = program._debug.graph
+    (hidden,) = (x.inputs[0] for x in graph.nodes if x.macs and x.inputs[0].shape[-1] == 1024)
+    steps = dict(trace(graph, {"x": calib["x"][:, None]}))[hidden]
+    with torch.no_grad():
+        x = torch.tensor(calib["x"])
+        idle, wanted = module.up(module.norm(x)).numpy() < -0.1, module(x)[0].numpy()
+    assert hidden.grid.zero == (zero,) and (steps[:, 0][idle] == zero).all()
+    assert error(program, calib, wanted) < 0.03

@@ -18,7 +18,7 @@ from bitline.compiler.graph.contract import Contract, Product
 from bitline.compiler.graph.evaluate import trace
 from bitline.compiler.graph.expr import Expr, arg, call, head, walk
 from bitline.compiler.graph.host import Host
-from bitline.compiler.graph.move import Gather, Reshape
+from bitline.compiler.graph.move import Gather, Permute, Reshape
 from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Node
 from bitline.compiler.graph.op import Map, Normalize, Softmax
 from bitline.compiler.graph.reduce import Reduce
@@ -91,6 +91,15 @@ def _is_dense(node: Node) -> bool:
     return plain and weights.shape[0] == 1 and all(x.shape == node.shape[-1:] for x in bias)
 
 
+def _is_rectified(x: Node) -> bool:
+    return x.clamp[0] == 0 or (isinstance(x.op, Reshape | Permute) and _is_rectified(x.inputs[0]))
+
+
+def _is_sparse(tokens: Array) -> bool:
+    used = tokens[tokens.any(axis=1)]
+    return bool(2 * np.count_nonzero(used) < used.size)
+
+
 def _smoothings(
     graph: Graph, readers: Mapping[Node, list[Node]], samples: Mapping[str, Array]
 ) -> Iterator[tuple[Node, tuple[Array, Array]]]:
@@ -101,7 +110,10 @@ def _smoothings(
     for x, value in trace(graph, some):
         if x in readers:
             weights = [node.inputs[1] for node in readers[x]]
-            mean, rest = centred(np.nan_to_num(value.reshape(-1, x.shape[-1]), posinf=0, neginf=0))
+            rows = np.nan_to_num(value.reshape(-1, x.shape[-1]), posinf=0, neginf=0)
+            mean, rest = centred(rows)
+            # Bytes hold zeros exactly. Less a mean, each would add a rounding error.
+            mean *= not (_is_rectified(x) or _is_sparse(rows))
             # Weights that the model has quantized, or that it uses twice, must stay as they are.
             free = all(not w.grid and graph.has_one_use(w) for w in weights)
             gains = balancing_gains(np.vstack([w.data[0] for w in weights]), rest) if free else 1
@@ -124,13 +136,18 @@ class _Rewriter:
             b, axis = Builder(f"{x.name}/smoothed"), len(x.shape) - 1
             constants = b.constant(gains), b.constant(-mean * gains)
             even = self._map(b.name, call("mad", _X, arg(1), arg(2)), x, *constants)
-            high = Builder(f"{x.name}/highest").reduce("max", even, [axis])
-            lowest = Reduce("min", (*[Window()] * axis, Window(x.shape[-1])), np.inf)
-            largest = call("max", call("max", -head(), arg(1)), TINY)
-            peak = Builder(f"{x.name}/scale").node(lowest, even, high, formula=largest)
+            windows, signed = (*[Window()] * axis, Window(x.shape[-1])), not _is_rectified(x)
+            scale = Builder(f"{x.name}/scale")
+            if signed:
+                high = Builder(f"{x.name}/highest").reduce("max", even, [axis])
+                largest = call("max", call("max", -head(), arg(1)), TINY)
+                peak = scale.node(Reduce("min", windows, np.inf), even, high, formula=largest)
+            else:
+                largest = call("max", head(), TINY)
+                peak = scale.node(Reduce("max", windows, -np.inf), even, formula=largest)
             share = self._map(f"{x.name}/scaled", _X / arg(1), even, peak)
             self.body.add(peak)
-            self.ranges[share] = -128 / 127, 1.0
+            self.ranges[share] = -128 / 127 if signed else 0.0, 1.0
             self._scaled[x] = share, peak
         return self._scaled[x]
 
