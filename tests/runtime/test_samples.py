@@ -88,6 +88,7 @@ def with_value(value):
         (np.zeros((0, 8, 6, 3)), "no samples"),
         (with_value(np.nan), "holds NaN in sample 2"),
         (with_value(-np.inf), "holds -inf in sample 2"),
+        (with_value(-np.inf), "in a mask, -1e9 does as well"),
         (with_value(1e300), "holds 1e+300 in sample 2"),
         (np.zeros((1, 8, 6, 3), complex), "must hold real numbers"),
         ([[1, 2], [3]], "is no array"),

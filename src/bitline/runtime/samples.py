@@ -114,6 +114,7 @@ def _real(port: Port, array: Array) -> Array:
         raise BitlineError(
             f"the data for '{port.name}' holds {found} in sample {at[0]}, and the input takes "
             + ("finite float32 values" if is_real else f"{port.dtype} values")
+            + ": in a mask, -1e9 does as well" * bool(is_real and array[at] == -np.inf)
         )
     if port.fixed is not None and (value != port.fixed).any():
         raise BitlineError(
