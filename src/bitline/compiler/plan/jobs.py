@@ -136,8 +136,10 @@ def tiled(
         senders = Counter(stage.next for stage in group)
         cores: dict[int, dict[int, tuple[Stage, Options]]] = defaultdict(dict)
         busy: Counter[int] = Counter()
-        # The parts of a lone layer all load at once. A pipeline's stages seldom do.
-        alongside = len({s.core for s in group}) if len({s.layer for s in group}) == 1 else 1
+        # The parts of a lone layer all load at once. A pipeline's stages seldom do, and a
+        # single-issue core's loads are bound by its own flits.
+        at_once = len({s.layer for s in group}) == 1 and not chip.single_issue
+        alongside = len({s.core for s in group}) if at_once else 1
         for place, stage in enumerate(group):
             node = graph.by_name[stage.layer]
             candidates = numbers[node.name] if stage.next is None else []
