@@ -53,20 +53,30 @@ def test_every_cut_and_flipped_bit_is_noticed(programs):
                 bitline.Program(broken)
 
 
-@pytest.mark.parametrize("chip", ["npu-edge", "rram-mesh"])
-def test_damage_under_a_good_checksum_is_refused_or_runs(programs, cnn, chip):
-    data, rng, refused = programs[chip]._data, random.Random(1), 0
-    code = encode(programs[chip]._binary.code)
-    for _ in range(150):
+def refusals(data, places, flips, x):
+    """Anything but a result or a BitlineError fails the test that calls this."""
+    rng, refused = random.Random(1), 0
+    for _ in range(flips):
         body = bytearray(data[:-32])
-        body[rng.randrange(28, data.index(code) + len(code))] ^= 1 << rng.randrange(7)
+        body[rng.choice(places)] ^= 1 << rng.randrange(7)
         try:
             program = bitline.Program(bytes(body) + hashlib.sha256(body).digest())
-            program.run(cnn[1][:1])
+            program.run(x)
             program.profile()
         except bitline.BitlineError:
             refused += 1
-    assert refused > 50  # about half are, as the bytes happen to lie
+    return refused
+
+
+@pytest.mark.parametrize("chip", ["npu-edge", "rram-mesh"])
+def test_damage_under_a_good_checksum_is_refused_or_runs(programs, cnn, chip):
+    data, code, x = programs[chip]._data, encode(programs[chip]._binary.code), cnn[1][:1]
+    header_end, code_start = 28 + int.from_bytes(data[20:28], "little"), data.index(code)
+    structure = [*range(28, header_end), *range(code_start, code_start + len(code))]
+    assert refusals(data, structure, 150, x) > 75
+    # Analog settings lie between the two. They are mostly probes, where any value is valid.
+    if settings := range(header_end, code_start):
+        assert refusals(data, settings, 100, x) < 50
 
 
 def test_mistyped_assembly_is_refused_or_assembles(programs):
