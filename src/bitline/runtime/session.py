@@ -14,7 +14,7 @@ from bitline._progress import inherited, report
 from bitline._types import Array
 from bitline.errors import Fault
 from bitline.hardware.isa import instructions as isa
-from bitline.hardware.isa.binary import Binary
+from bitline.hardware.isa.binary import Binary, Port
 from bitline.runtime.host import run_segment, stack_samples
 from bitline.sim.analog import Conditions
 from bitline.sim.chip import VirtualChip
@@ -22,7 +22,8 @@ from bitline.sim.native import sgemm_address
 from bitline.sim.order import Order, schedule
 from bitline.sim.values import Analog, Batch, Turn
 
-_MAX_LANES = 16
+_LANES, _MAX_LANES = 16, 96
+_CACHED_BYTES = 512 << 10  # a small program takes more lanes, while they stay in a core's cache
 _BATCH_BYTES = 256 << 20
 _BACK_TO_BACK = 4  # inferences
 Slots = dict[int, Array]
@@ -49,8 +50,10 @@ def host_turn(binary: Binary, batch: Batch, turn: Turn, slots: Slots) -> None:
             if scale is not None:
                 limits = np.iinfo(dst.dtype)
                 with np.errstate(over="ignore"):
-                    steps = np.rint(np.asarray(values, np.float32) / np.float32(scale)) + zero
-                values = np.clip(steps, limits.min, limits.max)
+                    values = np.asarray(values, np.float32) / np.float32(scale)
+                np.rint(values, out=values)
+                values += zero
+                values.clip(limits.min, limits.max, out=values)
             batch.write(turn, values)
         case isa.Read(_, slot, scale, zero):
             values = batch.read(turn)
@@ -122,7 +125,8 @@ def run(
     Without `conditions`, the chip is ideal.
     """
     program = chip.loaded.program
-    fitting = _BATCH_BYTES // max(program.layout.working.size_bytes, 1)
+    lane_bytes = max(program.layout.working.size_bytes, 1)
+    fitting = min(_BATCH_BYTES // lane_bytes, max(_LANES, _CACHED_BYTES // lane_bytes))
     lanes = _even(count, max(1, min(max_lanes, fitting)), threads)
     rows = np.minimum(np.arange(count + -count % lanes), count - 1).reshape(-1, lanes)
     together = _even(len(rows), _BACK_TO_BACK, threads)
@@ -137,18 +141,22 @@ def run(
         )
         for batch, inferences in zip(batches, done):
             for slot, values in (pair for slots in inferences for pair in slots.items()):
-                results[slot] += [np.asarray(value) for value in values]
+                results[slot].append(values)
             report("Running", int(batch.max()) + 1, count)
-    return {
-        port.name: stack_samples(
-            [_shaped(x, port.name, port.shape) for x in results[port.slot][:count]]
-        )
-        for port in program.binary.outputs
-    }
+    return {port.name: _joined(port, results[port.slot], count) for port in program.binary.outputs}
 
 
-def _shaped(value: Array, name: str, shape: tuple[int, ...]) -> Array:
+def _joined(port: Port, parts: list[Array], count: int) -> Array:
+    """The first `count` samples of the parts, each of which has a row for each lane."""
+    if -1 in port.shape or any(part.dtype == object for part in parts):
+        samples = [np.asarray(sample) for part in parts for sample in part][:count]
+        return stack_samples([_shaped(port, sample[None])[0, ...] for sample in samples])
+    return np.concatenate([_shaped(port, part) for part in parts])[:count]
+
+
+def _shaped(port: Port, samples: Array) -> Array:
     try:
-        return value if -1 in shape else value.reshape(shape)
+        return samples if -1 in port.shape else samples.reshape(len(samples), *port.shape)
     except ValueError:
-        raise Fault(f"the output '{name}' has shape {shape}, and got {value.shape}") from None
+        got = samples.shape[1:]
+        raise Fault(f"the output '{port.name}' has shape {port.shape}, and got {got}") from None
