@@ -50,7 +50,7 @@ def matrix_rows() -> Iterator[Row]:
     chips = (bitline.load_chip("rram-mesh", keys) for keys in ({}, WHOLE, WIRES))
     runs = [partial(bitline.compile(model, chip, calib=x[:256]).run, x) for chip in chips]
     # In turns, so that a busy moment of the machine falls on all of them alike.
-    turns = [[seconds(work) for work in (lambda: x @ weights, *runs)] for _ in range(3)]
+    turns = [[seconds(work) for work in (lambda: x @ weights, *runs)] for _ in range(5)]
     float_s, sliced_s, whole_s, wires_s = np.min(turns, axis=0)
     baseline = f"a float matmul takes {float_s:.3f} s"
     yield "sliced / matmul", sliced_s / float_s, "<=", 80, f"{baseline}; peers: 150 and more"

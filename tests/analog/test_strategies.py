@@ -59,6 +59,44 @@ def test_amplified_inputs_rise_above_the_noise_of_the_adc(product, error):
     assert error(amplified, x) < 0.5 * error(plain, x)
 
 
+EVEN = np.random.default_rng(1).uniform(-1, 1, (96, 24))
+SPIKY = np.abs(X) / 30 + (np.random.default_rng(2).random(X.shape).argsort() < 2)
+
+
+@pytest.mark.parametrize("keys", [{}, {"matrix.dac.bits": 4}, {"matrix.adc.noise": 0.2}])
+def test_outliers_among_the_inputs_go_round_the_array(product, error, keys, tmp_path):
+    plain, split = (
+        product(EVEN, SPIKY, "pcm-64", keys, **only("amplify", "trim", *own))
+        for own in ([], ["high-bit"])
+    )
+    split.save(tmp_path / "split.blp")
+    split = bitline.load(tmp_path / "split.blp")
+    assert [(s.high_inputs, s.terms) for s in split._binary.settings] == [(32, b"")]
+    assert error(split, SPIKY, age="1d") < 0.4 * error(plain, SPIKY, age="1d")
+    assert np.array_equal(*(p.run(SPIKY, ideal=True)["y"] for p in (plain, split)))
+    # 96 inputs are looked at, and 3 of them take 24 products each, on 64 lanes.
+    assert split.profile().cycles - plain.profile().cycles == 3
+    assert split.profile().energy_uj > plain.profile().energy_uj
+
+
+@pytest.mark.parametrize("pn", [[], ["pn"]])
+def test_split_inputs_are_exact_without_errors_however_many_are_large(product, error, pn):
+    keys = {"matrix.adc.bits": 16, "matrix.device.programming_sigma": 0}
+    keys |= {"matrix.device.read_sigma": 0}
+    x = SPIKY * np.sign(X) if pn else SPIKY
+    program = product(EVEN, x, "rram-mesh", keys, **only("high-bit", *pn))
+    assert program._binary.settings[0].high_inputs
+    assert error(program, x) == error(program, X.clip(x.min(), x.max())) == 0
+
+
+def test_only_inputs_with_outliers_are_split(product, error):
+    keys = {"mesh": [1, 1], "matrix.rows": 96, "matrix.cols": 48}
+    even, spiky = (product(EVEN, x, "pcm-64", keys, goal="accuracy") for x in (X, SPIKY))
+    assert [p._binary.settings[0].high_inputs for p in (even, spiky)] == [0, 32]
+    (layer,) = spiky._debug.facts.analog
+    assert layer.high_bit and layer.error_after < layer.error_before / 2
+
+
 def test_errors_fall_as_the_root_of_the_copies(product, error):
     weights = RANDOM.uniform(-1, 1, (96, 24))
     one, sixteen = (

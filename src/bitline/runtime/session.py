@@ -22,7 +22,7 @@ from bitline.sim.native import sgemm_address
 from bitline.sim.order import Order, schedule
 from bitline.sim.values import Analog, Batch, Turn
 
-_LANES, _MAX_LANES = 16, 96
+_LANES, _MAX_LANES = 16, 192
 _CACHED_BYTES = 512 << 10  # a small program takes more lanes, while they stay in a core's cache
 _BATCH_BYTES = 256 << 20
 _BACK_TO_BACK = 4  # inferences
@@ -45,26 +45,20 @@ def _slot(slots: Slots, number: int, who: object) -> Array:
 
 def host_turn(binary: Binary, batch: Batch, turn: Turn, slots: Slots) -> None:
     match turn.step.instruction:
-        case isa.Write(dst, slot, scale, zero):
-            values = _slot(slots, slot, turn.step)
-            if scale is not None:
-                limits = np.iinfo(dst.dtype)
-                with np.errstate(over="ignore"):
-                    values = np.asarray(values, np.float32) / np.float32(scale)
-                np.rint(values, out=values)
-                values += zero
-                values.clip(limits.min, limits.max, out=values)
-            batch.write(turn, values)
+        case isa.Write(_, slot, scale, zero):
+            batch.write(turn, _slot(slots, slot, turn.step), scale, zero)
         case isa.Read(_, slot, scale, zero):
-            values = batch.read(turn)
-            if scale is not None:
-                values = ((values.astype(np.float64) - zero) * scale).astype(np.float32)
-            slots[slot] = values
+            slots[slot] = batch.read(turn, scale, zero)
         case isa.Call(segment, inputs, outputs):
             given = [_slot(slots, number, turn.step) for number in inputs]
             model = binary.host_models[segment]
             results = [run_segment(model, [x[i, ...] for x in given]) for i in range(batch.lanes)]
             slots |= {number: stack_samples(own) for number, own in zip(outputs, zip(*results))}
+
+
+def _picked(values: Array, row: Array) -> Array:
+    """Only the last row repeats a sample, so the others need no copy."""
+    return values[row[0] : row[-1] + 1] if row[-1] - row[0] + 1 == len(row) else values[row]
 
 
 def _run_batch(
@@ -77,7 +71,7 @@ def _run_batch(
 ) -> list[Slots]:
     """`samples` has a row for each inference, and a column for each lane."""
     binary, batch = chip.program.binary, Batch(chip.loaded, samples, analog)
-    slots = [{port.slot: inputs[port.name][row] for port in binary.inputs} for row in samples]
+    slots = [{p.slot: _picked(inputs[p.name], row) for p in binary.inputs} for row in samples]
     watched = watch.steps if watch else np.zeros(len(chip.program.steps), bool)
     for turn in batch.run(order, watched):
         host_turn(binary, batch, turn, slots[turn.inference])

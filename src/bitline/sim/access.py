@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from bitline.sim.native import Pointer, kernel, pointer
+from bitline.sim.native import Pointer, kernel, pointer, widest_vectors
 from bitline.sim.tables import BOOL, FLOAT32, INT8, INT16, INT32, INT64
 from bitline.sim.walk import COUNT, ELEMENTS, OUTSIDE, RUNS, STRIDE
 
 
 @kernel
 def _load(runs: int, arena: int, dtype: Any, item: int, fill: float, row: int, work: Any) -> None:
+    widest_vectors()
     r, out, done = pointer(runs, np.int64), pointer(row, work), 0
     stride = r[STRIDE] // item
     for run in range(RUNS, RUNS + 2 * r[COUNT], 2):
@@ -46,6 +47,7 @@ def load(runs: int, arena: int, kind: int, fill: float, row: int, work: Any) -> 
 
 @kernel
 def _store(runs: int, arena: int, dtype: Any, item: int, values: Pointer) -> None:
+    widest_vectors()
     r, done = pointer(runs, np.int64), 0
     stride = r[STRIDE] // item
     for run in range(RUNS, RUNS + 2 * r[COUNT], 2):

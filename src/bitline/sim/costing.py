@@ -26,7 +26,8 @@ class Costs:
 def per_vector(program: Decoded) -> Array:
     """For each step on arrays: the cycles, and the energy in cells, converters and digital terms.
 
-    The terms take the vector unit's time and energy, after the arrays' passes.
+    The terms take the vector unit's time and energy, after the arrays' passes. To split inputs,
+    it looks at each once, and fetches a row of weights for each high part that there may be.
     """
     chip, matrix = program.binary.chip, program.binary.chip.matrix
 
@@ -41,9 +42,13 @@ def per_vector(program: Decoded) -> Array:
         if isinstance(own := step.instruction, Matmul) and own.rects:
             row[:] = of_rects(tuple((rect.array, rect.height, rect.width) for rect in own.rects))
             if own.settings is not None:
-                terms = len(program.binary.settings[own.settings].digital_terms)
+                settings = program.binary.settings[own.settings]
+                split = [rect for rect in own.rects if settings.high_count(rect)]
+                fetched = sum(settings.high_count(rect) * rect.columns for rect in split)
+                looked_at = sum(rows for _, rows in {(rect.input, rect.rows) for rect in split})
+                terms = len(settings.digital_terms) + fetched + looked_at
                 row[0] += costs.vector_cycles(chip, terms)
-                row[3] = terms * chip.vector.pj_per_op
+                row[3] = terms * chip.vector.pj_per_op + fetched * chip.memory.shared.pj_per_byte
     return result
 
 

@@ -118,19 +118,3 @@ def execute(
         elif not _gather(tables, machine, step, index, lanes):
             return -1 - place
     return len(order)
-
-
-@entry
-def transfer(
-    tables: Tables, machine: Machine, view: int, index: Array, inference: int, writes: bool, at: int
-) -> None:
-    """Between a view and the host's array at `at`, of float32 or int64 [lanes, elements]."""
-    runs = machine.runs[0]
-    walk(tables, view, index, inference, 0, False, runs)
-    floats = tables.views[view, t.TYPE] == t.FLOAT32
-    for lane in range(machine.lanes):
-        row = at + lane * pointer(runs, np.int64)[ELEMENTS] * (4 if floats else 8)
-        if writes:
-            put(tables, machine, view, lane, floats, row)
-        else:
-            fetch(tables, view, runs, arena(tables, machine, view, lane), floats, row)

@@ -83,6 +83,17 @@ def _call(context: Any, function: Any, addresses: Any) -> Any:
     return numba.void(numba.int64, addresses), generate
 
 
+def _widest_vectors(context: Any) -> Any:
+    def generate(target: Any, builder: Any, signature: Any, args: Any) -> Any:
+        # llvmlite's own `add` knows no attribute that is text.
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+        return target.get_dummy_value()
+
+    return numba.void(), generate
+
+
+# For the calling kernel's loops: on Intel's AVX-512 units, LLVM would use half of each register.
+widest_vectors: Callable[[], None] = intrinsic(_widest_vectors)
 pointer: Callable[[int, Any], Pointer] = intrinsic(_pointer)  # to NumPy scalars of a type
 call: Callable[[int, tuple[int, ...]], None] = intrinsic(_call)  # Fortran's, or one of ours
 

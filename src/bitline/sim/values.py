@@ -11,11 +11,12 @@ from bitline.errors import Fault
 from bitline.hardware.isa.operands import View
 from bitline.sim.arrays import Images, Panels
 from bitline.sim.events import Events
-from bitline.sim.execute import execute, transfer
+from bitline.sim.execute import execute
 from bitline.sim.hazards import Sharing
 from bitline.sim.machine import BLOCK_ELEMENTS, Machine
 from bitline.sim.native import sgemm_address
 from bitline.sim.tables import DST, OPERANDS, Decoded, Step, launched
+from bitline.sim.transfer import UNSCALED, Scaling, transfer
 from bitline.sim.walk import run_list
 
 _EVENTS_AT_ONCE = 1 << 12  # between them, Python can notice an interrupt
@@ -141,22 +142,33 @@ class Batch:
             tuple(d.size.at(turn.index.tolist(), self._parameters) for d in view.dims),
         )
 
-    def read(self, turn: Turn) -> Array:
+    def read(self, turn: Turn, scale: float | None = None, zero: int = 0) -> Array:
+        """With a `scale`, as real values."""
         view, number, sizes = self._view(turn)
-        wide: Array = np.empty((self.lanes, prod(sizes)), _wide(view))
-        self._transfer(turn, number, False, wide)
-        return wide.astype(view.dtype, copy=False).reshape(len(wide), *sizes)
+        wide: Array = np.empty((self.lanes, *sizes), _wide(view, scale))
+        self._transfer(turn, number, False, wide, _scaling(view, scale, zero))
+        return wide if scale else wide.astype(view.dtype, copy=False)
 
-    def write(self, turn: Turn, values: Array) -> None:
+    def write(self, turn: Turn, values: Array, scale: float | None = None, zero: int = 0) -> None:
+        """With a `scale`, of real values."""
         view, number, sizes = self._view(turn)
         if values.size != self.lanes * prod(sizes):
             raise Fault(f"{turn.step} takes {sizes}, and the host's tensor is {values.shape[1:]}")
-        self._transfer(turn, number, True, np.array(values, _wide(view), order="C"))
+        with np.errstate(over="ignore"):  # a store uses a row of integers up, so that is a copy
+            wide = np.array(values, _wide(view, scale), order="C", copy=None if scale else True)
+        self._transfer(turn, number, True, wide, _scaling(view, scale, zero))
 
-    def _transfer(self, turn: Turn, view: int, writes: bool, wide: Array) -> None:
+    def _transfer(self, turn: Turn, view: int, writes: bool, wide: Array, how: Scaling) -> None:
         tables, at = self.loaded.program.tables, wide.ctypes.data
-        transfer(tables, self._machine, view, turn.index, turn.inference, writes, at)
+        transfer(tables, self._machine, view, turn.index, turn.inference, writes, at, how)
 
 
-def _wide(view: View) -> type:
-    return np.float32 if view.dtype == "float32" else np.int64
+def _wide(view: View, scale: float | None) -> type:
+    return np.float32 if scale or view.dtype == "float32" else np.int64
+
+
+def _scaling(view: View, scale: float | None, zero: int) -> Scaling:
+    if not scale:
+        return UNSCALED
+    limits = np.iinfo(view.dtype)
+    return float(scale), int(zero), limits.min, limits.max

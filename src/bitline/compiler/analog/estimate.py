@@ -1,7 +1,7 @@
 """The error that one way of laying out a layer's weights would add to the model's outputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import get_args
 
@@ -9,11 +9,12 @@ import numpy as np
 
 from bitline._types import Array
 from bitline.compiler.analog.fit import (
-    HIGH_SHARE,
+    HIGH_ONE_IN,
     SPREADS_A_BIT,
     column_gains,
     driven_power,
     low_part,
+    split_inputs,
 )
 from bitline.compiler.analog.inputs import Inputs
 from bitline.compiler.analog.sensitivity import Sensitivity
@@ -65,7 +66,7 @@ class _CellErrors:
 def _cell_errors(matrix: Matrix, weights: Array, high_bit: bool) -> _CellErrors:
     """Of a trial programming of weights [depth, columns]."""
     device = Cells(matrix.device, matrix.cell_bits, planned_age_s(matrix), get_args(Source))
-    gains = column_gains(matrix, weights, int(len(weights) * HIGH_SHARE * high_bit))
+    gains = column_gains(matrix, weights, len(weights) // HIGH_ONE_IN * high_bit)
     low = low_part(matrix, weights, gains, 1)
     largest = np.maximum(np.abs(weights).max(axis=0), 1) * gains.astype(np.float64)
     worths, wanted = cells.slice_worths(matrix), np.vstack([low * gains, 0 * low])
@@ -94,6 +95,24 @@ class Estimate:
         variance = max(float(np.square(x - seen.mean.ravel()).mean()), 1.0)
         # The power that goes into the rows, over that of what varies in the inputs.
         self._driven = {signs: driven_power(matrix, seen, signs) / variance for signs in (1, 2)}
+        self._seen = replace(seen, vectors=x.astype(seen.vectors.dtype))
+        self._splits: dict[object, float] = {}
+
+    def _left(self, pieces: Sequence[Rect], high_bit: bool) -> float:
+        """The share of the inputs' power that goes into the rows."""
+        if not high_bit:
+            return 1.0
+        signs = pieces[0].signs
+        key = signs, frozenset((piece.input, piece.rows) for piece in pieces)
+        if key not in self._splits:
+            low = split_inputs(self.matrix, self._seen, pieces, False) or self._seen
+            after, before = (driven_power(self.matrix, x, signs) for x in (low, self._seen))
+            self._splits[key] = after / before if before else 1.0
+        return self._splits[key]
+
+    def terms(self, pieces: Sequence[Rect], high_bit: bool) -> float:
+        """The share of the products that are digital."""
+        return self.cells[high_bit].terms + (self._left(pieces, high_bit) < 1) / HIGH_ONE_IN
 
     def variance(self, pieces: Sequence[Rect], high_bit: bool) -> float:
         """As a share of the outputs' own."""
@@ -106,4 +125,5 @@ class Estimate:
             (SPREADS_A_BIT * adc.bits / 2 ** (adc.bits - 1)) ** 2 / 12 * (1 + adc.power_of_two)
         )
         fresh = own.read / copies + rounding * own.power / rect.across
-        return float((s.lasting + max(offset, 0)) * lasting / copies + s.fresh * fresh * driven)
+        total = (s.lasting + max(offset, 0)) * lasting / copies + s.fresh * fresh * driven
+        return float(total * self._left(pieces, high_bit))

@@ -18,7 +18,8 @@ from bitline.hardware.chip.schema import Matrix
 from bitline.hardware.isa.operands import Rect
 from bitline.hardware.isa.settings import Settings, words
 
-HIGH_SHARE = 1 / 32  # of a column's weights, at most, that high-bit sparsity takes off the array
+HIGH_ONE_IN = 32  # of a column's weights or a vector's inputs, at most, has a digital high part
+_WORTH_SPLITTING = 2  # times less power in the rows, or more gain at the DAC
 SPREADS_A_BIT = 0.7  # the range that best trades rounding for clipping grows so with the bits
 _DAC_HEADROOM = 1.25
 _LEAST_VECTORS, _FEW_VECTORS = 24, 64
@@ -70,6 +71,22 @@ def driven_power(matrix: Matrix, inputs: Inputs, signs: int) -> float:
     return float(np.square(inputs.vectors[:_FEW_VECTORS].astype(np.float32) - zero).mean())
 
 
+def split_inputs(
+    matrix: Matrix, seen: Inputs, rects: Sequence[Rect], amplify: bool
+) -> Inputs | None:
+    """The low parts of the inputs, if outliers make those worth having."""
+    signs, low = rects[0].signs, seen.vectors.copy()
+    whole = fit_dac(matrix, seen, signs, amplify)
+    for first, rows in {(rect.input, rect.rows) for rect in rects}:
+        part = np.s_[:, first : first + rows]
+        low[part] = converters.low_inputs(low[part], whole.zero, rows // HIGH_ONE_IN)
+    split = replace(seen, vectors=low)
+    drive = fit_dac(matrix, split, signs, amplify)
+    before, after = (driven_power(matrix, inputs, signs) for inputs in (seen, split))
+    pays = before > _WORTH_SPLITTING * after or drive.gain >= _WORTH_SPLITTING * whole.gain
+    return split if pays and drive.zero == whole.zero else None
+
+
 def column_gains(matrix: Matrix, weights: Array, outliers: int) -> Array:
     """The largest whole numbers at which all but so many weights of each column fit their cells."""
     sizes = np.abs(weights)
@@ -89,7 +106,7 @@ def _gains(
     matrix: Matrix, rects: Sequence[Rect], weights: Sequence[Array], depth: int, how: Treatment
 ) -> list[Array]:
     gains = [
-        column_gains(matrix, own, int(min(len(own), depth) * HIGH_SHARE * how.high_bit))
+        column_gains(matrix, own, min(len(own), depth) // HIGH_ONE_IN * how.high_bit)
         for own in weights
     ]
     if how.amplify:
@@ -167,14 +184,13 @@ def fit_block(
             row, column = np.nonzero(high)
             terms.append(np.stack([row + rect.input, column + rect.output, high[row, column]], 1))
     held = [low * gain for low, gain in zip(lows, gains)]
-    drive = fit_dac(matrix, seen, signs, how.amplify)
-    steps = _adc_steps(matrix, rects, held, drive, seen.vectors[:count], how.amplify)
+    split = split_inputs(matrix, seen, rects, how.amplify) if how.high_bit else None
+    drive = fit_dac(matrix, split or seen, signs, how.amplify)
+    steps = _adc_steps(matrix, rects, held, drive, (split or seen).vectors[:count], how.amplify)
     probes = seen.probes().tobytes() if how.trim else b""
     columns = words(np.concatenate(gains)), words(steps)
-    settings = Settings(
-        drive.zero, drive.gain, drive.signed, *columns, probes, words(np.vstack(terms))
-    )
-    return Fitted(held, settings)
+    digital = words(np.vstack(terms)), HIGH_ONE_IN if split else 0
+    return Fitted(held, Settings(drive.zero, drive.gain, drive.signed, *columns, probes, *digital))
 
 
 def fitter(

@@ -122,7 +122,7 @@ class _Mapper:
         for weights, own in offered.items():
             estimate = self.estimates[weights]
             errors.append(np.array([estimate.variance(o.pieces, o.high_bit) for o in own]))
-            terms = [estimate.cells[o.high_bit].terms * weights.size + o.high_bit for o in own]
+            terms = [estimate.terms(o.pieces, o.high_bit) * weights.size + o.high_bit for o in own]
             passes, area = np.array([(len(o.pieces), o.area / size) for o in own]).T
             room = area + _PASS_ARRAYS * passes if share_arrays else passes + _PASS_ARRAYS * area
             costs.append(room + np.array(terms) * _TERM_CELLS / size)
@@ -166,7 +166,7 @@ class _Mapper:
             node, estimate = self.owners[weights], self.estimates[weights]
             before = estimate.variance(option(node, matrix, PLAIN, False).pieces, False) ** 0.5
             after = estimate.variance(own.pieces, own.high_bit) ** 0.5
-            high_bit = own.high_bit and estimate.cells[True].terms > 0
+            high_bit = estimate.terms(own.pieces, own.high_bit) > 0
             used = own.copies, high_bit, own.spread.signs == 2, own.area * matrix.cells_per_weight
             yield LayerReport(node.name, *used, float(before), float(after))
 

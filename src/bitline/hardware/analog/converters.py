@@ -20,6 +20,15 @@ def adc_range(matrix: Matrix, signed: bool) -> tuple[int, int]:
     return (-1 - top // 2, top // 2) if matrix.paired or signed else (0, top)
 
 
+def low_inputs(x: Array, zero: int, count: int) -> Array:
+    """Each vector, held to the distance from `zero` that all but `count` of its inputs keep."""
+    if not count:
+        return x
+    centred = x.astype(np.int16) - np.int16(zero)
+    reach = np.partition(np.abs(centred), -1 - count, axis=1)[:, -1 - count, None]
+    return np.asarray(centred.clip(-reach, reach) + zero, x.dtype)
+
+
 def dac_codes(x: Array, zero: int, gain: float, limits: tuple[int, int], signs: int) -> Array:
     """[vectors, rows * signs], as float32."""
     codes = np.rint((x.astype(np.float32) - zero) * np.float32(gain)).clip(*limits)

@@ -8,7 +8,7 @@ import hashlib
 import json
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -49,6 +49,7 @@ class _Header:
     state: tuple[State, ...] = ()
     language: tuple[int, tuple[int, ...], int] | None = None  # context, end tokens, blob
     timing_only: bool = False
+    high_inputs: tuple[tuple[int, int], ...] = ()  # the number of the settings, and their value
 
 
 def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
@@ -80,8 +81,11 @@ def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
         binary.state,
         language,
         binary.timing_only,
+        tuple((n, s.high_inputs) for n, s in enumerate(binary.settings) if s.high_inputs),
     )
-    text = json.dumps(header, default=vars, separators=(",", ":")).encode()
+    # Left out when unused, so that `asm` gives any program's own bytes back.
+    fields = {key: x for key, x in vars(header).items() if x or key != "high_inputs"}
+    text = json.dumps(fields, default=vars, separators=(",", ":")).encode()
     total = _PREFIX.size + len(text) + sum(header.blob_bytes) + _DIGEST_BYTES
     body = b"".join([_PREFIX.pack(_MAGIC, FORMAT, total, len(text)), text, *blobs])
     return body + hashlib.sha256(body).digest()
@@ -107,6 +111,9 @@ def unpack(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
         if min(header.blob_bytes) < 0 or start + sum(header.blob_bytes) + _DIGEST_BYTES != total:
             raise ValueError("the blobs do not fill the file")
         blobs = [data[a:b] for a, b in pairwise(accumulate(header.blob_bytes, initial=start))]
+        settings = [Settings(*s[:3], *(blobs[index] for index in s[3:])) for s in header.settings]
+        for number, one_in in header.high_inputs:
+            settings[number] = replace(settings[number], high_inputs=one_in)
         binary = Binary(
             from_description(header.chip),
             decode(blobs[header.code]),
@@ -116,7 +123,7 @@ def unpack(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
             {(core, array): blobs[index] for core, array, index in header.images},
             tuple(blobs[index] for index in header.host_models),
             header.synthetic,
-            tuple(Settings(*s[:3], *(blobs[index] for index in s[3:])) for s in header.settings),
+            tuple(settings),
             header.blind,
             header.state,
             Language(*header.language[:2], blobs[header.language[2]]) if header.language else None,

@@ -28,6 +28,11 @@ class Settings:
     steps: bytes = field(repr=False)  # of the ADC, for each slice of each column
     probes: bytes = field(repr=False)  # input vectors, which are read at load to trim each column
     terms: bytes = field(repr=False)  # input, output and weight of products that are done digitally
+    # Of each so many rows of a rectangle, one may leave its input's high part to the vector unit.
+    high_inputs: int = 0
+
+    def high_count(self, rect: Rect) -> int:
+        return rect.rows // self.high_inputs if self.high_inputs else 0
 
     @property
     def column_gains(self) -> Array:
@@ -54,6 +59,7 @@ class Settings:
         terms = self.digital_terms
         return bool(
             abs(self.zero) <= 255
+            and (self.high_inputs == 0 or 2 <= self.high_inputs <= matrix.rows)
             and 2**-8 <= self.input_gain <= 2**8
             and (matrix.dac.signed or not self.signed)
             and min(self.column_gains.min(), self.adc_steps(matrix).min()) > 0

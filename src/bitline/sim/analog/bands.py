@@ -99,11 +99,11 @@ def make_band(
     parts: Sequence[tuple[Rect, Held]],
     settings: Settings,
     columns: Array,
-    weight_sums: Array,
+    weights: Array,
     key: tuple[int, ...],
     converts: bool,
 ) -> Band:
-    """`columns` are the band's places in the settings, and `weight_sums` those of its weights."""
+    """`columns` are the band's places in the settings, and `weights` those that were meant."""
     first = parts[0][0]
     shape = first.across, matrix.slices, len(columns)
     fitted = settings.adc_steps(matrix)[columns].T if converts else _FINE_STEP
@@ -117,18 +117,21 @@ def make_band(
         steps.reshape(shape) * slice_worths(matrix)[:, None] * scale / (first.down * first.across)
     )
     of_sum = -OFFSET * scale * (not matrix.paired)
-    sums = np.vstack([worths.reshape(-1, len(columns)), of_sum, settings.zero * weight_sums])
+    offsets = settings.zero * weights.sum(axis=0, dtype=np.float64)
+    sums = np.vstack([worths.reshape(-1, len(columns)), of_sum, offsets])
     signed = settings.signed and first.signs == 1
     adc = adc_range(matrix, signed) if converts else (-np.inf, np.inf)
     dac = dac_range(matrix, settings.signed, first.signs)
     reals = np.array([settings.zero, settings.input_gain, *dac, *adc], np.float32)
-    kept = currents, variances, noises, sums, reals
+    high = settings.high_count(first)
+    digital = np.ascontiguousarray(weights, np.float32) if high else None
+    kept = currents, variances, noises, sums, reals, digital
     record = np.zeros(reading.BAND_WORDS, np.int64)
     record[: reading.INPUT] = [0 if x is None else x.ctypes.data for x in kept]
     digest = blake2b(repr((*key, first.array, first.row, first.column)).encode(), digest_size=7)
     record[reading.INPUT :] = (
         *(first.input, first.rows, first.signs, first.output, len(columns), len(sums) - 2),
-        *(matrix.input_steps, matrix.input_bits, int.from_bytes(digest.digest())),
+        *(matrix.input_steps, matrix.input_bits, high, int.from_bytes(digest.digest())),
     )
     rect = Rect(**vars(first) | {"columns": len(columns)})
     return Band(record, rect, sums[:-2], sums[-2], sums[-1], kept)

@@ -17,10 +17,10 @@ from numba.extending import intrinsic
 from bitline._types import Array
 from bitline.sim.native import kernel
 
-# A tile of 6 rows by 2 vectors, with what it loads, fills the 16 registers of the smallest unit.
-TILE_ROWS = 6
 _LANES = 16 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 8
 STRIP = 2 * _LANES
+# A tile of so many rows by 2 vectors, with what it loads, fills 16 registers, or AVX-512's 32.
+TILE_ROWS = 12 if _LANES == 16 else 6
 
 
 def packed(matrix: Array) -> Array:
@@ -36,11 +36,14 @@ def packed(matrix: Array) -> Array:
 
 
 def _generate_tile(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    x, strip, out, depth, pitch = args
+    x, strip, out, depth, pitch, ahead = args
     real, whole = ir.FloatType(), ir.IntType(64)
     vector, lane = ir.VectorType(real, _LANES), ir.VectorType(ir.IntType(32), _LANES)
     name, kind = f"llvm.fmuladd.v{_LANES}f32", ir.FunctionType(vector, [vector] * 3)
     multiply_add = cgutils.get_or_insert_function(builder.module, kind, name)
+    byte_pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [byte_pointer, flag, flag, flag])
+    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
 
     def at(base: Any, row: Any, row_length: Any, column: Any, item: Any) -> Any:
         element = builder.add(builder.mul(row, row_length), column)
@@ -52,6 +55,8 @@ def _generate_tile(context: Any, builder: Any, signature: Any, args: Any) -> Any
         [cgutils.alloca_once_value(builder, vector(None)) for _ in halves] for _ in range(TILE_ROWS)
     ]
     with cgutils.for_range(builder, depth) as loop:
+        line = at(ahead, loop.index, whole(_LANES), whole(0), ir.IntType(8))
+        builder.call(prefetch, [line, flag(0), flag(2), flag(1)])  # to read data, into L2
         w = [builder.load(at(strip, loop.index, whole(STRIP), h, vector), align=4) for h in halves]
         for row, own in enumerate(sums):
             value = builder.load(at(x, whole(row), depth, loop.index, real))
@@ -67,17 +72,20 @@ def _generate_tile(context: Any, builder: Any, signature: Any, args: Any) -> Any
     return context.get_dummy_value()
 
 
-def _type_tile(context: Any, x: Any, strip: Any, out: Any, depth: Any, pitch: Any) -> Any:
-    return numba.void(*[numba.int64] * 5), _generate_tile
+def _type_tile(_: Any, x: Any, strip: Any, out: Any, depth: Any, pitch: Any, ahead: Any) -> Any:
+    return numba.void(*[numba.int64] * 6), _generate_tile
 
 
-_tile: Callable[[int, int, int, int, int], None] = intrinsic(_type_tile)
+_tile: Callable[[int, int, int, int, int, int], None] = intrinsic(_type_tile)
 
 
 @kernel
 def multiply(x: int, rows: int, depth: int, strips: int, pitch: int, out: int) -> None:
     """x[rows, depth] times a packed matrix, into out[rows, pitch]. Rows go up to a whole tile."""
     for column in range(0, pitch, STRIP):
+        strip = strips + 4 * column * depth
         for row in range(0, rows, TILE_ROWS):
             target = out + 4 * (row * pitch + column)
-            _tile(x + 4 * row * depth, strips + 4 * column * depth, target, depth, pitch)
+            # Weights come from far, so each tile asks for half of the next strip.
+            ahead = strip + 4 * depth * (STRIP + row // TILE_ROWS % 2 * _LANES)
+            _tile(x + 4 * row * depth, strip, target, depth, pitch, ahead)

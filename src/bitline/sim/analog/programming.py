@@ -78,8 +78,7 @@ def _bands(
         gains = (settings.column_gains[spans[n]] for n in numbers)
         weights = np.hstack([rect_weights(h.weights, r, g) for (r, h), g in zip(parts, gains)])
         columns: Array = np.r_[tuple(spans[n] for n in numbers)]
-        sums = weights.sum(axis=0, dtype=np.float64)
-        bands.append(make_band(matrix, parts, settings, columns, sums, key, converts))
+        bands.append(make_band(matrix, parts, settings, columns, weights, key, converts))
         if len(probes):
             trim(bands[-1], matrix, settings, probes, weights)
     return bands

@@ -11,20 +11,21 @@ from scipy.special import ndtri
 
 from bitline._types import Array
 from bitline.sim.analog.product import STRIP, TILE_ROWS, multiply
-from bitline.sim.native import kernel, pointer, subroutine
+from bitline.sim.native import kernel, pointer, subroutine, widest_vectors
 
 # A MATMUL's record is these int64s. The first three are addresses.
 BANDS, TERMS, NORMALS, BAND_COUNT, TERM_COUNT, INPUTS, OUTPUTS = range(7)
-# A band's are these. The first five are addresses, of:
+# A band's are these. The first six are addresses, of:
 #   CURRENTS   packed conductances, in ADC steps
 #   VARIANCES  packed variances of a read, if they differ within a column; else 0
 #   NOISES     two float32s a converter: its variance for each unit of input power, then its own
 #   WORTHS     a float64 a converter; then for each output, that of the inputs' sum, and an offset
 #   REALS      float32s: the DAC's zero, gain, low and high, and the ADC's low and high
-CURRENTS, VARIANCES, NOISES, WORTHS, REALS = range(5)
-INPUT, ROWS, SIGNS, OUTPUT, COLUMNS, PLANES, STEPS, STEP_BITS, KEY, BAND_WORDS = range(5, 15)
+#   DIGITAL    float32 weights [rows, columns], for the high parts of HIGH inputs a vector; else 0
+CURRENTS, VARIANCES, NOISES, WORTHS, REALS, DIGITAL = range(6)
+INPUT, ROWS, SIGNS, OUTPUT, COLUMNS, PLANES, STEPS, STEP_BITS, HIGH, KEY, BAND_WORDS = range(6, 17)
 
-_BLOCK_ROWS = 16 * TILE_ROWS  # steps of vectors that go through a band together
+_BLOCK_ROWS = 96  # steps of vectors that go through a band together
 _NORMAL_COUNT = 1 << 14
 _MAX_CONVERTERS = 8192 + STRIP
 
@@ -41,7 +42,7 @@ def normals() -> Array:
 
 
 def scratch_bytes(depth: int, converters: int) -> int:
-    return 4 * (_BLOCK_ROWS + 2) * 2 * (depth + converters + 2 * STRIP) + 64
+    return 4 * (_BLOCK_ROWS + 3) * 2 * (depth + converters + 2 * STRIP) + 64
 
 
 @kernel
@@ -54,8 +55,28 @@ def _mixed(state: int, value: int) -> int:
 
 
 @kernel
+def _split(band: int, x: int, to: int, low_parts: int) -> None:
+    """Add the products of a vector's high parts to its totals, and write what they leave."""
+    b, inputs, low = pointer(band, np.int64), pointer(x, np.float32), pointer(low_parts, np.float32)
+    rows, columns, zero = b[ROWS], b[COLUMNS], pointer(b[REALS], np.float32)[0]
+    too_near, totals = -1, pointer(to, np.float64)
+    for bit in range(8, -1, -1):  # the least reach that few enough inputs exceed, by halving
+        trial, beyond = np.float32(too_near + (1 << bit)), 0
+        for k in range(rows):
+            beyond += abs(inputs[k] - zero) > trial
+        too_near += (beyond > b[HIGH]) << bit
+    reach = np.float32(too_near + 1)
+    for k in range(rows):
+        low[k] = min(max(inputs[k], zero - reach), zero + reach)
+        high, weights = inputs[k] - low[k], pointer(b[DIGITAL] + 4 * k * columns, np.float32)
+        for n in range(columns if high else 0):
+            totals[n] += high * weights[n]
+
+
+@kernel
 def _drive(band: int, x: int, drive: int, powers: int) -> float:
     """Write each step of one vector, and its sum of squares. Returns the sum of the codes."""
+    widest_vectors()
     b, inputs = pointer(band, np.int64), pointer(x, np.float32)
     rows, depth, bits, reals = (
         b[ROWS],
@@ -98,6 +119,7 @@ def _convert(
     to: int,
 ) -> None:
     """Add one step's readings to the sums of its converters."""
+    widest_vectors()
     b, current = pointer(band, np.int64), pointer(currents, np.float32)
     count, sums = b[PLANES] * b[COLUMNS], pointer(to, np.float32)
     low, high = pointer(b[REALS], np.float32)[4], pointer(b[REALS], np.float32)[5]
@@ -108,23 +130,29 @@ def _convert(
             for n in range(count):
                 spread[n] = power * noises[n]
         for n in range(count):
-            current[n] += np.sqrt(spread[n] + noises[count + n]) * (first[n] + second[n])
-    for n in range(count):
-        sums[n] += worth * min(max(np.rint(current[n]), low), high)
+            noise = np.sqrt(spread[n] + noises[count + n]) * (first[n] + second[n])
+            sums[n] += worth * min(max(np.rint(current[n] + noise), low), high)
+    else:
+        for n in range(count):
+            sums[n] += worth * min(max(np.rint(current[n]), low), high)
 
 
 @kernel
 def _join(band: int, readings: int, codes_sum: float, to: int) -> None:
+    widest_vectors()
     b, totals = pointer(band, np.int64), pointer(to, np.float64)
-    columns = b[COLUMNS]
-    for plane in range(b[PLANES]):
+    columns, planes = b[COLUMNS], b[PLANES]
+    rest = pointer(b[WORTHS] + 8 * planes * columns, np.float64)
+    for plane in range(planes):
         reading = pointer(readings + 4 * plane * columns, np.float32)
         worth = pointer(b[WORTHS] + 8 * plane * columns, np.float64)
-        for n in range(columns):
-            totals[n] += worth[n] * reading[n]
-    rest = pointer(b[WORTHS] + 8 * b[PLANES] * columns, np.float64)
-    for n in range(columns):
-        totals[n] += rest[n] * codes_sum + rest[columns + n]
+        if plane < planes - 1:
+            for n in range(columns):
+                totals[n] += worth[n] * reading[n]
+        else:  # the digital rest goes in the same pass
+            for n in range(columns):
+                digital = rest[n] * codes_sum + rest[columns + n]
+                totals[n] = totals[n] + worth[n] * reading[n] + digital
 
 
 @kernel
@@ -139,10 +167,14 @@ def _read_band(
     drive = readings + 4 * pitch
     powers = drive + 4 * _BLOCK_ROWS * depth
     codes_sums, key = pointer(powers + 4 * _BLOCK_ROWS, np.float32), _mixed(b[KEY], event)
+    low_parts = powers + 8 * _BLOCK_ROWS
     for first in range(0, lanes * vectors, together):
         count = min(together, lanes * vectors - first)
         for v in range(count):
             own = x + 4 * ((first + v) * r[INPUTS] + b[INPUT])
+            if b[HIGH]:
+                _split(band, own, to + 8 * ((first + v) * r[OUTPUTS] + b[OUTPUT]), low_parts)
+                own = low_parts
             codes_sums[v] = _drive(band, own, drive + 4 * v * steps * depth, powers + 4 * v * steps)
         levels = pointer(drive, np.float32)
         for k in range(count * steps * depth, (count * steps + -count * steps % TILE_ROWS) * depth):

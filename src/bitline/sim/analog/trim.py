@@ -7,7 +7,7 @@ program, and what the noisy ADC reads for them.
 import numpy as np
 
 from bitline._types import Array
-from bitline.hardware.analog.converters import dac_codes, dac_range
+from bitline.hardware.analog.converters import dac_codes, dac_range, low_inputs
 from bitline.hardware.chip.schema import Matrix
 from bitline.hardware.isa.settings import Settings
 from bitline.sim.analog import reading
@@ -47,8 +47,11 @@ def trim(band: Band, matrix: Matrix, settings: Settings, probes: Array, weights:
     rect = band.rect
     x = probes[:, rect.input : rect.input + rect.rows]
     limits = dac_range(matrix, settings.signed, rect.signs)
-    codes = dac_codes(x, settings.zero, settings.input_gain, limits, rect.signs)
+    low = low_inputs(x, settings.zero, settings.high_count(rect))
+    codes = dac_codes(low, settings.zero, settings.input_gain, limits, rect.signs)
     digital = np.outer(codes.sum(axis=1, dtype=np.float64), band.of_sum) + band.offsets
+    if settings.high_inputs:
+        digital += (x - low).astype(np.float64) @ weights
     wanted, read = x.astype(np.float64) @ weights - digital, _measured(band, probes) - digital
     wanted[np.abs(wanted) < _NO_CURRENT] = 0
     gains = 1 / _slopes(wanted, read)
