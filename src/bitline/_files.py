@@ -48,6 +48,14 @@ def read_toml(path: PathLike) -> dict[str, Any]:
         raise BitlineError(f"{path} nests too deeply or holds too long a number") from None
 
 
+def make_folder(path: PathLike) -> None:
+    _check_path(path)
+    try:
+        Path(path).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BitlineError(f"cannot make the folder {path}: {error.strerror}") from None
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is complete, so a failure loses nothing."""

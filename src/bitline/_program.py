@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, get_args
 
 from bitline._arguments import one_of, whole
-from bitline._files import PathLike, read_bytes, replacing
+from bitline._files import PathLike, replacing
 from bitline._types import Array, Shape
-from bitline._units import parse_seconds
 from bitline.compiler.debug import Debug
-from bitline.errors import BitlineError, BitlineWarning
-from bitline.hardware.analog.devices import check_age
+from bitline.errors import BitlineError
 from bitline.hardware.chip.load import load_chip
 from bitline.hardware.chip.schema import Chip
-from bitline.hardware.isa.container import MAX_FILE_BYTES, pack, unpack
-from bitline.runtime.caveats import caveats
+from bitline.hardware.isa.container import pack, read_file, unpack
+from bitline.runtime.conditions import conditions_of, warn_of_caveats
 from bitline.runtime.data import Folder, load_samples, opened
 from bitline.runtime.images import Preparation
 from bitline.runtime.samples import Samples, as_output
@@ -29,17 +26,6 @@ if TYPE_CHECKING:  # Numba is slow to import, and compiling does not need it
     from bitline.sim.order import Order
 
 MAX_THREADS = 1024
-
-
-def _age_seconds(age: str | float | None) -> float:
-    try:
-        if isinstance(age, str):
-            return parse_seconds(age)
-        if age is not None and not 0 <= age < float("inf"):
-            raise ValueError(f"{age} is no number of seconds")
-        return float(age or 0)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise BitlineError(f"age: {error}") from None
 
 
 def _how(threads: int, order: str) -> tuple[int, Order]:
@@ -65,6 +51,11 @@ class Program:
             for ports in (self._binary.inputs, self._binary.outputs)
         )
         return f"<bitline.Program for {self._binary.chip.name}: {inputs} -> {outputs}>"
+
+    def _repr_html_(self) -> str:
+        from bitline.report.notebook import program_html
+
+        return program_html(self._binary, self._debug.facts)
 
     def __reduce__(self) -> tuple[type[Program], tuple[bytes]]:
         return Program, (self._data,)
@@ -116,14 +107,25 @@ class Program:
         self, samples: Samples | None, ideal: bool, seed: int, age: str | float | None
     ) -> Conditions | None:
         """None for a chip without errors. Warns of whatever makes the results mean less."""
-        seed, age_s = whole("seed", seed, 0, 1 << 63), _age_seconds(age)
-        matrix = self._binary.chip.matrix
-        errs = matrix.kind == "analog" and not ideal
-        if errs:
-            check_age(matrix.device, age_s)
-        for caveat in caveats(self._binary, samples, ideal, age_s):
-            warnings.warn(caveat, BitlineWarning, stacklevel=3)
-        return Conditions(seed, age_s) if errs else None
+        conditions = conditions_of(self._binary.chip, ideal, seed, age)
+        warn_of_caveats(self._binary, samples, ideal, age)
+        return conditions
+
+    def _run_monitored(
+        self, x: Any, ideal: bool, seed: int, age: str | None, log: PathLike
+    ) -> dict[str, Array]:
+        """As `run`, a sample at a time."""
+        from bitline.explore.monitored import monitored
+        from bitline.llm.scores import fitting_tokens, scores_singly
+        from bitline.runtime.session import run_singly
+
+        samples = None if self._binary.language else self._samples(x)[0]
+        conditions = self._conditions(samples, ideal, seed, age)
+        with monitored(self._chip, self._debug, conditions, log) as bus:
+            if samples is None:
+                return {"logits": scores_singly(*bus, fitting_tokens(self._binary, x))}
+            real = run_singly(*bus, samples.values, samples.count)
+        return {p.name: as_output(p, real[p.name], samples.form) for p in self._binary.outputs}
 
     def _run(
         self,
@@ -157,11 +159,7 @@ class Program:
 
 def load(path: PathLike) -> Program:
     """The program in a .blp file."""
-    data = read_bytes(path, MAX_FILE_BYTES)
-    try:
-        return Program(data)
-    except BitlineError as error:
-        raise type(error)(f"cannot load {path}: {error}") from None
+    return read_file(path, Program)
 
 
 def _shapes(shapes: Any) -> dict[str, Shape]:
@@ -191,6 +189,7 @@ def compile(
     context: int | None = None,
     weight_bits: int | None = None,
     timing_only: bool = False,
+    cores: Sequence[int] | None = None,
 ) -> Program:
     """Compile a model for a chip.
 
@@ -198,14 +197,17 @@ def compile(
     inputs, from which quantization takes its `ranges`. `shapes` gives the inputs' free lengths, and
     `layers` choices by layer name, such as {"fc": {"precision": "int16", "replicate": 4}}.
     `effort` is how many schedules are timed, and `plan` a JSON file that takes the place of the
-    search. `enable` and `disable` name strategies, such as "high-bit".
+    search. `enable` and `disable` name strategies, such as "high-bit". `cores` is
+    (X0, Y0, X1, Y1), the first and the last core of the rectangle that the program may use.
 
     A language model is "hf:OWNER/NAME" or a folder, and its `calib` a text file. It alone takes a
     `context` in tokens, 4 as `weight_bits`, and `timing_only`, which needs no weights.
     """
     from bitline.compiler.choices import read_choices
+    from bitline.compiler.confine import Compiled, confined
     from bitline.compiler.llm import is_language_model, refuse_near_misses
     from bitline.compiler.pipeline import compile_model
+    from bitline.compiler.plan.aim import Aim
     from bitline.compiler.quant.ranges import Method
 
     aim, precisions = read_choices(goal, strategy, effort, plan, enable, disable, layers)
@@ -216,14 +218,21 @@ def compile(
 
         if shapes or layers or ranges != "least-error":
             raise BitlineError("a language model takes no --shape, --layers or --ranges")
-        return Program(
-            pack(*compile_language_model(model, target, calib, aim, context, timing_only))
-        )
-    refuse_near_misses(model)
-    if context is not None or timing_only or target.matrix.weight_bits != 8:
-        raise BitlineError(
-            "--context, --timing-only and 4-bit weights are for a language model: hf:OWNER/NAME, "
-            "or a folder with a config.json. Any other model compiles for timing without --calib"
-        )
-    options = _shapes(shapes), precisions, method, aim
-    return Program(pack(*compile_model(model, target, calib, *options)))
+
+        def compile_for(chip: Chip, aim: Aim) -> Compiled:
+            return compile_language_model(model, chip, calib, aim, context, timing_only)
+    else:
+        refuse_near_misses(model)
+        if context is not None or timing_only or target.matrix.weight_bits != 8:
+            raise BitlineError(
+                "--context, --timing-only and 4-bit weights are for a language model: "
+                "hf:OWNER/NAME, or a folder with a config.json. Any other model compiles for "
+                "timing without --calib"
+            )
+
+        def compile_for(chip: Chip, aim: Aim) -> Compiled:
+            return compile_model(model, chip, calib, _shapes(shapes), precisions, method, aim)
+
+    whole_mesh = cores is None
+    made = compile_for(target, aim) if whole_mesh else confined(compile_for, target, aim, cores)
+    return Program(pack(*made))

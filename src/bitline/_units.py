@@ -39,3 +39,21 @@ def show_seconds(time_s: float) -> str:
     """As `parse_seconds` reads it."""
     unit = next((u for u in ("y", "d", "h", "min") if time_s >= _SECONDS[u]), "s")
     return f"{time_s / _SECONDS[unit]:.6g}{unit}"
+
+
+def show_figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+
+
+def _prefixed(micros: float, unit: str) -> str:
+    prefixes = ("", 1e6), ("m", 1e3), ("\N{MICRO SIGN}", 1), ("n", 1e-3)
+    prefix, size = next((own for own in prefixes if micros >= own[1]), ("p", 1e-6))
+    return f"{show_figure(micros / size)} {prefix}{unit}"
+
+
+def show_time(time_us: float) -> str:
+    return _prefixed(time_us, "s")
+
+
+def show_joules(energy_uj: float) -> str:
+    return _prefixed(energy_uj, "J")

@@ -12,7 +12,7 @@ from bitline.compiler.llm import planner, slabs
 from bitline.compiler.llm.source import open_source
 from bitline.hardware.isa.instructions import Setw
 from bitline.llm.generation import new_tokens, speed
-from bitline.llm.session import Session
+from bitline.llm.session import open_session
 
 SMALL = {"mesh": [2, 2], "matrix.arrays": 8, "matrix.rows": 32, "matrix.cols": 128}
 ANALOG = {"mesh": [3, 3], "matrix.arrays": 4, "matrix.rows": 64, "matrix.cols": 128}
@@ -53,11 +53,11 @@ def assert_gives_the_scores(model, program, limit=0.05):
         program.run(ids, ideal=True, order=order)["logits"]
         for order in ("consumers", "producers", "random")
     )
-    session = Session(program._chip, np.arange(2), None)
+    session = open_session(program._chip, np.arange(2), None)
     singly = [y for token in ids.T for y in session.feed(token[:, None], with_scores=True)]
     for other in *others, np.concatenate(singly, axis=1):
         np.testing.assert_array_equal(other, first)
-    likeliest = Session(program._chip, np.arange(2), None).feed(ids, with_scores=False)
+    likeliest = open_session(program._chip, np.arange(2), None).feed(ids, with_scores=False)
     np.testing.assert_array_equal(np.hstack([*likeliest]), first.argmax(axis=2))
 
 
@@ -180,7 +180,7 @@ def test_loaded_arrays_age_and_rewritten_ones_do_not(models):
     tags = [program._debug.facts.layer_names.index(name) for name in ("layer0.qkv", "head")]
     for tag, ages in zip(tags, (True, False)):
         young, aged = (
-            next(Session(chip, np.arange(1), chip.analog(own)).feed(ids, with_scores=True))
+            next(open_session(chip, np.arange(1), chip.analog(own)).feed(ids, with_scores=True))
             for own in (replace(old, age_s=age, layers=frozenset([tag])) for age in (0, old.age_s))
         )
         assert np.array_equal(young, aged) != ages

@@ -67,6 +67,10 @@ def command(
     strategy: Annotated[str, typer.Option(help="search, or the baseline puma.")] = "search",
     effort: Annotated[int, typer.Option(help="Schedules to time on the virtual chip.")] = 1,
     plan: Annotated[Path | None, typer.Option(help="A Plan to use, as from `inspect`.")] = None,
+    cores: Annotated[
+        str | None,
+        typer.Option(metavar="X0,Y0,X1,Y1", help="Use only the cores from X0,Y0 to X1,Y1."),
+    ] = None,
     enable: Annotated[list[str] | None, typer.Option(help=f"Use: {_SWITCHES}")] = None,
     disable: Annotated[list[str] | None, typer.Option(help="Never use one of those.")] = None,
     layers: Annotated[
@@ -110,6 +114,7 @@ def command(
             context=context,
             weight_bits=weight_bits,
             timing_only=timing_only,
+            cores=options.cores(cores),
         )
         program.save(output)
     binary, facts = program._binary, program._debug.facts

@@ -1,23 +1,56 @@
+import os
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+import typer
 
 import bitline
+from bitline._files import make_folder, replacing
 from bitline.cli import options, terminal
 from bitline.cli.terminal import figure
 from bitline.demo import MODEL, digits
+from bitline.errors import BitlineError
+from bitline.runtime.data import write_arrays
 from bitline.runtime.host import run_segment
 
 _CHIPS = ("npu-edge", "rram-mesh")
 _CALIBRATION_SAMPLES = 128
+_REPORT = Path("bitline-demo.html")
 
 
 def _float_top1(model: Path, x: np.ndarray, y: np.ndarray) -> float:
     return float((run_segment(model.read_bytes(), [x])[0].argmax(axis=1) == y).mean())
 
 
-def command(as_json: options.Json = False) -> None:
+def _save(folder: Path) -> None:
+    paths = model, calib, test = [folder / x for x in ("digits.onnx", "calib.npz", "test.npz")]
+    if there := [path for path in paths if os.path.lexists(path)]:
+        raise BitlineError(f"{there[0]} is there already: choose another folder")
+    (train, _), (x, y) = digits()
+    make_folder(folder)
+    with replacing(model) as file:
+        file.write(MODEL.read_bytes())
+    write_arrays(calib, {"x": train[:_CALIBRATION_SAMPLES]})
+    write_arrays(test, {"x": x, "y": y})
+    terminal.say(f"Wrote {model}, {calib} and {test}")
+
+
+def command(
+    output: Annotated[Path, typer.Option("--output", "-o", help="The report to write.")] = _REPORT,
+    save: Annotated[
+        Path | None, typer.Option(help="Only write the model and its data to this folder.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
     """Compile a digit classifier for an NPU and a crossbar chip, and compare the two."""
+    from bitline.report.accuracy import measure_accuracy
+    from bitline.report.html import write_page
+    from bitline.report.page import report_page
+
+    if save:
+        return _save(save)
+    options.check_output(output)
     figures = {}
     with terminal.progress():
         (train, _), (x, y) = digits()
@@ -28,9 +61,12 @@ def command(as_json: options.Json = False) -> None:
             figures[chip] = {"top1": float((scores.argmax(axis=1) == y).mean())} | {
                 key: timed[key] for key in ("latency_us", "throughput_per_s", "energy_uj")
             }
+        accuracy = measure_accuracy(program, {"x": x, "y": y}, MODEL, None, 1, 0, None)
+        write_page(output, report_page(program, "The digit classifier", accuracy)[0])
     float_top1 = _float_top1(MODEL, x, y)
     if as_json:
-        terminal.say_json({"samples": len(x), "float_top1": float_top1, "chips": figures})
+        found = {"samples": len(x), "float_top1": float_top1, "chips": figures}
+        terminal.say_json(found | {"report": str(output)})
         return
     terminal.say(
         f"A small CNN on {len(x)} handwritten digits; in float it gets {float_top1:.1%}.\n"
@@ -45,6 +81,7 @@ def command(as_json: options.Json = False) -> None:
     terminal.table(["", *_CHIPS], rows)
     terminal.say(
         "\nEach figure comes from running the compiled binary on an ideal virtual chip."
+        f"\nOpen {output} for a report on {_CHIPS[-1]}, with its analog errors."
         "\nData: UCI Optical Recognition of Handwritten Digits, by E. Alpaydin and C. Kaynak."
-        "\nNext: bitline compile MODEL --chip npu-edge --calib DATA -o model.blp"
+        "\nNext: `bitline demo --save .` writes this model and its data, for `bitline compile`."
     )

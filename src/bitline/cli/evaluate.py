@@ -1,23 +1,18 @@
 from collections.abc import Sequence
-from dataclasses import asdict, replace
-from functools import lru_cache, partial
-from pathlib import Path
+from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
 import bitline
-from bitline._types import Array
 from bitline.cli import options, terminal
 from bitline.errors import BitlineError
-from bitline.explore.evaluate import Score, class_labels, mean_and_spread, score
+from bitline.explore.evaluate import Score
 from bitline.explore.explain import Cost, Explanation, explain
-from bitline.sim.analog import Conditions
+from bitline.explore.scoring import scorer, trial_chips
 
 _AGES = "Time since programming, such as 1d. Repeat it, or write 1h,1d,1y, for several."
 _EXPLAIN = "Rank error sources and layers by the accuracy that each costs, at the first age."
-
-Chips = list[list[Conditions | None]]  # for each age and trial
 
 
 def _given(record: Any) -> dict[str, Any]:
@@ -57,24 +52,11 @@ def _say_explanation(found: Explanation) -> None:
     _say_costs("layer", found.layers)
 
 
-def _perplexities(
-    loaded: bitline.Program, data: Path, limit: int | None, chips: Chips, threads: int
-) -> list[Score]:
-    from bitline.llm.scores import perplexity, windows_of
-
-    windows, found = windows_of(loaded._chip, data, limit), []
-    for own in chips:
-        each = {chip: perplexity(loaded._chip, windows, chip, threads) for chip in set(own)}
-        mean, spread = mean_and_spread([each[chip] for chip in own])
-        found.append(Score(len(windows), len(own), perplexity=mean, perplexity_std=spread))
-    return found
-
-
 def command(
     program: options.ProgramFile,
     data: options.Data,
     ideal: options.Ideal = False,
-    trials: Annotated[int, typer.Option(min=1, max=10_000, help="Chips, with seeds in turn.")] = 1,
+    trials: options.Trials = 1,
     seed: options.Seed = 0,
     age: Annotated[list[str] | None, typer.Option(help=_AGES)] = None,
     limit: Annotated[
@@ -97,26 +79,16 @@ def command(
             raise BitlineError(f"--explain ranks analog errors, and {why}")
         if binary.language and explains:
             raise BitlineError("--explain is not for language models")
-        samples = y = found = None
-        if not binary.language:
-            samples, y = loaded._samples(options.data(data, resize, mean, std), limit)
-        firsts = [loaded._conditions(samples, ideal, seed, own) for own in ages]
-        chips: Chips = [
-            [replace(c, seed=seed + i) if c else None for i in range(trials)] for c in firsts
+        x = data if binary.language else options.data(data, resize, mean, std)
+        scores, found = scorer(loaded, x, limit, threads), None
+        chips = [
+            trial_chips(loaded._conditions(scores.samples, ideal, seed, own), trials)
+            for own in ages
         ]
-        if samples is None:
-            results = _perplexities(loaded, data, limit, chips, threads)
-        else:
-            judge = partial(score, binary, samples, class_labels(binary, y, samples.count, limit))
-
-            @lru_cache(maxsize=1)  # an ideal chip's trials are all alike
-            def output(chip: Conditions | None) -> Array:
-                return loaded._run(samples, chip, threads)[binary.outputs[0].name]
-
-            results = [judge([*map(output, own)]) for own in chips]
-            if explains:
-                names = loaded._debug.facts.layer_names
-                found = explain(binary, names, [*filter(None, chips[0])], output, judge)
+        results = [*map(scores, chips)]
+        if explains:
+            names = loaded._debug.facts.layer_names
+            found = explain(binary, names, [*filter(None, chips[0])], scores.output, scores.judge)
     if as_json:
         each = [{"age": own or "0s"} | _given(result) for own, result in zip(ages, results)]
         terminal.say_json(_given(results[0]) | {"ages": each} | (_given(found) if found else {}))

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 import bitline
-from bitline.cli import options
+from bitline.cli import options, terminal
 from bitline.compiler.graph.text import graph_text
 from bitline.hardware.isa.disassemble import disassemble
 
@@ -28,4 +28,5 @@ def command(
     elif stage == Stage.plan:
         print(loaded._debug.plan, end="")
     else:
-        print(disassemble(loaded._binary.code, loaded._debug.facts.layer_names), end="")
+        text = disassemble(loaded._binary.code, loaded._debug.facts.layer_names)
+        print(terminal.assembly(text), end="")

@@ -12,12 +12,14 @@ from bitline.cli import (
     asm,
     chips,
     compile,
+    debug,
     demo,
     evaluate,
     export,
     generate,
     inspect,
     profile,
+    report,
     run,
     verify,
 )
@@ -25,7 +27,10 @@ from bitline.cli.terminal import complain
 from bitline.errors import BitlineError, BitlineWarning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for module in demo, chips, compile, run, generate, evaluate, verify, profile, inspect, asm, export:
+for module in (
+    *(demo, chips, compile, run, generate, evaluate, verify, profile, report),
+    *(inspect, debug, asm, export),
+):
     app.command(module.__name__.rpartition(".")[2])(module.command)
 
 

@@ -31,6 +31,10 @@ Ideal = Annotated[bool, typer.Option("--ideal", help="Bypass analog noise and co
 Seed = Annotated[int, typer.Option(min=0, help="Picks one manufactured chip, and a random order.")]
 Age = Annotated[str | None, typer.Option(help="Time since programming, such as 1d.")]
 Threads = Annotated[int, typer.Option(min=1, help="Threads, each with its own samples.")]
+Order = Annotated[
+    str, typer.Option(help="Which engines run first: producers, consumers or random.")
+]
+Trials = Annotated[int, typer.Option(min=1, max=10_000, help="Chips, with seeds in turn.")]
 Resize = Annotated[
     str | None,
     typer.Option(
@@ -92,6 +96,12 @@ def shapes(settings: Sequence[str] | None) -> dict[str, Shape]:
     return {name: _lengths("--shape", value) for name, value in pairs}
 
 
+def cores(text: str | None) -> list[int] | None:
+    if text is not None and not re.fullmatch(r"[0-9]{1,9}(,[0-9]{1,9}){3}", ",".join(_items(text))):
+        raise BitlineError(f"--cores takes X0,Y0,X1,Y1, a rectangle's corners, not '{text}'")
+    return None if text is None else list(map(int, _items(text)))
+
+
 def ages(settings: Sequence[str] | None) -> list[str | None]:
     """In 1,5d the comma may be a decimal one, so each age of a list needs its unit, unless 0."""
     found: list[str | None] = []
@@ -134,3 +144,11 @@ def check_output(output: Path, *inputs: Path | str | None) -> None:
     for path in inputs:
         if path and os.path.isfile(path) and os.path.isfile(output) and output.samefile(path):
             raise BitlineError(f"{output} is an input of this command: choose another output")
+
+
+def check_outputs(outputs: Sequence[Path | None], *inputs: Path | str | None) -> None:
+    given = [path for path in outputs if path]
+    if len(set(map(os.path.realpath, given))) < len(given):
+        raise BitlineError(f"{given[-1]} is named for two outputs: give each its own file")
+    for path in given:
+        check_output(path, *inputs)

@@ -1,15 +1,37 @@
-from dataclasses import asdict
+from dataclasses import asdict, astuple, fields
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
 
 import bitline
+from bitline._csv import csv_rows
 from bitline.cli import options, terminal
 from bitline.cli.compile import memory_text, say_host_ops
 from bitline.cli.terminal import figure
 
 
-def command(program: options.ProgramFile, as_json: options.Json = False) -> None:
+def command(
+    program: options.ProgramFile,
+    csv: Annotated[Path | None, typer.Option(help="A CSV file for the table of layers.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="A JSON file for Perfetto.")] = None,
+    as_json: options.Json = False,
+) -> None:
     """Time one inference on the virtual chip, and count its energy and memory."""
+    from bitline.explore.buffers import layer_name
+    from bitline.explore.profile import Layer
+    from bitline.export.trace import write_trace
+
+    options.check_outputs([csv, trace], program)
     with terminal.progress():
         found = (loaded := bitline.load(program)).profile()
+        if csv:
+            with csv_rows(csv) as write:
+                for row in [field.name for field in fields(Layer)], *map(astuple, found.layers):
+                    write(row)
+        if trace:
+            write_trace(trace, loaded._chip, partial(layer_name, loaded._debug))
     if as_json:
         terminal.say_json(asdict(found))
         return

@@ -27,22 +27,28 @@ def command(
     seed: options.Seed = 0,
     age: options.Age = None,
     threads: options.Threads = 1,
-    order: Annotated[
-        str, typer.Option(help="Which engines run first: producers, consumers or random.")
-    ] = "consumers",
+    order: options.Order = "consumers",
+    monitor: Annotated[
+        Path | None, typer.Option(help="A CSV file for every call to the chip's driver.")
+    ] = None,
     resize: options.Resize = None,
     mean: options.Mean = None,
     std: options.Std = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a program on the virtual chip, and write its outputs to a .npz file."""
-    options.check_output(output, program, data)
+    options.check_outputs([output, monitor], program, data)
     if output.suffix.lower() == ".npy":
         raise BitlineError(f"outputs go by name in a .npz file: write {output.with_suffix('.npz')}")
+    if monitor and (threads, order) != (1, "consumers"):
+        raise BitlineError("--monitor runs as one chip would, so it takes no --threads or --order")
     with terminal.progress():
         loaded = bitline.load(program)
         x = data if loaded._binary.language else options.data(data, resize, mean, std)
-        outputs = loaded.run(x, ideal=ideal, seed=seed, age=age, threads=threads, order=order)
+        if monitor:
+            outputs = loaded._run_monitored(x, ideal, seed, age, monitor)
+        else:
+            outputs = loaded.run(x, ideal=ideal, seed=seed, age=age, threads=threads, order=order)
         write_arrays(output, _storable(outputs))
     if as_json:
         terminal.say_json({"outputs": {name: list(y.shape) for name, y in outputs.items()}})

@@ -1,6 +1,7 @@
 """Output. Results go to standard output; progress, warnings and errors go to standard error."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from bitline._progress import watching
+from bitline._units import show_figure
 
 _QUIET_SECONDS = 2  # between lines of progress in a log
 
@@ -53,8 +55,24 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], left: int =
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+figure = show_figure
+
+
+def in_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+
+
+def assembly(text: str) -> str:
+    """Highlighted on a terminal. The disassembler has escaped the layers' names in it."""
+    if not in_colour():
+        return text
+    from pygments import highlight
+    from pygments.formatters import TerminalFormatter
+
+    from bitline.hardware.isa.lexer import AssemblyLexer
+
+    lexer = AssemblyLexer(stripnl=False, ensurenl=False)
+    return str(highlight(text, lexer, TerminalFormatter()))
 
 
 @contextmanager

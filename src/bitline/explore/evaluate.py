@@ -29,19 +29,19 @@ def mean_and_spread(values: Sequence[float]) -> tuple[float, float]:
     return float(np.mean(values)), float(np.std(np.subtract(values, values[0])))
 
 
-def _reconstructs(binary: Binary) -> bool:
+def reconstructs(binary: Binary) -> bool:
     return len(binary.inputs) == 1 and binary.inputs[0].shape == binary.outputs[0].shape
 
 
 def class_labels(binary: Binary, labels: Any, count: int, limit: int | None) -> Array | None:
     """The class of each of `count` samples, from class numbers or one-hot rows."""
     output = binary.outputs[0]
-    if labels is None and _reconstructs(binary):
+    if labels is None and reconstructs(binary):
         return None
     if labels is None:
         raise BitlineError("the data has no labels: add an array `y`, or labels.csv to a folder")
     if sum(length != 1 for length in output.shape) > 1 or -1 in output.shape:
-        if _reconstructs(binary):
+        if reconstructs(binary):
             return None
         raise BitlineError(
             f"top-1 needs a vector of scores, and '{output.name}' has shape {list(output.shape)}"
@@ -77,7 +77,7 @@ def score(binary: Binary, samples: Samples, labels: Array | None, trials: Sequen
     if labels is not None:
         hits = [(_predictions(y.reshape(len(y), -1)) == labels).mean() for y in trials]
         top1, top1_std = mean_and_spread(hits)
-    if _reconstructs(binary):
+    if reconstructs(binary):
         x = samples.values[binary.inputs[0].name].astype(np.float64)
         mse = float(np.mean([np.square(y - x).mean() for y in trials]))
     return Score(samples.count, len(trials), top1, top1_std, mse)

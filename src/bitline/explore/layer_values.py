@@ -11,8 +11,10 @@ from bitline.compiler.graph.nest import Box, intersect
 from bitline.compiler.graph.nodes import Node
 from bitline.compiler.plan.plan import Buffer
 from bitline.hardware.isa.operands import View
-from bitline.runtime.session import Watch, run
+from bitline.runtime.session import run
+from bitline.sim.analog import Conditions
 from bitline.sim.chip import VirtualChip
+from bitline.sim.driver import Watch
 from bitline.sim.order import Order
 from bitline.sim.values import Turn
 
@@ -67,7 +69,12 @@ def _record(
 
 
 def layer_values(
-    chip: VirtualChip, debug: Debug, inputs: Mapping[str, Array], count: int, order: Order
+    chip: VirtualChip,
+    debug: Debug,
+    inputs: Mapping[str, Array],
+    count: int,
+    order: Order,
+    conditions: Conditions | None = None,
 ) -> tuple[dict[Node, Seen], dict[str, Array]]:
     """What a run of back-to-back inferences writes for each layer, and its outputs."""
     buffers = _buffers_written(chip, debug)
@@ -82,4 +89,6 @@ def layer_values(
 
     watch = Watch(np.isin(np.arange(len(chip.program.steps)), list(buffers)), see)
     lanes = max(1, count // _BACK_TO_BACK)
-    return seen, run(chip, inputs, count, order=order, max_lanes=lanes, watch=watch)
+    return seen, run(
+        chip, inputs, count, order=order, max_lanes=lanes, watch=watch, conditions=conditions
+    )

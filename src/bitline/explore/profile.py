@@ -51,6 +51,11 @@ class Profile(_Record):
     host_ops: list[HostOp]
     layers: list[Layer]
 
+    def _repr_html_(self) -> str:
+        from bitline.report.notebook import profile_html
+
+        return profile_html(self)
+
 
 def profile(binary: Binary, facts: Facts, timing: Timing) -> Profile:
     clock_mhz, names = binary.chip.clock_mhz, dict(enumerate(facts.layer_names))

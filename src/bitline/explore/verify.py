@@ -22,7 +22,7 @@ from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.passes import simplify
 from bitline.errors import BitlineError
 from bitline.explore.layer_values import Seen, layer_values
-from bitline.hardware.isa.binary import Port
+from bitline.hardware.isa.binary import Binary, Port
 from bitline.runtime.samples import Samples, to_real, to_steps
 from bitline.sim.chip import VirtualChip
 from bitline.sim.order import Order
@@ -177,8 +177,7 @@ def _signature(ports: tuple[Port, ...]) -> str:
     return ", ".join(f"{port.name}: {port.dtype}{list(port.shape)}" for port in ports)
 
 
-def verify(chip: VirtualChip, debug: Debug, model: Any, samples: Samples) -> list[Check]:
-    binary = chip.program.binary
+def float_graph(binary: Binary, model: Any, samples: Samples) -> tuple[Source, Graph]:
     shapes = {port.name: port.shape for port in binary.inputs}
     example = {name: x[0, ...] for name, x in samples.values.items()}
     report("Reading the model")
@@ -189,6 +188,11 @@ def verify(chip: VirtualChip, debug: Debug, model: Any, samples: Samples) -> lis
         raise BitlineError(
             f"the program has {ours}, so it is not from this model, which has {theirs}"
         )
+    return source, graph
+
+
+def verify(chip: VirtualChip, debug: Debug, model: Any, samples: Samples) -> list[Check]:
+    source, graph = float_graph(chip.program.binary, model, samples)
     report("Evaluating the graphs")
     floats = {
         node: value

@@ -11,7 +11,7 @@ from bitline.compiler.llm.source import open_source
 from bitline.errors import BitlineError
 from bitline.explore.verify import Check, LayerCheck, checked, relative_error
 from bitline.llm.scores import all_scores, windows_of
-from bitline.llm.session import Session
+from bitline.llm.session import open_session
 from bitline.sim.chip import VirtualChip
 from bitline.sim.order import Order
 
@@ -45,7 +45,7 @@ def verify_language(chip: VirtualChip, model: str, data: Any) -> list[Check]:
     got, *others = (all_scores(chip, tokens, None, 1, order, 0) for order in get_args(Order))
     error = relative_error(_centred(got), _centred(wanted))
     near = LayerCheck("logits", error <= _QUANTIZED_ERROR[binary.chip.matrix.weight_bits], error)
-    session = Session(chip, np.zeros(1, int), None)
+    session = open_session(chip, np.zeros(1, int), None)
     singly = [y for token in tokens.T for y in session.feed(token[:, None], with_scores=True)]
     return [
         checked("float model ~ binary", [near]),

@@ -8,7 +8,7 @@ import numpy as np
 
 from bitline._types import Array
 from bitline.errors import BitlineError, BitlineWarning
-from bitline.llm.session import Session, language_of, launches
+from bitline.llm.session import language_of, launches, open_session
 from bitline.runtime.session import workers
 from bitline.sim.analog import Conditions
 from bitline.sim.chip import VirtualChip
@@ -45,7 +45,8 @@ def new_tokens(
     """They end with the model's token for the end of a text, if that comes."""
     ends, tokens = language_of(chip.program.binary).end_tokens, prompt[None]
     with workers(1):
-        session = Session(chip, np.zeros(1, int), chip.analog(conditions) if conditions else None)
+        analog = chip.analog(conditions) if conditions else None
+        session = open_session(chip, np.zeros(1, int), analog)
         for _ in range(most):
             tokens = [*session.feed(tokens, with_scores=False)][-1][:, -1:]
             yield int(tokens[0, 0])

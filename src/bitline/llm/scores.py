@@ -9,11 +9,14 @@ from scipy.special import logsumexp
 from bitline._progress import report
 from bitline._types import Array
 from bitline.errors import BitlineError
-from bitline.llm.session import Session, language_of, tokenizer_of
+from bitline.hardware.isa.binary import Binary
+from bitline.hardware.isa.bus import Driver
+from bitline.llm.session import Session, language_of, open_session, tokenizer_of
 from bitline.llm.text import read_tokens
+from bitline.runtime.link import Link
 from bitline.runtime.session import workers
 from bitline.sim.analog import Conditions
-from bitline.sim.chip import VirtualChip
+from bitline.sim.chip import Pace, VirtualChip
 from bitline.sim.order import Order
 
 _MAX_LANES = 8
@@ -34,7 +37,7 @@ def _each_token(
     following, done = np.roll(windows, -1, axis=1), list[int]()
 
     def run(numbers: Array) -> Array:
-        session, parts = Session(chip, numbers, analog, order, seed), []
+        session, parts = open_session(chip, numbers, analog, Pace(order, seed)), []
         for scores in session.feed(windows[numbers], with_scores=True):
             parts.append(
                 keep(scores, following[numbers, : session.position][:, -scores.shape[1] :])
@@ -56,8 +59,22 @@ def all_scores(
     order: Order,
     seed: int,
 ) -> Array:
-    binary = chip.program.binary
     chip.loaded  # noqa: B018  # which refuses a program without weights
+    tokens = fitting_tokens(chip.program.binary, data)
+    how, windows = (threads, order, seed), np.atleast_2d(tokens)
+    return _each_token(chip, windows, conditions, how, lambda y, _: y).reshape(*tokens.shape, -1)
+
+
+def scores_singly(link: Link, driver: Driver, tokens: Array) -> Array:
+    """As `all_scores`, one text at a time."""
+    texts = [
+        np.hstack([*Session(link, driver, np.array([number])).feed(text[None], with_scores=True)])
+        for number, text in enumerate(np.atleast_2d(tokens))
+    ]
+    return np.concatenate(texts).reshape(*tokens.shape, -1)
+
+
+def fitting_tokens(binary: Binary, data: Any) -> Array:
     tokens, context = read_tokens(data, tokenizer_of(binary)), language_of(binary).context
     if not tokens.size or tokens.shape[-1] > context:
         raise BitlineError(
@@ -65,8 +82,7 @@ def all_scores(
             if tokens.size
             else "the data holds no tokens"
         )
-    how, windows = (threads, order, seed), np.atleast_2d(tokens)
-    return _each_token(chip, windows, conditions, how, lambda y, _: y).reshape(*tokens.shape, -1)
+    return tokens
 
 
 def windows_of(chip: VirtualChip, data: Any, limit: int | None) -> Array:

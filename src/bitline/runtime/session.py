@@ -1,11 +1,11 @@
-"""Running samples through a virtual chip, and playing the host's part."""
+"""Running many samples through a virtual chip, in batches and on threads."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -13,47 +13,37 @@ from threadpoolctl import ThreadpoolController
 from bitline._progress import inherited, report
 from bitline._types import Array
 from bitline.errors import Fault
-from bitline.hardware.isa import instructions as isa
-from bitline.hardware.isa.binary import Binary, Port
-from bitline.runtime.host import run_segment, stack_samples
+from bitline.hardware.isa.binary import Port
+from bitline.hardware.isa.bus import Driver
+from bitline.runtime.host import stack_samples
+from bitline.runtime.link import Link, Slots, slot
 from bitline.sim.analog import Conditions
-from bitline.sim.chip import VirtualChip
+from bitline.sim.board import Board
+from bitline.sim.chip import Pace, VirtualChip
+from bitline.sim.driver import VirtualDriver, Watch
 from bitline.sim.native import sgemm_address
-from bitline.sim.order import Order, schedule
-from bitline.sim.values import Analog, Batch, Turn
+from bitline.sim.order import Order
+from bitline.sim.values import Analog
 
 _LANES, _MAX_LANES = 16, 192
 _CACHED_BYTES = 512 << 10  # a small program takes more lanes, while they stay in a core's cache
 _BATCH_BYTES = 256 << 20
 _BACK_TO_BACK = 4  # inferences
-Slots = dict[int, Array]
+Tap = Callable[[Driver], Driver]  # puts itself between the runtime and a driver
 
 
-@dataclass(frozen=True)
-class Watch:
-    """`see` gets each watched instruction's turn, what it wrote, and the samples of its lanes."""
-
-    steps: Array
-    see: Callable[[Turn, Array, Array], None]
-
-
-def _slot(slots: Slots, number: int, who: object) -> Array:
-    if number not in slots:
-        raise Fault(f"{who} takes the host's tensor {number}, which nothing has made")
-    return slots[number]
-
-
-def host_turn(binary: Binary, batch: Batch, turn: Turn, slots: Slots) -> None:
-    match turn.step.instruction:
-        case isa.Write(_, slot, scale, zero):
-            batch.write(turn, _slot(slots, slot, turn.step), scale, zero)
-        case isa.Read(_, slot, scale, zero):
-            slots[slot] = batch.read(turn, scale, zero)
-        case isa.Call(segment, inputs, outputs):
-            given = [_slot(slots, number, turn.step) for number in inputs]
-            model = binary.host_models[segment]
-            results = [run_segment(model, [x[i, ...] for x in given]) for i in range(batch.lanes)]
-            slots |= {number: stack_samples(own) for number, own in zip(outputs, zip(*results))}
+def connect(
+    link: Link, analog: Analog | None, watch: Watch | None = None, tap: Tap | None = None
+) -> Driver:
+    """To a virtual chip with the program on it. For a tap, that is a new one: it sees the load."""
+    board = Board() if tap else link.chip.board
+    own = VirtualDriver(board, link.pace, lambda _: analog, watch)
+    own.known = link.chip
+    driver = tap(own) if tap else own
+    with board.loading:
+        if link.address not in board.programs:
+            link.load(driver)
+    return driver
 
 
 def _picked(values: Array, row: Array) -> Array:
@@ -62,22 +52,33 @@ def _picked(values: Array, row: Array) -> Array:
 
 
 def _run_batch(
-    chip: VirtualChip,
-    inputs: Mapping[str, Array],
-    samples: Array,
-    order: Array,
-    analog: Analog | None,
-    watch: Watch | None,
+    link: Link, driver: Driver, inputs: Mapping[str, Array], samples: Array
 ) -> list[Slots]:
     """`samples` has a row for each inference, and a column for each lane."""
-    binary, batch = chip.program.binary, Batch(chip.loaded, samples, analog)
+    binary = link.chip.program.binary
     slots = [{p.slot: _picked(inputs[p.name], row) for p in binary.inputs} for row in samples]
-    watched = watch.steps if watch else np.zeros(len(chip.program.steps), bool)
-    for turn in batch.run(order, watched):
-        host_turn(binary, batch, turn, slots[turn.inference])
-        if watch and watched[turn.number]:
-            watch.see(turn, batch.read(turn), samples[turn.inference])
-    return [{p.slot: _slot(own, p.slot, f"'{p.name}'") for p in binary.outputs} for own in slots]
+    link.play(driver, slots, samples)
+    return [{p.slot: slot(own, p.slot, f"'{p.name}'") for p in binary.outputs} for own in slots]
+
+
+def _gathered(link: Link, done: Iterable[list[Slots]], count: int) -> dict[str, Array]:
+    results, finished = defaultdict[int, list[Array]](list), 0
+    report("Running", 0, count)
+    for slots in chain.from_iterable(done):
+        for number, values in slots.items():
+            results[number].append(values)
+        finished += max(map(len, slots.values()), default=1)
+        report("Running", min(finished, count), count)
+    ports = link.chip.program.binary.outputs
+    return {port.name: _joined(port, results[port.slot], count) for port in ports}
+
+
+def run_singly(
+    link: Link, driver: Driver, inputs: Mapping[str, Array], count: int
+) -> dict[str, Array]:
+    """As `run`, and as hardware goes about it: one sample at a time."""
+    done = (_run_batch(link, driver, inputs, np.array([[n]])) for n in range(count))
+    return _gathered(link, done, count)
 
 
 @cache
@@ -125,19 +126,15 @@ def run(
     rows = np.minimum(np.arange(count + -count % lanes), count - 1).reshape(-1, lanes)
     together = _even(len(rows), _BACK_TO_BACK, threads)
     batches = [rows[first : first + together] for first in range(0, len(rows), together)]
-    orders = {n: schedule(program, chip.events, n, order, seed) for n in set(map(len, batches))}
-    results: dict[int, list[Array]] = defaultdict(list)
+    link = Link(chip, Pace(order, seed * (order == "random")))
+    for inferences in set(map(len, batches)):  # before the threads, which would each make it
+        chip.schedule(inferences, link.pace)
     with workers(threads) as pool:
         analog = chip.analog(conditions) if conditions else None
-        report("Running", 0, count)
         done = pool.map(
-            lambda b: _run_batch(chip, inputs, b, orders[len(b)], analog, watch), batches
+            lambda own: _run_batch(link, connect(link, analog, watch), inputs, own), batches
         )
-        for batch, inferences in zip(batches, done):
-            for slot, values in (pair for slots in inferences for pair in slots.items()):
-                results[slot].append(values)
-            report("Running", int(batch.max()) + 1, count)
-    return {port.name: _joined(port, results[port.slot], count) for port in program.binary.outputs}
+        return _gathered(link, done, count)
 
 
 def _joined(port: Port, parts: list[Array], count: int) -> Array:

@@ -1,18 +1,41 @@
 """A virtual chip with a binary on it."""
 
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from bitline._collector import collector_paused
 from bitline._progress import report
+from bitline._types import Array
 from bitline.errors import BitlineError
+from bitline.hardware.isa import bus
 from bitline.hardware.isa.binary import Binary
 from bitline.sim.analog import Conditions
 from bitline.sim.arrays import images_read, read_panels
+from bitline.sim.board import Board
 from bitline.sim.events import unroll
 from bitline.sim.hazards import Sharing, check
+from bitline.sim.order import Order, by_priority, schedule
 from bitline.sim.tables import decode
-from bitline.sim.timing import Timer, Timing
+from bitline.sim.timing import Timer, Timing, Trace
 from bitline.sim.values import Analog, Loaded, load_constants
+
+_KEPT_SCHEDULES = 4
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Which events go first. `timed` is as the timing pass has them, and `seed` is for `random`."""
+
+    order: Order | Literal["timed"] = "consumers"
+    seed: int = 0
+
+
+class Schedule(NamedTuple):
+    events: Array
+    turns: list[tuple[int, int]]  # the host's events among them: the inference, and which
 
 
 class VirtualChip:
@@ -23,6 +46,30 @@ class VirtualChip:
         self.program = decode(binary)
         self.events = unroll(self.program)
         self._analog: tuple[Conditions, Analog] | None = None
+        self._schedules: dict[tuple[int, Pace], Schedule] = {}
+        # A turn of the host is known by its place among these.
+        self.host_events = np.flatnonzero(self.program.host_steps[self.events.step])
+        self.board = Board()  # on which runs of this program alone load it, once
+
+    @cached_property
+    @collector_paused()
+    def outline(self) -> bytes:
+        return bus.outline(self.program.binary)
+
+    def schedule(self, inferences: int, pace: Pace) -> Schedule:
+        if known := self._schedules.get((inferences, pace)):
+            return known
+        if pace.order == "timed":
+            order = by_priority(self.events, inferences, np.tile(self.trace.start, inferences))[0]
+        else:
+            order = schedule(self.program, self.events, inferences, pace.order, pace.seed)
+        inference, event = np.divmod(order, max(len(self.events.step), 1))
+        hosts = self.program.host_steps[self.events.step[event]]
+        turns = np.searchsorted(self.host_events, event[hosts])
+        found = Schedule(order, list(zip(inference[hosts].tolist(), turns.tolist())))
+        kept = list(self._schedules.items())[1 - _KEPT_SCHEDULES :]
+        self._schedules = dict([*kept, ((inferences, pace), found)])
+        return found
 
     @cached_property
     def checked(self) -> Sharing:
@@ -54,8 +101,16 @@ class VirtualChip:
         report("Timing the program")
         return Timer(self.program, self.events)
 
-    @cached_property
-    def timing(self) -> Timing:
+    @property
+    def usual_launch(self) -> tuple[int, ...]:
         """Of a language model, that is one new token at the end of its context."""
         language, limits = self.program.binary.language, self.program.binary.code.launch
-        return self.timer.timing((language.context - 1, 0, 0) if language else [0] * len(limits))
+        return (language.context - 1, 0, 0) if language else (0,) * len(limits)
+
+    @cached_property
+    def timing(self) -> Timing:
+        return self.timer.timing(self.usual_launch)
+
+    @cached_property
+    def trace(self) -> Trace:
+        return self.timer.trace(self.usual_launch)

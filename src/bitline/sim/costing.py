@@ -21,10 +21,12 @@ class Costs:
     table: Array  # with the columns that `resources` names
     matrix_cycles: Array
     energy_pj: dict[str, Array]  # by part of the chip
+    macs: Array  # of the matrix unit
+    scope_bytes: dict[str, Array]  # read and written
 
 
 def per_vector(program: Decoded) -> Array:
-    """For each step on arrays: the cycles, and the energy in cells, converters and digital terms.
+    """For each step on arrays: cycles; energy in cells, converters and digital terms; products.
 
     The terms take the vector unit's time and energy, after the arrays' passes. To split inputs,
     it looks at each once, and fetches a row of weights for each high part that there may be.
@@ -37,10 +39,11 @@ def per_vector(program: Decoded) -> Array:
         busiest = np.bincount(array, costs.pass_cycles(matrix, columns)).max()
         return busiest, *(pj.sum() for pj in costs.pass_pj(matrix, rows, columns)), 0
 
-    result = np.zeros((len(program.steps), 4))
+    result = np.zeros((len(program.steps), 5))
     for row, step in zip(result, program.steps):
         if isinstance(own := step.instruction, Matmul) and own.rects:
-            row[:] = of_rects(tuple((rect.array, rect.height, rect.width) for rect in own.rects))
+            row[:4] = of_rects(tuple((rect.array, rect.height, rect.width) for rect in own.rects))
+            row[4] = sum(rect.rows * rect.columns for rect in own.rects)
             if own.settings is not None:
                 settings = program.binary.settings[own.settings]
                 split = [rect for rect in own.rects if settings.high_count(rect)]
@@ -62,7 +65,7 @@ def cost(program: Decoded, events: Events, resources: r.Resources, passes: Array
     table = np.zeros((len(step), r.BUS + 1), np.int64)
     energy: dict[str, Array] = {}
 
-    cycles, cells_pj, adc_pj, terms_pj = passes[step].T * vectors
+    cycles, cells_pj, adc_pj, terms_pj = passes[step, :4].T * vectors
     streams = on_matrix & (passes[step, 0] == 0)  # its weights come from `shared`
     shape = np.maximum(work[streams, : m.BYTES], 1).T
     matrix_cycles = cycles.astype(np.int64)
@@ -76,10 +79,11 @@ def cost(program: Decoded, events: Events, resources: r.Resources, passes: Array
         table[on_matrix, r.LATENCY] = costs.systolic_skew_cycles(chip.matrix)
     energy["vector"] = on_vector * vectors * chip.vector.pj_per_op + terms_pj
 
-    level = resources.scope[step]
+    level, scope_bytes = resources.scope[step], {}
     for own, scope in enumerate(SCOPES):
         memory, touched = chip.memory[scope], size_bytes * (level == own)
-        energy[scope] = touched.sum(axis=1) * memory.pj_per_byte
+        scope_bytes[str(scope)] = touched.sum(axis=1)
+        energy[scope] = scope_bytes[scope] * memory.pj_per_byte
         if scope == "global":
             table[:, r.PORT : r.MESH] += work[:, m.BURSTS :] * (level == own)
         else:
@@ -109,4 +113,6 @@ def cost(program: Decoded, events: Events, resources: r.Resources, passes: Array
         + on_vector * costs.vector_cycles(chip, vectors)
         + on_host * ceil_div(moved, chip.host_link.bytes_per_cycle)
     )
-    return Costs(table, matrix_cycles, energy)
+    dense = work[:, : m.BYTES].prod(axis=1)
+    macs = np.where(streams, dense, passes[step, 4] * vectors)
+    return Costs(table, matrix_cycles, energy, macs, scope_bytes)

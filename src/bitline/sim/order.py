@@ -128,24 +128,34 @@ def check_finished(program: Decoded, events: Events, done: Array, progress: Arra
     raise Fault("\n  ".join(["deadlock, in a circle of waits:", *circle[:_SHOWN_WAITS], *more]))
 
 
-def schedule(program: Decoded, events: Events, inferences: int, order: Order, seed: int) -> Array:
-    """All events of back-to-back inferences. Producers or consumers run ahead where they may."""
+def priorities(program: Decoded, events: Events, inferences: int, order: Order, seed: int) -> Array:
+    """Producers or consumers run ahead where they may."""
     if order == "random":
         random = np.random.default_rng(seed)
         # Slow queues as well as slow events: an even shuffle keeps all queues in step.
         pace = random.integers(1, 1 << 20, len(events.queue_start)) ** 2
-        priority = random.integers(0, np.tile(pace[events.queue], inferences))
-    else:
-        engines = get_args(Engine)
-        places = [
-            step.instruction.layer * len(engines) + engines.index(step.queue.engine)
-            for step in program.steps
-        ]
-        priority = np.tile(np.array(places, np.int64)[events.step], inferences)
-        priority *= 1 if order == "producers" else -1
+        return random.integers(0, np.tile(pace[events.queue], inferences))
+    engines = get_args(Engine)
+    places = [
+        step.instruction.layer * len(engines) + engines.index(step.queue.engine)
+        for step in program.steps
+    ]
+    priority = np.tile(np.array(places, np.int64)[events.step], inferences)
+    return priority if order == "producers" else -priority
+
+
+def by_priority(events: Events, inferences: int, priority: Array) -> tuple[Array, Array, Array]:
+    """The events up to any deadlock, in order; and what `check_finished` takes."""
     none = np.zeros((0, 0), np.int64)
     ordered, _, done, progress = run_queues(
         events, inferences, priority, none, none, np.zeros(1, np.int64)
     )
+    return ordered, done, progress
+
+
+def schedule(program: Decoded, events: Events, inferences: int, order: Order, seed: int) -> Array:
+    """All events of back-to-back inferences."""
+    priority = priorities(program, events, inferences, order, seed)
+    ordered, done, progress = by_priority(events, inferences, priority)
     check_finished(program, events, done, progress)
     return ordered

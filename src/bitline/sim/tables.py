@@ -62,6 +62,7 @@ class Decoded:
     layout: Layout
     largest_view: int  # in elements
     by_launch: dict[int, Affine]  # the rows of the affines that a launch's parameters change
+    host_steps: Array  # whether each step is the host's
 
 
 def launched(program: Decoded, parameters: Sequence[int]) -> Decoded:
@@ -193,4 +194,5 @@ def decode(binary: Binary) -> Decoded:
         real_limits.reshape(-1, 3),
     )
     by_launch = {row: value for value, row in affines.rows.items() if value.launch}
-    return Decoded(binary, steps, tables, layout, largest, by_launch)
+    hosts = np.array([step.queue.engine == "host" for step in steps], bool)
+    return Decoded(binary, steps, tables, layout, largest, by_launch, hosts)

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bitline._types import Array
+from bitline.hardware.chip.schema import Chip
 from bitline.sim import resources as r
 from bitline.sim.costing import Costs, cost, per_vector
 from bitline.sim.events import Events
@@ -46,6 +48,17 @@ class Timing:
     energy_pj: dict[str, float]  # of one inference, by part
     layers: dict[int, LayerTiming]  # by the instructions' tag
     executed: int
+
+
+@dataclass(frozen=True)
+class Trace:
+    """For each event of one inference on an idle chip."""
+
+    start: Array
+    stop: Array  # when its queue may go on, which is before its result has arrived
+    done: Array
+    macs: Array
+    scope_bytes: dict[str, Array]
 
 
 def _run(
@@ -143,6 +156,24 @@ class Timer:
         costs, _, done = self._once(launched(self.program, parameters))
         cycles = int(done.max(initial=1))
         return cycles, sum(_energy_pj(self.program, costs, cycles).values())
+
+    def cycles_on(self, chip: Chip, parameters: Sequence[int]) -> int:
+        """Of the same code, on a chip whose units are faster or slower."""
+        other = copy(self)
+        other.program = replace(self.program, binary=replace(self.program.binary, chip=chip))
+        if (chip.matrix, chip.vector) != (
+            (own := self.program.binary.chip).matrix,
+            own.vector,
+        ):
+            other._passes = per_vector(other.program)
+        return other.cycles_and_pj(parameters)[0]
+
+    def trace(self, parameters: Sequence[int]) -> Trace:
+        costs, start, done = self._once(launched(self.program, parameters))
+        stop = np.maximum(done - costs.table[:, r.LATENCY], start)
+        follows = np.flatnonzero(np.diff(self.events.queue) == 0)
+        stop[follows] = np.clip(start[follows + 1], start[follows], stop[follows])
+        return Trace(start, stop, done, costs.macs, costs.scope_bytes)
 
     def timing(self, parameters: Sequence[int]) -> Timing:
         program, events, resources = (

@@ -8,7 +8,7 @@ import numpy as np
 
 from bitline._types import Array
 from bitline.errors import Fault
-from bitline.hardware.isa.operands import View
+from bitline.hardware.isa.operands import ITEM_BYTES, View
 from bitline.sim.arrays import Images, Panels
 from bitline.sim.events import Events
 from bitline.sim.execute import execute
@@ -16,7 +16,7 @@ from bitline.sim.hazards import Sharing
 from bitline.sim.machine import BLOCK_ELEMENTS, Machine
 from bitline.sim.native import sgemm_address
 from bitline.sim.tables import DST, OPERANDS, Decoded, Step, launched
-from bitline.sim.transfer import UNSCALED, Scaling, transfer
+from bitline.sim.transfer import transfer
 from bitline.sim.walk import run_list
 
 _EVENTS_AT_ONCE = 1 << 12  # between them, Python can notice an interrupt
@@ -60,6 +60,7 @@ class Turn:
     inference: int
     number: int  # of the step
     index: Array
+    event: int
 
 
 class Batch:
@@ -100,16 +101,21 @@ class Batch:
             np.array(samples, np.int64),
         )
 
+    @property
+    def samples(self) -> Array:
+        return self._machine.samples
+
     def launch(self, parameters: Sequence[int], samples: Array) -> None:
         """For what runs next, on the memory as it is. Read noise goes by `samples`."""
-        self.loaded = replace(self.loaded, program=launched(self.loaded.program, parameters))
+        if len(parameters):
+            self.loaded = replace(self.loaded, program=launched(self.loaded.program, parameters))
         self._machine.samples[:], self._parameters = samples, parameters
 
     def run(self, order: Array, watched: Array) -> Iterator[Turn]:
         """Execute events. The host's are left to the caller; a watched one is given when done."""
         program, events = self.loaded.program, self.loaded.events
-        hosts = np.array([step.queue.engine == "host" for step in program.steps], bool)
-        stops, place = hosts | watched, 0
+        hosts, place = program.host_steps, 0
+        stops = hosts | watched
         while place < len(order):
             part = order[place : place + _EVENTS_AT_ONCE]
             ran = self._execute(part, stops)
@@ -119,7 +125,7 @@ class Batch:
                 number = int(events.step[event])
                 if not hosts[number]:
                     self._execute(order[place : place + 1], hosts)
-                yield Turn(program.steps[number], inference, number, events.rounds[event])
+                yield Turn(program.steps[number], inference, number, events.rounds[event], event)
                 place += 1
 
     def _execute(self, order: Array, stops: Array) -> int:
@@ -142,33 +148,24 @@ class Batch:
             tuple(d.size.at(turn.index.tolist(), self._parameters) for d in view.dims),
         )
 
-    def read(self, turn: Turn, scale: float | None = None, zero: int = 0) -> Array:
-        """With a `scale`, as real values."""
+    def read(self, turn: Turn) -> Array:
         view, number, sizes = self._view(turn)
-        wide: Array = np.empty((self.lanes, *sizes), _wide(view, scale))
-        self._transfer(turn, number, False, wide, _scaling(view, scale, zero))
-        return wide if scale else wide.astype(view.dtype, copy=False)
+        values = np.empty((self.lanes, *sizes), view.dtype)
+        self._transfer(turn, number, False, values)
+        return values
 
-    def write(self, turn: Turn, values: Array, scale: float | None = None, zero: int = 0) -> None:
-        """With a `scale`, of real values."""
+    def write(self, turn: Turn, data: bytes) -> None:
+        """The packed tensor of each lane in turn."""
         view, number, sizes = self._view(turn)
-        if values.size != self.lanes * prod(sizes):
-            raise Fault(f"{turn.step} takes {sizes}, and the host's tensor is {values.shape[1:]}")
-        with np.errstate(over="ignore"):  # a store uses a row of integers up, so that is a copy
-            wide = np.array(values, _wide(view, scale), order="C", copy=None if scale else True)
-        self._transfer(turn, number, True, wide, _scaling(view, scale, zero))
+        if len(data) != (size := self.lanes * prod(sizes) * ITEM_BYTES[view.dtype]):
+            raise Fault(f"{turn.step} takes {size:,} bytes, and the host wrote {len(data):,}")
+        self._transfer(turn, number, True, np.frombuffer(data, view.dtype))
 
-    def _transfer(self, turn: Turn, view: int, writes: bool, wide: Array, how: Scaling) -> None:
-        tables, at = self.loaded.program.tables, wide.ctypes.data
-        transfer(tables, self._machine, view, turn.index, turn.inference, writes, at, how)
+    def _transfer(self, turn: Turn, view: int, writes: bool, values: Array) -> None:
+        tables, at = self.loaded.program.tables, values.ctypes.data
+        transfer(tables, self._machine, view, turn.index, turn.inference, writes, at)
 
-
-def _wide(view: View, scale: float | None) -> type:
-    return np.float32 if scale or view.dtype == "float32" else np.int64
-
-
-def _scaling(view: View, scale: float | None, zero: int) -> Scaling:
-    if not scale:
-        return UNSCALED
-    limits = np.iinfo(view.dtype)
-    return float(scale), int(zero), limits.min, limits.max
+    def memory(self, view: View) -> Array:
+        """The first lane's bytes from a view's base on, as they are now."""
+        is_constant, offset = self.loaded.program.layout.locate(view)
+        return (self.loaded.constants if is_constant else self._memory[0])[offset:]

@@ -7,14 +7,15 @@ the blobs that the header numbers, and a SHA-256 of all that. Equal blobs are st
 import hashlib
 import json
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
 from bitline._collector import collector_paused
+from bitline._files import PathLike, read_bytes
 from bitline.errors import BitlineError
 from bitline.hardware.chip.load import describe, from_description
 from bitline.hardware.chip.schema import Scope
@@ -28,6 +29,7 @@ MAX_FILE_BYTES = 16 << 30
 _MAGIC = b"\x89BLP\r\n\x1a\n"  # like PNG's, so that a transfer as text is noticed
 _PREFIX = struct.Struct("<8sIQQ")
 _DIGEST_BYTES = 32
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
@@ -91,9 +93,24 @@ def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
     return body + hashlib.sha256(body).digest()
 
 
+def read_file(path: PathLike, make: Callable[[bytes], Made]) -> Made:
+    """What `make` makes of a .blp file's bytes. Its errors name the file."""
+    data = read_bytes(path, MAX_FILE_BYTES)
+    try:
+        return make(data)
+    except BitlineError as error:
+        raise type(error)(f"cannot load {path}: {error}") from None
+
+
 @collector_paused()
 def unpack(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
     """The binary, checked against its own chip, and the debug section."""
+    binary, debug = parse(data)
+    validate(binary)
+    return binary, debug
+
+
+def parse(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
     if not data or not _MAGIC.startswith(data[: len(_MAGIC)]):
         raise BitlineError("it is not a Bitline program" if data else "it is empty")
     if len(data) < _PREFIX.size:
@@ -111,7 +128,10 @@ def unpack(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
         if min(header.blob_bytes) < 0 or start + sum(header.blob_bytes) + _DIGEST_BYTES != total:
             raise ValueError("the blobs do not fill the file")
         blobs = [data[a:b] for a, b in pairwise(accumulate(header.blob_bytes, initial=start))]
-        settings = [Settings(*s[:3], *(blobs[index] for index in s[3:])) for s in header.settings]
+        settings = [
+            Settings(*s[:3], blobs[s[3]], blobs[s[4]], blobs[s[5]], blobs[s[6]])
+            for s in header.settings
+        ]
         for number, one_in in header.high_inputs:
             settings[number] = replace(settings[number], high_inputs=one_in)
         binary = Binary(
@@ -132,5 +152,4 @@ def unpack(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
         debug = tuple(blobs[index] for index in header.debug)
     except (ValueError, IndexError, RecursionError):
         raise BitlineError("its header is malformed") from None
-    validate(binary)
     return binary, debug

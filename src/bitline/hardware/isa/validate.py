@@ -164,6 +164,14 @@ def peak_bytes(binary: Binary) -> dict[str, int]:
     return peaks
 
 
+def cores_taken(binary: Binary) -> set[int]:
+    """Those whose engines, memories or arrays the program uses."""
+    queues = binary.code.queues
+    used = [view for queue in queues for step in queue.body for view in views(step)]
+    local = {x.core for x in (*used, *binary.constants, *binary.state) if x.scope != "global"}  # type: ignore[attr-defined]
+    return local | {q.core for q in queues if q.engine != "host"} | {c for c, _ in binary.images}
+
+
 def _check_view(chip: Chip, view: View, counts: Counts, launch: Counts) -> None:
     rank = len(view.shape)
     _need(rank == len(view.strides) == len(view.start), "shape, strides and at differ in length")

@@ -1,0 +1,104 @@
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, get_args
+
+import typer
+
+import bitline
+from bitline._arguments import one_of
+from bitline._files import read_text
+from bitline.cli import options, terminal
+from bitline.errors import BitlineError
+
+if TYPE_CHECKING:
+    from bitline.debugger.commands import Debugger
+
+_PROMPT = "(bitline) "
+_MAX_SCRIPT_BYTES = 1 << 20
+
+
+def _say(debugger: "Debugger", line: str) -> None:
+    from bitline.debugger.listing import Code
+
+    for text in debugger.execute(line):
+        if isinstance(text, Code):
+            print(text.margin + terminal.assembly(text.line))
+        else:
+            terminal.say(text)
+
+
+def _typed() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  # gives `input` a history
+    while True:
+        try:
+            yield input(_PROMPT)
+        except KeyboardInterrupt:
+            print()
+        except EOFError:
+            return print()
+
+
+def _interact(debugger: "Debugger") -> None:
+    terminal.say("Type `help` for the commands.")
+    for line in _typed():
+        try:
+            _say(debugger, line)
+        except BitlineError as error:
+            terminal.complain("error", error)
+        if debugger.is_over:
+            return
+
+
+def _follow(debugger: "Debugger", source: object, lines: Any) -> None:
+    """A script stops at its first error."""
+    for number, line in enumerate(lines, 1):
+        if (line := line.strip().removeprefix("\ufeff")) and not line.startswith("#"):
+            terminal.say(_PROMPT + line)
+        try:
+            _say(debugger, line)
+        except BitlineError as error:
+            raise BitlineError(f"{source}, line {number}: {error}") from None
+        if debugger.is_over:
+            return
+
+
+def command(
+    program: options.ProgramFile,
+    data: Annotated[Path, typer.Option("--input", help=options.DATA_OR_TEXT_HELP)],
+    script: Annotated[
+        Path | None, typer.Option(help="A file of commands, in place of standard input.")
+    ] = None,
+    sample: Annotated[int, typer.Option(min=0, help="Which sample of the data, from 0.")] = 0,
+    ideal: options.Ideal = False,
+    seed: options.Seed = 0,
+    age: options.Age = None,
+    order: options.Order = "producers",
+    resize: options.Resize = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+) -> None:
+    """Step through one inference, with breakpoints, and look at memory and queues."""
+    from bitline.debugger.commands import Debugger
+    from bitline.debugger.stepper import Stepper, first_launch
+    from bitline.sim.order import Order
+
+    lines = read_text(script, _MAX_SCRIPT_BYTES).splitlines() if script else sys.stdin
+    with terminal.progress():
+        loaded, samples = bitline.load(program), None
+        if not loaded._binary.language:
+            samples = loaded._samples(options.data(data, resize, mean, std), sample + 1)[0]
+        inputs, parameters = first_launch(loaded._binary, samples or data, sample)
+        conditions = loaded._conditions(samples, ideal, seed, age)
+        pace = one_of("order", order, get_args(Order)), seed
+        stepper = Stepper(loaded._chip, inputs, parameters, sample, conditions, *pace)
+        debugger = Debugger(stepper, loaded._debug, inputs)
+    if stepper.fault:
+        terminal.complain("warning", f"`run` refuses this program: {stepper.fault}")
+    _say(debugger, "where")
+    if script or not sys.stdin.isatty():
+        _follow(debugger, script or "standard input", lines)
+    else:
+        _interact(debugger)

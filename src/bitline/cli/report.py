@@ -1,0 +1,46 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import bitline
+from bitline.cli import options, terminal
+from bitline.errors import BitlineError
+
+
+def command(
+    program: options.ProgramFile,
+    output: options.Output,
+    model: Annotated[
+        str | None, typer.Option(help="The source model, to compare each layer with float.")
+    ] = None,
+    data: Annotated[
+        Path | None, typer.Option(help=f"For accuracy. {options.DATA_OR_TEXT_HELP}")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="Samples to use. By default, about a minute's worth.")
+    ] = None,
+    trials: options.Trials = 3,
+    seed: options.Seed = 0,
+    age: options.Age = None,
+    resize: options.Resize = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+) -> None:
+    """Write one HTML page that shows how a program does on its chip, and what limits it."""
+    from bitline.report.accuracy import measure_accuracy
+    from bitline.report.html import write_page
+    from bitline.report.page import report_page
+
+    options.check_output(output, program, model, data)
+    if data is None and (model or limit or age):
+        raise BitlineError("--model, --limit and --age are for accuracy, which needs --data")
+    with terminal.progress():
+        loaded, accuracy = bitline.load(program), None
+        if data:
+            x = data if loaded._binary.language else options.data(data, resize, mean, std)
+            accuracy = measure_accuracy(loaded, x, model, limit, trials, seed, age)
+        page, limits = report_page(loaded, program.stem, accuracy)
+        write_page(output, page)
+    terminal.say(f"Wrote {output}. What limits the program most:")
+    terminal.table(["", "", ""], ([x.what, x.evidence, f"Try {x.flag}"] for x in limits), left=3)

@@ -1,0 +1,1 @@
+"""`bitline debug`: one sample goes through the virtual chip, an instruction at a time."""

@@ -1,0 +1,283 @@
+"""The debugger's commands. Each takes its words, and gives lines of text."""
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.compiler.debug import Debug
+from bitline.debugger import memory
+from bitline.debugger.listing import Code, Listing
+from bitline.debugger.stepper import Stepper
+from bitline.debugger.values import FORMS, Index, Values, array_text, check_index, read_index
+from bitline.errors import BitlineError, nearest
+from bitline.explore.buffers import layer_name
+from bitline.hardware.chip.schema import SCOPES
+from bitline.hardware.isa.operands import View
+
+Lines = Iterator[str | Code]
+HELP = {
+    "break LAYER | LINE": "Stop before a layer's first work, or before a line of assembly",
+    "watch BUFFER [INDEX]": "Stop after each write to those bytes, by any layer",
+    "watch SCOPE [CORE] BYTE [COUNT]": "The same for an address. `global` takes no core",
+    "breaks": "List the breakpoints",
+    "delete [NUMBER]": "Remove one, or all",
+    "continue": "Run to the next breakpoint, or to the end",
+    "step [COUNT]": "Run one instruction, or so many",
+    "finish [LAYER]": "Run until a layer is done; by default, the next instruction's",
+    "restart": "Start the inference again, and keep the breakpoints",
+    "where": "Show the next instruction",
+    "list [LINE]": "Show the assembly around it, or around a line",
+    "queues [CORE]": "Show each engine's next instruction, and what it waits for",
+    "layers": "List the layers",
+    "buffers [TEXT]": "List the buffers, or those with that text in their names",
+    "print BUFFER [INDEX] [int | real | expected]": "Show a buffer, or the integer graph's values",
+    "print .FIELD [INDEX]": "Show an operand of the next instruction, such as .src or .dst",
+    "check BUFFER": "Compare a buffer with the integer graph",
+    "outputs": "Show the outputs that the host has read",
+    "help": "Show this",
+    "quit": "Leave",
+}
+_NAMES = list(dict.fromkeys(usage.split()[0] for usage in HELP))
+_SHORT = {name[0]: name for name in ("break", "continue", "step", "print", "list", "quit", "help")}
+_AROUND = 4  # lines
+_MAX_WATCHED_BYTES = 1 << 28
+
+
+@dataclass(frozen=True)
+class _Breakpoint:
+    text: str
+    positions: Array  # of the instructions before which it stops; for a watch, that may write
+    watched: memory.Bytes | None = None
+
+
+def _number(word: str, what: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}|0x[0-9a-f]{1,15}", word.lower()):
+        raise BitlineError(f"{what} is a whole number, not '{word}'")
+    return int(word, 16 if "x" in word.lower() else 10)
+
+
+def _split(line: str) -> list[str]:
+    reader = shlex.shlex(line, posix=True)
+    reader.whitespace_split, reader.commenters, reader.escape = True, "", ""
+    try:
+        return list(reader)
+    except ValueError:
+        raise BitlineError("a quotation mark is not closed") from None
+
+
+class Debugger:
+    def __init__(self, stepper: Stepper, debug: Debug, inputs: Mapping[str, Array]) -> None:
+        self._stepper = stepper
+        self._listing, self._values = Listing(stepper, debug), Values(stepper, debug, inputs)
+        steps = stepper.chip.program.steps
+        self._tags = np.array([step.instruction.layer for step in steps], int)[stepper.steps]
+        self._loads = np.array([step.queue.engine == "load" for step in steps], bool)[stepper.steps]
+        self._tag_of = {layer_name(debug, tag): tag for tag in np.unique(self._tags).tolist()}
+        self._breakpoints: dict[int, _Breakpoint] = {}
+        self._made, self._has_stopped, self.is_over = 0, False, False
+
+    def execute(self, line: str) -> Lines:
+        if not (words := [] if line.lstrip().startswith("#") else _split(line)):
+            return
+        if (name := _SHORT.get(words[0].lower(), words[0].lower())) not in _NAMES:
+            raise BitlineError(f"there is no command '{words[0]}': {nearest(name, _NAMES)}")
+        usages = [usage for usage in HELP if usage.split()[0] == name]
+        takes = usages[0].split()[1:]
+        if (words[1:] and not takes) or (not words[1:] and takes and takes[0][0] != "["):
+            raise BitlineError(f"write {', or '.join(usages)}")
+        yield from getattr(self, f"_{name}")(*[words[1:]] * bool(takes))
+
+    def _layer(self, words: Sequence[str]) -> Array:
+        """The positions of its instructions."""
+        if (name := " ".join(words)) not in self._tag_of:
+            raise BitlineError(f"there is no layer '{name}': {nearest(name, self._tag_of)}")
+        return np.flatnonzero(self._tags == self._tag_of[name])
+
+    def _add(self, own: _Breakpoint) -> Lines:
+        self._made += 1
+        self._breakpoints[self._made] = own
+        yield f"breakpoint {self._made}: {own.text}"
+
+    def _break(self, words: list[str]) -> Lines:
+        text = " ".join(words)
+        if text in self._tag_of or not (line := re.fullmatch(r"(line )?([0-9]{1,9})", text)):
+            words = words[1:] if text not in self._tag_of and words[0] == "layer" else words
+            own = self._layer(words)
+            work = own if self._loads[own].all() else own[~self._loads[own]]  # loads run ahead
+            return self._add(_Breakpoint(f"the layer '{' '.join(words)}'", work[:1]))
+        if int(line[2]) not in self._listing.line_of:
+            raise BitlineError(f"line {line[2]} is no instruction that does work: see `list`")
+        step = self._listing.line_of.index(int(line[2]))
+        return self._add(
+            _Breakpoint(f"line {line[2]}", np.flatnonzero(self._stepper.steps == step))
+        )
+
+    def _subject(self, words: list[str]) -> tuple[str, Index]:
+        """A name, which may itself hold spaces and brackets, and the index that follows it."""
+        text = " ".join(words)
+        known = any(own.name == text for own in self._values.buffers)
+        if not known and (parts := re.fullmatch(r"(.+?) ?(\[[^\[\]]*\])", text)):
+            return parts[1], read_index(parts[2])
+        return text, ()
+
+    def _address(self, scope: str, words: list[str]) -> memory.Bytes:
+        chip, numbers = self._stepper.chip.program.binary.chip, [0] * (scope == "global")
+        numbers += [_number(word, "a core, a byte or a count") for word in words]
+        if len(numbers) not in (2, 3):
+            raise BitlineError(f"write watch {scope} {'CORE ' * (scope != 'global')}BYTE [COUNT]")
+        core, first, count = [*numbers, 1][:3]
+        size = chip.memory[scope].size
+        if core >= chip.cores or not 0 < count <= min(size - first, _MAX_WATCHED_BYTES):
+            raise BitlineError(f"the chip has {chip.cores} cores, and {size:,} bytes of {scope}")
+        return memory.Bytes(scope, core, first, np.ones(count, bool))
+
+    def _watch(self, words: list[str]) -> Lines:
+        if words[0] in SCOPES and words[1:]:
+            targets = [(" ".join(words), self._address(words[0], words[1:]))]
+        else:
+            (name, index), targets = self._subject(words), []
+            for number in self._values.named(name):
+                check_index((buffer := self._values.buffers[number]).view.shape, index)
+                some = "part of " * bool(index)
+                targets.append((f"{some}b{number} '{buffer.name}'", memory.bytes_of(buffer, index)))
+        for text, own in targets:
+            positions = memory.writers(self._stepper, own)
+            yield from self._add(_Breakpoint(f"a write to {text}", positions, own))
+
+    def _breaks(self) -> Lines:
+        yield from (f"breakpoint {n}: {own.text}" for n, own in self._breakpoints.items())
+        yield from ["there are no breakpoints"] * (not self._breakpoints)
+
+    def _delete(self, words: list[str]) -> Lines:
+        for number in [_number(word, "a breakpoint") for word in words] or [*self._breakpoints]:
+            if not self._breakpoints.pop(number, None):
+                raise BitlineError(f"there is no breakpoint {number}")
+            yield f"breakpoint {number} is gone"
+
+    def _next_stop(self, own: _Breakpoint, limit: int) -> int | None:
+        stepper = self._stepper
+        if own.watched is None:
+            ahead = own.positions[own.positions >= stepper.position + self._has_stopped]
+            return int(ahead[0]) if len(ahead) and ahead[0] <= limit else None
+        ahead = own.positions[(own.positions >= stepper.position) & (own.positions < limit)]
+        hits = (p + 1 for p in ahead.tolist() if len(memory.written(stepper, p, own.watched)[0]))
+        return next(hits, None)
+
+    def _run_to(self, limit: int) -> Lines:
+        stepper, stops = self._stepper, {}
+        for number, own in self._breakpoints.items():
+            if (stop := self._next_stop(own, limit)) is not None:
+                limit = stops[number] = stop
+        stepper.advance(min(limit, len(stepper.order)))
+        self._has_stopped = True
+        for number in (number for number, stop in stops.items() if stop == limit):
+            yield f"breakpoint {number}: {self._breakpoints[number].text}"
+            if self._breakpoints[number].watched:
+                yield f"written by {self._listing.place(limit - 1)}"
+        yield from self._where()
+
+    def _continue(self) -> Lines:
+        return self._run_to(len(self._stepper.order))
+
+    def _step(self, words: list[str]) -> Lines:
+        count = _number(" ".join(words), "a count") if words else 1
+        return self._run_to(self._stepper.position + count)
+
+    def _current(self) -> int:
+        if self._stepper.position >= len(self._stepper.order):
+            raise BitlineError("no instruction is next: `restart` starts again")
+        return self._stepper.position
+
+    def _finish(self, words: list[str]) -> Lines:
+        own = (
+            self._layer(words)
+            if words
+            else np.flatnonzero(self._tags == self._tags[self._current()])
+        )
+        return self._run_to(max(int(own[-1]) + 1, self._stepper.position))
+
+    def _restart(self) -> Lines:
+        self._stepper.restart()
+        self._has_stopped = False
+        return self._where()
+
+    def _where(self) -> Lines:
+        stepper = self._stepper
+        if stepper.position < len(stepper.order):
+            yield f"next: {self._listing.place(stepper.position)}"
+            line = self._listing.line_of[stepper.steps[stepper.position]]
+            yield Code("    ", self._listing.lines[line - 1].strip())
+        elif stepper.is_stuck:
+            yield "deadlock: no engine can go on, and `queues` shows what each waits for"
+        else:
+            yield f"the inference is done, after {len(stepper.order):,} instructions"
+
+    def _list(self, words: list[str]) -> Lines:
+        stepper, lines = self._stepper, self._listing.lines
+        ahead = stepper.steps[stepper.position :]
+        own = self._listing.line_of[ahead[0]] if len(ahead) else 0
+        middle = _number(" ".join(words), "a line") if words else own
+        if middle > len(lines):
+            raise BitlineError(f"the assembly has {len(lines):,} lines")
+        for n in range(max(middle - _AROUND, 1), min(middle + _AROUND, len(lines)) + 1):
+            yield Code(f"{'>' if n == own else ' '}{n:5} ", lines[n - 1])
+
+    def _queues(self, words: list[str]) -> Lines:
+        return self._listing.queues(_number(" ".join(words), "a core") if words else None)
+
+    def _layers(self) -> Lines:
+        total = np.bincount(self._tags)
+        done = np.bincount(self._tags[: self._stepper.position], minlength=len(total))
+        for name, tag in self._tag_of.items():
+            yield f"'{name}': {done[tag]:,} of {total[tag]:,} instructions done"
+
+    def _buffers(self, words: list[str]) -> Lines:
+        own = [n for n, x in enumerate(self._values.buffers) if " ".join(words) in x.name]
+        yield from map(self._values.heading, own) if own else ["no buffer has that in its name"]
+
+    def _operand(self, field: str, index: Index) -> Lines:
+        step = self._stepper.at(self._current())[0].instruction
+        given = {f.name: getattr(step, f.name) for f in fields(step)}
+        operands = {
+            k: x for k, x in given.items() if any(x is y for y in (step.writes, *step.reads))
+        }
+        operands |= {f"args{n}": x for n, x in enumerate(given.get("args", ()))}
+        known = [f".{name}" for name, x in operands.items() if x is not None]
+        if field not in known:
+            raise BitlineError(
+                f"the next instruction has the operands {', '.join(known) or 'none'}"
+            )
+        if isinstance(own := operands[field[1:]], View):
+            values = memory.operand_values(self._stepper, own, self._stepper.position)
+            yield from (f"{field}: {own.dtype}{list(values.shape)}", array_text(values, index))
+        else:
+            yield f"{field}: {own}"
+
+    def _print(self, words: list[str]) -> Lines:
+        form = words.pop() if words[1:] and words[-1] in FORMS else "int"
+        name, index = self._subject(words)
+        if name.startswith(".") and all(own.name != name for own in self._values.buffers):
+            if form != "int":
+                raise BitlineError(f"an operand has no {form} values: print its buffer")
+            return self._operand(name, index)
+        return self._values.shown(name, index, form)
+
+    def _check(self, words: list[str]) -> Lines:
+        return self._values.compared(" ".join(words))
+
+    def _outputs(self) -> Lines:
+        for port in self._stepper.chip.program.binary.outputs:
+            own = self._stepper.slots.get(port.slot)
+            yield f"'{port.name}': {'not read yet' if own is None else array_text(own[0, ...])}"
+
+    def _help(self) -> Lines:
+        width = max(map(len, HELP))
+        return (f"{usage:{width}}  {meaning}" for usage, meaning in HELP.items())
+
+    def _quit(self) -> Lines:
+        self.is_over = True
+        return iter(())

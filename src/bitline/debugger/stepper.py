@@ -1,0 +1,122 @@
+"""One inference that can be stopped between any two instructions, even if the program is faulty."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitline._files import PathLike
+from bitline._types import Array
+from bitline.errors import BitlineError, Fault
+from bitline.hardware.isa.binary import Binary
+from bitline.hardware.isa.instructions import Gather
+from bitline.runtime.link import host_turn
+from bitline.runtime.samples import Samples
+from bitline.sim.analog import Conditions
+from bitline.sim.arrays import images_read, read_panels
+from bitline.sim.chip import VirtualChip
+from bitline.sim.hazards import Sharing
+from bitline.sim.order import Order, by_priority, priorities
+from bitline.sim.tables import Step
+from bitline.sim.values import Batch, Loaded, Turn, load_constants
+
+
+@dataclass(frozen=True)
+class _Direct:
+    """The two calls of a driver that a turn takes."""
+
+    batch: Batch
+    turn: Turn
+
+    def write(self, _: int, data: bytes) -> None:
+        self.batch.write(self.turn, data)
+
+    def read(self, _: int, __: int) -> bytes:
+        return self.batch.read(self.turn).tobytes()
+
+
+def _unchecked(chip: VirtualChip) -> Loaded:
+    """With one sample, nothing needs to be shared. What SETW writes is known only to the check."""
+    program, constants = chip.program, load_constants(chip.program)
+    steps, views = (np.zeros(len(x), bool) for x in (program.steps, program.tables.views))
+    images, sharing = images_read(program, constants, {}), Sharing(steps, views, {})
+    return Loaded(program, chip.events, sharing, images, read_panels(program, images), constants)
+
+
+def first_launch(
+    binary: Binary, data: Samples | PathLike, sample: int
+) -> tuple[dict[str, Array], Sequence[int]]:
+    """One sample's inputs and parameters. A language model takes the first tokens of a text."""
+    if isinstance(data, Samples):
+        values, parameters = data.values, [0] * len(binary.code.launch)
+    else:
+        from bitline.llm.session import tokenizer_of
+        from bitline.llm.text import read_tokens
+
+        (port,) = binary.inputs
+        tokens = np.atleast_2d(read_tokens(data, tokenizer_of(binary)))[:, : port.shape[0]]
+        if not tokens.size:
+            raise BitlineError("the data holds no tokens")
+        values, parameters = {port.name: tokens}, [0, tokens.shape[1] - 1, 1]
+    if sample >= (count := max(map(len, values.values()), default=1)):
+        raise BitlineError(f"the data's samples go from 0 to {count - 1}, so there is no {sample}")
+    return {name: x[sample : sample + 1] for name, x in values.items()}, parameters
+
+
+class Stepper:
+    """`order` has the events as they will run, and those before `position` have run."""
+
+    def __init__(
+        self,
+        chip: VirtualChip,
+        inputs: Mapping[str, Array],
+        parameters: Sequence[int],
+        sample: int,
+        conditions: Conditions | None,
+        order: Order,
+        seed: int,
+    ) -> None:
+        self.chip, self.parameters, self._sample = chip, tuple(parameters), sample
+        self._inputs = {port.slot: inputs[port.name] for port in chip.program.binary.inputs}
+        self.fault: Fault | None = None
+        try:
+            self._loaded = chip.loaded
+        except Fault as fault:
+            self._loaded, self.fault = _unchecked(chip), fault
+        self._analog = None
+        if conditions:
+            from bitline.sim.analog.programming import program_arrays
+
+            self._analog = program_arrays(self._loaded, conditions)
+        priority = priorities(chip.program, chip.events, 1, order, seed)
+        self.order = by_priority(chip.events, 1, priority)[0]
+        self.steps: Array = chip.events.step[self.order]
+        self.start = None if self.is_stuck else chip.timer.trace(parameters).start
+        gathers = np.array([isinstance(s.instruction, Gather) for s in chip.program.steps], bool)
+        self._may_fail = np.flatnonzero((gathers | chip.program.host_steps)[self.steps])
+        self.restart()
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether the order ends in a deadlock."""
+        return len(self.order) < len(self.chip.events.step)
+
+    def restart(self) -> None:
+        self.position, self.slots = 0, dict(self._inputs)
+        self.batch = Batch(self._loaded, np.array([[self._sample]]), self._analog)
+        self.batch.launch(self.parameters, self.batch.samples)
+
+    def at(self, position: int) -> tuple[Step, list[int]]:
+        """An instruction, and the rounds of its loops."""
+        step = self.chip.program.steps[self.steps[position]]
+        return step, self.chip.events.rounds[self.order[position], : len(step.counts)].tolist()
+
+    def advance(self, stop: int) -> None:
+        """After an error, the position is that of the instruction which failed."""
+        binary, unwatched = self.chip.program.binary, np.zeros(len(self.chip.program.steps), bool)
+        risky = self._may_fail[(self._may_fail > self.position) & (self._may_fail < stop)]
+        for end in [*risky.tolist(), stop]:
+            for turn in self.batch.run(self.order[self.position : end], unwatched):
+                direct = _Direct(self.batch, turn)
+                host_turn(binary, direct, turn.step, self.slots, 1, 0, self.parameters)  # type: ignore[arg-type]
+            self.position = end

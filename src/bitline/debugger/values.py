@@ -1,0 +1,130 @@
+"""The debugger's text for values: buffers by name, as integers or real values."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+import numpy as np
+
+from bitline._types import Array
+from bitline._units import show_bytes
+from bitline.compiler.debug import Debug
+from bitline.compiler.graph.evaluate import trace
+from bitline.debugger.memory import buffer_values
+from bitline.debugger.stepper import Stepper
+from bitline.errors import BitlineError, nearest
+from bitline.explore.buffers import Buffer, find_buffers
+
+Index = tuple[int | slice, ...]
+FORMS = "int", "real", "expected"
+_SHOWN_BUFFERS, _SHOWN_VALUES = 4, 256
+
+
+def read_index(text: str) -> Index:
+    """As in NumPy: [0, 2:5, :]."""
+    parts: list[int | slice] = []
+    for part in filter(None, "".join(text[1:-1].split()).split(",")):
+        if not re.fullmatch(r"-?\d{1,18}|(-?\d{1,18})?:(-?\d{1,18})?", part, re.ASCII):
+            raise BitlineError(f"an index is like [0, 2:5, :], not {text}")
+        ends = [int(end) if end else None for end in part.split(":")]
+        parts.append(slice(*ends) if ":" in part else int(part))
+    return tuple(parts)
+
+
+def check_index(shape: tuple[int, ...], index: Index) -> None:
+    inside = (isinstance(at, slice) or -n <= at < n for at, n in zip(index, shape))
+    if len(index) > len(shape) or not all(inside):
+        raise BitlineError(f"that index lies outside the shape {list(shape)}")
+
+
+def array_text(values: Array, index: Index = ()) -> str:
+    check_index(values.shape, index)
+    part = np.ma.MaskedArray(values)[(*index, ...)]
+    data, mask = np.ravel(part.data), np.ma.getmaskarray(part).ravel()
+    number = "{:.5g}".format if data.dtype.kind == "f" else "{:d}".format
+    return np.array2string(
+        np.arange(part.size).reshape(part.shape),
+        max_line_width=100,
+        threshold=_SHOWN_VALUES,
+        formatter={"int": lambda n: "--" if mask[n] else number(data[n].item())},
+    )
+
+
+class Values:
+    def __init__(self, stepper: Stepper, debug: Debug, inputs: Mapping[str, Array]) -> None:
+        self._stepper, self._debug, self._inputs = stepper, debug, inputs
+        self.buffers = find_buffers(stepper.chip.program, debug)
+
+    def named(self, name: str) -> list[int]:
+        """A tensor's buffers, or the one with a number such as b3."""
+        if found := [number for number, own in enumerate(self.buffers) if own.name == name]:
+            return found
+        if re.fullmatch(r"b[0-9]{1,9}", name) and int(name[1:]) < len(self.buffers):
+            return [int(name[1:])]
+        hint = nearest(name, {own.name for own in self.buffers})
+        raise BitlineError(f"there is no buffer '{name}': {hint} (`buffers` lists them)")
+
+    def heading(self, number: int) -> str:
+        own = self.buffers[number]
+        view, box = own.view, own.box or ()
+        is_part = box and view.shape != self._debug.graph.by_name[own.name].shape
+        part = f"[{', '.join(f'{start}:{stop}' for start, stop in box)}]" * bool(is_part)
+        ring = f", a ring of {view.ring} along axis {view.ring_axis}" * bool(view.ring)
+        where = f"{show_bytes(own.size_bytes)} at byte {view.base} of {own.place}"
+        return f"b{number} '{own.name}'{part}: {view.dtype}{list(view.shape)}, {where}{ring}"
+
+    @cached_property
+    def _graph_values(self) -> dict[str, Array]:
+        names = {own.name for own in self.buffers}
+        return {n.name: x[0] for n, x in trace(self._debug.graph, self._inputs) if n.name in names}
+
+    def _part(self, buffer: Buffer, what: str) -> tuple[slice, ...]:
+        if buffer.box is None:
+            raise BitlineError(f"'{buffer.name}' is no tensor of the graph, so it has no {what}")
+        return tuple(slice(*ends) for ends in buffer.box)
+
+    def _expected(self, buffer: Buffer) -> Array:
+        part = self._part(buffer, "expected values")
+        return np.reshape(self._graph_values[buffer.name][part], buffer.view.shape)
+
+    def _real(self, buffer: Buffer, values: np.ma.MaskedArray) -> Array:
+        if values.dtype.kind == "f":
+            return values
+        part, node = self._part(buffer, "scale"), self._debug.graph.by_name[buffer.name]
+        if node.grid is None:
+            return values
+        whole = np.zeros(node.shape, values.dtype)
+        whole[part] = values.data.reshape(whole[part].shape)
+        real = node.grid.dequantize(whole)[part].reshape(values.shape)
+        return np.ma.MaskedArray(real, values.mask)
+
+    def shown(self, name: str, index: Index, form: str) -> Iterator[str]:
+        numbers = self.named(name)
+        for number in numbers[:_SHOWN_BUFFERS]:
+            buffer = self.buffers[number]
+            if form == "expected":
+                values = self._expected(buffer)
+            else:
+                held = buffer_values(self._stepper, buffer)
+                values = self._real(buffer, held) if form == "real" else held
+            text = array_text(values, index)
+            yield from (self.heading(number), text)
+        if rest := numbers[_SHOWN_BUFFERS:]:
+            yield f"and {len(rest)} more buffers, from b{rest[0]} on"
+
+    def compared(self, name: str) -> Iterator[str]:
+        """With the integer graph's values for the same input."""
+        for number in self.named(name):
+            buffer = self.buffers[number]
+            expected, held = self._expected(buffer), buffer_values(self._stepper, buffer)
+            both_nan = (held.data != held.data) & (expected != expected)
+            wrong = np.argwhere(~held.mask & (held.data != expected) & ~both_nan)
+            start = f"b{number} '{buffer.name}' holds {held.count():,} of {held.size:,} values"
+            if not len(wrong):
+                yield start + ", all as expected" * bool(held.count())
+                continue
+            at = tuple(wrong[0].tolist())
+            yield (
+                f"{start}, and {len(wrong):,} differ; "
+                f"the first is {held.data[at]} at {list(at)}, where {expected[at]} is expected"
+            )

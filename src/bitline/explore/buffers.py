@@ -1,0 +1,90 @@
+"""The buffers that a binary's views look into, with the names that its debug section has."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.compiler.debug import Debug
+from bitline.compiler.graph.nest import Box
+from bitline.hardware.isa.operands import View
+from bitline.hardware.isa.validate import end_address, views
+from bitline.sim.tables import Decoded
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    view: View  # of which only the place, the type, the shape and the ring count
+    box: Box | None = None  # its part of the tensor of that name, if the Plan has it
+    writers: list[int] = field(default_factory=list)  # steps
+
+    @property
+    def size_bytes(self) -> int:
+        return end_address(self.view) - self.view.base
+
+    @property
+    def place(self) -> str:
+        view = self.view
+        return f"{view.scope}{'' if view.scope == 'global' else f' of core {view.core}'}"
+
+
+def whole(view: View) -> View:
+    return replace(view, start=(), dims=(), fill=None)
+
+
+def layer_name(debug: Debug, tag: int) -> str:
+    names = debug.facts.layer_names
+    return names[tag] if tag < len(names) else f"layer {tag}"
+
+
+def find_buffers(program: Decoded, debug: Debug) -> list[Buffer]:
+    """The Plan's tensors, and then the tiles, sums and constants of each layer."""
+    planned: dict[tuple[str, int, int], list[tuple[str, Box]]] = {}
+    if debug.facts.addresses:
+        for own, address in zip(debug.plan.buffers, debug.facts.addresses):
+            planned.setdefault((own.scope, own.core, address), []).append((own.tensor, own.box))
+    tensors: dict[tuple[str, View], Buffer] = {}
+    others: dict[tuple[str, View], Buffer] = {}
+    for number, step in enumerate(own.instruction for own in program.steps):
+        layer = layer_name(debug, step.layer)
+        for view in views(step):
+            is_constant = view.scope == "global" and view.base < program.binary.constants_end
+            if view is not step.writes and not is_constant:
+                continue
+            here = planned.get((view.scope, view.core, view.base), [])
+            fits = (
+                (name, box)
+                for name, box in here
+                if (is_constant or name == layer)
+                and view.shape == (tuple(stop - start for start, stop in box) or (1,))
+            )
+            name, box = next(fits, (f"{layer}: {'constant' if is_constant else 'work'}", None))
+            found = others if box is None else tensors
+            buffer = found.setdefault((name, whole(view)), Buffer(name, whole(view), box))
+            buffer.writers.extend([number] * (view is step.writes))
+    return [*tensors.values(), *others.values()]
+
+
+def offsets(view: View, coordinates: Array) -> Array:
+    """From the base, in the first inference, for coordinates [axes, ...]; -1 outside the shape."""
+    found = np.zeros(coordinates.shape[1:], np.int64)
+    inside = np.ones(found.shape, bool)
+    for axis, (at, length, stride) in enumerate(zip(coordinates, view.shape, view.strides)):
+        inside &= (at >= 0) & (at < length)
+        found += stride * (
+            (at + view.ring_start) % view.ring if view.ring and axis == view.ring_axis else at
+        )
+    return np.where(inside, found, -1)
+
+
+def coordinates_of(view: View, index: list[int], parameters: tuple[int, ...]) -> Array:
+    """[axes, *sizes], of an instruction's operand in those rounds of its loops."""
+    sizes = [dim.size.at(index, parameters) for dim in view.dims]
+    found = np.empty((len(view.shape), *sizes), np.int64)
+    for axis, start in enumerate(view.start):
+        found[axis] = start.at(index, parameters)
+    for dim, along in zip(view.dims, np.indices(sizes, sparse=True)):
+        if dim.step:
+            found[dim.axis] += dim.step * along
+    return found

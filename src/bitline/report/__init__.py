@@ -1,0 +1,1 @@
+"""The HTML report, and how programs and profiles show themselves in notebooks."""

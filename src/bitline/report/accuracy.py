@@ -1,0 +1,197 @@
+"""The report's part that needs data: the score, its course with age, and the error by layer."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bitline._types import Array
+from bitline._units import parse_seconds, show_seconds
+from bitline.compiler.graph.evaluate import evaluate, real_value, trace
+from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.plan.work import holder
+from bitline.errors import BitlineError
+from bitline.explore.evaluate import Score, reconstructs
+from bitline.explore.layer_values import Seen, layer_values
+from bitline.explore.scoring import Scorer, scorer, trial_chips
+from bitline.explore.verify import float_graph, relative_error
+from bitline.hardware.analog.devices import oldest_s, sources_of, youngest_s
+from bitline.hardware.isa.binary import Binary
+from bitline.report.charts import BLUE, GREEN, ORANGE, Axis, Chart, Point, Series, linear
+from bitline.runtime.conditions import conditions_of, warn_of_caveats
+from bitline.runtime.samples import Samples
+from bitline.sim.analog import Conditions
+
+if TYPE_CHECKING:
+    from bitline._program import Program
+
+_AGES_S = [parse_seconds(age) for age in ("1min", "1h", "1d", "30d", "1y")]
+_WORK = 2e12  # multiplications in all, which is about a minute
+_LEAST_SAMPLES, _MOST_SAMPLES, _LAYER_SAMPLES = 16, 1000, 4
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    measure: str = ""  # empty if the data has no labels
+    value: str = ""
+    beside: str = ""
+    analog_loss: float = 0
+    charts: tuple[Chart, ...] = ()
+
+
+def _figure(score: Score) -> tuple[str, float, float]:
+    """What is measured, its mean and its deviation."""
+    if score.perplexity is not None:
+        return "perplexity", score.perplexity, score.perplexity_std or 0
+    if score.top1 is not None:
+        return "top-1", score.top1, score.top1_std or 0
+    return "mean squared error", score.mse or 0, 0
+
+
+def _text(measure: str, value: float) -> str:
+    return f"{value:.1%}" if measure == "top-1" else f"{value:.4g}"
+
+
+def _ages_s(binary: Binary, first_s: float) -> list[float]:
+    device = binary.chip.matrix.device
+    if binary.chip.matrix.kind != "analog" or not binary.images:
+        return [first_s]
+    youngest, oldest = youngest_s(device), oldest_s(device)
+    ages = [age for age in (*_AGES_S, oldest) if youngest < age <= oldest and age < np.inf]
+    drifts = ages and "drift" in sources_of(device, ages[-1])
+    return sorted({0, first_s, *ages}) if drifts else [first_s]
+
+
+def _usual_limit(program: "Program", runs: int) -> int:
+    binary, matrix = program._binary, program._binary.chip.matrix
+    passes = runs * matrix.slices * matrix.input_steps if matrix.kind == "analog" else 1
+    affordable = int(_WORK / max(program._debug.facts.macs_on_chip * passes, 1))
+    if binary.language:
+        return max(affordable // binary.language.context // 4, 1)
+    return min(max(affordable, _LEAST_SAMPLES), _MOST_SAMPLES)
+
+
+def _age_chart(scores: Mapping[float, Score], levels: Mapping[str, float]) -> Chart:
+    ages, figures = list(scores), [_figure(score) for score in scores.values()]
+    measure, names = figures[0][0], [show_seconds(age) if age else "new" for age in ages]
+    points = [
+        Point(n, mean, f"{name}: {_text(measure, mean)} ± {_text(measure, spread)}")
+        for n, (name, (_, mean, spread)) in enumerate(zip(names, figures))
+    ]
+    series = [Series("this chip", ORANGE, points)] + [
+        Series(name, colour, [Point(0, level), Point(len(ages) - 1, level)], "dashed")
+        for (name, level), colour in zip(levels.items(), (BLUE, GREEN))
+    ]
+    values = [*levels.values(), *(point.y for point in points)]
+    return Chart(
+        "Accuracy against age",
+        Axis("time since programming", range(len(ages)), lambda n: names[int(n)]),
+        linear(measure, min(values), max(values), lambda value: _text(measure, value)),
+        series,
+        "Each point is the mean over the chips, which are trimmed at that age.",
+    )
+
+
+def _errors(seen: Mapping[Node, Seen], references: Mapping[Node, Array]) -> dict[str, float]:
+    return {
+        node.name: relative_error(real[:, own.written], references[node][:, own.written])
+        for node, own in seen.items()
+        if node in references and own.written.any()
+        for real in [real_value(node, own.values)]
+    }
+
+
+def _float_values(graph: Graph, integer: Graph, samples: Samples) -> dict[Node, Array]:
+    """By the node of the integer graph that holds them."""
+    twins, found = {node.origin: node for node in integer.nodes if node.origin}, {}
+    for node, value in trace(graph, samples.values):
+        twin = twins.get(node.origin) if node.origin else None
+        if twin and node.dtype == "float32" and node.shape == twin.shape and -1 not in node.shape:
+            whole = np.broadcast_to(value, (samples.count, *node.shape))
+            found[holder(twin)] = whole.reshape(samples.count, *holder(twin).shape)
+    return found
+
+
+def _layer_chart(
+    program: "Program", samples: Samples, graph: Graph | None, chip: Conditions | None
+) -> Iterator[Chart]:
+    if not program._debug.facts.addresses or not (graph or chip):
+        return
+    given = program._chip, program._debug, samples.values, samples.count, "consumers"
+    ideal = layer_values(*given)[0]  # type: ignore[arg-type]
+    if graph:
+        references = _float_values(graph, program._debug.graph, samples)
+    else:
+        references = {node: real_value(node, own.values) for node, own in ideal.items()}
+    found = {("quantization alone", BLUE): _errors(ideal, references)} if graph else {}
+    if chip:
+        noisy = layer_values(*given, chip)[0]  # type: ignore[arg-type]
+        found["with analog errors", ORANGE] = _errors(noisy, references)
+    names = [n.name for n in program._debug.graph.nodes if n.name in next(iter(found.values()))]
+    series = [
+        Series(*key, [Point(n, own[x], f"{x}: {own[x]:.1%}") for n, x in enumerate(names)])
+        for key, own in found.items()
+    ]
+    if names:
+        yield Chart(
+            "Error by layer",
+            linear("layers, in the model's order", 0, max(len(names) - 1, 5)),
+            linear(
+                "relative error", 0, max(p.y for s in series for p in s.points), "{:.1%}".format
+            ),
+            series,
+            f"Of the binary's values on {samples.count} samples, against "
+            f"{'the float model' if graph else 'an ideal chip'}. Point at a mark for its layer.",
+        )
+
+
+def _scored(
+    own: Scorer, chips: Mapping[float, Conditions | None], trials: int, float_output: Array | None
+) -> tuple[Accuracy, list[Chart]]:
+    """The first of `chips` gives the headline."""
+    scores = {age: own(trial_chips(chip, trials)) for age, chip in chips.items()}
+    (age_s, first), errs = next(iter(scores.items())), any(chips.values())
+    measure, value, spread = _figure(first)
+    levels = {"ideal chip": _figure(own([None]))[1]} if errs else {}
+    if float_output is not None:
+        levels["float model"] = _figure(own.judge([float_output]))[1]
+    parts = [f"on {first.samples} {'windows' if own.samples is None else 'samples'}"]
+    parts += [f"± {_text(measure, spread)} over {trials} chips"] * (errs and trials > 1)
+    parts += [f"aged {show_seconds(age_s)}"] * bool(errs and age_s)
+    parts += [f"{name} {_text(measure, level)}" for name, level in levels.items()]
+    ideal = levels.get("ideal chip", value)
+    loss = {"top-1": ideal - value, "perplexity": value / (ideal or 1) - 1}.get(measure, 0)
+    charts = [_age_chart(dict(sorted(scores.items())), levels)] if len(scores) > 1 else []
+    return Accuracy(measure, _text(measure, value), "; ".join(parts), loss), charts
+
+
+def measure_accuracy(
+    program: "Program",
+    data: Any,
+    model: Any,
+    limit: int | None,
+    trials: int,
+    seed: int,
+    age: str | None,
+) -> Accuracy:
+    binary, samples, labels = program._binary, None, None
+    first = conditions_of(binary.chip, False, seed, age)
+    first_s = first.age_s if first else 0
+    ages = dict.fromkeys([first_s, *_ages_s(binary, first_s)])
+    chips = {age_s: first and replace(first, age_s=age_s) for age_s in ages}
+    limit = limit or _usual_limit(program, len(chips) * trials)
+    if not binary.language:
+        samples, labels = program._samples(data, limit)
+    elif model is not None:
+        raise BitlineError("a language model's report takes --data alone: `verify` has its layers")
+    warn_of_caveats(binary, samples, False, age)
+    graph = float_graph(binary, model, samples)[1] if samples and model is not None else None
+    found, charts = Accuracy(), list[Chart]()
+    if samples is None or labels is not None or reconstructs(binary):
+        name = binary.outputs[0].name
+        floats = evaluate(graph, samples.values)[name] if graph and samples else None
+        found, charts = _scored(scorer(program, data, limit), chips, trials, floats)
+    if samples:
+        charts += _layer_chart(program, samples.first(_LAYER_SAMPLES), graph, first)
+    return replace(found, charts=tuple(charts))

@@ -1,0 +1,83 @@
+"""The geometry of small charts, in pixels. A template draws them as SVG."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import ceil, floor, log10
+
+WIDTH, HEIGHT = 520, 280
+LEFT, RIGHT, TOP, BOTTOM = 72, 24, 14, 46
+BLUE, ORANGE, GREEN, GREY = "#2563b0", "#d9730d", "#2e8b57", "#7b8494"
+Label = Callable[[float], str]
+
+
+def short(value: float) -> str:
+    """1.5 M for 1,500,000."""
+    for power, suffix in (12, " T"), (9, " G"), (6, " M"), (3, " k"):
+        if abs(value) >= 10**power:
+            return f"{value / 10**power:.4g}{suffix}"
+    return f"{value:.4g}"
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str
+    ticks: Sequence[float]  # from its first value to its last
+    label: Label = short
+    is_log: bool = False
+
+    def share(self, value: float) -> float:
+        scale = log10 if self.is_log else float
+        low, high = scale(self.ticks[0]), scale(self.ticks[-1])
+        return (scale(min(max(value, self.ticks[0]), self.ticks[-1])) - low) / ((high - low) or 1)
+
+
+def linear(title: str, low: float, high: float, label: Label = short, unit: float = 1) -> Axis:
+    """Its ticks are round numbers of `unit`."""
+    span = ((high - low) or abs(high) / 10 or unit) / unit
+    power = 10.0 ** floor(log10(span / 5))
+    step = unit * next(power * n for n in (1, 2, 5, 10) if span / (power * n) <= 6)
+    first = floor(low / step)
+    return Axis(
+        title, [n * step for n in range(first, max(ceil(high / step), first + 1) + 1)], label
+    )
+
+
+def logarithmic(title: str, low: float, high: float) -> Axis:
+    first = floor(log10(low))
+    decades = max(ceil(log10(high)) - first, 1)
+    step = ceil(decades / 7)
+    ticks = [10.0 ** (first + n) for n in range(0, decades + step, step)]
+    return Axis(title, ticks, is_log=True)
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    tip: str = ""  # a point with one is marked
+    colour: str = ""
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    colour: str
+    points: Sequence[Point]
+    line: str = "solid"  # or dashed, area or none
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x: Axis
+    y: Axis
+    series: Sequence[Series]
+    note: str = ""
+    box = LEFT, TOP, WIDTH - RIGHT, HEIGHT - BOTTOM
+    size = WIDTH, HEIGHT
+
+    def across(self, x: float) -> float:
+        return round(LEFT + self.x.share(x) * (WIDTH - LEFT - RIGHT), 1)
+
+    def down(self, y: float) -> float:
+        return round(HEIGHT - BOTTOM - self.y.share(y) * (HEIGHT - TOP - BOTTOM), 1)

@@ -1,0 +1,103 @@
+"""What limits a program most: its own code is timed again, on chips with one part made faster."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from bitline._progress import track
+from bitline.errors import BitlineError
+from bitline.explore.profile import Profile
+from bitline.hardware.chip.load import describe, flatten, load_chip
+from bitline.hardware.chip.schema import Chip
+from bitline.sim.chip import VirtualChip
+
+SHOWN = 3
+_NOTICEABLE = 0.005  # of the cycles
+_LOST_POINTS = 0.01  # of top-1, or that share of a perplexity
+
+
+@dataclass(frozen=True)
+class Limit:
+    what: str
+    evidence: str
+    flag: str
+    gain: float = 0  # the share of the cycles that it saves
+
+
+def _double(value: float) -> float:
+    return 2 * value
+
+
+def _half(value: int) -> int:
+    return value // 2
+
+
+def _changes(chip: Chip) -> Iterator[tuple[str, str, Callable[[Any], Any]]]:
+    """What a key stands for, the key, and its better value. None of them moves data or weights."""
+    matrix, has_mesh = chip.matrix, chip.cores_per_chip > 1
+    yield "The bandwidth of global memory", "memory.global.bytes_per_cycle", _double
+    yield "The latency of global memory", "memory.global.latency_cycles", _half
+    yield "The bandwidth of shared memory", "memory.shared.bytes_per_cycle", _double
+    yield "The bandwidth of the accumulators", "memory.register.bytes_per_cycle", _double
+    yield "The width of the vector unit", "vector.lanes", _double
+    yield "The link to the host", "host_link.bytes_per_cycle", _double
+    yield "The cost of issuing an instruction", "issue_cycles", _half
+    if has_mesh and chip.single_issue:
+        yield "The size of a flit", "flit.size", _double
+    elif has_mesh:
+        yield "The bandwidth of the mesh", "mesh_link.bytes_per_cycle", _double
+        yield "The latency of the mesh", "mesh_link.latency_cycles", _half
+    if chip.chips > 1:
+        yield "The bandwidth between chips", "chip_link.bytes_per_cycle", _double
+        yield "The latency between chips", "chip_link.latency_cycles", _half
+    if not matrix.holds_weights:
+        yield "The height of the systolic array", "matrix.rows", _double
+        yield "The width of the systolic array", "matrix.cols", _double
+        yield "Waiting for the next tile of weights", "matrix.weight_slots", _double
+        return
+    yield "The time to read an array", "matrix.read_cycles", _half
+    yield "The input bits applied at once", "matrix.input_bits", _double
+    if matrix.write_cycles > 1:
+        yield "The time to rewrite an array", "matrix.write_cycles", _half
+    if matrix.kind == "analog":
+        yield "The number of ADCs", "matrix.adc.count", _double
+
+
+def _of_speed(chip: VirtualChip, cycles: int) -> Iterator[Limit]:
+    own = chip.program.binary.chip
+    values = dict(flatten(describe(own)))
+    for what, key, change in track("Trying faster chips", list(_changes(own))):
+        if (better := change(values[key])) == values[key]:
+            continue
+        try:
+            faster = load_chip(own, {key: better})
+        except BitlineError:  # the key is at its limit already
+            continue
+        gain = 1 - chip.timer.cycles_on(faster, chip.usual_launch) / cycles
+        saves = f"takes {gain:.0%} fewer cycles" if gain > _NOTICEABLE else "is hardly faster"
+        evidence = f"With {better:g} in place of {values[key]:g}, this same program {saves}."
+        yield Limit(what, evidence, f"--set {key}={better:.12g}", gain)
+
+
+def _of_program(chip: VirtualChip, profile: Profile, analog_loss: float) -> Iterator[Limit]:
+    binary = chip.program.binary
+    if analog_loss > _LOST_POINTS:
+        cost = f"raise perplexity by {analog_loss:.0%}"
+        cost = cost if binary.language else f"cost {100 * analog_loss:.1f} points of top-1"
+        flag = f"--set matrix.adc.bits={binary.chip.matrix.adc.bits + 2}"
+        flag = flag if binary.language else "--goal accuracy"
+        yield Limit("Analog errors", f"They {cost}, beside an ideal chip.", flag)
+    floatless = [op for op in profile.host_ops if "float" in op.reason]
+    if floatless and not binary.chip.vector.floats:
+        evidence = f"{len(floatless)} operators need floats, so the host runs them, untimed."
+        yield Limit("Work on the host", evidence, "--set vector.floats=true")
+
+
+def limits(chip: VirtualChip, profile: Profile, analog_loss: float) -> list[Limit]:
+    found = sorted(_of_speed(chip, profile.cycles), key=lambda limit: -limit.gain)
+    slack = profile.cycles / max(profile.bound_cycles, 1)
+    if slack > 1.1 and profile.bound_cycles and not chip.program.binary.language:
+        evidence = f"It takes {slack:.3g} times the bound that no schedule can beat."
+        clear = sum(limit.gain > _NOTICEABLE for limit in found)
+        found.insert(clear, Limit("The schedule", evidence, "--effort 8"))
+    return [*_of_program(chip, profile, analog_loss), *found][:SHOWN]

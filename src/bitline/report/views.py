@@ -1,0 +1,174 @@
+"""The report's pictures of one inference: floor plan, timeline, memory, roofline and code."""
+
+import base64
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import numpy as np
+from markupsafe import Markup
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+
+from bitline._types import Array
+from bitline._units import show_bytes
+from bitline.compiler.plan.bound import macs_per_cycle
+from bitline.explore.activity import busy_cycles, layer_tags, memory_over_time, spans
+from bitline.hardware.isa.disassemble import disassemble
+from bitline.hardware.isa.instructions import Code, Engine
+from bitline.hardware.isa.lexer import AssemblyLexer
+from bitline.report import charts
+from bitline.report.charts import BLUE, GREY, Chart, Point, Series, short
+from bitline.report.html import layer_colour
+from bitline.sim.chip import VirtualChip
+
+Name = Callable[[int], str]
+ENGINES = get_args(Engine)
+_MAX_SPANS = 150_000
+_BINS = 200
+_CODE_CHARACTERS, _LINE_CHARACTERS = 60_000, 600
+_NAMED_LAYERS = 4  # in a core's tip
+
+
+def _cores_and_engines(chip: VirtualChip) -> tuple[Array, Array]:
+    """Of each event. The host is core -1."""
+    queues = chip.program.binary.code.queues
+    own = [(-1 if q.engine == "host" else q.core, ENGINES.index(q.engine)) for q in queues]
+    cores, engines = np.array(own, np.int64).reshape(-1, 2)[chip.events.queue].T
+    return cores, engines
+
+
+@dataclass(frozen=True)
+class Core:
+    layers: list[tuple[int, float]]  # each one's tag, and its share of the core's busy time
+    use: dict[str, float]
+    tip: str
+
+
+def floor_plan(chip: VirtualChip, name: Name) -> dict[int, Core]:
+    """The cores in use."""
+    binary, trace, tags = chip.program.binary, chip.trace, layer_tags(chip)
+    (cores, engines), cycles = _cores_and_engines(chip), trace.done.max(initial=1)
+    arrays = defaultdict[int, set[int]](set)
+    for step in chip.program.steps:
+        arrays[step.queue.core] |= {rect.array for rect in getattr(step.instruction, "rects", ())}
+    order, found = np.argsort(cores, kind="stable"), {}
+    numbers, firsts = np.unique(cores[order], return_index=True)
+    units = {"matrix unit": ["matrix"], "vector unit": ["vector"], "DMA": ["load", "store"]}
+    for core, own in zip(numbers.tolist(), np.split(order, firsts[1:])):
+        if core < 0:
+            continue
+        use = {
+            unit: busy_cycles(trace.start[some], trace.stop[some]) / cycles
+            for unit, names in units.items()
+            for some in [own[np.isin(engines[own], [*map(ENGINES.index, names)])]]
+        }
+        tip = [", ".join(f"{unit} busy {share:.0%}" for unit, share in use.items())]
+        if binary.chip.matrix.holds_weights:
+            use["arrays"] = len(arrays[core]) / binary.chip.matrix.arrays
+            tip.append(f"{len(arrays[core])} of {binary.chip.matrix.arrays} arrays")
+        busy = np.bincount(tags[own], trace.stop[own] - trace.start[own] + 1e-9)
+        layers = [(int(tag), float(busy[tag] / busy.sum())) for tag in np.flatnonzero(busy)]
+        busiest = sorted(layers, key=lambda pair: -pair[1])
+        tip += [f"{share:.0%} {name(tag)}" for tag, share in busiest[:_NAMED_LAYERS]]
+        tip += [f"and {len(layers) - _NAMED_LAYERS} more"] * (len(layers) > _NAMED_LAYERS)
+        found[core] = Core(layers, use, "\n".join(tip))
+    return found
+
+
+def _packed(values: Array, dtype: str) -> str:
+    return base64.b64encode(values.astype(dtype).tobytes()).decode()
+
+
+def timeline(chip: VirtualChip, name: Name) -> dict[str, Any]:
+    """For the page's script."""
+    (cores, engines), tags = _cores_and_engines(chip), layer_tags(chip)
+    keys, rows = np.unique(cores * len(ENGINES) + engines, return_inverse=True)
+    # Cores go by their first product, so that a pipeline reads from the top down.
+    begins = np.full(chip.program.binary.chip.cores + 1, np.inf)
+    np.minimum.at(begins, cores[chip.trace.macs > 0], chip.trace.start[chip.trace.macs > 0])
+    begins[-1] = -1
+    order = np.argsort(begins[keys // len(ENGINES)], kind="stable")
+    keys, rows = keys[order], np.argsort(order)[rows]
+    found = spans(chip, rows, _MAX_SPANS, mixed=True)
+    used, layers = np.unique(tags[found.event], return_inverse=True)
+    return {
+        "cycles": int(chip.trace.done.max(initial=1)),
+        "rows": [(key // len(ENGINES), ENGINES[key % len(ENGINES)]) for key in keys.tolist()],
+        "layers": [(name(tag), layer_colour(tag)) for tag in used.tolist()],
+        "joined": len(found.row) < len(rows),
+        "row": _packed(found.row, "<i4"),
+        "layer": _packed(layers, "<i4"),
+        "start": _packed(found.start, "<f8"),
+        "stop": _packed(found.stop, "<f8"),
+    }
+
+
+def memory_charts(chip: VirtualChip) -> Iterator[Chart]:
+    cycles, own = int(chip.trace.done.max(initial=1)), chip.program.binary.chip
+    for scope, sizes in memory_over_time(chip, _BINS).items():
+        peak, capacity = max(int(sizes.max()), 1), own.memory[scope].size
+        edges = np.linspace(0, cycles, _BINS + 1).repeat(2)[1:-1]
+        points = [Point(*pair) for pair in zip(edges.tolist(), sizes.repeat(2).tolist())]
+        series, top = [Series("in use", BLUE, points, "area")], peak
+        if 8 * peak > capacity:  # else it would flatten the picture
+            line, top = [Point(0, capacity), Point(cycles, capacity)], capacity
+            series.append(Series("capacity", GREY, line, "dashed"))
+        unit = 1024 ** ((top.bit_length() - 1) // 10)
+        whose = "" if scope == "global" or own.cores == 1 else ", in the fullest core"
+        yield Chart(
+            f"{scope.capitalize()} memory{whose}",
+            charts.linear("cycles", 0, cycles),
+            charts.linear("", 0, top, lambda size: show_bytes(round(size)), unit),
+            series,
+            f"The chip has {show_bytes(capacity)}.",
+        )
+
+
+def roofline(chip: VirtualChip, name: Name) -> Chart | None:
+    """Against `global`, unless most layers never touch that, as when arrays keep the weights."""
+    trace, tags, binary = chip.trace, layer_tags(chip), chip.program.binary
+    macs, cores = np.bincount(tags, trace.macs), binary.code.cores_used
+    if not macs.any():
+        return None
+    far = np.bincount(tags, trace.scope_bytes["global"])[macs > 0]
+    scope = "global" if 2 * np.count_nonzero(far) > len(far) else "shared"
+    moved, peak = np.bincount(tags, trace.scope_bytes[scope]), macs_per_cycle(binary.chip.matrix)
+    peak *= cores
+    rate = binary.chip.memory[scope].bytes_per_cycle * (1 if scope == "global" else cores)
+    layers = {tag: chip.timing.layers[tag] for tag in np.flatnonzero(macs).tolist()}
+    speeds = {tag: macs[tag] / max(x.end_cycle - x.start_cycle, 1) for tag, x in layers.items()}
+    intensities = {tag: macs[tag] / moved[tag] for tag in layers if moved[tag]}
+    across = peak / rate / 10, peak / rate * 3, *intensities.values()
+    down = peak / 10, peak, *speeds.values()
+    title = f"multiply-accumulates for each byte of {scope} memory"
+    x = charts.logarithmic(title, min(across), max(across))
+    y = charts.logarithmic("multiply-accumulates a cycle", min(down), max(down))
+    points = [
+        Point(
+            intensities.get(tag, x.ticks[-1]),
+            speed,
+            f"{name(tag)}: {short(speed)} a cycle, and {show_bytes(int(moved[tag]))} of traffic",
+            layer_colour(tag),
+        )
+        for tag, speed in speeds.items()
+    ]
+    first = max(x.ticks[0], y.ticks[0] / rate)
+    roof = [Point(first, first * rate), Point(peak / rate, peak), Point(x.ticks[-1], peak)]
+    note = (
+        f"Each mark is a layer. The slope is the most that {scope} memory allows, and the flat "
+        "the most that all matrix units in use can do together."
+    )
+    note += " Layers with no such traffic are at the right edge." * (len(intensities) < len(layers))
+    return Chart("Roofline", x, y, [Series("", GREY, roof), Series("", BLUE, points, "none")], note)
+
+
+def assembly(code: Code, layer_names: tuple[str, ...]) -> tuple[Markup, int, int]:
+    """The first queues, highlighted; how many lines that is, and of how many."""
+    lines = disassemble(code, layer_names).split("\n")[:-1]
+    lines = lines[next((n for n, line in enumerate(lines) if line.startswith("QUEUE")), 0) :]
+    cut = [x if len(x) <= _LINE_CHARACTERS else f"{x[:_LINE_CHARACTERS]} # ..." for x in lines]
+    count = int(np.searchsorted(np.cumsum([len(line) for line in cut]), _CODE_CHARACTERS))
+    text = highlight("\n".join(cut[:count]), AssemblyLexer(), HtmlFormatter(nowrap=True))
+    return Markup(text), count, len(lines)

@@ -1,0 +1,40 @@
+"""From a user's `ideal`, `seed` and `age` to the chip that is simulated."""
+
+import warnings
+
+from bitline._arguments import whole
+from bitline._units import parse_seconds
+from bitline.errors import BitlineError, BitlineWarning
+from bitline.hardware.analog.devices import check_age
+from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa.binary import Binary
+from bitline.runtime.caveats import caveats
+from bitline.runtime.samples import Samples
+from bitline.sim.analog import Conditions
+
+Age = str | float | None
+
+
+def _age_seconds(age: Age) -> float:
+    try:
+        if isinstance(age, str):
+            return parse_seconds(age)
+        if age is not None and not 0 <= age < float("inf"):
+            raise ValueError(f"{age} is no number of seconds")
+        return float(age or 0)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise BitlineError(f"age: {error}") from None
+
+
+def conditions_of(chip: Chip, ideal: bool, seed: int, age: Age) -> Conditions | None:
+    """None for a chip without errors."""
+    seed, age_s = whole("seed", seed, 0, 1 << 63), _age_seconds(age)
+    if ideal or chip.matrix.kind != "analog":
+        return None
+    check_age(chip.matrix.device, age_s)
+    return Conditions(seed, age_s)
+
+
+def warn_of_caveats(binary: Binary, samples: Samples | None, ideal: bool, age: Age) -> None:
+    for caveat in caveats(binary, samples, ideal, _age_seconds(age)):
+        warnings.warn(caveat, BitlineWarning, stacklevel=4)

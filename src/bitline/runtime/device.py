@@ -1,0 +1,179 @@
+"""A chip that an application has open, with several programs on it."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from itertools import count
+from math import prod
+from typing import Any, Self
+from weakref import WeakSet
+
+import numpy as np
+
+from bitline._arguments import whole
+from bitline._files import PathLike
+from bitline.errors import BitlineError, DoesNotFit
+from bitline.hardware.chip.load import describe, flatten, load_chip
+from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa.binary import Binary
+from bitline.hardware.isa.bus import Driver
+from bitline.hardware.isa.container import read_file, unpack
+from bitline.hardware.isa.validate import cores_taken, peak_bytes
+from bitline.runtime.conditions import Age, conditions_of, warn_of_caveats
+from bitline.runtime.link import Link
+from bitline.runtime.resources import Buffer, LoadedProgram, Pool, on_stream
+from bitline.runtime.streams import Event, Stream
+from bitline.sim.board import Board
+from bitline.sim.chip import Pace, VirtualChip
+from bitline.sim.driver import VirtualDriver
+
+__all__ = ["Buffer", "Device", "Driver", "Event", "LoadedProgram", "Stream", "open_device"]
+_PACE = Pace("timed")
+_SHOWN = 4  # keys or cores, in a message
+
+
+def _some(items: Sequence[str]) -> str:
+    return ", ".join(items[:_SHOWN]) + f" and {len(items) - _SHOWN} more" * (len(items) > _SHOWN)
+
+
+def _check_chip(name: str, binary: Binary, chip: Chip) -> None:
+    theirs, ours = (dict(flatten(describe(own))) for own in (binary.chip, chip))
+    apart = [k for k in ours if k != "name" and theirs[k] != ours[k]]
+    if apart:
+        shown = _some([f"{key} = {theirs[key]!s:.40} and not {ours[key]!s:.40}" for key in apart])
+        raise DoesNotFit(f"{name} was compiled for {binary.chip.name}, which has {shown}")
+
+
+class Device:
+    """Get one from `open_device`, and close it, or use it in a `with` block."""
+
+    def __init__(self, chip: Chip, driver: Driver, warn: Callable[[Binary], None]) -> None:
+        self._chip, self._driver, self._warn = chip, driver, warn
+        self._lock, self._is_closed = threading.Lock(), False
+        self._pool = Pool(chip.memory.global_.size)
+        self._loaded: dict[int, tuple[str, set[int]]] = {}  # the name and the cores, by number
+        self._streams: WeakSet[Stream] = WeakSet()
+
+    def __repr__(self) -> str:
+        return f"<bitline device {self._chip.name}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        self.close(cancel=kind is KeyboardInterrupt)
+
+    @property
+    def free_bytes(self) -> int:
+        """Of `global` memory, which programs and buffers share."""
+        with self._lock:
+            return self._pool.free_bytes
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise BitlineError("the device is closed")
+
+    def _check_cores(self, name: str, cores: set[int]) -> None:
+        for other, taken in self._loaded.values():
+            if both := sorted(cores & taken):
+                places = _some([f"({x}, {y})" for _, x, y in map(self._chip.locate, both)])
+                how = "compile each for its own --cores, or " * (self._chip.cores_per_chip > 1)
+                raise DoesNotFit(
+                    f"{name} needs the cores at {places}, which {other} has: {how}unload that one"
+                )
+
+    def load(self, program: Any) -> LoadedProgram:
+        """Put a `bitline.Program` or a .blp file on the chip, and program its arrays."""
+        if is_path := isinstance(program, str | os.PathLike):
+            chip = VirtualChip(read_file(program, unpack)[0])
+        elif not isinstance(chip := getattr(program, "_chip", None), VirtualChip):  # type: ignore[assignment]
+            raise BitlineError(f"expected a Program or a .blp file's path, not {program!r:.60}")
+        binary, name = chip.program.binary, str(program) if is_path else repr(program)
+        _check_chip(name, binary, self._chip)
+        chip.loaded  # noqa: B018  # which finds its faults before they reach a chip
+        chip.schedule(1, _PACE)
+        self._warn(binary)
+        cores = cores_taken(binary)
+        with self._lock:
+            self._check_open()
+            self._check_cores(name, cores)
+            number = next(n for n in count() if n not in self._loaded)
+            link = Link(chip, _PACE, number, self._pool.take(peak_bytes(binary)["global"], name))
+            try:
+                if isinstance(self._driver, VirtualDriver):
+                    self._driver.known = chip
+                link.load(self._driver)
+            except BaseException:
+                self._pool.give_back(link.base)
+                raise
+            self._loaded[number] = name, cores
+
+        def unload() -> None:
+            with self._lock:
+                self._driver.write(link.address, b"")
+                self._pool.give_back(link.base)
+                del self._loaded[number]
+
+        return LoadedProgram(self._driver, unload, link, name)
+
+    def allocate(self, shape: int | Sequence[int], dtype: Any = "float32") -> Buffer:
+        """A buffer from the pool of `global` memory."""
+        lengths = shape if isinstance(shape, Sequence) else [shape]
+        shape = tuple(whole("each length of a buffer", n, 1, 1 << 44) for n in lengths)
+        try:
+            if (dtype := np.dtype(dtype)).kind not in "biuf":
+                raise TypeError
+        except TypeError:
+            raise BitlineError(f"a buffer holds real numbers, not {dtype!s:.60}") from None
+        if self._chip.memory.global_.read_only:
+            raise BitlineError(f"{self._chip.name}'s global memory is read-only: submit arrays")
+        with self._lock:
+            self._check_open()
+            start = self._pool.take(prod(shape) * dtype.itemsize, "the buffer")
+
+        def free() -> None:
+            with self._lock:
+                self._pool.give_back(start)
+
+        return Buffer(self._driver, free, start, shape, dtype)
+
+    def stream(self) -> Stream:
+        """A new stream. Streams run at the same time, but for requests to one program."""
+        with self._lock:
+            self._check_open()
+            self._streams.add(stream := Stream(self._driver))
+        return stream
+
+    def close(self, cancel: bool = False) -> None:
+        """Take no more work, and wait for what there is. `cancel` drops what has not begun."""
+        with self._lock:
+            self._is_closed, streams = True, list(self._streams)
+        for stream in streams:
+            stream._worker.shutdown(wait=False, cancel_futures=cancel)
+        # In a future's callback, the wait would be for this very thread.
+        for stream in () if hasattr(on_stream, "stream") else streams:
+            stream._worker.shutdown()
+
+
+def open_device(
+    chip: Chip | PathLike,
+    *,
+    ideal: bool = False,
+    seed: int = 0,
+    age: Age = None,
+    driver: Driver | Callable[[Driver], Driver] | None = None,
+) -> Device:
+    """A virtual chip, with `ideal`, `seed` and `age` as in `Program.run`.
+
+    A `driver` takes its place. A function in place of one gets the virtual chip's driver, and gives
+    the driver to use, which may pass calls on.
+    """
+    described = load_chip(chip)
+    conditions = conditions_of(described, ideal, seed, age)
+    virtual = VirtualDriver(
+        Board(), _PACE, lambda own: own.analog(conditions) if conditions else None
+    )
+    used = virtual if driver is None else driver(virtual) if callable(driver) else driver
+    if missing := [c for c in ("write", "read", "launch", "wait") if not hasattr(used, c)]:
+        raise BitlineError(f"the driver lacks {', '.join(missing)}")
+    return Device(described, used, lambda binary: warn_of_caveats(binary, None, ideal, age))

@@ -1,0 +1,108 @@
+"""The host's end of a program: it loads it and plays its host instructions, through a driver."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from bitline._types import Array, Shape
+from bitline.errors import Fault
+from bitline.hardware.isa import bus
+from bitline.hardware.isa import instructions as isa
+from bitline.hardware.isa.binary import Binary
+from bitline.hardware.isa.operands import ITEM_BYTES, View
+from bitline.runtime.host import run_segment, stack_samples
+from bitline.runtime.scaling import dequantized, quantized
+from bitline.sim.chip import Pace, VirtualChip
+from bitline.sim.tables import Step
+
+Slots = dict[int, Array]  # the host's tensors, each with a row for each sample
+
+
+def slot(slots: Slots, number: int, who: object) -> Array:
+    if number not in slots:
+        raise Fault(f"{who} takes the host's tensor {number}, which nothing has made")
+    return slots[number]
+
+
+def sizes_of(view: View, parameters: Sequence[int] = ()) -> Shape:
+    """Of a host instruction's view, which no loop changes."""
+    return tuple(dim.size.at((), parameters) for dim in view.dims)
+
+
+def _packed(step: Step, write: isa.Write, values: Array, sizes: Shape) -> bytes:
+    if values[0].size != prod(sizes):
+        raise Fault(f"{step} takes {sizes}, and the host's tensor is {values.shape[1:]}")
+    if write.scale is not None:
+        return quantized(values, write.dst.dtype, write.scale, write.zero).tobytes()
+    wide = np.float32 if write.dst.dtype == "float32" else np.int64  # narrower integers wrap
+    return np.asarray(values, wide).astype(write.dst.dtype, copy=False).tobytes()
+
+
+def host_turn(
+    binary: Binary,
+    driver: bus.Driver,
+    step: Step,
+    slots: Slots,
+    lanes: int,
+    base: int = 0,
+    parameters: Sequence[int] = (),
+) -> None:
+    match own := step.instruction:
+        case isa.Write(dst):
+            data = _packed(step, own, slot(slots, own.slot, step), sizes_of(dst, parameters))
+            driver.write(bus.tensor_address(own, base), data)
+        case isa.Read(src, number, scale, zero):
+            shape = lanes, *sizes_of(src, parameters)
+            data = driver.read(bus.tensor_address(own, base), prod(shape) * ITEM_BYTES[src.dtype])
+            values = np.frombuffer(data, src.dtype).reshape(shape)
+            slots[number] = values if scale is None else dequantized(values, scale, zero)
+        case isa.Call(segment, inputs, outputs):
+            given, model = [slot(slots, n, step) for n in inputs], binary.host_models[segment]
+            results = [run_segment(model, [x[i, ...] for x in given]) for i in range(lanes)]
+            slots |= {number: stack_samples(x) for number, x in zip(outputs, zip(*results))}
+
+
+@dataclass(frozen=True)
+class Link:
+    """`number` tells the programs on one chip apart, and `base` is this one's start in `global`."""
+
+    chip: VirtualChip
+    pace: Pace
+    number: int = 0
+    base: int = 0
+
+    @property
+    def address(self) -> int:
+        return bus.address_of("program", self.number, 0)
+
+    def pieces(self) -> Iterator[bus.Piece]:
+        yield from bus.contents(self.chip.program.binary, self.base)
+        yield bus.Piece(self.address, bus.command_block(self.chip.outline, self.base))
+
+    def load(self, driver: bus.Driver) -> None:
+        for piece in self.pieces():
+            driver.write(*piece)
+
+    def step(self, turn: int) -> Step:
+        step: Step = self.chip.program.steps[self.chip.events.step[self.chip.host_events[turn]]]
+        return step
+
+    def play(
+        self,
+        driver: bus.Driver,
+        slots: Sequence[Slots],
+        samples: Array,
+        parameters: Sequence[int] | None = None,
+    ) -> None:
+        """Inferences back to back: each has its `slots`, and a row of `samples`."""
+        binary, lanes = self.chip.program.binary, samples.shape[1]
+        parameters = [0] * len(binary.code.launch) if parameters is None else parameters
+        for row in samples:
+            driver.launch(self.address, parameters, row.tolist())
+        for inference, turn in self.chip.schedule(len(samples), self.pace).turns:
+            driver.wait(self.address, turn)
+            step, own = self.step(turn), slots[inference]
+            host_turn(binary, driver, step, own, lanes, self.base, parameters)
+        driver.wait(self.address, bus.DONE)

@@ -1,0 +1,127 @@
+"""The virtual chip behind the four calls of a driver."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from weakref import ref
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.errors import Fault
+from bitline.hardware.isa import bus
+from bitline.hardware.isa.instructions import Call
+from bitline.sim.board import Board
+from bitline.sim.chip import Pace, VirtualChip
+from bitline.sim.values import Analog, Batch, Turn
+
+
+@dataclass(frozen=True)
+class Watch:
+    """`see` gets each watched instruction's turn, what it wrote, and the samples of its lanes."""
+
+    steps: Array
+    see: Callable[[Turn, Array, Array], None]
+
+
+@dataclass
+class _Running:
+    """A program's working memory, which its next launches use again."""
+
+    chip: VirtualChip
+    base: int
+    analog: Analog | None
+    batch: Batch | None = None
+    turns: Iterator[Turn] = field(default_factory=lambda: iter(()))
+    launches: list[tuple[Sequence[int], Sequence[int]]] = field(default_factory=list)
+
+
+class VirtualDriver:
+    """Unlike hardware, it takes several `samples` side by side, and their tensors end to end.
+
+    Launches that come before a wait run back to back. The host must take its turns in the order
+    of `pace`. Drivers of one board share its programs, and each has its own working memory.
+    """
+
+    def __init__(
+        self,
+        board: Board,
+        pace: Pace,
+        programmed: Callable[[VirtualChip], Analog | None] = lambda _: None,
+        watch: Watch | None = None,
+    ) -> None:
+        self._board, self._pace, self._programmed, self._watch = board, pace, programmed, watch
+        self._running: dict[int, _Running] = {}
+        self._open: dict[int, tuple[Batch, Turn]] = {}  # by the address that the turn takes
+        # A program that is decoded already. It is used only if the bytes written are its own.
+        self.known: VirtualChip | None = None
+
+    def write(self, address: int, data: bytes) -> None:
+        if opened := self._open.pop(address, None):
+            batch, turn = opened
+            batch.write(turn, data)
+            self._show(batch, turn)
+        elif bus.place_of(address)[0] == "program":
+            self._install(address, data)
+        else:
+            self._board.write(address, data)
+
+    def read(self, address: int, size_bytes: int) -> bytes:
+        if opened := self._open.pop(address, None):
+            return opened[0].read(opened[1]).tobytes()[:size_bytes]
+        return self._board.read(address, size_bytes)
+
+    def _install(self, address: int, block: bytes) -> None:
+        """An empty block removes a program."""
+        self._running.pop(address, None)
+        self._board.programs.pop(address, None)
+        if not block:
+            return
+        (base, outline), chip, self.known = bus.split_block(block), self.known, None
+        if chip is None or not self._board.holds(chip, outline, base):
+            chip = VirtualChip(bus.filled_in(outline, base, self._board.read))
+        chip.loaded  # noqa: B018  # which finds its faults
+        self._running[address] = _Running(chip, base, self._programmed(chip))
+        self._board.programs[address] = ref(chip), base
+
+    def _program(self, address: int) -> _Running:
+        if address not in self._running:
+            installed, base = self._board.programs.get(address, (lambda: None, 0))
+            if (chip := installed()) is None:
+                raise Fault(f"there is no program at the address {address:#x}")
+            self._running[address] = _Running(chip, base, self._programmed(chip))
+        return self._running[address]
+
+    def launch(self, program: int, parameters: Sequence[int], samples: Sequence[int]) -> None:
+        self._program(program).launches.append((parameters, samples))
+
+    def _start(self, own: _Running) -> None:
+        (parameters, _), samples = own.launches[0], np.array([row for _, row in own.launches])
+        own.launches.clear()
+        if own.batch is None or own.batch.samples.shape != samples.shape:
+            own.batch = Batch(own.chip.loaded, samples, own.analog)
+        for address, (batch, _) in list(self._open.items()):
+            if batch is own.batch:  # the host gave up on the launch before
+                del self._open[address]
+        own.batch.launch(parameters, samples)
+        watched = self._watch.steps if self._watch else np.zeros_like(own.chip.program.host_steps)
+        own.turns = own.batch.run(own.chip.schedule(len(samples), self._pace).events, watched)
+
+    def _show(self, batch: Batch, turn: Turn) -> None:
+        if self._watch and self._watch.steps[turn.number]:
+            self._watch.see(turn, batch.read(turn), batch.samples[turn.inference])
+
+    def wait(self, program: int, turn: int) -> None:
+        own, reached = self._program(program), bus.DONE
+        if own.launches:
+            self._start(own)
+        for stop in own.turns:
+            assert own.batch is not None
+            if stop.step.queue.engine != "host":
+                self._show(own.batch, stop)
+                continue
+            reached = int(np.searchsorted(own.chip.host_events, stop.event))
+            if reached == turn and not isinstance(step := stop.step.instruction, Call):
+                self._open[bus.tensor_address(step, own.base)] = own.batch, stop
+            break
+        if reached != turn:
+            raise Fault(f"the host waits for its turn {turn}, and the chip is at turn {reached}")
