@@ -23,6 +23,7 @@ benchmark: .venv/ready
 	.venv/bin/python benchmarks/analog.py
 	.venv/bin/python benchmarks/encoders.py
 	.venv/bin/python benchmarks/llm.py
+	.venv/bin/python benchmarks/report.py
 
 .venv-demo/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)

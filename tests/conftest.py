@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -34,3 +35,13 @@ def programs(cnn):
     """That model, compiled for each kind of chip."""
     model, x = cnn
     return {chip: bitline.compile(model, chip, calib=x) for chip in ("npu-edge", "rram-mesh")}
+
+
+@pytest.fixture
+def browser(unavailable):
+    if not shutil.which("chromium"):
+        unavailable("needs chromium")
+    from browsers import chromium
+
+    with chromium() as opened:
+        yield opened

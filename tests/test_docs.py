@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import bitline
+from bitline.debugger.commands import HELP
 from bitline.hardware.chip.load import defaults, documented_keys
 from bitline.hardware.isa.assemble import assemble
 from bitline.hardware.isa.binary import Binary, Port
@@ -36,7 +37,13 @@ def instructions():
         )
 
 
-TABLES = {"chips.md": keys, "isa.md": instructions}
+def commands():
+    yield "Command", "Does"
+    for usage, meaning in HELP.items():
+        yield f"`{usage}`".replace("|", r"\|"), meaning
+
+
+TABLES = {"chips.md": keys, "debugger.md": commands, "isa.md": instructions}
 
 
 def current(page):

@@ -1,8 +1,9 @@
 """The debugger's text for values: buffers by name, as integers or real values."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -42,12 +43,15 @@ def array_text(values: Array, index: Index = ()) -> str:
     part = np.ma.MaskedArray(values)[(*index, ...)]
     data, mask = np.ravel(part.data), np.ma.getmaskarray(part).ravel()
     number = "{:.5g}".format if data.dtype.kind == "f" else "{:d}".format
-    return np.array2string(
-        np.arange(part.size).reshape(part.shape),
-        max_line_width=100,
-        threshold=_SHOWN_VALUES,
-        formatter={"int": lambda n: "--" if mask[n] else number(data[n].item())},
-    )
+    places, texts = np.arange(part.size).reshape(part.shape), dict[int, str]()
+
+    def laid_out(cell: Callable[[Any], str]) -> str:
+        return np.array2string(places, 100, threshold=_SHOWN_VALUES, formatter={"int": cell})
+
+    # The first pass finds the elements that are shown, and so their width.
+    laid_out(lambda n: texts.setdefault(n, "--" if mask[n] else number(data[n].item())))
+    width = max(map(len, texts.values()), default=0)
+    return laid_out(lambda n: texts[n].rjust(width))
 
 
 class Values:

@@ -17,6 +17,10 @@ _PARTS = {
 }
 
 
+def part_name(part: str) -> str:
+    return _PARTS.get(part, f"{part} memory")
+
+
 def layer_colour(tag: int) -> str:
     """Steps of the golden angle keep neighbours apart, however many layers there are."""
     return (
@@ -40,7 +44,7 @@ def _templates() -> jinja2.Environment:
         "energy": show_joules,
         "count": "{:,}".format,
         "percent": "{:.0%}".format,
-        "part": lambda part: _PARTS.get(part, f"{part} memory"),
+        "part": part_name,
         "colour": layer_colour,
     }
     return found

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from math import ceil, prod
 from typing import Any
 
 from bitline._progress import track
@@ -9,11 +10,21 @@ from bitline.errors import BitlineError
 from bitline.explore.profile import Profile
 from bitline.hardware.chip.load import describe, flatten, load_chip
 from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa.instructions import Setw
+from bitline.hardware.isa.validate import arrays_written
+from bitline.report.html import part_name
 from bitline.sim.chip import VirtualChip
 
 SHOWN = 3
 _NOTICEABLE = 0.005  # of the cycles
 _LOST_POINTS = 0.01  # of top-1, or that share of a perplexity
+_ENERGY_KEYS = {
+    "matrix": "matrix.cell_pj",
+    "adc": "matrix.adc.pj",
+    "vector": "vector.pj_per_op",
+    "links": "mesh_link.pj_per_byte",
+    "static": "core_static_mw",
+}
 
 
 @dataclass(frozen=True)
@@ -93,11 +104,35 @@ def _of_program(chip: VirtualChip, profile: Profile, analog_loss: float) -> Iter
         yield Limit("Work on the host", evidence, "--set vector.floats=true")
 
 
+def _of_rewriting(chip: VirtualChip) -> Iterator[Limit]:
+    binary, steps = chip.program.binary, chip.program.steps
+    rewritten = sum(
+        len(arrays_written(binary.chip, step.instruction)) * prod(step.counts)
+        for step in steps
+        if isinstance(step.instruction, Setw)
+    )
+    if rewritten:
+        room = binary.chip.cores_per_chip * binary.chip.matrix.arrays
+        chips = max(ceil((rewritten + len(binary.images)) / room), binary.chip.chips + 1)
+        evidence = f"{rewritten:,} arrays are rewritten each time, and a chip has {room:,}."
+        yield Limit("Weights that do not stay in arrays", evidence, f"--set chips={chips}")
+
+
+def _of_energy(chip: Chip, profile: Profile) -> Limit:
+    part, uj = max(profile.energy_by_part_uj.items(), key=lambda pair: pair[1])
+    key = _ENERGY_KEYS.get(part, f"memory.{part}.pj_per_byte")
+    share, value = uj / (profile.energy_uj or 1), dict(flatten(describe(chip)))[key]
+    evidence = f"{share:.0%} of it goes to {part_name(part)}."
+    return Limit("Energy", evidence, f"--set {key}={value / 2:.12g}")
+
+
 def limits(chip: VirtualChip, profile: Profile, analog_loss: float) -> list[Limit]:
     found = sorted(_of_speed(chip, profile.cycles), key=lambda limit: -limit.gain)
+    clear = sum(limit.gain > _NOTICEABLE for limit in found)
+    found.insert(clear, _of_energy(chip.program.binary.chip, profile))
     slack = profile.cycles / max(profile.bound_cycles, 1)
     if slack > 1.1 and profile.bound_cycles and not chip.program.binary.language:
         evidence = f"It takes {slack:.3g} times the bound that no schedule can beat."
-        clear = sum(limit.gain > _NOTICEABLE for limit in found)
         found.insert(clear, Limit("The schedule", evidence, "--effort 8"))
+    found[min(clear, 1) : min(clear, 1)] = _of_rewriting(chip)
     return [*_of_program(chip, profile, analog_loss), *found][:SHOWN]

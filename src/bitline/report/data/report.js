@@ -67,7 +67,7 @@ function draw() {
     if (places[row[n]] < 0 || stop[n] < from || start[n] > to) continue;
     if (layer[n] !== last) pen.fillStyle = data.layers[(last = layer[n])][1];
     const [a, b] = [pixel(Math.max(start[n], from)), pixel(Math.min(stop[n], to))];
-    pen.fillRect(a, TOP + places[row[n]] * rowHeight, Math.max(b - a, 0.4), tall);
+    pen.fillRect(a, TOP + places[row[n]] * rowHeight, Math.max(b - a, 0.7), tall);
   }
   if (dragged) {
     pen.fillStyle = "#2563b033";
@@ -118,5 +118,9 @@ for (const [id, [a, b]] of Object.entries(moves)) {
 byId("zoom-all").addEventListener("click", () => show(0, data.cycles));
 byId("engines").addEventListener("change", draw);
 addEventListener("resize", draw);
-if (data.rows.length > 48 && data.rows.some(([, engine]) => engine === "matrix")) byId("engines").value = "matrix";
+if (data.rows.length > 48) {
+  const busy = { matrix: 0, vector: 0, load: 0, store: 0, host: -Infinity };
+  row.forEach((own, n) => (busy[data.rows[own][1]] += stop[n] - start[n]));
+  byId("engines").value = Object.keys(busy).reduce((a, b) => (busy[b] > busy[a] ? b : a));
+}
 draw();

@@ -1,0 +1,151 @@
+import csv
+import json
+from collections import defaultdict
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from networks import chain
+from pygments.lexers import get_lexer_by_name
+from pygments.token import Error, Keyword
+
+import bitline as api
+from bitline.explore.activity import busy_cycles, memory_over_time, spans
+
+NAMES = "<script>alert(1)</script>", "[bold]x", "=1+1"
+
+
+@pytest.fixture
+def hostile(bitline):
+    net, y = chain((1, 4, 8, 8), layers=3, channels=4)
+    model = net.model(net.dense(y, 5))
+    for node, name in zip((n for n in model.graph.node if n.op_type == "Conv"), NAMES):
+        node.name = name
+    onnx.save(model, "named.onnx")
+    np.savez(
+        "named.npz", x=np.random.default_rng(0).normal(size=(12, 4, 8, 8)), y=np.arange(12) % 5
+    )
+    bitline("compile named.onnx --chip pcm-64 --set mesh=3,2 --calib named.npz -o named.blp")
+
+
+def test_the_report_works_in_a_browser(bitline, hostile, browser):
+    from browsers import opened
+
+    said = bitline("report named.blp -o r.html --model named.onnx --data named.npz --trials 2").out
+    page, troubles = opened(browser, Path("r.html").resolve())
+    figures = bitline("profile named.blp --json").json
+    top1 = bitline("evaluate named.blp --data named.npz --trials 2 --json").json["top1"]
+    answer = page.inner_text("#answer")
+    assert f"{figures['cycles']:,} cycles" in answer and f"{top1:.1%}" in answer
+    flags = page.locator("#limits code").all_inner_texts()
+    assert len(flags) == 3 and all(flag in said for flag in flags)
+
+    def names():
+        return page.locator("#layers td:first-child").all_inner_texts()
+
+    assert set(NAMES) < set(names()) and names() == [x["name"] for x in figures["layers"]]
+    page.click("#layers th:text-is('Energy')")
+    assert names() == [x["name"] for x in sorted(figures["layers"], key=lambda x: -x["energy_uj"])]
+
+    def picture():
+        return page.evaluate("document.getElementById('timeline').toDataURL()")
+
+    whole, canvas = picture(), page.locator("#timeline")
+    canvas.drag_to(canvas, source_position={"x": 300, "y": 30}, target_position={"x": 500, "y": 30})
+    assert picture() != whole and "Cycles 0 " not in page.inner_text("#range")
+    page.click("#zoom-all")
+    assert picture() == whole
+    tips = set()
+    for y in range(25, int(canvas.bounding_box()["height"]), 22):
+        canvas.hover(position={"x": 550, "y": y})
+        tips.add(page.text_content("#tip").partition("\n")[0])
+    assert tips & set(NAMES)
+
+    assert page.locator("#floor .layer").first.is_visible()
+    page.select_option("#colouring", index=1)
+    assert not page.locator("#floor .layer").first.is_visible()
+    assert page.locator("#floor .core").count() == 6
+    titles = page.locator("figure h3").all_inner_texts()
+    assert {"Accuracy against age", "Error by layer", "Global memory", "Roofline"} < set(titles)
+    assert NAMES[0] in page.text_content("#accuracy") and NAMES[0] in page.text_content("pre")
+    assert troubles == []
+
+
+def test_names_stay_text_in_the_terminal_the_files_and_a_notebook(bitline, hostile):
+    shown = bitline("profile named.blp --csv layers.csv --trace trace.json").out
+    assert all(name in shown for name in NAMES)
+    rows = list(csv.DictReader(Path("layers.csv").read_text("utf-8").splitlines()))
+    assert {*NAMES[:2], "'=1+1"} < {row["name"] for row in rows}
+    bitline("run named.blp --input named.npz -o y.npz --monitor bus.csv")
+    assert "'=1+1: weights" in Path("bus.csv").read_text("utf-8")
+    assert set(NAMES) < {
+        x["name"] for x in json.loads(Path("trace.json").read_text())["traceEvents"]
+    }
+    program = api.load("named.blp")
+    assert "&lt;script&gt;alert(1)" in (html := program.profile()._repr_html_())
+    assert "<script" not in html and "pcm-64" in program._repr_html_()
+
+
+@pytest.mark.parametrize("chip", ["npu-edge", "rram-mesh"])
+def test_a_limit_s_flag_saves_what_the_report_says(bitline, cnn, programs, chip):
+    first = bitline(f"report {chip}.blp -o r.html").out.splitlines()[1]
+    flag, saved = first.partition("Try ")[2], int(first.partition("% fewer")[0].split()[-1])
+    bitline(f"compile m.onnx --chip {chip} --calib data.npz -o faster.blp {flag}")
+    after, before = api.load("faster.blp").profile().cycles, programs[chip].profile().cycles
+    assert 100 * (1 - after / before) > saved - 5 > 0
+
+
+def test_a_trace_covers_the_inference_and_its_slices_do_not_overlap(bitline, programs):
+    cycles = bitline("profile rram-mesh.blp --trace t.json --json").json["cycles"]
+    tracks = defaultdict(list)
+    for own in json.loads(Path("t.json").read_text())["traceEvents"]:
+        if own["ph"] == "X":
+            tracks[own["tid"]].append((own["args"]["start_cycle"], own["args"]["cycles"]))
+    assert sum(map(len, tracks.values())) == len(programs["rram-mesh"]._chip.events.step)
+    assert all(a + length <= b for own in tracks.values() for (a, length), (b, _) in pairwise(own))
+    assert 0.9 * cycles < max(sum(own[-1]) for own in tracks.values()) <= cycles
+
+
+def test_joined_spans_keep_every_instruction(programs):
+    chip = programs["rram-mesh"]._chip
+    count = len(chip.events.step)
+    joined = spans(chip, chip.events.queue, count // 2)
+    assert len(joined.row) == count // 2 and joined.events.sum() == count
+    assert busy_cycles(np.array([0, 2, 9, 3]), np.array([5, 4, 10, 7])) == 8
+
+
+@pytest.mark.parametrize("chip", ["npu-edge", "rram-mesh"])
+def test_memory_over_time_stays_within_the_peak(programs, chip):
+    peaks = programs[chip].profile().peak_bytes
+    for scope, sizes in memory_over_time(programs[chip]._chip, 1000).items():
+        assert peaks[scope] / 2 <= sizes.max() <= peaks[scope]
+        assert scope == "global" or sizes.min() < sizes.max()
+
+
+def test_the_roofline_counts_the_products_of_the_model():
+    for chip in "npu-edge", "sram-cim":
+        net, y = chain((1, 4, 8, 8), layers=2, channels=6)
+        program = api.compile(net.model(y), chip, disable=["multi-point"])
+        assert program._chip.trace.macs.sum() == program.profile().macs
+
+
+def test_pygments_knows_all_of_the_assembly(bitline, hostile):
+    text = bitline("inspect named.blp --stage asm").out
+    tokens = list(get_lexer_by_name("bitline").get_tokens(text))
+    assert (Keyword, "MATMUL") in tokens and Error not in {kind for kind, _ in tokens}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("report npu-edge.blp -o r.html --model m.onnx", "needs --data"),
+        ("report npu-edge.blp -o npu-edge.blp", "is an input"),
+        ("profile npu-edge.blp --csv a --trace a", "two outputs"),
+        ("run npu-edge.blp --input data.npz -o y.npz --monitor data.npz", "is an input"),
+        ("compile m.onnx --chip rram-mesh --cores 0,0,1 -o x.blp", "X0,Y0,X1,Y1"),
+    ],
+)
+def test_a_slip_is_explained(bitline, line, message):
+    assert message in bitline(line, 2).err
