@@ -13,13 +13,16 @@ from bitline.runtime.data import write_arrays
 _TARGETS = (
     "arrays: each array's cells, in a .npz file. "
     "pimsim: instructions for the simulator pimsim-nn, in a .json or .json.gz file. "
+    "tosa: the integer graph as TOSA, in a .mlir file. "
     "c: the image and a C99 loader, in a folder, or in a .c file with its header beside it."
 )
+_UNTIL = "For tosa: end at this layer, and give its integers. Repeat it for several."
 
 
 class Target(StrEnum):
     arrays = "arrays"
     pimsim = "pimsim"
+    tosa = "tosa"
     c = "c"
 
 
@@ -36,17 +39,35 @@ def _firmware(program: Path, output: Path) -> None:
     terminal.say(f"Call {prefix}_load once, and then {prefix}_run for each sample")
 
 
+def _tosa(loaded: bitline.Program, output: Path, until: list[str]) -> None:
+    from bitline.export.tosa import write_tosa
+
+    module = write_tosa(output, loaded._binary, loaded._debug, until)
+    terminal.say(f"Wrote {output} with the function main")
+    for verb, ports in (("takes", module.inputs), ("gives", module.outputs)):
+        for name, value in ports:
+            terminal.say(f"  {verb} {name}: {value.type}")
+    if wide := module.wide_layers:
+        names = ", ".join(wide[:5]) + ", ..." * (len(wide) > 5)
+        terminal.say(f"These layers need the int64 extension of TOSA 1.1: {names}")
+
+
 def command(
     program: options.ProgramFile,
     to: Annotated[Target, typer.Option(help=_TARGETS)],
     output: options.Output,
+    until: Annotated[list[str] | None, typer.Option(metavar="LAYER", help=_UNTIL)] = None,
 ) -> None:
     """Write a program, or part of it, in a form for other tools."""
+    if until and to is not Target.tosa:
+        raise bitline.BitlineError("--until is for --to tosa")
     if to is Target.c:
         with terminal.progress():
             return _firmware(program, output)
     options.check_output(output, program)
     loaded = bitline.load(program)
+    if to is Target.tosa:
+        return _tosa(loaded, output, until or [])
     if to is Target.pimsim:
         from bitline.export.pimsim import write_pimsim  # Numba is slow to import
 

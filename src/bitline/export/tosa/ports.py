@@ -1,0 +1,83 @@
+"""Between the source model's own types and the integers of the graph, as the host converts."""
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.compiler.graph.nodes import Grid, Port
+from bitline.export.tosa.formulas import as_floats, held_as, stored
+from bitline.export.tosa.integers import binary, clip
+from bitline.export.tosa.mlir import TYPES, Function, Value, constant, limits
+from bitline.export.tosa.moves import take
+from bitline.export.tosa.rescale import tosa_rescale
+
+_BY_ONE = np.array([2**30]), np.array([30])  # a multiplier and a shift
+_SLACK_ULPS = 4  # between a half step times the scale, and the float at which rounding tips
+
+
+def port_type(port: Port) -> str:
+    """Types that TOSA lacks, such as float64, give way to the layer's."""
+    if port.dtype in TYPES:
+        return port.dtype
+    return "float32" if port.node.grid else port.node.dtype
+
+
+def _thresholds(grid: Grid) -> Array:
+    """The least float that quantizes to each integer, and a NaN at each end that none passes."""
+    low, high = limits(grid.dtype)
+    steps = np.arange(low + 1, high + 1)[:, None]
+    halves = ((steps - grid.zero[0] - 0.5) * grid.scale[0]).astype(np.float32)
+    ulps = np.arange(-_SLACK_ULPS, _SLACK_ULPS + 1, dtype=np.int32)
+    near = (halves.view(np.int32) + ulps).view(np.float32)
+    least = np.where(grid.quantize(near) >= steps, near, np.inf).min(1)
+    return np.concatenate([[-np.inf], least, [np.inf]])
+
+
+def _quantized(f: Function, x: Value, grid: Grid) -> Value:
+    """The host divides by the scale, and TOSA can only multiply. That is a step off next to a
+    tie, so the result is checked against the floats at which the host's changes."""
+    (low, high), zero = limits(grid.dtype), grid.zero[0]
+    near = f.cast(f.each("mul", x, 1 / grid.scale[0]), "int32")
+    near = clip(f, near, low - zero, high - zero)
+    if high - low >= 2**16:
+        return binary(f, "add", near, zero)
+    index, edges = binary(f, "add", near, zero - low), _thresholds(grid)
+    below, above = (take(f, constant(own, "float32"), index) for own in (edges[:-1], edges[1:]))
+    index = binary(f, "add", index, f.each("greater_equal", x, above))
+    index = binary(f, "sub", index, f.each("greater", below, x))
+    return clip(f, binary(f, "add", index, low), low, high)
+
+
+def _dequantized(f: Function, x: Value, grid: Grid) -> Value:
+    (low, high), (scale,) = limits(grid.dtype), grid.scale
+    if float(np.float32(scale)) != scale and high - low < 2**16:  # the host multiplies in float64
+        reals = constant(grid.dequantize(np.arange(low, high + 1)), "float32")
+        return take(f, reals, f.cast(binary(f, "sub", x, low), "int32"))
+    centred = binary(f, "sub", x, grid.zero[0])
+    return f.each("mul", as_floats(f, centred), scale)
+
+
+def _converted(f: Function, x: Value, source: Grid | None, target: Grid | None) -> Value:
+    if source and target and source.scale == target.scale:
+        return clip(f, binary(f, "add", x, target.zero[0] - source.zero[0]), *limits(target.dtype))
+    x = _dequantized(f, x, source) if source else x
+    return _quantized(f, as_floats(f, x), target) if target else x
+
+
+def entering(f: Function, port: Port, x: Value) -> Value:
+    """What an input's layer holds, given the function's argument."""
+    if x.dtype == "uint8":
+        x = binary(f, "add", tosa_rescale(f, x, "int8", *_BY_ONE, (128, 0)), 128)
+    return stored(f, _converted(f, x, port.grid, port.node.grid), port.node.dtype)
+
+
+def leaving(f: Function, x: Value, dtype: str) -> Value:
+    """In exactly that type."""
+    x = held_as(f, x, dtype)
+    if dtype == "uint8":
+        signed = f.cast(binary(f, "sub", x, 128), "int8")
+        return tosa_rescale(f, signed, "uint8", *_BY_ONE, (0, 128))
+    return f.cast(x, dtype)
+
+
+def result(f: Function, port: Port, x: Value) -> Value:
+    return leaving(f, _converted(f, x, port.node.grid, port.grid), port_type(port))
