@@ -46,7 +46,7 @@ def _tosa(loaded: bitline.Program, output: Path, until: list[str]) -> None:
     terminal.say(f"Wrote {output} with the function main")
     for verb, ports in (("takes", module.inputs), ("gives", module.outputs)):
         for name, value in ports:
-            terminal.say(f"  {verb} {name}: {value.type}")
+            terminal.say(f"  {verb} {name}: {value.dtype}{list(value.shape)}")
     if wide := module.wide_layers:
         names = ", ".join(wide[:5]) + ", ..." * (len(wide) > 5)
         terminal.say(f"These layers need the int64 extension of TOSA 1.1: {names}")

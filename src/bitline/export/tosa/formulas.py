@@ -27,11 +27,8 @@ def _compare(f: Function, fn: str, a: Value, b: Value) -> Value:
 
 
 def _lookup(f: Function, x: Value, table: Value, offset: int) -> Value:
-    assert table.data is not None
-    if table.dtype == "int8" and fits(x.span, "int8"):
-        entries = constant(table.data.take(np.arange(-128, 128) + offset, mode="clip"), "int8")
-        return f.op("table", [f.cast(x, "int8"), entries], x.shape, span=entries.span)
-    index = binary(f, "add", clip(f, x, -offset, table.data.size - 1 - offset), offset)
+    """tosa.table holds only 256 bytes, and IREE's VMVX back end reads past its end."""
+    index = binary(f, "add", clip(f, x, -offset, table.shape[0] - 1 - offset), offset)
     return take(f, table, f.cast(index, "int32"))
 
 

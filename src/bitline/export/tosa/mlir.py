@@ -11,7 +11,7 @@ from bitline._types import Array, Shape
 TYPES = {
     "bool": "i1",
     "int8": "i8",
-    "uint8": "ui8",
+    "uint8": "i8",  # TOSA's integers have no signs, and only ports hold these
     "int16": "i16",
     "int32": "i32",
     "int64": "i64",
@@ -51,8 +51,13 @@ class Value:
     data: Array | None = None
 
     @property
+    def axes(self) -> Shape:
+        """The shape that is written. If it has too many axes, those of length 1 are left out."""
+        return self.shape if len(self.shape) <= MAX_RANK else tuple(n for n in self.shape if n > 1)
+
+    @property
     def type(self) -> str:
-        return tensor_type(self.shape, self.dtype)
+        return f"tensor<{''.join(f'{n}x' for n in self.axes)}{TYPES[self.dtype]}>"
 
     @property
     def is_float(self) -> bool:
@@ -60,10 +65,6 @@ class Value:
 
     def within(self, span: Span) -> "Value":
         return replace(self, span=span)
-
-
-def tensor_type(shape: Shape, dtype: str) -> str:
-    return f"tensor<{''.join(f'{n}x' for n in shape)}{TYPES[dtype]}>"
 
 
 def constant(data: Array | Sequence[int] | float, dtype: str) -> Value:
@@ -111,12 +112,10 @@ class Function:
             kind, lengths = f"!tosa.shape<{len(x)}>", str(list(map(int, x))) if x else ""
             values = f"dense<{lengths}> : tensor<{len(x)}xindex>"
             return self._line(f'"tosa.const_shape"() <{{values = {values}}}> : () -> {kind}'), kind
-        if len(x.shape) > MAX_RANK:
-            raise Unsupported(f"has {len(x.shape)} axes, and TOSA allows {MAX_RANK}")
         self.dtypes.add(x.dtype)
         if x.data is None:
             return x.name, x.type
-        values = f"dense<{_dense(x.data)}> : {x.type}"
+        values = f"dense<{_dense(x.data.reshape(x.axes))}> : {x.type}"
         return self._line(f'"tosa.const"() <{{values = {values}}}> : () -> {x.type}'), x.type
 
     def op(
@@ -133,6 +132,10 @@ class Function:
         assert isinstance(first, Value)
         span = span or (limits(dtype) if dtype else first.span)
         result = Value("", tuple(map(int, shape)), dtype or first.dtype, span)
+        shapes = (x.shape for x in (*operands, result) if isinstance(x, Value))
+        rank = len(result.axes) if name == "reshape" else max(map(len, shapes))
+        if rank > MAX_RANK:
+            raise Unsupported(f"has {rank} axes, and TOSA allows {MAX_RANK}")
         names, types = (", ".join(part) for part in zip(*map(self.operand, operands)))
         own = f" <{{{', '.join(attributes)}}}>" if attributes else ""
         text = f'"tosa.{name}"({names}){own} : ({types}) -> {result.type}'
@@ -143,7 +146,8 @@ class Function:
         assert prod(shape) == prod(x.shape)
         if x.data is not None:
             return replace(x, shape=shape, data=x.data.reshape(shape))
-        return x if shape == x.shape else self.op("reshape", [x, shape], shape)
+        same = replace(x, shape=shape)
+        return same if same.axes == x.axes else self.op("reshape", [x, same.axes], shape)
 
     def cast(self, x: Value, dtype: str) -> Value:
         """Integers wrap, and floats round to the nearest integer, with halves to even."""

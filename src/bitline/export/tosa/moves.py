@@ -20,7 +20,11 @@ def transpose(f: Function, x: Value, axes: Sequence[int]) -> Value:
         return constant(x.data.transpose(axes), x.dtype)
     if list(axes) == sorted(axes):
         return x
-    return f.op("transpose", [x], [x.shape[axis] for axis in axes], integers("perms", axes, 32))
+    shape = [x.shape[axis] for axis in axes]
+    if x.axes != x.shape:
+        order = np.argsort(np.argsort([axis for axis in axes if x.shape[axis] > 1]))
+        return f.reshape(transpose(f, f.reshape(x, x.axes), order.tolist()), shape)
+    return f.op("transpose", [x], shape, integers("perms", axes, 32))
 
 
 def broadcast(f: Function, x: Value, shape: Shape) -> Value:
@@ -36,6 +40,7 @@ def concat(f: Function, parts: Sequence[Value], axis: int) -> Value:
         starts = range(0, len(parts), _MAX_PARTS)
         return concat(f, [concat(f, parts[i : i + _MAX_PARTS], axis) for i in starts], axis)
     dtype = np.result_type(*(x.dtype for x in parts)).name
+    dtype = "int32" if dtype == "int16" else dtype  # joining these would take an extension
     shape = with_length(parts[0].shape, axis, sum(x.shape[axis] for x in parts))
     span = min(x.span[0] for x in parts), max(x.span[1] for x in parts)
     return f.op(

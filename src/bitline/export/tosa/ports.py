@@ -1,16 +1,16 @@
 """Between the source model's own types and the integers of the graph, as the host converts."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from bitline._types import Array
 from bitline.compiler.graph.nodes import Grid, Port
 from bitline.export.tosa.formulas import as_floats, held_as, stored
-from bitline.export.tosa.integers import binary, clip
+from bitline.export.tosa.integers import binary, clip, wrapped
 from bitline.export.tosa.mlir import TYPES, Function, Value, constant, limits
 from bitline.export.tosa.moves import take
-from bitline.export.tosa.rescale import tosa_rescale
 
-_BY_ONE = np.array([2**30]), np.array([30])  # a multiplier and a shift
 _SLACK_ULPS = 4  # between a half step times the scale, and the float at which rounding tips
 
 
@@ -66,17 +66,14 @@ def _converted(f: Function, x: Value, source: Grid | None, target: Grid | None) 
 def entering(f: Function, port: Port, x: Value) -> Value:
     """What an input's layer holds, given the function's argument."""
     if x.dtype == "uint8":
-        x = binary(f, "add", tosa_rescale(f, x, "int8", *_BY_ONE, (128, 0)), 128)
+        x = wrapped(f, replace(x, dtype="int8", span=limits("int8")), "uint8")
     return stored(f, _converted(f, x, port.grid, port.node.grid), port.node.dtype)
 
 
 def leaving(f: Function, x: Value, dtype: str) -> Value:
     """In exactly that type."""
     x = held_as(f, x, dtype)
-    if dtype == "uint8":
-        signed = f.cast(binary(f, "sub", x, 128), "int8")
-        return tosa_rescale(f, signed, "uint8", *_BY_ONE, (0, 128))
-    return f.cast(x, dtype)
+    return replace(f.cast(x, "int8"), dtype=dtype) if dtype == "uint8" else f.cast(x, dtype)
 
 
 def result(f: Function, port: Port, x: Value) -> Value:

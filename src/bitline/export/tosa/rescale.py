@@ -9,30 +9,22 @@ import numpy as np
 from bitline._types import Array
 from bitline.export.tosa import integers
 from bitline.export.tosa.integers import alike, binary, clip, number, reach, select
-from bitline.export.tosa.mlir import NANS, Function, Span, Value, constant, fits, limits
+from bitline.export.tosa.mlir import Function, Span, Value, constant, fits, limits
 
 
-def tosa_rescale(
-    f: Function,
-    x: Value,
-    dtype: str,
-    multiplier: Array,
-    shift: Array,
-    zeros: tuple[int, int] = (0, 0),
-    mode: str = "SINGLE_ROUND",
+def _tosa_rescale(
+    f: Function, x: Value, m: Array, s: Array, mode: str, dtype: str, zero: int = 0
 ) -> Value:
-    """`zeros` are the zero points of the input and of the output."""
-    flags = {
-        "scale32": True,
-        "per_channel": multiplier.size > 1,
-        "input_unsigned": x.dtype == "uint8",
-        "output_unsigned": dtype == "uint8",
-    }
-    operands = [x, constant(multiplier.ravel(), "int32"), constant(shift.ravel(), "int8")]
-    operands += [constant([zero], own) for zero, own in zip(zeros, (x.dtype, dtype))]
-    attributes = [f"{key} = {str(flag).lower()}" for key, flag in flags.items()]
-    attributes.append(f"rounding_mode = #tosa.rounding_mode<{mode}>")
-    return f.op("rescale", operands, x.shape, *attributes, dtype=dtype)
+    factors = constant(m, "int32"), constant(s, "int8")
+    return f.op(
+        "rescale",
+        [x, *factors, constant([0], "int32"), constant([zero], dtype)],
+        x.shape,
+        "scale32 = true, input_unsigned = false, output_unsigned = false",
+        f"per_channel = {str(m.size > 1).lower()}",
+        f"rounding_mode = #tosa.rounding_mode<{mode}>",
+        dtype=dtype,
+    )
 
 
 def _known(x: Value, multiplier: Value, shift: Value) -> tuple[Array, Array] | None:
@@ -67,32 +59,33 @@ def _mended(f: Function, fn: str, up: Value, is_tie: Value, x: Value) -> Value:
     return select(f, is_tie, other, up)
 
 
-def _narrow(
-    f: Function, fn: str, x: Value, m: Array, s: Array, zero: int, ends: Span
-) -> Value | None:
-    """With tosa.rescale, if the values that do not saturate are within what it is defined for."""
-    m, s = _normalised(fn, m, s)
-    allowed, most = (1 << max(int(s.min()) - 1, 0)) - 1, max(abs(end - zero) for end in ends) + 1
-    if reach(x) > allowed:
-        bounds = [(1 << max(int(b) - 1, 0)) - 1 for b in s]
-        bounds = [min(bound, 2**31 - 1) for bound in bounds]
-        if any(b < reach(x) and b * int(a) >> int(c) < most for b, a, c in zip(bounds, m, s)):
-            return None
-        bound = constant(bounds, "int32")
-        x = binary(f, "max", binary(f, "min", x, bound), constant(-np.array(bounds), "int32"))
-    x = f.cast(x, "int32")
+def _admitted(f: Function, x: Value, m: Array, s: Array, most: int) -> Value | None:
+    """tosa.rescale is defined for inputs below 2**(shift - 1). Larger ones are held to that, if
+    they give `most` or more either way."""
     if s.min() < 2:
         return None
+    bounds = (1 << np.minimum(s - 1, 31)) - 1
+    cut = (bounds < reach(x)) & (s < 32)
+    if (bounds * m >> s < most)[cut].any():
+        return None
+    if cut.any():
+        bounds = bounds.reshape(x.shape[-1:] if m.size > 1 else ())
+        x = binary(f, "min", x, constant(bounds, "int32"))
+        x = binary(f, "max", x, constant(-bounds - 1, "int32"))
+    return f.cast(x, "int32")
+
+
+def _narrow(f: Function, fn: str, x: Value, m: Array, s: Array, zero: int, ends: Span) -> Value:
+    """With tosa.rescale."""
     twice = fn == "rescale_twice" and s.max() > 31
     mode = "DOUBLE_ROUND" if twice else "SINGLE_ROUND"
     ties = _tie_bits(x, m, s) * (fn in ("rescale_away", "rescale_even"))
-    if not ties.any() and fits((zero, zero), "int8") and fits(ends, "int8"):
-        y = tosa_rescale(f, x, "int8", m, s, (0, zero), mode)
-        bounded = f"min_val = {ends[0]} : i8", f"max_val = {ends[1]} : i8", NANS
-        return y if ends == limits("int8") else f.op("clamp", [y], y.shape, *bounded, span=ends)
+    if not ties.any() and fits((zero, zero), "int8") and ends == limits("int8"):
+        return _tosa_rescale(f, x, m, s, mode, "int8", zero)
     largest = min(max(reach(x) * int(a) >> int(b) for a, b in zip(m, s)) + 1, 2**30 + 1)
-    y = tosa_rescale(f, x, "int32", m, s, mode=mode).within((-largest, largest))
+    y = _tosa_rescale(f, x, m, s, mode, "int32").within((-largest, largest))
     if ties.any():
+        ties = ties.reshape(x.shape[-1:] if m.size > 1 else ())
         mask, half = constant((1 << ties) - 1, "int32"), np.where(ties, (1 << ties) >> 1, 1)
         is_tie = f.each("equal", f.each("bitwise_and", x, mask), constant(half, "int32"))
         y = _mended(f, fn, y, is_tie, x)
@@ -125,6 +118,8 @@ def rescale(
 ) -> Value:
     """clip(round(x * multiplier / 2**shift) + zero, *ends), with the rounding that `fn` names."""
     known = _known(x, multiplier, shift) if shift.span != (0, 0) else None
-    if known and (y := _narrow(f, fn, x, *known, zero, ends)):
-        return y
+    if known:
+        m, s = _normalised(fn, *known)
+        if admitted := _admitted(f, x, m, s, max(abs(end - zero) for end in ends)):
+            return _narrow(f, fn, admitted, m, s, zero, ends)
     return _placed(f, _shifted(f, fn, binary(f, "mul", x, multiplier), shift), zero, ends)
