@@ -8,10 +8,8 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from bitline._arguments import one_of, whole
 from bitline._files import PathLike, replacing
-from bitline._types import Array, Shape
+from bitline._types import Array
 from bitline.compiler.debug import Debug
-from bitline.errors import BitlineError
-from bitline.hardware.chip.load import load_chip
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.container import pack, read_file, unpack
 from bitline.runtime.conditions import conditions_of, warn_of_caveats
@@ -162,16 +160,6 @@ def load(path: PathLike) -> Program:
     return read_file(path, Program)
 
 
-def _shapes(shapes: Any) -> dict[str, Shape]:
-    try:
-        return {
-            name: tuple(whole(f"each length of '{name}'", n, 1, 1 << 31) for n in shape)
-            for name, shape in dict(shapes or {}).items()
-        }
-    except (TypeError, ValueError):
-        raise BitlineError("shapes is a dict such as {'input': (1, 3, 224, 224)}") from None
-
-
 def compile(
     model: Any,
     chip: Chip | PathLike,
@@ -203,36 +191,23 @@ def compile(
     A language model is "hf:OWNER/NAME" or a folder, and its `calib` a text file. It alone takes a
     `context` in tokens, 4 as `weight_bits`, and `timing_only`, which needs no weights.
     """
-    from bitline.compiler.choices import read_choices
-    from bitline.compiler.confine import Compiled, confined
-    from bitline.compiler.llm import is_language_model, refuse_near_misses
-    from bitline.compiler.pipeline import compile_model
-    from bitline.compiler.plan.aim import Aim
-    from bitline.compiler.quant.ranges import Method
+    from bitline.compiler.request import finish, prepare, read_request
 
-    aim, precisions = read_choices(goal, strategy, effort, plan, enable, disable, layers)
-    method: Method = one_of("way to choose ranges", ranges, get_args(Method))
-    target = load_chip(chip, {} if weight_bits is None else {"matrix.weight_bits": weight_bits})
-    if is_language_model(model):
-        from bitline.compiler.llm.pipeline import compile_language_model
-
-        if shapes or layers or ranges != "least-error":
-            raise BitlineError("a language model takes no --shape, --layers or --ranges")
-
-        def compile_for(chip: Chip, aim: Aim) -> Compiled:
-            return compile_language_model(model, chip, calib, aim, context, timing_only)
-    else:
-        refuse_near_misses(model)
-        if context is not None or timing_only or target.matrix.weight_bits != 8:
-            raise BitlineError(
-                "--context, --timing-only and 4-bit weights are for a language model: "
-                "hf:OWNER/NAME, or a folder with a config.json. Any other model compiles for "
-                "timing without --calib"
-            )
-
-        def compile_for(chip: Chip, aim: Aim) -> Compiled:
-            return compile_model(model, chip, calib, _shapes(shapes), precisions, method, aim)
-
-    whole_mesh = cores is None
-    made = compile_for(target, aim) if whole_mesh else confined(compile_for, target, aim, cores)
-    return Program(pack(*made))
+    request = read_request(
+        model,
+        chip,
+        goal=goal,
+        shapes=shapes,
+        layers=layers,
+        ranges=ranges,
+        strategy=strategy,
+        effort=effort,
+        plan=plan,
+        enable=enable,
+        disable=disable,
+        context=context,
+        weight_bits=weight_bits,
+        timing_only=timing_only,
+        cores=cores,
+    )
+    return Program(pack(*finish(prepare(model, calib, request), request)))

@@ -43,9 +43,8 @@ def test_a_ring_shows_only_the_rows_that_it_holds(bitline, debug):
     net, y = chain((1, 2, 40, 4), layers=2, channels=2)
     onnx.save(net.model(y), "tall.onnx")
     np.savez("data.npz", x=np.random.default_rng(0).normal(size=(2, 2, 40, 4)))
-    bitline(
-        "compile tall.onnx --chip sram-cim --set mesh=2,1 --goal memory --disable multi-point --calib data.npz -o tall.blp"
-    )
+    flags = "--chip sram-cim --set mesh=2,1 --goal memory --disable multi-point"
+    bitline(f"compile tall.onnx {flags} --calib data.npz -o tall.blp")
     listed = debug("buffers", program="tall.blp").out.splitlines()
     ring = next(x for x in listed if "a ring of" in x and "work" not in x and "'x'" not in x)
     name, kept = ring.split()[0], int(re.search(r"ring of (\d+)", ring)[1])

@@ -21,6 +21,7 @@ from bitline.cli import (
     profile,
     report,
     run,
+    sweep,
     verify,
 )
 from bitline.cli.terminal import complain
@@ -29,7 +30,7 @@ from bitline.errors import BitlineError, BitlineWarning
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for module in (
     *(demo, chips, compile, run, generate, evaluate, verify, profile, report),
-    *(inspect, debug, asm, export),
+    *(inspect, debug, asm, export, sweep),
 ):
     app.command(module.__name__.rpartition(".")[2])(module.command)
 

@@ -63,6 +63,7 @@ def command(
         ["on the chip", f"{found.macs_on_chip:,} of {found.macs:,} multiply-accumulates"],
         ["cores", f"{found.cores_used}{arrays}"],
         ["memory", memory_text(found.peak_bytes)],
+        ["area", f"{figure(found.area_mm2)} mm2, estimated for the whole chip"],
         ["instructions", f"{found.instructions:,}"],
     ]
     if language := loaded._binary.language:

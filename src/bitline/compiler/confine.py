@@ -18,7 +18,7 @@ Compiled = tuple[Binary, list[bytes]]
 Move = Callable[[int], int]
 
 
-def _corners(chip: Chip, cores: Any) -> list[int]:
+def corners(chip: Chip, cores: Any) -> list[int]:
     form = "cores are X0,Y0,X1,Y1, the first and the last core of a rectangle"
     if not isinstance(cores, Sequence) or isinstance(cores, str) or len(cores) != 4:
         raise BitlineError(f"{form}, not {cores!r:.60}")
@@ -68,10 +68,10 @@ def _moved_plan(plan: Plan, move: Move) -> Plan:
 
 
 def confined(
-    compile_for: Callable[[Chip, Aim], Compiled], chip: Chip, aim: Aim, cores: Any
+    compile_for: Callable[[Chip, Aim], Compiled], chip: Chip, aim: Aim, cores: Sequence[int]
 ) -> Compiled:
     """A chain of chips gives the same rectangle of each."""
-    x0, y0, x1, y1 = _corners(chip, cores)
+    x0, y0, x1, y1 = cores
     small = chip.model_copy(update={"mesh": (x1 - x0 + 1, y1 - y0 + 1)})
     places = map(small.locate, range(small.cores))
     real = [n * chip.cores_per_chip + (y0 + y) * chip.mesh[0] + x0 + x for n, x, y in places]

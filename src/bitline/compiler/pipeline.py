@@ -1,7 +1,7 @@
 """The whole compiler: from a model and a chip to the bytes of a program."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -20,6 +20,7 @@ from bitline.compiler.plan.aim import Aim
 from bitline.compiler.plan.bound import bound_cycles, bound_interval_cycles
 from bitline.compiler.quant import Quantized, quantize
 from bitline.compiler.quant.ranges import Method
+from bitline.compiler.switches import Switches
 from bitline.compiler.tuning import WrongPlan, best, effort, score
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Chip
@@ -89,25 +90,36 @@ def build(
     return binary, dump_debug(facts, plan, integer)
 
 
-def compile_model(
+@dataclass(frozen=True)
+class Network:
+    """A model that is read and quantized, for any chip that has floats or any that lacks them."""
+
+    graph: Graph
+    quantized: Quantized
+    images: Preparation | None
+
+
+def read_network(
     model: Any,
-    chip: Chip,
+    floats: bool,
     calib: Any,
     shapes: Mapping[str, Shape],
     precision: Mapping[str, str],
     ranges: Method,
-    aim: Aim,
-) -> tuple[Binary, list[bytes]]:
+    switches: Switches,
+) -> Network:
     calib = _joined(opened(calib))
     raw = _raw_arrays(calib)
     report("Reading the model")
     graph = simplify(open_model(model, shapes, raw).read(shapes, raw))
-    aim.switches.check_layers(graph)
+    switches.check_layers(graph)  # before the long work
     ports = [signature(port) for port in graph.inputs]
     samples = None if calib is None else load_samples(ports, calib)[0].values
     report("Quantizing")
-    floats = chip.vector.floats
     quantized = quantize(graph, samples, floats=floats, precision=precision, ranges=ranges)
-    return build(
-        graph, quantized, chip, aim, calib.preparation if isinstance(calib, Folder) else None
-    )
+    return Network(graph, quantized, calib.preparation if isinstance(calib, Folder) else None)
+
+
+def compile_network(network: Network, chip: Chip, aim: Aim) -> tuple[Binary, list[bytes]]:
+    aim.switches.check_layers(network.graph)
+    return build(network.graph, network.quantized, chip, aim, network.images)

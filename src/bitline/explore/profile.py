@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bitline.compiler.debug import Facts
+from bitline.hardware.chip.area import area_mm2
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.validate import peak_bytes
 from bitline.sim.timing import Timing
@@ -50,6 +51,7 @@ class Profile(_Record):
     arrays_used: int
     host_ops: list[HostOp]
     layers: list[Layer]
+    area_mm2: float
 
     def _repr_html_(self) -> str:
         from bitline.report.notebook import profile_html
@@ -87,4 +89,5 @@ def profile(binary: Binary, facts: Facts, timing: Timing) -> Profile:
         binary.code.arrays_used,
         [HostOp(op.node, op.op, op.reason) for op in facts.host_ops],
         layers,
+        area_mm2(binary.chip),
     )

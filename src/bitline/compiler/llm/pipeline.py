@@ -3,7 +3,8 @@
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from importlib.metadata import version
 from math import ceil, prod
 from typing import Any
@@ -36,7 +37,7 @@ _LEAST_TOKENS = 16
 _MAX_BLOCKS = 1 << 17  # of weights and of cache: each takes some ten instructions
 
 
-def _check(chip: Chip, aim: Aim) -> None:
+def check_decoder_aim(chip: Chip, aim: Aim) -> None:
     if not chip.vector.floats or chip.memory.global_.read_only or chip.single_issue:
         raise BitlineError(
             f"a language model needs vector.floats, a writable `global` and no single_issue, and "
@@ -158,22 +159,43 @@ def _check_size(config: Config, chip: Chip, context: int) -> None:
         )
 
 
-def compile_language_model(
-    model: PathLike, chip: Chip, calib: Any, aim: Aim, context: int | None, timing_only: bool
-) -> tuple[Binary, list[bytes]]:
-    _check(chip, aim)
+@dataclass(frozen=True)
+class Decoder:
+    """A language model, for any chip whose weights have these bits."""
+
+    model: PathLike
+    calib: Any
+    config: Config
+    context: int
+    bits: int
+    timing_only: bool
+
+    @cached_property
+    def weights(self) -> tuple[Numbers, bytes] | None:
+        """Quantized, and with them the tokenizer."""
+        if self.timing_only:
+            return None
+        source = open_source(self.model, with_weights=True)
+        windows = _calibration_windows(source, self.calib, self.context)
+        return _numbers(source, windows, self.context, self.bits), source.tokenizer
+
+
+def open_decoder(
+    model: PathLike, calib: Any, bits: int, context: int | None, timing_only: bool
+) -> Decoder:
     if isinstance(calib, str | os.PathLike) and not os.path.exists(calib):  # before any download
         raise BitlineError(f"cannot read {calib}: there is no such file")
-    config = (source := open_source(model, with_weights=False)).config
-    context = _context(config, context)
+    config = open_source(model, with_weights=False).config
+    return Decoder(model, calib, config, _context(config, context), bits, timing_only)
+
+
+def compile_decoder(decoder: Decoder, chip: Chip) -> tuple[Binary, list[bytes]]:
+    config, context = decoder.config, decoder.context
     _check_size(config, chip, context)
     report("Planning")
-    candidates, numbers = layouts(config, chip, context), None
+    candidates = layouts(config, chip, context)
     layout = next(candidates)  # a model that cannot fit is refused before its weights are fetched
-    if not timing_only:
-        source = open_source(model, with_weights=True)
-        windows = _calibration_windows(source, calib, context)
-        numbers = _numbers(source, windows, context, chip.matrix.weight_bits)
+    numbers, tokenizer = decoder.weights or (None, b"")
     while True:
         try:
             binary, names = lower(config, chip, layout, numbers)
@@ -182,8 +204,9 @@ def compile_language_model(
             if "of global memory" in str(error) or not (smaller := next(candidates, None)):
                 raise
             layout = smaller
-    language = Language(context, config.end_tokens, b"" if timing_only else source.tokenizer)
-    binary = replace(binary, language=language, synthetic=calib is None and not timing_only)
+    language = Language(context, config.end_tokens, tokenizer)
+    synthetic = decoder.calib is None and not decoder.timing_only
+    binary = replace(binary, language=language, synthetic=synthetic)
     texts = (
         json.dumps(asdict(_facts(config, chip, layout, names))),
         str(layout),

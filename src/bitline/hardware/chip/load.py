@@ -118,7 +118,7 @@ def _read_chain(name: str) -> Table:
     raise BitlineError(f"{name}: 'extends' goes round in a circle, or over {_MAX_EXTENDS} deep")
 
 
-def _nearest_key(key: str, known: list[str]) -> str:
+def nearest_key(key: str, known: list[str]) -> str:
     """A right name in the wrong table is nearer than a similar name in that table."""
     misplaced = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
     return nearest(key, misplaced if len(misplaced) == 1 else known)
@@ -128,7 +128,7 @@ def _validated(keys: Table, source: str) -> Chip:
     known = list(documented_keys())
     for key in keys:
         if key not in known:
-            raise BitlineError(f"{source}: unknown key '{key}': {_nearest_key(key, known)}")
+            raise BitlineError(f"{source}: unknown key '{key}': {nearest_key(key, known)}")
     if missing := [key for key in _REQUIRED if key not in keys]:
         raise BitlineError(f"{source} lacks {', '.join(missing)}: set them, or `extends` a preset")
     nested: Table = {}

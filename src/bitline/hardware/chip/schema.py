@@ -229,6 +229,25 @@ class Flit(_Section):
     """Single issue: for one flit to `global`."""
 
 
+class Area(_Section):
+    core_um2: Amount
+    """Area of a core's control, DMA engine and router."""
+    sram_um2_per_byte: Amount
+    """Area of `shared` and `register`."""
+    lane_um2: Amount
+    """Area of one lane of the vector unit."""
+    mac_um2: Amount
+    """Systolic: area of one multiplier with its adder and registers."""
+    digital_cell_um2: Amount
+    """Digital: area of one cell, with its share of the adders."""
+    cell_um2: Amount
+    """Analog: area of one cell."""
+    adc_um2: Amount
+    """Analog: area of an 8-bit ADC. Each bit doubles it."""
+    dac_um2: Amount
+    """Analog: area of a row's driver for one input bit. Each further bit doubles it."""
+
+
 class Chip(_Section):
     """A mesh of cores, each with a matrix unit, a vector unit, a DMA engine and two memories."""
 
@@ -255,6 +274,7 @@ class Chip(_Section):
     chip_link: Link
     host_link: Link
     flit: Flit
+    area: Area
 
     @property
     def cores_per_chip(self) -> int:

@@ -40,10 +40,8 @@ def load(source: Path | ModelProto) -> ModelProto:
     if not model.graph.output or not model.opset_import:
         missing = "opset" if model.graph.output else "outputs"
         raise BitlineError(f"{label(source)} is cut short or is no ONNX model: it has no {missing}")
-    bodies = (node for function in model.functions for node in function.node)
-    for tensor in (*_graph_tensors(model.graph), *_node_tensors(bodies)):
-        if external_data_helper.uses_external_data(tensor):
-            _load_external(tensor, source)
+    for tensor in _external_tensors(model):
+        _load_external(tensor, source)
     version = opsets(model.opset_import).get("", OLDEST_OPSET)
     if version > onnx.defs.onnx_opset_version():
         raise BitlineError(
@@ -51,6 +49,17 @@ def load(source: Path | ModelProto) -> ModelProto:
             f"to {onnx.defs.onnx_opset_version()}: upgrade it, or export with an older opset"
         )
     return model if version >= OLDEST_OPSET else _upgraded(model, version, label(source))
+
+
+def _external_tensors(model: ModelProto) -> list[TensorProto]:
+    bodies = (node for function in model.functions for node in function.node)
+    tensors = (*_graph_tensors(model.graph), *_node_tensors(bodies))
+    return [tensor for tensor in tensors if external_data_helper.uses_external_data(tensor)]
+
+
+def external_files(path: Path) -> list[Path]:
+    """Those that hold a model's weights."""
+    return sorted({_external_file(own, path) for own in _external_tensors(_parse(path))})
 
 
 def _parse(path: Path) -> ModelProto:
@@ -72,20 +81,31 @@ def _upgraded(model: ModelProto, version: int, name: str) -> ModelProto:
         ) from None
 
 
-def _load_external(tensor: TensorProto, source: Path | ModelProto) -> None:
+def _external_file(tensor: TensorProto, source: Path | ModelProto) -> Path:
     location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
     where = f"tensor '{tensor.name}' is stored in '{location}'"
     if isinstance(source, ModelProto):
         raise BitlineError(f"{where}: pass the model's path, or load it with its external data")
     try:
-        folder = Path(os.path.realpath(Path(source).parent))
+        folder = Path(os.path.realpath(source.parent))
         if not Path(os.path.realpath(folder / location)).is_relative_to(folder):
             raise BitlineError(f"{where}, which is outside the model's folder")
         if not (folder / location).is_file():
             raise BitlineError(f"{where}, and there is no such file beside {source}")
-        external_data_helper.load_external_data_for_tensor(tensor, str(folder))
-    except (onnx.checker.ValidationError, OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError) as error:
         raise BitlineError(f"{where}, which cannot be read: {error}") from None
+    return source.parent / location
+
+
+def _load_external(tensor: TensorProto, source: Path | ModelProto) -> None:
+    file = _external_file(tensor, source)
+    assert isinstance(source, Path)
+    try:
+        external_data_helper.load_external_data_for_tensor(tensor, os.path.realpath(source.parent))
+    except (onnx.checker.ValidationError, OSError, ValueError, TypeError) as error:
+        raise BitlineError(
+            f"tensor '{tensor.name}' is stored in '{file.name}', which cannot be read: {error}"
+        ) from None
     tensor.data_location = TensorProto.DEFAULT
     del tensor.external_data[:]
 

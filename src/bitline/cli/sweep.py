@@ -1,0 +1,63 @@
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bitline.cli import options, terminal
+from bitline.errors import BitlineError
+from bitline.sweep.page import TITLES, figure_text, objectives
+from bitline.sweep.results import FAILED, OK, pareto_front
+from bitline.sweep.run import PAGE, TABLE, Outcome, sweep
+from bitline.sweep.study import Study, read_study, value_text
+
+_SHOWN = 12  # points of the front
+
+
+def _say(study: Study, outcome: Outcome) -> None:
+    results, keys = outcome.results, objectives(outcome.results)
+    front = sorted(pareto_front(results), key=lambda n: (results[n].figures["latency_us"], n))
+    if front:
+        which = f", the fastest {_SHOWN} of {len(front)} points" * (len(front) > _SHOWN)
+        terminal.say(f"The Pareto front{which}:")
+        rows = (
+            [*map(value_text, study.points[n].values.values())]
+            + [figure_text(key, results[n].figures[key]) for key in keys]
+            for n in front[:_SHOWN]
+        )
+        terminal.table([*study.grid, *(TITLES[key] for key in keys)], rows, left=len(study.grid))
+        terminal.say()
+    for status, count in Counter(own.status for own in results.values()).items():
+        reason = next(own.reason for _, own in sorted(results.items()) if own.status == status)
+        terminal.say(f"{count:,} {status}" + f", such as: {reason}" * (status != OK))
+    terminal.say(f"Ran {outcome.ran:,} points, and reused {outcome.reused:,}")
+
+
+def command(
+    study: Annotated[Path, typer.Argument(help="A TOML file, as from `bitline new study`.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the results.")],
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler, whose workers to use.")
+    ] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, help="Processes on this machine. By default, one a core."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compile and run a model at each point of a grid of chips and options."""
+    if scheduler and workers:
+        raise BitlineError("--workers is for this machine, and a --scheduler has its own")
+    with terminal.progress():
+        own = read_study(study)
+        outcome = sweep(own, output, scheduler, workers)
+    statuses = Counter(result.status for result in outcome.results.values())
+    if as_json:
+        counts = {"points": len(own.points), "ran": outcome.ran, "reused": outcome.reused}
+        files = {"results": str(output / TABLE), "page": str(output / PAGE)}
+        terminal.say_json(counts | {"statuses": statuses} | files)
+    else:
+        _say(own, outcome)
+        terminal.say(f"Wrote {output / TABLE} and {output / PAGE}")
+    if statuses[FAILED]:
+        raise typer.Exit(1)

@@ -1,0 +1,75 @@
+"""Points on Dask's workers: processes of this machine, or those of a scheduler."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
+from typing import Any
+
+from bitline._extras import extra
+from bitline._progress import report
+from bitline.compiler.request import Request
+from bitline.errors import BitlineError
+from bitline.sweep.results import FAILED, Result
+from bitline.sweep.study import Options
+from bitline.sweep.work import run_point
+
+_CONNECT_S = 10
+Job = tuple[Request, Options]
+
+
+@contextmanager
+def connected(scheduler: str | None, workers: int | None, jobs: int) -> Iterator[Any]:
+    dask = extra("distributed", "sweep")
+    with ExitStack() as stack:
+        if scheduler is None:
+            count = min(workers or extra("dask.system", "sweep").CPU_COUNT, jobs)
+            local = dask.LocalCluster(
+                n_workers=count,
+                threads_per_worker=1,
+                host="127.0.0.1",
+                dashboard_address=None,
+                worker_dashboard_address=None,
+                scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+                memory_limit=0,  # a worker that paused to free memory would never go on
+                silence_logs=logging.CRITICAL,
+            )
+            scheduler = stack.enter_context(local)
+        try:
+            client = dask.Client(scheduler, timeout=_CONNECT_S, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise BitlineError(f"cannot reach the scheduler at {scheduler}: {error}") from None
+        yield stack.enter_context(client)
+
+
+def submit(client: Any, blob: bytes, jobs: Mapping[str, Job]) -> dict[Any, str]:
+    """The key of each future."""
+    with warnings.catch_warnings():
+        # Dask would have large data scattered, but that dies with the worker which holds it.
+        warnings.filterwarnings("ignore", "Sending large graph")
+        shared = client.submit(bytes, blob, key=f"model-{os.urandom(8).hex()}")
+    names = [f"point-{key}-{os.urandom(4).hex()}" for key in jobs]
+    release = version("bitline")
+    futures = client.map(run_point, list(jobs.values()), key=names, blob=shared, release=release)
+    return dict(zip(futures, jobs))
+
+
+def arrivals(client: Any, futures: Mapping[Any, str]) -> Iterator[dict[str, Result]]:
+    """Results by key, as soon as there are any."""
+    dask = extra("distributed", "sweep")
+    if not client.nthreads():
+        report("Waiting for the scheduler to have a worker")
+    stream = dask.as_completed(futures, loop=client.loop, with_results=True, raise_errors=False)
+    for batch in stream.batches():
+        yield {futures[own]: _outcome(own, x) for own, x in batch if own.status != "cancelled"}
+        if any(own.status == "cancelled" for own, _ in batch):
+            raise BitlineError("the scheduler has gone: run the sweep again for the other points")
+
+
+def _outcome(future: Any, value: Any) -> Result:
+    if isinstance(value, Result):
+        return value
+    error = future.exception()
+    return Result(FAILED, f"{type(error).__name__}: {error}")

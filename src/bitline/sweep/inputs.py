@@ -1,0 +1,113 @@
+"""A study's files: what workers get of them, and the key by which a result is found again."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from bitline.compiler.codegen.host import signature
+from bitline.compiler.frontend.files import model_files
+from bitline.compiler.llm import files_beside, is_language_model
+from bitline.compiler.llm.pipeline import Decoder
+from bitline.compiler.llm.source import open_source
+from bitline.compiler.plan.aim import Aim
+from bitline.compiler.request import Prepared, Request, prepare
+from bitline.errors import BitlineError
+from bitline.explore.evaluate import class_labels
+from bitline.hardware.chip.load import defaults, describe, flatten
+from bitline.hardware.isa.binary import Binary
+from bitline.hardware.isa.instructions import Code
+from bitline.llm.text import Tokenizer, read_tokens
+from bitline.runtime.data import load_samples, opened
+from bitline.runtime.images import Preparation
+from bitline.sweep.study import Point, Study
+from bitline.sweep.work import Shipment
+
+
+def _digest(paths: Iterable[Path], root: Path) -> list[tuple[str, str]]:
+    """Names within a folder count, since they order and label its images. The root's does not."""
+    found, folder = [], root if root.is_dir() else root.parent
+    for path in paths:
+        try:
+            with open(path, "rb") as file:
+                own = hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError as error:
+            raise BitlineError(f"cannot read {path}: {error.strerror}") from None
+        found.append(("" if path == root else Path(os.path.relpath(path, folder)).as_posix(), own))
+    return found
+
+
+def _of_data(path: Path | None) -> list[tuple[str, str]]:
+    if path is None:
+        return []
+    inside = (own for own in path.rglob("*") if own.is_file() and not own.name.startswith("."))
+    return _digest(sorted(inside) if path.is_dir() else [path], path)
+
+
+def _of_model(study: Study) -> list[tuple[str, str]]:
+    if not is_language_model(study.model):
+        return _digest(model_files(Path(study.model)), Path(study.model))
+    needs_weights = not all(point.options.timing_only for point in study.points)
+    folder = open_source(study.model, needs_weights).folder
+    if study.model.startswith("hf:"):  # the hub's cache names a folder by its revision
+        return [(study.model, folder.name)]
+    own = Path(study.model)
+    return _digest(sorted({*files_beside(str(folder)), *[own] * own.is_file()}), folder)
+
+
+def fingerprint(study: Study) -> str:
+    """Of all that the points share."""
+    files = _of_model(study), _of_data(study.calib), _of_data(study.data)
+    images = {key: value for key, value in asdict(study.images).items() if value}
+    return hashlib.sha256(json.dumps([files, images, study.limit]).encode()).hexdigest()
+
+
+def point_key(shared: str, point: Point) -> str:
+    """Only what differs from a default counts, so a later release's new keys change nothing."""
+    request = point.request
+    assert request is not None
+    keys = {k: x for k, x in flatten(describe(request.chip)) if defaults().get(k) != x}
+    del keys["name"]
+    # Of files, what they say counts, and not where they are.
+    options = point.options.model_dump(exclude_defaults=True, exclude={"chip", "layers", "plan"})
+    files = request.precisions, request.aim.switches.by_layer, str(request.aim.plan or "")
+    text = json.dumps([shared, keys, options, files, request.shapes], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _opened(study: Study, path: Path | None) -> Any:
+    if is_language_model(study.model):
+        return path
+    return opened(path, study.images if path and path.is_dir() else Preparation())
+
+
+def _test_data(study: Study, prepared: Prepared, request: Request) -> Any:
+    """Checked here, once, and as arrays."""
+    if study.data is None:
+        return None
+    if isinstance(prepared, Decoder):
+        assert prepared.weights is not None
+        tokens = read_tokens(study.data, Tokenizer(prepared.weights[1], prepared.config.vocabulary))
+        return tokens[..., : study.limit and study.limit * prepared.context]
+    graph = prepared.graph
+    inputs, outputs = (tuple(map(signature, own)) for own in (graph.inputs, graph.outputs))
+    samples, y = load_samples(inputs, _opened(study, study.data), study.limit)
+    outline = Binary(request.chip, Code((), ()), inputs, outputs)
+    labels = class_labels(outline, y, samples.count, study.limit)
+    return samples.values | ({} if labels is None else {"y": labels})
+
+
+def shipment(study: Study, request: Request) -> Shipment:
+    """For all points whose requests have this one's `preparation`."""
+    paths = study.calib, study.data
+    if study.images != Preparation() and not any(path and path.is_dir() for path in paths):
+        raise BitlineError("resize, mean and std are for a folder of images")
+    # What the aim rules out is one point's reason, and not that of all.
+    plain = replace(request, aim=Aim())
+    prepared = prepare(study.model, _opened(study, study.calib), plain)
+    if isinstance(prepared, Decoder):
+        prepared.weights  # noqa: B018  # which are otherwise read when they are first needed
+    return Shipment(prepared, _test_data(study, prepared, request))

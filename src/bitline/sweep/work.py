@@ -1,0 +1,69 @@
+"""One point's work, which a worker does with nothing but what it is sent."""
+
+import pickle
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from importlib.metadata import version
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from bitline._program import Program
+from bitline.compiler.graph.nodes import Graph
+from bitline.compiler.pipeline import Network
+from bitline.compiler.request import Prepared, Request, finish
+from bitline.errors import BitlineError, DoesNotFit
+from bitline.explore.scoring import scorer, trial_chips
+from bitline.hardware.isa.container import pack
+from bitline.runtime.caveats import caveats
+from bitline.runtime.conditions import conditions_of
+from bitline.sweep.results import DOES_NOT_FIT, INVALID, OK, Result
+from bitline.sweep.study import Options
+
+
+@dataclass(frozen=True)
+class Shipment:
+    prepared: Prepared
+    data: Any  # arrays, or None
+
+
+def packed(shipment: Shipment) -> bytes:
+    """Nodes go first and in order, so that pickle never follows a deep chain of inputs."""
+    graphs: tuple[Graph, ...] = ()
+    if isinstance(own := shipment.prepared, Network):
+        graphs = own.graph, own.quantized.calibration.graph, own.quantized.graph
+    return pickle.dumps(([graph.nodes for graph in graphs], shipment))
+
+
+@lru_cache(maxsize=2)
+def _unpacked(blob: bytes) -> Shipment:
+    shipment: Shipment = pickle.loads(blob)[1]
+    return shipment
+
+
+def _figures(shipment: Shipment, request: Request, options: Options) -> Result:
+    program = Program(pack(*finish(shipment.prepared, request)))
+    profile = program.profile()
+    keys = "latency_us", "energy_uj", "area_mm2", "throughput_per_s", "cycles"
+    figures = {key: profile[key] for key in (*keys, "cores_used", "arrays_used")}
+    figures |= {"host_ops": len(profile.host_ops)}
+    if shipment.data is None:
+        return Result(OK, figures=figures)
+    first = conditions_of(request.chip, options.ideal, options.seed, options.age)
+    scores = scorer(program, shipment.data, None)
+    score = vars(scores(trial_chips(first, options.trials)))
+    figures |= {k: x for k, x in score.items() if x is not None and k not in ("samples", "trials")}
+    doubts = caveats(program._binary, scores.samples, options.ideal, first.age_s if first else 0)
+    return Result(OK, figures=figures, warnings=tuple(doubts))
+
+
+def run_point(job: tuple[Request, Options], blob: bytes, release: str) -> Result:
+    if (own := version("bitline")) != release:
+        raise RuntimeError(f"a worker has Bitline {own}, and the sweep {release}")
+    try:
+        # A worker has one core to itself, and more threads could change the order of a sum.
+        with threadpool_limits(1):
+            result = _figures(_unpacked(blob), *job)
+    except BitlineError as error:
+        result = Result(DOES_NOT_FIT if isinstance(error, DoesNotFit) else INVALID, str(error))
+    return replace(result, bitline=release)
