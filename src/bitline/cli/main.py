@@ -17,6 +17,7 @@ from bitline.cli import (
     export,
     generate,
     inspect,
+    macro,
     profile,
     run,
     verify,
@@ -27,6 +28,7 @@ from bitline.errors import BitlineError, BitlineWarning
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for module in demo, chips, compile, run, generate, evaluate, verify, profile, inspect, asm, export:
     app.command(module.__name__.rpartition(".")[2])(module.command)
+app.add_typer(macro.app, name="macro")
 
 
 def _show_version(wanted: bool) -> None:

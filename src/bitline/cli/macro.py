@@ -1,0 +1,112 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import bitline
+from bitline.cli import options, terminal
+from bitline.errors import BitlineError
+
+app = typer.Typer(no_args_is_help=True, help="Build, verify and characterize a chip's array.")
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder from `macro build`.")]
+Seed = Annotated[int, typer.Option(min=0, help="Picks the random draws.")]
+
+
+@app.command()
+def build(
+    chip: Annotated[str, typer.Option(help="A preset's name or a TOML file.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
+    settings: options.Overrides = None,
+    cell: Annotated[
+        str | None,
+        typer.Option(help="sram, rram, pcm, flash or a cell file. By default it suits the chip."),
+    ] = None,
+    technology: Annotated[str, typer.Option(help="A technology file.")] = "generic",
+    as_json: options.Json = False,
+) -> None:
+    """Assemble one array as GDS, LEF, SPICE and Verilog, with a picture and a datasheet."""
+    from bitline.macro import folder
+
+    found = folder.build(
+        bitline.load_chip(chip, options.overrides(settings)), output, cell, technology
+    )
+    if as_json:
+        terminal.say_json(found)
+        return
+    width, height, area, ns = (
+        terminal.figure(found[key]) for key in ("width_um", "height_um", "area_um2", "pass_ns")
+    )
+    rows = [
+        ["array", f"{found['rows']} x {found['cols']} {found['cell']} cells"],
+        ["area", f"{area} um2 ({width} x {height} um)"],
+        ["wires", f"{terminal.figure(found['wire_ohms'])} ohms from cell to cell"],
+        ["one vector", f"{found['pass_cycles']:,} cycles, {ns} ns"],
+    ]
+    terminal.table(["", ""], rows, left=2)
+    terminal.say(f"\nWrote {output} with {', '.join(found['files'])}")
+
+
+@app.command()
+def verify(
+    folder: Folder,
+    program: Annotated[
+        Path | None, typer.Option(help="A .blp file, one layer of which is replayed.")
+    ] = None,
+    data: Annotated[
+        Path | None, typer.Option("--input", help=f"{options.DATA_HELP} Its first sample is used.")
+    ] = None,
+    layer: Annotated[
+        str | None, typer.Option(help="The layer to replay. By default, that with most weights.")
+    ] = None,
+    vectors: Annotated[
+        int | None, typer.Option(min=1, help="The most input vectors of the layer to replay.")
+    ] = None,
+    seed: Seed = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Check the files in a macro's folder: design rules, connections, circuit and Verilog."""
+    from bitline.macro.checks.replay import Replay
+    from bitline.macro.verify import verify as run_checks
+
+    if bool(program) != bool(data) or ((layer or vectors) and not program):
+        raise BitlineError("to replay a layer, give both --program and --input")
+    with terminal.progress():
+        replay = Replay(program, data, layer, vectors) if program and data else None
+        checks = run_checks(folder, replay, seed)
+    ok = all(check.ok for check in checks)
+    if as_json:
+        terminal.say_json({"ok": ok, "checks": [*map(asdict, checks)]})
+    else:
+        rows = ([check.name, "ok" if check.ok else "FAILED", check.summary] for check in checks)
+        terminal.table(["check", "result", "on"], rows, left=3)
+        faults = [f"{check.name}: {fault}" for check in checks for fault in check.faults]
+        terminal.say("\n" + ("\n".join(faults) or "All checks pass."))
+    raise typer.Exit(0 if ok else 1)
+
+
+@app.command()
+def characterize(
+    folder: Folder,
+    output: options.Output,
+    samples: Annotated[int, typer.Option(min=16, max=10_000, help="Cells for each target.")] = 100,
+    variation: Annotated[float, typer.Option(help="Multiplies each sigma of the cell.")] = 1.0,
+    seed: Seed = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Fit a Monte Carlo of the cell in ngspice, and write the chip with that device model."""
+    from bitline.hardware.chip.measurements import COLUMNS
+    from bitline.macro import characterize as monte_carlo
+    from bitline.macro.folder import own_files
+
+    options.check_output(output, *own_files(folder))
+    with terminal.progress():
+        device = monte_carlo.characterize(folder, output, samples, variation, seed).matrix.device
+    if as_json:
+        table = [dict(zip(COLUMNS, row)) for row in device.table]
+        terminal.say_json({"samples": samples, "wire_ohms": device.wire_ohms, "table": table})
+        return
+    new = (row[1:] for row in device.table if row[0] == device.table[0][0])
+    terminal.table(COLUMNS[1:], ([*map(terminal.figure, row)] for row in new), left=0)
+    ages = len({row[0] for row in device.table})
+    terminal.say(f"\nWrote {output}, with wires of {device.wire_ohms:g} ohms and {ages} ages")

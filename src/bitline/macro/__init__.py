@@ -1,0 +1,1 @@
+"""CIM macros: a cell library, array assembly, verification and characterization."""

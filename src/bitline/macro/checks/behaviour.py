@@ -1,0 +1,135 @@
+"""The Verilog against the virtual chip: its sums and its cycles."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bitline._progress import report
+from bitline._types import Array
+from bitline.hardware.analog.converters import dac_codes, dac_range, input_steps
+from bitline.hardware.chip.cells import OFFSET, sensed, slice_worths
+from bitline.hardware.chip.schema import Matrix
+from bitline.hardware.isa.binary import unpack_image
+from bitline.macro.checks.adders import wrong_adder
+from bitline.macro.checks.icarus import Done, Job, run_jobs
+from bitline.macro.checks.products import Product
+from bitline.macro.checks.result import Check, checked
+from bitline.macro.design import Macro
+from bitline.sim.arrays import column_spans, held_weights, rect_weights
+
+_FLOAT32_ERROR = 4e-6  # of a sum in the virtual chip, relative to that of its terms' sizes
+
+
+def jobs_of(matrix: Matrix, product: Product) -> list[Job]:
+    """One for each rectangle. Rows outside it are driven with 0."""
+    settings, jobs = product.settings, []
+    for rect, span in zip(product.step.rects, column_spans(product.step.rects)):
+        own, signed = product.x[:, rect.input :][:, : rect.rows], product.x.dtype == np.int8
+        steps = np.zeros(0)
+        if settings:
+            limits = dac_range(matrix, settings.signed, rect.signs)
+            own = dac_codes(own, settings.zero, settings.input_gain, limits, rect.signs)
+            own, signed = np.tile(own, rect.down), settings.signed and rect.signs == 1
+            steps = np.tile(settings.adc_steps(matrix)[span].ravel(), rect.across)
+        codes = np.zeros((len(own), matrix.rows), np.int16)
+        codes[:, rect.row : rect.row + rect.height] = own
+        jobs.append(Job(product.images[rect.array], rect.column, rect.width, signed, steps, codes))
+    return jobs
+
+
+def _doubt(matrix: Matrix, job: Job) -> Array:
+    """[vectors, weights]: how far float32 may move readings that lie on the edge of a step."""
+    each = matrix.cells_per_weight
+    cells = unpack_image(matrix, job.image)[:, job.first * each :][:, : job.count * each]
+    cells, drives = (
+        sensed(matrix, cells).astype(float),
+        input_steps(matrix, job.codes).astype(float),
+    )
+    current, error = drives @ cells, np.abs(drives) @ np.abs(cells) * _FLOAT32_ERROR
+    high, low = ((current + sign * error) / job.adc_steps for sign in (1, -1))
+    steps = (np.floor(high + 0.5) - np.ceil(low - 0.5)) * job.adc_steps + np.abs(current) * 2.0**-22
+    worths = 2.0 ** (matrix.input_bits * np.arange(len(steps)))
+    by_slice = np.tensordot(worths, steps, 1).reshape(len(job.codes), job.count, matrix.slices)
+    return np.asarray(by_slice @ slice_worths(matrix))
+
+
+def _joined(
+    matrix: Matrix, product: Product, jobs: Sequence[Job], done: Sequence[Done]
+) -> tuple[Array, Array]:
+    """The rectangles' sums as the core's adders join them, and how far off they may be."""
+    settings, rects = product.settings, product.step.rects
+    sums, allowed = (
+        np.zeros(product.sums.shape),
+        np.full(product.sums.shape, 0.501 * bool(settings)),
+    )
+    for rect, span, job, own in zip(rects, column_spans(rects), jobs, done):
+        outputs, y = (
+            slice(rect.output, rect.output + rect.columns),
+            np.where(own.unknown, np.nan, own.sums),
+        )
+        if settings is None:
+            sums[:, outputs] += y
+            continue
+        gains, shape = settings.column_gains[span], (len(y), rect.across, rect.columns)
+        scale = 1 / (settings.input_gain * gains * rect.down)
+        offset = 0 if matrix.paired else OFFSET * job.codes.sum(axis=1, keepdims=True, dtype=float)
+        weights = rect_weights(held_weights(matrix, job.image), rect, gains).astype(float)
+        sums[:, outputs] += (y.reshape(shape).mean(axis=1) - offset) * scale
+        sums[:, outputs] += settings.zero * weights.sum(axis=0)
+        allowed[:, outputs] += _doubt(matrix, job).reshape(shape).mean(axis=1) * scale
+    return sums, allowed
+
+
+def _cycle_faults(matrix: Matrix, product: Product, done: Sequence[Done]) -> tuple[list[str], int]:
+    """And the cycles of all vectors. A core's arrays work at once, so the busiest counts."""
+    by_array: dict[int, Array] = {}
+    for rect, own in zip(product.step.rects, done):
+        by_array[rect.array] = by_array.get(rect.array, 0) + own.cycles
+    cycles, faults = np.max(list(by_array.values()), axis=0), []
+    if len(wrong := cycles[cycles != product.cycles]):
+        faults.append(
+            f"a vector takes {wrong[0]} cycles, and the timing model says {product.cycles}"
+        )
+    writes, wanted = np.concatenate([own.write_cycles for own in done]), max(matrix.write_cycles, 1)
+    if len(wrong := writes[writes != wanted]):
+        faults.append(f"writing a row takes {wrong[0]} cycles, and the timing model says {wanted}")
+    return faults, int(cycles.sum())
+
+
+def _sum_faults(macro: Macro, wrong: dict[int, str]) -> list[str]:
+    each = macro.matrix.cells_per_weight
+    faults = [
+        f"weight {n} (columns {n * each} to {(n + 1) * each - 1}): {wrong[n]}"
+        for n in sorted(wrong)[:3]
+    ]
+    return faults + [f"{len(wrong)} of {macro.matrix.weights_per_row} weights give wrong sums"]
+
+
+def verilog_against_chip(
+    macro: Macro, source: str, found: Sequence[Product], name: str, what: str
+) -> Check:
+    report("Simulating the Verilog in Icarus")
+    matrix = macro.matrix
+    jobs = [jobs_of(matrix, product) for product in found]
+    results = iter(run_jobs(macro, source, [job for own in jobs for job in own]))
+    faults, wrong, cycles = [], dict[int, str](), 0
+    for product, own in zip(found, jobs):
+        done = [next(results) for _ in own]
+        sums, allowed = _joined(matrix, product, own, done)
+        # The chip's accumulators have 32 bits, and wrap round.
+        differs = ~(np.abs((sums - product.sums + 2**31) % 2**32 - 2**31) <= allowed)
+        for output in np.flatnonzero(differs.any(axis=0)):
+            v = differs[:, output].argmax()
+            got = "unknown bits" if np.isnan(sums[v, output]) else f"{sums[v, output]:.0f}"
+            text = f"the Verilog gives {got}, and the virtual chip {product.sums[v, output]}"
+            rects = [r for r in product.step.rects if 0 <= output - r.output < r.columns]
+            for rect in rects:
+                wrong.setdefault(int(rect.column + output - rect.output), text)
+        late, spent = _cycle_faults(matrix, product, done)
+        faults, cycles = list(dict.fromkeys(faults + late)), cycles + spent
+    if wrong:
+        faults += wrong_adder(macro, source) if matrix.kind == "digital" else []
+        faults += _sum_faults(macro, wrong)
+    vectors, count = sum(len(p.x) for p in found), sum(p.sums.size for p in found)
+    summary = f"{what}: {count:,} sums in {cycles:,} cycles"
+    return checked(name, summary, faults, vectors=vectors, sums=count, cycles=cycles)

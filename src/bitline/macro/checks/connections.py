@@ -1,0 +1,157 @@
+"""Layout against schematic.
+
+An array is so regular that two bit lines can trade places and leave the same graph. So each
+device's hash covers its row and column, as well as its kind and its nets. A pin's hash is its
+name, and an inner net's comes from its devices. The two sides are then compared cell by cell.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from hashlib import blake2b
+
+import numpy as np
+
+from bitline._progress import report
+from bitline._types import Array
+from bitline.macro.checks.drawn import Drawn, strays
+from bitline.macro.checks.extraction import extract
+from bitline.macro.checks.flat import Flat
+from bitline.macro.checks.result import Check, checked
+from bitline.macro.checks.schematic import schematic
+from bitline.macro.design import Macro
+from bitline.macro.spice import Netlist
+
+NAME = "layout against schematic"
+_ROUNDS = 3  # so an inner net may lie two devices deep in its cell
+_SHOWN = 3
+
+
+def _hash(text: str) -> np.uint64:
+    return np.uint64(int.from_bytes(blake2b(text.encode(), digest_size=8).digest()))
+
+
+def _mixed(values: Array) -> Array:
+    values = values * np.uint64(0x9E3779B97F4A7C15)
+    values ^= values >> np.uint64(29)
+    values *= np.uint64(0xBF58476D1CE4E5B9)
+    return np.asarray(values ^ (values >> np.uint64(32)))
+
+
+def _site_hashes(flat: Flat, sites: int) -> Iterator[Array]:
+    """For each round, a sum over the devices of each cell."""
+    nets = np.zeros(flat.nets, np.uint64)
+    named = np.array([_hash(name) for name in flat.names.values()], np.uint64)
+    for _ in range(_ROUNDS):
+        nets[list(flat.names)] = named
+        later, sums = np.zeros_like(nets), np.zeros(sites, np.uint64)
+        for own in flat.copies:
+            roles = [_hash(str(role)) for role in own.device.roles]
+            hashes = own.sites.astype(np.uint64) + _hash(own.device.kind)
+            for role, terminal in zip(roles, own.terminals()):
+                hashes += _mixed(nets[terminal] + role)
+            np.add.at(sums, own.sites, hashes := _mixed(hashes))
+            for role, terminal in zip(roles, own.terminals()):
+                np.add.at(later, terminal, _mixed(hashes + role))
+        nets = later
+        yield sums
+
+
+def _at(flat: Flat, site: int) -> tuple[list[tuple[str, str]], set[str]]:
+    """A cell's devices in words, each with its origin, and the pins that they reach."""
+    devices, pins = [], set()
+    for own in flat.copies:
+        for copy in np.flatnonzero(own.sites == site):
+            nets = [flat.names.get(int(net[copy]), "(inner)") for net in own.terminals()]
+            ordered = " ".join(name for _, name in sorted(zip(own.device.roles, nets)))
+            devices.append((f"{own.device.kind} on {ordered}", own.device.origin))
+            pins |= set(nets) - {"(inner)"}
+    return devices, pins
+
+
+def _difference(layout: Flat, netlist: Flat, site: int) -> str:
+    (drawn, drawn_pins), (meant, meant_pins) = _at(layout, site), _at(netlist, site)
+    extra, lost = (", ".join(sorted(p)) for p in (drawn_pins - meant_pins, meant_pins - drawn_pins))
+    parts = []
+    if extra and lost:
+        parts.append(f"swapped: the layout has {extra} where the netlist has {lost}")
+    elif extra or lost:
+        parts.append(f"{extra or lost} reaches this cell in the {'layout' if extra else 'netlist'}")
+        parts[0] += (
+            f" alone: an open in the {'netlist' if extra else 'layout'}, or a short in the other"
+        )
+    for side, own, other in ("layout", drawn, meant), ("netlist", meant, drawn):
+        only = Counter(text for text, _ in own) - Counter(text for text, _ in other)
+        if shown := [text + origin for text, origin in own if text in only][:2]:
+            parts.append(f"only the {side} has {' and '.join(shown)}")
+    return "; ".join(parts) or "the same devices are joined differently by their inner nets"
+
+
+def _span(what: str, numbers: Array) -> str:
+    low, high = numbers.min(), numbers.max()
+    return f"{what} {low}" if low == high else f"{what}s {low} to {high}"
+
+
+def _cell_faults(macro: Macro, layout: Flat, netlist: Flat) -> list[str]:
+    sites, columns = macro.size[0] * macro.size[1], macro.size[1]
+    for drawn, meant in zip(_site_hashes(layout, sites), _site_hashes(netlist, sites)):
+        if len(wrong := np.flatnonzero(drawn != meant)):
+            shown = wrong[:_SHOWN].tolist() if len(wrong) < sites else [0]
+            faults = [
+                f"row {site // columns}, column {site % columns}: {_difference(layout, netlist, site)}"
+                for site in shown
+            ]
+            if len(wrong) > 1:
+                where = f"{_span('row', wrong // columns)} and {_span('column', wrong % columns)}"
+                cause = f": look in the cell {macro.cell.name} itself" * (len(wrong) == sites)
+                faults.append(f"{len(wrong):,} of {sites:,} cells differ, in {where}{cause}")
+            return faults
+    return []
+
+
+def _in_order(name: str) -> tuple[int, str]:
+    return int(re.sub(r"\D", "", name)[:9] or 0), name
+
+
+def _shorts(macro: Macro, drawn: Drawn, labels: list[list[str]]) -> list[str]:
+    shorted = [sorted(own, key=_in_order) for own in labels if len(own) > 1]
+    shorted.sort(key=lambda own: _in_order(own[0]))
+    faults = [
+        f"short in the layout between {', '.join(own[:4])}"
+        + f" and {len(own) - 4:,} more" * (len(own) > 4)
+        for own in shorted[:_SHOWN]
+    ]
+    if faults:
+        added = [f"a likely cause: {text}" for text in strays(macro, drawn)[:_SHOWN]]
+        if not added and sum(map(len, shorted)) >= min(macro.size):
+            added = [
+                f"so many lines are shorted that the cause is likely the cell {macro.cell.name}"
+            ]
+        faults += added
+    return faults
+
+
+def _pin_faults(macro: Macro, side: str, names: list[str]) -> list[str]:
+    wanted, found = Counter(macro.pins(macro.size)), Counter(names)
+    faults = [f"the {side} lacks the pin {name}" for name in wanted - found]
+    return faults + [
+        f"the {side} has {name} on separate nets"
+        if name in wanted
+        else f"the {side} has a pin {name}"
+        for name in found - wanted
+    ]
+
+
+def layout_against_schematic(macro: Macro, drawn: Drawn, netlist: Netlist) -> Check:
+    report("Extracting the layout")
+    layout, labels = extract(macro, drawn)
+    report("Comparing the layout with the netlist")
+    meant, ports = schematic(macro, netlist), list(netlist.circuits[macro.name].ports)
+    faults = _pin_faults(macro, "layout", [name for own in labels for name in own])
+    faults = (faults + _pin_faults(macro, "netlist", ports))[: 2 * _SHOWN]
+    faults += _shorts(macro, drawn, labels) or _cell_faults(macro, layout, meant)
+    moved = [(a, b) for a, b in zip(ports, macro.pins(macro.size)) if a != b]
+    if moved and not faults:
+        faults = [f"swapped: the netlist has the port {a} in the place of {b}" for a, b in moved]
+    devices = sum(len(own.sites) for own in layout.copies)
+    return checked(NAME, f"{devices:,} devices, {len(labels):,} pins", faults, devices=devices)

@@ -1,0 +1,108 @@
+"""Driving the macro's Verilog in Icarus: writing images, and applying vectors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.hardware.chip.costs import pass_cycles
+from bitline.hardware.chip.schema import Matrix
+from bitline.hardware.isa.binary import unpack_image
+from bitline.macro import tools
+from bitline.macro.design import Macro
+from bitline.macro.folder import VERILOG
+from bitline.macro.templates import render
+from bitline.macro.verilog import widths
+
+_WRITE, _SET, _COMPUTE = range(3)  # the bench's commands
+
+
+@dataclass(frozen=True)
+class Job:
+    """Vectors through the `count` weights from `first` on."""
+
+    image: bytes
+    first: int
+    count: int
+    signed: bool
+    adc_steps: Array  # of those weights' slices, on an analog array
+    codes: Array  # [vectors, rows]
+
+
+@dataclass(frozen=True)
+class Done:
+    sums: Array  # [vectors, weights]
+    unknown: Array  # likewise, true where any bit is x or z
+    cycles: Array
+    write_cycles: Array  # of each row, unless the image was there already
+
+
+def _bits(values: Array, bits: int) -> Array:
+    return np.asarray((values.astype(np.int64)[..., None] >> np.arange(bits)) & 1, np.uint8)
+
+
+def _hex(bits: Array) -> list[str]:
+    """Each row of bits, lowest first, as one number."""
+    packed = np.packbits(bits.reshape(len(bits), -1), axis=1, bitorder="little")
+    return [f"{int.from_bytes(row.tobytes(), 'little'):x}" for row in packed]
+
+
+def _commands(matrix: Matrix, job: Job, writes: bool) -> list[str]:
+    rows = _hex(_bits(unpack_image(matrix, job.image), matrix.cell_bits)) if writes else []
+    lines = [f"{_WRITE} {n:x} {row}" for n, row in enumerate(rows)]
+    steps = _hex(_bits(np.r_[np.zeros(job.first * matrix.slices), job.adc_steps, 0][None], 32))[0]
+    lines.append(f"{_SET} {job.signed:d} {job.first:x} {job.count:x} {steps}")
+    bits = _bits(job.codes, widths(matrix).input)
+    return lines + [
+        f"{_COMPUTE} {x}" for x in _hex(bits.swapaxes(1, 2) if matrix.kind == "digital" else bits)
+    ]
+
+
+def _done(matrix: Matrix, job: Job, written: list[list[str]], read: list[list[str]]) -> Done:
+    digits = widths(matrix).sum // 4
+    text = np.frombuffer("".join(y for _, y in read).encode(), np.uint8).reshape(
+        len(read), -1, digits
+    )
+    text = text[:, ::-1][:, job.first : job.first + job.count]
+    unknown = np.isin(text, list(b"xXzZ"))
+    known = bytes.fromhex(np.where(unknown, ord("0"), text).astype(np.uint8).tobytes().decode())
+    sums = np.frombuffer(known, f">i{digits // 2}").reshape(len(read), -1).astype(np.int64)
+    cycles = (np.array([int(line[0]) for line in own], int) for own in (read, written))
+    return Done(sums, unknown.any(axis=2), *cycles)
+
+
+def simulate(source: str, bench: str, commands: str = "") -> list[list[str]]:
+    """The words of each line that the bench writes to results.txt."""
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        for file, text in {VERILOG: source, "bench.v": bench, "commands.txt": commands}.items():
+            (folder / file).write_text(text, "utf-8")
+        tools.run(
+            folder, "iverilog", "-g2012", "-s", "bench", "-o", "bench.vvp", VERILOG, "bench.v"
+        )
+        printed = tools.run(folder, "vvp", "-n", "bench.vvp")
+        if not (folder / "results.txt").exists():
+            raise tools.failure("vvp", printed)
+        return [line.split() for line in (folder / "results.txt").read_text("utf-8").splitlines()]
+
+
+def run_jobs(macro: Macro, source: str, jobs: Sequence[Job]) -> list[Done]:
+    matrix = macro.matrix
+    writes = [n == 0 or job.image != jobs[n - 1].image for n, job in enumerate(jobs)]
+    commands = [line for job, own in zip(jobs, writes) for line in _commands(matrix, job, own)]
+    patience = 2 * max(int(pass_cycles(matrix, matrix.weights_per_row)), matrix.write_cycles) + 8
+    bench = render("bench.v", name=macro.name, m=matrix, widths=widths(matrix), patience=patience)
+    lines, done = simulate(source, bench, "\n".join(commands) + "\n"), []
+    if len(lines) != len(commands) - len(jobs):
+        raise tools.ToolFailed(f"{VERILOG} ended the simulation after {len(lines):,} commands")
+    start = 0
+    for job, own in zip(jobs, writes):
+        middle = start + own * matrix.rows
+        done.append(
+            _done(matrix, job, lines[start:middle], lines[middle : middle + len(job.codes)])
+        )
+        start = middle + len(job.codes)
+    return done

@@ -1,0 +1,103 @@
+"""One layer of a compiled program: its arrays' images, its inputs and its sums."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from bitline._arguments import one_of
+from bitline._program import load
+from bitline.errors import BitlineError
+from bitline.hardware.chip.costs import pass_cycles
+from bitline.hardware.chip.load import describe, flatten
+from bitline.hardware.chip.schema import Chip, Matrix
+from bitline.hardware.isa.instructions import Matmul
+from bitline.macro.checks.products import Product, products
+
+# Keys of `matrix` that change nothing in a macro's Verilog.
+_IMMATERIAL = ("arrays", "weight_slots", "write_", "cell_pj", "adc.pj", "adc.noise", "device.")
+_WORK = 6e7  # about as many microseconds of Icarus
+
+
+@dataclass(frozen=True)
+class Replay:
+    program: Path
+    data: Path
+    layer: str | None = None
+    vectors: int | None = None
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    products: list[Product]
+    vectors: int  # that the layer has; the products may hold fewer
+
+
+def _check_same_arrays(program: Chip, macro: Chip, path: Path) -> None:
+    theirs, ours = (dict(flatten(describe(chip)["matrix"])) for chip in (program, macro))
+    ignored = _IMMATERIAL + ("adc.", "dac.", "differential") * (macro.matrix.kind == "digital")
+    differences = [
+        f"matrix.{key} is {theirs[key]}, not {value}"
+        for key, value in ours.items()
+        if theirs[key] != value and not key.startswith(ignored)
+    ]
+    if differences:
+        raise BitlineError(
+            f"{path} was compiled for other arrays than the macro's: {'; '.join(differences[:4])}"
+        )
+
+
+def _work(matrix: Matrix, product: Product) -> float:
+    """Of one vector."""
+    rects, steps = product.step.rects, matrix.input_steps
+    cycles = sum(int(pass_cycles(matrix, rect.width)) for rect in rects)
+    cells = [rect.width * matrix.cells_per_weight for rect in rects]
+    if matrix.kind == "analog":
+        reads = sum(n * (rect.height + 10) + 3 * matrix.rows for n, rect in zip(cells, rects))
+        return 2.0 * steps * reads + 5 * cycles
+    trees = sum(rect.width for rect in rects) * matrix.weight_bits * matrix.input_bits * steps
+    return trees * (10 + matrix.rows / 25) + cycles * matrix.weights_per_row * 10
+
+
+def _spread(found: list[Product], most: int) -> list[Product]:
+    """So many vectors in all, evenly from the first to the last."""
+    ends = np.cumsum([len(product.x) for product in found])
+    picks = np.linspace(0, ends[-1] - 1, min(most, ends[-1])).round().astype(int)
+    kept = []
+    for product, end in zip(found, ends):
+        own = picks[(picks >= end - len(product.x)) & (picks < end)] - end
+        if len(own):
+            kept.append(replace(product, x=product.x[own], sums=product.sums[own]))
+    return kept
+
+
+def replayed(chip: Chip, replay: Replay) -> Layer:
+    program = load(replay.program)
+    binary = program._binary
+    if binary.language:
+        raise BitlineError(f"{replay.program} is a language model, whose layers cannot be replayed")
+    _check_same_arrays(binary.chip, chip, replay.program)
+    names, weights = program._debug.facts.layer_names, Counter[int]()
+    blocks = {
+        (own.layer, rect.input, rect.output, rect.rows * rect.columns)
+        for queue in binary.code.queues
+        for own in queue.body
+        if isinstance(own, Matmul)
+        for rect in own.rects
+    }
+    for tag, *_, size in sorted(blocks):
+        weights[tag] += size
+    tags = {names[tag] if 0 <= tag < len(names) else str(tag): tag for tag in weights}
+    if not tags:
+        raise BitlineError(f"{replay.program} has no layer whose weights are in arrays")
+    name = replay.layer or max(tags, key=lambda own: weights[tags[own]])
+    one_of("layer on arrays", name, list(tags))
+    samples, _ = program._samples(replay.data, 1)
+    found = products(binary, samples.values, tags[name])
+    vectors = sum(len(product.x) for product in found)
+    work = sum(len(product.x) * _work(chip.matrix, product) for product in found)
+    return Layer(
+        name, _spread(found, replay.vectors or max(int(vectors * _WORK / work), 2)), vectors
+    )

@@ -1,0 +1,20 @@
+"""What a check finds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_MOST_FAULTS = 12
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ok: bool
+    summary: str  # what it looked at
+    faults: tuple[str, ...]
+    figures: dict[str, float]
+
+
+def checked(name: str, summary: str, faults: Sequence[str], **figures: float) -> Check:
+    more = [f"and {len(faults) - _MOST_FAULTS:,} more"] * (len(faults) > _MOST_FAULTS)
+    return Check(name, not faults, summary, (*faults[:_MOST_FAULTS], *more), figures)

@@ -1,0 +1,85 @@
+"""The SPICE netlist of a macro's folder, as devices at rows and columns."""
+
+import re
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+
+from bitline._files import read_text
+from bitline.errors import BitlineError
+from bitline.macro import spice
+from bitline.macro.checks import flat
+from bitline.macro.design import Macro
+from bitline.macro.folder import MAX_FILE_BYTES, SPICE
+from bitline.macro.spice import Element, Netlist, SpiceError
+
+_PLACE = re.compile(r"xr(\d{1,6})c(\d{1,6})")
+_MAX_DEPTH = 32
+
+
+def read_netlist(macro: Macro, folder: Path) -> Netlist:
+    path = folder / SPICE
+    try:
+        netlist = spice.parse(read_text(path, MAX_FILE_BYTES))
+    except SpiceError as error:
+        raise SpiceError(f"{path}, {error}") from None
+    for name in macro.name, macro.cell.name:
+        if name not in netlist.circuits:
+            raise BitlineError(f"{path} has no subcircuit {name}")
+    return netlist
+
+
+def _kind(macro: Macro, own: Element, known: Mapping[str, str]) -> tuple[str, tuple[int, ...]]:
+    if own.model not in macro.technology.devices:
+        return f"element {own.model}", (0,) * len(own.nets)
+    width, length, times = (
+        spice.value(own.parameters.get(n, d), known) for n, d in ("w?", "l?", "m1")
+    )
+    if width is None or length is None or times is None:
+        raise SpiceError(f"line {own.line}: {own.name} needs w and l, as numbers or plain formulas")
+    if macro.technology.devices[own.model].between:
+        kind, roles = flat.element(own.model, width * length * times * 1e18)
+    else:
+        kind, roles = flat.transistor(own.model, width * times * 1e9, length * 1e9)
+    if len(own.nets) != len(roles):
+        raise SpiceError(
+            f"line {own.line}: {own.name} needs {len(roles)} nets, not {len(own.nets)}"
+        )
+    return kind, roles
+
+
+def schematic(macro: Macro, netlist: Netlist) -> flat.Flat:
+    """An instance called XrRcC starts at row R and column C of its parent."""
+    blocks: dict[Hashable, flat.Block] = {}
+    across, up = macro.cell.size_nm
+
+    def add(name: str, given: dict[str, str], depth: int) -> Hashable:
+        if (key := (name, *given.items())) in blocks:
+            return key
+        circuit, devices, parts = netlist.circuits[name], [], []
+        if depth > _MAX_DEPTH or len(set(circuit.ports)) < len(circuit.ports):
+            raise SpiceError(f"the subcircuit {name} holds itself, or shorts two of its ports")
+        known = netlist.parameters | circuit.parameters | given
+        numbers = {port: n for n, port in enumerate(circuit.ports)}
+        for own in circuit.elements:
+            nets = [numbers.setdefault(net, len(numbers)) for net in own.nets]
+            if own.name[0] != "x" or own.model in macro.technology.devices:
+                kind, roles = _kind(macro, own, known)
+                origin = f" ({own.name} of {name}, line {own.line})"
+                devices.append(
+                    flat.Device(kind, tuple(nets), roles, complex(across, up) / 2, origin)
+                )
+                continue
+            if (inner := netlist.circuits.get(own.model)) is None or len(inner.ports) != len(nets):
+                raise SpiceError(
+                    f"line {own.line}: {own.name} of {name} needs a subcircuit {own.model} with "
+                    f"{len(nets)} ports"
+                )
+            row, column = map(int, at.groups()) if (at := _PLACE.fullmatch(own.name)) else (0, 0)
+            passed = {n: repr(spice.value(text, known)) for n, text in own.parameters.items()}
+            placement = 1 + 0j, 0j, complex(column * across, row * up)
+            parts.append((add(own.model, passed, depth + 1), nets, placement))
+        blocks[key] = flat.Block(len(numbers), len(circuit.ports), devices, parts)
+        return key
+
+    top = add(macro.name, {}, 0)
+    return flat.unfold(macro, blocks, top, dict(enumerate(netlist.circuits[macro.name].ports)))

@@ -1,0 +1,126 @@
+"""A macro: a chip's array in one cell and one technology, and the blocks that it is made of."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from bitline.errors import BitlineError
+from bitline.hardware.chip.schema import Chip, Matrix
+from bitline.macro.cell import COLUMN_LINES, ROW_LINES, SUPPLIES, Cell
+from bitline.macro.technology import Technology
+
+TILE = 16  # cells along a tile, and tiles along a bank
+Size = tuple[int, int]  # rows and columns of cells
+
+
+class Run(NamedTuple):
+    """Equal blocks side by side, the first of which starts at `row` and `column`."""
+
+    size: Size
+    row: int
+    column: int
+    counts: Size
+
+
+def supplied_cell(matrix: Matrix) -> str:
+    if matrix.kind == "digital":
+        return "sram"
+    return matrix.device.model if matrix.device.model in ("pcm", "flash") else "rram"
+
+
+def _cuts(length: int, step: int) -> list[tuple[int, int, int]]:
+    whole, rest = divmod(length, step)
+    return [cut for cut in ((step, 0, whole), (rest, whole * step, 1)) if cut[0] and cut[2]]
+
+
+def runs(size: Size) -> Iterator[Run]:
+    """What a block is made of: cells, tiles or banks, with smaller ones along its far edges."""
+    step = next((n for n in (TILE * TILE, TILE) if max(size) > n), 1)
+    for rows, row, down in _cuts(size[0], step):
+        for columns, column, across in _cuts(size[1], step):
+            yield Run((rows, columns), row, column, (down, across))
+
+
+@dataclass(frozen=True)
+class Macro:
+    chip: Chip
+    cell: Cell
+    technology: Technology
+
+    def __post_init__(self) -> None:
+        cell, metal = self.cell, self.technology.roles.metal
+        if cell.kind != self.matrix.kind:
+            raise BitlineError(
+                f"the cell {cell.name} is {cell.kind}, and the arrays of {self.chip.name} are "
+                f"{self.matrix.kind}: choose another cell or chip"
+            )
+        if problem := self.technology.unknown_layer([layer for layer, _ in cell.boxes()]):
+            raise BitlineError(f"the cell {cell.name} cannot be drawn: {problem}")
+        for name, line in cell.lines.items():
+            if (line.layer == metal) != (name in SUPPLIES[cell.kind]):
+                raise BitlineError(
+                    f"the line {name} of the cell {cell.name} is on {line.layer}: supplies must be "
+                    f"on {metal}, to join the guard ring, and other lines must cross it on another"
+                )
+            if not self.technology.layers[line.layer].sheet_ohms:
+                raise BitlineError(f"{line.layer} carries the line {name}, so it needs sheet_ohms")
+        if max(n * nm for n, nm in zip(self.size[::-1], cell.size_nm)) > 10**9:
+            raise BitlineError(f"{self.name} would be over 1 m long, which GDS cannot hold")
+
+    @property
+    def matrix(self) -> Matrix:
+        return self.chip.matrix
+
+    @property
+    def size(self) -> Size:
+        """A digital chip's cell of several bits is that many cells side by side."""
+        each = self.matrix.cell_bits if self.cell.kind == "digital" else 1
+        return self.matrix.rows, self.matrix.cols * each
+
+    @property
+    def name(self) -> str:
+        chip = re.sub("[^a-z0-9]+", "_", self.chip.name.lower())[:40]
+        return f"cim_{chip}_{self.matrix.rows}x{self.matrix.cols}"
+
+    def block_name(self, size: Size) -> str:
+        return self.cell.name + ("" if size == (1, 1) else f"_{size[0]}x{size[1]}")
+
+    def blocks(self) -> list[Size]:
+        """Those between the cell and the macro, each after the ones that it is made of."""
+        found = {run.size for run in runs(self.size)}
+        found |= {run.size for size in found for run in runs(size)}
+        return sorted(found - {(1, 1)})
+
+    def pins(self, size: Size, row: int = 0, column: int = 0) -> list[str]:
+        """Of a block that starts there, in the order of its ports."""
+        kind = self.cell.kind
+        rows, columns = range(row, row + size[0]), range(column, column + size[1])
+        names = [f"{line}_{i}" for line in ROW_LINES[kind] for i in rows]
+        names += [f"{line}_{j}" for line in COLUMN_LINES[kind] for j in columns]
+        return names + list(SUPPLIES[kind])
+
+    def pitch_nm(self, line: str) -> int:
+        return self.cell.size_nm[self.cell.runs_up(line)]
+
+    def line_ohms(self, line: str) -> float:
+        """From one cell to the next."""
+        own = self.cell.lines[line]
+        return self.technology.layers[own.layer].sheet_ohms * self.pitch_nm(line) / own.width_nm
+
+    @property
+    def current_lines(self) -> tuple[str, str]:
+        """The row's and the column's that carry a cell's current."""
+        return ("sl", "bl") if self.cell.kind == "analog" else ("vss", "rbl")
+
+    @property
+    def wire_ohms(self) -> float:
+        """A chip file has one figure for rows and columns, which is the worse of the two."""
+        return float(f"{max(map(self.line_ohms, self.current_lines)):.4g}")
+
+    def where(self, x_nm: float, y_nm: float) -> str:
+        row, column = int(y_nm // self.cell.size_nm[1]), int(x_nm // self.cell.size_nm[0])
+        inside = 0 <= row < self.size[0] and 0 <= column < self.size[1]
+        row, column = (min(max(n, 0), most - 1) for n, most in zip((row, column), self.size))
+        site = f"{'' if inside else 'the edge by '}row {row}, column {column}"
+        return f"{site} (x {x_nm / 1000:.3f}, y {y_nm / 1000:.3f} um)"

@@ -1,0 +1,101 @@
+"""A macro's folder: building it, and opening it again. It needs nothing outside itself."""
+
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from bitline._files import read_bytes, read_text, replacing
+from bitline.errors import BitlineError, BitlineWarning
+from bitline.hardware.chip.load import describe, from_description
+from bitline.hardware.chip.schema import Chip
+from bitline.macro import library
+from bitline.macro.cell import Cell
+from bitline.macro.datasheet import datasheet, figures
+from bitline.macro.design import Macro, supplied_cell
+from bitline.macro.frame import frame
+from bitline.macro.layout import gds, lef
+from bitline.macro.netlist import netlist
+from bitline.macro.picture import png
+from bitline.macro.technology import Technology
+from bitline.macro.verilog import verilog
+
+GDS, LEF, SPICE, VERILOG = "macro.gds", "macro.lef", "macro.sp", "macro.v"
+MANIFEST, CELL, TECHNOLOGY = "macro.json", "cell.toml", "technology.toml"
+MAX_FILE_BYTES = 256 << 20
+
+
+def _write(folder: Path, files: dict[str, bytes], sources: dict[str, Path]) -> None:
+    if not os.path.isfile(folder / MANIFEST):
+        for name in (name for name in files if os.path.lexists(folder / name)):
+            if name not in sources or not os.path.samefile(folder / name, sources[name]):
+                raise BitlineError(
+                    f"{folder} holds a {name} that is no part of a macro: choose another folder"
+                )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BitlineError(f"cannot make the folder {folder}: {error.strerror}") from None
+    for name, data in files.items():
+        with replacing(folder / name) as file:
+            file.write(data)
+
+
+def build(
+    chip: Chip, folder: Path, cell: str | None = None, technology: str = "generic"
+) -> dict[str, Any]:
+    """Write the folder. Returns the datasheet's figures, and the names of the files."""
+    if not chip.matrix.holds_weights:
+        raise BitlineError(
+            f"{chip.name} has a systolic matrix unit, which has no array of memory cells: a macro "
+            "needs an analog or digital chip, such as rram-mesh or sram-cim"
+        )
+    sources = {
+        CELL: library.find("cell", cell or supplied_cell(chip.matrix), library.DATA / "cells"),
+        TECHNOLOGY: library.find("technology", technology, library.DATA),
+    }
+    parts = library.read(Cell, sources[CELL]), library.read(Technology, sources[TECHNOLOGY])
+    macro = Macro(chip, *parts)
+    around = frame(macro)
+    found = figures(macro, around)
+    manifest = {"format": library.FORMAT, "figures": found, "chip": describe(chip)}
+    files = {
+        MANIFEST: (json.dumps(manifest, indent=2) + "\n").encode(),
+        GDS: gds(macro, around),
+        LEF: lef(macro, around).encode(),
+        SPICE: netlist(macro).encode(),
+        VERILOG: verilog(macro).encode(),
+        "macro.png": png(macro, around),
+        "datasheet.md": datasheet(macro, found).encode(),
+    }
+    files |= {name: read_bytes(path, MAX_FILE_BYTES) for name, path in sources.items()}
+    _write(folder, files, sources)
+    delays = {name: line["delay_ns"] for name, line in found["lines"].items() if name[0] != "v"}
+    if delays[slowest := max(delays, key=delays.__getitem__)] > found["read_ns"]:
+        warnings.warn(
+            f"the line {slowest} alone takes {delays[slowest]:.3g} ns, and matrix.read_cycles "
+            f"allows {found['read_ns']:.3g} ns",
+            BitlineWarning,
+            stacklevel=2,
+        )
+    return found | {"files": list(files)}
+
+
+def open_macro(folder: Path) -> Macro:
+    if not os.path.isfile(path := folder / MANIFEST):
+        raise BitlineError(f"{folder} has no {MANIFEST}: give a folder from `bitline macro build`")
+    try:
+        manifest = json.loads(read_text(path, MAX_FILE_BYTES))
+        library.check_format(manifest["format"], path)
+        chip = from_description(dict(manifest["chip"]))
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise BitlineError(f"{path} is damaged: build the macro again") from None
+    return Macro(
+        chip, library.read(Cell, folder / CELL), library.read(Technology, folder / TECHNOLOGY)
+    )
+
+
+def own_files(folder: Path) -> list[Path]:
+    """Those that the checks read."""
+    return [folder / name for name in (MANIFEST, CELL, TECHNOLOGY, GDS, LEF, SPICE, VERILOG)]

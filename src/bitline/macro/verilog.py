@@ -1,0 +1,43 @@
+"""The macro's Verilog: synthesizable for a digital chip, and behavioural for an analog one."""
+
+from dataclasses import dataclass
+
+from bitline.hardware.chip.schema import Matrix
+from bitline.macro.design import Macro
+from bitline.macro.templates import render
+
+
+@dataclass(frozen=True)
+class Widths:
+    """Of the ports, in bits."""
+
+    row: int
+    data: int
+    input: int  # of one row
+    sum: int  # of one weight's column
+
+
+def widths(matrix: Matrix) -> Widths:
+    row, data = max((matrix.rows - 1).bit_length(), 1), matrix.cols * matrix.cell_bits
+    return Widths(row, data, *((8, 32) if matrix.kind == "digital" else (9, 64)))
+
+
+def _masks(rows: int) -> list[str]:
+    """For each level of an adder tree, the lower operand of every adder."""
+    levels = range(max((rows - 1).bit_length(), 1))
+    return [
+        f"{{{1 << (len(levels) - n - 1)}{{{{{1 << n}{{1'b0}}}}, {{{1 << n}{{1'b1}}}}}}}}"
+        for n in levels
+    ]
+
+
+def verilog(macro: Macro) -> str:
+    matrix = macro.matrix
+    return render(
+        f"{matrix.kind}.v",
+        name=macro.name,
+        m=matrix,
+        widths=widths(matrix),
+        masks=_masks(matrix.rows),
+        cell=macro.cell.verilog.strip().replace("bit_cells", f"{macro.name}_cells"),
+    )
