@@ -53,6 +53,6 @@ def run(folder: Path, *words: str) -> str:
 
 def failure(program: str, printed: str) -> ToolFailed:
     lines = [line.strip() for line in printed.splitlines() if line.strip()]
-    marks = ("error", "undefined", "unknown", "singular")
+    marks = ("error", "too small", "undefined", "unknown", "singular")
     first = next((n for n, line in enumerate(lines) if any(m in line.lower() for m in marks)), -3)
     return ToolFailed(f"{program} failed: {' | '.join(lines[first:][:3])[:400]}")

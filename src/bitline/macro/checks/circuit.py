@@ -67,7 +67,8 @@ def _digital(macro: Macro, netlist: Netlist, bits: Array, on: Array) -> tuple[Ar
     """
     cell, (rows, columns), supply = macro.cell, bits.shape, macro.cell.supply_v
     data, idle = np.vstack([1 - bits, bits]), np.zeros(len(on))
-    deck = [f"vdd vdd 0 {supply}", f"vread read 0 {cell.read_v}"]
+    # The supplies rise from 0, where a latch has one operating point and not three.
+    deck = [f"vdd vdd 0 pwl(0 0 0.2n {supply})", f"vread read 0 pwl(0 0 0.2n {cell.read_v})"]
     for i in range(rows):
         deck.append(_waveform(f"wl{i}", np.r_[np.arange(2 * rows) % rows == i, idle], supply, True))
         deck += [
@@ -83,7 +84,7 @@ def _digital(macro: Macro, netlist: Netlist, bits: Array, on: Array) -> tuple[Ar
     deck += [line.replace(" 0 0", " read 0") for line in _wires(macro, rows, columns)]
     deck += [
         ".options reltol=1e-4",
-        f".tran {_SLOT_NS / 4}n {(2 * rows + len(on)) * _SLOT_NS}n uic",
+        f".tran {_SLOT_NS / 4}n {(2 * rows + len(on)) * _SLOT_NS}n",
     ]
     saved = ngspice.simulate(macro, netlist, deck)
     times = (2 * rows + np.arange(len(on)) + 0.9) * _SLOT_NS * 1e-9

@@ -89,7 +89,7 @@ def simulate(source: str, bench: str, commands: str = "") -> list[list[str]]:
         return [line.split() for line in (folder / "results.txt").read_text("utf-8").splitlines()]
 
 
-def run_jobs(macro: Macro, source: str, jobs: Sequence[Job]) -> list[Done]:
+def _in_turn(macro: Macro, source: str, jobs: Sequence[Job]) -> list[Done]:
     matrix = macro.matrix
     writes = [n == 0 or job.image != jobs[n - 1].image for n, job in enumerate(jobs)]
     commands = [line for job, own in zip(jobs, writes) for line in _commands(matrix, job, own)]
@@ -106,3 +106,10 @@ def run_jobs(macro: Macro, source: str, jobs: Sequence[Job]) -> list[Done]:
         )
         start = middle + len(job.codes)
     return done
+
+
+def run_jobs(macro: Macro, source: str, jobs: Sequence[Job]) -> list[Done]:
+    """Jobs with one image run together, so that it is written once."""
+    order = sorted(range(len(jobs)), key=lambda n: jobs[n].image)
+    done = dict(zip(order, _in_turn(macro, source, [jobs[n] for n in order])))
+    return [done[n] for n in range(len(jobs))]

@@ -17,7 +17,7 @@ from bitline.macro.checks.products import Product, products
 
 # Keys of `matrix` that change nothing in a macro's Verilog.
 _IMMATERIAL = ("arrays", "weight_slots", "write_", "cell_pj", "adc.pj", "adc.noise", "device.")
-_WORK = 6e7  # about as many microseconds of Icarus
+_WORK = 5e7  # about as many microseconds of Icarus
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def _work(matrix: Matrix, product: Product) -> float:
     cells = [rect.width * matrix.cells_per_weight for rect in rects]
     if matrix.kind == "analog":
         reads = sum(n * (rect.height + 10) + 3 * matrix.rows for n, rect in zip(cells, rects))
-        return 2.0 * steps * reads + 5 * cycles
+        return 3.0 * steps * reads + 5 * cycles
     trees = sum(rect.width for rect in rects) * matrix.weight_bits * matrix.input_bits * steps
     return trees * (10 + matrix.rows / 25) + cycles * matrix.weights_per_row * 10
 
