@@ -19,6 +19,9 @@ import numpy as np
 
 from bitline import demo
 
+# Copies of the weights in spare cells would average most of the variation away.
+ONE_COPY = "--disable", "replicate"
+
 
 def bitline(*words: object) -> dict:
     command = [sys.executable, "-m", "bitline", *map(str, words), "--json"]
@@ -31,7 +34,7 @@ def bitline(*words: object) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--chip", default="rram-mesh")
-    parser.add_argument("--variation", type=float, nargs="+", default=[1, 8, 32])
+    parser.add_argument("--variation", type=float, nargs="+", default=[1, 4, 8, 16])
     for name in "--model", "--calib", "--data":
         parser.add_argument(name)
     given = parser.parse_args()
@@ -46,7 +49,7 @@ def main() -> None:
         for variation in given.variation:
             found = bitline("macro", "characterize", macro, "-o", chip, "--variation", variation)
             sigma = max(row["sigma_us"] for row in found["table"] if not row["age_s"])
-            bitline("compile", model, "--chip", chip, "--calib", calib, "-o", program)
+            bitline("compile", model, "--chip", chip, "--calib", calib, "-o", program, *ONE_COPY)
             top1 = bitline("evaluate", program, "--data", data, "--trials", 3)["top1"]
             print(f"{variation:9g}  {sigma:18.2f}  {top1:.1%}", flush=True)
 

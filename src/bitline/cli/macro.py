@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-import bitline
 from bitline.cli import options, terminal
 from bitline.errors import BitlineError
 
@@ -26,11 +25,10 @@ def build(
     as_json: options.Json = False,
 ) -> None:
     """Assemble one array as GDS, LEF, SPICE and Verilog, with a picture and a datasheet."""
+    from bitline.hardware.chip.load import load_chip
     from bitline.macro import folder
 
-    found = folder.build(
-        bitline.load_chip(chip, options.overrides(settings)), output, cell, technology
-    )
+    found = folder.build(load_chip(chip, options.overrides(settings)), output, cell, technology)
     if as_json:
         terminal.say_json(found)
         return

@@ -47,7 +47,7 @@ class Cell(Section):
     ] = (0,)
     spice: str
     verilog: str
-    variation: Annotated[dict[Name, Variation], Field(max_length=32)] = {}
+    variation: Annotated[dict[Name, Variation], Field(max_length=32)] = Field(default_factory=dict)
     lines: dict[Name, Line]
     shapes: dict[Name, tuple[tuple[_Place, _Place, _Place, _Place], ...]]
 

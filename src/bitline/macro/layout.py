@@ -11,7 +11,7 @@ DBU_UM = 0.001
 
 def gds(macro: Macro, frame: Frame) -> bytes:
     db = klayout()
-    layout = db.Layout()
+    layout = db.Layout(False)  # not editable, which is faster to fill
     layout.dbu = DBU_UM
     layers = {
         name: layout.layer(db.LayerInfo(*layer.gds, name))

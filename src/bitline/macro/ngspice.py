@@ -47,7 +47,7 @@ def conductances_us(macro: Macro, netlist: Netlist, cells: Mapping[str, Array]) 
             deck += [f"x{n} wl sl b{n} 0 {cell.name} {settings}", f"v{n} b{n} 0 0"]
         currents = simulate(macro, netlist, deck)
         found += [currents[f"i(v{n})"][0] for n in range(len(part))]
-    return np.reshape(found, arrays[0].shape) / cell.read_v * 1e6
+    return np.asarray(np.reshape(found, arrays[0].shape) / cell.read_v * 1e6)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A picture of the layout: the whole macro, and its corner at row 0 and column 0."""
+"""A picture of the layout: the whole macro, and closer views of its corner at row 0."""
 
 import io
 from collections.abc import Iterable
@@ -9,15 +9,14 @@ from bitline.macro.cell import Box
 from bitline.macro.design import TILE, Macro
 from bitline.macro.frame import Frame
 
-_PANEL, _MARGIN, _LABELS = 760, 40, 64  # in pixels
-_EDGE_NM = 10
-_DETAIL = 2  # times as large as it ends up, to smooth the edges
-_INK = "#222222"
+_PANEL, _MARGIN, _LABELS, _CELL, _SMALLEST_CELL = 760, 40, 24, 480, 8  # in pixels
+_EDGE_NM = 12
+_INK, _GRID = "#222222", "#7d869c"
 Boxes = Iterable[tuple[str, Box]]
 
 
 def _paint(macro: Macro, image: Image.Image, boxes: Boxes, window: Box) -> None:
-    """Layers are translucent with solid edges, in the technology's order. Cuts and elements are solid."""
+    """Layers are translucent, in the technology's order. Edges, cuts and elements are solid."""
     technology, scale = macro.technology, image.width / (window[2] - window[0])
     rise = image.height / (window[3] - window[1])
     solid = {rule.inner for rule in technology.enclosures}
@@ -40,70 +39,85 @@ def _paint(macro: Macro, image: Image.Image, boxes: Boxes, window: Box) -> None:
             image.paste(colour, mask=ImageChops.subtract(mask, inner))
 
 
-def _view(macro: Macro, frame: Frame, window: Box, side: int) -> Image.Image:
-    """The cell is drawn once and repeated, so the time does not grow with the array."""
-    scale = _DETAIL * side / max(window[2] - window[0], window[3] - window[1])
+def _cell(macro: Macro) -> Image.Image:
+    size = (max(_CELL * nm // max(macro.cell.size_nm), 1) for nm in macro.cell.size_nm)
+    image = Image.new("RGB", (next(size), next(size)), "white")
+    _paint(macro, image, macro.cell.boxes(), (0, 0, *macro.cell.size_nm))
+    return image
 
-    def pixels(*lengths_nm: int) -> tuple[int, int]:
-        return max(round(lengths_nm[0] * scale), 1), max(round(lengths_nm[1] * scale), 1)
+
+def _repeated(image: Image.Image, count: int, width: int) -> Image.Image:
+    """Side by side in that width, and then turned, so that a second call goes the other way."""
+    strip = Image.new("RGB", (image.width * count, image.height))
+    for n in range(count):
+        strip.paste(image, (n * image.width, 0))
+    strip = strip.resize((width, image.height), Image.Resampling.BICUBIC)
+    return strip.transpose(Image.Transpose.TRANSPOSE)
+
+
+def _view(macro: Macro, frame: Frame, cell: Image.Image, window: Box) -> Image.Image:
+    """The cell is drawn once and repeated, so the time hardly grows with the array."""
+    scale = _PANEL / max(window[2] - window[0], window[3] - window[1])
+
+    def pixels(x_nm: int, y_nm: int) -> tuple[int, int]:
+        return max(round(x_nm * scale), 1), max(round(y_nm * scale), 1)
 
     across, up = macro.cell.size_nm
-    rows, columns = (
-        min(macro.size[0], -(-window[3] // up)),
-        min(macro.size[1], -(-window[2] // across)),
-    )
-    one = Image.new(
-        "RGB", (600, max(600 * up // across, 1)) if up < across else (600, 600), "white"
-    )
-    _paint(macro, one, macro.cell.boxes(), (0, 0, across, up))
-    one = one.resize(pixels(across, up), Image.Resampling.BOX)
-    strip = Image.new("RGB", (one.width * columns, one.height))
-    for j in range(columns):
-        strip.paste(one, (j * one.width, 0))
+    rows = min(macro.size[0], -(-window[3] // up))
+    columns = min(macro.size[1], -(-window[2] // across))
+    one = cell.resize(pixels(2 * across, 2 * up), Image.Resampling.BOX)
     width, height = pixels(columns * across, rows * up)
-    strip = strip.resize((width, one.height), Image.Resampling.LANCZOS)
-    cells = Image.new("RGB", (width, one.height * rows))
-    for i in range(rows):
-        cells.paste(strip, (0, i * one.height))
     image = Image.new("RGB", pixels(window[2] - window[0], window[3] - window[1]), "white")
     left, top = round(-window[0] * scale), round((window[3] - rows * up) * scale)
-    image.paste(cells.resize((width, height), Image.Resampling.LANCZOS), (left, top))
-    _paint(macro, image, frame.boxes, window)
-    if min(one.size) < 8 * _DETAIL:  # cells blur together, so the blocks show the structure
-        draw, step = ImageDraw.Draw(image), TILE if min(one.size) > 1 else TILE * TILE
+    image.paste(_repeated(_repeated(one, columns, width), rows, height), (left, top))
+    seen = (own for own in frame.boxes if own[1][0] < window[2] and own[1][1] < window[3])
+    _paint(macro, image, seen, window)
+    if (pitch := min(across, up) * scale) < _SMALLEST_CELL / 2:  # the blocks show the structure
+        draw, step = ImageDraw.Draw(image), TILE if TILE * pitch > 5 else TILE * TILE
+        draw.rectangle((left, top, left + width - 1, top + height - 1), None, _GRID)
         for x in (left + j * across * scale for j in range(step, columns, step)):
-            draw.line((x, top, x, top + height), "#55607a")
+            draw.line((x, top, x, top + height), _GRID)
         for y in (top + height - i * up * scale for i in range(step, rows, step)):
-            draw.line((left, y, left + width, y), "#55607a")
-    return image.reduce(_DETAIL)
+            draw.line((left, y, left + width, y), _GRID)
+    return image
 
 
 def _write(draw: ImageDraw.ImageDraw, at: tuple[float, float], text: str, anchor: str) -> None:
     draw.text(at, text, _INK, ImageFont.load_default(14), anchor)
 
 
-def png(macro: Macro, frame: Frame) -> bytes:
-    left, bottom, right, top = frame.outline
-    reach = 4 * min(macro.cell.size_nm)
-    corner = left, bottom, min(reach, right), min(reach, top)
-    whole, zoom = _view(macro, frame, frame.outline, _PANEL), _view(macro, frame, corner, _PANEL)
-    start, floor = 2 * _MARGIN + _PANEL + _LABELS, _MARGIN + max(whole.height, zoom.height)
-    image = Image.new("RGB", (start + _PANEL + _MARGIN, floor + 2 * _MARGIN), "white")
-    image.paste(whole, (_MARGIN, floor - whole.height))
-    image.paste(zoom, (start, floor - zoom.height))
-    draw, scale = ImageDraw.Draw(image), whole.width / (right - left)
-    seen = _MARGIN + (corner[2] - left) * scale, floor - (corner[3] - bottom) * scale
-    draw.rectangle((_MARGIN, seen[1], seen[0], floor), outline=_INK, width=2)
+def _windows(macro: Macro, frame: Frame) -> list[tuple[str, Box]]:
+    """With their titles. Where the whole is too large to show cells, a tile comes between."""
+    (left, bottom, right, top), pitch = frame.outline, min(macro.cell.size_nm)
     size = f"{(right - left) / 1000:,.1f} x {(top - bottom) / 1000:,.1f} um"
-    cells = f"{macro.size[0]} x {macro.size[1]} {macro.cell.name} cells"
-    _write(draw, (_MARGIN, _MARGIN - 12), f"{macro.name}: {cells}, {size}", "ls")
-    _write(draw, (start, _MARGIN - 12), "The corner at row 0 and column 0", "ls")
-    scale = zoom.width / (corner[2] - left)
+    whole = f"{macro.name}: {macro.size[0]} x {macro.size[1]} {macro.cell.name} cells, {size}"
+    closer = [("The pins and cells at row 0 and column 0", 4 * pitch)]
+    if max(right - left, top - bottom) > pitch * _PANEL / _SMALLEST_CELL:
+        closer.insert(0, ("The first rows and columns", 3 * TILE * pitch // 2))
+    corners = [(title, (left, bottom, min(nm, right), min(nm, top))) for title, nm in closer]
+    return [(whole, frame.outline), *corners]
+
+
+def png(macro: Macro, frame: Frame) -> bytes:
+    windows, (left, bottom, *_) = _windows(macro, frame), frame.outline
+    cell = _cell(macro)
+    views = [_view(macro, frame, cell, window) for _, window in windows]
+    step, floor = _PANEL + _MARGIN + _LABELS, _MARGIN + max(view.height for view in views)
+    image = Image.new("RGB", (step * len(views) + _MARGIN - _LABELS, floor + 2 * _MARGIN), "white")
+    draw = ImageDraw.Draw(image)
+    for n, ((title, window), view) in enumerate(zip(windows, views)):
+        start = _MARGIN + n * step
+        scale = _PANEL / max(window[2] - left, window[3] - bottom)
+        image.paste(view, (start, floor - view.height))
+        _write(draw, (start, floor - view.height - 12), title, "ls")
+        for _, (*_, right, top) in windows[n + 1 : n + 2]:
+            far = start + (right - left) * scale, floor - (top - bottom) * scale
+            draw.rectangle((start, far[1], far[0], floor), outline=_INK, width=2)
     for pin in frame.pins:
         x, y = start + (pin.centre[0] - left) * scale, floor - (pin.centre[1] - bottom) * scale
-        if pin.box[0] == left and pin.centre[1] < corner[3]:
+        if pin.box[0] == left and pin.centre[1] < window[3]:
             _write(draw, (start - 6, y), pin.name, "rm")
-        elif pin.box[1] == bottom and pin.centre[0] < corner[2]:
+        elif pin.box[1] == bottom and pin.centre[0] < window[2]:
             _write(draw, (x, floor + (22 if pin.name.startswith("rbl") else 6)), pin.name, "ma")
     used, x = {layer for layer, _ in macro.cell.boxes() + frame.boxes}, _MARGIN
     for name in (name for name in macro.technology.layers if name in used):
@@ -111,5 +125,5 @@ def png(macro: Macro, frame: Frame) -> bytes:
         _write(draw, (x + 22, floor + 52), name, "lm")
         x += 48 + 8 * len(name)
     file = io.BytesIO()
-    image.save(file, "PNG", compress_level=3)
+    image.save(file, "PNG", compress_level=2)
     return file.getvalue()

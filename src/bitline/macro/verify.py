@@ -43,7 +43,7 @@ def _check_limits(macro: Macro) -> None:
     )
     if cycles > MAX_CYCLES:
         raise BitlineError(
-            f"a vector or an image takes {cycles:,} cycles, and verify simulates up to {MAX_CYCLES:,}"
+            f"a vector or an image takes {cycles:,} cycles, and verify takes up to {MAX_CYCLES:,}"
         )
 
 

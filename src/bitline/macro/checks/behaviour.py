@@ -102,7 +102,7 @@ def _sum_faults(macro: Macro, wrong: dict[int, str]) -> list[str]:
         f"weight {n} (columns {n * each} to {(n + 1) * each - 1}): {wrong[n]}"
         for n in sorted(wrong)[:3]
     ]
-    return faults + [f"{len(wrong)} of {macro.matrix.weights_per_row} weights give wrong sums"]
+    return [*faults, f"{len(wrong)} of {macro.matrix.weights_per_row} weights give wrong sums"]
 
 
 def verilog_against_chip(
@@ -112,7 +112,7 @@ def verilog_against_chip(
     matrix = macro.matrix
     jobs = [jobs_of(matrix, product) for product in found]
     results = iter(run_jobs(macro, source, [job for own in jobs for job in own]))
-    faults, wrong, cycles = [], dict[int, str](), 0
+    faults, wrong, cycles = list[str](), dict[int, str](), 0
     for product, own in zip(found, jobs):
         done = [next(results) for _ in own]
         sums, allowed = _joined(matrix, product, own, done)

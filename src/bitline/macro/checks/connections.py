@@ -98,7 +98,8 @@ def _cell_faults(macro: Macro, layout: Flat, netlist: Flat) -> list[str]:
         if len(wrong := np.flatnonzero(drawn != meant)):
             shown = wrong[:_SHOWN].tolist() if len(wrong) < sites else [0]
             faults = [
-                f"row {site // columns}, column {site % columns}: {_difference(layout, netlist, site)}"
+                f"row {site // columns}, column {site % columns}: "
+                + _difference(layout, netlist, site)
                 for site in shown
             ]
             if len(wrong) > 1:

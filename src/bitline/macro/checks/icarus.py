@@ -71,7 +71,7 @@ def _done(matrix: Matrix, job: Job, written: list[list[str]], read: list[list[st
     known = bytes.fromhex(np.where(unknown, ord("0"), text).astype(np.uint8).tobytes().decode())
     sums = np.frombuffer(known, f">i{digits // 2}").reshape(len(read), -1).astype(np.int64)
     cycles = (np.array([int(line[0]) for line in own], int) for own in (read, written))
-    return Done(sums, unknown.any(axis=2), *cycles)
+    return Done(sums, np.asarray(unknown.any(axis=2)), *cycles)
 
 
 def simulate(source: str, bench: str, commands: str = "") -> list[list[str]]:

@@ -35,7 +35,8 @@ waits=[c0 >= 1], signals=[c1(1)]
 
 def _view(scope: str, dtype: str, vectors: int, length: int) -> str:
     shape, size = [vectors, length], np.dtype(dtype).itemsize
-    return f"{scope}.{dtype}(base=0, shape={shape}, strides={[length * size, size]}, at=[d0, d1], size={shape})"
+    where = f"base=0, shape={shape}, strides={[length * size, size]}"
+    return f"{scope}.{dtype}({where}, at=[d0, d1], size={shape})"
 
 
 def _settings(matrix: Matrix, levels: Array, x: Array) -> Settings:

@@ -68,7 +68,7 @@ def products(binary: Binary, inputs: Mapping[str, Array], layer: int) -> list[Pr
             for turn in batch.run(order[start:stop], unwatched):
                 host_turn(binary, batch, turn, slots)
 
-        for place in np.flatnonzero(np.isin(events.step[order], numbers)):
+        for place in np.flatnonzero(np.isin(events.step[order], numbers)).tolist():
             advance(done, place)
             number, index = int(events.step[order[place]]), events.rounds[order[place]]
             step, done = program.steps[number], place + 1

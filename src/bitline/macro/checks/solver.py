@@ -58,7 +58,7 @@ def whole_array(macro: Macro, levels: Array, on: Array) -> Check:
     # The solver promises each conductance to within its tolerance of the largest.
     errors = np.abs(got - wanted) / np.maximum(on.sum(axis=1, keepdims=True) * seen.max(), 1)
     faults = [
-        f"column {j}, vector {v}: the fast solver gives {got[v, j]:.6g} levels, not {wanted[v, j]:.6g}"
+        f"column {j}, vector {v}: the fast solver gives {got[v, j]:.6g}, not {wanted[v, j]:.6g}"
         for v, j in np.argwhere(~(errors <= wires.TOLERANCE))[:4]
     ]
     ideal = (on @ levels).sum()
