@@ -33,8 +33,8 @@ def bitline(*words: object) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--chip", default="rram-mesh")
-    parser.add_argument("--variation", type=float, nargs="+", default=[1, 4, 8, 16])
+    parser.add_argument("--chip", default="pcm-64")
+    parser.add_argument("--variation", type=float, nargs="+", default=[1, 4, 8])
     for name in "--model", "--calib", "--data":
         parser.add_argument(name)
     given = parser.parse_args()

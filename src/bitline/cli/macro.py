@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from bitline._units import show_seconds
 from bitline.cli import options, terminal
 from bitline.errors import BitlineError
 
@@ -106,5 +107,7 @@ def characterize(
         return
     new = (row[1:] for row in device.table if row[0] == device.table[0][0])
     terminal.table(COLUMNS[1:], ([*map(terminal.figure, row)] for row in new), left=0)
-    ages = len({row[0] for row in device.table})
-    terminal.say(f"\nWrote {output}, with wires of {device.wire_ohms:g} ohms and {ages} ages")
+    oldest = show_seconds(device.table[-1][0])
+    terminal.say(
+        f"\nWrote {output}, with ages up to {oldest} and wires of {device.wire_ohms:g} ohms"
+    )

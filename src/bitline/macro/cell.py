@@ -52,8 +52,12 @@ class Cell(Section):
     shapes: dict[Name, tuple[tuple[_Place, _Place, _Place, _Place], ...]]
 
     @property
+    def signals(self) -> tuple[str, ...]:
+        return ROW_LINES[self.kind] + COLUMN_LINES[self.kind]
+
+    @property
     def ports(self) -> tuple[str, ...]:
-        return ROW_LINES[self.kind] + COLUMN_LINES[self.kind] + SUPPLIES[self.kind]
+        return self.signals + SUPPLIES[self.kind]
 
     def runs_up(self, line: str) -> bool:
         return line in COLUMN_LINES[self.kind]

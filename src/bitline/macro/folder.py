@@ -71,7 +71,7 @@ def build(
     }
     files |= {name: read_bytes(path, MAX_FILE_BYTES) for name, path in sources.items()}
     _write(folder, files, sources)
-    delays = {name: line["delay_ns"] for name, line in found["lines"].items() if name[0] != "v"}
+    delays = {name: found["lines"][name]["delay_ns"] for name in macro.cell.signals}
     if delays[slowest := max(delays, key=delays.__getitem__)] > found["read_ns"]:
         warnings.warn(
             f"the line {slowest} alone takes {delays[slowest]:.3g} ns, and matrix.read_cycles "
