@@ -38,7 +38,7 @@ def _ring(macro: Macro, gap: int, band: int) -> list[tuple[str, Box]]:
     inset = (band - cut) // 2
     xs, ys = ((inset - far, length + gap + inset) for length in (width, height))
     # The same beside every cell, so that equal stretches of the edge are checked once.
-    pitch = 2 * (cut + macro.technology.layers[roles.contact].space_nm)
+    pitch = 4 * (cut + macro.technology.layers[roles.contact].space_nm)
     along, upward = (
         [(2 * k + 1) * n // (2 * count) - cut // 2 for k in range(count)]
         for n, count in ((n, max(n // pitch, 1)) for n in (across, up))
