@@ -18,6 +18,7 @@ from bitline.cli import (
     export,
     generate,
     inspect,
+    macro,
     profile,
     report,
     run,
@@ -33,6 +34,7 @@ for module in (
     *(inspect, debug, asm, export, sweep),
 ):
     app.command(module.__name__.rpartition(".")[2])(module.command)
+app.add_typer(macro.app, name="macro")
 
 
 def _show_version(wanted: bool) -> None:
