@@ -84,6 +84,7 @@ def command(
     timing_only: Annotated[
         bool, typer.Option("--timing-only", help="Use no weights.", rich_help_panel=_LANGUAGE)
     ] = False,
+    kernels: options.Kernels = None,
     settings: options.Overrides = None,
     resize: options.Resize = None,
     mean: options.Mean = None,
@@ -92,7 +93,8 @@ def command(
 ) -> None:
     """Compile a model for a chip."""
     parts = files_beside(model) if is_language_model(model) else [f"{model}.data"]
-    options.check_output(output, model, *parts, chip, calib, layers, plan)
+    options.check_output(output, model, *parts, chip, calib, layers, plan, *(kernels or ()))
+    options.register_kernels(kernels)
     with terminal.progress():
         program = bitline.compile(
             model,

@@ -21,7 +21,7 @@ def command(
 ) -> None:
     """Print a program's integer graph, its Plan as JSON, or its assembly."""
     loaded = bitline.load(program)
-    if loaded._binary.language and stage != Stage.asm:
+    if stage != Stage.asm and (loaded._binary.language or loaded._debug.facts.kernel):
         print(loaded._debug.text("plan" if stage == Stage.plan else "graph"), end="")
     elif stage == Stage.graph:
         print(graph_text(loaded._debug.graph), end="")

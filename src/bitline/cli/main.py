@@ -17,8 +17,11 @@ from bitline.cli import (
     export,
     generate,
     inspect,
+    kernel,
+    new,
     profile,
     run,
+    tiling,
     verify,
 )
 from bitline.cli.terminal import complain
@@ -27,6 +30,9 @@ from bitline.errors import BitlineError, BitlineWarning
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for module in demo, chips, compile, run, generate, evaluate, verify, profile, inspect, asm, export:
     app.command(module.__name__.rpartition(".")[2])(module.command)
+app.command("tiling")(tiling.command)
+app.command("kernel")(kernel.command)
+app.add_typer(new.app, name="new")
 
 
 def _show_version(wanted: bool) -> None:

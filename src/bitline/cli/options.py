@@ -27,6 +27,10 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the chip. Repeatable."),
 ]
+Kernels = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE.py", help="Run a file that registers custom operators. Repeatable."),
+]
 Ideal = Annotated[bool, typer.Option("--ideal", help="Bypass analog noise and converters.")]
 Seed = Annotated[int, typer.Option(min=0, help="Picks one manufactured chip, and a random order.")]
 Age = Annotated[str | None, typer.Option(help="Time since programming, such as 1d.")]
@@ -123,6 +127,13 @@ def data(path: Path | None, resize: str | None, mean: str | None, std: str | Non
             f"--resize takes the short side, or a height and a width, not '{resize}'"
         )
     return opened(path, Preparation(sides, _reals("--mean", mean), _reals("--std", std)))
+
+
+def register_kernels(files: Sequence[Path] | None) -> None:
+    for path in files or ():
+        from bitline.kernel._tiling.workspace import run_python
+
+        run_python(path)
 
 
 def check_output(output: Path, *inputs: Path | str | None) -> None:

@@ -14,6 +14,7 @@ def command(
     model: Annotated[str, typer.Option(help="The model that it was compiled from.")],
     data: options.Data,
     limit: Annotated[int, typer.Option(min=1, help="Use only the first samples.")] = 6,
+    kernels: options.Kernels = None,
     resize: options.Resize = None,
     mean: options.Mean = None,
     std: options.Std = None,
@@ -23,6 +24,7 @@ def command(
     from bitline.explore.verify import verify
     from bitline.explore.verify_language import verify_language
 
+    options.register_kernels(kernels)
     with terminal.progress():
         loaded = bitline.load(program)
         if loaded._binary.language:

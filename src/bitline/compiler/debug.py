@@ -33,6 +33,7 @@ class Facts:
     fingerprints: Fingerprints  # of the float graph
     images: Preparation | None  # how the calibration images were prepared
     analog: tuple[LayerReport, ...] = ()
+    kernel: bool = False  # it was built from a kernel, and so has no graph and no Plan
 
 
 def dump_debug(facts: Facts, plan: Plan, graph: Graph) -> list[bytes]:
@@ -59,16 +60,22 @@ class Debug:
             return TypeAdapter(Facts).validate_json(self.blobs[0])
 
     def text(self, stage: Literal["plan", "graph"]) -> str:
-        """Of a language model, which keeps these as text alone."""
+        """Of a language model or a kernel, which keeps these as text alone."""
         with _parsing():
             return self.blobs[1 if stage == "plan" else 2].decode()
 
+    def _need_model(self) -> None:
+        if self.facts.kernel:
+            raise BitlineError("this needs a model's graph, and the program is a kernel")
+
     @cached_property
     def plan(self) -> Plan:
+        self._need_model()
         with _parsing():
             return TypeAdapter(Plan).validate_json(self.blobs[1])
 
     @cached_property
     def graph(self) -> Graph:
+        self._need_model()
         with _parsing():
             return load_graph(self.blobs[2:])

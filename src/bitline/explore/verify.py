@@ -20,6 +20,7 @@ from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.graph.op import Input
 from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.passes import simplify
+from bitline.compiler.plan.work import from_kernel
 from bitline.errors import BitlineError
 from bitline.explore.layer_values import Seen, layer_values
 from bitline.hardware.isa.binary import Port
@@ -103,7 +104,8 @@ def _source_against_float(
 
 def _computes_in_floats(node: Node) -> bool:
     terms = (term for expr in walk(node.formula) for term in expr.args) if node.formula else ()
-    return bool(node.nests) and (node.dtype == "float32" or any(map(is_float, terms)))
+    computes = bool(node.nests) or from_kernel(node)
+    return computes and (node.dtype == "float32" or any(map(is_float, terms)))
 
 
 def _least(node: Node, inputs: list[Array]) -> float:
@@ -142,11 +144,13 @@ def binary_against_graph(
         if node in seen:
             check, values[node] = _against_binary(node, values[node], seen[node], inputs)
             checks.append(check)
+    # A kernel's result that no layer reads is compared only where it reaches an output.
+    unseen = any(from_kernel(x) and x not in seen and x.dtype == "float32" for x in graph.nodes)
     for port in graph.outputs:
         expected = real_value(port.node, values[port.node])
         expected = expected.repeat(samples.count // len(expected), axis=0)
         error = relative_error(outputs[port.name], expected)
-        checks.append(LayerCheck(f"output {port.name}", error == 0, error))
+        checks.append(LayerCheck(f"output {port.name}", error <= _FLOAT_ERROR * unseen, error))
     return checks
 
 

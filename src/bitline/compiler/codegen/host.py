@@ -7,6 +7,7 @@ from typing import Any
 from bitline.compiler.codegen.tasks import Store, Task
 from bitline.compiler.codegen.views import whole
 from bitline.compiler.graph import nodes
+from bitline.compiler.graph.custom import Custom
 from bitline.compiler.graph.host import Host, Result
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.graph.op import Input
@@ -48,7 +49,7 @@ def lower_host(
     tasks: list[Task] = []
     models: list[bytes] = []
     slots: dict[tuple[Node, int], int] = {}
-    read = set(work.read_by_host(graph))
+    read = set(work.sent_to_host(graph))
 
     def given(node: Node) -> int:
         """The slot of what the user or a segment gave."""
@@ -63,13 +64,14 @@ def lower_host(
         tasks[-1].keep_alive(max(done[node], 0))
 
     for node in sorted(graph.nodes, key=lambda node: done[node]):
-        if isinstance(node.op, Host):
+        if isinstance(node.op, Host) and not isinstance(node.op, Custom):
             count = 1 + max(x.op.index for x in graph.users[node] if isinstance(x.op, Result))
             results = tuple(slots.setdefault((node, i), len(slots)) for i in range(count))
             inputs = tuple(map(slot, node.inputs))
             emit(node, _OTHERS, isa.Call, segment=len(models), inputs=inputs, outputs=results)
             models.append(node.op.model)
-        for store in stores.get(node.name, []) if work.from_host(node) else ():
+        written = work.from_host(node) and not work.from_kernel(node)
+        for store in stores.get(node.name, []) if written else ():
             context = _INPUTS if isinstance(node.op, Input) else _OTHERS
             emit(node, context, isa.Write, dst=whole(store), slot=given(node), **_conversion(node))
         if node in read:

@@ -11,6 +11,7 @@ from bitline.compiler.codegen.tasks import Lane, Store, Task, Use
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Segment
+from bitline.hardware.isa.operands import Counter
 
 
 def _resolved(value: Any) -> Any:
@@ -26,6 +27,9 @@ def _body(tasks: Sequence[Task]) -> tuple[isa.Instruction, ...]:
         kept = min(depth, len(task.counts)) if task.owner is owner else 0
         body += [isa.End()] * (depth - kept) + [isa.Loop(count) for count in task.counts[kept:]]
         depth, owner = len(task.counts), task.owner
+        if task.passage:
+            body += task.passage()
+            continue
         fields = {name: _resolved(value) for name, value in task.fields.items()}
         waits, signals = tuple(task.waits), tuple(task.signals)
         body.append(task.kind(**fields, waits=waits, signals=signals, layer=task.layer))
@@ -33,12 +37,15 @@ def _body(tasks: Sequence[Task]) -> tuple[isa.Instruction, ...]:
 
 
 def link(
-    stores: Sequence[Store], tasks: Sequence[Task], chip: Chip
+    stores: Sequence[Store], tasks: Sequence[Task], chip: Chip, counters: Sequence[Counter] = ()
 ) -> tuple[isa.Code, tuple[Segment, ...]]:
-    """The code and its constants. Raises DoesNotFit if the stores find no room."""
+    """The code and its constants. Raises DoesNotFit if the stores find no room.
+
+    `counters` are those that the tasks already use.
+    """
     stores = [store for store in stores if store.uses]
     allocate(stores, chip)
-    counters = synchronise(stores, tasks)
+    counters = synchronise(stores, tasks, counters)
     lanes: dict[Lane, list[Task]] = defaultdict(list)
     for task in tasks:
         lanes[task.lane].append(task)

@@ -15,9 +15,9 @@ from bitline.hardware.isa.operands import Affine, Counter, Signal, Wait
 class _Counters:
     """Made when first waited on."""
 
-    def __init__(self) -> None:
+    def __init__(self, declared: Sequence[Counter]) -> None:
         self.numbers: dict[Use, int] = {}
-        self.declared: list[Counter] = []
+        self.declared = list(declared)
         self._waited: set[tuple[Task, int, Affine]] = set()
 
     def of(self, use: Use) -> tuple[int, Counter]:
@@ -84,9 +84,11 @@ def _last_in_each_queue(uses: Sequence[Use], position: dict[Task, int]) -> list[
     return list(last.values())
 
 
-def synchronise(stores: Sequence[Store], tasks: Sequence[Task]) -> tuple[Counter, ...]:
+def synchronise(
+    stores: Sequence[Store], tasks: Sequence[Task], declared: Sequence[Counter]
+) -> tuple[Counter, ...]:
     """Gives the tasks their waits and signals. The stores must have their addresses."""
-    counters = _Counters()
+    counters = _Counters(declared)
     for store in stores:
         _order_within(store, counters)
     position = {task: number for number, task in enumerate(tasks)}

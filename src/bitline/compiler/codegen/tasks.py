@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from math import prod
@@ -107,15 +108,19 @@ class Task:
     cells: Use | None = None  # the arrays that it writes or reads, if they are rewritten
     waits: list[Wait] = field(default_factory=list)
     signals: list[Signal] = field(default_factory=list)
+    claims: tuple[Use, ...] = ()  # stores that count as written, though no operand names them
+    # Finished code that stands in its place, and is asked for once the stores have addresses.
+    passage: Callable[[], Sequence[Instruction]] | None = None
 
     def __post_init__(self) -> None:
         for use in self.uses():
             use.task = self
             use.writes = use is self.fields.get("dst") or (use is self.cells and self.kind is Setw)
+            use.writes |= use in self.claims
             use.store.uses.append(use)
 
     def uses(self) -> list[Use]:
-        values = [self.cells, *self.fields.values(), *self.fields.get("args", ())]
+        values = [self.cells, *self.fields.values(), *self.fields.get("args", ()), *self.claims]
         return [value for value in values if isinstance(value, Use)]
 
     def keep_alive(self, group: int) -> None:

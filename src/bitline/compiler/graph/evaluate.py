@@ -10,6 +10,7 @@ import numpy as np
 
 from bitline._types import Array
 from bitline.compiler.graph.arithmetic import compute
+from bitline.compiler.graph.custom import Custom
 from bitline.compiler.graph.host import Host, Result
 from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Node
 from bitline.compiler.graph.op import Input, Map
@@ -27,7 +28,8 @@ def _evaluate_host(op: Host, inputs: Sequence[Array]) -> Array:
     """An array of objects: for each sample, the list of the segment's outputs."""
     results = np.empty(max((len(x) for x in inputs), default=1), object)
     for sample in range(len(results)):
-        results[sample] = run_segment(op.model, [x[sample % len(x), ...] for x in inputs])
+        own = [x[sample % len(x), ...] for x in inputs]
+        results[sample] = op.run(own) if isinstance(op, Custom) else run_segment(op.model, own)
     return results
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from bitline.compiler.graph.contract import Contract, Product, WrittenProduct
+from bitline.compiler.graph.custom import Custom
 from bitline.compiler.graph.expr import Expr
 from bitline.compiler.graph.host import Host, HostOp, Result
 from bitline.compiler.graph.move import Concat, Gather, Permute, Reshape, Slice
@@ -26,7 +27,7 @@ _CLASSES = {
     for kind in (
         Graph, Port, Node, Grid, Origin, Expr, Window, HostOp, Input, Constant, Map, Contract,
         Product, Reduce, Reshape, Permute, Slice, Concat, Gather, Host, Result, Spread,
-        WrittenProduct,
+        WrittenProduct, Custom,
     )
 }  # fmt: skip
 

@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from dataclasses import fields
 
+from bitline.compiler.graph.custom import Custom
 from bitline.compiler.graph.expr import Expr, walk
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.nest import PLAIN
@@ -20,7 +21,9 @@ def _attribute(value: object) -> str:
 def _operation(node: Node) -> str:
     if node.is_constant:
         return f"Constant(sha256={hashlib.sha256(node.data.tobytes()).hexdigest()[:8]})"
-    if isinstance(node.op, Host):
+    if isinstance(node.op, Custom):
+        attributes = [f"kind={node.op.kind!r}", f"attributes={node.op.attributes}"]
+    elif isinstance(node.op, Host):
         attributes = [f"ops={[op.op for op in node.op.ops]}"]
     else:
         values = ((field.name, getattr(node.op, field.name)) for field in fields(node.op))

@@ -23,7 +23,8 @@ def macs_per_cycle(matrix: Matrix) -> float:
 
 def _host_bytes(graph: Graph) -> int:
     read = {work.holder(x) for node in work.layers(graph) for x in node.inputs}
-    crossing = [x for x in read if work.from_host(x)] + work.read_by_host(graph)
+    written = [x for x in read if work.from_host(x) and not work.from_kernel(x)]
+    crossing = written + work.sent_to_host(graph)
     return sum(x.size * x.itemsize for x in crossing)
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 from bitline._types import Shape
 from bitline.compiler.graph.contract import Contract, WrittenProduct
+from bitline.compiler.graph.custom import Custom
 from bitline.compiler.graph.expr import Expr, call, head, substitute, walk
 from bitline.compiler.graph.host import Host, Result
 from bitline.compiler.graph.move import Reshape
@@ -72,6 +73,19 @@ def read_by_host(graph: Graph) -> list[Node]:
     wanted = [x for node in graph.nodes if isinstance(node.op, Host) for x in node.inputs]
     wanted += [port.node for port in graph.outputs]
     return [x for x in dict.fromkeys(wanted) if not from_host(x) or (x.grid and -1 not in x.shape)]
+
+
+def from_kernel(node: Node) -> bool:
+    """Plans treat a kernel as they do the host, though its tensors never leave the chip."""
+    return isinstance(node.op, Result) and isinstance(node.inputs[0].op, Custom)
+
+
+def sent_to_host(graph: Graph) -> list[Node]:
+    """Like `read_by_host`, with kernels counted as part of the chip."""
+    hosts = (x for x in graph.nodes if isinstance(x.op, Host) and not isinstance(x.op, Custom))
+    wanted = [x for node in hosts for x in node.inputs] + [port.node for port in graph.outputs]
+    kept = set(read_by_host(graph))
+    return [x for x in dict.fromkeys(wanted) if x in kept or from_kernel(x)]
 
 
 def completed_in(graph: Graph, groups: Groups) -> dict[Node, int]:

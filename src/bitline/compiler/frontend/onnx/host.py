@@ -147,7 +147,8 @@ def _output_types(step: Step, model: ModelProto) -> list[TypeProto]:
         what = f"{step.op.op} '{step.op.node}'"
         if "is not a registered function/op" in str(error) or "No Op registered" in str(error):
             raise BitlineError(
-                f"unknown operator {what}: neither Bitline nor ONNX Runtime has it"
+                f"unknown operator {what}: neither Bitline nor ONNX Runtime has it, and no "
+                "kernel is registered for it (--kernels)"
             ) from None
         detail = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)).strip()
         raise BitlineError(

@@ -24,6 +24,7 @@ from bitline.compiler.frontend.onnx import (  # noqa: F401 (they fill the table 
     ops_shapes,
     ops_windows,
 )
+from bitline.compiler.frontend.onnx.custom import custom_op, read_custom
 from bitline.compiler.frontend.onnx.functions import bound_body, schema, standard_function
 from bitline.compiler.frontend.onnx.host import FOLLOWS, NO_LOWERING, REASONS, run_on_host
 from bitline.compiler.frontend.onnx.model import array, attributes, domain, names_read, opsets
@@ -95,6 +96,8 @@ class Scope:
 
     def _results(self, node: NodeProto, name: str, kind: str) -> Sequence[Value | None]:
         values = tuple(self[source] for source in node.input)
+        if custom := custom_op(node):
+            return read_custom(custom, node, name, values)
         if function := self.functions.get((node.domain, node.op_type, node.overload)):
             return self._expand(function, node, name, values)
         if kind in _NEED_ALL_DIGITS and any(map(_is_rounded_input, values)):

@@ -3,14 +3,17 @@
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+import numpy as np
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
 from onnx import ModelProto, ValueInfoProto, helper
 
 from bitline._progress import track
 from bitline._types import Array
+from bitline.compiler.frontend.onnx.custom import custom_op
 from bitline.compiler.frontend.onnx.inputs import port_type, true_inputs
 from bitline.compiler.frontend.onnx.model import label, load
 from bitline.compiler.frontend.onnx.reader import read_with_grids
+from bitline.compiler.frontend.onnx.scope import in_order
 from bitline.errors import BitlineError
 from bitline.runtime.host import run_segment, stack_samples
 
@@ -32,19 +35,41 @@ def source_values(
     found = {name: given[name] for name in tensors if name in given}
     if inner := [name for name in dict.fromkeys(tensors) if name not in given]:
         try:
-            exposed = _exposing(proto, given, inner).SerializeToString()
+            found |= _run(proto, _with_custom_results(proto, given, inner), inner)
         except (EncodeError, ValueError):
             raise BitlineError(f"{label(model)} is too large to compare: over 2 GiB") from None
-        count = max((len(x) for x in given.values()), default=1)
-        results = [
-            run_segment(exposed, [x[sample, ...] for x in given.values()])
-            for sample in track("running the source model", range(count))
-        ]
-        found |= {name: stack_samples(values) for name, values in zip(inner, zip(*results))}
     if any(x.dtype.kind in "iu" for x in found.values()):
         grids = read_with_grids(proto, {k: x.shape[1:] for k, x in given.items()}, given)[1]
         found |= {k: grids[k].dequantize(x) for k, x in found.items() if k in grids}
     return {name: found[name] for name in tensors}
+
+
+def _run(model: ModelProto, known: Mapping[str, Array], names: list[str]) -> dict[str, Array]:
+    found = dict(known)
+    if wanted := [name for name in dict.fromkeys(names) if name not in known]:
+        exposed = _exposing(model, known, wanted).SerializeToString()
+        count = max((len(x) for x in known.values()), default=1)
+        results = [
+            run_segment(exposed, [x[sample, ...] for x in known.values()])
+            for sample in track("running the source model", range(count))
+        ]
+        found |= {name: stack_samples(values) for name, values in zip(wanted, zip(*results))}
+    return {name: found[name] for name in names}
+
+
+def _with_custom_results(
+    model: ModelProto, inputs: Mapping[str, Array], names: list[str]
+) -> dict[str, Array]:
+    """ONNX Runtime lacks the registered operators, so their references' results become inputs."""
+    known = dict(inputs)
+    for node in in_order(model.graph.node, names):
+        if op := custom_op(node):
+            given = _run(model, known, sources := [name for name in node.input if name])
+            results = [op.run([*sample]) for sample in zip(*(given[name] for name in sources))]
+            real = next((x.dtype for x in given.values() if x.dtype.kind == "f"), np.float32)
+            stacked = ((name, np.stack(own)) for name, own in zip(node.output, zip(*results)))
+            known |= {k: x.astype(real) if x.dtype.kind == "f" else x for k, x in stacked if k}
+    return known
 
 
 def _exposing(model: ModelProto, inputs: Mapping[str, Array], outputs: list[str]) -> ModelProto:
@@ -53,6 +78,10 @@ def _exposing(model: ModelProto, inputs: Mapping[str, Array], outputs: list[str]
     copy.CopyFrom(model)
     graph = copy.graph
     del graph.input[:], graph.output[:], graph.value_info[:]
+    if any(map(custom_op, model.graph.node)):
+        del graph.node[:]
+        unknown = [node for node in model.graph.node if inputs.keys().isdisjoint(node.output)]
+        graph.node.extend(in_order(unknown, outputs))
     for name, x in inputs.items():
         kind = helper.np_dtype_to_tensor_dtype(x.dtype)
         graph.input.append(helper.make_tensor_value_info(name, kind, x.shape[1:]))

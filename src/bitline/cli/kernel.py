@@ -1,0 +1,106 @@
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bitline._units import show_bytes
+from bitline.cli import operators, options, terminal
+from bitline.errors import DoesNotFit
+
+
+def _say(found: dict[str, Any]) -> None:
+    verdicts = ([x["name"], "ok" if x["ok"] else "FAILED", x["detail"]] for x in found["checks"])
+    terminal.table(["check", "result", ""], verdicts, left=3)
+    terminal.say()
+    cores = ([x["core"], f"{x['cycles']:,}", f"{x['elements']:,}"] for x in found["cores"])
+    terminal.table(["core", "cycles", "elements written"], cores)
+    share, bound = found["bandwidth_share"], found["bound_cycles"]
+    rows = [
+        ["kernel", f"from {found['kernel']}, against golden data from {found['golden']}"],
+        ["cycles", f"{found['cycles']:,} ({share:.0%} of the bandwidth bound, {bound:,})"],
+        ["balance", f"{found['balance']:.0%} over {len(found['cores'])} cores"],
+    ]
+    for scope, used in found["peak_bytes"].items():
+        size = found["capacity_bytes"][scope]
+        rows.append([scope, f"{show_bytes(used)} of {show_bytes(size)} ({used / size:.0%})"])
+    rows += [["instructions", f"{found['instructions']:,}"], ["program", found["program"]]]
+    terminal.say()
+    terminal.table(["", ""], rows, left=2)
+    if not (tuned := found.get("tune")):
+        return
+    if not tuned["tiling_bin"]:
+        terminal.say(f"\nNone of {tuned['trials']} other tilings passes either.")
+        return
+    before = f"takes {tuned['cycles_before']:,} cycles" if tuned["cycles_before"] else "fails"
+    terminal.say(f"\nThe given tiling {before}. After {tuned['trials']} trials, the best is:")
+    terminal.table(["", ""], operators.tiling_rows(found["tiling"]), left=2)
+    terminal.say(f"\nWrote {tuned['tiling_bin']}")
+
+
+def command(
+    json_file: operators.OperatorFile,
+    chip_version: operators.ChipVersion,
+    tiling_bin: Annotated[Path, typer.Option(help="The data that `bitline tiling` wrote.")],
+    work_dir: operators.WorkDir = operators.WORK_DIR,
+    repo_type: operators.Repo = None,
+    customize_path: operators.CustomizePath = None,
+    repo_path: operators.RepoPath = None,
+    tune: Annotated[bool, typer.Option("--tune", help="Search for a faster tiling.")] = False,
+    trials: Annotated[int, typer.Option(min=1, help="The most tilings that it tries.")] = 48,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, help="The relative error that an element may have.")
+    ] = None,
+    settings: options.Overrides = None,
+    log_level: operators.LogLevel = operators.Level.info,
+    log_file: operators.LogFile = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run an operator's kernel with a tiling, check it against golden data, and time it."""
+    from bitline.kernel._tiling import check, data, results
+    from bitline.kernel._tiling.tune import tune as search
+
+    inputs = json_file, chip_version, tiling_bin
+    with operators.logged(log_level, log_file, *inputs) as log, terminal.progress():
+        where = work_dir, repo_type, customize_path, repo_path
+        space = operators.workspace(json_file, chip_version, settings, *where)
+        own, tiling = space.implementation(json_file.parent), space.saved(tiling_bin)
+        log.info("running %s on %s", space.op.op_type, space.chip.name)
+        start, trial, tuned = partial(check.start, space, own), None, None
+        try:
+            trial = start(tiling)
+        except DoesNotFit:
+            if not tune:
+                raise
+        given = data.load(space.op, json_file, space.folder / "data", own.reference)
+        finish = partial(check.finish, data=given, tolerance=tolerance)
+        passed = trial if trial and finish(trial).ok else None
+        if tune:
+            best, tried = search(
+                tiling, passed, own.tunable, space.chip.cores, trials, start, finish
+            )
+            saved = best and str(results.save(best.tiling, space.op, space.folder / "tune"))
+            tuned = {
+                "trials": tried,
+                "cycles_before": passed and passed.cycles,
+                "tiling_bin": saved,
+            }
+            trial = best or trial
+        trial = trial or start(tiling)  # which raises the overflow that tuning did not cure
+        program = results.make_folder(space.folder / "kernel") / f"{space.op.op_type}.blp"
+        trial.program.save(program)
+        found = {
+            "ok": trial.ok,
+            "checks": [*map(asdict, trial.checks)],
+            **check.figures(space, trial),
+            "tiling": trial.tiling.summary(),
+            "kernel": own.source,
+            "golden": given.source,
+            "program": str(program),
+            **({"tune": tuned} if tuned else {}),
+        }
+        for failed in (x for x in trial.checks if not x.ok):
+            log.error("%s: %s", failed.name, failed.detail)
+    (terminal.say_json if as_json else _say)(found)
+    raise typer.Exit(0 if trial.ok else 1)

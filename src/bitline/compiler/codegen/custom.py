@@ -1,0 +1,127 @@
+"""A kernel's own binary as part of a model's.
+
+Its memory becomes stores that live between two groups, and its queues join those of context 0.
+In place of its host, the first core's DMA engine moves its operands in and its results out.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any
+
+from bitline.compiler.codegen.tasks import Lane, Store, Task, Use
+from bitline.compiler.codegen.views import whole
+from bitline.compiler.graph.custom import Custom, registered
+from bitline.compiler.graph.host import Result
+from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.plan import work
+from bitline.errors import BitlineError
+from bitline.hardware.chip.schema import Chip, Scope
+from bitline.hardware.isa import instructions as isa
+from bitline.hardware.isa.binary import Binary
+from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Counter, Signal, View, Wait
+from bitline.hardware.isa.validate import end_address, views
+
+_GATE: Lane = 0, 0, "store"
+Memories = Mapping[tuple[Scope, int], Store]
+
+
+def kernels(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if isinstance(node.op, Custom)]
+
+
+def results(graph: Graph, node: Node) -> list[tuple[int, Node]]:
+    return [(x.op.index, x) for x in graph.users[node] if isinstance(x.op, Result)]
+
+
+def staging(graph: Graph, stores: Mapping[str, list[Store]], chip: Chip) -> list[Store]:
+    """For tensors that pass between kernels and the host, and so have no buffer in the Plan."""
+    scope: Scope = "shared" if chip.memory.global_.read_only else "global"
+    tensors = (work.holder(x) for own in kernels(graph) for x in (*own.inputs, *graph.users[own]))
+    unplanned = (x for x in dict.fromkeys(tensors) if x.name not in stores)
+    return [Store(x.name, scope, 0, x.dtype, x.shape or (1,)) for x in unplanned]
+
+
+def _binary(graph: Graph, node: Node, chip: Chip, shared_bytes: int) -> Binary:
+    assert isinstance(node.op, Custom)
+    if any(x.grid for x in (*node.inputs, *graph.users[node])):
+        raise BitlineError(f"{chip.name} has no floats, and the kernel of '{node.name}' needs them")
+    inputs = tuple((x.shape, x.dtype) for x in node.inputs)
+    try:
+        return registered(node.op.kind).binary(node.op, inputs, chip, shared_bytes)
+    except BitlineError as error:
+        raise type(error)(f"in {node.op.kind} '{node.name}': {error}") from None
+
+
+def _memories(name: str, binary: Binary) -> Memories:
+    ends: dict[tuple[Scope, int], int] = {}
+    for view in (x for queue in binary.code.queues for step in queue.body for x in views(step)):
+        ends[view.scope, view.core] = max(ends.get((view.scope, view.core), 0), end_address(view))
+    return {key: Store(f"{name}: kernel", *key, "uint8", (end,)) for key, end in ends.items()}
+
+
+def _operand(memories: Memories, view: View, like: Use) -> Use:
+    """One of the kernel's operands, with the dims of the tensor that it is copied from or to."""
+    own, item = whole(memories[view.scope, view.core]), ITEM_BYTES[view.dtype]
+    steps = (stride // item for stride in like.view.strides)
+    dims = tuple(replace(dim, axis=0, step=step) for dim, step in zip(like.view.dims, steps))
+    start, length = Affine(view.base // item), end_address(view) // item
+    return Use(own.store, replace(view, shape=(length,), start=(start,), dims=dims), own.progress)
+
+
+def _relocated(
+    body: Sequence[isa.Instruction], memories: Memories, first_counter: int, layer: int
+) -> list[isa.Instruction]:
+    def moved(x: Any) -> Any:
+        if isinstance(x, View):
+            return replace(x, base=x.base + memories[x.scope, x.core].address)
+        if isinstance(x, Wait | Signal):
+            return replace(x, counter=x.counter + first_counter)
+        return tuple(map(moved, x)) if isinstance(x, tuple) else x
+
+    def changed(step: isa.Instruction) -> isa.Instruction:
+        own = {field.name: moved(getattr(step, field.name)) for field in fields(step)}
+        return (
+            step
+            if isinstance(step, isa.Loop | isa.End)
+            else replace(step, **own | {"layer": layer})
+        )
+
+    return [changed(step) for step in body]
+
+
+def lower_kernel(
+    graph: Graph,
+    node: Node,
+    chip: Chip,
+    shared_bytes: int,
+    stores: Mapping[str, list[Store]],
+    tags: Mapping[str, int],
+    counters: list[Counter],
+) -> tuple[list[Task], list[Store]]:
+    """Its tasks and its memory. Its counters are added to `counters`."""
+    binary, first = _binary(graph, node, chip, shared_bytes), len(counters)
+    counters += binary.code.counters
+    memories, (host, *queues) = _memories(node.name, binary), binary.code.queues
+    writes = [step for step in host.body if isinstance(step, isa.Write)]
+    reads = [step for step in host.body if isinstance(step, isa.Read)]
+
+    def copy(layer: Node, dst: Use, src: Use) -> Task:
+        # Each claims all the memory: the first waits for its last owners, and the next for the last.
+        claims = tuple(map(whole, memories.values()))
+        operands = {"dst": dst, "src": src}
+        return Task(_GATE, node, (), tags[layer.name], isa.Copy, operands, claims=claims)
+
+    tasks = []
+    for x, write in zip(map(work.holder, node.inputs), writes):
+        src = whole(next(own for own in stores[x.name] if own.shape == (x.shape or (1,))))
+        tasks.append(copy(node, _operand(memories, write.dst, src), src))
+        tasks[-1].signals += (replace(x, counter=x.counter + first) for x in write.signals)
+    for queue in queues:
+        code = partial(_relocated, queue.body, memories, first, tags[node.name])
+        tasks.append(Task((queue.core, 0, queue.engine), node, (), 0, isa.Loop, {}, passage=code))
+    for index, result in results(graph, node):
+        for dst in map(whole, stores[result.name]):
+            tasks.append(copy(result, dst, _operand(memories, reads[index].src, dst)))
+            tasks[-1].waits += (replace(x, counter=x.counter + first) for x in reads[0].waits)
+    return tasks, list(memories.values())

@@ -1,0 +1,209 @@
+"""What a kernel function is given to build with."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from itertools import product
+from math import prod
+from numbers import Integral, Real
+from typing import Any, get_args
+
+import numpy as np
+
+from bitline._arguments import one_of, whole
+from bitline._types import Shape
+from bitline.errors import BitlineError, nearest
+from bitline.hardware.chip.schema import SCOPES, Chip
+from bitline.hardware.isa.instructions import Engine, Function, Reduction
+from bitline.kernel._build.tensor import Buffer, Tensor, check_dtype
+from bitline.kernel._build.trace import Term, Trace
+
+_FUNCTIONS, _REDUCTIONS = get_args(Function), get_args(Reduction)
+_MAX_SLOTS = 64
+BYTES = ("int8", "uint8")
+
+
+class Fields:
+    """Values by name, as attributes or items."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        vars(self).update({k: Fields(v) if isinstance(v, Mapping) else v for k, v in values.items()})
+
+    def __getattr__(self, name: str) -> Any:
+        hint = nearest(name, vars(self)) if vars(self) else "it has none"
+        raise AttributeError(f"the tiling data has no field '{name}': {hint}")
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
+
+def read_shape(what: str, shape: Any) -> Shape:
+    try:
+        lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+    except TypeError:
+        lengths = (-1,)
+    if min(lengths, default=0) < 0:
+        raise BitlineError(f"the shape of {what} must be whole numbers, and is {shape!r}")
+    return lengths
+
+
+def read_dtype(what: str, dtype: Any) -> str:
+    try:
+        return check_dtype(what, dtype if isinstance(dtype, str) else np.dtype(dtype).name)
+    except TypeError:
+        raise BitlineError(f"the type of {what} must be a name such as 'float32'") from None
+
+
+def takes_bytes(chip: Chip) -> bool:
+    """Whether the matrix unit multiplies by weights that come from `shared`."""
+    return not chip.matrix.holds_weights or bool(chip.matrix.work_arrays)
+
+
+class Kernel:
+    """One core's builder. Its operations take effect in the order of the calls."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        core: int,
+        cores: int,
+        tiling: Mapping[str, Any],
+        tiling_key: int,
+        attrs: Mapping[str, Any],
+    ) -> None:
+        self._trace = trace
+        self.chip, self.core, self.cores = trace.chip, core, cores
+        self.tiling, self.tiling_key, self.attrs = Fields(tiling), tiling_key, dict(attrs)
+
+    def alloc(self, name: str, scope: str, shape: Any, dtype: Any, *, buffering: int = 1) -> Tensor:
+        """A buffer with `buffering` slots. Asking for a name again gives its next slot.
+
+        All cores share a buffer in `global`, and each has its own in `shared` and `register`.
+        """
+        what = f"the buffer '{name}'"
+        lengths, slots = read_shape(what, shape), whole("buffering", buffering, 1, _MAX_SLOTS)
+        if scope == "global" and slots > 1:
+            raise BitlineError(f"{what} is in global, which has no buffering")
+        place = one_of("scope", scope, SCOPES), self.core
+        wanted = Buffer(str(name), *place, read_dtype(what, dtype), max(prod(lengths), 1), slots)
+        return self._trace.allocate(wanted).whole(lengths)
+
+    def copy(self, dst: Tensor, src: Tensor) -> None:
+        """By DMA, between any two scopes. `src` broadcasts."""
+        self._check(dst, src)
+        if dst.dtype != src.dtype:
+            raise BitlineError(f"copy keeps the type, so it cannot take {src} to {dst}: use 'cast'")
+        loads = src.scope == "global" != dst.scope
+        self._add("load" if loads else "store", "copy", "", dst, src._broadcast(dst.shape))
+
+    def vector(self, fn: str, dst: Tensor, *args: Term) -> None:
+        """`dst = fn(*args)` on each element. Arguments are numbers, or tensors that broadcast."""
+        one_of("vector function", fn, _FUNCTIONS)
+        if not 1 <= len(args) <= 3:
+            raise BitlineError(f"a vector function takes 1 to 3 arguments, not {len(args)}")
+        self._check(dst, *(x for x in args if not isinstance(x, Real)), unit="vector")
+        terms = (
+            x._broadcast(dst.shape)
+            if isinstance(x, Tensor)
+            else (int(x) if isinstance(x, Integral) else float(x))
+            for x in args
+        )
+        self._add("vector", "vector", fn, dst, *terms)
+
+    def reduce(
+        self, fn: str, dst: Tensor, src: Tensor, *, axis: Any = -1, accumulate: bool = False
+    ) -> None:
+        """The sum, max or min over an axis or several. `dst` may keep them with a length of 1."""
+        one_of("reduction", fn, _REDUCTIONS)
+        self._check(dst, src, unit="vector")
+        rank = len(src.shape)
+        given = axis if isinstance(axis, Sequence) else [axis]
+        axes = {whole(f"the axis of {src}", a, -rank, rank - 1) % rank for a in given}
+        kept = tuple(1 if a in axes else n for a, n in enumerate(src.shape))
+        if dst.shape == tuple(n for a, n in enumerate(src.shape) if a not in axes):
+            dst = dst[tuple(None if a in axes else slice(None) for a in range(rank))]
+        if dst.shape != kept:
+            raise BitlineError(f"reducing {src} gives {list(kept)}, which does not suit {dst}")
+        self._fold(fn, dst._broadcast(src.shape), [src], accumulate)
+
+    def matmul(self, dst: Tensor, a: Tensor, b: Tensor, *, accumulate: bool = False) -> None:
+        """`dst = a @ b`: on the matrix unit for 8-bit integers, and else on the vector unit."""
+        self._check(dst, a, b, unit="matrix")
+        ranks = [len(x.shape) for x in (dst, a, b)]
+        inner = min(ranks) >= 2 and a.shape[-1] == b.shape[-2]
+        if not inner or dst.shape[-2:] != (a.shape[-2], b.shape[-1]):
+            raise BitlineError(f"the shapes do not suit {dst} = {a} @ {b}")
+        if a.dtype in BYTES and b.dtype in BYTES and (dst.scope, dst.dtype) != ("register", "int32"):
+            raise BitlineError(f"the matrix unit gives int32 in register, and cannot write {dst}")
+        shape = *dst.shape, a.shape[-1]
+        factors = a[..., None, :], b.transpose(*range(ranks[2] - 2), -1, -2)[..., None, :, :]
+        spread = [x._broadcast(shape) for x in factors]
+        self._fold("sum", dst[..., None]._broadcast(shape), spread, accumulate)
+
+    def barrier(self) -> None:
+        """All cores finish their earlier transfers before any starts a later one."""
+        self._trace.barrier(self.core)
+
+    def _check(self, dst: Any, *sources: Any, unit: str = "") -> None:
+        for x in (dst, *sources):
+            if not isinstance(x, Tensor):
+                raise BitlineError(f"expected a buffer or a view of one, not {x!r:.60}")
+            if x._allocation != x._buffer.allocation:
+                raise BitlineError(f"this view of {x} is from before it was allocated again")
+            if x.scope != "global" and x._buffer.core != self.core:
+                raise BitlineError(f"{x} belongs to core {x._buffer.core}: pass it through global")
+            if unit and x.scope == "global":
+                raise BitlineError(f"the {unit} unit cannot reach {x}: copy it by way of shared")
+            if unit and "float" in x.dtype and not self.chip.vector.floats:
+                raise BitlineError(f"{self.chip.name} has no floats, and cannot compute on {x}")
+        if dst._buffer.read_only:
+            raise BitlineError(f"{dst} is an input, and cannot be written")
+
+    def _add(self, engine: Engine, kind: str, fn: str, *terms: Any, keep: bool = False) -> None:
+        if 0 not in terms[0].shape:
+            self._trace.add((self.core, engine), kind, fn, terms, keep)
+
+    def _as_float32(self, role: str, x: Tensor, is_read: bool = True) -> Tensor:
+        if x.dtype != "float16":
+            return x
+        own = x._distinct()
+        wide = self.alloc(f"float32 {role}", "shared", own.shape, "float32")
+        if is_read:
+            self.vector("cast", wide, own)
+        return wide._broadcast(x.shape)
+
+    def _fold(self, fn: str, dst: Tensor, factors: list[Tensor], keep: bool) -> None:
+        """All have one shape, and `dst` repeats along the dims that are reduced."""
+        if not dst.size:
+            if dst._distinct().size and not keep:
+                raise BitlineError(f"there is nothing to reduce into {dst._distinct()}")
+            return
+        self._trace.macs += dst.size * (len(factors) - 1)
+        long = [axis for axis, length in enumerate(dst.shape) if length > 1]
+        kept = [axis for axis in long if dst._strides[axis]]
+        depth = [axis for axis in long if not dst._strides[axis]]
+        suits = (len(factors), dst.scope, dst.dtype) == (2, "register", "int32")
+        if suits and all(x.dtype in BYTES for x in factors) and takes_bytes(self.chip):
+            self._multiply(dst, *factors, kept=kept, depth=depth, keep=bool(keep))
+            return
+        wide = [self._as_float32(role, x) for role, x in zip(("terms", "factors"), factors)]
+        total = self._as_float32("totals", dst, keep)._axes(kept)
+        sources = (x._axes(kept + depth) for x in wide)
+        self._add("vector", "reduce", fn, total, *sources, keep=bool(keep))
+        if dst.dtype == "float16":
+            self.vector("cast", dst._axes(kept), total)
+
+    def _multiply(
+        self, dst: Tensor, *factors: Tensor, kept: list[int], depth: list[int], keep: bool
+    ) -> None:
+        """MATMUL has one dim of columns, so any others take an instruction for each index."""
+        dst, x, w = (own[..., None] for own in (dst, *factors))
+        rows = [axis for axis in kept if not w._strides[axis]]
+        groups = [axis for axis in kept if w._strides[axis] and x._strides[axis]]
+        others = [axis for axis in kept if axis not in rows + groups] or [len(dst.shape) - 1]
+        *outer, column = sorted(others, key=lambda axis: dst.shape[axis])
+        orders = [*rows, *groups, column], rows + groups + depth, [*groups, column, *depth]
+        for index in product(*(range(dst.shape[axis]) for axis in outer)):
+            at = dict(zip(outer, index))
+            key = tuple(slice(at.get(axis), None) for axis in range(len(dst.shape)))
+            views = (own[key]._axes(order) for own, order in zip((dst, x, w), orders))
+            self._add("matrix", "matmul", str(len(groups)), *views, keep=keep)

@@ -1,0 +1,139 @@
+"""Running a kernel function once for each core, and making a Program of what it did."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
+from math import ceil, prod
+from typing import Any
+
+from bitline._program import Program
+from bitline._types import Shape
+from bitline.compiler.debug import Facts
+from bitline.errors import BitlineError, Fault
+from bitline.hardware.chip.schema import SCOPES, Chip
+from bitline.hardware.isa.container import pack
+from bitline.kernel._build.builder import Kernel
+from bitline.kernel._build.coverage import coverage
+from bitline.kernel._build.link import link
+from bitline.kernel._build.tensor import ITEM_BYTES, Buffer, Tensor, check_dtype
+from bitline.kernel._build.trace import Trace
+from bitline.kernel._errors import blamed
+
+MAX_OPERAND_BYTES = 1 << 30
+_MAX_AXES = 16
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    shape: Shape
+    dtype: str
+
+
+# What a kernel function gets for an operand: a tensor, a list of them, a scalar, or None.
+Argument = Spec | list[Spec] | int | float | None
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    inputs: Sequence[Argument]
+    outputs: Sequence[Argument]
+    cores: int = 1
+    tiling: Mapping[str, Any] = field(default_factory=dict)
+    tiling_key: int = 0
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+
+
+def specs(arguments: Sequence[Argument]) -> list[Spec]:
+    lists = (own if isinstance(own, list) else [own] for own in arguments)
+    return [x for own in lists for x in own if isinstance(x, Spec)]
+
+
+def check_operands(operands: Sequence[Spec]) -> int:
+    """Their bytes."""
+    names = [x.name for x in operands]
+    for x in operands:
+        check_dtype(f"'{x.name}'", x.dtype)
+        if names.count(x.name) > 1:
+            raise BitlineError(f"two operands are called '{x.name}'")
+        if not prod(x.shape) or len(x.shape) > _MAX_AXES:
+            raise BitlineError(
+                f"'{x.name}' has shape {list(x.shape)}, and a kernel's operand needs at least one "
+                f"element and at most {_MAX_AXES} axes"
+            )
+    size_bytes = sum(prod(x.shape) * ITEM_BYTES[x.dtype] for x in operands)
+    if size_bytes > MAX_OPERAND_BYTES:
+        raise BitlineError(
+            f"the operands have {size_bytes:,} bytes, and the limit is {MAX_OPERAND_BYTES:,}"
+        )
+    return size_bytes
+
+
+def _allocations(trace: Trace) -> str:
+    """A line for each buffer. Cores that agree on it share the line."""
+    cores: dict[str, list[int]] = {}
+    for x in sorted(trace.buffers.values(), key=lambda x: SCOPES.index(x.scope)):
+        slots = f" x {x.slots} slots" * (x.slots > 1)
+        line = (
+            f"{x.name!r}: {x.dtype}[{x.elements}]{slots} in {x.scope} "
+            f"(level {SCOPES.index(x.scope)}), {x.size_bytes} bytes from {x.address}"
+        )
+        cores.setdefault(line, []).extend([] if x.scope == "global" else [x.core])
+    return "".join(f"{line}{f', cores {own}' * bool(own)}\n" for line, own in cores.items())
+
+
+def assemble(function: Callable[..., object], chip: Chip, launch: Launch) -> tuple[Program, int]:
+    """The program, and the bytes that the kernel allocates in `global`."""
+    if not 1 <= launch.cores <= chip.cores:
+        raise BitlineError(f"the kernel is for {launch.cores} cores, and the chip has {chip.cores}")
+    if chip.single_issue:
+        raise BitlineError(f"{chip.name} has single-issue cores, which run no kernels")
+    trace, (ins, outs) = Trace(chip), map(specs, (launch.inputs, launch.outputs))
+    if not outs:
+        raise BitlineError("a kernel needs an output")
+    moved_bytes = check_operands(ins + outs)
+    tensors: dict[str, Tensor] = {}
+    for x in ins + outs:
+        buffer = Buffer(x.name, "global", 0, x.dtype, prod(x.shape), read_only=x in ins)
+        tensors[x.name] = trace.allocate(buffer).whole(x.shape)
+    # Under keys of their own, they cannot be had from `alloc`.
+    trace.buffers = {(name, -1): buffer for (name, _), buffer in trace.buffers.items()}
+
+    def given(x: Argument) -> Any:
+        if isinstance(x, list):
+            return [given(item) for item in x]
+        return tensors[x.name] if isinstance(x, Spec) else x
+
+    for core in range(launch.cores):
+        k = Kernel(trace, core, launch.cores, launch.tiling, launch.tiling_key, launch.attrs)
+        with blamed("the kernel"):
+            function(k, *map(given, [*launch.inputs, *launch.outputs]))
+    binary = link(trace, launch.cores, given(ins), given(outs))
+    own = [f"{launch.name}/core{core}" for core in range(launch.cores)]
+    names = "inputs", *(own if own[1:] else [launch.name]), "outputs"
+    bound = ceil(moved_bytes / chip.host_link.bytes_per_cycle)
+    facts = Facts(
+        names, (), trace.macs, 0, (), bound, bound, (), version("bitline"), {}, None, kernel=True
+    )
+    signature = "".join(
+        f"{role} {x.name!r}: {x.dtype}{list(x.shape)}\n"
+        for role, operands in (("input", ins), ("output", outs))
+        for x in operands
+    )
+    debug = json.dumps(asdict(facts)), _allocations(trace), f"kernel {launch.name!r}\n{signature}"
+    workspace = (x for (_, core), x in trace.buffers.items() if core is None)
+    return (
+        Program(pack(binary, [text.encode() for text in debug])),
+        sum(x.elements * ITEM_BYTES[x.dtype] for x in workspace),
+    )
+
+
+def checked(function: Callable[..., object], chip: Chip, launch: Launch) -> Program:
+    """The program, if it writes each element of its outputs from exactly one core."""
+    program, _ = assemble(function, chip, launch)
+    found = coverage(program._binary)
+    if problems := found.gaps + found.overlaps:
+        raise Fault(f"in the kernel '{launch.name}', {problems[0]}")
+    return program

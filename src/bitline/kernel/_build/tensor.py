@@ -1,0 +1,169 @@
+"""Buffers, and the strided views of them that kernels work with."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from itertools import accumulate
+from math import prod
+from typing import Any
+
+from bitline._types import Shape
+from bitline.errors import BitlineError, nearest
+from bitline.hardware.chip.schema import Scope
+from bitline.hardware.isa import operands
+
+ITEM_BYTES = operands.ITEM_BYTES | {"float16": 2}
+_ALIGNMENT_BYTES = 8
+
+
+def check_dtype(what: str, dtype: str) -> str:
+    if dtype not in ITEM_BYTES:
+        raise BitlineError(f"{what} is {dtype}, which no chip holds: {nearest(dtype, ITEM_BYTES)}")
+    return dtype
+
+
+def aligned(size_bytes: int) -> int:
+    return size_bytes + -size_bytes % _ALIGNMENT_BYTES
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(accumulate(shape[:0:-1], operator.mul, initial=1))[::-1] if shape else ()
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Its contents of generation g lie in slot g % slots."""
+
+    name: str
+    scope: Scope
+    core: int
+    dtype: str
+    elements: int  # in a slot
+    slots: int = 1
+    read_only: bool = False
+    generation: int = 0
+    allocation: int = 0  # counts the calls that asked for it, each of which ends the earlier views
+    address: int = 0
+
+    @property
+    def size_bytes(self) -> int:
+        return aligned(self.slots * self.elements * ITEM_BYTES[self.dtype])
+
+    def whole(self, shape: Shape) -> Tensor:
+        return Tensor(self, self.allocation, 0, shape, dense_strides(shape))
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Tensor:
+    """Elements of a buffer. It is indexed, reshaped and transposed like a NumPy view."""
+
+    _buffer: Buffer
+    _allocation: int
+    _offset: int
+    shape: Shape
+    _strides: Shape  # in elements
+
+    def __repr__(self) -> str:
+        return f"'{self._buffer.name}' ({self.dtype}{list(self.shape)} in {self.scope})"
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def dtype(self) -> str:
+        return self._buffer.dtype
+
+    @property
+    def scope(self) -> str:
+        return self._buffer.scope
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    def _view(self, offset: int, shape: Shape, strides: Shape) -> Tensor:
+        return Tensor(self._buffer, self._allocation, offset, shape, strides)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        keys = key if isinstance(key, tuple) else (key,)
+        spare = len(self.shape) - len(keys) + keys.count(None) + keys.count(...)
+        if spare < 0:
+            raise IndexError(f"too many indices for {self}")
+        offset, axis = self._offset, 0
+        shape: list[int] = []
+        strides: list[int] = []
+        for own in keys:
+            if own is None:
+                shape.append(1)
+                strides.append(0)
+            elif own is ...:
+                shape += self.shape[axis : axis + spare]
+                strides += self._strides[axis : axis + spare]
+                axis, spare = axis + spare, 0
+            elif isinstance(own, slice):
+                picked = range(*own.indices(self.shape[axis]))
+                offset += picked.start * self._strides[axis]
+                shape.append(len(picked))
+                strides.append(picked.step * self._strides[axis])
+                axis += 1
+            elif -self.shape[axis] <= (index := operator.index(own)) < self.shape[axis]:
+                offset += index % self.shape[axis] * self._strides[axis]
+                axis += 1
+            else:
+                raise IndexError(f"index {own} is outside axis {axis} of {self}")
+        return self._view(offset, (*shape, *self.shape[axis:]), (*strides, *self._strides[axis:]))
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """Of a view whose elements are adjacent. One length may be -1."""
+        given = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+        lengths = [operator.index(n) for n in given]
+        if lengths.count(-1) == 1 and prod(lengths):
+            lengths[lengths.index(-1)] = self.size // -prod(lengths)
+        if prod(lengths) != self.size or min(lengths, default=0) < 0:
+            raise BitlineError(f"cannot reshape {self} to {list(given)}")
+        if not self._is_dense():
+            raise BitlineError(f"cannot reshape this view of {self}: its elements are not adjacent")
+        return self._view(self._offset, tuple(lengths), dense_strides(tuple(lengths)))
+
+    def transpose(self, *axes: int) -> Tensor:
+        rank = len(self.shape)
+        order = [axis + rank * (axis < 0) for axis in axes] or [*range(rank)][::-1]
+        if sorted(order) != [*range(rank)]:
+            raise BitlineError(f"{list(axes)} is no order of the axes of {self}")
+        shape, strides = (tuple(own[axis] for axis in order) for own in (self.shape, self._strides))
+        return self._view(self._offset, shape, strides)
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    def _is_dense(self) -> bool:
+        dense = dense_strides(self.shape)
+        return all(a == b or n == 1 for a, b, n in zip(self._strides, dense, self.shape))
+
+    def _broadcast(self, shape: Shape) -> Tensor:
+        if shape == self.shape:
+            return self
+        extra = len(shape) - len(self.shape)
+        if extra < 0 or any(n not in (1, m) for n, m in zip(self.shape, shape[extra:])):
+            raise BitlineError(f"{self} does not broadcast to {list(shape)}")
+        strides = (stride * (n != 1) for n, stride in zip(self.shape, self._strides))
+        return self._view(self._offset, shape, (*(0,) * extra, *strides))
+
+    def _distinct(self) -> Tensor:
+        """With a length of 1 wherever it repeats an element."""
+        shape = tuple(n if stride else 1 for n, stride in zip(self.shape, self._strides))
+        return self._view(self._offset, shape, self._strides)
+
+    def _axes(self, axes: list[int]) -> Tensor:
+        """At the first index of all other axes."""
+        shape, strides = (tuple(own[axis] for axis in axes) for own in (self.shape, self._strides))
+        return self._view(self._offset, shape, strides)
+
+    def _span(self) -> tuple[int, int]:
+        """The first element of the buffer that it touches, and the one after the last."""
+        low = high = self._offset
+        for length, stride in zip(self.shape, self._strides):
+            low, high = low + min(stride, 0) * (length - 1), high + max(stride, 0) * (length - 1)
+        return low, high + 1

@@ -1,0 +1,61 @@
+"""What the built-in operators share: checks of their operands, and ways to cut up work."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from bitline.errors import BitlineError
+from bitline.kernel._build.builder import Kernel
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def even(length: int, most: int) -> int:
+    """The size of the fewest equal parts of at most `most`."""
+    return ceil_div(length, ceil_div(length, max(most, 1)))
+
+
+def share(k: Kernel, count: int) -> range:
+    """This core's items. No core has more than one more than another."""
+    return range(ceil_div(k.core * count, k.cores), ceil_div((k.core + 1) * count, k.cores))
+
+
+def tiles(items: range, size: int) -> Iterator[slice]:
+    return (slice(first, min(first + size, items.stop)) for first in items[::size])
+
+
+def need(condition: object, problem: str) -> None:
+    if not condition:
+        raise BitlineError(problem)
+
+
+def padded(name: str, role: str, given: Sequence[Any], least: int, most: int) -> list[Any]:
+    """The tensors, with None for each optional one that is left out."""
+    count = f"{least} to {most}" if most > least else least
+    need(least <= len(given) <= most, f"{name} takes {count} {role}s, and has {len(given)}")
+    for place, x in enumerate(given):
+        is_tensor = hasattr(x, "shape") and getattr(x, "value", None) is None
+        need(
+            is_tensor or (x is None and place >= least),
+            f"{role} {place} of {name} must be a tensor",
+        )
+        need(x is None or x.size, f"{role} {place} of {name} has no elements")
+    return [*given, *[None] * (most - len(given))]
+
+
+def known_attrs(name: str, attrs: dict[str, Any], known: Sequence[str]) -> None:
+    for key in attrs.keys() - known:
+        raise BitlineError(f"{name} has no attribute '{key}'; it has {', '.join(known) or 'none'}")
+
+
+def field(k: Kernel, name: str, most: int | None = None) -> int:
+    """A field of the tiling data, which anyone may have written."""
+    value = k.tiling[name]
+    need(
+        isinstance(value, int) and value > 0, f"the tiling's {name} is {value}, and must be above 0"
+    )
+    need(
+        most is None or value <= most, f"the tiling's {name} is {value}, past the operands' {most}"
+    )
+    return int(value)

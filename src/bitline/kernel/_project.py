@@ -1,0 +1,21 @@
+"""A new operator's folder, from the templates."""
+
+import os
+from pathlib import Path
+
+from bitline.errors import BitlineError
+from bitline.kernel._tiling.functions import DATA
+from bitline.kernel._tiling.operator import as_operator
+from bitline.kernel._tiling.results import make_folder, write
+
+
+def create(folder: Path) -> list[Path]:
+    """The folder's name is the operator's."""
+    as_operator({"op_type": folder.name, "inputs": [], "outputs": [None]}, folder)
+    if os.path.lexists(folder) and not (folder.is_dir() and not any(folder.iterdir())):
+        raise BitlineError(f"{folder} already exists: choose another name, or remove it")
+    make_folder(folder)
+    files = {folder / x.stem: x for x in sorted((DATA / "op").glob("*.in"))}
+    for path, template in files.items():
+        write(path, template.read_bytes().replace(b"@NAME@", folder.name.encode()))
+    return list(files)

@@ -1,0 +1,151 @@
+"""Finding an operator's tiling function, building it from sources, and calling it."""
+
+import hashlib
+import json
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from bitline._files import read_bytes
+from bitline.errors import BitlineError, BitlineWarning
+from bitline.hardware.chip.schema import Chip
+from bitline.kernel._errors import blamed
+from bitline.kernel._tiling import child, processes
+from bitline.kernel._tiling.operator import Operator
+from bitline.kernel._tiling.processes import LOG
+from bitline.kernel._tiling.results import Tiling, from_result, make_folder, write
+
+DATA = Path(__file__).parents[1] / "data"
+TIMEOUT_S = 10
+_COMPILE_TIMEOUT_S = 300
+_MAX_SOURCE_BYTES = 64 << 20
+_SOURCES, _HEADERS = (".c", ".cc", ".cpp", ".cxx"), (".h", ".hpp")
+_PARTS = ("src", "lib", "op_host", "op_kernel", "op_tiling", "op_impl")  # of an operator's folder
+_SEARCHED_DEPTH = 4
+Function = Path | Callable[[Any], Any]
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")
+
+
+def _own_files(folder: Path) -> list[Path]:
+    paths = [*folder.glob("*"), *(x for part in _PARTS for x in (folder / part).rglob("*"))]
+    suffixes = *_SOURCES, *_HEADERS, ".so"
+    found = (x for x in paths if x.suffix in suffixes or x.name in ("tiling.py", "kernel.py"))
+    return sorted(x for x in found if not x.name.startswith(".") and os.path.isfile(x))
+
+
+def files_of(root: Path, op_type: str) -> list[Path]:
+    """Those in the nearest folder under `root` that is named for the operator, or else in `root`."""
+    if os.path.isfile(root):
+        return [root]
+    if not os.path.isdir(root):
+        raise BitlineError(f"there is no folder or file {root}")
+    for depth in range(1, _SEARCHED_DEPTH + 1):
+        for folder in sorted(root.glob("/".join("*" * depth))):
+            if _plain(folder.name) == _plain(op_type) and (found := _own_files(folder)):
+                return found
+    return _own_files(root)
+
+
+def compiled(files: list[Path], folder: Path, again: bool) -> Path | None:
+    """The library of the sources among the files. One built from the same files is used again."""
+    sources = [x.resolve() for x in files if x.suffix in _SOURCES]
+    if not sources:
+        return None
+    library, stamp = folder / "libtiling.so", folder / "sources.txt"
+    texts = (read_bytes(x, _MAX_SOURCE_BYTES) for x in files if x.suffix in _SOURCES + _HEADERS)
+    names, digest = os.fsencode("\n".join(map(str, sources))), hashlib.sha256(b"".join(texts))
+    state = b"%s\n%s" % (digest.hexdigest().encode(), names)
+    old = read_bytes(stamp, _MAX_SOURCE_BYTES) if library.is_file() and stamp.is_file() else b""
+    if not again and old.partition(b"\n")[2] == names:
+        if old != state:
+            warnings.warn(
+                f"the sources have changed since {library} was built, and it is used as it is: "
+                "pass --recompile-tiling to build it again",
+                BitlineWarning,
+                stacklevel=2,
+            )
+        return library
+    LOG.info("compiling %s", ", ".join(x.name for x in sources))
+    is_c = all(x.suffix == ".c" for x in sources)
+    compiler = os.environ.get("CC", "cc") if is_c else os.environ.get("CXX", "c++")
+    includes = dict.fromkeys(f"-I{own}" for own in (DATA, *(x.resolve().parent for x in files)))
+    inputs = (word for x in sources for word in ("-x", "c" if x.suffix == ".c" else "c++", str(x)))
+    with tempfile.TemporaryDirectory(dir=make_folder(folder)) as draft:
+        made = Path(draft, library.name).resolve()
+        flags = "-shared", "-fPIC", "-O1", "-g", "-o", str(made)
+        command = [*compiler.split(), *flags, *includes, *inputs, "-lm"]
+        if printed := processes.run("compiling the tiling", command, _COMPILE_TIMEOUT_S):
+            LOG.warning("%s", printed)
+        made.replace(library)
+    write(stamp, state)
+    return library
+
+
+def _built(files: list[Path]) -> Path | None:
+    if (
+        len(files) == 1
+        and files[0].name != "kernel.py"
+        and files[0].suffix not in _SOURCES + _HEADERS
+    ):
+        return files[0]
+    found = [x for x in files if x.name == "tiling.py" or x.suffix == ".so"]
+    if len(found) > 1:
+        raise BitlineError(
+            f"{found[0]} and {found[1]} could both be the tiling: give the path of one"
+        )
+    return found[0] if found else None
+
+
+def find(root: Path, op_type: str, build: Path, installed: bool, again: bool = False) -> Path:
+    """An installed operator's library comes before its sources, and a repository's after them."""
+    files = files_of(root, op_type)
+    if installed:
+        found = _built(files) or compiled(files, build, True)
+    else:
+        found = compiled(files, build, again) or _built(files)
+    if found is None:
+        raise BitlineError(
+            f"{root} has no tiling for {op_type}: it needs a .so file, a tiling.py, or C or C++ "
+            "sources, in it or in a folder named for the operator"
+        )
+    return found
+
+
+def _in_child(path: Path, request: dict[str, Any], timeout_s: float) -> Tiling:
+    who = f"the tiling {'function' if path.suffix == '.py' else 'library'} {path}"
+    if not os.path.isfile(path):
+        raise BitlineError(f"cannot load {who}: there is no such file")
+    with tempfile.TemporaryDirectory() as folder:
+        asked, answered = Path(folder, "request.json"), Path(folder, "answer.json")
+        write(asked, request)
+        command = sys.executable, "-P", "-B", "-u", child.__file__, path.absolute(), asked, answered
+        if printed := processes.run(who, command, timeout_s):
+            LOG.info("%s printed:\n%s", who, printed)
+        if not answered.exists():
+            raise BitlineError(f"{who} crashed: it ended its process instead of returning")
+        answer = json.loads(answered.read_bytes())
+    if "error" in answer:
+        hint = ". Build it against bitline_tiling.h: libraries built against CANN do not load"
+        raise BitlineError(f"{who} {answer['error']}{hint * ('foreign' in answer)}")
+    try:
+        data = bytes(answer["bytes"]) if "bytes" in answer else None
+        return from_result(answer["result"], request["cores"], data)
+    except BitlineError as error:
+        raise BitlineError(f"{who} gave a wrong result: {error}") from None
+
+
+def call(function: Function, op: Operator, chip: Chip, timeout_s: float = TIMEOUT_S) -> Tiling:
+    """A file's function runs in a child process, which may crash or hang."""
+    request = op.request(chip)
+    LOG.debug("the tiling function is given %s", json.dumps(request))
+    if isinstance(function, Path):
+        return _in_child(function, request, timeout_s)
+    with blamed("the tiling function"):
+        return from_result(function(child.context_of(request)), chip.cores)

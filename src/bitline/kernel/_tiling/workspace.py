@@ -1,0 +1,127 @@
+"""An operator on a chip with its work folder, and where its tiling and its kernel come from."""
+
+import runpy
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bitline._files import read_bytes
+from bitline.errors import BitlineError, BitlineWarning, nearest
+from bitline.hardware.chip.schema import Chip
+from bitline.kernel._errors import blamed
+from bitline.kernel._library import OPERATORS
+from bitline.kernel._tiling import functions, struct
+from bitline.kernel._tiling.child import MAX_DATA_BYTES
+from bitline.kernel._tiling.operator import Operator, flat, read_json
+from bitline.kernel._tiling.results import PARSED, RUN_KEYS, Tiling, as_tiling, from_name
+
+WORK_DIR = "debug_workspace"
+_MAX_PYTHON_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Implementation:
+    source: str
+    kernel: Callable[..., object]
+    reference: Callable[..., Any] | None
+    tunable: tuple[str, ...] | None
+
+
+def run_python(path: Path) -> dict[str, Any]:
+    """The names that a user's file defines. It may import the files beside it."""
+    read_bytes(path, _MAX_PYTHON_BYTES)
+    sys.path.insert(0, folder := str(path.absolute().parent))
+    try:
+        with blamed(str(path)):
+            return runpy.run_path(str(path))
+    finally:
+        sys.path.remove(folder)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    op: Operator
+    chip: Chip
+    work_dir: Path
+    root: Path | None = None  # of the operator's own files; without it, the built-in library serves
+    installed: bool = True
+    recompile: bool = False
+    timeout_s: float = functions.TIMEOUT_S
+
+    @property
+    def folder(self) -> Path:
+        return self.work_dir / self.op.op_type
+
+    def _built_in(self) -> Mapping[str, Any]:
+        if (name := self.op.op_type) not in OPERATORS:
+            raise BitlineError(
+                f"the built-in library has no operator {name}: {nearest(name, OPERATORS)} "
+                "(for your own, give --customize-path or --repo-path)"
+            )
+        for x in flat(self.op.given + self.op.outputs):
+            if any(mark in x.format.upper() for mark in ("FRACTAL", "NZ", "C0")):
+                raise BitlineError(f"'{x.name}' has the format {x.format}, and {name} takes ND")
+        return vars(OPERATORS[name])
+
+    def function(self) -> functions.Function:
+        if self.root is None:
+            own: functions.Function = self._built_in()["tiling"]
+            return own
+        build = self.folder / "build"
+        return functions.find(self.root, self.op.op_type, build, self.installed, self.recompile)
+
+    def tiling(self) -> Tiling:
+        return functions.call(self.function(), self.op, self.chip, self.timeout_s)
+
+    def by_hand(self, path: Path) -> Tiling:
+        """The tiling function gives whatever the file leaves out, and runs only if there is any."""
+        given = read_json(path)
+        if not isinstance(given, dict):
+            raise BitlineError(f"{path} must hold one JSON object, with a value for each field")
+        run = {key: given.pop(key) for key in RUN_KEYS if not isinstance(given.get(key, {}), dict)}
+        typed = bool(given) and struct.is_described(given)
+        alone = self.root is None and self.op.op_type not in OPERATORS
+        base = None if typed and ("block_dim" in run or alone) else self.tiling()
+        try:
+            if base and not (typed and not given.keys() < set(base.data.dtype.names or ())):
+                data = struct.filled(base.data.dtype, struct.plain(base.data), given)
+            else:
+                data = struct.filled(struct.layout_of(given), given)
+            defaults = base.summary() if base else {"block_dim": 1}
+            return as_tiling(data, defaults | run, self.chip.cores)
+        except BitlineError as error:
+            raise BitlineError(f"{path}: {error}") from None
+
+    def saved(self, path: Path) -> Tiling:
+        """The fields' names come from the file beside it, or else from the tiling function."""
+        data, run = read_bytes(path, MAX_DATA_BYTES), from_name(path)
+        if (parsed := path.with_name(PARSED)).exists():
+            layout = struct.layout_of(read_json(parsed))
+        else:
+            layout = self.tiling().data.dtype
+        return as_tiling(struct.from_bytes(layout, data, str(path)), run, self.chip.cores)
+
+    def implementation(self, beside: Path) -> Implementation:
+        """`beside` is searched for an operator that is not built in, if there is no `root`."""
+        name = self.op.op_type
+        root = self.root or beside
+        files = functions.files_of(root.parent if root.is_file() else root, name)
+        path = next((x for x in files if x.name == "kernel.py"), None)
+        if name in OPERATORS and not (path and self.root):
+            if path:
+                message = f"{name} is built in: to run {path} instead, give --customize-path"
+                warnings.warn(message, BitlineWarning, stacklevel=2)
+            source, names = "the built-in library", self._built_in()
+        elif path:
+            source, names = str(path), run_python(path)
+        else:
+            raise BitlineError(
+                f"{name} is not built in, and {root} has no kernel.py for it: give its folder with "
+                "--customize-path or --repo-path"
+            )
+        if not callable(names.get("kernel")):
+            raise BitlineError(f"{source} defines no function kernel(k, *inputs, *outputs)")
+        return Implementation(source, names["kernel"], names.get("reference"), names.get("TUNABLE"))
