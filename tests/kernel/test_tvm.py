@@ -1,5 +1,6 @@
 """Schedules against TVM's own LLVM result."""
 
+from contextlib import suppress
 from importlib.util import find_spec
 from random import Random
 
@@ -52,10 +53,8 @@ def shuffled(schedule, random):
     block = schedule.get_sblock("C")
 
     def attempt(step, *arguments):
-        try:
+        with suppress(s_tir.ScheduleError):
             step(*arguments)
-        except s_tir.ScheduleError:
-            pass
 
     def fuse():
         loops = schedule.get_loops(block)

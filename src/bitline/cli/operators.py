@@ -52,7 +52,6 @@ def workspace(
     repo_type: RepoType | None,
     customize_path: Path | None,
     repo_path: Path | None,
-    **rest: Any,
 ) -> "Workspace":
     from bitline.kernel._tiling.operator import read_operator
     from bitline.kernel._tiling.workspace import Workspace
@@ -63,7 +62,7 @@ def workspace(
     if customize_path and not installed:
         raise BitlineError("--repo-type ops_adv takes --repo-path, and no --customize-path")
     op, target = read_operator(json_file), load_chip(chip, options.overrides(settings))
-    return Workspace(op, target, work_dir, customize_path or repo_path, installed, **rest)
+    return Workspace(op, target, work_dir, customize_path or repo_path, installed)
 
 
 class _Terminal(logging.Handler):

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -30,8 +31,8 @@ def command(
 
     with operators.logged(log_level, log_file, json_file, chip_version, tiling_json) as log:
         where = work_dir, repo_type, customize_path, repo_path
-        how = {"recompile": recompile_tiling, "timeout_s": timeout}
-        space = operators.workspace(json_file, chip_version, settings, *where, **how)
+        space = operators.workspace(json_file, chip_version, settings, *where)
+        space = replace(space, recompile=recompile_tiling, timeout_s=timeout)
         log.info("tiling %s for %s", space.op.op_type, space.chip.name)
         data.generate(space.op, json_file, space.folder / "data")
         tiling = space.by_hand(tiling_json) if tiling_json else space.tiling()

@@ -77,9 +77,9 @@ def register(
 ) -> None:
     """From now on, `bitline.compile` runs the ONNX operator `op_type` on the chip with this kernel.
 
-    `op_type` may start with a domain, as in "com.acme.Swish". `reference(*inputs, **attrs)` computes
-    it in NumPy, for shapes, calibration and `verify`. `tiling` is a function, a library or an
-    operator's folder. Without one, the kernel has one core and no tiling data.
+    `op_type` may start with a domain, as in "com.acme.Swish". `reference(*inputs, **attrs)`
+    computes it in NumPy, for shapes, calibration and `verify`. `tiling` is a function, a library
+    or an operator's folder. Without one, the kernel has one core and no tiling data.
     """
     as_operator({"op_type": op_type, "inputs": [], "outputs": [None]}, "cannot register")
     is_path = isinstance(tiling, str | os.PathLike)

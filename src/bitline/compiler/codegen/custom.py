@@ -80,12 +80,10 @@ def _relocated(
         return tuple(map(moved, x)) if isinstance(x, tuple) else x
 
     def changed(step: isa.Instruction) -> isa.Instruction:
+        if isinstance(step, isa.Loop | isa.End):
+            return step
         own = {field.name: moved(getattr(step, field.name)) for field in fields(step)}
-        return (
-            step
-            if isinstance(step, isa.Loop | isa.End)
-            else replace(step, **own | {"layer": layer})
-        )
+        return replace(replace(step, **own), layer=layer)
 
     return [changed(step) for step in body]
 
@@ -107,7 +105,7 @@ def lower_kernel(
     reads = [step for step in host.body if isinstance(step, isa.Read)]
 
     def copy(layer: Node, dst: Use, src: Use) -> Task:
-        # Each claims all the memory: the first waits for its last owners, and the next for the last.
+        # Each claims all the memory, so it waits for earlier owners, and later ones wait for it.
         claims = tuple(map(whole, memories.values()))
         operands = {"dst": dst, "src": src}
         return Task(_GATE, node, (), tags[layer.name], isa.Copy, operands, claims=claims)

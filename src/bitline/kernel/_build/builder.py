@@ -204,6 +204,6 @@ class Kernel:
         orders = [*rows, *groups, column], rows + groups + depth, [*groups, column, *depth]
         for index in product(*(range(dst.shape[axis]) for axis in outer)):
             at = dict(zip(outer, index))
-            key = tuple(slice(at.get(axis), None) for axis in range(len(dst.shape)))
+            key = tuple(slice(at.get(axis), None) for axis in range(max(at, default=-1) + 1))
             views = (own[key]._axes(order) for own, order in zip((dst, x, w), orders))
             self._add("matrix", "matmul", str(len(groups)), *views, keep=keep)

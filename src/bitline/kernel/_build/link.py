@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from math import prod
 
+from bitline.hardware.chip.schema import Scope
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary, Port
 from bitline.hardware.isa.operands import Affine, Counter, Signal, View, Wait
@@ -24,10 +25,12 @@ def _scratch(trace: Trace, core: int) -> Buffer | None:
         return None
     wanted = min(max(prod(x.shape) for x in results if isinstance(x, Layout)), _SCRATCH_ELEMENTS)
     least = min(wanted, _LEAST_SCRATCH_ELEMENTS)
-    room = {own: trace.free_bytes(own, core) // (4 * SCRATCH_ROWS) for own in ("register", "shared")}  # type: ignore[arg-type]
-    scope = "register" if room["register"] >= least else "shared"
-    elements = SCRATCH_ROWS * max(min(wanted, room[scope]), least)
-    return trace.allocate(Buffer("float16 scratch", scope, core, "float32", elements))  # type: ignore[arg-type]
+    scope: Scope = "register"
+    if trace.free_bytes(scope, core) < 4 * SCRATCH_ROWS * least:
+        scope = "shared"
+    room = trace.free_bytes(scope, core) // (4 * SCRATCH_ROWS)
+    elements = SCRATCH_ROWS * max(min(wanted, room), least)
+    return trace.allocate(Buffer("float16 scratch", scope, core, "float32", elements))
 
 
 def _place(trace: Trace) -> None:

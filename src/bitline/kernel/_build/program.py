@@ -17,7 +17,7 @@ from bitline.kernel._build.builder import Kernel
 from bitline.kernel._build.coverage import coverage
 from bitline.kernel._build.link import link
 from bitline.kernel._build.tensor import ITEM_BYTES, Buffer, Tensor, check_dtype
-from bitline.kernel._build.trace import Trace
+from bitline.kernel._build.trace import MAX_OPERATIONS, Trace
 from bitline.kernel._errors import blamed
 
 MAX_OPERAND_BYTES = 1 << 30
@@ -44,6 +44,7 @@ class Launch:
     tiling: Mapping[str, Any] = field(default_factory=dict)
     tiling_key: int = 0
     attrs: Mapping[str, Any] = field(default_factory=dict)
+    most_operations: int = MAX_OPERATIONS
 
 
 def specs(arguments: Sequence[Argument]) -> list[Spec]:
@@ -90,7 +91,7 @@ def assemble(function: Callable[..., object], chip: Chip, launch: Launch) -> tup
         raise BitlineError(f"the kernel is for {launch.cores} cores, and the chip has {chip.cores}")
     if chip.single_issue:
         raise BitlineError(f"{chip.name} has single-issue cores, which run no kernels")
-    trace, (ins, outs) = Trace(chip), map(specs, (launch.inputs, launch.outputs))
+    trace, (ins, outs) = Trace(chip, launch.most_operations), map(specs, (launch.inputs, launch.outputs))
     if not outs:
         raise BitlineError("a kernel needs an output")
     moved_bytes = check_operands(ins + outs)

@@ -87,6 +87,8 @@ class Tensor:
 
     def __getitem__(self, key: Any) -> Tensor:
         keys = key if isinstance(key, tuple) else (key,)
+        if not keys:
+            return self
         spare = len(self.shape) - len(keys) + keys.count(None) + keys.count(...)
         if spare < 0:
             raise IndexError(f"too many indices for {self}")
@@ -118,8 +120,9 @@ class Tensor:
         """Of a view whose elements are adjacent. One length may be -1."""
         given = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
         lengths = [operator.index(n) for n in given]
-        if lengths.count(-1) == 1 and prod(lengths):
-            lengths[lengths.index(-1)] = self.size // -prod(lengths)
+        known = -int(prod(lengths))
+        if lengths.count(-1) == 1 and known > 0:
+            lengths[lengths.index(-1)] = self.size // known
         if prod(lengths) != self.size or min(lengths, default=0) < 0:
             raise BitlineError(f"cannot reshape {self} to {list(given)}")
         if not self._is_dense():

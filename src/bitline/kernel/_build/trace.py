@@ -57,8 +57,8 @@ class _Filled(NamedTuple):
 
 
 class Trace:
-    def __init__(self, chip: Chip) -> None:
-        self.chip = chip
+    def __init__(self, chip: Chip, most_operations: int) -> None:
+        self.chip, self._most_operations = chip, most_operations
         self.buffers: dict[tuple[str, int | None], Buffer] = {}  # by name, and core unless global
         self.queues: dict[Lane, list[Operation]] = defaultdict(list)
         self.barriers: dict[int, list[dict[Lane, int]]] = defaultdict(list)
@@ -130,14 +130,17 @@ class Trace:
             else _Filled(low, high, view)
         )
 
+    def expect(self, operations: int) -> None:
+        if operations > self._most_operations:
+            raise BitlineError(
+                f"the kernel runs more than {self._most_operations:,} operations, which is the "
+                "limit: use larger tiles"
+            )
+
     def add(self, lane: Lane, kind: str, fn: str, terms: Sequence[Term], keep: bool) -> None:
         """The first term is written, and the others are read."""
         self._count += 1
-        if self._count > MAX_OPERATIONS:
-            raise BitlineError(
-                f"the kernel runs more than {MAX_OPERATIONS:,} operations, which is the limit: "
-                "use larger tiles"
-            )
+        self.expect(self._count)
         dst, *sources = tensors = [x for x in terms if isinstance(x, Tensor)]
         if dst._buffer.slots > 1:
             self._note_write(dst, keep or any(x._buffer is dst._buffer for x in sources))

@@ -44,6 +44,7 @@ def kernel(k: Kernel, *operands: Any) -> None:
     x, y, z = (own.reshape(-1) for own in _operands(operands[:-1], operands[-1:]))
     total = field(k, "totalLength", z.size)
     length = ceil_div(ceil_div(total, k.cores), field(k, "tileNum"))
+    k._trace.expect(4 * total // length)
     for part in tiles(share(k, total), length):
         a, b, c = (
             k.alloc(f"{name} tile", "shared", part.stop - part.start, own.dtype, buffering=_SLOTS)

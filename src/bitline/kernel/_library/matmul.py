@@ -97,6 +97,7 @@ def kernel(k: Kernel, *operands: Any) -> None:
         return tile.T if flip else tile
 
     grid = *batch, ceil_div(m, base_m), ceil_div(n, base_n)
+    k._trace.expect(3 * prod(grid) * ceil_div(depth, base_k))
     for number in share(k, prod(grid)):
         *index, i, j = map(int, np.unravel_index(number, grid))
         rows, cols = (

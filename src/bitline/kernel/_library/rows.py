@@ -13,6 +13,7 @@ SLOTS = 2
 _TILE_ELEMENTS = 4096  # unless one row is longer
 _LEAST_TILES = 4  # in a core, so that transfers overlap with work
 _LEAST_ELEMENTS = 512
+_LEAST_OPERATIONS = 8  # for a tile
 _ROW_BYTES = 64  # of a row's statistics, at most
 
 
@@ -81,7 +82,10 @@ def bands(k: Kernel, x: Tensor, y: Tensor) -> Iterator[Band]:
     """This core's, of tensors [planes, rows, cols]. No band spans two planes."""
     planes, height, width = x.shape
     own = share(k, field(k, "rows", planes * height))
-    parts = [*tiles(range(field(k, "cols", width)), field(k, "tileCols"))]
+    cols, tile_cols = field(k, "cols", width), field(k, "tileCols")
+    count = planes * ceil_div(height, field(k, "tileRows")) * ceil_div(cols, tile_cols)
+    k._trace.expect(_LEAST_OPERATIONS * count)
+    parts = [*tiles(range(cols), tile_cols)]
     for plane in range(own.start // height, ceil_div(own.stop, height)):
         first = plane * height
         inside = range(max(own.start - first, 0), min(own.stop - first, height))

@@ -1,6 +1,6 @@
 """Running a kernel with a tiling. Every verdict and figure comes from the binary."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from bitline.errors import Fault
 from bitline.hardware.isa.validate import peak_bytes
 from bitline.kernel._build.coverage import Coverage, coverage
 from bitline.kernel._build.program import assemble, check_operands, specs
+from bitline.kernel._build.trace import MAX_OPERATIONS
 from bitline.kernel._tiling.data import Data
 from bitline.kernel._tiling.results import Tiling
 from bitline.kernel._tiling.workspace import Implementation, Workspace
@@ -49,9 +50,12 @@ class Trial:
         return max(self.finishes)
 
 
-def start(space: Workspace, own: Implementation, tiling: Tiling) -> Trial:
+def start(
+    space: Workspace, own: Implementation, tiling: Tiling, most_operations: int = MAX_OPERATIONS
+) -> Trial:
     """With the checks that need no data. Raises DoesNotFit if a scope overflows."""
-    program, workspace_bytes = assemble(own.kernel, space.chip, tiling.launch(space.op))
+    launch = replace(tiling.launch(space.op), most_operations=most_operations)
+    program, workspace_bytes = assemble(own.kernel, space.chip, launch)
     found = coverage(program._binary)
     checks = [
         Check("coverage", not found.gaps, "; ".join(found.gaps) or "every element is written"),

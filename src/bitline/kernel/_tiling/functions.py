@@ -41,7 +41,7 @@ def _own_files(folder: Path) -> list[Path]:
 
 
 def files_of(root: Path, op_type: str) -> list[Path]:
-    """Those in the nearest folder under `root` that is named for the operator, or else in `root`."""
+    """Those in the nearest folder under `root` with the operator's name, or else in `root`."""
     if os.path.isfile(root):
         return [root]
     if not os.path.isdir(root):

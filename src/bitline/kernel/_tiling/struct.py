@@ -112,7 +112,8 @@ def _assign(place: Array, value: Any, path: str) -> None:
 
 
 def _number(dtype: np.dtype[Any], value: Any, path: str) -> Any:
-    if isinstance(value, int | float | np.number | np.bool_):
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, int | float):
         if dtype.kind == "f" and not float(np.finfo(dtype).max) < abs(value) < np.inf:
             return value
         if dtype.kind != "f":
@@ -132,9 +133,10 @@ def filled(layout: np.dtype[Any], *values: Any) -> Array:
 
 def from_bytes(layout: np.dtype[Any], data: bytes, source: str) -> Array:
     if len(data) != layout.itemsize:
+        names = ", ".join(layout.names or ())
         raise BitlineError(
-            f"{source} has {len(data)} bytes, and the struct's fields ({', '.join(layout.names or ())}) "
-            f"take {layout.itemsize} with C's alignment"
+            f"{source} has {len(data)} bytes, and the struct's fields ({names}) take "
+            f"{layout.itemsize} with C's alignment"
         )
     # Going by way of the values clears the padding, which C leaves as it finds it.
     return filled(layout, plain(np.ndarray((), layout, data)))

@@ -5,10 +5,12 @@ from dataclasses import replace
 
 from bitline._progress import report
 from bitline.errors import BitlineError, nearest
+from bitline.kernel._build.trace import MAX_OPERATIONS
 from bitline.kernel._tiling import struct
 from bitline.kernel._tiling.check import Trial
 from bitline.kernel._tiling.results import Tiling
 
+_GROWTH, _FEW_OPERATIONS = 3, 4096
 _FACTORS = (2, 1 / 2, 8, 1 / 8, 64, 1 / 64, 3 / 2, 2 / 3)  # the fine steps come last
 
 
@@ -36,13 +38,20 @@ def _neighbours(tiling: Tiling, knobs: list[str], cores: int) -> Iterator[Tiling
         yield replace(tiling, block_dim=min(max(round(tiling.block_dim * factor), 1), cores))
 
 
+def _affordable(best: Trial | None) -> int:
+    """Far smaller tiles than the best's take long to build, and are not reached in one step."""
+    counters = best.program._binary.code.counters if best else ()
+    operations = sum(counter.period for counter in counters) if best else MAX_OPERATIONS
+    return min(max(_GROWTH * operations, _FEW_OPERATIONS), MAX_OPERATIONS)
+
+
 def tune(
     first: Tiling,
     best: Trial | None,
     tunable: Sequence[str] | None,
     cores: int,
     trials: int,
-    start: Callable[[Tiling], Trial],
+    start: Callable[[Tiling, int], Trial],
     finish: Callable[[Trial], Trial],
 ) -> tuple[Trial | None, int]:
     """The fastest tiling that passes every check, and how many were tried.
@@ -57,7 +66,7 @@ def tune(
             continue
         seen.add(key)
         try:
-            trial = start(candidate)
+            trial = start(candidate, _affordable(best))
             if trial.ok and (not best or trial.cycles < best.cycles) and finish(trial).ok:
                 best, pending = trial, _neighbours(candidate, knobs, cores)
         except BitlineError:  # it overflows a scope, or the kernel has no use for such values

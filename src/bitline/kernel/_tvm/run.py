@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from bitline.errors import BitlineError
-from bitline.hardware.chip.schema import Chip
+from bitline.hardware.chip.schema import SCOPES, Chip, Scope
 from bitline.kernel._build.builder import Kernel
 from bitline.kernel._build.tensor import Tensor
 from bitline.kernel._build.trace import MAX_OPERATIONS
@@ -57,7 +57,7 @@ def _operations(body: Body) -> int:
 
 
 def phases(body: Body) -> list[Phase]:
-    """Cores have separate caches, so parallel loops are spread only if none fills one for another."""
+    """Cores have separate caches, so loops are spread only if no core fills one for another."""
     kept = {x for x in body if isinstance(x, Array) and x.scope != "global"}
     writes = [written((x,)) for x in body]
     rounds = [
@@ -193,7 +193,7 @@ class _Core:
             fresh.discard(_region(dst))
 
 
-def _slots(parts: Sequence[Phase], free: dict[str, int]) -> dict[Array, int]:
+def _slots(parts: Sequence[Phase], free: dict[Scope, int]) -> dict[Array, int]:
     """Two for each cache that a loop fills, in a scope that has the room for that."""
     arrays = [x for part in parts for x in walk(part.body) if isinstance(x, Array)]
     once = {x for part in parts for x in part.body if isinstance(x, Array)}
@@ -210,7 +210,7 @@ def cores(parts: Sequence[Phase], chip: Chip) -> int:
 
 
 def kernel(parts: Sequence[Phase], operands: Sequence[Array], k: Kernel, *tensors: Tensor) -> None:
-    free = {scope: k._trace.free_bytes(scope, k.core) for scope in ("shared", "register")}  # type: ignore[arg-type]
+    free = {scope: k._trace.free_bytes(scope, k.core) for scope in SCOPES[1:]}
     slots = _slots(parts, free)
     for x, count in slots.items():
         if (scope := k._trace.memory(x.scope, k.core)[0]) in free:

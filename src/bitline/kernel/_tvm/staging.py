@@ -13,7 +13,7 @@ from bitline.kernel._build.tensor import ITEM_BYTES, Tensor
 from bitline.kernel._tvm.tree import Call, Value, values
 
 _SLOTS = 2
-_MOST_ELEMENTS, _LEAST_ELEMENTS = 1 << 14, 16  # of a tile
+_MOST_ELEMENTS, _LEAST_ELEMENTS = 1 << 16, 16  # of a tile
 Key = tuple[slice, ...]
 
 
@@ -24,6 +24,8 @@ def _shape(value: Value, rank: int) -> Shape:
 
 
 def part_of(value: Value, key: Key) -> Value:
+    if not key:
+        return value
     if isinstance(value, Call):
         return Call(value.fn, value.dtype, tuple(part_of(x, key) for x in value.args))
     return value[key] if isinstance(value, Tensor) else value
@@ -41,13 +43,16 @@ def _cuts(shape: Shape, limits: list[tuple[Shape, int]]) -> list[list[slice]]:
         while prod(tile[dim] for dim in dims) > most:
             longest = max(dims, key=tile.__getitem__)
             tile[longest] = (tile[longest] + 1) // 2
+    if tuple(tile) == shape:
+        return []  # which makes one part, with the empty key
     return [[slice(i, i + n) for i in range(0, length, n)] for length, n in zip(shape, tile)]
 
 
 def _factor(value: Value, dtype: str) -> Value:
     """Without a cast that the unit does anyway, and with the one that float16 needs."""
-    if isinstance(value, Call) and value.fn == "cast" and isinstance(x := value.args[0], Tensor):
-        if x.dtype in BYTES and value.dtype == dtype and dtype in ("int16", "int32", "int64"):
+    if isinstance(value, Call) and (value.fn, value.dtype) == ("cast", dtype):
+        (x,) = value.args
+        if isinstance(x, Tensor) and x.dtype in BYTES and dtype in ("int16", "int32", "int64"):
             return x
     is_half = isinstance(value, Tensor | Call) and value.dtype == "float16"
     return (
@@ -72,7 +77,7 @@ class Stage:
 
     def _most(self, parts: list[Value]) -> int:
         typed = [x for x in parts if isinstance(x, Tensor | Call)]
-        each_bytes = sum(_SLOTS * max(ITEM_BYTES[x.dtype], 4) for x in typed)
+        each_bytes = sum(_SLOTS * ITEM_BYTES[x.dtype] for x in typed)
         return max(min(self.room[0] // each_bytes, _MOST_ELEMENTS), _LEAST_ELEMENTS)
 
     def _operand(self, value: Value, rank: int) -> Tensor | int | float:
@@ -105,10 +110,11 @@ class Stage:
         self._made, self._fetched = made, {}
 
     def assign(self, dst: Tensor, value: Value) -> None:
+        if isinstance(value, Tensor) and value.dtype == dst.dtype:
+            self.k.copy(dst, value)
+            return
         parts, rank = [dst, *values(value)], len(dst.shape)
         tiles = [x for x in parts if _is_tile(x) and (x is not value or dst.scope == "global")]
-        if isinstance(value, Tensor) and value.dtype == dst.dtype:
-            tiles = []
         most = self._most(parts)
         for key in product(*_cuts(dst.shape, [(_shape(x, rank), most) for x in tiles])):
             self._restart()
@@ -128,7 +134,7 @@ class Stage:
         of_bytes = all(isinstance(x, Tensor) and x.dtype in BYTES for x in terms)
         on_matrix = is_product and of_bytes and dtype == "int32" and takes_bytes(self.k.chip)
         parts = [x for term in terms for x in values(term)]
-        most = self._most([dst, dst, dst, *parts])
+        most = self._most(parts + ([] if on_matrix else [dst] * 4))
         limits = [(_shape(x, rank), most) for x in parts if _is_tile(x)]
         in_place = dst.scope == "register" if on_matrix else dst.scope != "global"
         in_place = in_place and dst.dtype == dtype
