@@ -19,6 +19,7 @@ from bitline.kernel._build.trace import Term, Trace
 
 _FUNCTIONS, _REDUCTIONS = get_args(Function), get_args(Reduction)
 _MAX_SLOTS = 64
+_MOST = (1 << 63) - 1
 BYTES = ("int8", "uint8")
 
 
@@ -51,6 +52,10 @@ def read_dtype(what: str, dtype: Any) -> str:
         return check_dtype(what, dtype if isinstance(dtype, str) else np.dtype(dtype).name)
     except TypeError:
         raise BitlineError(f"the type of {what} must be a name such as 'float32'") from None
+
+
+def _number(x: Any) -> int | float:
+    return whole("an integer", x, -_MOST - 1, _MOST) if isinstance(x, Integral) else float(x)
 
 
 def takes_bytes(chip: Chip) -> bool:
@@ -104,7 +109,7 @@ class Kernel:
         terms = (
             x._broadcast(dst.shape)
             if isinstance(x, Tensor)
-            else (int(x) if isinstance(x, Integral) else float(x))
+            else _number(x)
             for x in args
         )
         self._add("vector", "vector", fn, dst, *terms)

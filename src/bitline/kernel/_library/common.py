@@ -1,9 +1,10 @@
 """What the built-in operators share: checks of their operands, and ways to cut up work."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bitline.errors import BitlineError
+from bitline.errors import BitlineError, BitlineWarning
 from bitline.kernel._build.builder import Kernel
 
 
@@ -45,8 +46,9 @@ def padded(name: str, role: str, given: Sequence[Any], least: int, most: int) ->
 
 
 def known_attrs(name: str, attrs: dict[str, Any], known: Sequence[str]) -> None:
-    for key in attrs.keys() - known:
-        raise BitlineError(f"{name} has no attribute '{key}'; it has {', '.join(known) or 'none'}")
+    for key in sorted(attrs.keys() - known):
+        message = f"{name} ignores the attribute '{key}': it has {', '.join(known)}"
+        warnings.warn(message, BitlineWarning, stacklevel=1)
 
 
 def field(k: Kernel, name: str, most: int | None = None) -> int:

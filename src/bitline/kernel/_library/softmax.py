@@ -16,8 +16,8 @@ _NAME = "SoftmaxCustom"
 
 
 def _axis(attrs: dict[str, Any], rank: int) -> int:
-    known_attrs(_NAME, attrs, ("axis", "axes", "dim"))
-    axis = next(iter(attrs.values()), -1)
+    known_attrs(_NAME, attrs, names := ("axis", "axes", "dim"))
+    axis = next((attrs[name] for name in names if name in attrs), -1)
     axis = axis[0] if isinstance(axis, list) and len(axis) == 1 else axis
     return whole(f"{_NAME}'s axis", axis, -rank, rank - 1) % rank
 

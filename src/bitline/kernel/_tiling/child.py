@@ -1,4 +1,4 @@
-"""The process in which a tiling function runs: `python child.py FUNCTION REQUEST ANSWER`.
+"""The process in which a tiling function runs: `python child.py FUNCTION REQUEST ANSWER SECONDS`.
 
 It imports nothing of Bitline, so that it starts at once. The structs follow bitline_tiling.h.
 """
@@ -6,6 +6,7 @@ It imports nothing of Bitline, so that it starts at once. The structs follow bit
 import ctypes
 import json
 import runpy
+import signal
 import sys
 import traceback
 from ctypes import POINTER, c_char, c_char_p, c_double, c_int64, c_ubyte, c_uint64
@@ -128,9 +129,10 @@ def _from_python(path: str, request: Json) -> Json:
     return {"result": json.loads(result)}
 
 
-def _main(function: str, request: str, answer: str) -> None:
+def _main(function: str, request: str, answer: str, seconds: str) -> None:
     import resource  # which Windows lacks
 
+    signal.alarm(int(seconds))  # in case whoever would stop it has itself been killed
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
     most = _MAX_FILE_BYTES if limit == resource.RLIM_INFINITY else min(limit, _MAX_FILE_BYTES)

@@ -21,6 +21,7 @@ from bitline.kernel._tiling.results import Tiling, from_result, make_folder, wri
 
 DATA = Path(__file__).parents[1] / "data"
 TIMEOUT_S = 10
+_GRACE_S = 10
 _COMPILE_TIMEOUT_S = 300
 _MAX_SOURCE_BYTES = 64 << 20
 _SOURCES, _HEADERS = (".c", ".cc", ".cpp", ".cxx"), (".h", ".hpp")
@@ -125,7 +126,8 @@ def _in_child(path: Path, request: dict[str, Any], timeout_s: float) -> Tiling:
     with tempfile.TemporaryDirectory() as folder:
         asked, answered = Path(folder, "request.json"), Path(folder, "answer.json")
         write(asked, request)
-        command = sys.executable, "-P", "-B", "-u", child.__file__, path.absolute(), asked, answered
+        arguments = path.absolute(), asked, answered, str(int(timeout_s) + _GRACE_S)
+        command = sys.executable, "-P", "-B", "-u", child.__file__, *arguments
         if printed := processes.run(who, command, timeout_s):
             LOG.info("%s printed:\n%s", who, printed)
         if not answered.exists():

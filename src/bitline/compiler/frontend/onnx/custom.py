@@ -8,7 +8,7 @@ import numpy as np
 from onnx import NodeProto
 
 from bitline.compiler.frontend.onnx.model import attributes, domain
-from bitline.compiler.frontend.onnx.values import Tensor, Value, carrier
+from bitline.compiler.frontend.onnx.values import Tensor, Value, carrier, constant
 from bitline.compiler.graph.custom import Custom, registered_name
 from bitline.compiler.graph.host import Result
 from bitline.compiler.graph.nodes import Node
@@ -30,6 +30,8 @@ def read_custom(
         raise ValueError("a kernel takes one or more tensors of numbers, whose shapes are fixed")
     inputs = tuple(x.stored() for x in tensors)
     found = op.run([x.data if x.is_constant else np.ones(x.shape, x.dtype) for x in inputs])
+    if all(x.is_constant for x in inputs):
+        return [constant(name, x) for x in found]
     results = tuple((x.shape, carrier(x.dtype.name) or x.dtype.name) for x in found)
     layer = f"{name}/{node.op_type}" if name in node.output else name
     kernel = Node(layer, replace(op, results=results), inputs, ())
