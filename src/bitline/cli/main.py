@@ -1,49 +1,47 @@
-"""The `bitline` command."""
+"""The `bitline` command. Only the subcommand that is called is imported, so help comes at once."""
 
 import io
 import sys
 import warnings
-from importlib.metadata import version
+from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from bitline.cli import (
-    asm,
-    chips,
-    compile,
-    debug,
-    demo,
-    evaluate,
-    export,
-    generate,
-    inspect,
-    macro,
-    profile,
-    report,
-    run,
-    sweep,
-    verify,
-)
-from bitline.cli.terminal import complain
 from bitline.errors import BitlineError, BitlineWarning
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for module in (
-    *(demo, chips, compile, run, generate, evaluate, verify, profile, report),
-    *(inspect, debug, asm, export, sweep),
-):
-    app.command(module.__name__.rpartition(".")[2])(module.command)
-app.add_typer(macro.app, name="macro")
+# Each is a module of this package, with a function `command` or a group `app`.
+COMMANDS = {
+    "demo": "Compile a digit classifier for two chips, and compare them.",
+    "chips": "List the presets, or print every key of one chip as TOML.",
+    "new": "Start a chip file, a study or an operator.",
+    "compile": "Compile a model for a chip.",
+    "run": "Run a program on the virtual chip, and write its outputs.",
+    "generate": "Continue a text with a language model, and time that.",
+    "evaluate": "Measure top-1 accuracy, an autoencoder's error or perplexity.",
+    "verify": "Compare a program with its source model, layer by layer.",
+    "profile": "Time one inference, and count its energy and memory.",
+    "report": "Write a page that shows how a program does, and what limits it.",
+    "inspect": "Print a program's integer graph, its Plan or its assembly.",
+    "debug": "Step through one inference, and look at memory and queues.",
+    "asm": "Assemble code, with the chip and constants of another program.",
+    "export": "Write a program, or part of it, in a form for other tools.",
+    "sweep": "Compile and run a model for a grid of chips and options.",
+    "tiling": "Run an operator's tiling function, and write its results.",
+    "kernel": "Run an operator's kernel with a tiling, check it and time it.",
+    "macro": "Build, verify and characterize the circuit of an array.",
+}
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(f"bitline {version('bitline')}")
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     _: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Print the version.")
@@ -52,17 +50,44 @@ def _options(
     """Compile networks for compute-in-memory and NPU chips, and run them on a virtual chip."""
 
 
+def _application(arguments: Sequence[str]) -> typer.Typer:
+    called = next((word for word in arguments if not word.startswith("-")), None)
+    app = typer.Typer(
+        callback=_options,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode="rich" if called else None,  # Rich is slow to import
+        context_settings={"max_content_width": 100},
+    )
+    for name, summary in COMMANDS.items():
+        module = import_module(f"bitline.cli.{name}") if name == called else None
+        if hasattr(module, "app"):
+            app.add_typer(module.app, name=name, help=summary)  # type: ignore[union-attr]
+        else:
+            run = getattr(module, "command", lambda: None)
+            app.command(name, help=summary, short_help=summary)(run)
+    return app
+
+
+def _complain(kind: str, text: object) -> None:
+    from bitline.cli.terminal import complain
+
+    complain(kind, text)
+
+
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # whose encoding may lack a generated character
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("default", BitlineWarning)
-        warnings.showwarning = lambda message, *_, **__: complain("warning", message)
+        warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
         try:
+            app = _application(sys.argv[1:] if arguments is None else arguments)
             app(arguments, prog_name="bitline")
         except BitlineError as error:
-            complain("error", error)
+            _complain("error", error)
             sys.exit(2)
         except MemoryError as error:
-            complain("error", f"this computer has too little memory for that: {error}")
+            _complain("error", f"this computer has too little memory for that: {error}")
             sys.exit(2)
