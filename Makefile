@@ -24,6 +24,7 @@ benchmark: .venv/ready
 	.venv/bin/python benchmarks/encoders.py
 	.venv/bin/python benchmarks/llm.py
 	.venv/bin/python benchmarks/report.py
+	.venv/bin/python benchmarks/sweep.py --workloads ../shared/workloads
 
 .venv-demo/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)

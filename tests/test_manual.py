@@ -17,7 +17,7 @@ import pytest
 from bitline.cli.main import main
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = ["docs/debugger.md", "docs/report.md", "docs/runtime.md"]
+PAGES = ["docs/debugger.md", "docs/report.md", "docs/runtime.md", "docs/sweeps.md"]
 PROMPT = "(bitline) "
 
 

@@ -31,7 +31,9 @@ class Inline:
     def __init__(self, monkeypatch):
         self.ran = []
         monkeypatch.setattr(workers, "connected", lambda *_: nullcontext())
-        monkeypatch.setattr(workers, "submit", lambda _, blob, jobs: {k: (x, blob) for k, x in jobs.items()})
+        monkeypatch.setattr(
+            workers, "submit", lambda _, blob, jobs: {k: (x, blob) for k, x in jobs.items()}
+        )
         monkeypatch.setattr(workers, "arrivals", lambda _, jobs: map(self.run, jobs.items()))
 
     def run(self, item):
@@ -52,7 +54,7 @@ def sweep(tmp_path, monkeypatch, capsys, cnn):
     Path("in").mkdir()
     onnx.save(cnn[0], "in/m.onnx")
     np.savez("in/data.npz", x=cnn[1], y=np.arange(len(cnn[1])) % 5)
-    Path("in/chip.toml").write_text('extends = "rram-mesh"\nmesh = [2, 1]\n')
+    Path("in/chip.toml").write_text('extends = "rram-mesh"\nmesh = [1, 1]\nmatrix.rows = 64\n')
 
     def run(text, *flags, output="out", status=0):
         if text is not None:
@@ -73,14 +75,16 @@ def rows(folder="out"):
 def test_each_row_is_what_compile_and_evaluate_give(sweep, inline, cnn, monkeypatch):
     calibrations, quantize = [], pipeline.quantize
     with monkeypatch.context() as patch:
-        patch.setattr(pipeline, "quantize", lambda *a, **k: calibrations.append(1) or quantize(*a, **k))
+        patch.setattr(
+            pipeline, "quantize", lambda *a, **k: calibrations.append(1) or quantize(*a, **k)
+        )
         said = sweep(HEAD + GRID + 'goal = ["latency", "accuracy"]\n')
     assert said["statuses"] == {"does not fit": 4, "ok": 4} and len(calibrations) == 1
     for row in rows():
         keys = {key: int(row[key]) for key in ("matrix.adc.bits", "matrix.arrays")}
         chip = bitline.load_chip("in/chip.toml", keys)
         if row["status"] != "ok":
-            assert "the chip has 2 arrays" in row["reason"] and row["latency_us"] == ""
+            assert "the chip has 1 array" in row["reason"] and row["latency_us"] == ""
             continue
         program = bitline.compile(cnn[0], chip, calib=cnn[1], goal=row["goal"])
         runs = (next(iter(program.run(cnn[1], seed=seed).values())) for seed in range(2))
@@ -100,7 +104,9 @@ def test_a_rerun_does_only_what_is_missing_or_changed(sweep, inline, cnn):
     for file in Path("out/points").iterdir():
         file.write_bytes(file.read_bytes()[:40])
     assert ran() == 1
-    Path("in/chip.toml").write_text('extends = "rram-mesh" # a comment\nmesh = [2, 1]\n')
+    Path("in/chip.toml").write_text(
+        'extends = "rram-mesh" # a comment\nmatrix.rows = 64\nmesh = [1, 1]\n'
+    )
     assert ran() == 0
     Path("in/chip.toml").write_text('extends = "rram-mesh"\nmesh = [1, 2]\n')
     assert ran() == 1
@@ -182,7 +188,9 @@ def test_the_page_shows_the_front(sweep, inline, browser):
 def test_the_front_is_the_points_that_none_beats():
     costs = np.random.default_rng(0).integers(0, 5, (200, 4))
     keys = "latency_us", "energy_uj", "area_mm2", "top1"
-    results = {n: Result("ok", figures=dict(zip(keys, x * (1, 1, 1, -1)))) for n, x in enumerate(costs)}
+    results = {
+        n: Result("ok", figures=dict(zip(keys, x * (1, 1, 1, -1)))) for n, x in enumerate(costs)
+    }
     results[0] = replace(results[0], status="failed")
     beaten = [((costs[1:] <= x).all(axis=1) & (costs[1:] < x).any(axis=1)).any() for x in costs]
     assert pareto_front(results) == {n for n in range(1, 200) if not beaten[n]}
@@ -212,7 +220,10 @@ def test_results_of_an_earlier_release_are_reused(sweep, inline):
         (HEAD + "[grid]\nmatrix.rows = [64, 64]", "a value twice"),
         (HEAD + '[grid]\nmodel = ["a", "b"]', "cannot vary"),
         (HEAD + '[grid]\ngoal = ["fast"]', "no point is valid: unknown goal 'fast'"),
-        (HEAD + "[grid]\n" + "".join(f"{k} = {[*range(1, 200)]}\n" for k in ("seed", "chips")), "the limit is 20,000"),
+        (
+            HEAD + "[grid]\n" + "".join(f"{k} = {[*range(1, 200)]}\n" for k in ("seed", "chips")),
+            "the limit is 20,000",
+        ),
         (HEAD.replace("m.onnx", "n.onnx") + GRID, "n.onnx: there is no such file"),
         (HEAD.replace('data = "data.npz', 'data = "chip.toml') + GRID, "no .npy or .npz file"),
     ],

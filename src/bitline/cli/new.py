@@ -42,7 +42,10 @@ def _create(name: Path, text: str) -> Path:
 
 
 def _usual_keys(preset: str) -> Iterator[str]:
-    values, meanings = dict(load.flatten(load.describe(load.load_chip(preset)))), load.documented_keys()
+    values, meanings = (
+        dict(load.flatten(load.describe(load.load_chip(preset)))),
+        load.documented_keys(),
+    )
     section = ""
     for key in f"{_KEYS} {_KEYS_BY_KIND[values['matrix.kind']]} vector.lanes".split():
         table, _, last = key.rpartition(".")

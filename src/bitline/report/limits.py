@@ -126,12 +126,15 @@ def _of_energy(chip: Chip, profile: Profile) -> Limit:
     return Limit("Energy", evidence, f"--set {key}={value / 2:.12g}")
 
 
-def limits(chip: VirtualChip, profile: Profile, analog_loss: float) -> list[Limit]:
+def limits(
+    chip: VirtualChip, profile: Profile, analog_loss: float, is_planned: bool
+) -> list[Limit]:
+    """Language models and kernels have no Plan, for which more effort could search."""
     found = sorted(_of_speed(chip, profile.cycles), key=lambda limit: -limit.gain)
     clear = sum(limit.gain > _NOTICEABLE for limit in found)
     found.insert(clear, _of_energy(chip.program.binary.chip, profile))
     slack = profile.cycles / max(profile.bound_cycles, 1)
-    if slack > 1.1 and profile.bound_cycles and not chip.program.binary.language:
+    if slack > 1.1 and profile.bound_cycles and is_planned:
         evidence = f"It takes {slack:.3g} times the bound that no schedule can beat."
         found.insert(clear, Limit("The schedule", evidence, "--effort 8"))
     found[min(clear, 1) : min(clear, 1)] = _of_rewriting(chip)

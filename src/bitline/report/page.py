@@ -20,7 +20,7 @@ def report_page(
 ) -> tuple[str, list[Limit]]:
     binary, chip, facts = program._binary, program._chip, program._debug.facts
     profile, name = program.profile(), partial(layer_name, program._debug)
-    found = limits(chip, profile, accuracy.analog_loss if accuracy else 0)
+    found = limits(chip, profile, accuracy.analog_loss if accuracy else 0, bool(facts.addresses))
     report("Drawing the report")
     matrix = binary.chip.matrix
     uses = [("cores", profile.cores_used, binary.chip.cores, False)]

@@ -121,6 +121,7 @@ def _read_chain(name: str) -> Table:
 def nearest_key(key: str, known: list[str]) -> str:
     """A right name in the wrong table is nearer than a similar name in that table."""
     misplaced = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
+    misplaced = [other for other in misplaced if other.endswith(f".{key}")] or misplaced
     return nearest(key, misplaced if len(misplaced) == 1 else known)
 
 
