@@ -1,23 +1,35 @@
 """The manual's commands run, and print what it says.
 
-A page's `sh`, `console` and `python` blocks run in turn in one empty folder. A block that starts
-with a file's name in a comment is written to that file. In a `console` block, each line that is
-no command must match a line of the output, with `...` for any text.
+A page's `sh`, `console` and `python` blocks run in turn in one folder. Unless the page makes
+its own, that has the demo's model and data under the manual's usual names. In a `console` block,
+each line that is no command must match a line of the output, with `...` for any text. Blocks that
+need a download or a user's own files have no language, or `py`.
 """
 
 import io
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
+import bitline
 from bitline.cli.main import main
+from bitline.demo import MODEL, digits
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = ["docs/debugger.md", "docs/report.md", "docs/runtime.md", "docs/sweeps.md"]
+NEEDS = {"cells.md": "ngspice", "runtime.md": "gcc", "tiling.md": "cc"}
+BLOCK = re.compile(r"^```(sh|console|python)\n(.*?)^```", re.S | re.M)
+PAGES = {
+    page.name: blocks
+    for page in sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
+    if (blocks := BLOCK.findall(page.read_text("utf-8")))
+}
 PROMPT = "(bitline) "
 
 
@@ -32,7 +44,7 @@ def shell(capsys, monkeypatch, tmp_path):
             line = re.sub(r"^python ", f"{shlex.quote(sys.executable)} ", line)
             done = subprocess.run(line, shell=True, text=True, capture_output=True)
             return done.returncode, done.stdout + done.stderr
-        words, target = (words[:-2], words[-1]) if words[-2] == ">" else (words, None)
+        words, target = (words[:-2], words[-1]) if words[-2:-1] == [">"] else (words, None)
         monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
         with pytest.raises(SystemExit) as exit:
             main(words[1:])
@@ -42,6 +54,18 @@ def shell(capsys, monkeypatch, tmp_path):
         return exit.value.code, out + err
 
     return run
+
+
+@pytest.fixture(scope="session")
+def usual_files(tmp_path_factory):
+    folder, ((train, _), (x, y)) = tmp_path_factory.mktemp("usual"), digits()
+    shutil.copy(MODEL, folder / "model.onnx")
+    np.savez(folder / "calib.npz", x=train[:32])
+    np.savez(folder / "test.npz", x=x[:8], y=y[:8])
+    bitline.compile(MODEL, "pcm-64", calib=train[:32]).save(folder / "model.blp")
+    (folder / "photos").mkdir()
+    Image.fromarray((255 * x[0, 0]).astype(np.uint8)).save(folder / "photos/0.png")
+    return folder
 
 
 def follow(shell, session):
@@ -56,18 +80,18 @@ def follow(shell, session):
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_a_page_can_be_followed(page, shell):
-    blocks = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.S | re.M)
-    assert {"sh", "console"} & {kind for kind, _ in blocks}
-    names = {}
-    for kind, text in blocks:
-        if file := re.match(r"# ([\w-]+\.\w+)\n", text):
-            Path(file[1]).write_text(text)
-        elif kind == "python":
+def test_a_page_can_be_followed(page, shell, usual_files, unavailable):
+    if page in NEEDS and not shutil.which(NEEDS[page]):
+        unavailable(f"needs {NEEDS[page]}")
+    if not any("demo --save" in text for _, text in PAGES[page]):
+        shutil.copytree(usual_files, ".", dirs_exist_ok=True)
+    names = {"__name__": "manual"}
+    for kind, text in PAGES[page]:
+        if kind == "python":
             exec(text, names)
         elif kind == "sh":
-            for line in text.splitlines():
+            for line in text.replace("\\\n", " ").splitlines():
                 follow(shell, line)
-        elif kind == "console":
+        else:
             for session in re.split(r"^\$ ", text, flags=re.M)[1:]:
                 follow(shell, session)
