@@ -178,7 +178,7 @@ def test_a_solver_that_ignores_the_wires_fails_both_checks(built, monkeypatch):
     ],
 )
 def test_faults_in_the_verilog(built, edit, chip, old, new, message):
-    folder, macro = built(chip, 16, 16, {"adc.bits": 4} if chip == "rram-mesh" else None)
+    folder, macro = built(chip, 16, 16)
     edit(folder / "macro.v", old, new)
     source = (folder / "macro.v").read_text()
     assert message in said(verilog_against_chip(macro, source, patterns(macro.chip, 0), "", ""))

@@ -32,14 +32,15 @@ def test_a_layer_of_resnet8_takes_the_profile_s_cycles(built, workloads, tmp_pat
     folder, macro = built("sram-cim", 256, 256)
     data = workloads / "data/cifar10/calib.npz"
     model = workloads / "models/mlperf_tiny/resnet8_cifar10_int8.tflite"
-    program = bitline.compile(model, macro.chip)
+    program = bitline.compile(model, bitline.load_chip(macro.chip, {"mesh": [2, 2]}))
     program.save(tmp_path / "p.blp")
-    layer = replayed(macro.chip, Replay(tmp_path / "p.blp", data, None))
+    *convolutions, _ = (own for own in program.profile().layers if own.matrix_cycles)
+    timed = min(convolutions, key=lambda own: own.energy_uj)
+    layer = replayed(macro.chip, Replay(tmp_path / "p.blp", data, timed.name))
     check = simulated(folder, macro, layer.products)
     assert check.ok and check.figures["sums"] == 8 * 8 * 64
-    busiest = max(simulated(folder, macro, [p]).figures["cycles"] for p in layer.products[:1])
-    (timed,) = (own for own in program.profile().layers if own.name == layer.name)
-    assert busiest == timed.matrix_cycles
+    # The layer's copies have equal shares of its vectors, and work at once.
+    assert check.figures["cycles"] == timed.matrix_cycles * len(layer.products)
 
 
 @pytest.mark.parametrize(

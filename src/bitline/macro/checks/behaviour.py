@@ -45,9 +45,11 @@ def _doubt(matrix: Matrix, job: Job) -> Array:
         sensed(matrix, cells).astype(float),
         input_steps(matrix, job.codes).astype(float),
     )
-    current, error = drives @ cells, np.abs(drives) @ np.abs(cells) * _FLOAT32_ERROR
-    high, low = ((current + sign * error) / job.adc_steps for sign in (1, -1))
-    steps = (np.floor(high + 0.5) - np.ceil(low - 0.5)) * job.adc_steps + np.abs(current) * 2.0**-22
+    current, size = drives @ cells, np.abs(drives) @ np.abs(cells)
+    high, low = ((current + sign * size * _FLOAT32_ERROR) / job.adc_steps for sign in (1, -1))
+    exact = (np.log2(job.adc_steps) % 1 == 0) & (size < 2**24)
+    edges = np.where(exact, 0, np.floor(high + 0.5) - np.ceil(low - 0.5))
+    steps = edges * job.adc_steps + np.abs(current) * 2.0**-22
     worths = 2.0 ** (matrix.input_bits * np.arange(len(steps)))
     by_slice = np.tensordot(worths, steps, 1).reshape(len(job.codes), job.count, matrix.slices)
     return np.asarray(by_slice @ slice_worths(matrix))

@@ -21,6 +21,7 @@ from bitline.macro.checks.products import Product, products
 _VECTORS = 8
 _ANALOG_READS = 1 << 21  # of cells, in one pattern; a larger array gets fewer vectors
 _CLIPPED = 0.8  # of the largest current, where the ADC's range ends, so that clipping is tried
+_COARSE = 3  # the least step of the signed pattern, so that rounding is tried on any ADC
 _ROOM = {"memory.shared.size": 1 << 24, "memory.register.size": 1 << 24}
 _CODE = """
 COUNTER c0, period=1
@@ -44,7 +45,8 @@ def _settings(matrix: Matrix, levels: Array, x: Array) -> Settings:
     zero, gain = -128 * (x.dtype == np.int8 and not signed), ((1 << matrix.dac.bits) - 1) / 255
     codes = dac_codes(x, zero, gain, dac_range(matrix, signed, 1), 1)
     largest = np.abs(input_steps(matrix, codes) @ sensed(matrix, levels)).max(axis=(0, 1))
-    steps = allowed_steps(matrix, _CLIPPED * largest / max(adc_range(matrix, signed)[1], 1))
+    least = _CLIPPED * largest / max(adc_range(matrix, signed)[1], 1)
+    steps = allowed_steps(matrix, np.maximum(least, _COARSE if x.dtype == np.int8 else 1))
     gains = words(np.ones(len(steps) // matrix.slices))
     return Settings(zero, gain, signed, gains, words(steps), b"", b"")
 
