@@ -6,6 +6,7 @@ import pytest
 from networks import small_cnn
 
 import bitline
+from bitline.compiler.graph.custom import KERNELS
 
 WORKLOADS = Path(__file__).resolve().parents[2] / "shared" / "workloads"
 
@@ -35,6 +36,12 @@ def programs(cnn):
     """That model, compiled for each kind of chip."""
     model, x = cnn
     return {chip: bitline.compile(model, chip, calib=x) for chip in ("npu-edge", "rram-mesh")}
+
+
+@pytest.fixture(autouse=True)
+def _no_kernels_stay_registered():
+    yield
+    KERNELS.clear()
 
 
 @pytest.fixture

@@ -29,6 +29,13 @@ def test_a_program_from_an_earlier_release_opens_whole(chip):
     assert (program.run(x)["scores"].argmax(axis=1) == y).mean() > 0.95
     assert_binary_equals_graph(program, x, limit=3)
     assert "Contract" in graph_text(program._debug.graph)
+    stored = np.load(STORED / "digits-outputs-1.npz")
+    assert np.array_equal(program.run(stored["x"], ideal=True)["scores"], stored[chip])
+    # Another processor may round a current to the next step, and another seed moves far more.
+    same, other = (
+        program.run(stored["x"], seed=s)["scores"] - stored[f"{chip}, seed 3"] for s in (3, 4)
+    )
+    assert np.abs(same).mean() <= np.abs(other).mean() / 2
 
 
 def test_a_language_model_from_an_earlier_release_generates():

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from bitline.cli.main import main
-from bitline.compiler.graph.custom import KERNELS
 
 
 @dataclass
@@ -17,12 +16,6 @@ class Result:
     @property
     def json(self):
         return json.loads(self.out)
-
-
-@pytest.fixture(autouse=True)
-def _no_kernels_stay_registered():
-    yield
-    KERNELS.clear()
 
 
 @pytest.fixture

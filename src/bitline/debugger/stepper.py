@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -91,7 +92,6 @@ class Stepper:
         priority = priorities(chip.program, chip.events, 1, order, seed)
         self.order = by_priority(chip.events, 1, priority)[0]
         self.steps: Array = chip.events.step[self.order]
-        self.start = None if self.is_stuck else chip.timer.trace(parameters).start
         gathers = np.array([isinstance(s.instruction, Gather) for s in chip.program.steps], bool)
         self._may_fail = np.flatnonzero((gathers | chip.program.host_steps)[self.steps])
         self.restart()
@@ -100,6 +100,11 @@ class Stepper:
     def is_stuck(self) -> bool:
         """Whether the order ends in a deadlock."""
         return len(self.order) < len(self.chip.events.step)
+
+    @cached_property
+    def start(self) -> Array | None:
+        """The cycle of each event."""
+        return None if self.is_stuck else self.chip.timer.trace(self.parameters).start
 
     def restart(self) -> None:
         self.position, self.slots = 0, dict(self._inputs)
