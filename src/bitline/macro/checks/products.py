@@ -61,7 +61,8 @@ def products(binary: Binary, inputs: Mapping[str, Array], layer: int) -> list[Pr
         for place in np.flatnonzero(np.isin(stepper.steps, numbers)).tolist():
             stepper.advance(place)
             step, index = stepper.at(place)
-            assert isinstance(own := step.instruction, Matmul)
+            own = step.instruction
+            assert isinstance(own, Matmul)
             x = operand_values(stepper, own.x, place)
             before = operand_values(stepper, own.dst, place) if own.keep.at(index) > 0 else 0
             stepper.advance(place + 1)
