@@ -24,7 +24,6 @@ def command(
         Path | None, typer.Option(help="New array images, as from `export --to arrays`.")
     ] = None,
 ) -> None:
-    """Assemble code, with the chip, constants and signature of another program."""
     options.check_output(output, source, arrays)
     with terminal.progress():
         old, text = bitline.load(base), read_text(source, _MAX_SOURCE_BYTES)

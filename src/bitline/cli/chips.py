@@ -28,7 +28,6 @@ def command(
     settings: options.Overrides = None,
     as_json: options.Json = False,
 ) -> None:
-    """List the presets, or print every key of one chip as TOML."""
     if schema:
         terminal.say_json(load.json_schema())
     elif chip is not None:

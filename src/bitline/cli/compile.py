@@ -95,7 +95,6 @@ def command(
     std: options.Std = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compile a model for a chip."""
     parts = files_beside(model) if is_language_model(model) else [f"{model}.data"]
     options.check_output(output, model, *parts, chip, calib, layers, plan, *(kernels or ()))
     options.register_kernels(kernels)

@@ -80,7 +80,6 @@ def command(
     mean: options.Mean = None,
     std: options.Std = None,
 ) -> None:
-    """Step through one inference, with breakpoints, and look at memory and queues."""
     from bitline.debugger.commands import Debugger
     from bitline.debugger.stepper import Stepper, first_launch
     from bitline.sim.order import Order

@@ -43,7 +43,6 @@ def command(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compile a digit classifier for an NPU and a crossbar chip, and compare the two."""
     from bitline.report.accuracy import measure_accuracy
     from bitline.report.html import write_page
     from bitline.report.page import report_page

@@ -69,7 +69,6 @@ def command(
     std: options.Std = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure top-1 accuracy on labelled data, an autoencoder's error, or perplexity."""
     ages = options.ages(age)
     with terminal.progress():
         loaded = bitline.load(program)

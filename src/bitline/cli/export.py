@@ -58,7 +58,6 @@ def command(
     output: options.Output,
     until: Annotated[list[str] | None, typer.Option(metavar="LAYER", help=_UNTIL)] = None,
 ) -> None:
-    """Write a program, or part of it, in a form for other tools."""
     if until and to is not Target.tosa:
         raise bitline.BitlineError("--until is for --to tosa")
     if to is Target.c:

@@ -19,7 +19,6 @@ def command(
     age: options.Age = None,
     as_json: options.Json = False,
 ) -> None:
-    """Continue a text with a language model, and give its simulated speed and energy."""
     from bitline.llm.generation import new_tokens, room_for, speed
     from bitline.llm.session import tokenizer_of
 

@@ -19,7 +19,6 @@ def command(
     program: options.ProgramFile,
     stage: Annotated[Stage, typer.Option(help="What to print.")] = Stage.graph,
 ) -> None:
-    """Print a program's integer graph, its Plan as JSON, or its assembly."""
     loaded = bitline.load(program)
     if stage != Stage.asm and (loaded._binary.language or loaded._debug.facts.kernel):
         print(loaded._debug.text("plan" if stage == Stage.plan else "graph"), end="")

@@ -57,7 +57,6 @@ def command(
     log_file: operators.LogFile = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run an operator's kernel with a tiling, check it against golden data, and time it."""
     from bitline.kernel._tiling import check, data, results
     from bitline.kernel._tiling.tune import tune as search
 

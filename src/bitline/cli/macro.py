@@ -8,7 +8,7 @@ from bitline._units import show_seconds
 from bitline.cli import options, terminal
 from bitline.errors import BitlineError
 
-app = typer.Typer(no_args_is_help=True, help="Build, verify and characterize a chip's array.")
+app = typer.Typer(no_args_is_help=True)
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder from `macro build`.")]
 Seed = Annotated[int, typer.Option(min=0, help="Picks the random draws.")]
 

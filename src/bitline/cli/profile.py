@@ -18,7 +18,6 @@ def command(
     trace: Annotated[Path | None, typer.Option(help="A JSON file for Perfetto.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Time one inference on the virtual chip, and count its energy and memory."""
     from bitline.explore.buffers import layer_name
     from bitline.explore.profile import Layer
     from bitline.export.trace import write_trace

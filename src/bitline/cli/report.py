@@ -27,7 +27,6 @@ def command(
     mean: options.Mean = None,
     std: options.Std = None,
 ) -> None:
-    """Write one HTML page that shows how a program does on its chip, and what limits it."""
     from bitline.report.accuracy import measure_accuracy
     from bitline.report.html import write_page
     from bitline.report.page import report_page

@@ -36,7 +36,6 @@ def command(
     std: options.Std = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run a program on the virtual chip, and write its outputs to a .npz file."""
     options.check_outputs([output, monitor], program, data)
     if output.suffix.lower() == ".npy":
         raise BitlineError(f"outputs go by name in a .npz file: write {output.with_suffix('.npz')}")

@@ -45,7 +45,6 @@ def command(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compile and run a model at each point of a grid of chips and options."""
     if scheduler and workers:
         raise BitlineError("--workers is for this machine, and a --scheduler has its own")
     with terminal.progress():

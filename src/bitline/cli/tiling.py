@@ -26,7 +26,6 @@ def command(
     log_file: operators.LogFile = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run an operator's tiling function, and write its results."""
     from bitline.kernel._tiling import data, results
 
     with operators.logged(log_level, log_file, json_file, chip_version, tiling_json) as log:

@@ -20,7 +20,6 @@ def command(
     std: options.Std = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare source, float graph, integer graph and binary, and name the first layer to differ."""
     from bitline.explore.verify import verify
     from bitline.explore.verify_language import verify_language
 
