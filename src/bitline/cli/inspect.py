@@ -19,9 +19,8 @@ def command(
     program: options.ProgramFile,
     stage: Annotated[Stage, typer.Option(help="What to print.")] = Stage.graph,
 ) -> None:
-    """Print a program's integer graph, its Plan as JSON, or its assembly."""
     loaded = bitline.load(program)
-    if loaded._binary.language and stage != Stage.asm:
+    if stage != Stage.asm and (loaded._binary.language or loaded._debug.facts.kernel):
         print(loaded._debug.text("plan" if stage == Stage.plan else "graph"), end="")
     elif stage == Stage.graph:
         print(graph_text(loaded._debug.graph), end="")

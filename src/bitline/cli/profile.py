@@ -18,7 +18,6 @@ def command(
     trace: Annotated[Path | None, typer.Option(help="A JSON file for Perfetto.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Time one inference on the virtual chip, and count its energy and memory."""
     from bitline.explore.buffers import layer_name
     from bitline.explore.profile import Layer
     from bitline.export.trace import write_trace
@@ -63,6 +62,7 @@ def command(
         ["on the chip", f"{found.macs_on_chip:,} of {found.macs:,} multiply-accumulates"],
         ["cores", f"{found.cores_used}{arrays}"],
         ["memory", memory_text(found.peak_bytes)],
+        ["area", f"{figure(found.area_mm2)} mm2, estimated for the whole chip"],
         ["instructions", f"{found.instructions:,}"],
     ]
     if language := loaded._binary.language:
