@@ -2,7 +2,7 @@ import gc
 import threading
 import tracemalloc
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -46,7 +46,7 @@ class Tap:
     def __init__(self):
         self.written, self.gate, self.entered = Counter(), threading.Event(), threading.Event()
         self.gate.set()
-        self.fails = 0
+        self.fails = self.fails_early = 0
 
     def __call__(self, driver):
         self.read, self.launch, self._driver = driver.read, driver.launch, driver
@@ -59,6 +59,9 @@ class Tap:
     def wait(self, program, turn):
         self.entered.set()
         assert self.gate.wait(PATIENCE_S)
+        if self.fails_early:
+            self.fails_early -= 1
+            raise OSError("the bus failed")
         self._driver.wait(program, turn)
         if self.fails:
             self.fails -= 1
@@ -98,12 +101,14 @@ def test_eight_threads_get_the_serial_results_with_flat_memory(pair):
     assert programmed > 0
 
 
-def test_a_failed_request_reaches_its_own_future_alone(pair):
+@pytest.mark.parametrize("when", ["fails", "fails_early"])
+def test_a_failed_request_reaches_its_own_future_alone(pair, when):
     device, tap = tapped(ideal=True)
     with device:
         loaded, stream = device.load(pair[0]), device.stream()
-        tap.fails = 1
-        requests = [X[0], X[1], X[2, :, :5], X[3], np.full((1, 12), np.nan), "text", X[4]]
+        setattr(tap, when, 1)
+        file = {"x": X[3], "classes": np.array(["cat"])}
+        requests = [X[0], X[1], X[2, :, :5], file, np.full((1, 12), np.nan), "text", X[4]]
         futures = [stream.submit(loaded, x) for x in requests]
     errors = [str(future.exception() or "") for future in futures]
     for error, part in zip(errors, ["bus failed", "", "has shape", "", "NaN", "real numbers", ""]):
@@ -121,18 +126,19 @@ def test_closing_keeps_what_is_finished_and_ends_all_the_rest(pair, cancel):
     tap.gate.clear()
     tap.entered.clear()
     running, queued = (stream.submit(loaded, X[0]) for _ in range(2))
-    other.wait(stream.record())
+    other.wait(event := stream.record())
     behind = other.submit(loaded, X[0])
     assert tap.entered.wait(PATIENCE_S)
     closer = threading.Thread(target=device.close, kwargs={"cancel": cancel})
     closer.start()
-    while cancel and not (queued.cancelled() and behind.done()):
+    while cancel and not (queued.cancelled() and behind.cancelled()):
         closer.join(0.01)
+    assert not event.wait(0)
     tap.gate.set()
     closer.join(PATIENCE_S)
     assert not closer.is_alive()
     assert np.array_equal(only(finished.result(0)), only(running.result(0)))
-    assert queued.done() and behind.done() and queued.cancelled() == cancel
+    assert not wait([queued, behind], 0).not_done and queued.cancelled() == cancel
     with pytest.raises(bitline.BitlineError, match="closed"):
         stream.submit(loaded, X[0])
 
@@ -145,6 +151,62 @@ def test_a_callback_may_close_the_device(pair):
     future.add_done_callback(lambda _: (device.close(), closed.set()))
     tap.gate.set()
     assert closed.wait(PATIENCE_S)
+
+
+def test_callbacks_of_cancelled_work_may_submit_and_free(pair):
+    device, tap = tapped()
+    loaded, stream, buffer = device.load(pair[0]), device.stream(), device.allocate((1, 12))
+    tap.gate.clear()
+    stream.submit(loaded, X[0])
+    first, second = (stream.submit(loaded, X[0], out=buffer) for _ in range(2))
+    refusals = []
+
+    def again(_):
+        buffer.free()
+        with pytest.raises(bitline.BitlineError) as refusal:
+            stream.submit(loaded, X[0])
+        refusals.append(refusal)
+        tap.gate.set()
+
+    first.add_done_callback(again)
+    assert tap.entered.wait(PATIENCE_S)
+    (closer := threading.Thread(target=device.close, args=[True], daemon=True)).start()
+    closer.join(PATIENCE_S)
+    assert not closer.is_alive() and second.cancelled() and refusals[0].match("closed")
+
+
+def test_work_that_is_not_done_leaves_no_stale_values(pair):
+    device, tap = tapped(ideal=True)
+    with device:
+        loaded, stream, buffer = device.load(pair[0]), device.stream(), device.allocate((1, 12))
+        tap.gate.clear()
+        stream.submit(loaded, X[0])
+        reads = []
+        for spoil in (
+            lambda: stream.submit(loaded, "text", out=buffer),
+            lambda: stream.submit(loaded, X[0], out={"wrong": buffer}),
+            lambda: stream.submit(loaded, X[0], out=buffer).cancel(),
+            lambda: stream.write(buffer, "text"),
+        ):
+            stream.write(buffer, X[1])
+            before = stream.read(buffer)
+            spoil()
+            reads.append((before, stream.read(buffer)))
+        tap.gate.set()
+    for before, after in reads:
+        assert np.array_equal(before.result(), X[1]) and "is empty" in str(after.exception())
+
+
+def test_a_buffer_may_take_the_place_of_a_program_that_failed(pair):
+    device, tap = tapped(ideal=True)
+    with device:
+        loaded, stream, tap.fails = device.load(pair[0]), device.stream(), 1
+        assert stream.submit(loaded, X[0]).exception()
+        loaded.unload()
+        buffers = [device.allocate(16) for _ in range(2)]
+        for buffer in buffers:
+            stream.write(buffer, np.arange(16))
+            assert stream.read(buffer).result().tolist() == list(range(16))
 
 
 def test_an_event_orders_two_streams_that_share_a_buffer(pair):

@@ -149,7 +149,9 @@ class Device:
         with self._lock:
             self._is_closed, streams = True, list(self._streams)
         for stream in streams:
-            stream._worker.shutdown(wait=False, cancel_futures=cancel)
+            stream._worker.shutdown(wait=False)
+        for stream in streams if cancel else ():
+            stream._cancel()
         # In a future's callback, the wait would be for this very thread.
         for stream in () if hasattr(on_stream, "stream") else streams:
             stream._worker.shutdown()
@@ -171,7 +173,7 @@ def open_device(
     described = load_chip(chip)
     conditions = conditions_of(described, ideal, seed, age)
     virtual = VirtualDriver(
-        Board(), _PACE, lambda own: own.analog(conditions) if conditions else None
+        Board(), _PACE, lambda own: conditions and own.analog(conditions), back_to_back=False
     )
     used = virtual if driver is None else driver(virtual) if callable(driver) else driver
     if missing := [c for c in ("write", "read", "launch", "wait") if not hasattr(used, c)]:

@@ -38,8 +38,9 @@ class _Running:
 class VirtualDriver:
     """Unlike hardware, it takes several `samples` side by side, and their tensors end to end.
 
-    Launches that come before a wait run back to back. The host must take its turns in the order
-    of `pace`. Drivers of one board share its programs, and each has its own working memory.
+    Launches that come before a wait run `back_to_back`, or else the host gave up on all but the
+    last. The host must take its turns in the order of `pace`. Drivers of one board share its
+    programs, and each has its own working memory.
     """
 
     def __init__(
@@ -48,7 +49,9 @@ class VirtualDriver:
         pace: Pace,
         programmed: Callable[[VirtualChip], Analog | None] = lambda _: None,
         watch: Watch | None = None,
+        back_to_back: bool = True,
     ) -> None:
+        self._back_to_back = back_to_back
         self._board, self._pace, self._programmed, self._watch = board, pace, programmed, watch
         self._running: dict[int, _Running] = {}
         self._open: dict[int, tuple[Batch, Turn]] = {}  # by the address that the turn takes
@@ -72,7 +75,8 @@ class VirtualDriver:
 
     def _install(self, address: int, block: bytes) -> None:
         """An empty block removes a program."""
-        self._running.pop(address, None)
+        if old := self._running.pop(address, None):
+            self._abandon(old)
         self._board.programs.pop(address, None)
         if not block:
             return
@@ -92,16 +96,21 @@ class VirtualDriver:
         return self._running[address]
 
     def launch(self, program: int, parameters: Sequence[int], samples: Sequence[int]) -> None:
-        self._program(program).launches.append((parameters, samples))
+        own = self._program(program)
+        own.launches = [*own.launches * self._back_to_back, (parameters, samples)]
+
+    def _abandon(self, own: _Running) -> None:
+        """The turn of a launch that the host gave up on must not take a later transfer."""
+        for address, (batch, _) in self._open.copy().items():
+            if batch is own.batch:
+                del self._open[address]
 
     def _start(self, own: _Running) -> None:
         (parameters, _), samples = own.launches[0], np.array([row for _, row in own.launches])
         own.launches.clear()
+        self._abandon(own)
         if own.batch is None or own.batch.samples.shape != samples.shape:
             own.batch = Batch(own.chip.loaded, samples, own.analog)
-        for address, (batch, _) in list(self._open.items()):
-            if batch is own.batch:  # the host gave up on the launch before
-                del self._open[address]
         own.batch.launch(parameters, samples)
         watched = self._watch.steps if self._watch else np.zeros_like(own.chip.program.host_steps)
         own.turns = own.batch.run(own.chip.schedule(len(samples), self._pace).events, watched)
