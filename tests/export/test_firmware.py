@@ -61,14 +61,19 @@ def command(*words, status=0):
 
 
 def mixed():
-    """Two inputs and three outputs, of several types and with names that C cannot take."""
+    """Two inputs and four outputs, of several types and with names that C cannot take."""
     net = Network((1, 6))
     y = net.dense(net.input, 4)
     net.nodes.append(helper.make_node("Add", ["int */ 1", "int */ 1"], ["é"]))
     net.nodes.append(helper.make_node("Greater", ["int */ 1", net.constant(np.int32(3))[0]], ["?"]))
+    net.nodes.append(helper.make_node("Identity", ["é"], ["twin"]))
     model = net.model(y)
     model.graph.input.append(helper.make_tensor_value_info("int */ 1", TensorProto.INT32, [1, 3]))
-    for name, kind in ("é", TensorProto.INT32), ("?", TensorProto.BOOL):
+    for name, kind in (
+        ("é", TensorProto.INT32),
+        ("?", TensorProto.BOOL),
+        ("twin", TensorProto.INT32),
+    ):
         model.graph.output.append(helper.make_tensor_value_info(name, kind, [1, 3]))
     random = np.random.default_rng(0)
     x = {"x": random.normal(size=(3, 6)), "int */ 1": random.integers(-9, 9, (3, 3)) + 2**25}
@@ -113,7 +118,7 @@ def test_the_loader_makes_the_calls_that_the_monitor_shows(
     cycles = [int(row["cycle"]) for row in rows]
     launches = [cycle for cycle, row in zip(cycles, rows) if row["call"] == "launch"]
     assert cycles == sorted(cycles) and launches[1] - launches[0] == program.profile().cycles
-    assert {*x, *wanted} <= {row["buffer"] for row in rows}
+    assert {*x, *wanted} <= {name for row in rows for name in row["buffer"].split(" = ")}
     failing = Calls(None, MOVE(lambda *_: 7))
     assert library.program1_net_load(ctypes.byref(failing)) == 7
 

@@ -21,7 +21,7 @@ from bitline.sim.chip import Pace, VirtualChip
 def _namer(link: Link, debug: Debug) -> Name:
     program, names = link.chip.program, {link.address: "code and settings"}
     binary, size = program.binary, image_bytes(program.binary.chip.matrix)
-    ports = {port.slot: port.name for port in binary.inputs + binary.outputs}
+    ports = binary.inputs + binary.outputs
     for buffer in find_buffers(program, debug):
         if buffer.view.scope == "global":
             names.setdefault(bus.address_of("global", 0, buffer.view.base), buffer.name)
@@ -38,7 +38,8 @@ def _namer(link: Link, debug: Debug) -> Name:
             return names.get(address, "constant")
         if isinstance(own := link.step(turn).instruction, Call):
             return f"host segment {own.segment}"
-        return ports.get(getattr(own, "slot", -1)) or layer_name(debug, own.layer)
+        named = (port.name for port in ports if port.slot == getattr(own, "slot", -1))
+        return " = ".join(named) or layer_name(debug, own.layer)
 
     return name
 

@@ -19,6 +19,7 @@ from bitline.sim.chip import Pace, VirtualChip
 
 _MAX_IMAGE_BYTES = 256 << 20
 _LINE_BYTES = 32
+_AGAIN = -1  # in place of a turn: the last READ serves this output too
 _TYPES = {"bool": ("BOOL", "uint8_t"), "float64": ("F64", "double")}
 _TYPES |= dict.fromkeys(("float16", "float32"), ("F32", "float"))
 _TYPES |= {
@@ -78,19 +79,19 @@ def _transfers(link: Link) -> Iterator[_Transfer]:
         view = step.dst if isinstance(step, isa.Write) else step.src
         ports, count = binary.inputs if step.writes else binary.outputs, prod(sizes_of(view))
         found = [n for n, p in enumerate(ports) if (p.slot, prod(p.shape)) == (step.slot, count)]
-        if len(found) != 1:
-            raise BitlineError(f"the C loader needs {link.step(turn)} to move one input or output")
-        port = ports[found[0]]
-        yield _Transfer(
-            turn,
-            bool(step.writes),
-            found[0],
-            bus.tensor_address(step, link.base),
-            count,
-            count * ITEM_BYTES[view.dtype],
-            _encoding(view.dtype, step.scale, step.zero),
-            _encoding(port.dtype, port.scale, port.zero),
-        )
+        if not found or (step.writes and found[1:]):
+            raise BitlineError(f"the C loader needs {link.step(turn)} to move an input or output")
+        for number in found:  # a model may give one tensor under several names
+            yield _Transfer(
+                turn if number == found[0] else _AGAIN,
+                bool(step.writes),
+                number,
+                bus.tensor_address(step, link.base),
+                count,
+                count * ITEM_BYTES[view.dtype],
+                _encoding(view.dtype, step.scale, step.zero),
+                _encoding(ports[number].dtype, ports[number].scale, ports[number].zero),
+            )
 
 
 def _lines(blob: bytes) -> Iterator[str]:
@@ -127,7 +128,10 @@ def write_firmware(
     transfers, blobs = list(_transfers(link)), dict[bytes, int]()
     read = {own.port for own in transfers if not own.writes}
     if unread := [port.name for n, port in enumerate(binary.outputs) if n not in read]:
-        raise BitlineError(f"the output '{unread[0]}' does not come from the chip")
+        raise BitlineError(
+            f"the C loader gives only what the chip computes, and the output '{unread[0]}' is "
+            "just an input: take it out of the model"
+        )
     pieces = [(address, blobs.setdefault(data, len(blobs))) for address, data in link.pieces()]
     if (size := sum(map(len, blobs))) > _MAX_IMAGE_BYTES:
         raise BitlineError(f"the image has {size:,} bytes, and C takes {_MAX_IMAGE_BYTES:,}")
