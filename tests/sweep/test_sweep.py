@@ -2,6 +2,7 @@ import csv
 import json
 import pickle
 import shutil
+import signal
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -141,6 +142,13 @@ def test_workers_that_share_no_disk_give_the_local_rows_though_one_is_killed(swe
     assert (said["reused"], said["ran"]) == (len(finished), 12 - len(finished))
     assert finished.items() <= saved("killed").items()
     assert rows("survivor") == rows("killed") == rows("local")
+
+
+def test_ctrl_c_is_for_the_sweep_and_not_for_its_workers():
+    before = signal.getsignal(signal.SIGINT)
+    with workers.connected(None, 1, 1) as client:
+        assert [*client.run(signal.getsignal, signal.SIGINT).values()] == [signal.SIG_IGN]
+        assert signal.getsignal(signal.SIGINT) == before
 
 
 def test_a_point_that_breaks_a_worker_is_tried_again(sweep, inline, monkeypatch):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -9,9 +10,8 @@ from importlib.metadata import version
 from typing import Any
 
 from bitline._extras import extra
-from bitline._progress import report
 from bitline.compiler.request import Request
-from bitline.errors import BitlineError
+from bitline.errors import BitlineError, BitlineWarning
 from bitline.sweep.results import FAILED, Result
 from bitline.sweep.study import Options
 from bitline.sweep.work import run_point
@@ -21,22 +21,37 @@ Job = tuple[Request, Options]
 
 
 @contextmanager
+def _deaf_to_ctrl_c() -> Iterator[None]:
+    """Processes that start meanwhile stay so: the sweep ends them, and they print no traceback."""
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def _local_cluster(workers: int | None, jobs: int) -> Any:
+    return extra("distributed", "sweep").LocalCluster(
+        n_workers=min(workers or extra("dask.system", "sweep").CPU_COUNT, jobs),
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        worker_dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        memory_limit=0,  # a worker that paused to free memory would never go on
+        silence_logs=logging.CRITICAL,
+    )
+
+
+@contextmanager
 def connected(scheduler: str | None, workers: int | None, jobs: int) -> Iterator[Any]:
     dask = extra("distributed", "sweep")
     with ExitStack() as stack:
+        # Dask logs a traceback for a lost scheduler, which `arrivals` reports in a line.
+        stack.enter_context(dask.utils.silence_logging_cmgr(logging.CRITICAL))
         if scheduler is None:
-            count = min(workers or extra("dask.system", "sweep").CPU_COUNT, jobs)
-            local = dask.LocalCluster(
-                n_workers=count,
-                threads_per_worker=1,
-                host="127.0.0.1",
-                dashboard_address=None,
-                worker_dashboard_address=None,
-                scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-                memory_limit=0,  # a worker that paused to free memory would never go on
-                silence_logs=logging.CRITICAL,
-            )
-            scheduler = stack.enter_context(local)
+            with _deaf_to_ctrl_c():
+                scheduler = stack.enter_context(_local_cluster(workers, jobs))
         try:
             client = dask.Client(scheduler, timeout=_CONNECT_S, set_as_default=False)
         except (OSError, ValueError) as error:
@@ -60,7 +75,7 @@ def arrivals(client: Any, futures: Mapping[Any, str]) -> Iterator[dict[str, Resu
     """Results by key, as soon as there are any."""
     dask = extra("distributed", "sweep")
     if not client.nthreads():
-        report("Waiting for the scheduler to have a worker")
+        warnings.warn("the scheduler has no worker, so the sweep waits", BitlineWarning, 2)
     stream = dask.as_completed(futures, loop=client.loop, with_results=True, raise_errors=False)
     for batch in stream.batches():
         yield {futures[own]: _outcome(own, x) for own, x in batch if own.status != "cancelled"}
