@@ -7,12 +7,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from networks import chain
+from networks import Network, chain
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Error, Keyword
 
 import bitline as api
 from bitline.explore.activity import busy_cycles, memory_over_time, spans
+from bitline.report.accuracy import measure_accuracy
+from bitline.report.charts import linear
 
 NAMES = "<script>alert(1)</script>", "[bold]x", "=1+1"
 
@@ -95,6 +97,35 @@ def test_a_limit_s_flag_saves_what_the_report_says(bitline, cnn, programs, chip)
     bitline(f"compile m.onnx --chip {chip} --calib data.npz -o faster.blp {flag}")
     after, before = api.load("faster.blp").profile().cycles, programs[chip].profile().cycles
     assert 100 * (1 - after / before) > saved - 5 > 0
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_multi_point_layer_with_a_scale_for_each_channel_has_real_values(bitline, groups):
+    random, net = np.random.default_rng(0), Network((1, 2, 4, 8))
+    weights = random.normal(size=(4, 2 // groups, 1, 3)) * np.reshape([1, 1, 9, 30], (4, 1, 1, 1))
+    inputs = [net.input, net.constant(weights.astype(np.float32))]
+    y = net.op("Conv", inputs, (1, 4, 4, 8), group=groups, pads=[0, 1, 0, 1])
+    model, x = net.model(net.conv(y, 3)), random.normal(size=(8, 2, 4, 8))
+    program = api.compile(model, "pcm-64", calib=x, enable=["multi-point"])
+    conv = program._debug.graph.by_name[y[0]]
+    assert conv.grid is None
+    (chart,) = measure_accuracy(program, x, model, None, 1, 0, None).charts
+    assert 0 < max(point.y for point in chart.series[0].points) < 0.05
+    assert any(point.tip.startswith(conv.name) for point in chart.series[0].points)
+    program.save("wide.blp")
+    np.save("x.npy", x)
+    Path("script").write_text(f"finish {conv.name}\nprint {conv.name} [0, 0, 0, :4] real")
+    shown = bitline("debug wide.blp --input x.npy --script script --ideal").out
+    corner = [(weights[n, :, 0, 1:] * x[0, : 2 // groups, 0, :2]).sum() for n in range(2)]
+    first = shown.partition("]: int8")[2] or shown.partition("': int8")[2]
+    values = first.splitlines()[1].strip("[]").split()
+    assert [*map(float, values[:2])] == pytest.approx(corner, abs=0.15)
+
+
+def test_an_axis_of_accuracy_ends_at_all():
+    assert [linear("", low, 1).ticks[-1] for low in (0.5, 0.93, 0.9999, 1)] == pytest.approx(
+        [1] * 4
+    )
 
 
 def test_a_trace_covers_the_inference_and_its_slices_do_not_overlap(bitline, programs):

@@ -15,6 +15,7 @@ from bitline.debugger.memory import buffer_values
 from bitline.debugger.stepper import Stepper
 from bitline.errors import BitlineError, nearest
 from bitline.explore.buffers import Buffer, find_buffers
+from bitline.explore.layer_values import real_values
 
 Index = tuple[int | slice, ...]
 FORMS = "int", "real", "expected"
@@ -65,6 +66,8 @@ class Values:
             return found
         if re.fullmatch(r"b[0-9]{1,9}", name) and int(name[1:]) < len(self.buffers):
             return [int(name[1:])]
+        if not self.buffers:
+            raise BitlineError("the program has no buffers, since the chip does none of its work")
         hint = nearest(name, {own.name for own in self.buffers})
         raise BitlineError(f"there is no buffer '{name}': {hint} (`buffers` lists them)")
 
@@ -95,11 +98,9 @@ class Values:
         if values.dtype.kind == "f":
             return values
         part, node = self._part(buffer, "scale"), self._debug.graph.by_name[buffer.name]
-        if node.grid is None:
-            return values
         whole = np.zeros(node.shape, values.dtype)
         whole[part] = values.data.reshape(whole[part].shape)
-        real = node.grid.dequantize(whole)[part].reshape(values.shape)
+        real = real_values(self._debug.graph, node, whole[None])[0, ...][part].reshape(values.shape)
         return np.ma.MaskedArray(real, values.mask)
 
     def shown(self, name: str, index: Index, form: str) -> Iterator[str]:

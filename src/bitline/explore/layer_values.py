@@ -7,8 +7,10 @@ import numpy as np
 
 from bitline._types import Array
 from bitline.compiler.debug import Debug
+from bitline.compiler.graph.evaluate import real_value
+from bitline.compiler.graph.move import Permute, Reshape
 from bitline.compiler.graph.nest import Box, intersect
-from bitline.compiler.graph.nodes import Node
+from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.plan.plan import Buffer
 from bitline.hardware.isa.operands import View
 from bitline.runtime.session import run
@@ -27,6 +29,18 @@ class Seen:
 
     values: Array
     written: Array
+
+
+def real_values(graph: Graph, node: Node, values: Array) -> Array:
+    """Of [samples, *shape]. A multi-point layer gets its scales only once it is put in order."""
+    for reader in () if node.grid or -1 in node.shape else graph.nodes:
+        if isinstance(reader.op, Reshape) and reader.inputs[0] is node:
+            shaped = values.reshape(len(values), *reader.shape)
+            return real_values(graph, reader, shaped).reshape(values.shape)
+        if isinstance(reader.op, Permute) and reader.inputs[0] is node:
+            axes = [0, *(axis + 1 for axis in reader.op.axes)]
+            return real_values(graph, reader, values.transpose(axes)).transpose(np.argsort(axes))
+    return real_value(node, values)
 
 
 def _buffers_written(chip: VirtualChip, debug: Debug) -> dict[int, Buffer]:

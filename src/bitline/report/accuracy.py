@@ -8,12 +8,12 @@ import numpy as np
 
 from bitline._types import Array
 from bitline._units import parse_seconds, show_seconds
-from bitline.compiler.graph.evaluate import evaluate, real_value, trace
+from bitline.compiler.graph.evaluate import evaluate, trace
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.plan.work import holder
 from bitline.errors import BitlineError
 from bitline.explore.evaluate import Score, reconstructs
-from bitline.explore.layer_values import Seen, layer_values
+from bitline.explore.layer_values import Seen, layer_values, real_values
 from bitline.explore.scoring import Scorer, scorer, trial_chips
 from bitline.explore.verify import float_graph, relative_error
 from bitline.hardware.analog.devices import oldest_s, sources_of, youngest_s
@@ -93,12 +93,14 @@ def _age_chart(scores: Mapping[float, Score], levels: Mapping[str, float]) -> Ch
     )
 
 
-def _errors(seen: Mapping[Node, Seen], references: Mapping[Node, Array]) -> dict[str, float]:
+def _errors(
+    integer: Graph, seen: Mapping[Node, Seen], references: Mapping[Node, Array]
+) -> dict[str, float]:
     return {
         node.name: relative_error(real[:, own.written], references[node][:, own.written])
         for node, own in seen.items()
         if node in references and own.written.any()
-        for real in [real_value(node, own.values)]
+        for real in [real_values(integer, node, own.values)]
     }
 
 
@@ -119,21 +121,22 @@ def _layer_chart(
     if not program._debug.facts.addresses or not (graph or chip):
         return
     given = program._chip, program._debug, samples.values, samples.count, "consumers"
-    ideal = layer_values(*given)[0]  # type: ignore[arg-type]
+    integer, ideal = program._debug.graph, layer_values(*given)[0]  # type: ignore[arg-type]
     if graph:
-        references = _float_values(graph, program._debug.graph, samples)
+        references = _float_values(graph, integer, samples)
     else:
-        references = {node: real_value(node, own.values) for node, own in ideal.items()}
-    found = {("quantization alone", BLUE): _errors(ideal, references)} if graph else {}
+        references = {node: real_values(integer, node, own.values) for node, own in ideal.items()}
+    found = {("quantization alone", BLUE): _errors(integer, ideal, references)} if graph else {}
     if chip:
         noisy = layer_values(*given, chip)[0]  # type: ignore[arg-type]
-        found["with analog errors", ORANGE] = _errors(noisy, references)
-    names = [n.name for n in program._debug.graph.nodes if n.name in next(iter(found.values()))]
+        found["with analog errors", ORANGE] = _errors(integer, noisy, references)
+    names = [n.name for n in integer.nodes if n.name in next(iter(found.values()))]
     series = [
         Series(*key, [Point(n, own[x], f"{x}: {own[x]:.1%}") for n, x in enumerate(names)])
         for key, own in found.items()
     ]
     if names:
+        steepest = names[np.diff([0, *(point.y for point in series[-1].points)]).argmax()]
         yield Chart(
             "Error by layer",
             linear("layers, in the model's order", 0, max(len(names) - 1, 5)),
@@ -142,7 +145,8 @@ def _layer_chart(
             ),
             series,
             f"Of the binary's values on {samples.count} samples, against "
-            f"{'the float model' if graph else 'an ideal chip'}. Point at a mark for its layer.",
+            f"{'the float model' if graph else 'an ideal chip'}. It rises most at {steepest}. "
+            "Point at a mark for its layer.",
         )
 
 

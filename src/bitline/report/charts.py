@@ -33,13 +33,12 @@ class Axis:
 
 def linear(title: str, low: float, high: float, label: Label = short, unit: float = 1) -> Axis:
     """Its ticks are round numbers of `unit`."""
-    span = ((high - low) or abs(high) / 10 or unit) / unit
+    low = high - abs(high) / 10 if low == high else low  # never upwards, since 100% may be all
+    span = ((high - low) or unit) / unit
     power = 10.0 ** floor(log10(span / 5))
     step = unit * next(power * n for n in (1, 2, 5, 10) if span / (power * n) <= 6)
-    first = floor(low / step)
-    return Axis(
-        title, [n * step for n in range(first, max(ceil(high / step), first + 1) + 1)], label
-    )
+    first, last = floor(round(low / step, 9)), ceil(round(high / step, 9))
+    return Axis(title, [n * step for n in range(first, max(last, first + 1) + 1)], label)
 
 
 def logarithmic(title: str, low: float, high: float) -> Axis:

@@ -105,22 +105,30 @@ def timeline(chip: VirtualChip, name: Name) -> dict[str, Any]:
     }
 
 
+def _bytes_axis(top_bytes: int) -> charts.Axis:
+    """With one unit for all its ticks, so that they are round."""
+    unit = 1024 ** ((top_bytes.bit_length() - 1) // 10)
+    name = show_bytes(unit).split()[1]
+    return charts.linear("", 0, max(top_bytes, 5), lambda size: f"{size / unit:g} {name}", unit)
+
+
 def memory_charts(chip: VirtualChip) -> Iterator[Chart]:
     cycles, own = int(chip.trace.done.max(initial=1)), chip.program.binary.chip
     for scope, sizes in memory_over_time(chip, _BINS).items():
-        peak, capacity = max(int(sizes.max()), 1), own.memory[scope].size
+        peak, capacity = int(sizes.max()), own.memory[scope].size
+        if not peak:
+            continue
         edges = np.linspace(0, cycles, _BINS + 1).repeat(2)[1:-1]
         points = [Point(*pair) for pair in zip(edges.tolist(), sizes.repeat(2).tolist())]
         series, top = [Series("in use", BLUE, points, "area")], peak
         if 8 * peak > capacity:  # else it would flatten the picture
             line, top = [Point(0, capacity), Point(cycles, capacity)], capacity
             series.append(Series("capacity", GREY, line, "dashed"))
-        unit = 1024 ** ((top.bit_length() - 1) // 10)
         whose = "" if scope == "global" or own.cores == 1 else ", in the fullest core"
         yield Chart(
             f"{scope.capitalize()} memory{whose}",
             charts.linear("cycles", 0, cycles),
-            charts.linear("", 0, top, lambda size: show_bytes(round(size)), unit),
+            _bytes_axis(top),
             series,
             f"The chip has {show_bytes(capacity)}.",
         )
