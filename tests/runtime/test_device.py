@@ -3,6 +3,7 @@ import threading
 import tracemalloc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -173,6 +174,19 @@ def test_callbacks_of_cancelled_work_may_submit_and_free(pair):
     (closer := threading.Thread(target=device.close, args=[True], daemon=True)).start()
     closer.join(PATIENCE_S)
     assert not closer.is_alive() and second.cancelled() and refusals[0].match("closed")
+
+
+def test_ctrl_c_while_closing_cancels_the_rest(pair, monkeypatch):
+    device, tap = tapped()
+    loaded, stream = device.load(pair[0]), device.stream()
+    tap.gate.clear()
+    running, queued = (stream.submit(loaded, X[0]) for _ in range(2))
+    assert tap.entered.wait(PATIENCE_S)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "join", Mock(side_effect=KeyboardInterrupt))
+        device.close()
+    tap.gate.set()
+    assert queued.cancelled() and running.result(PATIENCE_S)
 
 
 def test_work_that_is_not_done_leaves_no_stale_values(pair):

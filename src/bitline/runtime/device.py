@@ -152,9 +152,14 @@ class Device:
             stream._worker.shutdown(wait=False)
         for stream in streams if cancel else ():
             stream._cancel()
-        # In a future's callback, the wait would be for this very thread.
-        for stream in () if hasattr(on_stream, "stream") else streams:
-            stream._worker.shutdown()
+        try:
+            # In a future's callback, the wait would be for this very thread.
+            for stream in () if hasattr(on_stream, "stream") else streams:
+                stream._worker.shutdown()
+        except KeyboardInterrupt:  # else Python would do all the work before it exits
+            for stream in streams:
+                stream._cancel()
+            raise
 
 
 def open_device(
