@@ -193,6 +193,11 @@ def test_the_page_shows_the_front(sweep, inline, browser):
     assert rows()[1]["name"] == "'=1+1"
 
 
+def test_the_page_says_why_its_rows_mean_less(sweep, inline):
+    sweep(HEAD.replace('calib = "data.npz"', "") + "[grid]\nmatrix.arrays = [16]\n")
+    assert "on synthetic ranges" in Path("out/results.html").read_text("utf-8")
+
+
 def test_the_front_is_the_points_that_none_beats():
     costs = np.random.default_rng(0).integers(0, 5, (200, 4))
     keys = "latency_us", "energy_uj", "area_mm2", "top1"
@@ -220,7 +225,7 @@ def test_results_of_an_earlier_release_are_reused(sweep, inline):
         (HEAD, "it lacks `grid`"),
         (HEAD + "[grid]\n", "has no keys"),
         (HEAD.replace("trials", "trails") + GRID, "did you mean 'trials'"),
-        (HEAD.replace("2", '"two"') + GRID, "trials = two: should be a valid integer"),
+        (HEAD.replace("2", '"two"') + GRID, 'trials = "two": should be a valid integer'),
         (HEAD + "mesh = [2, 2]\n" + GRID, "put it under [set] or [grid]"),
         (HEAD + '[grid]\n"adc.bits" = [4]', "did you mean 'matrix.adc.bits'"),
         (HEAD + "[grid]\nmatrix.rows = 64", "takes a list"),

@@ -8,7 +8,7 @@ from bitline._units import show_figure
 from bitline.report import charts
 from bitline.report.charts import GREY, ORANGE, Axis, Chart, Point, Series
 from bitline.report.html import render
-from bitline.sweep.results import OBJECTIVES, OK, Result, pareto_front
+from bitline.sweep.results import OBJECTIVES, OK, Result, doubts, pareto_front
 from bitline.sweep.study import Study, value_text
 
 TITLES = {
@@ -28,7 +28,7 @@ def figure_text(key: str, value: float) -> str:
 
 
 def point_text(study: Study, number: int) -> str:
-    return ", ".join(f"{k} = {value_text(x)}" for k, x in study.points[number].values.items())
+    return "\n".join(f"{k} = {value_text(x)}" for k, x in study.points[number].values.items())
 
 
 def objectives(results: Mapping[int, Result]) -> list[str]:
@@ -79,6 +79,7 @@ def sweep_page(study: Study, results: Mapping[int, Result]) -> str:
         results=results,
         order=sorted(results, key=lambda n: (n not in front, results[n].status != OK, n)),
         statuses=Counter(own.status for own in results.values()),
+        doubts=doubts(results),
         front=front,
         keys=keys,
         best=best,

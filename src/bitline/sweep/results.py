@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,14 @@ def pareto_front(results: Mapping[int, Result]) -> set[int]:
         if not ((others <= own).all(axis=1) & (others < own).any(axis=1)).any():
             front.append(place)
     return {numbers[place] for place in front}
+
+
+def doubts(results: Mapping[int, Result]) -> list[str]:
+    """Whatever makes some rows mean less, each said once."""
+    found = [doubt for _, own in sorted(results.items()) for doubt in own.warnings]
+    if others := {own.bitline for own in results.values()} - {"", version("bitline")}:
+        found.append(f"some rows are from Bitline {min(others)}: delete `points` to redo them")
+    return [*dict.fromkeys(found)]
 
 
 def figure_names(results: Mapping[int, Result]) -> list[str]:

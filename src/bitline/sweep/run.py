@@ -4,7 +4,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from time import monotonic
 
@@ -58,14 +57,6 @@ def _run(
             yield from cluster.arrivals(client, futures)
 
 
-def _warn(found: Mapping[int, Result]) -> None:
-    doubts = [doubt for own in found.values() for doubt in own.warnings]
-    if others := {own.bitline for own in found.values()} - {"", version("bitline")}:
-        doubts.append(f"some rows are from Bitline {min(others)}: delete `points` to redo them")
-    for doubt in dict.fromkeys(doubts):
-        warnings.warn(doubt, BitlineWarning, stacklevel=2)
-
-
 def sweep(study: Study, folder: Path, scheduler: str | None, workers: int | None) -> Outcome:
     shared, missing, found = fingerprint(study), defaultdict[str, list[int]](list), {}
     for number, point in enumerate(study.points):
@@ -93,5 +84,6 @@ def sweep(study: Study, folder: Path, scheduler: str | None, workers: int | None
         if ran or not missing:  # else an earlier table is worth more
             results.write_table(folder / TABLE, study, found)
             write_page(folder / PAGE, sweep_page(study, found))
-    _warn(found)
+    for doubt in results.doubts(found):
+        warnings.warn(doubt, BitlineWarning, stacklevel=2)
     return Outcome(found, ran, reused)

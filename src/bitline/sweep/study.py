@@ -113,7 +113,8 @@ def _checked(kind: Any, table: Mapping[str, Any], where: str = "") -> Any:
         raise BitlineError(f"it lacks `{key}`")
     if first["type"] != "extra_forbidden":
         problem = first["msg"].removeprefix("Input ")
-        raise BitlineError(f"{where}{key} = {value_text(table[key]):.80}: {problem}")
+        value = json.dumps(table[key], default=str, ensure_ascii=False)  # quotes may be the fault
+        raise BitlineError(f"{where}{key} = {value:.80}: {problem}")
     if any(own == key or own.startswith(f"{key}.") for own in documented_keys()):
         raise BitlineError(f"'{key}' belongs to the chip: put it under [set] or [grid]")
     raise BitlineError(f"unknown key '{key}': {nearest(key, kind.model_fields)}")
