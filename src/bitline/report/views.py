@@ -107,17 +107,16 @@ def timeline(chip: VirtualChip, name: Name) -> dict[str, Any]:
 
 def _bytes_axis(top_bytes: int) -> charts.Axis:
     """With one unit for all its ticks, so that they are round."""
+    top_bytes = max(top_bytes, 5)  # no tick lies between two bytes
     unit = 1024 ** ((top_bytes.bit_length() - 1) // 10)
     name = show_bytes(unit).split()[1]
-    return charts.linear("", 0, max(top_bytes, 5), lambda size: f"{size / unit:g} {name}", unit)
+    return charts.linear("", 0, top_bytes, lambda size: f"{size / unit:g} {name}", unit)
 
 
 def memory_charts(chip: VirtualChip) -> Iterator[Chart]:
     cycles, own = int(chip.trace.done.max(initial=1)), chip.program.binary.chip
     for scope, sizes in memory_over_time(chip, _BINS).items():
         peak, capacity = int(sizes.max()), own.memory[scope].size
-        if not peak:
-            continue
         edges = np.linspace(0, cycles, _BINS + 1).repeat(2)[1:-1]
         points = [Point(*pair) for pair in zip(edges.tolist(), sizes.repeat(2).tolist())]
         series, top = [Series("in use", BLUE, points, "area")], peak
@@ -130,7 +129,7 @@ def memory_charts(chip: VirtualChip) -> Iterator[Chart]:
             charts.linear("cycles", 0, cycles),
             _bytes_axis(top),
             series,
-            f"The chip has {show_bytes(capacity)}.",
+            f"The chip has {show_bytes(capacity)}{', and the program uses none' * (not peak)}.",
         )
 
 

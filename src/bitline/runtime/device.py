@@ -178,7 +178,10 @@ def open_device(
     described = load_chip(chip)
     conditions = conditions_of(described, ideal, seed, age)
     virtual = VirtualDriver(
-        Board(), _PACE, lambda own: conditions and own.analog(conditions), back_to_back=False
+        Board(),
+        _PACE,
+        lambda own: own.analog(conditions) if conditions else None,
+        back_to_back=False,
     )
     used = virtual if driver is None else driver(virtual) if callable(driver) else driver
     if missing := [c for c in ("write", "read", "launch", "wait") if not hasattr(used, c)]:
