@@ -214,7 +214,8 @@ def plans(folder):
 
 
 def tflite_models(folder):
-    names, chips = list(tflite_cases.CASES), [bitline.load_chip(c) for c in ("npu-edge", "npu-micro")]
+    names = list(tflite_cases.CASES)
+    chips = [bitline.load_chip(name) for name in ("npu-edge", "npu-micro")]
     original = cache(lambda name: tflite_cases.CASES[name]()[0])
 
     def use(seed):

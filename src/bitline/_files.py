@@ -1,6 +1,7 @@
 """Reading and writing users' files, with errors that name the file."""
 
 import os
+import re
 import secrets
 import tomllib
 from collections.abc import Iterator
@@ -12,6 +13,12 @@ from bitline.errors import BitlineError
 
 PathLike = str | os.PathLike[str]
 _MAX_TOML_BYTES = 1 << 20
+_MAX_TOML_DEPTH = 100
+# tomllib's time grows with the square of a key's parts.
+_LONG_KEY = re.compile(
+    r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+)"""
+    f"{{{_MAX_TOML_DEPTH}}}"
+)
 
 
 def _check_path(path: object) -> None:
@@ -39,13 +46,26 @@ def read_text(path: PathLike, limit_bytes: int) -> str:
         raise BitlineError(f"{path} is not UTF-8 text: save it as UTF-8") from None
 
 
+def _nests_deeply(table: dict[str, Any]) -> bool:
+    level: list[Any] = [table]
+    for _ in range(_MAX_TOML_DEPTH + 1):
+        inner = (x.values() if isinstance(x, dict) else x for x in level)
+        level = [x for items in inner for x in items if isinstance(x, dict | list)]
+    return bool(level)
+
+
 def read_toml(path: PathLike) -> dict[str, Any]:
+    text = read_text(path, _MAX_TOML_BYTES)
     try:
-        return tomllib.loads(read_text(path, _MAX_TOML_BYTES))
+        if not _LONG_KEY.search(text) and not _nests_deeply(table := tomllib.loads(text)):
+            return table
     except tomllib.TOMLDecodeError as error:
         raise BitlineError(f"{path} is not valid TOML: {error}") from None
-    except (RecursionError, ValueError):
-        raise BitlineError(f"{path} nests too deeply or holds too long a number") from None
+    except ValueError:
+        raise BitlineError(f"{path} holds too long a number") from None
+    except RecursionError:
+        pass
+    raise BitlineError(f"{path} nests too deeply: the limit is {_MAX_TOML_DEPTH} levels")
 
 
 def make_folder(path: PathLike) -> None:

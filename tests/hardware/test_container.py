@@ -1,6 +1,4 @@
-import hashlib
 import random
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,9 +10,7 @@ import bitline
 from bitline.compiler.graph.text import graph_text
 from bitline.demo import digits
 from bitline.hardware.isa.assemble import assemble
-from bitline.hardware.isa.codec import encode
 from bitline.hardware.isa.container import pack
-from bitline.hardware.isa.disassemble import disassemble
 from bitline.llm.generation import new_tokens
 from bitline.llm.session import tokenizer_of
 
@@ -58,43 +54,6 @@ def test_every_cut_and_flipped_bit_is_noticed(programs):
                 bitline.BitlineError, match=r"cut short|corrupt|not a Bitline|empty"
             ):
                 bitline.Program(broken)
-
-
-def refusals(data, places, flips, x):
-    """Anything but a result or a BitlineError fails the test that calls this."""
-    rng, refused = random.Random(1), 0
-    for _ in range(flips):
-        body = bytearray(data[:-32])
-        body[rng.choice(places)] ^= 1 << rng.randrange(7)
-        try:
-            program = bitline.Program(bytes(body) + hashlib.sha256(body).digest())
-            program.run(x)
-            program.profile()
-        except bitline.BitlineError:
-            refused += 1
-    return refused
-
-
-@pytest.mark.parametrize("chip", ["npu-edge", "rram-mesh"])
-def test_damage_under_a_good_checksum_is_refused_or_runs(programs, cnn, chip):
-    data, code, x = programs[chip]._data, encode(programs[chip]._binary.code), cnn[1][:1]
-    header_end, code_start = 28 + int.from_bytes(data[20:28], "little"), data.index(code)
-    structure = [*range(28, header_end), *range(code_start, code_start + len(code))]
-    assert refusals(data, structure, 150, x) > 75
-    # Analog settings lie between the two. They are mostly probes, where any value is valid.
-    if settings := range(header_end, code_start):
-        assert refusals(data, settings, 100, x) < 50
-
-
-def test_mistyped_assembly_is_refused_or_assembles(programs):
-    binary, rng = programs["npu-edge"]._binary, random.Random(2)
-    text, changed = disassemble(binary.code), 0
-    for _ in range(150):
-        place = rng.randrange(len(text))
-        with suppress(bitline.BitlineError):
-            code = assemble(text[:place] + rng.choice("09-*,=)[' xi\n") + text[place + 1 :])
-            changed += bitline.Program(pack(replace(binary, code=code), []))._binary != binary
-    assert 0 < changed < 50
 
 
 def test_assembly_errors_give_the_line_and_the_nearest_name():

@@ -17,6 +17,21 @@ from bitline.compiler.graph.nodes import Grid, Node
 from bitline.compiler.graph.op import Constant, Input, Map, Normalize, Op, Softmax
 from bitline.compiler.graph.reduce import Reduce, Reduction
 from bitline.compiler.graph.window import Window
+from bitline.errors import BitlineError
+
+MAX_NODES = 1 << 19  # of a source model
+MAX_ELEMENTS = 1 << 32  # of a tensor
+MAX_AXES = 32  # as many as NumPy broadcasts
+
+
+def check_size(shape: Sequence[int]) -> Shape:
+    """The shape, unless no tensor may have it."""
+    if len(shape) > MAX_AXES:
+        raise ValueError(f"a tensor has {len(shape):,} axes, and the limit is {MAX_AXES}")
+    own = tuple(map(int, shape))
+    if prod(max(length, 1) for length in own) > MAX_ELEMENTS:
+        raise ValueError(f"a tensor of shape {own} is over the limit of {MAX_ELEMENTS:,} elements")
+    return own
 
 
 def folded(node: Node) -> Node:
@@ -74,10 +89,13 @@ class Builder:
         else:
             shape = op.shape(shapes[: op.arity])
         dtype = formula.dtype if formula else inputs[0].dtype
-        return folded(Node(self.name, op, inputs, tuple(map(int, shape)), dtype, formula))
+        return folded(Node(self.name, op, inputs, check_size(shape), dtype, formula))
 
     def input(self, shape: Shape, dtype: str = "float32", grid: Grid | None = None) -> Node:
-        return Node(self.name, Input(), (), shape, dtype, grid=grid)
+        try:
+            return Node(self.name, Input(), (), check_size(shape), dtype, grid=grid)
+        except ValueError as error:
+            raise BitlineError(f"input '{self.name}': {error}") from None
 
     def constant(self, data: Any, grid: Grid | None = None) -> Node:
         """Floats become float32. With a grid, `data` holds its integers."""

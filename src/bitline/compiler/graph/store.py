@@ -7,10 +7,13 @@ gives the place of an earlier one. Stored programs rely on these names of classe
 import json
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
-from typing import Any
+from functools import cache
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 
+from bitline._types import Array
 from bitline.compiler.graph.contract import Contract, Product, WrittenProduct
 from bitline.compiler.graph.custom import Custom
 from bitline.compiler.graph.expr import Expr
@@ -20,6 +23,7 @@ from bitline.compiler.graph.nest import Spread
 from bitline.compiler.graph.nodes import Graph, Grid, Node, Origin, Port
 from bitline.compiler.graph.op import Constant, Input, Map
 from bitline.compiler.graph.reduce import Reduce
+from bitline.compiler.graph.wellformed import check_graph
 from bitline.compiler.graph.window import Window
 
 _CLASSES = {
@@ -58,7 +62,27 @@ def dump_graph(graph: Graph) -> list[bytes]:
     return [f"[{','.join(records)}]".encode(), *blobs]
 
 
+_hints = cache(get_type_hints)
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is tuple:
+        kinds = parts[:1] * len(value) if parts[-1] is ... and type(value) is tuple else parts
+        return type(value) is tuple and len(value) == len(kinds) and all(map(_is_a, value, kinds))
+    if origin in (Union, UnionType):
+        return any(_is_a(value, part) for part in parts)
+    if origin is Literal:
+        return value in parts
+    if kind == Array:
+        return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    if kind in (int, float) and isinstance(value, int):
+        return -(1 << 63) <= value < 1 << 63
+    return isinstance(value, kind)
+
+
 def load_graph(blobs: Sequence[bytes]) -> Graph:
+    """Raises ValueError, TypeError or LookupError for what no compiler wrote."""
     made: list[Any] = []
 
     def decoded(value: Any) -> Any:
@@ -74,6 +98,11 @@ def load_graph(blobs: Sequence[bytes]) -> Graph:
         return value
 
     for name, own in json.loads(blobs[0]):
-        made.append(_CLASSES[name](**{key: decoded(value) for key, value in own.items()}))
-    graph: Graph = made[-1]
+        kind, values = _CLASSES[name], {key: decoded(value) for key, value in own.items()}
+        if not all(_is_a(value, _hints(kind)[key]) for key, value in values.items()):
+            raise TypeError(f"a field of a {name} has the wrong type")
+        made.append(kind(**values))
+    if not isinstance(graph := made[-1], Graph):
+        raise TypeError("the last record is no graph")
+    check_graph(graph)
     return graph

@@ -13,6 +13,8 @@ from bitline.compiler.plan.plan import Plan, Stage
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.operands import Rect
 
+_PAIRS_AT_ONCE = 1 << 22
+
 
 def _cells(rect: Rect) -> Box:
     return (rect.row, rect.row + rect.height), (rect.column, rect.column + rect.width)
@@ -26,7 +28,10 @@ def overlap(boxes: Sequence[Box]) -> bool:
     if len(boxes) < 2:
         return False
     low, high = np.array(boxes, np.int64).reshape(len(boxes), -1, 2).transpose(2, 0, 1)
-    return bool(((low[:, None] < high) & (low < high[:, None])).all(axis=2).sum() > len(boxes))
+    step = max(_PAIRS_AT_ONCE // len(boxes), 1)
+    some = (slice(first, first + step) for first in range(0, len(boxes), step))
+    meetings = (((low[own, None] < high) & (low < high[own, None])).all(axis=2) for own in some)
+    return any(np.any(np.sum(pairs, axis=1) > 1) for pairs in meetings)
 
 
 def _on_diagonal(box: Box, depth: int, columns: int) -> int:

@@ -9,6 +9,7 @@ import json
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
@@ -110,6 +111,11 @@ def unpack(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
     return binary, debug
 
 
+@cache
+def _header_reader() -> TypeAdapter[_Header]:
+    return TypeAdapter(_Header)
+
+
 def parse(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
     if not data or not _MAGIC.startswith(data[: len(_MAGIC)]):
         raise BitlineError("it is not a Bitline program" if data else "it is empty")
@@ -124,7 +130,7 @@ def parse(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
         raise BitlineError("it is corrupt: its checksum does not match")
     start = _PREFIX.size + header_bytes
     try:
-        header = TypeAdapter(_Header).validate_python(json.loads(data[_PREFIX.size : start]))
+        header = _header_reader().validate_python(json.loads(data[_PREFIX.size : start]))
         if min(header.blob_bytes) < 0 or start + sum(header.blob_bytes) + _DIGEST_BYTES != total:
             raise ValueError("the blobs do not fill the file")
         blobs = [data[a:b] for a, b in pairwise(accumulate(header.blob_bytes, initial=start))]

@@ -11,12 +11,13 @@ import numpy as np
 from bitline.errors import BitlineError, Fault
 from bitline.hardware.chip.schema import SCOPES, Chip
 from bitline.hardware.isa import instructions as isa
-from bitline.hardware.isa.binary import Binary, image_bytes
+from bitline.hardware.isa.binary import Binary, Port, image_bytes
 from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Dim, Signal, View, Wait
 
 MAX_LOOP_DEPTH = 16
 MAX_DIMS = 24
 MAX_PARAMETERS = 16
+_MAX_PORT_AXES = 32
 MAX_VIEW_ELEMENTS = 1 << 31
 MAX_EXECUTED = 1 << 24  # instructions in one inference
 _MAX_NUMBER = 1 << 46  # so that no address or threshold can overflow 64 bits
@@ -89,8 +90,20 @@ def _check_contents(binary: Binary) -> None:
         suits = launch == (binary.language.context, tokens, 2)
         _need(suits, "its ports or its launch are not those of a language model")
     for port in binary.inputs + binary.outputs:
-        known = port.dtype in np.sctypeDict and np.dtype(port.dtype).kind in "biuf"
-        _need(known, f"{port.name} has the unknown type {port.dtype}")
+        _check_port(port, port in binary.outputs)
+
+
+def _check_port(port: Port, is_output: bool) -> None:
+    kind = np.dtype(port.dtype).kind if port.dtype in np.sctypeDict else "?"
+    _need(kind in "biuf", f"{port.name} has the unknown type {port.dtype}")
+    # An output's length is -1 if it depends on the data.
+    sized = len(port.shape) <= _MAX_PORT_AXES and min(port.shape, default=0) >= -is_output
+    elements = prod(max(length, 1) for length in port.shape) if sized else _MAX_NUMBER
+    _need(elements < _MAX_NUMBER, f"{port.name} has an impossible shape")
+    if port.scale is not None:
+        low, high = _limits(port.dtype) if kind in "iu" else (1, 0)
+        suits = 0 < port.scale < np.inf and low <= port.zero <= high
+        _need(suits, f"{port.name} has a wrong scale")
 
 
 def _check_work_arrays(binary: Binary) -> None:

@@ -26,6 +26,7 @@ from bitline.kernel._build.program import Argument, Spec
 from bitline.kernel._build.tensor import ITEM_BYTES
 
 _MAX_FILE_BYTES = 4 << 20
+_MAX_AXES = 64
 # A tiling may be worked out for types that no kernel can take.
 _BYTES = ITEM_BYTES | {"uint16": 2, "bfloat16": 2, "uint32": 4, "uint64": 8, "float64": 8}
 _ALIASES = {
@@ -60,7 +61,7 @@ class Operand(_Entry):
     name: str
     dtype: Annotated[str, AfterValidator(_dtype)]
     format: str = "ND"
-    shape: tuple[Annotated[int, Field(ge=0)], ...] | None
+    shape: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(max_length=_MAX_AXES)] | None
     param_type: str = "required"
     ignore: bool = False
     data_file: str | None = ""
@@ -176,7 +177,9 @@ class Operator(_Entry):
 
 def read_json(path: PathLike) -> Any:
     try:
-        return json.loads(read_text(path, _MAX_FILE_BYTES))
+        value = json.loads(read_text(path, _MAX_FILE_BYTES))
+        json.dumps(value, ensure_ascii=False).encode()  # an escape may be half of a character
+        return value
     except (ValueError, RecursionError) as error:
         raise BitlineError(f"{path} is not valid JSON: {error}") from None
 

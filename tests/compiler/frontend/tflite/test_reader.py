@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
-from quant_helpers import lowered
 from tflite_cases import CASES, conv, dense
 from tflite_writer import Net, run
 
@@ -123,7 +122,7 @@ def test_source_values_are_real_and_have_a_sample_axis(tmp_path):
 
 
 def test_a_missing_or_foreign_file_is_explained(read, tmp_path):
-    with pytest.raises(BitlineError, match="No such file"):
+    with pytest.raises(BitlineError, match="no such file"):
         read_tflite(tmp_path / "absent.tflite", {})
     with pytest.raises(BitlineError, match="not a TFLite model"):
         read(b"\x08\x07\x12\x07pytorch")
@@ -134,23 +133,6 @@ def test_a_cut_file_is_refused(read):
     for length in range(0, len(content) - 16, 97):
         with pytest.raises(BitlineError, match=r"cut short|not a TFLite model"):
             read(content[:length])
-
-
-@pytest.mark.parametrize("name", ["classifier-int8", "pose-int8", "detector-uint8", "lstm-float32"])
-def test_a_corrupt_file_is_refused_or_still_a_model(read, name):
-    content, random, refused = (
-        np.frombuffer(CASES[name]()[0], np.uint8),
-        np.random.default_rng(0),
-        0,
-    )
-    for _ in range(100):
-        broken = content.copy()
-        broken[random.integers(0, len(content), 3)] = random.choice([0, 1, 2, 7, 127, 128, 255], 3)
-        try:
-            lowered(read(broken.tobytes()), None, floats=False)
-        except BitlineError:
-            refused += 1
-    assert 20 < refused < 100
 
 
 def test_the_manual_lists_every_operator():

@@ -24,6 +24,8 @@ from onnx import (
 
 from bitline._files import read_bytes
 from bitline._types import Array
+from bitline.compiler.frontend.onnx.size import check_nodes
+from bitline.compiler.graph.build import check_size
 from bitline.errors import BitlineError
 
 OLDEST_OPSET = 7
@@ -40,6 +42,7 @@ def load(source: Path | ModelProto) -> ModelProto:
     if not model.graph.output or not model.opset_import:
         missing = "opset" if model.graph.output else "outputs"
         raise BitlineError(f"{label(source)} is cut short or is no ONNX model: it has no {missing}")
+    check_nodes(model, label(source))
     for tensor in _external_tensors(model):
         _load_external(tensor, source)
     version = opsets(model.opset_import).get("", OLDEST_OPSET)
@@ -163,7 +166,7 @@ def array(tensor: TensorProto | SparseTensorProto) -> Array:
         type_name(tensor.data_type)
         return numpy_helper.to_array(tensor)
     values, indices = array(tensor.values), array(tensor.indices)
-    dense = np.zeros(tuple(tensor.dims), values.dtype)
+    dense = np.zeros(check_size(tensor.dims), values.dtype)
     dense[np.unravel_index(indices, dense.shape) if indices.ndim == 1 else (*indices.T,)] = values
     return dense
 

@@ -34,9 +34,9 @@ def branch(c: Call) -> Sequence[Value]:
         c.settle(c.x)
     bodies = c.attribute("then_branch"), c.attribute("else_branch")
     if c.x.is_constant:
-        return c.run(bodies[0 if c.x.data.item() else 1], [])
+        return c.run(bodies[0 if c.x.data.item() else 1], [], 1)
     try:
-        pairs = list(zip(*(_tensors(c.run(body, [])) for body in bodies), strict=True))
+        pairs = list(zip(*(_tensors(c.run(body, [], 1)) for body in bodies), strict=True))
     except BitlineError:  # a branch need only be valid for the inputs that reach it
         raise NotConstant("condition", c.x) from None
     if any(yes.node.shape != no.node.shape for yes, no in pairs):
@@ -60,7 +60,8 @@ def loop(c: Call) -> list[Value]:
             break
         if len(steps) == MAX_STEPS:
             raise OnHost(f"it has more than {MAX_STEPS} steps")
-        flag, *rest = c.run(body, [constant(c.b.name, np.array(len(steps))), going, *state])
+        left = limit - len(steps) if limit is not None and limit <= MAX_STEPS else 1
+        flag, *rest = c.run(body, [constant(c.b.name, np.array(len(steps))), going, *state], left)
         (going,), state = _tensors([flag]), rest[: len(state)]
         steps.append(rest[len(state) :])
     kept = range(len(body.output) - 1 - len(state))
@@ -85,9 +86,9 @@ def scan(c: Call) -> list[Value]:
     ]
     if len(columns[0]) > MAX_STEPS:
         raise OnHost(f"it has more than {MAX_STEPS} steps")
-    steps = []
+    steps: list[list[Value]] = []
     for row in zip(*columns, strict=True):
-        results = c.run(body, [*state, *row])
+        results = c.run(body, [*state, *row], len(columns[0]) - len(steps))
         state = results[:carried]
         steps.append(results[carried:])
     return state + [

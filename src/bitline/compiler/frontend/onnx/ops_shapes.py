@@ -8,6 +8,7 @@ from bitline.compiler.frontend.compose import drop_axes
 from bitline.compiler.frontend.onnx.model import type_name
 from bitline.compiler.frontend.onnx.registry import Call, reads
 from bitline.compiler.frontend.onnx.values import Tensor, constant
+from bitline.compiler.graph.build import check_size
 from bitline.compiler.graph.nodes import Node
 
 
@@ -23,7 +24,7 @@ def literal(c: Call) -> Tensor:
 @reads("ConstantOfShape")
 def filled(c: Call) -> Tensor:
     value = c.attribute("value", np.zeros(1, np.float32))
-    return constant(c.b.name, np.full(c.ints(0), value.reshape(()), value.dtype))
+    return constant(c.b.name, np.full(check_size(c.ints(0)), value.reshape(()), value.dtype))
 
 
 @reads("EyeLike", any_type=True)
@@ -36,7 +37,7 @@ def eye(c: Call) -> Tensor:
 @reads("Range")
 def steps(c: Call) -> Node:
     start, limit, delta = (c.data(index).item() for index in range(3))
-    count = max(ceil((limit - start) / delta), 0)
+    (count,) = check_size([max(ceil((limit - start) / delta), 0)])
     return c.b.constant((start + delta * np.arange(count)).astype(c.x.dtype))
 
 

@@ -37,7 +37,8 @@ class Call:
     attributes: Mapping[str, Any]
     outputs: int  # up to the last that has a name
     input_names: Sequence[str]  # as the specification calls them
-    run: Callable[[GraphProto, Sequence[Value]], list[Value]]  # reads a subgraph
+    # Reads a subgraph, given how often it is yet to be read, this time included.
+    run: Callable[[GraphProto, Sequence[Value], int], list[Value]]
     settle: Callable[[Node], None]  # fixes the model inputs that a node depends on, if it can
 
     @property

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
 
 import numpy as np
 from onnx import FunctionProto, GraphProto, NodeProto
@@ -37,6 +38,7 @@ from bitline.compiler.frontend.onnx.registry import (
     NotConstant,
     OnHost,
 )
+from bitline.compiler.frontend.onnx.size import MAX_DEPTH
 from bitline.compiler.frontend.onnx.values import (
     NATIVE,
     Pending,
@@ -46,13 +48,12 @@ from bitline.compiler.frontend.onnx.values import (
     carrier,
     constant,
 )
-from bitline.compiler.graph.build import Builder
+from bitline.compiler.graph.build import MAX_NODES, Builder
 from bitline.compiler.graph.host import HostOp
 from bitline.compiler.graph.nodes import Node
 from bitline.compiler.graph.op import Input
 from bitline.errors import BitlineError
 
-_MAX_DEPTH = 48  # of functions and subgraphs within each other
 # Rounding their input can change their result without bound.
 _NEED_ALL_DIGITS = ("Log1p", "ai.onnx.ml.TreeEnsemble")
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, MemoryError)
@@ -66,6 +67,7 @@ class Scope:
     settle: Callable[[Node], None]
     prefix: str = ""  # of the names of layers
     depth: int = 0
+    clock: Iterator[int] = field(default_factory=count)  # ticks for each node read, in any scope
 
     def __getitem__(self, name: str) -> Value | None:
         if name and name not in self.values:
@@ -83,6 +85,7 @@ class Scope:
     def read(self, node: NodeProto) -> None:
         if not any(node.output):
             return
+        next(self.clock)
         name = self.prefix + str(node.name or next(filter(None, node.output)))
         kind = ".".join(filter(None, (domain(str(node.domain)), str(node.op_type))))
         try:
@@ -138,8 +141,8 @@ class Scope:
         return run_on_host(Step(proto, self.opsets, inputs, op))
 
     def _inner(self, values: MutableMapping[str, Value | None]) -> Scope:
-        if self.depth >= _MAX_DEPTH:
-            raise ValueError(f"functions and subgraphs nest more than {_MAX_DEPTH} deep")
+        if self.depth >= MAX_DEPTH:
+            raise ValueError(f"functions and subgraphs nest more than {MAX_DEPTH} deep")
         return replace(self, values=values, depth=self.depth + 1)
 
     def _expand(
@@ -160,15 +163,18 @@ class Scope:
             raise BitlineError(f"in {node.op_type} '{name}': {error}") from None
         return [scope[own] if own in wanted else None for own in function.output]
 
-    def _subgraph(self, graph: GraphProto, arguments: Sequence[Value]) -> list[Value]:
+    def _subgraph(self, graph: GraphProto, arguments: Sequence[Value], times: int) -> list[Value]:
         if len(arguments) != len(graph.input):
             raise ValueError(f"its body takes {len(graph.input)} inputs, not {len(arguments)}")
         scope = self._inner(ChainMap({}, self.values))
         scope.add_weights(graph)
         scope.values.update(zip((x.name for x in graph.input), arguments))
         wanted = [x.name for x in graph.output]
+        start = next(self.clock)
         for node in in_order(graph.node, wanted):
             scope.read(node)
+        if start + (next(self.clock) - start) * times > MAX_NODES:
+            raise OnHost(f"written out, it takes the model over {MAX_NODES:,} nodes")
         results = [value for name in wanted if (value := scope[name]) is not None]
         if len(results) < len(wanted):
             raise OnHost("its body gives an optional value")

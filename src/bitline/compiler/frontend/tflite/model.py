@@ -11,12 +11,15 @@ import numpy as np
 import tflite
 from flatbuffers import flexbuffers
 
+from bitline._files import read_bytes
 from bitline._types import Array, Shape
+from bitline.compiler.graph.build import MAX_NODES
 from bitline.compiler.graph.nodes import Grid
 from bitline.errors import BitlineError
 
 MOST_ELEMENTS = 2**31 - 1  # of a tensor, in LiteRT too
 _MOST_AXES = 16
+_MAX_FILE_BYTES = 16 << 30
 _QUANTIZED = ("int4", "int8", "uint8", "int16")
 _NUMERIC = (*_QUANTIZED, "bool", "int32", "int64", "float16", "float32", "float64")
 
@@ -63,10 +66,7 @@ class Model:
 
 
 def load(path: Path) -> Model:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise BitlineError(f"cannot read {path}: {error.strerror}") from None
+    content = read_bytes(path, _MAX_FILE_BYTES)
     if content[4:8] != b"TFL3":
         raise BitlineError(f"{path} is not a TFLite model: it lacks the mark TFL3")
     try:
@@ -111,6 +111,8 @@ def _union(table: Any, kind: str) -> Any:
 def _model(content: bytes) -> Model:
     root = tflite.Model.GetRootAs(content)
     graph = _tables(root, "Subgraphs", content)[0]
+    if MAX_NODES < (count := graph.OperatorsLength()) <= len(content) // 4:
+        raise BitlineError(f"the model has {count:,} nodes, and the limit is {MAX_NODES:,}")
     buffers = [_buffer(buffer, content) for buffer in _tables(root, "Buffers", content)]
     buffers = buffers or [np.zeros(0, np.uint8)]  # the first is always empty, and may be left out
     kinds = [_kind(code) for code in _tables(root, "OperatorCodes", content)]
