@@ -25,7 +25,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from mutants import PARSERS
 
 MEMORY_BYTES, LIMIT_S = 4 << 30, 20
-WARM_UP_SEEDS = range(-30, 0)  # so that no input is timed with imports or Numba's compiling
+WARM_UP_SEEDS = range(30)  # so that no input is timed with imports or Numba's compiling
 Use = Callable[[int], None]
 
 

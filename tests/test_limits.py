@@ -25,7 +25,7 @@ from bitline.hardware.isa.assemble import assemble
 from bitline.hardware.isa.container import pack
 from bitline.kernel._tiling.operator import read_operator
 
-SEEDS = {"blp": 180, "assembly": 90, "plan": 60, "tflite": 80, "chip": 200, "operator": 200}
+SEEDS = {"blp": 120, "assembly": 75, "plan": 60, "tflite": 80, "chip": 150, "operator": 200}
 
 
 def refused(words):

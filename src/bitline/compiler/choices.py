@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from bitline._arguments import one_of, whole
 from bitline._files import PathLike, read_text, read_toml
+from bitline.compiler.debug import json_reader
 from bitline.compiler.plan.aim import Aim, Goal, Strategy
 from bitline.compiler.plan.plan import Plan
 from bitline.compiler.switches import MAX_COPIES, NAMES, Choice, Switches
@@ -21,7 +22,7 @@ _MAX_PLAN_BYTES = 1 << 28
 
 def _read_plan(path: PathLike) -> Plan:
     try:
-        return TypeAdapter(Plan).validate_json(read_text(path, _MAX_PLAN_BYTES))
+        return cast(Plan, json_reader(Plan).validate_json(read_text(path, _MAX_PLAN_BYTES)))
     except ValidationError as error:
         first = error.errors()[0]
         where = "".join(f"[{part!r}]" for part in first["loc"])

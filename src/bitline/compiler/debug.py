@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from functools import cached_property
-from typing import Literal
+from functools import cache, cached_property
+from typing import Literal, cast
 
 from pydantic import TypeAdapter
 
@@ -17,6 +17,8 @@ from bitline.compiler.graph.store import dump_graph, load_graph
 from bitline.compiler.plan.plan import Plan
 from bitline.errors import BitlineError
 from bitline.runtime.images import Preparation
+
+json_reader = cache(TypeAdapter)  # making one takes longer than reading a small Plan
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Debug:
     @cached_property
     def facts(self) -> Facts:
         with _parsing():
-            return TypeAdapter(Facts).validate_json(self.blobs[0])
+            return cast(Facts, json_reader(Facts).validate_json(self.blobs[0]))
 
     def text(self, stage: Literal["plan", "graph"]) -> str:
         """Of a language model or a kernel, which keeps these as text alone."""
@@ -72,7 +74,7 @@ class Debug:
     def plan(self) -> Plan:
         self._need_model()
         with _parsing():
-            return TypeAdapter(Plan).validate_json(self.blobs[1])
+            return cast(Plan, json_reader(Plan).validate_json(self.blobs[1]))
 
     @cached_property
     def graph(self) -> Graph:

@@ -1,4 +1,5 @@
 import json
+import random
 
 import numpy as np
 import pytest
@@ -69,3 +70,33 @@ def test_a_bad_plan_is_explained(programs, with_plan, edit, problem):
     edit(plan)
     with pytest.raises(bitline.BitlineError, match=problem):
         with_plan(plan, "rram-mesh")
+
+
+def numbers(value):
+    """Each number in a Plan, as its container and its key."""
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if isinstance(item, dict | list):
+            yield from numbers(item)
+        elif not isinstance(item, str):
+            yield value, key
+
+
+@pytest.mark.parametrize("chip", ["npu-edge", "rram-mesh"])
+def test_any_slip_is_refused_or_harmless(programs, with_plan, cnn, chip):
+    rng, wanted, accepted = random.Random(0), outputs(programs[chip], cnn[1]), 0
+    for _ in range(80):
+        plan = plan_of(programs[chip])
+        container, key = rng.choice(list(numbers(plan)))
+        old = container[key]
+        container[key] = (
+            not old
+            if isinstance(old, bool)
+            else rng.choice([0, 1, 2, (old or 0) - 1, (old or 0) + 1])
+        )
+        try:
+            program = with_plan(plan, chip)
+        except bitline.BitlineError:
+            continue
+        accepted += 1
+        assert np.array_equal(outputs(program, cnn[1]), wanted), (key, old, container)
+    assert 10 < accepted < 70
