@@ -72,6 +72,13 @@ def test_a_bad_plan_is_explained(programs, with_plan, edit, problem):
         with_plan(plan, "rram-mesh")
 
 
+def test_a_tile_cannot_overwrite_itself_in_a_ring(programs, with_plan):
+    plan = plan_of(programs["npu-edge"])
+    next(b for b in plan["buffers"] if b["tensor"] == "conv0").update(ring=1)
+    with pytest.raises(bitline.BitlineError, match=r"\(conv0\) writes \d+ rows at once"):
+        with_plan(plan, "npu-edge")
+
+
 def numbers(value):
     """Each number in a Plan, as its container and its key."""
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):

@@ -48,7 +48,18 @@ def problems(graph: Graph, plan: Plan, chip: Chip) -> list[str]:
         if any(last.get(work.holder(x).name, (-1, 0)) >= place for x in node.inputs):
             own.append("comes before a stage that computes its input")
         found += [f"{name} {problem}" for problem in own]
-    return found or [*_coverage(graph, plan), *_for_host(graph, plan), *array_problems(graph, plan)]
+    if found:
+        return found
+    found = [*_coverage(graph, plan), *_for_host(graph, plan), *array_problems(graph, plan)]
+    rings = defaultdict(list)
+    for buffer in (buffer for buffer in plan.buffers if buffer.ring):
+        rings[buffer.tensor].append(buffer)
+    return found or [
+        f"{name} {problem}"
+        for name, _, stage in stages
+        if stage.next is None
+        for problem in _rings(stage, graph.by_name[stage.layer], rings[stage.layer])
+    ]
 
 
 def _within(box: Box, whole: Box) -> bool:
@@ -161,6 +172,19 @@ def _sources(stage: Stage, node: Node, plan: Plan) -> Iterator[str]:
             )
             if axes := next((own for own in uneven if len(own) > 1), None):
                 yield f"loads {source.name} by tiles, so it must cut one of the axes {axes} evenly"
+
+
+def _rings(stage: Stage, node: Node, rings: list[Buffer]) -> Iterator[str]:
+    """A tile that overwrites itself is one instruction, in which the virtual chip sees no race."""
+    output, axis = node.nests[stage.part].output, work.row_axis(node.shape)
+    written = region(output, stage.box)
+    for buffer in (own for own in rings if node.shape and intersect(written, own.box)):
+        (first, stop), rows = written[axis], output[axis].extent(stage.tile)
+        low, high = max(first, buffer.box[axis][0]), min(stop, buffer.box[axis][1])
+        to_edge = rows - (low - first) % rows  # the buffer may begin within a tile
+        most = max(min(to_edge, high - low), min(rows, high - low - to_edge))
+        if most > buffer.ring:
+            yield f"writes {most} rows at once, and a ring keeps too few rows: {buffer.ring}"
 
 
 def _sums(place: int, group: tuple[Stage, ...], nest: Nest) -> Iterator[str]:
