@@ -27,7 +27,9 @@ class Fields:
     """Values by name, as attributes or items."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        vars(self).update({k: Fields(v) if isinstance(v, Mapping) else v for k, v in values.items()})
+        vars(self).update(
+            {k: Fields(v) if isinstance(v, Mapping) else v for k, v in values.items()}
+        )
 
     def __getattr__(self, name: str) -> Any:
         hint = nearest(name, vars(self)) if vars(self) else "it has none"
@@ -106,12 +108,7 @@ class Kernel:
         if not 1 <= len(args) <= 3:
             raise BitlineError(f"a vector function takes 1 to 3 arguments, not {len(args)}")
         self._check(dst, *(x for x in args if not isinstance(x, Real)), unit="vector")
-        terms = (
-            x._broadcast(dst.shape)
-            if isinstance(x, Tensor)
-            else _number(x)
-            for x in args
-        )
+        terms = (x._broadcast(dst.shape) if isinstance(x, Tensor) else _number(x) for x in args)
         self._add("vector", "vector", fn, dst, *terms)
 
     def reduce(
@@ -137,7 +134,11 @@ class Kernel:
         inner = min(ranks) >= 2 and a.shape[-1] == b.shape[-2]
         if not inner or dst.shape[-2:] != (a.shape[-2], b.shape[-1]):
             raise BitlineError(f"the shapes do not suit {dst} = {a} @ {b}")
-        if a.dtype in BYTES and b.dtype in BYTES and (dst.scope, dst.dtype) != ("register", "int32"):
+        if (
+            a.dtype in BYTES
+            and b.dtype in BYTES
+            and (dst.scope, dst.dtype) != ("register", "int32")
+        ):
             raise BitlineError(f"the matrix unit gives int32 in register, and cannot write {dst}")
         shape = *dst.shape, a.shape[-1]
         factors = a[..., None, :], b.transpose(*range(ranks[2] - 2), -1, -2)[..., None, :, :]

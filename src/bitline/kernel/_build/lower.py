@@ -31,7 +31,9 @@ def view_of(trace: Trace, layout: Layout, generation: Affine, offset: Affine) ->
     # With whole laps, every inference starts in the first slot.
     shape = (buffer.generation // buffer.slots + 1) * buffer.slots, buffer.elements
     strides = buffer.elements * item, item
-    return replace(view, shape=shape, strides=strides, start=(generation, offset), ring=buffer.slots)
+    return replace(
+        view, shape=shape, strides=strides, start=(generation, offset), ring=buffer.slots
+    )
 
 
 def has_halves(form: Form) -> bool:
@@ -100,7 +102,9 @@ class Lowering:
             first += count
         yield isa.End()
 
-    def _operation(self, form: Form, numbers: Iterator[Affine], depth: int) -> list[isa.Instruction]:
+    def _operation(
+        self, form: Form, numbers: Iterator[Affine], depth: int
+    ) -> list[isa.Instruction]:
         operands = [
             view_of(self.trace, x, next(numbers), next(numbers))
             if isinstance(x, Layout)

@@ -91,7 +91,10 @@ def assemble(function: Callable[..., object], chip: Chip, launch: Launch) -> tup
         raise BitlineError(f"the kernel is for {launch.cores} cores, and the chip has {chip.cores}")
     if chip.single_issue:
         raise BitlineError(f"{chip.name} has single-issue cores, which run no kernels")
-    trace, (ins, outs) = Trace(chip, launch.most_operations), map(specs, (launch.inputs, launch.outputs))
+    trace, (ins, outs) = (
+        Trace(chip, launch.most_operations),
+        map(specs, (launch.inputs, launch.outputs)),
+    )
     if not outs:
         raise BitlineError("a kernel needs an output")
     moved_bytes = check_operands(ins + outs)

@@ -84,7 +84,9 @@ class Trace:
         buffer = self.buffers.setdefault(key, wanted)
         before = 0 if buffer is wanted else buffer.size_bytes
         if buffer is not wanted:
-            same = all(getattr(buffer, x) == getattr(wanted, x) for x in ("scope", "dtype", "slots"))
+            same = all(
+                getattr(buffer, x) == getattr(wanted, x) for x in ("scope", "dtype", "slots")
+            )
             if not same:
                 raise BitlineError(
                     f"the buffer '{wanted.name}' is allocated again with another scope, type or "
@@ -165,7 +167,8 @@ class Trace:
             for x in terms
         )
         form = Form(kind, fn, operands, keep, waits)
-        queue.append((self._forms.setdefault(form, form), (*numbers, done, *map(needs.get, waits))))  # type: ignore[arg-type]
+        numbers += done, *(needs[other] for other in waits)
+        queue.append((self._forms.setdefault(form, form), tuple(numbers)))
 
     def barrier(self, core: int) -> None:
         lanes: tuple[Lane, ...] = (core, "load"), (core, "store")
