@@ -112,6 +112,31 @@ def test_any_sequence_of_operations_means_what_it_does_in_order(seed):
     assert np.array_equal(program.run(x, order="random", seed=seed)["z"], wanted)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "side", "work", "meaning"),
+    [
+        ("float16", 64, lambda k, a: k.vector("sub", a, a, a[0]), lambda x: x - x[0]),
+        ("float16", 64, lambda k, a: k.vector("add", a, a.transpose((1, 0)), a), lambda x: x.T + x),
+        ("float32", 170, lambda k, a: k.matmul(a, a, a), lambda x: x @ x),
+        (
+            "int32",
+            2,
+            lambda k, a: k.reduce("sum", a[0, 0], a, axis=None),
+            lambda x: [[x.sum(), x[0, 1]], x[1]],
+        ),
+    ],
+)
+def test_a_result_may_overlap_its_sources(dtype, side, work, meaning):
+    def kernel(k, x, z):
+        k.copy(a := k.alloc("a", "shared", x.shape, dtype), x)
+        work(k, a)
+        k.copy(z, a)
+
+    x = RANDOM.integers(-9, 9, (side, side)).astype(dtype)
+    program = build(kernel, "npu-edge", inputs={"x": x}, outputs={"z": x})
+    assert np.array_equal(program.run(x)["z"], meaning(x))
+
+
 def total(k, x, z):
     partial = k.alloc("partial", "global", k.cores, "float32")
     row, one = (
@@ -138,6 +163,10 @@ def test_cores_pass_results_across_a_barrier():
         racy.run(x)
 
 
+def on_bytes(k, fn, *args):
+    k.vector(fn, k.alloc("a", "shared", 8, "int8"), *args)
+
+
 @pytest.mark.parametrize(
     ("kernel", "message"),
     [
@@ -147,6 +176,9 @@ def test_cores_pass_results_across_a_barrier():
         ),
         (lambda k, x, z: k.alloc("a", "local", 1, "int8"), "unknown scope 'local'"),
         (lambda k, x, z: k.vector("add", z, x, x), "cannot reach 'z'"),
+        (lambda k, x, z: on_bytes(k, "add", 1), r"'add' takes 2 arguments, not 1 .*line \d"),
+        (lambda k, x, z: on_bytes(k, "exp", np.True_), r"'exp' is for floats.*line \d"),
+        (lambda k, x, z: on_bytes(k, "shl", 1, 2.0), r"'shl' is for integers.* 2.0 .*line \d"),
         (lambda k, x, z: k.copy(x, z), "is an input"),
         (lambda k, x, z: k.copy(z, x[:3]), "does not broadcast"),
         (lambda k, x, z: k.copy(z[8], x[0]), "index 8 is outside"),

@@ -14,6 +14,7 @@ from bitline._types import Shape
 from bitline.errors import BitlineError, nearest
 from bitline.hardware.chip.schema import SCOPES, Chip
 from bitline.hardware.isa.instructions import Engine, Function, Reduction
+from bitline.hardware.isa.validate import _ARITY, _FLOAT_ONLY, _INTEGER_ONLY
 from bitline.kernel._build.tensor import Buffer, Tensor, check_dtype
 from bitline.kernel._build.trace import Term, Trace
 
@@ -57,7 +58,9 @@ def read_dtype(what: str, dtype: Any) -> str:
 
 
 def _number(x: Any) -> int | float:
-    return whole("an integer", x, -_MOST - 1, _MOST) if isinstance(x, Integral) else float(x)
+    if isinstance(x, Integral | np.bool_):
+        return whole("an integer", int(x), -_MOST - 1, _MOST)
+    return float(x)
 
 
 def takes_bytes(chip: Chip) -> bool:
@@ -105,10 +108,18 @@ class Kernel:
     def vector(self, fn: str, dst: Tensor, *args: Term) -> None:
         """`dst = fn(*args)` on each element. Arguments are numbers, or tensors that broadcast."""
         one_of("vector function", fn, _FUNCTIONS)
-        if not 1 <= len(args) <= 3:
-            raise BitlineError(f"a vector function takes 1 to 3 arguments, not {len(args)}")
-        self._check(dst, *(x for x in args if not isinstance(x, Real)), unit="vector")
-        terms = (x._broadcast(dst.shape) if isinstance(x, Tensor) else _number(x) for x in args)
+        if len(args) != (arity := _ARITY.get(fn, 1)):
+            raise BitlineError(f"'{fn}' takes {arity} argument{'s' * (arity > 1)}, not {len(args)}")
+        self._check(dst, *(x for x in args if not isinstance(x, Real | np.bool_)), unit="vector")
+        terms = [x._broadcast(dst.shape) if isinstance(x, Tensor) else _number(x) for x in args]
+        self._check_types(fn, dst, *terms)
+        if dst.dtype == "float16":  # which is worked on in parts
+            terms = [
+                self._apart(f"argument {n}", x, dst)
+                if isinstance(x, Tensor) and not x._is_same(dst)
+                else x
+                for n, x in enumerate(terms, 1)
+            ]
         self._add("vector", "vector", fn, dst, *terms)
 
     def reduce(
@@ -118,7 +129,7 @@ class Kernel:
         one_of("reduction", fn, _REDUCTIONS)
         self._check(dst, src, unit="vector")
         rank = len(src.shape)
-        given = axis if isinstance(axis, Sequence) else [axis]
+        given = range(rank) if axis is None else axis if isinstance(axis, Sequence) else [axis]
         axes = {whole(f"the axis of {src}", a, -rank, rank - 1) % rank for a in given}
         kept = tuple(1 if a in axes else n for a, n in enumerate(src.shape))
         if dst.shape == tuple(n for a, n in enumerate(src.shape) if a not in axes):
@@ -164,6 +175,24 @@ class Kernel:
         if dst._buffer.read_only:
             raise BitlineError(f"{dst} is an input, and cannot be written")
 
+    def _check_types(self, fn: str, *terms: Term) -> None:
+        reals = [x for x in terms if "float" in getattr(x, "dtype", type(x).__name__)]
+        if reals and not self.chip.vector.floats:
+            raise BitlineError(f"{self.chip.name} has no floats, and cannot compute on {reals[0]}")
+        if reals and fn in _INTEGER_ONLY:
+            raise BitlineError(f"'{fn}' is for integers, and cannot take {reals[0]}")
+        if not reals and fn in _FLOAT_ONLY:
+            raise BitlineError(f"'{fn}' is for floats, and cannot take {terms[1]} to {terms[0]}")
+
+    def _apart(self, role: str, x: Tensor, dst: Tensor) -> Tensor:
+        """A copy, if one part of an operation could overwrite what a later part reads."""
+        if not x._overlaps(dst):
+            return x
+        own = x._distinct()
+        saved = self.alloc(f"{x.dtype} copy of {role}", "shared", own.shape, x.dtype)
+        self.copy(saved, own)
+        return saved._broadcast(x.shape)
+
     def _add(self, engine: Engine, kind: str, fn: str, *terms: Any, keep: bool = False) -> None:
         if 0 not in terms[0].shape:
             self._trace.add((self.core, engine), kind, fn, terms, keep)
@@ -191,7 +220,8 @@ class Kernel:
         if suits and all(x.dtype in BYTES for x in factors) and takes_bytes(self.chip):
             self._multiply(dst, *factors, kept=kept, depth=depth, keep=bool(keep))
             return
-        wide = [self._as_float32(role, x) for role, x in zip(("terms", "factors"), factors)]
+        roles = zip(("terms", "factors"), factors)
+        wide = [self._apart(role, self._as_float32(role, x), dst) for role, x in roles]
         total = self._as_float32("totals", dst, keep)._axes(kept)
         sources = (x._axes(kept + depth) for x in wide)
         self._add("vector", "reduce", fn, total, *sources, keep=bool(keep))

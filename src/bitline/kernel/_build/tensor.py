@@ -8,6 +8,8 @@ from itertools import accumulate
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from bitline._types import Shape
 from bitline.errors import BitlineError, nearest
 from bitline.hardware.chip.schema import Scope
@@ -29,6 +31,12 @@ def aligned(size_bytes: int) -> int:
 
 def dense_strides(shape: Shape) -> Shape:
     return tuple(accumulate(shape[:0:-1], operator.mul, initial=1))[::-1] if shape else ()
+
+
+def _listed(given: tuple[Any, ...]) -> list[int]:
+    """Numbers that come one by one or in a sequence, as NumPy takes them."""
+    own = given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given
+    return [operator.index(n) for n in own]
 
 
 @dataclass(eq=False)
@@ -118,22 +126,21 @@ class Tensor:
 
     def reshape(self, *shape: Any) -> Tensor:
         """Of a view whose elements are adjacent. One length may be -1."""
-        given = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
-        lengths = [operator.index(n) for n in given]
+        lengths = _listed(shape)
         known = -int(prod(lengths))
         if lengths.count(-1) == 1 and known > 0:
             lengths[lengths.index(-1)] = self.size // known
         if prod(lengths) != self.size or min(lengths, default=0) < 0:
-            raise BitlineError(f"cannot reshape {self} to {list(given)}")
+            raise BitlineError(f"cannot reshape {self} to {_listed(shape)}")
         if not self._is_dense():
             raise BitlineError(f"cannot reshape this view of {self}: its elements are not adjacent")
         return self._view(self._offset, tuple(lengths), dense_strides(tuple(lengths)))
 
-    def transpose(self, *axes: int) -> Tensor:
-        rank = len(self.shape)
+    def transpose(self, *given: Any) -> Tensor:
+        rank, axes = len(self.shape), _listed(given)
         order = [axis + rank * (axis < 0) for axis in axes] or [*range(rank)][::-1]
         if sorted(order) != [*range(rank)]:
-            raise BitlineError(f"{list(axes)} is no order of the axes of {self}")
+            raise BitlineError(f"{axes} is no order of the axes of {self}")
         shape, strides = (tuple(own[axis] for axis in order) for own in (self.shape, self._strides))
         return self._view(self._offset, shape, strides)
 
@@ -163,6 +170,19 @@ class Tensor:
         """At the first index of all other axes."""
         shape, strides = (tuple(own[axis] for axis in axes) for own in (self.shape, self._strides))
         return self._view(self._offset, shape, strides)
+
+    def _is_same(self, other: Tensor) -> bool:
+        """Whether each index gives the same element in both, which have one shape."""
+        steps = zip(self._strides, other._strides, self.shape)
+        starts = self._buffer is other._buffer and self._offset == other._offset
+        return starts and all(a == b or n == 1 for a, b, n in steps)
+
+    def _overlaps(self, other: Tensor) -> bool:
+        if self._buffer is not other._buffer or not (self.size and other.size):
+            return False
+        cells = np.empty(self._buffer.elements, bool)
+        a, b = (np.ndarray(x.shape, bool, cells, x._offset, x._strides) for x in (self, other))
+        return bool(np.shares_memory(a, b))
 
     def _span(self) -> tuple[int, int]:
         """The first element of the buffer that it touches, and the one after the last."""
