@@ -103,6 +103,15 @@ def test_the_six_files(cli, describe):
     }
 
 
+def test_what_cannot_run_is_refused_with_its_cause(cli, describe):
+    x = drawn("int8", (4, 300))
+    for op_type in "SoftmaxCustom", "LayerNormCustom":
+        assert "cannot be int8" in cli("tiling", *describe(op_type, x, x), status=2).err
+    flags = describe("AddCustom", x + x, x)
+    flags += "--tiling-bin", cli("tiling", *flags).json["tiling_bin"], "--chip-version", "npu-edge"
+    assert "block_dim of 8, and npu-edge has 1 core" in cli("kernel", *flags, status=2).err
+
+
 def test_wrong_golden_data_fails(cli, describe):
     op_type, inputs, outputs, _ = soft("float16", -1, 4, 3000)
     outputs[0][2, 5] += 2e-5

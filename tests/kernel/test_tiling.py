@@ -73,9 +73,9 @@ def test_a_wrong_tiling_is_found_by_the_kernel_step(cli, add, cc):
 
 def test_an_installed_library_sees_the_operator_and_lays_out_any_struct(cli, cc):
     Path("tiling.cpp").write_text("""#include "bitline_tiling.h"
-    #define COUNT 2
+    #define COUNT (1u << 1)
     BITLINE_TILING_STRUCT(Data, int8_t rank; uint64_t size; float scale, alpha; /* ; */
-        struct Pair { uint16_t low; double high; } pairs[COUNT]; int32_t last[COUNT + 1][1];)
+        struct Pair { unsigned short int low; double high; } pairs[COUNT]; int32_t last[COUNT + 1][1];)
     int bitline_tiling(const BitlineContext *c, BitlineTiling *tiling) {
         Data data = {(int8_t)-c->inputs[0].rank, (uint64_t)c->inputs[0].size};
         data.scale = c->inputs[1].value, data.alpha = bitline_attr(c, "alpha")->floats[0];
@@ -136,6 +136,7 @@ def test_a_python_operator_with_a_script_lists_and_a_scalar(cli):
         "def tiling(c): return {'block_dim': len(c.inputs[0]), 'data': {'by': c.inputs[2].value}}"
     )
     Path("ops/Scale/kernel.py").write_text("""def kernel(k, rows, absent, by, z):
+    print("which leaves the JSON whole")
     row = k.alloc("row", "shared", 3, "int32")
     k.copy(row, rows[k.core])
     k.vector("mul", row, row, k.tiling.by + by)

@@ -2,8 +2,9 @@
 
 import json
 import logging
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -90,7 +91,8 @@ def logged(level: Level, file: Path | None, *inputs: Path | str | None) -> Itera
     for handler in handlers:
         log.addHandler(handler)
     try:
-        yield log
+        with redirect_stdout(sys.stderr):  # what a kernel prints is no part of the results
+            yield log
     except BitlineError as error:
         log.error("%s", error)
         raise

@@ -42,6 +42,7 @@ def _checked(inputs: Any, outputs: Any, attrs: dict[str, Any]) -> tuple[list[Any
     """x, gamma, beta, y, mean and variance; and the length of a row."""
     x, *scales = padded(_NAME, "input", inputs, 1, 3)
     y, *moments = padded(_NAME, "output", outputs, 1, 3)
+    rows.check_results(_NAME, y, *moments)
     cols, _ = _cols(x, scales, attrs), _epsilon(attrs)
     need(x.shape == y.shape, f"{_NAME}'s output needs the shape of its input, {list(x.shape)}")
     suit = all(own is None or own.size == x.size // cols for own in moments)

@@ -6,7 +6,7 @@ from typing import Any
 
 from bitline.kernel._build.builder import Kernel
 from bitline.kernel._build.tensor import Tensor
-from bitline.kernel._library.common import ceil_div, even, field, share, tiles
+from bitline.kernel._library.common import ceil_div, even, field, need, share, tiles
 
 TUNABLE = ("tileRows", "tileCols")
 SLOTS = 2
@@ -15,6 +15,12 @@ _LEAST_TILES = 4  # in a core, so that transfers overlap with work
 _LEAST_ELEMENTS = 512
 _LEAST_OPERATIONS = 8  # for a tile
 _ROW_BYTES = 64  # of a row's statistics, at most
+
+
+def check_results(name: str, *outputs: Any) -> None:
+    """As integers, results would turn on the last bit of a float."""
+    for x in (own.dtype for own in outputs if own is not None):
+        need("float" in x, f"{name}'s results are fractions, so an output cannot be {x}")
 
 
 def tiling(context: Any, rows: int, cols: int, column_bytes: int = 0) -> dict[str, Any]:

@@ -26,6 +26,7 @@ def _sizes(inputs: Any, outputs: Any, attrs: dict[str, Any]) -> tuple[int, int, 
     """The elements before the axis, along it, and after it."""
     (x,), (y,) = padded(_NAME, "input", inputs, 1, 1), padded(_NAME, "output", outputs, 1, 1)
     need(x.shape == y.shape, f"{_NAME}'s output needs the shape of its input, {list(x.shape)}")
+    rows.check_results(_NAME, y)
     shape = x.shape or (1,)
     axis = _axis(attrs, len(shape))
     return prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])

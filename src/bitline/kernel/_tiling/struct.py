@@ -15,19 +15,24 @@ from bitline.kernel._tiling.child import MAX_DATA_BYTES
 
 _WHOLES = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _LONG = f"int{8 * ctypes.sizeof(ctypes.c_long)}"
-_SIGNED = {"char": "int8", "short": "int16", "int": "int32", "long": _LONG, "long long": "int64"}
+_SIZED = {"short": "int16", "long": _LONG, "long long": "int64"}
+_SIGNED = {"char": "int8", "int": "int32"} | _SIZED | {f"{k} int": v for k, v in _SIZED.items()}
 _TYPES = (
     {name + suffix: name for name in _WHOLES for suffix in ("", "_t")}
     | {name: name for name in ("float16", "float32", "float64", "bool")}
     | {"float": "float32", "double": "float64", "_Float16": "float16", "_Bool": "bool"}
-    | {"size_t": f"u{_LONG}", "unsigned": "uint32", "signed char": "int8"}
+    | {"size_t": f"u{_LONG}", "unsigned": "uint32", "signed": "int32"}
     | _SIGNED
+    | {f"signed {name}": own for name, own in _SIGNED.items()}
     | {f"unsigned {name}": f"u{own}" for name, own in _SIGNED.items()}
 )
 _NAME = r"[A-Za-z_]\w*"
 _DECLARATOR = re.compile(rf"\s*({_NAME})\s*((?:\[[^\[\]]*\]\s*)*)")
+_SUFFIX = re.compile(r"\b(0[xX][\da-fA-F]+|\d+)[uUlL]+\b")
 _ARITHMETIC = {
-    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Mod: operator.mod,
+    ast.Div: operator.floordiv, ast.RShift: operator.rshift,
+    ast.LShift: lambda a, b: a << min(b, 64),
 }  # fmt: skip
 
 
@@ -59,7 +64,7 @@ def _length(text: str) -> int:
         return operator.index(ast.literal_eval(node))
 
     try:
-        return value(ast.parse(text.strip().rstrip("uUlL"), mode="eval").body)
+        return value(ast.parse(_SUFFIX.sub(r"\1", text.strip()), mode="eval").body)
     except (SyntaxError, ValueError, TypeError, KeyError, ZeroDivisionError):
         raise BitlineError(f"an array's length must be a number or a macro, not '{text}'") from None
 

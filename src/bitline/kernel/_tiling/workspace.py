@@ -102,7 +102,13 @@ class Workspace:
             layout = struct.layout_of(read_json(parsed))
         else:
             layout = self.tiling().data.dtype
-        return as_tiling(struct.from_bytes(layout, data, str(path)), run, self.chip.cores)
+        record = struct.from_bytes(layout, data, str(path))
+        if run["block_dim"] > self.chip.cores:
+            raise BitlineError(
+                f"{path} has a block_dim of {run['block_dim']}, and {self.chip.name} has "
+                f"{self.chip.cores} core{'s' * (self.chip.cores > 1)}: tile for this chip"
+            )
+        return as_tiling(record, run, self.chip.cores)
 
     def implementation(self, beside: Path) -> Implementation:
         """`beside` is searched for an operator that is not built in, if there is no `root`."""
