@@ -114,6 +114,30 @@ def test_swapped_labels(db, large):
     assert "the LEF has bl_3 on m2" in said(abstract(macro, read_layout(macro, folder), folder))
 
 
+def test_a_cell_around_the_macro_is_not_passed_over(db, built):
+    folder, macro = built("rram-mesh", 16, 16)
+    with drawing(db, folder) as layout:
+        inner = db.CellInstArray(layout.top_cell().cell_index(), db.Trans())
+        layout.create_cell("TOP").insert(inner)
+    assert "TOP holds the macro" in said(design_rules(macro, read_layout(macro, folder)))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("MACRO cim", "MACRO my", "one MACRO, called cim_rram_mesh_16x16"),
+        ("ORIGIN 1.300", "ORIGIN 0", "ORIGIN is not the layout's 1.3 1.3"),
+        ("SIZE 14", "SIZE 15", "SIZE is not the layout's 14.8 BY 14.8"),
+        ("PIN wl_3", "PIN spare", "has a pin spare"),
+        ("12.800 12.800", "12.800 12.000", "the cells' m1 open at row 15"),
+    ],
+)
+def test_faults_in_the_abstract(built, edit, old, new, message):
+    folder, macro = built("rram-mesh", 16, 16)
+    edit(folder / "macro.lef", old, new)
+    assert message in said(abstract(macro, read_layout(macro, folder), folder))
+
+
 def test_a_flattened_layout_passes(db, built):
     folder, macro = built("rram-mesh", 16, 16)
     with drawing(db, folder) as layout:
@@ -174,6 +198,7 @@ def test_a_solver_that_ignores_the_wires_fails_both_checks(built, monkeypatch):
         ("sram-cim", "READ_CYCLES = 1", "READ_CYCLES = 2", "takes 16 cycles"),
         ("rram-mesh", "- currents[column + 1]", "+ currents[column + 1]", "weight 0 (columns"),
         ("rram-mesh", "2 * rest > size", "rest > size", "wrong sums"),
+        ("pcm-64", " && adc[0]", "", "wrong sums"),
         ("pcm-64", "ADC_BITS = 8", "ADC_BITS = 9", "wrong sums"),
     ],
 )
@@ -182,6 +207,14 @@ def test_faults_in_the_verilog(built, edit, chip, old, new, message):
     edit(folder / "macro.v", old, new)
     source = (folder / "macro.v").read_text()
     assert message in said(verilog_against_chip(macro, source, patterns(macro.chip, 0), "", ""))
+
+
+@pytest.mark.parametrize("clip", ["if (adc < low)", "if (adc >= low + (64'sd1 <<< ADC_BITS))"])
+def test_the_patterns_reach_both_ends_of_the_adc(built, edit, clip):
+    folder, macro = built("rram-mesh", 128, 16)
+    edit(folder / "macro.v", clip, "if (0)")
+    source = (folder / "macro.v").read_text()
+    assert "weight 0" in said(verilog_against_chip(macro, source, patterns(macro.chip, 0), "", ""))
 
 
 def test_yosys_refuses_two_drivers(built, edit):

@@ -43,6 +43,13 @@ def _um(*lengths_nm: int) -> str:
     return " ".join(f"{length / 1000:.3f}" for length in lengths_nm)
 
 
+def obstructions(macro: Macro) -> dict[str, tuple[int, int, int, int]]:
+    """The cells' area, on each wiring layer that they use."""
+    cells = 0, 0, macro.size[1] * macro.cell.size_nm[0], macro.size[0] * macro.cell.size_nm[1]
+    used, layers = {name for name, _ in macro.cell.boxes()}, macro.technology.layers
+    return {name: cells for name, layer in layers.items() if layer.sheet_ohms and name in used}
+
+
 def lef(macro: Macro, frame: Frame) -> str:
     """In the GDS's own coordinates."""
     left, bottom, right, top = frame.outline
@@ -57,8 +64,6 @@ def lef(macro: Macro, frame: Frame) -> str:
         lines += ["    PORT", f"      LAYER {pin.layer} ;", f"      RECT {_um(*pin.box)} ;"]
         lines += ["    END", f"  END {pin.name}"]
     lines.append("  OBS")
-    cells = 0, 0, macro.size[1] * macro.cell.size_nm[0], macro.size[0] * macro.cell.size_nm[1]
-    for name, layer in macro.technology.layers.items():
-        if layer.sheet_ohms and any(name == used for used, _ in macro.cell.boxes()):
-            lines += [f"    LAYER {name} ;", f"    RECT {_um(*cells)} ;"]
+    for name, box in obstructions(macro).items():
+        lines += [f"    LAYER {name} ;", f"    RECT {_um(*box)} ;"]
     return "\n".join([*lines, "  END", f"END {macro.name}", "END LIBRARY", ""])

@@ -40,19 +40,21 @@ def _view(scope: str, dtype: str, vectors: int, length: int) -> str:
     return f"{scope}.{dtype}({where}, at=[d0, d1], size={shape})"
 
 
-def _settings(matrix: Matrix, levels: Array, x: Array) -> Settings:
+def _settings(matrix: Matrix, levels: Array, x: Array, finest: int) -> Settings:
     signed = x.dtype == np.int8 and matrix.dac.signed
     zero, gain = -128 * (x.dtype == np.int8 and not signed), ((1 << matrix.dac.bits) - 1) / 255
     codes = dac_codes(x, zero, gain, dac_range(matrix, signed, 1), 1)
     largest = np.abs(input_steps(matrix, codes) @ sensed(matrix, levels)).max(axis=(0, 1))
     least = _CLIPPED * largest / max(adc_range(matrix, signed)[1], 1)
-    steps = allowed_steps(matrix, np.maximum(least, _COARSE if x.dtype == np.int8 else 1))
+    # Rounded down, since a coarser step would leave the largest current in range.
+    below = least / 2 if matrix.adc.power_of_two else np.floor(least)
+    steps = allowed_steps(matrix, np.maximum(below, finest))
     gains = words(np.ones(len(steps) // matrix.slices))
     return Settings(zero, gain, signed, gains, words(steps), b"", b"")
 
 
-def _pattern(chip: Chip, levels: Array, x: Array, first: int = 0) -> list[Product]:
-    """On the weights of each row from `first` on."""
+def _pattern(chip: Chip, levels: Array, x: Array, first: int = 0, finest: int = 1) -> list[Product]:
+    """On the weights of each row from `first` on, with no ADC step under `finest`."""
     matrix, (vectors, rows) = chip.matrix, x.shape
     image = np.zeros((matrix.rows, matrix.cols), np.uint8)
     image[:, : levels.shape[1]] = levels
@@ -70,9 +72,25 @@ def _pattern(chip: Chip, levels: Array, x: Array, first: int = 0) -> list[Produc
         (Port("x", x.shape, x.dtype.name, 0),),
         (),
         images={(0, 0): pack_image(matrix, image)},
-        settings=(_settings(matrix, used, x),) if analog else (),
+        settings=(_settings(matrix, used, x, finest),) if analog else (),
     )
     return products(binary, {"x": x[None]}, 0)
+
+
+def _analog(chip: Chip, x: Array, random: np.random.Generator) -> list[Product]:
+    matrix, top = chip.matrix, (1 << chip.matrix.cell_bits) - 1
+    cells = matrix.rows, matrix.weights_per_row * matrix.cells_per_weight
+    levels = random.integers(0, top + 1, cells, np.uint8)
+    # Random pairs nearly cancel, so two full ones reach for the ends of the ADC's range.
+    full = [top, 0, 0, top][: cells[1] // 4]
+    levels[:, : len(full)] = full
+    # The least code on one row, in steps of 2, gives ties that float32 cannot blur.
+    faint = np.eye(*x.shape, dtype=np.uint8) * -(-255 // ((1 << matrix.dac.bits) - 1))
+    return [
+        *_pattern(chip, levels, x),
+        *_pattern(chip, levels, x.view(np.int8), matrix.weights_per_row // 2, _COARSE),
+        *_pattern(chip, levels, faint, finest=2),
+    ]
 
 
 def patterns(chip: Chip, seed: int) -> list[Product]:
@@ -83,12 +101,9 @@ def patterns(chip: Chip, seed: int) -> list[Product]:
     )
     x = random.integers(0, 256, (vectors, matrix.rows), np.uint8)
     x[0] = 255
-    shape = matrix.rows, matrix.weights_per_row
     if matrix.kind == "analog":
-        cells = shape[0], shape[1] * matrix.cells_per_weight
-        levels = random.integers(0, 1 << matrix.cell_bits, cells, np.uint8)
-        signed = _pattern(chip, levels, x.view(np.int8), matrix.weights_per_row // 2)
-        return _pattern(chip, levels, x) + signed
+        return _analog(chip, x, random)
+    shape = matrix.rows, matrix.weights_per_row
     # Every cell holds a 0 and a 1, and all ones carry through every adder.
     weights = random.integers(-1 - largest_weight(matrix), 1 + largest_weight(matrix), shape)
     cases = (weights, x), (~weights, x.view(np.int8)), (np.full(shape, -1), x)

@@ -120,7 +120,12 @@ def design_rules(macro: Macro, original: Drawn) -> Check:
             faults.append(
                 f"layer {name} is not the technology's, at {macro.where(box.left, box.bottom)}"
             )
-    if not drawn.top.bbox().inside(outline):
+    for index in original.top.each_parent_cell():
+        name = original.layout.cell(index).name
+        faults.append(
+            f"the GDS cell {name} holds the macro, and is not checked: draw in {macro.name}"
+        )
+    if not drawn.top.bbox().empty() and not drawn.top.bbox().inside(outline):
         faults.append(f"shapes reach {drawn.top.dbbox()} um, beyond the macro's outline")
     summary = f"{len(rows) * len(columns):,} windows, {len(known)} of them distinct"
     return checked("design rules", summary, faults, windows=len(known))
