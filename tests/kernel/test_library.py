@@ -122,6 +122,15 @@ def test_wrong_golden_data_fails(cli, describe):
     cli("kernel", *flags, "--tolerance", 0.5)
 
 
+def test_a_mask_s_huge_values_hide_no_error(cli, describe):
+    (x,), mask = drawn("float32", (16, 16)), np.triu(np.full((16, 16), -1e9, np.float32), 1)
+    golden = x + mask
+    golden[9, 2] += 0.01
+    flags = describe("AddCustom", [x, mask], [golden])
+    flags += "--tiling-bin", cli("tiling", *flags).json["tiling_bin"]
+    assert "1 of 256 elements" in cli("kernel", *flags, status=1).json["checks"][-1]["detail"]
+
+
 @pytest.mark.parametrize("given", [{"tileNum": 1}, {"tileNum": 500, "block_dim": 1}])
 def test_tuning_mends_and_speeds_up_a_tiling(cli, describe, given):
     flags = describe(*add("float32", 100_000)[:3])

@@ -17,6 +17,7 @@ from bitline.kernel._tiling.workspace import Implementation, Workspace
 from bitline.runtime.samples import Samples
 
 _TOLERANCES = {"float16": 4e-3, "float32": 1e-4}
+_QUARTILES = 4  # so many times the lower quartile of sizes is above the mean of ordinary data
 
 
 @dataclass(frozen=True)
@@ -69,16 +70,23 @@ def start(
     return Trial(tiling, program, found, checks)
 
 
+def _typical(golden: Array) -> float:
+    """Stands in for the size of terms which cancel: the mean, unless a mask's values swell it."""
+    sizes = np.abs(golden[np.isfinite(golden) & (golden != 0)].astype(np.float64))
+    if (mean := float(sizes.sum()) / golden.size) <= 1:
+        return mean
+    return min(mean, max(_QUARTILES * float(np.quantile(sizes, 0.25)), 1))
+
+
 def _compared(name: str, got: Array, golden: Array, tolerance: float | None) -> Check:
-    """The mean size stands in for that of terms which cancel, so the scale of the data is moot."""
     share = _TOLERANCES.get(golden.dtype.name, 0) if tolerance is None else tolerance
     got, wanted = got.ravel(), golden.ravel()
     with np.errstate(all="ignore"):
         wrong = (got != wanted) & ~((got != got) & (wanted != wanted))
         a, b = got[wrong].astype(np.float64), wanted[wrong].astype(np.float64)
         apart = np.abs(a - b)
-        if share:
-            typical = np.abs(wanted[np.isfinite(wanted)]).sum(dtype=np.float64) / wanted.size
+        if share and wrong.any():
+            typical = _typical(wanted)
             step = (
                 float(np.finfo(wanted.dtype).smallest_subnormal) if wanted.dtype.kind == "f" else 0
             )
