@@ -133,13 +133,14 @@ def test_the_python_calls_lead_to_the_kernel_step(cli):
 def test_a_python_operator_with_a_script_lists_and_a_scalar(cli):
     Path("ops/Scale").mkdir(parents=True)
     Path("ops/Scale/tiling.py").write_text(
-        "def tiling(c): return {'block_dim': len(c.inputs[0]), 'data': {'by': c.inputs[2].value}}"
+        "def tiling(c):\n"
+        "    return {'block_dim': len(c.inputs[0]), 'data': {'by': [{'n': c.inputs[2].value}]}}"
     )
     Path("ops/Scale/kernel.py").write_text("""def kernel(k, rows, absent, by, z):
     print("which leaves the JSON whole")
     row = k.alloc("row", "shared", 3, "int32")
     k.copy(row, rows[k.core])
-    k.vector("mul", row, row, k.tiling.by + by)
+    k.vector("mul", row, row, k.tiling.by[0].n + by)
     k.copy(z[k.core], row)""")
     Path("ops/make.py").write_text("""import array, pathlib, sys
 for name, values in {"a": [1, 2, 3], "z": [4, 8, 12] * 2}.items():
@@ -157,6 +158,8 @@ for name, values in {"a": [1, 2, 3], "z": [4, 8, 12] * 2}.items():
     flags = "-j", "ops/op.json", "--chip-version", "npu-multi", "--customize-path", "ops", "--json"
     found = cli("kernel", *flags, "--tiling-bin", cli("tiling", *flags).json["tiling_bin"]).json
     assert found["ok"] and found["golden"] == "its files" and found["cores_used"] == 2
+    Path("ops/Scale/kernel.py").write_text("kernel, TUNABLE = print, 5")
+    assert "TUNABLE is a list" in cli("kernel", *flags, "--tiling-bin", "x", status=2).err
 
 
 @pytest.mark.parametrize("op_type", ["../out", "..", "/tmp/x", "a/../../b", "a\\b", "", "A\n", 5])

@@ -28,9 +28,7 @@ class Fields:
     """Values by name, as attributes or items."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        vars(self).update(
-            {k: Fields(v) if isinstance(v, Mapping) else v for k, v in values.items()}
-        )
+        vars(self).update({name: _field(value) for name, value in values.items()})
 
     def __getattr__(self, name: str) -> Any:
         hint = nearest(name, vars(self)) if vars(self) else "it has none"
@@ -38,6 +36,12 @@ class Fields:
 
     def __getitem__(self, name: str) -> Any:
         return getattr(self, name)
+
+
+def _field(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_field, value)]
+    return Fields(value) if isinstance(value, Mapping) else value
 
 
 def read_shape(what: str, shape: Any) -> Shape:

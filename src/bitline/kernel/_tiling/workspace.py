@@ -3,7 +3,7 @@
 import runpy
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ class Implementation:
     source: str
     kernel: Callable[..., object]
     reference: Callable[..., Any] | None
-    tunable: tuple[str, ...] | None
+    tunable: Sequence[str] | None
 
 
 def run_python(path: Path) -> dict[str, Any]:
@@ -99,7 +99,11 @@ class Workspace:
         """The fields' names come from the file beside it, or else from the tiling function."""
         data, run = read_bytes(path, MAX_DATA_BYTES), from_name(path)
         if (parsed := path.with_name(PARSED)).exists():
-            layout = struct.layout_of(read_json(parsed))
+            fields = read_json(parsed)
+            try:
+                layout = struct.layout_of(fields)
+            except BitlineError as error:
+                raise BitlineError(f"{parsed}: {error}") from None
         else:
             layout = self.tiling().data.dtype
         record = struct.from_bytes(layout, data, str(path))
@@ -130,4 +134,8 @@ class Workspace:
             )
         if not callable(names.get("kernel")):
             raise BitlineError(f"{source} defines no function kernel(k, *inputs, *outputs)")
-        return Implementation(source, names["kernel"], names.get("reference"), names.get("TUNABLE"))
+        tunable = names.get("TUNABLE")
+        is_names = isinstance(tunable, list | tuple) and all(isinstance(x, str) for x in tunable)
+        if tunable is not None and not is_names:
+            raise BitlineError(f"{source}: TUNABLE is a list of fields' names, not {tunable!r:.60}")
+        return Implementation(source, names["kernel"], names.get("reference"), tunable)
