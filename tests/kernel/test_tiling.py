@@ -75,7 +75,8 @@ def test_an_installed_library_sees_the_operator_and_lays_out_any_struct(cli, cc)
     Path("tiling.cpp").write_text("""#include "bitline_tiling.h"
     #define COUNT (1u << 1)
     BITLINE_TILING_STRUCT(Data, int8_t rank; uint64_t size; float scale, alpha; /* ; */
-        struct Pair { unsigned short int low; double high; } pairs[COUNT]; int32_t last[COUNT + 1][1];)
+        struct Pair { unsigned short int low; double high; } pairs[COUNT];
+        int32_t last[COUNT + 1][1];)
     int bitline_tiling(const BitlineContext *c, BitlineTiling *tiling) {
         Data data = {(int8_t)-c->inputs[0].rank, (uint64_t)c->inputs[0].size};
         data.scale = c->inputs[1].value, data.alpha = bitline_attr(c, "alpha")->floats[0];

@@ -184,7 +184,7 @@ class Trace:
         """Adds the waits between cores, and those for the host to have written the inputs."""
         if len(counts := {len(self.barriers[core]) for core in range(cores)}) > 1:
             raise BitlineError(
-                f"every core must reach every barrier, and they reach {min(counts)} to {max(counts)}"
+                f"every core must reach each barrier, and they reach {min(counts)} to {max(counts)}"
             )
         for marks in zip(*self.barriers.values()):
             reached = {lane: count for own in marks for lane, count in own.items()}

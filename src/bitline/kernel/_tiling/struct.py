@@ -4,7 +4,7 @@ import ast
 import ctypes
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ _TYPES = (
 _NAME = r"[A-Za-z_]\w*"
 _DECLARATOR = re.compile(rf"\s*({_NAME})\s*((?:\[[^\[\]]*\]\s*)*)")
 _SUFFIX = re.compile(r"\b(0[xX][\da-fA-F]+|\d+)[uUlL]+\b")
-_ARITHMETIC = {
+_ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Mod: operator.mod,
     ast.Div: operator.floordiv, ast.RShift: operator.rshift,
     ast.LShift: lambda a, b: a << min(b, 64),
@@ -60,7 +60,7 @@ def _record(fields: list[tuple[Any, ...]]) -> np.dtype[Any]:
 def _length(text: str) -> int:
     def value(node: ast.expr) -> int:
         if isinstance(node, ast.BinOp):
-            return int(_ARITHMETIC[type(node.op)](value(node.left), value(node.right)))
+            return _ARITHMETIC[type(node.op)](value(node.left), value(node.right))
         return operator.index(ast.literal_eval(node))
 
     try:
