@@ -103,6 +103,15 @@ def test_the_six_files(cli, describe):
     }
 
 
+def test_what_cannot_run_is_refused_with_its_cause(cli, describe):
+    x = drawn("int8", (4, 300))
+    for op_type in "SoftmaxCustom", "LayerNormCustom":
+        assert "cannot be int8" in cli("tiling", *describe(op_type, x, x), status=2).err
+    flags = describe("AddCustom", x + x, x)
+    flags += "--tiling-bin", cli("tiling", *flags).json["tiling_bin"], "--chip-version", "npu-edge"
+    assert "block_dim of 8, and npu-edge has 1 core" in cli("kernel", *flags, status=2).err
+
+
 def test_wrong_golden_data_fails(cli, describe):
     op_type, inputs, outputs, _ = soft("float16", -1, 4, 3000)
     outputs[0][2, 5] += 2e-5
@@ -111,6 +120,15 @@ def test_wrong_golden_data_fails(cli, describe):
     found = cli("kernel", *flags, status=1).json
     assert not found["ok"] and "1 of 12000" in found["checks"][-1]["detail"]
     cli("kernel", *flags, "--tolerance", 0.5)
+
+
+def test_a_mask_s_huge_values_hide_no_error(cli, describe):
+    (x,), mask = drawn("float32", (16, 16)), np.triu(np.full((16, 16), -1e9, np.float32), 1)
+    golden = x + mask
+    golden[9, 2] += 0.01
+    flags = describe("AddCustom", [x, mask], [golden])
+    flags += "--tiling-bin", cli("tiling", *flags).json["tiling_bin"]
+    assert "1 of 256 elements" in cli("kernel", *flags, status=1).json["checks"][-1]["detail"]
 
 
 @pytest.mark.parametrize("given", [{"tileNum": 1}, {"tileNum": 500, "block_dim": 1}])

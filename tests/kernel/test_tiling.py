@@ -73,9 +73,10 @@ def test_a_wrong_tiling_is_found_by_the_kernel_step(cli, add, cc):
 
 def test_an_installed_library_sees_the_operator_and_lays_out_any_struct(cli, cc):
     Path("tiling.cpp").write_text("""#include "bitline_tiling.h"
-    #define COUNT 2
+    #define COUNT (1u << 1)
     BITLINE_TILING_STRUCT(Data, int8_t rank; uint64_t size; float scale, alpha; /* ; */
-        struct Pair { uint16_t low; double high; } pairs[COUNT]; int32_t last[COUNT + 1][1];)
+        struct Pair { unsigned short int low; double high; } pairs[COUNT];
+        int32_t last[COUNT + 1][1];)
     int bitline_tiling(const BitlineContext *c, BitlineTiling *tiling) {
         Data data = {(int8_t)-c->inputs[0].rank, (uint64_t)c->inputs[0].size};
         data.scale = c->inputs[1].value, data.alpha = bitline_attr(c, "alpha")->floats[0];
@@ -133,12 +134,14 @@ def test_the_python_calls_lead_to_the_kernel_step(cli):
 def test_a_python_operator_with_a_script_lists_and_a_scalar(cli):
     Path("ops/Scale").mkdir(parents=True)
     Path("ops/Scale/tiling.py").write_text(
-        "def tiling(c): return {'block_dim': len(c.inputs[0]), 'data': {'by': c.inputs[2].value}}"
+        "def tiling(c):\n"
+        "    return {'block_dim': len(c.inputs[0]), 'data': {'by': [{'n': c.inputs[2].value}]}}"
     )
     Path("ops/Scale/kernel.py").write_text("""def kernel(k, rows, absent, by, z):
+    print("which leaves the JSON whole")
     row = k.alloc("row", "shared", 3, "int32")
     k.copy(row, rows[k.core])
-    k.vector("mul", row, row, k.tiling.by + by)
+    k.vector("mul", row, row, k.tiling.by[0].n + by)
     k.copy(z[k.core], row)""")
     Path("ops/make.py").write_text("""import array, pathlib, sys
 for name, values in {"a": [1, 2, 3], "z": [4, 8, 12] * 2}.items():
@@ -156,6 +159,8 @@ for name, values in {"a": [1, 2, 3], "z": [4, 8, 12] * 2}.items():
     flags = "-j", "ops/op.json", "--chip-version", "npu-multi", "--customize-path", "ops", "--json"
     found = cli("kernel", *flags, "--tiling-bin", cli("tiling", *flags).json["tiling_bin"]).json
     assert found["ok"] and found["golden"] == "its files" and found["cores_used"] == 2
+    Path("ops/Scale/kernel.py").write_text("kernel, TUNABLE = print, 5")
+    assert "TUNABLE is a list" in cli("kernel", *flags, "--tiling-bin", "x", status=2).err
 
 
 @pytest.mark.parametrize("op_type", ["../out", "..", "/tmp/x", "a/../../b", "a\\b", "", "A\n", 5])
