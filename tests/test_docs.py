@@ -69,13 +69,13 @@ def test_the_example_assembly_doubles():
 
 
 def test_links_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")]
     links = [
         page.parent / target
         for page in pages
-        for target in re.findall(r"\]\(([\w./-]+\.md)", page.read_text("utf-8"))
+        for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text("utf-8"))
     ]
-    assert links and [link for link in links if not link.is_file()] == []
+    assert links and [link for link in links if not link.exists()] == []
 
 
 if __name__ == "__main__":
