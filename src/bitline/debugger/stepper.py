@@ -118,10 +118,10 @@ class Stepper:
 
     def advance(self, stop: int) -> None:
         """After an error, the position is that of the instruction which failed."""
-        binary, unwatched = self.chip.program.binary, np.zeros(len(self.chip.program.steps), bool)
+        binary = self.chip.program.binary
         risky = self._may_fail[(self._may_fail > self.position) & (self._may_fail < stop)]
         for end in [*risky.tolist(), stop]:
-            for turn in self.batch.run(self.order[self.position : end], unwatched):
+            for turn in self.batch.run(self.order[self.position : end]):
                 direct = _Direct(self.batch, turn)
                 host_turn(binary, direct, turn.step, self.slots, 1, 0, self.parameters)  # type: ignore[arg-type]
             self.position = end

@@ -9,16 +9,14 @@ from bitline._types import Array
 from bitline.compiler.debug import Debug
 from bitline.compiler.graph.evaluate import real_value
 from bitline.compiler.graph.move import Permute, Reshape
-from bitline.compiler.graph.nest import Box, intersect
+from bitline.compiler.graph.nest import Box
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.plan.plan import Buffer
-from bitline.hardware.isa.operands import View
 from bitline.runtime.session import run
 from bitline.sim.analog import Conditions
 from bitline.sim.chip import VirtualChip
-from bitline.sim.driver import Watch
 from bitline.sim.order import Order
-from bitline.sim.values import Turn
+from bitline.sim.watch import watch
 
 _BACK_TO_BACK = 3  # at least, where there are as many samples
 
@@ -59,27 +57,9 @@ def _buffers_written(chip: VirtualChip, debug: Debug) -> dict[int, Buffer]:
     return found
 
 
-def _record(
-    seen: Seen, samples: Array, values: Array, corner: list[int], view: View, box: Box
-) -> None:
-    """Put a view's values, whose first is at `corner` of its buffer, in their places."""
-    moving = [(i, dim) for i, dim in enumerate(view.dims, 1) if values.shape[i] > 1]
-    axes = [dim.axis for _, dim in moving]
-    if shared := [(i, dim) for i, dim in moving if dim.step != 1 or axes.count(dim.axis) > 1]:
-        place, dim = max(shared, key=lambda pair: abs(pair[1].step))
-        for i in range(values.shape[place]):
-            moved = [at + i * dim.step * (axis == dim.axis) for axis, at in enumerate(corner)]
-            _record(seen, samples, values.take([i], place), moved, view, box)
-        return
-    sizes = {dim.axis: values.shape[i] for i, dim in moving}
-    block = values.reshape(len(values), *sizes.values()).transpose(0, *np.argsort(axes) + 1)
-    block = block.reshape(len(values), *(sizes.get(axis, 1) for axis in range(len(box))))
-    own = tuple((low + at, low + at + n) for (low, _), at, n in zip(box, corner, block.shape[1:]))
-    if (inside := intersect(own, box)) is not None:
-        to = tuple(slice(*ends) for ends in inside)
-        kept = (slice(a - first, b - first) for (a, b), (first, _) in zip(inside, own))
-        seen.written[to] = True
-        seen.values[:, *to][samples] = block[:, *kept]
+def _part(values: Array, box: Box) -> Array:
+    """The buffer of a scalar has one axis."""
+    return values[:, *(slice(*ends) for ends in box)] if box else values.reshape(-1, 1)
 
 
 def layer_values(
@@ -93,16 +73,10 @@ def layer_values(
     """What a run of back-to-back inferences writes for each layer, and its outputs."""
     buffers = _buffers_written(chip, debug)
     nodes = {debug.graph.by_name[buffer.tensor] for buffer in buffers.values()}
-    seen = {x: Seen(np.zeros((count, *x.shape), x.dtype), np.zeros(x.shape, bool)) for x in nodes}
-
-    def see(turn: Turn, values: Array, samples: Array) -> None:
-        buffer, view = buffers[turn.number], turn.step.instruction.writes
-        assert view is not None
-        corner = [start.at(turn.index.tolist()) for start in view.start]
-        _record(seen[debug.graph.by_name[buffer.tensor]], samples, values, corner, view, buffer.box)
-
-    watch = Watch(np.isin(np.arange(len(chip.program.steps)), list(buffers)), see)
-    lanes = max(1, count // _BACK_TO_BACK)
-    return seen, run(
-        chip, inputs, count, order=order, max_lanes=lanes, watch=watch, conditions=conditions
+    copies = {x.name: np.zeros((count + 1, *x.shape), x.dtype) for x in nodes}
+    parts = {step: _part(copies[own.tensor], own.box) for step, own in buffers.items()}
+    watched, lanes = watch(chip.program, parts), max(1, count // _BACK_TO_BACK)
+    outputs = run(
+        chip, inputs, count, order=order, max_lanes=lanes, watch=watched, conditions=conditions
     )
+    return {x: Seen(copies[x.name][:-1], copies[x.name][-1] != 0) for x in nodes}, outputs

@@ -20,10 +20,11 @@ from bitline.runtime.link import Link, Slots, slot
 from bitline.sim.analog import Conditions
 from bitline.sim.board import Board
 from bitline.sim.chip import Pace, VirtualChip
-from bitline.sim.driver import VirtualDriver, Watch
+from bitline.sim.driver import VirtualDriver
 from bitline.sim.native import sgemm_address
 from bitline.sim.order import Order
 from bitline.sim.values import Analog
+from bitline.sim.watch import Watch
 
 _LANES, _MAX_LANES = 16, 192
 _CACHED_BYTES = 512 << 10  # a small program takes more lanes, while they stay in a core's cache

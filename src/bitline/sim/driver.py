@@ -6,21 +6,13 @@ from weakref import ref
 
 import numpy as np
 
-from bitline._types import Array
 from bitline.errors import Fault
 from bitline.hardware.isa import bus
 from bitline.hardware.isa.instructions import Call
 from bitline.sim.board import Board
 from bitline.sim.chip import Pace, VirtualChip
 from bitline.sim.values import Analog, Batch, Turn
-
-
-@dataclass(frozen=True)
-class Watch:
-    """`see` gets each watched instruction's turn, what it wrote, and the samples of its lanes."""
-
-    steps: Array
-    see: Callable[[Turn, Array, Array], None]
+from bitline.sim.watch import Watch
 
 
 @dataclass
@@ -60,9 +52,7 @@ class VirtualDriver:
 
     def write(self, address: int, data: bytes) -> None:
         if opened := self._open.pop(address, None):
-            batch, turn = opened
-            batch.write(turn, data)
-            self._show(batch, turn)
+            opened[0].write(opened[1], data)
         elif bus.place_of(address)[0] == "program":
             self._install(address, data)
         else:
@@ -110,27 +100,18 @@ class VirtualDriver:
         own.launches.clear()
         self._abandon(own)
         if own.batch is None or own.batch.samples.shape != samples.shape:
-            own.batch = Batch(own.chip.loaded, samples, own.analog)
+            own.batch = Batch(own.chip.loaded, samples, own.analog, self._watch)
         own.batch.launch(parameters, samples)
-        watched = self._watch.steps if self._watch else np.zeros_like(own.chip.program.host_steps)
-        own.turns = own.batch.run(own.chip.schedule(len(samples), self._pace).events, watched)
-
-    def _show(self, batch: Batch, turn: Turn) -> None:
-        if self._watch and self._watch.steps[turn.number]:
-            self._watch.see(turn, batch.read(turn), batch.samples[turn.inference])
+        own.turns = own.batch.run(own.chip.schedule(len(samples), self._pace).events)
 
     def wait(self, program: int, turn: int) -> None:
         own, reached = self._program(program), bus.DONE
         if own.launches:
             self._start(own)
-        for stop in own.turns:
+        if stop := next(own.turns, None):
             assert own.batch is not None
-            if stop.step.queue.engine != "host":
-                self._show(own.batch, stop)
-                continue
             reached = int(np.searchsorted(own.chip.host_events, stop.event))
             if reached == turn and not isinstance(step := stop.step.instruction, Call):
                 self._open[bus.tensor_address(step, own.base)] = own.batch, stop
-            break
         if reached != turn:
             raise Fault(f"the host waits for its turn {turn}, and the chip is at turn {reached}")

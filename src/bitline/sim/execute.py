@@ -13,6 +13,7 @@ from bitline.sim.matrix import matmul
 from bitline.sim.native import entry, kernel, pointer
 from bitline.sim.tables import DST, OPERANDS, Tables
 from bitline.sim.walk import COUNT, ELEMENTS, RUNS, STRIDE, affine, elements, walk
+from bitline.sim.watch import copy_out
 
 COPY, GATHER, MATMUL = isa.Copy.opcode, isa.Gather.opcode, isa.Matmul.opcode
 SETW = isa.Setw.opcode
@@ -117,4 +118,5 @@ def execute(
             _elementwise(tables, machine, step, index, lanes)
         elif not _gather(tables, machine, step, index, lanes):
             return -1 - place
+        copy_out(tables, machine, step, index, inference)
     return len(order)

@@ -30,6 +30,7 @@ class Machine(NamedTuple):
     analog_steps: Array  # for each step, what that kernel reads; 0 for an ideal step
     analog_scratch: int
     samples: Array  # each one's place in its call, by inference and lane
+    watched: Array  # Watch.steps, or no rows
 
 
 @kernel

@@ -19,7 +19,7 @@ from bitline.sim.layout import Layout, lay_out
 CELLS = cast(Scope, "arrays")
 NO_CAP = np.iinfo(np.int64).max
 UINT8, INT8, INT16, INT32, INT64, FLOAT32, BOOL = range(7)
-_TYPES = ("uint8", "int8", "int16", "int32", "int64", "float32", "bool")
+TYPES = ("uint8", "int8", "int16", "int32", "int64", "float32", "bool")
 WORKING, CONSTANT, IMMEDIATE = range(3)
 
 # The columns of Tables.views. An immediate operand has only its fill.
@@ -152,7 +152,7 @@ def decode(binary: Binary) -> Decoded:
             return -1
         if isinstance(x, View):
             constant, offset = layout.locate(x)
-            place = (int(constant), _TYPES.index(x.dtype), ITEM_BYTES[x.dtype], offset)
+            place = (int(constant), TYPES.index(x.dtype), ITEM_BYTES[x.dtype], offset)
             ranges = (len(axes), len(x.shape), len(dims), len(x.dims))
             edges = (x.fill is not None, _whole(x.fill), x.ring, x.ring_axis if x.ring else -1)
             view_rows.append((*place, *ranges, *edges, x.ring_start))

@@ -6,15 +6,17 @@ from bitline._types import Array
 from bitline.sim.access import load, store
 from bitline.sim.machine import Machine, arena, fetch, put
 from bitline.sim.native import entry, pointer
-from bitline.sim.tables import FLOAT32, ITEM, TYPE, Tables
+from bitline.sim.tables import DST, FLOAT32, ITEM, TYPE, Tables
 from bitline.sim.walk import COUNT, ELEMENTS, RUNS, STRIDE, walk
+from bitline.sim.watch import copy_out
 
 
 @entry
 def transfer(
-    tables: Tables, machine: Machine, view: int, index: Array, inference: int, writes: bool, at: int
+    tables: Tables, machine: Machine, step: int, index: Array, inference: int, writes: bool, at: int
 ) -> None:
-    """`at` leads to [lanes, elements], of the view's type."""
+    """Of the view that a step writes, or else reads. `at` leads to its [lanes, elements]."""
+    view = tables.steps[step, DST if writes else DST + 1]
     runs, packed, row = machine.runs[0], machine.runs[1], machine.rows[0]
     walk(tables, view, index, inference, 0, False, runs)
     kind, item = tables.views[view, TYPE], tables.views[view, ITEM]
@@ -31,3 +33,5 @@ def transfer(
         else:
             load(packed, own, kind, np.int64(0), row, np.int64)  # type: ignore[arg-type]
         put(tables, machine, view, lane, floats, row)
+    if writes:
+        copy_out(tables, machine, step, index, inference)

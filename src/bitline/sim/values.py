@@ -15,9 +15,10 @@ from bitline.sim.execute import execute
 from bitline.sim.hazards import Sharing
 from bitline.sim.machine import BLOCK_ELEMENTS, Machine
 from bitline.sim.native import sgemm_address
-from bitline.sim.tables import DST, OPERANDS, Decoded, Step, launched
+from bitline.sim.tables import OPERANDS, Decoded, Step, launched
 from bitline.sim.transfer import transfer
 from bitline.sim.walk import run_list
+from bitline.sim.watch import Watch
 
 _EVENTS_AT_ONCE = 1 << 12  # between them, Python can notice an interrupt
 
@@ -54,7 +55,7 @@ class Analog:
 
 @dataclass(frozen=True)
 class Turn:
-    """An event at which the chip hands over: one of the host's, or one that is watched."""
+    """An event at which the chip hands over to the host."""
 
     step: Step
     inference: int
@@ -69,7 +70,16 @@ class Batch:
     `samples` numbers them, with a row for each inference and a column for each lane.
     """
 
-    def __init__(self, loaded: Loaded, samples: Array, analog: Analog | None = None) -> None:
+    def __init__(
+        self,
+        loaded: Loaded,
+        samples: Array,
+        analog: Analog | None = None,
+        watch: Watch | None = None,
+    ) -> None:
+        if watch:
+            loaded = replace(loaded, program=replace(loaded.program, tables=watch.tables))
+        self._watch = watch  # which keeps its copies alive
         program, working, lanes = loaded.program, loaded.program.layout.working, samples.shape[1]
         self.loaded, self.lanes = loaded, lanes
         self._parameters: Sequence[int] = ()
@@ -99,6 +109,7 @@ class Batch:
             self._analog.steps,
             self._scratch.ctypes.data,
             np.array(samples, np.int64),
+            watch.steps if watch else np.zeros((0, 0), np.int64),
         )
 
     @property
@@ -111,59 +122,50 @@ class Batch:
             self.loaded = replace(self.loaded, program=launched(self.loaded.program, parameters))
         self._machine.samples[:], self._parameters = samples, parameters
 
-    def run(self, order: Array, watched: Array) -> Iterator[Turn]:
-        """Execute events. The host's are left to the caller; a watched one is given when done."""
-        program, events = self.loaded.program, self.loaded.events
-        hosts, place = program.host_steps, 0
-        stops = hosts | watched
+    def run(self, order: Array) -> Iterator[Turn]:
+        """Execute events. The host's are left to the caller."""
+        events, place = self.loaded.events, 0
         while place < len(order):
             part = order[place : place + _EVENTS_AT_ONCE]
-            ran = self._execute(part, stops)
+            ran = self._execute(part)
             place += ran
             if ran < len(part):
                 inference, event = divmod(int(order[place]), len(events.step))
                 number = int(events.step[event])
-                if not hosts[number]:
-                    self._execute(order[place : place + 1], hosts)
-                yield Turn(program.steps[number], inference, number, events.rounds[event], event)
+                step = self.loaded.program.steps[number]
+                yield Turn(step, inference, number, events.rounds[event], event)
                 place += 1
 
-    def _execute(self, order: Array, stops: Array) -> int:
-        program, events = self.loaded.program, self.loaded.events
-        ran = execute(program.tables, events, self._machine, self.loaded.panels, order, stops)
+    def _execute(self, order: Array) -> int:
+        program, events, panels = self.loaded.program, self.loaded.events, self.loaded.panels
+        ran = execute(program.tables, events, self._machine, panels, order, program.host_steps)
         if ran < 0:
             step = program.steps[events.step[order[-1 - ran] % len(events.step)]]
             raise Fault(f"access out of range: {step} was given an index beyond its table")
         return ran
 
-    def _view(self, turn: Turn) -> tuple[View, int, tuple[int, ...]]:
-        """The view that the turn writes, or else reads; its number; its sizes."""
-        instruction, tables = turn.step.instruction, self.loaded.program.tables
-        view = instruction.writes or instruction.reads[0]
+    def _view(self, turn: Turn) -> tuple[View, list[int]]:
+        """The view that the turn writes, or else reads, and its sizes."""
+        view = turn.step.instruction.writes or turn.step.instruction.reads[0]
         assert isinstance(view, View)
-        number = int(tables.steps[turn.number, DST + (instruction.writes is None)])
-        return (
-            view,
-            number,
-            tuple(d.size.at(turn.index.tolist(), self._parameters) for d in view.dims),
-        )
+        return view, [dim.size.at(turn.index.tolist(), self._parameters) for dim in view.dims]
 
     def read(self, turn: Turn) -> Array:
-        view, number, sizes = self._view(turn)
+        view, sizes = self._view(turn)
         values = np.empty((self.lanes, *sizes), view.dtype)
-        self._transfer(turn, number, False, values)
+        self._transfer(turn, False, values)
         return values
 
     def write(self, turn: Turn, data: bytes) -> None:
         """The packed tensor of each lane in turn."""
-        view, number, sizes = self._view(turn)
+        view, sizes = self._view(turn)
         if len(data) != (size := self.lanes * prod(sizes) * ITEM_BYTES[view.dtype]):
             raise Fault(f"{turn.step} takes {size:,} bytes, and the host wrote {len(data):,}")
-        self._transfer(turn, number, True, np.frombuffer(data, view.dtype))
+        self._transfer(turn, True, np.frombuffer(data, view.dtype))
 
-    def _transfer(self, turn: Turn, view: int, writes: bool, values: Array) -> None:
+    def _transfer(self, turn: Turn, writes: bool, values: Array) -> None:
         tables, at = self.loaded.program.tables, values.ctypes.data
-        transfer(tables, self._machine, view, turn.index, turn.inference, writes, at)
+        transfer(tables, self._machine, turn.number, turn.index, turn.inference, writes, at)
 
     def memory(self, view: View) -> Array:
         """The first lane's bytes from a view's base on, as they are now."""
