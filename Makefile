@@ -1,5 +1,6 @@
 # Each target makes its own virtual environment, and needs only Python 3.11 or later.
 PYTHON ?= python3
+WORKLOADS ?= ../shared/workloads
 
 .PHONY: demo test lint benchmark
 
@@ -19,12 +20,14 @@ lint: .venv/ready
 
 benchmark: .venv/ready
 	.venv/bin/python benchmarks/speed.py
-	.venv/bin/python benchmarks/schedules.py
-	.venv/bin/python benchmarks/analog.py
+	.venv/bin/python benchmarks/schedules.py --tiny $(WORKLOADS)/models/mlperf_tiny
+	.venv/bin/python benchmarks/analog.py --workloads $(WORKLOADS)
 	.venv/bin/python benchmarks/encoders.py
 	.venv/bin/python benchmarks/llm.py
 	.venv/bin/python benchmarks/report.py
-	.venv/bin/python benchmarks/sweep.py --workloads ../shared/workloads
+	.venv/bin/python benchmarks/sweep.py --workloads $(WORKLOADS)
+	.venv/bin/python benchmarks/macro.py
+	.venv/bin/python benchmarks/fuzz.py
 
 .venv-demo/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
