@@ -1,5 +1,7 @@
 """Packages that only some work needs."""
 
+import shlex
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -7,7 +9,9 @@ from bitline.errors import BitlineError
 
 
 def install_hint(name: str) -> str:
-    return f"install the extra {name}: in Bitline's folder, run pip install '.[{name}]'"
+    # This Python has Bitline, so its pip adds the extra's packages and looks for no other Bitline.
+    command = shlex.join([sys.executable, "-m", "pip", "install", f"bitline[{name}]"])
+    return f"install the extra {name}, with {command}"
 
 
 def extra(module: str, name: str) -> Any:

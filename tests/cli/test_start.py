@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -49,4 +50,5 @@ def test_a_start_overwrites_nothing(bitline, line):
 def test_a_sweep_without_dask_says_how_to_get_it(bitline, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     Path("s.toml").write_text('model = "m.onnx"\n[grid]\nchip = ["npu-edge"]\n')
-    assert "pip install '.[sweep]'" in bitline("sweep s.toml -o out", 2).err
+    command = shlex.split(bitline("sweep s.toml -o out", 2).err.partition(", with ")[2])
+    assert command == [sys.executable, "-m", "pip", "install", "bitline[sweep]"]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bitline._extras import install_hint
 from bitline._progress import track
 from bitline._types import Array
 from bitline.compiler.frontend.tflite.model import load
@@ -22,7 +23,7 @@ def source_values(
         from ai_edge_litert.interpreter import Interpreter, OpResolverType
     except ImportError:
         raise BitlineError(
-            "running a TFLite model for comparison needs LiteRT: pip install ai-edge-litert"
+            f"running a TFLite model for comparison needs LiteRT: {install_hint('tflite')}"
         ) from None
     model = load(path)
     indices = {tensor.name: index for index, tensor in enumerate(model.tensors)}
