@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from math import prod
-from typing import Any
 
-import onnx
-from onnx import ModelProto, NodeProto, TensorProto, TypeProto, helper
+from onnx import ModelProto, NodeProto, TypeProto
 
-from bitline._types import Shape
+from bitline.compiler.frontend.onnx.inference import Rejected, output_types, shape_in
+from bitline.compiler.frontend.onnx.macs import segment_macs
 from bitline.compiler.frontend.onnx.model import subgraphs, type_name
 from bitline.compiler.frontend.onnx.segments import Segment, needed_steps
 from bitline.compiler.frontend.onnx.values import (
@@ -55,7 +53,7 @@ def run_on_host(step: Step) -> list[Value | None]:
     else:
         # Integers that come from a varying shape are arithmetic on it, and the host will want them.
         follows = any(isinstance(x, Pending) for x in step.inputs.values())
-        fixed = [x for x in held if min(shape_of(x), default=1) > 0]
+        fixed = [x for x in held if min(shape_in(x.type), default=1) > 0]
         ready = [x for x in fixed if not follows or "float" in element_type(x)]
         if len(ready) == len(outputs):  # else the step would run in two segments
             found |= {x.name: tensor for x, tensor in zip(ready, fetch(ready))}
@@ -68,11 +66,10 @@ def fetch(values: Sequence[Pending]) -> list[Tensor]:
         return []
     segment, model = _segment_for(values)
     ops = tuple(step.op for step in segment.steps)
-    macs = sum(_macs(x) for x in values)
-    host = Node(ops[-1].node, Host(model, ops, macs), tuple(segment.sources), ())
+    host = Node(ops[-1].node, Host(model, ops, segment_macs(model)), tuple(segment.sources), ())
     return [
         Tensor(
-            Node(x.name, Result(index), (host,), shape_of(x), str(carrier(element_type(x)))),
+            Node(x.name, Result(index), (host,), shape_in(x.type), str(carrier(element_type(x)))),
             element_type(x),
         )
         for index, x in enumerate(values)
@@ -81,14 +78,6 @@ def fetch(values: Sequence[Pending]) -> list[Tensor]:
 
 def element_type(value: Pending) -> str:
     return type_name(value.type.tensor_type.elem_type)
-
-
-def shape_of(value: Pending) -> Shape:
-    """A length that depends on the data is -1, and so is the only one if the rank does."""
-    if not value.type.tensor_type.HasField("shape"):
-        return (-1,)
-    dims = value.type.tensor_type.shape.dim
-    return tuple(d.dim_value if d.HasField("dim_value") else -1 for d in dims)
 
 
 def _segment_for(values: Sequence[Pending]) -> tuple[Segment, bytes]:
@@ -121,29 +110,11 @@ def _is_random(step: Step) -> bool:
     return step.op.reason == DRAWS or draws(step.proto)
 
 
-def _macs(value: Pending) -> int:
-    """Of a product whose shapes are known: each result takes a row of the weights."""
-    proto, shape = value.step.proto, shape_of(value)
-    if proto.op_type not in ("Conv", "DeformConv", "MatMul") or -1 in shape:
-        return 0
-    if not isinstance(weights := value.step.inputs[proto.input[1]], Tensor):
-        return 0
-    sizes = weights.node.shape
-    return prod(shape) * (sizes[-2:][0] if proto.op_type == "MatMul" else prod(sizes[1:]))
-
-
 def _output_types(step: Step, model: ModelProto) -> list[TypeProto]:
-    """From ONNX Runtime, which knows its own operators too, and so proves that it can run them."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    """That ONNX Runtime gives these also proves that it can run the step."""
     try:
-        ports = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        ).get_outputs()
-    except Exception as error:  # ONNX Runtime's errors share no base class
+        return output_types(model)
+    except Rejected as error:
         what = f"{step.op.op} '{step.op.node}'"
         if "is not a registered function/op" in str(error) or "No Op registered" in str(error):
             raise BitlineError(
@@ -155,31 +126,3 @@ def _output_types(step: Step, model: ModelProto) -> list[TypeProto]:
             f"cannot run {what} on the chip, since {step.op.reason}, "
             f"or on the host, where ONNX Runtime says: {detail}"
         ) from None
-    scalars = _scalar_outputs(model) if any(not port.shape for port in ports) else set()
-    return [_type(x.type, x.shape if x.shape or x.name in scalars else None) for x in ports]
-
-
-def _scalar_outputs(model: ModelProto) -> set[str]:
-    """ONNX Runtime shows a tensor of unknown rank as it does a scalar."""
-    try:
-        graph = onnx.shape_inference.infer_shapes(model).graph
-    except onnx.shape_inference.InferenceError:
-        return set()
-    tensors = ((x.name, x.type.tensor_type) for x in (*graph.output, *graph.value_info))
-    return {name for name, x in tensors if x.HasField("shape") and not x.shape.dim}
-
-
-def _type(text: str, shape: Sequence[Any] | None) -> TypeProto:
-    """From text such as `seq(tensor(float))`."""
-    kind, _, inner = text.removesuffix(")").partition("(")
-    if kind == "seq":
-        return helper.make_sequence_type_proto(_type(inner, None))
-    if kind == "optional":
-        return helper.make_optional_type_proto(_type(inner, None))
-    if kind == "map":
-        key, _, item = inner.partition(",")
-        return helper.make_map_type_proto(
-            TensorProto.DataType.Value(key.upper()), _type(item, None)
-        )
-    lengths = shape and [n if isinstance(n, int) and n >= 0 else None for n in shape]
-    return helper.make_tensor_type_proto(TensorProto.DataType.Value(inner.upper()), lengths)

@@ -23,7 +23,7 @@ class _Factor:
         return b.permute(self.node, [self.labels.index(label) for label in labels])
 
 
-def _labels(term: str, rank: int) -> list[str]:
+def axis_labels(term: str, rank: int) -> list[str]:
     """The axes of an ellipsis are numbered from its end, as broadcasting lines them up."""
     head, dots, tail = term.partition("...")
     hidden = rank - len(head) - len(tail)
@@ -75,12 +75,12 @@ def _product(b: Builder, x: _Factor, y: _Factor, kept: set[str]) -> _Factor:
 def einsum(c: Call) -> Node:
     terms, arrow, result = c.attribute("equation").replace(" ", "").partition("->")
     pairs = zip(c.inputs, terms.split(","), strict=True)
-    factors = [_Factor(x, _labels(term, len(x.shape))) for x, term in pairs]
+    factors = [_Factor(x, axis_labels(term, len(x.shape))) for x, term in pairs]
     counts = Counter(label for x in factors for label in x.labels)
     if not arrow:
         result = "..." + "".join(sorted(k for k in counts if k.isalpha() and counts[k] == 1))
     hidden = sum(label.startswith(".") for label in counts) if "..." in result else 0
-    wanted = _labels(result, len(result.replace("...", "")) + hidden)
+    wanted = axis_labels(result, len(result.replace("...", "")) + hidden)
     total, *rest = (_diagonals(c.b, x) for x in factors)
     for index, x in enumerate(rest, 1):
         total = _product(c.b, total, x, set(wanted).union(*(y.labels for y in rest[index:])))
