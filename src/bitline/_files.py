@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from bitline._outputs import check_input
 from bitline.errors import BitlineError
 
 PathLike = str | os.PathLike[str]
@@ -28,6 +29,7 @@ def _check_path(path: object) -> None:
 
 def read_bytes(path: PathLike, limit_bytes: int) -> bytes:
     _check_path(path)
+    check_input(path)
     try:
         if not Path(path).is_file():
             problem = "it is not a file" if Path(path).exists() else "there is no such file"

@@ -24,7 +24,7 @@ def command(
         Path | None, typer.Option(help="New array images, as from `export --to arrays`.")
     ] = None,
 ) -> None:
-    options.check_output(output, source, arrays)
+    options.check_output(output, source, base, arrays)
     with terminal.progress():
         old, text = bitline.load(base), read_text(source, _MAX_SOURCE_BYTES)
         binary = with_arrays(old._binary, read_arrays(arrays)) if arrays else old._binary

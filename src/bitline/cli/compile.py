@@ -9,7 +9,7 @@ import bitline
 from bitline._units import show_bytes
 from bitline.cli import options, terminal
 from bitline.compiler.analog import LayerReport
-from bitline.compiler.llm import files_beside, is_language_model
+from bitline.compiler.llm import is_language_model
 from bitline.hardware.isa.validate import peak_bytes
 from bitline.runtime.caveats import RANDOM_TOKENS
 
@@ -95,8 +95,7 @@ def command(
     std: options.Std = None,
     as_json: options.Json = False,
 ) -> None:
-    parts = files_beside(model) if is_language_model(model) else [f"{model}.data"]
-    options.check_output(output, model, *parts, chip, calib, layers, plan, *(kernels or ()))
+    options.check_output(output, chip, calib, layers, plan, *(kernels or ()), model=model)
     options.register_kernels(kernels)
     with terminal.progress():
         program = bitline.compile(

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from bitline._outputs import one_command
 from bitline.errors import BitlineError, BitlineWarning
 
 # Each is a module of this package, with a function `command` or a group `app`.
@@ -79,7 +80,7 @@ def _complain(kind: str, text: object) -> None:
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # whose encoding may lack a generated character
         sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), one_command():
         warnings.simplefilter("default", BitlineWarning)
         warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
         try:

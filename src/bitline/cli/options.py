@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from bitline._outputs import check_input, reserve
 from bitline._types import Shape
 from bitline.errors import BitlineError
 from bitline.runtime.data import opened
@@ -18,6 +19,7 @@ from bitline.runtime.images import Preparation
 DATA_HELP = "A .npy or .npz file, or a folder of images."
 DATA_OR_TEXT_HELP = f"{DATA_HELP} For a language model, a text file."
 _IMAGES = "Images"
+_RESULTS = (".blp", ".html")  # in a model's folder, these are ours to write again
 
 ProgramFile = Annotated[Path, typer.Argument(metavar="PROGRAM", help="A .blp file.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
@@ -146,15 +148,40 @@ def register_kernels(files: Sequence[Path] | None) -> None:
         run_python(path)
 
 
-def check_output(output: Path, *inputs: Path | str | None) -> None:
-    """Before any long work, and before a slip of the hand can cost an input."""
+def _check_model(model: str) -> None:
+    """Refuse an output that is one of a model's files. Most are read by other libraries."""
+    from bitline.compiler.frontend.files import model_files
+    from bitline.compiler.llm import is_language_model
+
+    check_input(model)
+    path = Path(model)
+    if is_language_model(model) and os.path.isfile(path):
+        path = path.parent
+    if os.path.isdir(path):
+        files = [file for file in model_files(path) if file.suffix.lower() not in _RESULTS]
+    else:
+        try:
+            files = model_files(path)
+        except BitlineError:  # which the model's reader will report, in better words
+            return
+    for file in files:
+        check_input(file)
+
+
+def check_output(output: Path, *inputs: Path | str | None, model: str | None = None) -> None:
+    """Refuse an output that cannot be written, or that is an input, before any long work.
+
+    Call this before reading anything: files that the inputs refer to are checked as they are read.
+    """
     if os.path.isdir(output):
         raise BitlineError(f"cannot write {output}: it is a folder")
     if not os.path.isdir(output.parent):
         raise BitlineError(f"cannot write {output}: there is no folder {output.parent}")
-    for path in inputs:
-        if path and os.path.isfile(path) and os.path.isfile(output) and output.samefile(path):
-            raise BitlineError(f"{output} is an input of this command: choose another output")
+    reserve(output)
+    for path in filter(None, inputs):
+        check_input(path)
+    if model and os.path.isfile(output):
+        _check_model(model)
 
 
 def check_outputs(outputs: Sequence[Path | None], *inputs: Path | str | None) -> None:

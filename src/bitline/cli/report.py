@@ -31,7 +31,7 @@ def command(
     from bitline.report.html import write_page
     from bitline.report.page import report_page
 
-    options.check_output(output, program, model, data)
+    options.check_output(output, program, data, model=model)
     if data is None and (model or limit or age):
         raise BitlineError("--model, --limit and --age are for accuracy, which needs --data")
     with terminal.progress():

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from bitline._files import read_text
+from bitline._outputs import check_input
 from bitline._progress import track
 from bitline._types import Array
 from bitline.errors import BitlineError, BitlineWarning
@@ -134,6 +135,8 @@ def read_folder(
     paths, labels = _listing(folder)
     if not paths:
         raise BitlineError(f"there are no images in {folder}")
+    for path in paths:
+        check_input(path)
     port = free[0]
     height, width, channels, channels_first = _geometry(port)
     pixels = np.stack(
