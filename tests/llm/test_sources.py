@@ -1,7 +1,5 @@
 """Reading models: each variant of the two families, and each thing that can be wrong."""
 
-import json
-
 import huggingface_hub
 import numpy as np
 import pytest
@@ -213,7 +211,6 @@ def test_a_configuration_that_cannot_be_compiled(copy, changes, message):
         ("config.json", "[]", "JSON object"),
         ("model.safetensors", "version https", "cannot read"),
         ("model.safetensors", None, "pickle can run code"),
-        ("model.safetensors.index.json", json.dumps({"weight_map": {"a": "b"}}), "has no b"),
         ("tokenizer.json", "{}", "malformed"),
         ("tokenizer.json", None, "no tokenizer.json"),
     ],

@@ -6,6 +6,7 @@ import numpy as np
 
 from bitline._progress import report
 from bitline._types import Array
+from bitline.compiler.frontend.huggingface import transformers_scores
 from bitline.compiler.llm import is_language_model, reference
 from bitline.compiler.llm.source import open_source
 from bitline.errors import BitlineError
@@ -17,6 +18,7 @@ from bitline.sim.order import Order
 
 _TOKENS = 48
 _QUANTIZED_ERROR = {8: 0.15, 4: 0.8}  # of scores about their mean
+_READING_ERROR = 2e-3  # between two evaluations in float32
 
 
 def _centred(scores: Array) -> Array:
@@ -42,13 +44,20 @@ def verify_language(chip: VirtualChip, model: str, data: Any) -> list[Check]:
         raise BitlineError(f"the program is not from {model}: their tokens or positions differ")
     report("Evaluating the model in floats")
     wanted = reference.forward(source, tokens, reference.in_floats(source))
+    reading = []
+    # That reference shares the compiler's reading of the files, and transformers does not.
+    theirs = transformers_scores(source.config_file, source.config.family, tokens)
+    if theirs is not None:
+        error = relative_error(_centred(wanted), _centred(theirs))
+        reading.append(LayerCheck("floats against transformers", error <= _READING_ERROR, error))
+        wanted = theirs
     got, *others = (all_scores(chip, tokens, None, 1, order, 0) for order in get_args(Order))
     error = relative_error(_centred(got), _centred(wanted))
     near = LayerCheck("logits", error <= _QUANTIZED_ERROR[binary.chip.matrix.weight_bits], error)
     session = open_session(chip, np.zeros(1, int), None)
     singly = [y for token in tokens.T for y in session.feed(token[:, None], with_scores=True)]
     return [
-        checked("float model ~ binary", [near]),
+        checked("float model ~ binary", [*reading, near]),
         _equal("token by token == many at once", np.concatenate(singly, axis=1), got),
         _equal(
             "every order of engines gives the same", np.stack(others), np.stack([got] * len(others))

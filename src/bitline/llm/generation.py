@@ -8,6 +8,7 @@ import numpy as np
 
 from bitline._types import Array
 from bitline.errors import BitlineError, BitlineWarning
+from bitline.llm.rules import likeliest
 from bitline.llm.session import language_of, launches, open_session
 from bitline.runtime.session import workers
 from bitline.sim.analog import Conditions
@@ -43,23 +44,29 @@ def new_tokens(
     chip: VirtualChip, prompt: Array, most: int, conditions: Conditions | None
 ) -> Iterator[int]:
     """They end with the model's token for the end of a text, if that comes."""
-    ends, tokens = language_of(chip.program.binary).end_tokens, prompt[None]
+    language, text = language_of(chip.program.binary), prompt.tolist()
+    rules, tokens = language.rules, prompt[None]
     with workers(1):
         analog = chip.analog(conditions) if conditions else None
         session = open_session(chip, np.zeros(1, int), analog)
-        for _ in range(most):
-            tokens = [*session.feed(tokens, with_scores=False)][-1][:, -1:]
-            yield int(tokens[0, 0])
-            if tokens[0, 0] in ends:
+        for new in range(most):
+            last = [*session.feed(tokens, with_scores=rules is not None)][-1][0, -1]
+            token = likeliest(last, text, new, rules, language.end_tokens) if rules else int(last)
+            yield token
+            if token in language.end_tokens:
                 return
+            text.append(token)
+            tokens = np.array([[token]], prompt.dtype)
 
 
 def speed(chip: VirtualChip, prompt_tokens: int, new: int) -> Speed:
     """Each launch is timed with its own parameters."""
     binary, timed = chip.program.binary, chip.timer.cycles_and_pj
-    first = sum(timed(launch)[0] for launch in launches(binary, 0, prompt_tokens, False))
+    with_scores = language_of(binary).rules is not None  # which the host needs to apply them
+    first = sum(timed(launch)[0] for launch in launches(binary, 0, prompt_tokens, with_scores))
     last = language_of(binary).context - 1
     positions = range(prompt_tokens, prompt_tokens + max(new - 1, 1))
-    cycles, energy_pj = np.mean([timed((min(at, last), 0, 0)) for at in positions], axis=0).tolist()
+    costs = [timed((min(at, last), 0, int(with_scores))) for at in positions]
+    cycles, energy_pj = np.mean(costs, axis=0).tolist()
     clock_mhz = binary.chip.clock_mhz
     return Speed(first / clock_mhz / 1e3, clock_mhz * 1e6 / cycles, energy_pj / 1e6)

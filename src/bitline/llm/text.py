@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,17 @@ from bitline.runtime.samples import as_array
 _MAX_TEXT_BYTES = 1 << 24  # a tokenizer takes a hundred times as much memory
 
 
+@contextmanager
+def _refusing(message: str) -> Iterator[None]:
+    """Report what the tokenizers library says of its input. Any other error is not the input's."""
+    try:
+        yield
+    except Exception as error:
+        if type(error) not in (Exception, ValueError):  # before its version 1, and since
+            raise
+        raise BitlineError(f"{message}: {error}") from None
+
+
 class Tokenizer:
     """Made from its JSON when it is first needed."""
 
@@ -25,38 +37,46 @@ class Tokenizer:
         self._data, self.vocabulary = data, vocabulary
 
     @cached_property
-    def _own(self) -> Any:
+    def _loaded(self) -> Any:
         if not self._data:
             raise BitlineError(
                 "the model came with no tokenizer.json, so it takes tokens' numbers and no text"
             )
         tokenizers = extra("tokenizers", "llm")
-        try:
-            made = tokenizers.Tokenizer.from_buffer(self._data)
-        except Exception as error:  # which is all that tokenizers raises
-            raise BitlineError(f"the model's tokenizer.json is malformed: {error}") from None
+        version = f"tokenizers {tokenizers.__version__}"
+        with _refusing(f"the model's tokenizer.json is malformed, or is not for {version}"):
+            made = tokenizers.Tokenizer.from_str(self._data.decode(errors="replace"))
+            if hasattr(made, "compile"):  # since version 1, only a compiled tokenizer encodes
+                made.truncation = made.padding = None
+                return made.compile()
         made.no_truncation()
         made.no_padding()
         return made
 
     def encode(self, text: str, marked: bool) -> Array:
         """`marked` adds whatever the model expects at the start of a text."""
-        own = self._own
         try:
-            tokens = own.encode(text, add_special_tokens=marked).ids
-        except Exception as error:
+            text.encode()
+        except UnicodeEncodeError as error:
             raise BitlineError(f"the tokenizer cannot take this text: {error}") from None
+        loaded = self._loaded
+        with _refusing("the tokenizer cannot take this text"):
+            tokens = loaded.encode(text, add_special_tokens=marked).ids
         return as_tokens(np.array(tokens, np.int64), self.vocabulary)
 
     def pieces(self, prompt: Array, tokens: Iterable[int]) -> Iterator[str]:
         """The text that the tokens add, as it comes. A character may take several tokens."""
-        stream = extra("tokenizers.decoders", "llm").DecodeStream(prompt.tolist(), True)
+        if hasattr(self._loaded, "decode_stream"):  # since version 1
+            step = self._loaded.decode_stream(prompt.tolist(), skip_special_tokens=True).step
+        else:
+            stream = extra("tokenizers.decoders", "llm").DecodeStream(prompt.tolist(), True)
+            step = partial(stream.step, self._loaded)
         held: list[int] = []
         for token in tokens:
-            piece = stream.step(self._own, token)
+            piece = step(token)
             held = [] if piece else [*held, token]
             yield piece or ""
-        yield self._own.decode(held)
+        yield self._loaded.decode(held)
 
 
 def as_tokens(value: Any, vocabulary: int) -> Array:

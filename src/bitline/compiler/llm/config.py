@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from bitline._arguments import whole
+from bitline.compiler.llm.config_keys import FAMILIES, GPT2_ALIASES, ROPE, check_keys
 from bitline.errors import BitlineError
 
-FAMILIES = ("gpt2", "llama")
 MATRICES = ("qkv", "out", "up", "down")  # of a layer
 MAX_VOCABULARY = 1 << 24  # a token's number must be exact as a float32
 _MAX_WIDTH, _MAX_LAYERS = 1 << 17, 1 << 10
@@ -40,7 +40,9 @@ class Config:
     epsilon: float
     score_gains: tuple[float, ...]  # for each layer
     frequencies: tuple[float, ...]  # of rotary positions; none where positions are learned
-    end_tokens: tuple[int, ...]
+    tied: bool  # the head may share the embeddings' weights
+    attention_bias: bool
+    mlp_bias: bool
 
     @property
     def centres(self) -> bool:
@@ -95,41 +97,54 @@ def _activation(name: object) -> str:
     return _ACTIVATIONS[name]
 
 
-def _frequencies(table: Mapping[str, Any], head_width: int) -> tuple[float, ...]:
-    given = table.get("rope_parameters") or table.get("rope_scaling") or {}
+def _flag(table: Mapping[str, Any], key: str, usual: bool) -> bool:
+    value = table.get(key, usual)
+    if value not in (True, False, None):
+        raise BitlineError(f"config.json: {key} must be true or false, not {value!r}")
+    return bool(value)
+
+
+def _frequencies(table: Mapping[str, Any], head_width: int, positions: int) -> tuple[float, ...]:
+    # Where a file has both tables, transformers takes the older one, and nothing from the other.
+    key = "rope_scaling" if table.get("rope_scaling") else "rope_parameters"
+    given = table.get(key) or {}
     if not isinstance(given, dict):
-        raise BitlineError(f"config.json: rope_scaling must be a table, not {given!r}")
-    rope = {**table, **given}
+        raise BitlineError(f"config.json: {key} must be a table, not {given!r}")
     kind = given.get("rope_type") or given.get("type") or "default"
-    if head_width % 2 or rope.get("partial_rotary_factor") not in (None, 1):
-        raise BitlineError("rotary positions must turn all of a head, whose width must be even")
-    plain = _real(rope, "rope_theta", 10000) ** -(np.arange(0, head_width, 2) / head_width)
-    if kind in ("default", "dynamic"):  # which changes nothing within the model's own context
-        return tuple(plain.tolist())
-    if kind == "linear":
-        return tuple((plain / _real(rope, "factor")).tolist())
-    if kind != "llama3":
+    if kind not in ("default", "linear", "dynamic", "llama3"):
         raise BitlineError(
             f"rope scaling {kind!r} is not supported: linear, dynamic and llama3 are"
         )
+    check_keys(given, ROPE, f"config.json: {key}")
+    if head_width % 2:
+        raise BitlineError("rotary positions must turn all of a head, whose width must be even")
+    theta = _real(given, "rope_theta", _real(table, "rope_theta", 10000))
+    plain = theta ** -(np.arange(0, head_width, 2) / head_width)
+    if kind in ("default", "dynamic"):  # which changes nothing within the model's own context
+        return tuple(plain.tolist())
+    if kind == "linear":
+        return tuple((plain / _real(given, "factor")).tolist())
     # Slow waves are stretched and fast ones kept, with a blend between them.
-    turns = plain * _real(rope, "original_max_position_embeddings") / (2 * pi)
-    kept = np.interp(turns, [_real(rope, f"{end}_freq_factor") for end in ("low", "high")], [0, 1])
-    return tuple((plain * (kept + (1 - kept) / _real(rope, "factor"))).tolist())
+    trained = "original_max_position_embeddings"
+    turns = plain * _real(table, trained, _real(given, trained, positions)) / (2 * pi)
+    low, high = _real(given, "low_freq_factor"), _real(given, "high_freq_factor")
+    if low > high:
+        raise BitlineError("config.json: low_freq_factor must not be above high_freq_factor")
+    kept = np.interp(turns, [low, high], [0, 1])
+    return tuple((plain * (kept + (1 - kept) / _real(given, "factor"))).tolist())
 
 
-def _end_tokens(table: Mapping[str, Any]) -> tuple[int, ...]:
-    given = table.get("eos_token_id")
-    return tuple(n for n in (given if isinstance(given, list) else [given]) if type(n) is int)
-
-
-def _gpt2(table: Mapping[str, Any]) -> Config:
+def _gpt2(given: Mapping[str, Any]) -> Config:
+    table = {
+        **given,
+        **{key: given[alias] for alias, key in GPT2_ALIASES.items() if alias in given},
+    }
     width, heads = _count(table, "n_embd", 768), _count(table, "n_head", 12)
     layers = _count(table, "n_layer", 12, _MAX_LAYERS)
     if width % heads:
         raise BitlineError(f"config.json: n_embd, {width}, is no multiple of n_head, {heads}")
-    gain = (width // heads) ** -0.5 if table.get("scale_attn_weights", True) else 1.0
-    by_layer = bool(table.get("scale_attn_by_inverse_layer_idx"))
+    gain = (width // heads) ** -0.5 if _flag(table, "scale_attn_weights", True) else 1.0
+    by_layer = _flag(table, "scale_attn_by_inverse_layer_idx", False)
     return Config(
         "gpt2",
         _count(table, "vocab_size", 50257, MAX_VOCABULARY),
@@ -140,7 +155,9 @@ def _gpt2(table: Mapping[str, Any]) -> Config:
         _real(table, "layer_norm_epsilon", 1e-5),
         tuple(gain / (1 + layer * by_layer) for layer in range(layers)),
         (),
-        _end_tokens(table),
+        tied=_flag(table, "tie_word_embeddings", True),
+        attention_bias=True,
+        mlp_bias=True,
     )
 
 
@@ -149,35 +166,43 @@ def _llama(table: Mapping[str, Any]) -> Config:
     layers = _count(table, "num_hidden_layers", 32, _MAX_LAYERS)
     kv_heads = _count(table, "num_key_value_heads", heads)
     head_width = _count(table, "head_dim", width // heads)
+    positions = _count(table, "max_position_embeddings", 2048, 1 << 31)
     if heads % kv_heads:
         raise BitlineError(f"config.json: {heads} heads cannot share {kv_heads} heads of keys")
     return Config(
         "llama",
         _count(table, "vocab_size", 32000, MAX_VOCABULARY),
-        _count(table, "max_position_embeddings", 2048, 1 << 31),
+        positions,
         *(width, layers, heads, kv_heads, head_width),
         _count(table, "intermediate_size", 11008),
         _activation(table.get("hidden_act", "silu")),
         _real(table, "rms_norm_eps", 1e-6),
         (head_width**-0.5,) * layers,
-        _frequencies(table, head_width),
-        _end_tokens(table),
+        _frequencies(table, head_width, positions),
+        tied=_flag(table, "tie_word_embeddings", False),
+        attention_bias=_flag(table, "attention_bias", False),
+        mlp_bias=_flag(table, "mlp_bias", False),
     )
 
 
 def read_config(table: Mapping[str, Any]) -> Config:
     """Keys that are left out have the defaults of the transformers library."""
     family, classes = table.get("model_type"), table.get("architectures") or []
-    if family not in FAMILIES:
-        own_code = ", and a model's own code is never run" * ("auto_map" in table)
+    if not isinstance(family, str) or family not in FAMILIES:
+        remark = ", and a model's own code is never run" if "auto_map" in table else ""
         raise BitlineError(
             f"the architecture {family!r} is not supported: language models are of the families "
-            f"{' and '.join(FAMILIES)}{own_code}. An encoder compiles from ONNX or PyTorch"
+            f"{' and '.join(FAMILIES)}{remark}. An encoder compiles from ONNX or PyTorch"
         )
     if any(task in str(classes) for task in ("Classification", "QuestionAnswering")):
         raise BitlineError(
             f"the architecture {classes} is not supported: it predicts no next token"
         )
     if table.get("quantization_config"):
-        raise BitlineError("this model is already quantized: compile its float original")
-    return _gpt2(table) if family == "gpt2" else _llama(table)
+        raise BitlineError(
+            "config.json has a quantization_config, so this model is already quantized: compile "
+            "its float original"
+        )
+    config = _gpt2(table) if family == "gpt2" else _llama(table)
+    check_keys(table, FAMILIES[family], "config.json")
+    return config

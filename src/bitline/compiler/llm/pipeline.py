@@ -28,7 +28,7 @@ from bitline.compiler.plan.aim import Aim
 from bitline.compiler.plan.bound import macs_per_cycle
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.schema import Chip
-from bitline.hardware.isa.binary import Binary, Language
+from bitline.hardware.isa.binary import Binary, Language, TokenRules
 from bitline.llm.text import Tokenizer, read_tokens
 
 _USUAL_CONTEXT, _MAX_CONTEXT = 1024, 1 << 20
@@ -128,8 +128,8 @@ def _facts(config: Config, chip: Chip, layout: Layout, names: tuple[str, ...]) -
 
 
 def _description(config: Config, numbers: Numbers | None) -> str:
-    own = {k: v for k, v in asdict(config).items() if not isinstance(v, tuple)}
-    lines = [", ".join(f"{key} {value}" for key, value in own.items())]
+    sizes = {k: v for k, v in asdict(config).items() if not isinstance(v, tuple | bool)}
+    lines = [", ".join(f"{key} {value}" for key, value in sizes.items())]
     for name in config.matrices:
         smoothing = f"  # smoothing {numbers.matrices[name].strength}" if numbers else ""
         lines.append(f"{name!r}: {list(config.shape(name))}{smoothing}")
@@ -169,6 +169,8 @@ class Decoder:
     context: int
     bits: int
     timing_only: bool
+    end_tokens: tuple[int, ...]
+    rules: TokenRules | None
 
     @cached_property
     def weights(self) -> tuple[Numbers, bytes] | None:
@@ -185,8 +187,10 @@ def open_decoder(
 ) -> Decoder:
     if isinstance(calib, str | os.PathLike) and not os.path.exists(calib):  # before any download
         raise BitlineError(f"cannot read {calib}: there is no such file")
-    config = open_source(model, with_weights=False).config
-    return Decoder(model, calib, config, _context(config, context), bits, timing_only)
+    source = open_source(model, with_weights=False)
+    config, ends = source.config, source.end_tokens
+    context = _context(config, context)
+    return Decoder(model, calib, config, context, bits, timing_only, ends, source.rules)
 
 
 def compile_decoder(decoder: Decoder, chip: Chip) -> tuple[Binary, list[bytes]]:
@@ -204,7 +208,7 @@ def compile_decoder(decoder: Decoder, chip: Chip) -> tuple[Binary, list[bytes]]:
             if "of global memory" in str(error) or not (smaller := next(candidates, None)):
                 raise
             layout = smaller
-    language = Language(context, config.end_tokens, tokenizer)
+    language = Language(context, decoder.end_tokens, tokenizer, decoder.rules)
     synthetic = decoder.calib is None and not decoder.timing_only
     binary = replace(binary, language=language, synthetic=synthetic)
     texts = (

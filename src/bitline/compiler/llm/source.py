@@ -1,10 +1,8 @@
 """A language model's files, from a folder or the Hugging Face hub. All are data, never code."""
 
-import json
-import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,26 +10,20 @@ from typing import Any
 import numpy as np
 
 from bitline._extras import extra
-from bitline._files import PathLike, read_text
+from bitline._files import PathLike
 from bitline._progress import report
 from bitline._types import Array, Shape
-from bitline.compiler.llm import HUB_NAME
+from bitline.compiler.llm import HUB_NAME, tokenizer_files
 from bitline.compiler.llm.config import Config, read_config
+from bitline.compiler.llm.config_keys import GENERATION, check_keys, listed
+from bitline.compiler.llm.generation_config import token_numbers, token_rules
+from bitline.compiler.llm.json_files import read_table
+from bitline.compiler.llm.tensor_names import is_expected
 from bitline.errors import BitlineError, BitlineWarning
+from bitline.hardware.isa.binary import TokenRules
 
-_MAX_JSON_BYTES = 1 << 28
-_INDEX = "model.safetensors.index.json"
-_TOKENIZER = ("tokenizer.json", "vocab.json", "merges.txt")
-
-
-def _json(path: Path) -> dict[str, Any]:
-    try:
-        table = json.loads(read_text(path, _MAX_JSON_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise BitlineError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(table, dict):
-        raise BitlineError(f"{path} must hold a JSON object")
-    return table
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_GENERATION, _ADAPTER = "generation_config.json", "adapter_config.json"
 
 
 def _download(name: str, patterns: Sequence[str]) -> Path:
@@ -44,6 +36,8 @@ def _download(name: str, patterns: Sequence[str]) -> Path:
     try:
         with extra("huggingface_hub.utils", "llm").disable_progress_bars():
             return Path(hub.snapshot_download(name, allow_patterns=list(patterns)))
+    except (TypeError, AttributeError):  # a call that does not suit this version is Bitline's fault
+        raise
     except Exception as error:  # the hub's errors and its HTTP client's share no base class
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise BitlineError(
@@ -55,38 +49,42 @@ def _download(name: str, patterns: Sequence[str]) -> Path:
 @dataclass(frozen=True)
 class Source:
     config: Config
-    folder: Path
-    tied: bool
+    config_file: Path
+    end_tokens: tuple[int, ...]
+    rules: TokenRules | None
+    tokenizer_class: object  # as config.json gives it
+
+    @property
+    def folder(self) -> Path:
+        return self.config_file.parent
 
     @cached_property
     def tokenizer(self) -> bytes:
         """Its JSON; empty if the model comes without one."""
-        whole, vocabulary, merges = (self.folder / name for name in _TOKENIZER)
-        if whole.is_file():
-            return read_text(whole, _MAX_JSON_BYTES).encode()
-        if not (vocabulary.is_file() and merges.is_file()):
-            return b""
-        try:
-            made = extra("tokenizers", "llm").ByteLevelBPETokenizer(str(vocabulary), str(merges))
-        except BitlineError:
-            raise
-        except Exception as error:  # which is all that tokenizers raises
-            raise BitlineError(f"cannot read {vocabulary} and {merges}: {error}") from None
-        return str(made.to_str()).encode()
+        return tokenizer_files.tokenizer_json(self.folder, self.config.family, self.tokenizer_class)
 
     @cached_property
     def _files(self) -> dict[str, tuple[Path, str]]:
         """Each tensor's file and its name there, by its name without the wrapper's prefix."""
-        index, paths = self.folder / _INDEX, [self.folder / "model.safetensors"]
-        if index.is_file() and isinstance(shards := _json(index).get("weight_map"), dict):
-            paths = [self.folder / Path(str(name)).name for name in {*map(str, shards.values())}]
-        if missing := [path.name for path in paths if not path.is_file()]:
+        prefix = "transformer." if self.config.family == "gpt2" else "model."
+        found: dict[str, tuple[Path, str]] = {}
+        for path in _weight_files(self.folder):
+            for key in _opened(path).keys():  # noqa: SIM118
+                if (name := key.removeprefix(prefix)) in found:
+                    first = f"'{found[name][1]}' in {found[name][0].name}"
+                    raise BitlineError(
+                        f"the model's weights hold a tensor twice: {first}, and '{key}' in "
+                        f"{path.name}"
+                    )
+                found[name] = path, key
+        if unused := [
+            key for name, (_, key) in found.items() if not is_expected(self.config, name)
+        ]:
             raise BitlineError(
-                f"the model has no {min(missing)}. Weights are read from safetensors alone, since "
-                "a pickle can run code; --timing-only needs none"
+                f"the model's weights hold {listed(unused)}, for which the {self.config.family} "
+                "of its config.json has no use. Without them it would be another model"
             )
-        prefix = re.compile(r"^(transformer|model)\.")
-        return {prefix.sub("", key): (path, key) for path in paths for key in _opened(path).keys()}  # noqa: SIM118
+        return found
 
     def has(self, name: str) -> bool:
         return name in self._files
@@ -108,6 +106,27 @@ class Source:
         return value
 
 
+def _weight_files(folder: Path) -> list[Path]:
+    """As in transformers, one file comes before an index, which an earlier save may have left."""
+    if (folder / _ADAPTER).is_file():
+        raise BitlineError(
+            f"the model has an {_ADAPTER}, and adapters are not supported: merge it into the "
+            "weights with PEFT's merge_and_unload, and save that model in a new folder"
+        )
+    paths = [folder / _WEIGHTS]
+    if not paths[0].is_file() and (folder / _INDEX).is_file():
+        shards = read_table(folder / _INDEX).get("weight_map")
+        if not isinstance(shards, dict):
+            raise BitlineError(f"{folder / _INDEX} has no weight_map")
+        paths = sorted({folder / Path(str(name)).name for name in shards.values()})
+    if missing := [path.name for path in paths if not path.is_file()]:
+        raise BitlineError(
+            f"the model has no {missing[0]}. Weights are read from safetensors alone, since "
+            "a pickle can run code; --timing-only needs none"
+        )
+    return paths
+
+
 def _opened(path: Path) -> Any:
     extra("ml_dtypes", "llm")  # which teaches NumPy bfloat16
     safetensors = extra("safetensors", "llm")
@@ -122,18 +141,22 @@ def open_source(model: PathLike, with_weights: bool) -> Source:
     name, path = str(model).removeprefix("hf:").replace("\\", "/"), Path(model)
     is_remote = str(model).startswith("hf:")
     if is_remote:
-        path = _download(name, ["config.json", "generation_config.json"])
+        path = _download(name, ["config.json", _GENERATION])
         if not (path / "config.json").is_file():
             raise BitlineError(f"{model} has no config.json, so it is no model of transformers")
     file = path if path.is_file() else path / "config.json"
-    table = _json(file)
-    config, folder = read_config(table), file.parent
+    table = read_table(file)
+    config = read_config(table)
     if "auto_map" in table and not with_weights:
         message = f"the model's own code is never run, so it is read as plain {config.family}"
         warnings.warn(message, BitlineWarning, stacklevel=2)
-    if (more := folder / "generation_config.json").is_file():
-        ends = read_config(table | {"eos_token_id": _json(more).get("eos_token_id")}).end_tokens
-        config = replace(config, end_tokens=ends or config.end_tokens)
+    # As in transformers, config.json says how to generate only if there is no file for that.
+    generation, where = table, "config.json"
+    if file.with_name(_GENERATION).is_file():
+        generation, where = read_table(file.with_name(_GENERATION)), _GENERATION
+        check_keys(generation, GENERATION, where)
+    ends, rules = token_numbers(generation, "eos_token_id", where), token_rules(generation, where)
     if is_remote and with_weights:
-        folder = _download(name, ["model*.safetensors", _INDEX, *_TOKENIZER])
-    return Source(config, folder, bool(table.get("tie_word_embeddings", config.family == "gpt2")))
+        patterns = ["config.json", "model*.safetensors", _INDEX, _ADAPTER, *tokenizer_files.FILES]
+        file = _download(name, patterns) / "config.json"
+    return Source(config, file, ends, rules, table.get("tokenizer_class"))

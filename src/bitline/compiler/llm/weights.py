@@ -11,6 +11,7 @@ import numpy as np
 
 from bitline._types import Array
 from bitline.compiler.llm.source import Source
+from bitline.compiler.llm.tensor_names import is_expected
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ def _stored(source: Source, name: str, outputs: int, inputs: int) -> Dense:
     """GPT-2 keeps its matrices transposed."""
     flip = -1 if source.config.family == "gpt2" and name.startswith("h.") else 1
     weights = source.tensor(f"{name}.weight", (outputs, inputs)[::flip])
-    has_bias = source.has(f"{name}.bias")
+    has_bias = is_expected(source.config, f"{name}.bias")
     bias = source.tensor(f"{name}.bias", (outputs,)) if has_bias else np.zeros(outputs, np.float32)
     return Dense(weights.T if flip < 0 else weights, bias)
 
@@ -59,11 +60,15 @@ def _qkv(source: Source, layer: int) -> Dense:
 
 
 def _by_token(source: Source, is_head: bool) -> Dense:
-    """Tied embeddings and head may be stored under the name of either."""
+    """Tied embeddings and head may be stored under the name of either.
+
+    If both are stored, each is used as it is, since transformers then unties them.
+    """
     table = "wte" if source.config.family == "gpt2" else "embed_tokens"
-    own, other = ("lm_head", table) if is_head else (table, "lm_head")
-    borrows = source.tied and not source.has(f"{own}.weight") and source.has(f"{other}.weight")
-    return _stored(source, other if borrows else own, *source.config.shape("head"))
+    name, other = ("lm_head", table) if is_head else (table, "lm_head")
+    if source.config.tied and not source.has(f"{name}.weight") and source.has(f"{other}.weight"):
+        name = other
+    return _stored(source, name, *source.config.shape("head"))
 
 
 def embeddings(source: Source) -> Array:

@@ -49,6 +49,20 @@ class State:
 
 
 @dataclass(frozen=True)
+class TokenRules:
+    """How the host changes a language model's scores before it takes the likeliest token.
+
+    The fields are named and defined as in a generation_config.json.
+    """
+
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    suppress_tokens: tuple[int, ...] = ()
+    min_length: int = 0
+    min_new_tokens: int = 0
+
+
+@dataclass(frozen=True)
 class Language:
     """A language model's launch takes p1 + 1 tokens at position p0, and gives the likeliest after
     each; if p2 is 1, all their scores too. Its ports have room for the most tokens of a launch."""
@@ -56,6 +70,7 @@ class Language:
     context: int
     end_tokens: tuple[int, ...]
     tokenizer: bytes = field(repr=False)  # its JSON, if the model has one
+    rules: TokenRules | None = None
 
 
 @dataclass(frozen=True)

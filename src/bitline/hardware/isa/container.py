@@ -20,7 +20,7 @@ from bitline._files import PathLike, read_bytes
 from bitline.errors import BitlineError
 from bitline.hardware.chip.load import describe, from_description
 from bitline.hardware.chip.schema import Scope
-from bitline.hardware.isa.binary import Binary, Language, Port, Segment, State
+from bitline.hardware.isa.binary import Binary, Language, Port, Segment, State, TokenRules
 from bitline.hardware.isa.codec import decode, encode
 from bitline.hardware.isa.settings import Settings
 from bitline.hardware.isa.validate import validate
@@ -53,6 +53,7 @@ class _Header:
     language: tuple[int, tuple[int, ...], int] | None = None  # context, end tokens, blob
     timing_only: bool = False
     high_inputs: tuple[tuple[int, int], ...] = ()  # the number of the settings, and their value
+    token_rules: TokenRules | None = None
 
 
 def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
@@ -85,9 +86,11 @@ def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
         language,
         binary.timing_only,
         tuple((n, s.high_inputs) for n, s in enumerate(binary.settings) if s.high_inputs),
+        token_rules=binary.language.rules if binary.language else None,
     )
     # Left out when unused, so that `asm` gives any program's own bytes back.
-    fields = {key: x for key, x in vars(header).items() if x or key != "high_inputs"}
+    optional = ("high_inputs", "token_rules")
+    fields = {key: x for key, x in vars(header).items() if x or key not in optional}
     text = json.dumps(fields, default=vars, separators=(",", ":")).encode()
     total = _PREFIX.size + len(text) + sum(header.blob_bytes) + _DIGEST_BYTES
     body = b"".join([_PREFIX.pack(_MAGIC, FORMAT, total, len(text)), text, *blobs])
@@ -140,6 +143,10 @@ def parse(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
         ]
         for number, one_in in header.high_inputs:
             settings[number] = replace(settings[number], high_inputs=one_in)
+        language = None
+        if header.language:
+            context, end_tokens, tokenizer = header.language
+            language = Language(context, end_tokens, blobs[tokenizer], header.token_rules)
         binary = Binary(
             from_description(header.chip),
             decode(blobs[header.code]),
@@ -152,7 +159,7 @@ def parse(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
             tuple(settings),
             header.blind,
             header.state,
-            Language(*header.language[:2], blobs[header.language[2]]) if header.language else None,
+            language,
             header.timing_only,
         )
         debug = tuple(blobs[index] for index in header.debug)
