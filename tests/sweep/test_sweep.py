@@ -2,9 +2,8 @@ import csv
 import json
 import pickle
 import shutil
-import signal
-from contextlib import nullcontext
-from dataclasses import replace
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +13,9 @@ from clusters import cluster, process, until
 from networks import chain
 
 import bitline
-from bitline.cli.main import main
 from bitline.compiler import pipeline
-from bitline.sweep import cluster as workers
-from bitline.sweep import inputs, work
-from bitline.sweep.results import Result, pareto_front
+from bitline.sweep import inputs, run, version, work
+from bitline.sweep.results import Result, read_result
 from bitline.sweep.study import read_study
 
 STORED = Path(__file__).with_name("stored")
@@ -26,47 +23,26 @@ HEAD = 'model = "m.onnx"\nchip = "chip.toml"\ncalib = "data.npz"\ndata = "data.n
 GRID = '[grid]\n"matrix.adc.bits" = [3, 8]\nmatrix.arrays = [1, 16]\n'
 
 
-class Inline:
-    """Stands for Dask where a test is not about Dask. What it runs has been pickled."""
-
-    def __init__(self, monkeypatch):
-        self.ran = []
-        monkeypatch.setattr(workers, "connected", lambda *_: nullcontext())
-        monkeypatch.setattr(
-            workers, "submit", lambda _, blob, jobs: {k: (x, blob) for k, x in jobs.items()}
-        )
-        monkeypatch.setattr(workers, "arrivals", lambda _, jobs: map(self.run, jobs.items()))
-
-    def run(self, item):
-        key, (job, blob) = pickle.loads(pickle.dumps(item))
-        self.ran.append(key)
-        return {key: work.run_point(job, blob, workers.version("bitline"))}
-
-
 @pytest.fixture
-def inline(monkeypatch):
-    return Inline(monkeypatch)
+def other_code(tmp_path):
+    """Within it, Bitline's source is a copy that differs by one line."""
 
+    @contextmanager
+    def installed():
+        unused = shutil.ignore_patterns("__pycache__")
+        copy = shutil.copytree(version._PACKAGE, tmp_path / "bitline", ignore=unused)
+        assert version.source_digest(copy) == version.source_digest(version._PACKAGE)
+        with open(copy / "hardware/chip/costs.py", "a") as file:
+            file.write("CYCLES = 2\n")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(version, "_PACKAGE", copy)
+            version.exact_version.cache_clear()
+            try:
+                yield
+            finally:
+                version.exact_version.cache_clear()
 
-@pytest.fixture
-def sweep(tmp_path, monkeypatch, capsys, cnn):
-    """Runs a study in the folder `in`, from the folder above that."""
-    monkeypatch.chdir(tmp_path)
-    Path("in").mkdir()
-    onnx.save(cnn[0], "in/m.onnx")
-    np.savez("in/data.npz", x=cnn[1], y=np.arange(len(cnn[1])) % 5)
-    Path("in/chip.toml").write_text('extends = "rram-mesh"\nmesh = [1, 1]\nmatrix.rows = 64\n')
-
-    def run(text, *flags, output="out", status=0):
-        if text is not None:
-            Path("in/study.toml").write_text(text, "utf-8")
-        with pytest.raises(SystemExit) as exit:
-            main(["sweep", "in/study.toml", "-o", output, "--json", *flags])
-        out, err = capsys.readouterr()
-        assert exit.value.code == status, err
-        return err if status == 2 else json.loads(out)
-
-    return run
+    return installed
 
 
 def rows(folder="out"):
@@ -144,13 +120,6 @@ def test_workers_that_share_no_disk_give_the_local_rows_though_one_is_killed(swe
     assert rows("survivor") == rows("killed") == rows("local")
 
 
-def test_ctrl_c_is_for_the_sweep_and_not_for_its_workers():
-    before = signal.getsignal(signal.SIGINT)
-    with workers.connected(None, 1, 1) as client:
-        assert [*client.run(signal.getsignal, signal.SIGINT).values()] == [signal.SIG_IGN]
-        assert signal.getsignal(signal.SIGINT) == before
-
-
 def test_a_point_that_breaks_a_worker_is_tried_again(sweep, inline, monkeypatch):
     text = HEAD + "[grid]\nmatrix.arrays = [16]\n"
     with monkeypatch.context() as patch:
@@ -174,8 +143,8 @@ def test_a_language_model_is_sent_with_its_weights(sweep, inline):
     decoder(Path("in/llama"), "llama")
     Path("in/text.txt").write_text(text(200))
     head = 'model = "llama"\nchip = "sram-cim"\ncalib = "text.txt"\ndata = "text.txt"\nlimit = 2\n'
-    run = inline.run
-    inline.run = lambda item: shutil.rmtree("in/llama", ignore_errors=True) or run(item)
+    run_point = inline.run
+    inline.run = lambda item: shutil.rmtree("in/llama", ignore_errors=True) or run_point(item)
     sweep(head + "context = 16\n[set]\nmesh = [2, 2]\n[grid]\nweight-bits = [8, 4]\n")
     eight, four = (float(row["perplexity"]) for row in rows())
     assert 1 < eight != four
@@ -198,25 +167,81 @@ def test_the_page_says_why_its_rows_mean_less(sweep, inline):
     assert "on synthetic ranges" in Path("out/results.html").read_text("utf-8")
 
 
-def test_the_front_is_the_points_that_none_beats():
-    costs = np.random.default_rng(0).integers(0, 5, (200, 4))
-    keys = "latency_us", "energy_uj", "area_mm2", "top1"
-    results = {
-        n: Result("ok", figures=dict(zip(keys, x * (1, 1, 1, -1)))) for n, x in enumerate(costs)
-    }
-    results[0] = replace(results[0], status="failed")
-    beaten = [((costs[1:] <= x).all(axis=1) & (costs[1:] < x).any(axis=1)).any() for x in costs]
-    assert pareto_front(results) == {n for n in range(1, 200) if not beaten[n]}
-
-
-def test_results_of_an_earlier_release_are_reused(sweep, inline):
+def test_results_of_an_earlier_release_open_whole_and_are_kept_but_not_reused(sweep, inline):
     """These files are never made again: they stand for all that users have stored."""
     shutil.copytree(STORED, "in", dirs_exist_ok=True)
-    said = sweep(None, output="in/results")
-    assert (said["ran"], said["reused"]) == (0, 2)
+    old_points = sorted((STORED / "results/points").iterdir())
+    for path in old_points:
+        stored = json.loads(path.read_text())
+        del stored["point"]
+        assert stored.items() <= json.loads(json.dumps(asdict(read_result(path)))).items()
+    outcome = run.sweep(read_study(Path("in/study.toml")), Path("in/results"), None, None)
+    assert (outcome.ran, outcome.reused, outcome.other_versions) == (2, 0, ["0.1.0"])
     assert [row["status"] for row in rows("in/results")] == ["does not fit", "ok"]
-    for old, new in zip(rows(STORED / "results"), rows("in/results")):
-        assert old.items() <= new.items()
+    assert rows(STORED / "results")[0].keys() <= rows("in/results")[0].keys()
+    for path in old_points:
+        assert Path("in/results/points", path.name).read_bytes() == path.read_bytes()
+    assert rows("in/results/earlier/1") == rows(STORED / "results")
+    assert sweep(None, output="in/results")["reused"] == 2
+
+
+def test_rows_of_other_code_with_the_same_version_number_are_not_reused(sweep, inline, other_code):
+    text = HEAD + "[grid]\nmatrix.arrays = [16]\n"
+    assert sweep(text)["ran"] == 1
+    with other_code():
+        assert (sweep(text)["ran"], sweep(text)["ran"]) == (1, 0)
+    assert sweep(text)["ran"] == 0
+
+
+def test_a_worker_with_other_code_refuses_its_point(other_code):
+    release = version.exact_version()
+    with other_code(), pytest.raises(RuntimeError, match="a worker has Bitline"):
+        work.run_point(None, b"", release)
+
+
+def files(folder="out"):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [(KeyboardInterrupt(), 130), (bitline.BitlineError("gone"), 2)]
+)
+def test_an_interrupted_sweep_keeps_the_complete_table_and_page(sweep, inline, error, status):
+    sweep(HEAD + "[grid]\nmatrix.arrays = [16, 12]\n")
+    before, run_point = files(), inline.run
+
+    def run_one_point(item):
+        assert before.items() <= files().items()  # which is what a kill would leave
+        if len(inline.ran) > 2:
+            raise error
+        return run_point(item)
+
+    inline.run = run_one_point
+    sweep(HEAD + "[grid]\nmatrix.arrays = [8, 9, 10]\n", status=status)
+    assert before.items() <= files().items()
+    assert files()["results.partial.csv"].count(b",ok,") == 1
+    assert b"1 of 3 points" in files()["results.partial.html"]
+    inline.run = run_point
+    assert sweep(None)["reused"] == 1
+    assert len(rows()) == 3 and files().keys() == before.keys()
+    assert files("out/earlier/1") == before
+
+
+def test_a_table_with_notes_is_kept_and_an_equal_one_is_not(sweep, inline):
+    sweep(HEAD + "[grid]\nmatrix.arrays = [16]\n")
+    sweep(None)
+    assert not Path("out/earlier").exists()
+    for number in 1, 2:
+        Path("out/results.csv").write_text(f"note {number}")
+        sweep(None)
+    assert [files(f"out/earlier/{n}")["results.csv"] for n in (1, 2)] == [b"note 1", b"note 2"]
+
+
+def test_results_do_not_go_into_a_folder_of_data(sweep):
+    Path("in/images").mkdir()
+    text = HEAD.replace('data = "data.npz"', 'data = "images"') + GRID
+    assert "which the study reads" in sweep(text, output="in/images/out", status=2)
+    assert not list(Path("in/images").iterdir())
 
 
 @pytest.mark.parametrize(

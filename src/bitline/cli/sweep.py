@@ -6,9 +6,11 @@ import typer
 
 from bitline.cli import options, terminal
 from bitline.errors import BitlineError
-from bitline.sweep.page import TITLES, figure_text, objectives
-from bitline.sweep.results import FAILED, OK, pareto_front
-from bitline.sweep.run import PAGE, TABLE, Outcome, sweep
+from bitline.sweep.outputs import complete_outputs, partial_outputs
+from bitline.sweep.page import TITLES, figure_text
+from bitline.sweep.ranking import objectives, pareto_front, ranked
+from bitline.sweep.results import FAILED, OK
+from bitline.sweep.run import Outcome, sweep
 from bitline.sweep.study import Study, read_study, value_text
 
 _SHOWN = 12  # points of the front
@@ -16,13 +18,13 @@ _SHOWN = 12  # points of the front
 
 def _say(study: Study, outcome: Outcome) -> None:
     results, keys = outcome.results, objectives(outcome.results)
-    front = sorted(pareto_front(results), key=lambda n: (results[n].figures["latency_us"], n))
+    front = ranked(results, pareto_front(results), "latency_us")
     if front:
         which = f", the fastest {_SHOWN} of {len(front)} points" * (len(front) > _SHOWN)
         terminal.say(f"The Pareto front{which}:")
         rows = (
             [*map(value_text, study.points[n].values.values())]
-            + [figure_text(key, results[n].figures[key]) for key in keys]
+            + [figure_text(key, results[n]) for key in keys]
             for n in front[:_SHOWN]
         )
         terminal.table([*study.grid, *(TITLES[key] for key in keys)], rows, left=len(study.grid))
@@ -30,6 +32,11 @@ def _say(study: Study, outcome: Outcome) -> None:
     for status, count in Counter(own.status for own in results.values()).items():
         reason = next(own.reason for _, own in sorted(results.items()) if own.status == status)
         terminal.say(f"{count:,} {status}" + f", such as: {reason}" * (status != OK))
+    if outcome.other_versions:
+        versions = " and ".join(outcome.other_versions)
+        terminal.say(f"The points that Bitline {versions} saved are kept, and not reused")
+    if outcome.earlier:
+        terminal.say(f"The earlier table and page are in {outcome.earlier}")
     terminal.say(f"Ran {outcome.ran:,} points, and reused {outcome.reused:,}")
 
 
@@ -47,16 +54,19 @@ def command(
 ) -> None:
     if scheduler and workers:
         raise BitlineError("--workers is for this machine, and a --scheduler has its own")
+    files = complete_outputs(output)
+    if output.is_dir():
+        options.check_outputs([*files.paths, *partial_outputs(output).paths], study)
     with terminal.progress():
-        own = read_study(study)
-        outcome = sweep(own, output, scheduler, workers)
+        given = read_study(study)
+        outcome = sweep(given, output, scheduler, workers)
     statuses = Counter(result.status for result in outcome.results.values())
     if as_json:
-        counts = {"points": len(own.points), "ran": outcome.ran, "reused": outcome.reused}
-        files = {"results": str(output / TABLE), "page": str(output / PAGE)}
-        terminal.say_json(counts | {"statuses": statuses} | files)
+        counts = {"points": len(given.points), "ran": outcome.ran, "reused": outcome.reused}
+        paths = {"results": str(files.table), "page": str(files.page)}
+        terminal.say_json(counts | {"statuses": statuses} | paths)
     else:
-        _say(own, outcome)
-        terminal.say(f"Wrote {output / TABLE} and {output / PAGE}")
+        _say(given, outcome)
+        terminal.say(f"Wrote {files.table} and {files.page}")
     if statuses[FAILED]:
         raise typer.Exit(1)

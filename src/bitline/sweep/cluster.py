@@ -2,45 +2,22 @@
 
 import logging
 import os
-import signal
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from importlib.metadata import version
 from typing import Any
 
 from bitline._extras import extra
 from bitline.compiler.request import Request
 from bitline.errors import BitlineError, BitlineWarning
+from bitline.sweep.local import local_cluster
 from bitline.sweep.results import FAILED, Result
 from bitline.sweep.study import Options
+from bitline.sweep.version import exact_version
 from bitline.sweep.work import run_point
 
 _CONNECT_S = 10
 Job = tuple[Request, Options]
-
-
-@contextmanager
-def _deaf_to_ctrl_c() -> Iterator[None]:
-    """Processes that start meanwhile stay so: the sweep ends them, and they print no traceback."""
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-
-
-def _local_cluster(workers: int | None, jobs: int) -> Any:
-    return extra("distributed", "sweep").LocalCluster(
-        n_workers=min(workers or extra("dask.system", "sweep").CPU_COUNT, jobs),
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address=None,
-        worker_dashboard_address=None,
-        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-        memory_limit=0,  # a worker that paused to free memory would never go on
-        silence_logs=logging.CRITICAL,
-    )
 
 
 @contextmanager
@@ -50,11 +27,11 @@ def connected(scheduler: str | None, workers: int | None, jobs: int) -> Iterator
         # Dask logs a traceback for a lost scheduler, which `arrivals` reports in a line.
         stack.enter_context(dask.utils.silence_logging_cmgr(logging.CRITICAL))
         if scheduler is None:
-            with _deaf_to_ctrl_c():
-                scheduler = stack.enter_context(_local_cluster(workers, jobs))
+            count = min(workers or extra("dask.system", "sweep").CPU_COUNT, jobs)
+            scheduler = stack.enter_context(local_cluster(count))
         try:
             client = dask.Client(scheduler, timeout=_CONNECT_S, set_as_default=False)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, TypeError, RuntimeError) as error:  # the last two, of TLS
             raise BitlineError(f"cannot reach the scheduler at {scheduler}: {error}") from None
         yield stack.enter_context(client)
 
@@ -66,7 +43,7 @@ def submit(client: Any, blob: bytes, jobs: Mapping[str, Job]) -> dict[Any, str]:
         warnings.filterwarnings("ignore", "Sending large graph")
         shared = client.submit(bytes, blob, key=f"model-{os.urandom(8).hex()}")
     names = [f"point-{key}-{os.urandom(4).hex()}" for key in jobs]
-    release = version("bitline")
+    release = exact_version()
     futures = client.map(run_point, list(jobs.values()), key=names, blob=shared, release=release)
     return dict(zip(futures, jobs))
 

@@ -58,6 +58,14 @@ def _of_model(study: Study) -> list[tuple[str, str]]:
     return _digest(sorted({*files_beside(str(folder)), *[own] * own.is_file()}), folder)
 
 
+def check_apart(study: Study, folder: Path) -> None:
+    """Refuse to put results in a folder that is read whole, where they would pass for data."""
+    model = None if is_language_model(study.model) else Path(study.model)
+    for path in filter(None, (model, study.calib, study.data)):
+        if path.is_dir() and Path(os.path.realpath(folder)).is_relative_to(path.resolve()):
+            raise BitlineError(f"{folder} lies in {path}, which the study reads: choose another -o")
+
+
 def fingerprint(study: Study) -> str:
     """Of all that the points share."""
     files = _of_model(study), _of_data(study.calib), _of_data(study.data)

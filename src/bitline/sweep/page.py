@@ -6,10 +6,18 @@ from itertools import combinations
 
 from bitline._units import show_figure
 from bitline.report import charts
-from bitline.report.charts import GREY, ORANGE, Axis, Chart, Point, Series
+from bitline.report.charts import BLUE, GREY, ORANGE, Axis, Chart, Point, Series
 from bitline.report.html import render
-from bitline.sweep.results import OBJECTIVES, OK, Result, doubts, pareto_front
+from bitline.sweep.ranking import (
+    OF_THE_CHIP_ALONE,
+    leaning_on_the_host,
+    objectives,
+    pareto_front,
+    ranked,
+)
+from bitline.sweep.results import OK, Result, doubts
 from bitline.sweep.study import Study, value_text
+from bitline.sweep.version import exact_version
 
 TITLES = {
     "latency_us": "latency (\N{MICRO SIGN}s)",
@@ -23,16 +31,15 @@ _WIDE = 30  # a range of more than so many times gets a logarithmic axis
 _MAX_MARKS = 2_000  # of points off the front, in a chart
 
 
-def figure_text(key: str, value: float) -> str:
-    return f"{value:.1%}" if key == "top1" else show_figure(value)
+def figure_text(key: str, result: Result) -> str:
+    """Return one figure of a point, marked if it leaves out work that the host does."""
+    value = result.figures[key]
+    text = f"{value:.1%}" if key == "top1" else show_figure(value)
+    return f"{text} + host" if result.on_host and key in OF_THE_CHIP_ALONE else text
 
 
 def point_text(study: Study, number: int) -> str:
     return "\n".join(f"{k} = {value_text(x)}" for k, x in study.points[number].values.items())
-
-
-def objectives(results: Mapping[int, Result]) -> list[str]:
-    return [key for key in OBJECTIVES if any(key in own.figures for own in results.values())]
 
 
 def _axis(key: str, values: list[float]) -> Axis:
@@ -45,15 +52,16 @@ def _axis(key: str, values: list[float]) -> Axis:
 
 def _charts(study: Study, results: Mapping[int, Result], front: set[int]) -> Iterator[Chart]:
     good, keys = {n: x.figures for n, x in results.items() if x.status == OK}, objectives(results)
-    others = sorted(good.keys() - front)
+    others, leaning = sorted(good.keys() - front), leaning_on_the_host(results)
     groups = (
         ("beaten by another", GREY, others[:: len(others) // _MAX_MARKS + 1]),
-        ("on the front", ORANGE, sorted(front)),
+        ("on the front", ORANGE, sorted(front - leaning)),
+        ("on it, with more on the host", BLUE, sorted(front & leaning)),
     )
-    tips = {
-        n: "\n".join([point_text(study, n), *(f"{TITLES[k]} {figure_text(k, x[k])}" for k in keys)])
-        for n, x in good.items()
-    }
+    tips = {}
+    for number in good:
+        figures = (f"{TITLES[key]} {figure_text(key, results[number])}" for key in keys)
+        tips[number] = "\n".join([point_text(study, number), *figures])
     for x, y in combinations(keys, 2):
         series = [
             Series(name, colour, [Point(good[n][x], good[n][y], tips[n]) for n in own], "none")
@@ -69,9 +77,12 @@ def _charts(study: Study, results: Mapping[int, Result], front: set[int]) -> Ite
 
 def sweep_page(study: Study, results: Mapping[int, Result]) -> str:
     front, keys = pareto_front(results), objectives(results)
-    best = {
-        key: min(sorted(front), key=lambda n: OBJECTIVES[key] * results[n].figures[key])
-        for key in keys
+    good = {number for number, result in results.items() if result.status == OK}
+    best = {key: ranked(results, front, key)[0] for key in keys}
+    # The table sorts by these, so that it too ranks no point higher for the host's work.
+    places = {
+        key: {number: place for place, number in enumerate(ranked(results, good, key))}
+        for key in OF_THE_CHIP_ALONE
     }
     return render(
         "sweep.html",
@@ -83,6 +94,9 @@ def sweep_page(study: Study, results: Mapping[int, Result]) -> str:
         front=front,
         keys=keys,
         best=best,
+        places=places,
+        version=exact_version(),
+        uses_host=any(result.on_host for result in results.values()),
         titles=TITLES,
         charts=list(_charts(study, results, front)),
         figure_text=figure_text,

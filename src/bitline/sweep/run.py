@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
@@ -11,15 +11,12 @@ from bitline._extras import extra
 from bitline._files import make_folder
 from bitline._progress import report
 from bitline.errors import BitlineError, BitlineWarning
-from bitline.report.html import write_page
-from bitline.sweep import cluster, results
-from bitline.sweep.inputs import fingerprint, point_key, shipment
-from bitline.sweep.page import sweep_page
-from bitline.sweep.results import FAILED, INVALID, Result
+from bitline.sweep import cluster, outputs, results
+from bitline.sweep.inputs import check_apart, fingerprint, point_key, shipment
+from bitline.sweep.results import FAILED, INVALID, POINTS, Result
 from bitline.sweep.study import Study
 from bitline.sweep.work import packed
 
-TABLE, PAGE = "results.csv", "results.html"
 _TABLE_SHARE = 0.05  # of the time, at most, goes to writing the table again and again
 
 
@@ -28,11 +25,13 @@ class Outcome:
     results: dict[int, Result]  # by the point's number
     ran: int
     reused: int
+    other_versions: list[str]  # of Bitline, whose results for these points were passed over
+    earlier: Path | None  # where the table and the page that were replaced are kept
 
 
 def _run(
     study: Study, missing: Mapping[str, list[int]], scheduler: str | None, workers: int | None
-) -> Iterator[dict[str, Result]]:
+) -> Generator[dict[str, Result], None, None]:
     groups = defaultdict[str, dict[str, cluster.Job]](dict)
     for key, (number, *_) in missing.items():
         point = study.points[number]
@@ -57,8 +56,9 @@ def _run(
             yield from cluster.arrivals(client, futures)
 
 
-def sweep(study: Study, folder: Path, scheduler: str | None, workers: int | None) -> Outcome:
-    shared, missing, found = fingerprint(study), defaultdict[str, list[int]](list), {}
+def _saved(study: Study, folder: Path) -> tuple[dict[int, Result], dict[str, list[int]]]:
+    """Return the results that need no run, and the numbers of the other points by their keys."""
+    shared, found, missing = fingerprint(study), {}, defaultdict[str, list[int]](list)
     for number, point in enumerate(study.points):
         if point.request is None:
             found[number] = Result(INVALID, point.reason)
@@ -66,24 +66,44 @@ def sweep(study: Study, folder: Path, scheduler: str | None, workers: int | None
             found[number] = known
         else:
             missing[key].append(number)
-    reused, ran, due = sum(bool(own.bitline) for own in found.values()), 0, 0.0
-    make_folder(folder / "points")
+    return found, missing
+
+
+def sweep(study: Study, folder: Path, scheduler: str | None, workers: int | None) -> Outcome:
+    check_apart(study, folder)
+    found, missing = _saved(study, folder)
+    other_versions = results.other_versions(folder, set(missing))
+    reused, ran, due = sum(bool(result.bitline) for result in found.values()), 0, 0.0
+    make_folder(folder / POINTS)
+    # Until every point has its row, the rows go where they replace nothing of an earlier run.
+    so_far = outputs.complete_outputs(folder)
+    is_first = not any(path.exists() for path in so_far.paths)
+    if not is_first:
+        so_far = outputs.partial_outputs(folder)
+    arrivals = _run(study, missing, scheduler, workers)
     try:
-        for arrived in _run(study, missing, scheduler, workers) if missing else ():
-            for key, own in arrived.items():
+        for arrived in arrivals if missing else ():
+            for key, result in arrived.items():
                 # What went wrong outside the point itself is tried again by the next run.
-                if own.bitline and own.status != FAILED:
-                    results.save(folder, key, study.points[missing[key][0]].values, own)
-                found |= dict.fromkeys(missing[key], own)
+                if result.bitline and result.status != FAILED:
+                    results.save(folder, key, study.points[missing[key][0]].values, result)
+                found |= dict.fromkeys(missing[key], result)
                 ran += len(missing[key])
             if arrived and (start := monotonic()) >= due:
-                results.write_table(folder / TABLE, study, found)
+                outputs.write_table(so_far.table, study, found)
                 due = start + (monotonic() - start) / _TABLE_SHARE
             report("Running points", len(found), len(study.points))
+    except BaseException:
+        if ran:
+            outputs.write_outputs(so_far, study, found)
+        raise
     finally:
-        if ran or not missing:  # else an earlier table is worth more
-            results.write_table(folder / TABLE, study, found)
-            write_page(folder / PAGE, sweep_page(study, found))
+        arrivals.close()  # which stops the workers
+    earlier = None
+    if is_first:
+        outputs.write_outputs(so_far, study, found)
+    else:
+        earlier = outputs.replace_outputs(folder, study, found)
     for doubt in results.doubts(found):
         warnings.warn(doubt, BitlineWarning, stacklevel=2)
-    return Outcome(found, ran, reused)
+    return Outcome(found, ran, reused, other_versions, earlier)

@@ -3,7 +3,6 @@
 import pickle
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from importlib.metadata import version
 from typing import Any
 
 from threadpoolctl import threadpool_limits
@@ -19,6 +18,7 @@ from bitline.runtime.caveats import caveats
 from bitline.runtime.conditions import conditions_of
 from bitline.sweep.results import DOES_NOT_FIT, INVALID, OK, Result
 from bitline.sweep.study import Options
+from bitline.sweep.version import exact_version
 
 
 @dataclass(frozen=True)
@@ -46,20 +46,21 @@ def _figures(shipment: Shipment, request: Request, options: Options) -> Result:
     profile = program.profile()
     keys = "latency_us", "energy_uj", "area_mm2", "throughput_per_s", "cycles"
     figures = {key: profile[key] for key in (*keys, "cores_used", "arrays_used")}
-    figures |= {"host_ops": len(profile.host_ops)}
+    on_host = tuple(f"{op.op} {op.node}" for op in profile.host_ops)
+    figures |= {"host_ops": len(on_host), "host_macs": profile.macs - profile.macs_on_chip}
     if shipment.data is None:
-        return Result(OK, figures=figures)
+        return Result(OK, figures=figures, on_host=on_host)
     first = conditions_of(request.chip, options.ideal, options.seed, options.age)
     scores = scorer(program, shipment.data, None)
     score = vars(scores(trial_chips(first, options.trials)))
     figures |= {k: x for k, x in score.items() if x is not None and k not in ("samples", "trials")}
     doubts = caveats(program._binary, scores.samples, options.ideal, first.age_s if first else 0)
-    return Result(OK, figures=figures, warnings=tuple(doubts))
+    return Result(OK, figures=figures, warnings=tuple(doubts), on_host=on_host)
 
 
 def run_point(job: tuple[Request, Options], blob: bytes, release: str) -> Result:
-    if (own := version("bitline")) != release:
-        raise RuntimeError(f"a worker has Bitline {own}, and the sweep {release}")
+    if exact_version() != release:
+        raise RuntimeError(f"a worker has Bitline {exact_version()}, and the sweep {release}")
     try:
         # A worker has one core to itself, and more threads could change the order of a sum.
         with threadpool_limits(1):

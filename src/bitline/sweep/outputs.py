@@ -1,0 +1,76 @@
+"""A sweep's table and page, which are written so that no earlier ones are lost."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from bitline._csv import csv_rows
+from bitline._earlier import keep_earlier
+from bitline.errors import BitlineError
+from bitline.report.html import write_page
+from bitline.sweep.page import sweep_page
+from bitline.sweep.ranking import pareto_front
+from bitline.sweep.results import OK, Result
+from bitline.sweep.study import Study, value_text
+
+_ALWAYS = "latency_us", "energy_uj", "top1", "top1_std", "area_mm2"
+_IF_THERE = "mse", "perplexity", "perplexity_std"
+_REST = "throughput_per_s", "cycles", "cores_used", "arrays_used", "host_ops", "host_macs"
+
+
+@dataclass(frozen=True)
+class Outputs:
+    table: Path
+    page: Path
+
+    @property
+    def paths(self) -> tuple[Path, Path]:
+        return self.table, self.page
+
+
+def complete_outputs(folder: Path) -> Outputs:
+    return Outputs(folder / "results.csv", folder / "results.html")
+
+
+def partial_outputs(folder: Path) -> Outputs:
+    return Outputs(folder / "results.partial.csv", folder / "results.partial.html")
+
+
+def write_table(path: Path, study: Study, results: Mapping[int, Result]) -> None:
+    """Write a row for each point that has a result, in the grid's order."""
+    present = (key for key in _IF_THERE if any(key in x.figures for x in results.values()))
+    names, front = [*_ALWAYS, *present, *_REST], pareto_front(results)
+    with csv_rows(path) as write:
+        write([*study.grid, "status", *names, "pareto", "reason"])
+        for number, result in sorted(results.items()):
+            values = [
+                value if type(value) in (int, float) else value_text(value)
+                for value in study.points[number].values.values()
+            ]
+            figures = (result.figures.get(name, "") for name in names)
+            is_best = value_text(number in front) if result.status == OK else ""
+            write([*values, result.status, *figures, is_best, " ".join(result.reason.split())])
+
+
+def write_outputs(outputs: Outputs, study: Study, results: Mapping[int, Result]) -> None:
+    write_table(outputs.table, study, results)
+    write_page(outputs.page, sweep_page(study, results))
+
+
+def replace_outputs(folder: Path, study: Study, results: Mapping[int, Result]) -> Path | None:
+    """Put a finished sweep's table and page in place of those that its folder holds.
+
+    Those may be from another version of Bitline, or hold a user's notes, and so cannot be made
+    again. If they differ from the new ones they are copied to a folder, which is returned.
+    """
+    drafts, complete, kept = partial_outputs(folder), complete_outputs(folder), None
+    write_outputs(drafts, study, results)
+    pairs = list(zip(drafts.paths, complete.paths))
+    try:
+        if any(path.is_file() and path.read_bytes() != draft.read_bytes() for draft, path in pairs):
+            kept = keep_earlier(folder, filter(Path.is_file, complete.paths))
+        for draft, path in pairs:
+            draft.replace(path)
+    except OSError as error:
+        raise BitlineError(f"cannot replace the results in {folder}: {error.strerror}") from None
+    return kept

@@ -1,0 +1,25 @@
+"""What tells one Bitline from another, so that a table never mixes their figures."""
+
+import hashlib
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parents[1]
+_DIGITS = 12
+
+
+def source_digest(package: Path) -> str:
+    """Return a digest of the code and the TOML files in a folder, wherever that folder lies."""
+    digest = hashlib.sha256()
+    files = (path for kind in ("py", "toml") for path in package.rglob(f"[!.]*.{kind}"))
+    for name in sorted(path.relative_to(package).as_posix() for path in files):
+        # Read as text, since a checkout on Windows has other line ends.
+        digest.update(f"{name}\0{(package / name).read_text('utf-8')}\0".encode())
+    return digest.hexdigest()[:_DIGITS]
+
+
+@cache
+def exact_version() -> str:
+    """Return a version such as 0.1.0+3f9c2a7d41be, since the number outlasts many commits."""
+    return f"{version('bitline')}+{source_digest(_PACKAGE)}"
