@@ -97,8 +97,9 @@ class Program:
     def _samples(self, data: Any, limit: int | None = None) -> tuple[Samples, Any]:
         """With their labels. By default, images are prepared as those for calibration were."""
         data = opened(data)
-        if isinstance(data, Folder) and data.preparation == Preparation():
-            data = Folder(data.path, self._debug.facts.images or Preparation())
+        if isinstance(data, Folder):
+            stored = self._debug.facts.images or Preparation()
+            data = Folder(data.path, data.preparation.over(stored))
         return load_samples(self._binary.inputs, data, limit)
 
     def _conditions(

@@ -1,6 +1,7 @@
 """DATA as users give it: arrays, a .npy or .npz file, or a folder of images."""
 
 import os
+import warnings
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -13,9 +14,10 @@ import numpy as np
 
 from bitline._files import PathLike, replacing
 from bitline._types import Array
-from bitline.errors import BitlineError
+from bitline.errors import BitlineError, BitlineWarning
 from bitline.hardware.isa.binary import Port
 from bitline.runtime.images import Preparation, read_folder
+from bitline.runtime.labels import UnclearLabels
 from bitline.runtime.samples import Samples, as_samples
 
 
@@ -65,6 +67,9 @@ def opened(data: Any, preparation: Preparation | None = None) -> Any:
     if not isinstance(data, str | os.PathLike):
         return data
     if os.path.isdir(data):
+        if preparation and preparation.counts_to_255:
+            message = "a mean or std is above 1, so both apply to pixels of 0..255, and not of 0..1"
+            warnings.warn(message, BitlineWarning, stacklevel=2)
         return Folder(Path(data), preparation or Preparation())
     if preparation not in (None, Preparation()):
         raise BitlineError(f"--resize, --mean and --std are for a folder of images, not for {data}")
@@ -80,4 +85,9 @@ def load_samples(
         data = read_folder(data.path, ports, data.preparation, limit)
     is_input = any(port.name == "y" for port in ports)
     labels = data.get("y") if isinstance(data, Mapping) and not is_input else None
-    return as_samples(ports, data).first(limit), labels
+    samples = as_samples(ports, data)
+    is_cut = limit is not None and limit < samples.count
+    if is_cut and isinstance(labels, np.ndarray) and labels.shape[:1] != (samples.count,):
+        shape = list(labels.shape)
+        labels = UnclearLabels(f"the data has {samples.count} samples, and labels of shape {shape}")
+    return samples.first(limit), labels

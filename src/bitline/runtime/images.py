@@ -1,23 +1,24 @@
 """A folder of images, with an optional labels.csv, as samples of a model's one input."""
 
-import csv
-import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bitline._files import read_text
 from bitline._outputs import check_input
 from bitline._progress import track
 from bitline._types import Array
 from bitline.errors import BitlineError, BitlineWarning
 from bitline.hardware.isa.binary import Port
+from bitline.runtime.labels import UnclearLabels, read_labels
+from bitline.runtime.pixels import ImageReader, has_image_suffix, is_image
 
-_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-_MAX_LABELS_BYTES = 1 << 28
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 _CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -27,54 +28,53 @@ class Preparation:
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
 
+    @property
+    def counts_to_255(self) -> bool:
+        """Whether `mean` and `std` are for pixels of 0..255, and not of 0..1."""
+        return max(self.mean + self.std, default=0) > 1
 
-def _is_image(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
+    def over(self, stored: "Preparation") -> "Preparation":
+        """Take from `stored` whatever is not given here. A mean and a std go together."""
+        scaling = self if self.mean or self.std else stored
+        return Preparation(self.resize or stored.resize, scaling.mean, scaling.std)
 
 
-def _labels(path: Path) -> dict[Path, str]:
-    """The label follows the file's name, or precedes it if that ends the row. A header has none."""
-    lines = read_text(path, _MAX_LABELS_BYTES).splitlines()
-    # Names may hold commas, so the delimiter is what stands next to one.
-    suffix = "(?:" + "|".join(map(re.escape, _SUFFIXES)) + ")"
-    beside = rf'{suffix}"? *([,;\t])|^"?\w+"? *([,;\t]).*{suffix}"?\s*$'
-    found = next(filter(None, (re.search(beside, line, re.IGNORECASE) for line in lines)), None)
-    delimiter = found[1] or found[2] if found else ","
+def _entries(folder: Path) -> list[Path]:
     try:
-        rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
-    except csv.Error as error:
-        raise BitlineError(f"{path} is no CSV file: {error}") from None
-    cells = ([cell.strip() for cell in row if cell.strip()] for row in rows)
-    numbered = [(number, row) for number, row in enumerate(cells, 1) if row]
-    labels: dict[Path, str] = {}
-    for number, row in numbered:
-        place = next((i for i, cell in enumerate(row) if _is_image(cell)), None)
-        if place is None and number == numbered[0][0]:
-            continue
-        if place is None or len(row) < 2:
-            raise BitlineError(f"{path}, line {number}: expected an image's name and its label")
-        label = re.sub(r"\.0*$", "", row[place + 1 if place + 1 < len(row) else place - 1])
-        if labels.setdefault(path.parent / row[place].replace("\\", "/"), label) != label:
-            raise BitlineError(f"{path}, line {number}: {row[place]} already has another label")
-    return labels
-
-
-def _listing(folder: Path) -> tuple[list[Path], Array | None]:
-    try:
-        files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError as error:
         raise BitlineError(f"cannot read {folder}: {error.strerror}") from None
-    images = [path for path in files if _is_image(path.name) and path.is_file()]
-    table = next((path for path in files if path.name.lower() == "labels.csv"), None)
-    if table is None:
-        return images, None
-    labels = _labels(table)
-    if unlisted := [path.name for path in images if path not in labels]:
-        message = f"{table} does not list {len(unlisted)} of the images, such as {unlisted[0]}"
-        warnings.warn(f"{message}; they are left out", BitlineWarning, stacklevel=2)
-    # Only scoring needs numbers, so the names of classes are no error here.
-    numbers = all(re.fullmatch("-?[0-9]{1,9}", label) for label in labels.values())
-    return list(labels), np.array(list(labels.values())).astype(np.int64 if numbers else str)
+
+
+def _first_image_below(entries: Sequence[Path]) -> Path | None:
+    """Find an image in a subfolder."""
+    below = (path for folder in entries if folder.is_dir() for path in folder.rglob("[!.]*"))
+    return next((path for path in below if has_image_suffix(path.name)), None)
+
+
+def _listing(folder: Path) -> tuple[list[Path], Array | UnclearLabels | None]:
+    entries = _entries(folder)
+    images = [path for path in entries if is_image(path)]
+    for path in images:
+        check_input(path)
+    if table := next((path for path in entries if path.name.lower() == "labels.csv"), None):
+        listed, labels = read_labels(table)
+        for path in listed:
+            check_input(path)
+        if unlisted := sorted(set(images) - set(listed)):
+            message = f"{table} does not list {len(unlisted)} of the images, such as "
+            message += f"{unlisted[0].name}; they are left out"
+            warnings.warn(message, BitlineWarning, stacklevel=2)
+        return listed, labels
+    below = _first_image_below(entries)
+    subfolders = f"images in subfolders, such as {below}, are read only if a labels.csv lists them"
+    if not images:
+        raise BitlineError(
+            f"there are no images in {folder}" + (f": {subfolders}" if below else "")
+        )
+    if below:
+        warnings.warn(subfolders, BitlineWarning, stacklevel=2)
+    return images, None
 
 
 def _geometry(port: Port) -> tuple[int, int, int, bool]:
@@ -87,18 +87,9 @@ def _geometry(port: Port) -> tuple[int, int, int, bool]:
     raise BitlineError(f"the input '{port.name}' has shape {list(port.shape)}, which is no image")
 
 
-def _pixels(path: Path, height: int, width: int, channels: int, resize: Sequence[int]) -> Array:
-    from PIL import Image, ImageOps
+def _cropped(image: "Image", path: Path, height: int, width: int, resize: Sequence[int]) -> Array:
+    from PIL import Image
 
-    try:
-        with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            image = image.convert(_CHANNELS[channels])
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise BitlineError(f"cannot read the image {path}: {reason}") from None
     scale = (
         resize[0] / min(image.size) if resize else max(width / image.width, height / image.height)
     )
@@ -111,7 +102,7 @@ def _pixels(path: Path, height: int, width: int, channels: int, resize: Sequence
         raise BitlineError(f"resizing would make {path.name} {tall} x {wide}, which is too large")
     top, left = (tall - height) // 2, (wide - width) // 2
     resized = np.asarray(image.resize((wide, tall), Image.Resampling.BILINEAR))
-    return resized[top : top + height, left : left + width].reshape(height, width, channels)
+    return resized[top : top + height, left : left + width].reshape(height, width, -1)
 
 
 def _normalised(pixels: Array, port: Port, how: Preparation) -> Array:
@@ -120,31 +111,27 @@ def _normalised(pixels: Array, port: Port, how: Preparation) -> Array:
     for name, values in ("--mean", how.mean), ("--std", how.std):
         if len(values) not in (0, 1, pixels.shape[-1]):
             raise BitlineError(f"{name} takes one number, or {pixels.shape[-1]}: one a channel")
-    full = 1 if max(how.mean + how.std, default=0) > 1 else 255
+    full = 1 if how.counts_to_255 else 255
     mean, std = np.array(how.mean or 0, np.float32), np.array(how.std or 1, np.float32)
     return np.asarray((pixels.astype(np.float32) / full - mean) / std)
 
 
 def read_folder(
     folder: Path, ports: Sequence[Port], how: Preparation, limit: int | None
-) -> dict[str, Array]:
+) -> dict[str, Any]:
     """In the order of labels.csv, or else of their names. Labels are under `y`."""
     free = [port for port in ports if port.fixed is None]
     if len(free) != 1:
         raise BitlineError(f"images serve a model with one input, and this one has {len(free)}")
     paths, labels = _listing(folder)
-    if not paths:
-        raise BitlineError(f"there are no images in {folder}")
-    for path in paths:
-        check_input(path)
-    port = free[0]
+    port, reader = free[0], ImageReader(paths)
     height, width, channels, channels_first = _geometry(port)
     pixels = np.stack(
         [
-            _pixels(path, height, width, channels, how.resize)
+            _cropped(reader.read(path, _CHANNELS[channels]), path, height, width, how.resize)
             for path in track("Reading images", paths[:limit])
         ]
     )
     x = _normalised(pixels, port, how)
     data = {port.name: x.transpose(0, 3, 1, 2) if channels_first else x}
-    return data if labels is None else {"y": labels[:limit]} | data
+    return data if labels is None else {"y": labels} | data

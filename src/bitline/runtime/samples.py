@@ -42,7 +42,7 @@ def as_array(value: Any, what: str) -> Array:
         raise BitlineError(f"{what} is no array: {error}") from None
     if array.dtype.kind not in "biuf":
         raise BitlineError(f"{what} must hold real numbers, and holds {array.dtype}")
-    return array
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def _by_name(ports: Sequence[Port], data: Any) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """A user's measurements of a memory device, for the model `table`."""
 
-import csv
 import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from bitline._files import PathLike, read_text
+from bitline._csv import read_rows
+from bitline._files import PathLike
 from bitline.errors import BitlineError, nearest
 
 COLUMNS = ("age_s", "target_us", "mean_us", "sigma_us", "read_sigma_us")
@@ -18,9 +18,13 @@ _REMARKS = "\0"
 Row = tuple[float, ...]
 
 
+def _name(cell: str) -> str:
+    return "_".join(cell.lower().split())
+
+
 def _names(heading: list[str], rows: list[list[str]], path: PathLike) -> list[str]:
     """A column of remarks gets no name. An unknown one of numbers may be a misspelt one."""
-    names = ["_".join(cell.lower().split()) for cell in heading]
+    names = [_name(cell) for cell in heading]
     for place, name in enumerate(names):
         own = [row[place] for row in rows if place < len(row)]
         if name and name not in COLUMNS and not any(map(_NUMBER.fullmatch, own)):
@@ -28,17 +32,17 @@ def _names(heading: list[str], rows: list[list[str]], path: PathLike) -> list[st
     for name in (name for name in names if name not in ("", _REMARKS)):
         if name not in COLUMNS:
             hint = nearest(name, COLUMNS)
-            raise BitlineError(f"{path}: its first line names the unknown column '{name}': {hint}")
+            raise BitlineError(f"{path}: its header names the unknown column '{name}': {hint}")
         if names.count(name) > 1:
             raise BitlineError(f"{path} has the column {name} twice")
     if missing := [name for name in _REQUIRED if name not in names]:
-        raise BitlineError(f"{path} lacks the column {missing[0]} in its first line")
+        raise BitlineError(f"{path} lacks the column {missing[0]} in its header")
     return names
 
 
 def _row(names: list[str], cells: list[str], decimal_comma: bool, where: str) -> Row:
     if any(cell for name, cell in zip(names, cells) if not name) or any(cells[len(names) :]):
-        raise BitlineError(f"{where} has more cells than the first line has names")
+        raise BitlineError(f"{where} has more cells than the header has names")
     values = {}
     for name, cell in zip(names, cells + [""] * len(names)):
         if name not in COLUMNS:
@@ -58,24 +62,22 @@ def _row(names: list[str], cells: list[str], decimal_comma: bool, where: str) ->
     return tuple(values.get(name, 0.0) for name in COLUMNS)
 
 
+def _is_heading(cells: Sequence[str]) -> bool:
+    return not cells[0].startswith("#") and sum(_name(cell) in COLUMNS for cell in cells) > 1
+
+
 def read_measurements(path: PathLike) -> list[Row]:
-    text = read_text(path, _MAX_BYTES)
-    lines = ["" if line.startswith(("#", "sep=")) else line for line in text.splitlines()]
-    heading = next((line for line in lines if line.strip()), "")
-    delimiter = max(",;\t", key=heading.count)
-    try:
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        cells = [[cell.strip() for cell in row] for row in reader]
-    except csv.Error as error:
-        raise BitlineError(f"{path} is no CSV file: {error}") from None
-    numbered = [(number, row) for number, row in enumerate(cells, 1) if any(row)]
-    if not 1 < len(numbered) <= MAX_ROWS + 1:
+    """Return the rows in order. Titles above the columns' names are passed over."""
+    found = read_rows(path, _MAX_BYTES, lambda row: _is_heading(row.cells))
+    found = [row for row in found if not row.cells[0].startswith("#")]
+    start = next((n for n, row in enumerate(found) if _is_heading(row.cells)), 0)
+    if not 1 < len(found) - start <= MAX_ROWS + 1:
         raise BitlineError(f"{path} needs a line of column names, then 1 to {MAX_ROWS:,} rows")
-    first, *rows = (row for _, row in numbered)
-    names = _names(first, rows, path)
-    figures = (cell for row in rows for name, cell in zip(names, row) if name in COLUMNS)
-    decimal_comma = delimiter != "," and any("," in cell for cell in figures)
-    return sorted(_row(names, row, decimal_comma, f"{path}, line {n}") for n, row in numbered[1:])
+    heading, *rows = found[start:]
+    names = _names(heading.cells, [row.cells for row in rows], path)
+    figures = (cell for row in rows for name, cell in zip(names, row.cells) if name in COLUMNS)
+    decimal_comma = heading.delimiter != "," and any("," in cell for cell in figures)
+    return sorted(_row(names, row.cells, decimal_comma, f"{path}, line {row.line}") for row in rows)
 
 
 def check_measurements(rows: Sequence[Row], g_max_us: float) -> None:
