@@ -96,9 +96,9 @@ def characterize(
     """Fit a Monte Carlo of the cell in ngspice, and write the chip with that device model."""
     from bitline.hardware.chip.measurements import COLUMNS
     from bitline.macro import characterize as monte_carlo
-    from bitline.macro.folder import own_files
+    from bitline.macro.folder import checked_files
 
-    options.check_output(output, *own_files(folder))
+    options.check_output(output, *checked_files(folder))
     with terminal.progress():
         device = monte_carlo.characterize(folder, output, samples, variation, seed).matrix.device
     if as_json:

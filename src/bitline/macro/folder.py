@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from bitline._files import read_bytes, read_text, replacing
+from bitline._files import read_bytes, read_text
 from bitline.errors import BitlineError, BitlineWarning
 from bitline.hardware.chip.load import describe, from_description
 from bitline.hardware.chip.schema import Chip
@@ -16,30 +16,15 @@ from bitline.macro.datasheet import datasheet, figures
 from bitline.macro.design import Macro, supplied_cell
 from bitline.macro.frame import frame
 from bitline.macro.layout import gds, lef
+from bitline.macro.library import MAX_FILE_BYTES
 from bitline.macro.netlist import netlist
 from bitline.macro.picture import png
+from bitline.macro.replacing import MANIFEST, write_folder
 from bitline.macro.technology import Technology
 from bitline.macro.verilog import verilog
 
 GDS, LEF, SPICE, VERILOG = "macro.gds", "macro.lef", "macro.sp", "macro.v"
-MANIFEST, CELL, TECHNOLOGY = "macro.json", "cell.toml", "technology.toml"
-MAX_FILE_BYTES = 256 << 20
-
-
-def _write(folder: Path, files: dict[str, bytes], sources: dict[str, Path]) -> None:
-    if not os.path.isfile(folder / MANIFEST):
-        for name in (name for name in files if os.path.lexists(folder / name)):
-            if name not in sources or not os.path.samefile(folder / name, sources[name]):
-                raise BitlineError(
-                    f"{folder} holds a {name} that is no part of a macro: choose another folder"
-                )
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise BitlineError(f"cannot make the folder {folder}: {error.strerror}") from None
-    for name, data in files.items():
-        with replacing(folder / name) as file:
-            file.write(data)
+CELL, TECHNOLOGY = "cell.toml", "technology.toml"
 
 
 def build(
@@ -61,7 +46,6 @@ def build(
     found = figures(macro, around)
     manifest = {"format": library.FORMAT, "figures": found, "chip": describe(chip)}
     files = {
-        MANIFEST: (json.dumps(manifest, indent=2) + "\n").encode(),
         GDS: gds(macro, around),
         LEF: lef(macro, around).encode(),
         SPICE: netlist(macro).encode(),
@@ -70,7 +54,7 @@ def build(
         "datasheet.md": datasheet(macro, found).encode(),
     }
     files |= {name: read_bytes(path, MAX_FILE_BYTES) for name, path in sources.items()}
-    _write(folder, files, sources)
+    write_folder(folder, manifest, files, sources)
     delays = {name: found["lines"][name]["delay_ns"] for name in macro.cell.signals}
     if delays[slowest := max(delays, key=delays.__getitem__)] > found["read_ns"]:
         warnings.warn(
@@ -79,7 +63,7 @@ def build(
             BitlineWarning,
             stacklevel=2,
         )
-    return found | {"files": list(files)}
+    return found | {"files": [MANIFEST, *files]}
 
 
 def open_macro(folder: Path) -> Macro:
@@ -90,12 +74,12 @@ def open_macro(folder: Path) -> Macro:
         library.check_format(manifest["format"], path)
         chip = from_description(dict(manifest["chip"]))
     except (ValueError, TypeError, KeyError, RecursionError):
-        raise BitlineError(f"{path} is damaged: build the macro again") from None
+        raise BitlineError(f"{path} is damaged: build the macro again, in a new folder") from None
     return Macro(
         chip, library.read(Cell, folder / CELL), library.read(Technology, folder / TECHNOLOGY)
     )
 
 
-def own_files(folder: Path) -> list[Path]:
-    """Those that the checks read."""
+def checked_files(folder: Path) -> list[Path]:
+    """Return the files of a macro that the checks read."""
     return [folder / name for name in (MANIFEST, CELL, TECHNOLOGY, GDS, LEF, SPICE, VERILOG)]

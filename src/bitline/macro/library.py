@@ -10,6 +10,7 @@ from bitline._files import read_toml
 from bitline.errors import BitlineError, nearest
 
 FORMAT = 1
+MAX_FILE_BYTES = 256 << 20  # of any file in a macro's folder
 DATA = Path(__file__).parent / "data"
 # One spelling that SPICE, Verilog, LEF and GDS all take as a plain name.
 Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,31}$")]

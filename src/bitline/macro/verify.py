@@ -24,7 +24,8 @@ from bitline.macro.checks.rules import design_rules
 from bitline.macro.checks.schematic import read_netlist
 from bitline.macro.checks.solver import whole_array
 from bitline.macro.design import Macro
-from bitline.macro.folder import MAX_FILE_BYTES, VERILOG, open_macro
+from bitline.macro.folder import VERILOG, open_macro
+from bitline.macro.library import MAX_FILE_BYTES
 from bitline.macro.spice import SpiceError
 
 MAX_CELLS = 1 << 22

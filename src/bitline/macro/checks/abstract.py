@@ -8,8 +8,9 @@ from bitline._files import read_text
 from bitline.macro.checks.drawn import Drawn
 from bitline.macro.checks.result import Check, checked
 from bitline.macro.design import Macro
-from bitline.macro.folder import LEF, MAX_FILE_BYTES
+from bitline.macro.folder import LEF
 from bitline.macro.layout import obstructions
+from bitline.macro.library import MAX_FILE_BYTES
 from bitline.macro.tools import klayout
 
 _LENGTH = r"\s+(-?\d{1,7}(?:\.\d*)?)"

@@ -7,8 +7,9 @@ from typing import Any
 from bitline._files import read_bytes
 from bitline.errors import BitlineError
 from bitline.macro.design import Macro
-from bitline.macro.folder import GDS, MAX_FILE_BYTES
+from bitline.macro.folder import GDS
 from bitline.macro.layout import DBU_UM
+from bitline.macro.library import MAX_FILE_BYTES
 from bitline.macro.tools import klayout
 
 _MOST_STRAYS = 2000  # shapes looked at

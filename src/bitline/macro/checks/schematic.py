@@ -9,7 +9,8 @@ from bitline.errors import BitlineError
 from bitline.macro import spice
 from bitline.macro.checks import flat
 from bitline.macro.design import Macro
-from bitline.macro.folder import MAX_FILE_BYTES, SPICE
+from bitline.macro.folder import SPICE
+from bitline.macro.library import MAX_FILE_BYTES
 from bitline.macro.spice import Element, Netlist, SpiceError
 
 _PLACE = re.compile(r"xr(\d{1,6})c(\d{1,6})")
