@@ -100,7 +100,7 @@ def prepare(model: Any, calib: Any, request: Request) -> Prepared:
 def finish(prepared: Prepared, request: Request) -> Compiled:
     def compile_for(chip: Chip, aim: Aim) -> Compiled:
         if isinstance(prepared, Decoder):
-            return compile_decoder(prepared, chip)
+            return compile_decoder(prepared, chip, aim)
         return compile_network(prepared, chip, aim)
 
     if request.cores is None:

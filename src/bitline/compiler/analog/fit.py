@@ -46,6 +46,12 @@ class Drive:
         limits = converters.dac_range(matrix, self.signed, self.signs)
         return converters.dac_codes(x, self.zero, self.gain, limits, self.signs)
 
+    def within_range(self, matrix: Matrix, x: Array) -> Array:
+        """Return the inputs nearest to `x` that the DAC does not clip."""
+        limits = converters.dac_range(matrix, self.signed, self.signs)
+        low, high = (self.zero + int(code / self.gain) for code in limits)
+        return np.asarray(x.astype(np.int16).clip(low, high), x.dtype)
+
 
 def fit_dac(matrix: Matrix, inputs: Inputs, signs: int, amplify: bool) -> Drive:
     """Errors grow with the inputs, so those should lie as near to 0 as the DAC allows."""
@@ -143,20 +149,24 @@ def _adc_steps(
     weights: Sequence[Array],
     drive: Drive,
     vectors: Array,
+    probes: Array,
     by_column: bool,
 ) -> Array:
-    """[columns of all the rectangles, slices]"""
+    """[columns of all the rectangles, slices]. No probe may clip, or it would mislead the trim."""
     bands, found = defaultdict[tuple[int, int], list[int]](list), dict[int, Array]()
     for number, rect in enumerate(rects):
         bands[rect.input, rect.rows].append(number)
     for (first, rows), numbers in bands.items():
         rect = rects[numbers[0]]
         held = cells.to_cells(matrix, with_signs(np.hstack([weights[n] for n in numbers]), rect))
-        drives = converters.input_steps(
-            matrix, drive.codes(matrix, vectors[:, first : first + rows])
+        drives, probe_drives = (
+            converters.input_steps(matrix, drive.codes(matrix, x[:, first : first + rows]))
+            for x in (vectors, probes)
         )
         sensed = np.asarray(cells.sensed(matrix, held), np.float32)
-        reaches = rect.down * _reaches(matrix, drives, sensed).reshape(-1, matrix.slices)
+        probe_peaks = np.abs(probe_drives.reshape(-1, len(sensed)) @ sensed).max(axis=0, initial=0)
+        reaches = np.maximum(_reaches(matrix, drives, sensed), probe_peaks)
+        reaches = rect.down * reaches.reshape(-1, matrix.slices)
         ends = np.cumsum([rects[n].columns for n in numbers])
         found |= dict(zip(numbers, np.split(reaches, ends[:-1])))
     ordered = (found[number] for number in range(len(rects)))
@@ -186,11 +196,14 @@ def fit_block(
     held = [low * gain for low, gain in zip(lows, gains)]
     split = split_inputs(matrix, seen, rects, how.amplify) if how.high_bit else None
     drive = fit_dac(matrix, split or seen, signs, how.amplify)
-    steps = _adc_steps(matrix, rects, held, drive, (split or seen).vectors[:count], how.amplify)
-    probes = seen.probes().tobytes() if how.trim else b""
+    vectors = (split or seen).vectors
+    probes = drive.within_range(matrix, seen.probes) if how.trim else seen.probes[:0]
+    by_column = how.amplify and not seen.is_scarce
+    steps = _adc_steps(matrix, rects, held, drive, vectors[:count], probes, by_column)
     columns = words(np.concatenate(gains)), words(steps)
     digital = words(np.vstack(terms)), HIGH_ONE_IN if split else 0
-    return Fitted(held, Settings(drive.zero, drive.gain, drive.signed, *columns, probes, *digital))
+    dac = drive.zero, drive.gain, drive.signed
+    return Fitted(held, Settings(*dac, *columns, probes.tobytes(), *digital))
 
 
 def fitter(

@@ -2,23 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
 
 from bitline._progress import track
 from bitline._types import Array
+from bitline.compiler.analog.probes import make_probes
 from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.evaluate import trace
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.graph.window import slide
+from bitline.compiler.quant.privacy import ENOUGH_TO_HIDE_AMONG, distinct
 from bitline.compiler.quant.sensitivity import sample_parts
 
 _WORK = 1.6e10  # multiplications in all, which sets how many samples a large model gets
 _MOST_SAMPLES = 512
 _VECTORS = 1024
-_PROBES = 64
 _TOO_LOUD, _QUIET = 0.01, 0.001  # shares of the layers' inputs at the top of their range
 _LEVELS = 0.5 ** np.arange(1, 6)
 InputsKey = tuple[str, int]
@@ -29,6 +30,8 @@ class Inputs:
     vectors: Array  # a random few, as [vectors, groups, taps..., channels]
     mean: Array  # of all
     zero: int  # the integer that stands for 0
+    probes: Array  # made-up vectors, which alone may be stored in a program
+    is_scarce: bool  # the vectors are so few that a figure for each column would give them away
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -42,19 +45,15 @@ class Inputs:
         """As flat vectors, for a box of weights [groups, outputs, taps..., channels]."""
         part = tuple(slice(*ends) for ends in (box[0], *box[2:]))
         vectors = self.vectors[:, *part].reshape(len(self.vectors), -1)
-        return Inputs(vectors, self.mean[part].ravel(), self.zero)
+        probes = self.probes[:, *part].reshape(len(self.probes), -1)
+        return replace(self, vectors=vectors, mean=self.mean[part].ravel(), probes=probes)
 
-    def probes(self) -> Array:
-        """Real vectors, moved to have the mean of all: the offset that they show is the usual."""
-        low, high = self.limits
-        x = self.vectors[np.arange(_PROBES) % len(self.vectors)].astype(np.float32) - low
-        for _ in range(3):
-            have = x.mean(axis=0)
-            x = np.where(have > 0, x / np.maximum(have, 1e-9), 1) * (self.mean - low)
-            x = x.clip(0, high - low)
-        # Each rounding makes up for those before it.
-        x = np.diff(np.rint(x.cumsum(axis=0, dtype=np.float64)), axis=0, prepend=0)
-        return np.asarray(x + low).clip(low, high).astype(self.vectors.dtype)
+
+def describe_inputs(vectors: Array, sample_means: Array, zero: int) -> Inputs:
+    """`sample_means` has the mean of each sample's vectors, and `vectors` a random few of all."""
+    mean = sample_means.mean(axis=0, dtype=np.float64)
+    is_scarce = len(distinct(vectors)) < ENOUGH_TO_HIDE_AMONG
+    return Inputs(vectors, mean, zero, make_probes(vectors, sample_means), is_scarce)
 
 
 def inputs_key(node: Node) -> InputsKey:
@@ -80,12 +79,13 @@ def gather_inputs(
     for node in layers:
         readers[node.inputs[0]].append(node)
         uses[inputs_key(node)] += 1
-    vectors, means = defaultdict[InputsKey, list[Array]](list), defaultdict[InputsKey, Array](int)  # type: ignore[arg-type]
+    vectors, means = (defaultdict[InputsKey, list[Array]](list) for _ in range(2))
     parts = sample_parts(graph, samples, _MOST_SAMPLES, _WORK) if samples else [{}]
     counts = [max(map(len, part.values()), default=1) for part in parts]
     random = np.random.default_rng(0)
     for part, count in zip(track("Fitting the converters", parts), counts):
         left, values = set(readers), trace(graph, part)
+        part_means: dict[InputsKey, Array] = {}
         while left:  # what comes after the last array need not run
             source, x = next(values)
             left.discard(source)
@@ -95,11 +95,15 @@ def gather_inputs(
                 wanted = min(int(np.ceil(_VECTORS * share)), prod(points))
                 picks = random.choice(prod(points), wanted, replace=False)
                 vectors[key].append(patches[np.unravel_index(picks, points)])
-                mean = _patches(node, x.mean(axis=0, keepdims=True, dtype=np.float32))
-                means[key] += share * mean.mean(tuple(range(len(points))), dtype=np.float64)
+                mean = patches.mean(axis=tuple(range(1, len(points))), dtype=np.float32)
+                part_means[key] = part_means.get(key, 0) + mean / uses[key]
+        for key, mean in part_means.items():
+            means[key].append(mean)
     return {
-        key: Inputs(random.permutation(np.concatenate(own)), means[key], key[1])
-        for key, own in vectors.items()
+        key: describe_inputs(
+            random.permutation(np.concatenate(found)), np.concatenate(means[key]), key[1]
+        )
+        for key, found in vectors.items()
     }
 
 

@@ -53,10 +53,12 @@ def _activate(b: Builder, name: str, x: Tile) -> Tile:
 
 
 class _Decoder:
-    def __init__(self, config: Config, chip: Chip, layout: Layout, numbers: Numbers | None) -> None:
+    def __init__(
+        self, config: Config, chip: Chip, layout: Layout, numbers: Numbers | None, trim: bool
+    ) -> None:
         self.config, self.layout, self.numbers = config, layout, numbers
         self.b = Builder(chip)
-        self.products = Products(self.b, numbers.matrices if numbers else None)
+        self.products = Products(self.b, numbers.matrices if numbers else None, trim)
         self.tokens = Affine(1, cap=layout.tokens, launch=(0, 1))
 
     def _floats(self, core: int, size: int) -> Tile:
@@ -166,10 +168,10 @@ class _Decoder:
 
 @collector_paused()
 def lower(
-    config: Config, chip: Chip, layout: Layout, numbers: Numbers | None
+    config: Config, chip: Chip, layout: Layout, numbers: Numbers | None, trim: bool = True
 ) -> tuple[Binary, tuple[str, ...]]:
     """The binary, and the names of its layers. Raises DoesNotFit if its buffers find no room."""
-    decoder = _Decoder(config, chip, layout, numbers)
+    decoder = _Decoder(config, chip, layout, numbers, trim)
     b, (x, angles) = decoder.b, decoder.embed()
     for layer in track("Generating code", range(config.layers)):
         b.layer, home = f"layer{layer}.qkv", layout.homes[layer]

@@ -43,10 +43,11 @@ def check_decoder_aim(chip: Chip, aim: Aim) -> None:
             f"a language model needs vector.floats, a writable `global` and no single_issue, and "
             f"{chip.name} lacks one of them"
         )
-    if replace(aim, effort=1) != Aim():
+    others = {name: on for name, on in aim.switches.everywhere.items() if name != "trim"}
+    if replace(aim, effort=1, switches=replace(aim.switches, everywhere=others)) != Aim():
         raise BitlineError(
             "a language model is compiled for the latency of a token, and takes no other --goal, "
-            "--strategy, --plan, --enable or --disable"
+            "--strategy or --plan. Of --enable and --disable, it takes only trim"
         )
 
 
@@ -193,16 +194,17 @@ def open_decoder(
     return Decoder(model, calib, config, context, bits, timing_only, ends, source.rules)
 
 
-def compile_decoder(decoder: Decoder, chip: Chip) -> tuple[Binary, list[bytes]]:
+def compile_decoder(decoder: Decoder, chip: Chip, aim: Aim) -> tuple[Binary, list[bytes]]:
     config, context = decoder.config, decoder.context
     _check_size(config, chip, context)
     report("Planning")
     candidates = layouts(config, chip, context)
     layout = next(candidates)  # a model that cannot fit is refused before its weights are fetched
     numbers, tokenizer = decoder.weights or (None, b"")
+    trim = bool(aim.switches.everywhere.get("trim", True))
     while True:
         try:
-            binary, names = lower(config, chip, layout, numbers)
+            binary, names = lower(config, chip, layout, numbers, trim)
             break
         except DoesNotFit as error:
             if "of global memory" in str(error) or not (smaller := next(candidates, None)):

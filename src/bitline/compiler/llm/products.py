@@ -8,7 +8,7 @@ import numpy as np
 
 from bitline._types import Array, Shape
 from bitline.compiler.analog.fit import Treatment, fit_block
-from bitline.compiler.analog.inputs import Inputs
+from bitline.compiler.analog.inputs import Inputs, describe_inputs
 from bitline.compiler.codegen.builder import Builder, Tile
 from bitline.compiler.codegen.tasks import CELLS, Store
 from bitline.compiler.llm.layout import Block, Range, Slab, length
@@ -71,8 +71,9 @@ def _image(matrix: Matrix, weights: Array) -> bytes:
 class Products:
     """Without `matrices`, the program gets the same instructions and no weights."""
 
-    def __init__(self, b: Builder, matrices: Mapping[str, Quantized] | None) -> None:
-        self.b, self.matrices = b, matrices
+    def __init__(self, b: Builder, matrices: Mapping[str, Quantized] | None, trim: bool) -> None:
+        self.b, self.matrices, self.trim = b, matrices, trim
+        self._seen: dict[str, Inputs] = {}
         self.images: dict[tuple[int, int], bytes] = {}
         self.settings: list[Settings] = []
         self._constant_bytes: Counter[int] = Counter()
@@ -123,6 +124,14 @@ class Products:
         b.vec("shl", packed, 4, to=tile.cut("k", half, half))
         return tile.cut("k", 0, inputs)
 
+    def _inputs(self, name: str) -> Inputs:
+        """Return what a matrix meets. Its inputs are centred, so the text counts as one sample."""
+        assert self.matrices
+        if name not in self._seen:
+            vectors = self.matrices[name].seen[:, None]  # as one group
+            self._seen[name] = describe_inputs(vectors, vectors.mean(axis=0, keepdims=True), 0)
+        return self._seen[name]
+
     def _on_arrays(self, name: str, block: Block, outputs: Range) -> dict[str, object]:
         """The fields of its MATMUL."""
         b, matrix, inputs = self.b, self.b.chip.matrix, length(block.inputs)
@@ -134,8 +143,8 @@ class Products:
             weights = own.weights[slice(*outputs), part].T
             held = [weights[r.input :, r.output :][: r.rows, : r.columns] for r in rects]
             if matrix.kind == "analog":
-                seen = Inputs(own.seen[:, part], own.seen[:, part].mean(axis=0), 0)
-                how = Treatment(trim=not block.streamed)
+                seen = self._inputs(name).of_block(((0, 1), outputs, block.inputs))
+                how = Treatment(trim=self.trim and not block.streamed)
                 fitted = fit_block(matrix, rects, held, inputs, seen, how, _FITTED_TOKENS)
                 held, fields["settings"] = list(fitted.weights), len(self.settings)
                 self.settings.append(fitted.settings)

@@ -184,9 +184,8 @@ def _alone(
         low, high = low * _STATE_GROWTH, high * _STATE_GROWTH
     elif width == "int8" and not isinstance(node.op, (Input, Softmax, *MOVES)) and low < high:
         span = METHODS[method](seen)
-        shares = (
-            channel_shares(graph, node, seen, span) if can_equalise(graph, node) else np.ones(1)
-        )
+        equalises = can_equalise(graph, node) and not calibration.would_reveal(node)
+        shares = channel_shares(graph, node, seen, span) if equalises else np.ones(1)
         return Group((node,), width, span, (low, high), tuple(shares.tolist()))
     return Group((node,), width, (low, high), (low, high))
 

@@ -169,7 +169,8 @@ def _with_weights(ctx: Lowering, old: Node) -> Node:
     if old.grid and old.grid.style == "tflite" and weights.from_source:
         return _as_tflite(ctx, old, op, operands, total, step, weights)
     value = total.times(step * weights.scale)
-    if not weights.from_source and (mean := ctx.calibration.mean(old.inputs[0])) is not None:
+    corrects = not weights.from_source and not ctx.calibration.would_reveal(old)
+    if corrects and (mean := ctx.calibration.mean(old.inputs[0])) is not None:
         # Rounding the weights moves the mean of each output, and the bias can move it back.
         drift = old.op.evaluate(
             [(mean / shares.astype(np.float32))[None], weights.error(real)[None]]

@@ -16,6 +16,7 @@ from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.quant.feedback import Moments, block_length, moments
 from bitline.compiler.quant.fixed import INFINITE
 from bitline.compiler.quant.groups import is_sum, keeps_format, pools_channels, probes
+from bitline.compiler.quant.privacy import count_distinct, is_scarce
 from bitline.compiler.quant.samples import made_up, with_states
 
 # A bin is a float's sign, exponent and first four fraction bits, so no range is needed beforehand.
@@ -105,6 +106,14 @@ class Calibration:
     @cached_property
     def samples(self) -> Mapping[str, Array]:
         return made_up(self.graph) if self.data is None else with_states(self.graph, self.data)
+
+    @cached_property
+    def _distinct_samples(self) -> int:
+        return count_distinct(self.samples)
+
+    def would_reveal(self, node: Node) -> bool:
+        """Tell whether a figure for each of a node's channels would give away a user's sample."""
+        return self.data is not None and is_scarce(self._distinct_samples, node.shape)
 
     def seen(self, node: Node) -> Seen:
         while keeps_format(node) and not pools_channels(node):
