@@ -3,9 +3,11 @@
 import os
 import re
 import secrets
+import shutil
+import stat
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -78,23 +80,35 @@ def make_folder(path: PathLike) -> None:
         raise BitlineError(f"cannot make the folder {path}: {error.strerror}") from None
 
 
+def check_writable(path: PathLike) -> None:
+    """Refuse a file that its owner has protected, which renaming another to it would not."""
+    if os.path.isfile(path) and not os.stat(path).st_mode & stat.S_IWUSR:
+        raise BitlineError(f"cannot write {path}: it is read-only")
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is complete, so a failure loses nothing."""
+    """A file that takes the place of `path` once it is complete, so a failure loses nothing.
+
+    It keeps the permissions of the file that it replaces, and a read-only one is refused.
+    """
     _check_path(path)
     target = Path(os.path.realpath(path))
     draft = target.parent / f".bitline-{secrets.token_hex(6)}.tmp"
     try:
-        if target.exists() and not target.is_file():  # a device or a pipe cannot be replaced
-            with open(target, "wb") as file:
+        if os.path.exists(path) and not os.path.isfile(path):  # a device or a pipe stays
+            with open(path, "wb") as file:
                 yield file
             return
+        check_writable(path)
         with open(draft, "xb") as file:
             try:
+                with suppress(OSError):  # there may be no such file, or no modes on its disk
+                    shutil.copymode(target, draft)
                 yield file
                 file.close()
                 draft.replace(target)
             finally:
                 draft.unlink(missing_ok=True)
     except OSError as error:
-        raise BitlineError(f"cannot write {path}: {error.strerror}") from None
+        raise BitlineError(f"cannot write {path}: {error.strerror or error}") from None

@@ -8,6 +8,9 @@ import onnx
 import pytest
 from PIL import Image
 
+from bitline import BitlineError, load
+from bitline.export.firmware import write_firmware
+
 
 def contents():
     files = (path for path in Path().rglob("*") if path.is_file())
@@ -66,3 +69,40 @@ def test_results_beside_the_inputs_can_be_written_again(bitline, inputs):
         bitline("compile split/m.onnx --chip npu-edge --calib images -o split/m.blp")
         bitline("run split/m.blp --input images -o images/y.npz")
     assert len(next(iter(np.load("images/y.npz").values()))) == 3
+
+
+def test_a_module_that_a_kernel_imports_is_an_input(bitline):
+    Path("kernels.py").write_text("import beside_kernels\n")
+    Path("beside_kernels.py").write_text("SIZE = 4\n")
+    line = f"{COMPILE} npu-edge --kernels kernels.py -o beside_kernels.py"
+    assert "is an input of this command" in bitline(line, status=2).err
+
+
+@pytest.mark.parametrize(("output", "mine"), [("main.c", "main.h"), (".", "npu_edge.c")])
+def test_firmware_replaces_only_firmware(bitline, output, mine):
+    line = f"export npu-edge.blp --to c -o {output}"
+    bitline(line)
+    bitline(line)
+    Path(mine).write_text("int main(void);\n")
+    before = contents()
+    assert "did not generate it" in bitline(line, status=2).err
+    assert contents() == before
+
+
+def test_firmware_that_fails_half_way_keeps_both_files(bitline):
+    bitline("export rram-mesh.blp --to c -o model.c")
+    Path("model.h").write_text(Path("model.h").read_text() + "/* earlier */")
+    Path("model.c").chmod(0o444)
+    before = contents()
+    with pytest.raises(BitlineError, match="read-only"):
+        write_firmware(Path("model.c"), Path("model.h"), load("npu-edge.blp")._chip, [])
+    assert contents() == before
+
+
+def test_an_output_keeps_its_permissions(bitline):
+    line, output = "run npu-edge.blp --input data.npz -o y.npz", Path("y.npz")
+    output.touch(0o600)
+    bitline(line)
+    assert output.stat().st_mode & 0o777 == 0o600
+    output.chmod(0o400)
+    assert "it is read-only" in bitline(line, status=2).err

@@ -57,6 +57,21 @@ def test_a_failing_library_is_named_and_loses_nothing(cli, add, cc, statement, m
     assert good.exists() and message in Path("log.txt").read_text()
 
 
+def test_the_log_goes_into_no_source(cli, add):
+    source("")
+    path = Path("repo/add_custom/op_host/tiling.c")
+    before = path.read_bytes()
+    err = cli("tiling", *add, "--repo-path", "repo", "--log-file", path, status=2).err
+    assert "is an input of this command" in err and path.read_bytes() == before
+
+
+def test_values_that_were_edited_among_the_results_are_kept(cli, add):
+    path = Path(cli("tiling", *add).json["tiling_bin"]).with_name("tiling_parse_result.json")
+    path.write_text('{"block_dim": 2}')
+    cli("tiling", *add, "--tiling-json", path)
+    assert (path.parent / "earlier/1" / path.name).read_text() == '{"block_dim": 2}'
+
+
 def test_a_wrong_tiling_is_found_by_the_kernel_step(cli, add, cc):
     def kernel(statement, status, *flags):
         source(statement)

@@ -27,9 +27,11 @@ class Target(StrEnum):
 
 
 def _firmware(program: Path, output: Path) -> None:
-    from bitline.export.firmware import files_for, write_firmware
+    from bitline.export.firmware import check_generated, files_for, write_firmware
 
     source, header = files_for(output, program.stem)
+    for path in source, header:
+        check_generated(path)
     if source.parent.is_dir():
         options.check_outputs([source, header], program)
     loaded = bitline.load(program)

@@ -79,6 +79,8 @@ def command(
             best, tried = search(
                 tiling, passed, own.tunable, space.chip.cores, trials, start, finish
             )
+            if best:
+                operators.keep_input(tiling_bin, space.folder / "tune", log)
             saved = best and str(results.save(best.tiling, space.op, space.folder / "tune"))
             tuned = {
                 "trials": tried,

@@ -1,6 +1,6 @@
 """The `bitline` command. Only the subcommand that is called is imported, so help comes at once."""
 
-import io
+import errno
 import sys
 import warnings
 from collections.abc import Sequence
@@ -10,7 +10,11 @@ from typing import Annotated
 import typer
 
 from bitline._outputs import one_command
+from bitline.cli.streams import guarded_streams
 from bitline.errors import BitlineError, BitlineWarning
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+_INTERRUPTED = 130  # the status that a shell gives a program which Ctrl-C ended
 
 # Each is a module of this package, with a function `command` or a group `app`.
 COMMANDS = {
@@ -77,18 +81,35 @@ def _complain(kind: str, text: object) -> None:
     complain(kind, text)
 
 
+def _is_interrupt(error: BaseException) -> bool:
+    """Whether Ctrl-C caused an error. A library that is being imported wraps it in another."""
+    cause = error.__cause__ or error.__context__
+    return isinstance(error, KeyboardInterrupt) or (cause is not None and _is_interrupt(cause))
+
+
+def _explained(error: BaseException) -> str | None:
+    """Return the message for an error that the user can mend, and None for a bug of ours."""
+    if isinstance(error, BitlineError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return f"this computer has too little memory for that: {error}"
+    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        return f"cannot write a temporary file or a cache: {error}"
+    return None
+
+
 def main(arguments: list[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # whose encoding may lack a generated character
-        sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings(), one_command():
+    with guarded_streams(), warnings.catch_warnings(), one_command():
         warnings.simplefilter("default", BitlineWarning)
         warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
         try:
             app = _application(sys.argv[1:] if arguments is None else arguments)
             app(arguments, prog_name="bitline")
-        except BitlineError as error:
-            _complain("error", error)
-            sys.exit(2)
-        except MemoryError as error:
-            _complain("error", f"this computer has too little memory for that: {error}")
+        except (Exception, KeyboardInterrupt) as error:
+            if _is_interrupt(error):
+                sys.exit(_INTERRUPTED)
+            if (message := _explained(error)) is None:
+                error.add_note("Bitline did not expect this error: please report it as a bug.")
+                raise
+            _complain("error", message)
             sys.exit(2)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -12,6 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from bitline import load_chip
+from bitline._earlier import keep_earlier
+from bitline._outputs import OutputIsInput
 from bitline.cli import options, terminal
 from bitline.errors import BitlineError
 
@@ -84,6 +87,7 @@ def logged(level: Level, file: Path | None, *inputs: Path | str | None) -> Itera
         options.check_output(file, *inputs)
         try:
             handlers.append(logging.FileHandler(file, encoding="utf-8"))
+            earlier_bytes = file.stat().st_size
         except OSError as error:
             raise BitlineError(f"cannot write {file}: {error.strerror}") from None
         handlers[-1].setFormatter(_Line("%(asctime)s %(levelname)s %(message)s"))
@@ -94,12 +98,22 @@ def logged(level: Level, file: Path | None, *inputs: Path | str | None) -> Itera
         with redirect_stdout(sys.stderr):  # what a kernel prints is no part of the results
             yield log
     except BitlineError as error:
-        log.error("%s", error)
+        if file and isinstance(error, OutputIsInput):  # so the lines logged by now must go again
+            os.truncate(file, earlier_bytes)
+        else:
+            log.error("%s", error)
         raise
     finally:
         for handler in handlers:
             log.removeHandler(handler)
             handler.close()
+
+
+def keep_input(path: Path | None, folder: Path, log: logging.Logger) -> None:
+    """Copy the results in `folder` before they are replaced, if the input `path` is among them."""
+    if path and path.resolve().parent == folder.resolve():
+        kept = keep_earlier(folder, filter(Path.is_file, sorted(folder.iterdir())))
+        log.info("%s is to be replaced, so a copy of it is in %s", path, kept)
 
 
 def tiling_rows(summary: dict[str, Any]) -> list[list[str]]:

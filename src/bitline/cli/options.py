@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from bitline._files import check_writable
 from bitline._outputs import check_input, reserve
 from bitline._types import Shape
 from bitline.errors import BitlineError
@@ -177,6 +178,7 @@ def check_output(output: Path, *inputs: Path | str | None, model: str | None = N
         raise BitlineError(f"cannot write {output}: it is a folder")
     if not os.path.isdir(output.parent):
         raise BitlineError(f"cannot write {output}: there is no folder {output.parent}")
+    check_writable(output)
     reserve(output)
     for path in filter(None, inputs):
         check_input(path)

@@ -35,6 +35,7 @@ def command(
         log.info("tiling %s for %s", space.op.op_type, space.chip.name)
         data.generate(space.op, json_file, space.folder / "data")
         tiling = space.by_hand(tiling_json) if tiling_json else space.tiling()
+        operators.keep_input(tiling_json, space.folder / "tiling", log)
         path = results.save(tiling, space.op, space.folder / "tiling")
         log.debug("the tiling is %s", tiling.summary())
     if as_json:

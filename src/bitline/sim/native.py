@@ -16,6 +16,7 @@ from numba.core import event
 from numba.extending import get_cython_function_address, intrinsic, register_jitable
 
 from bitline._progress import report
+from bitline.sim.kernel_cache import prepare_cache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Pointer = Any
@@ -51,15 +52,20 @@ def kernel(function: Function) -> Function:
 
 
 def entry(function: Function) -> Function:
-    """Compiled on first use and kept on disk. It runs without the GIL."""
-    jit = numba.njit(cache=True, nogil=True, error_model="numpy")
+    """Compiled on first use and kept on disk. It runs without the GIL.
+
+    It must return no array. Numba runs Python code to hand one over, and crashes the process if
+    Ctrl-C interrupts that.
+    """
+    jit = numba.njit(cache=prepare_cache(function), nogil=True, error_model="numpy")
     return cast(Function, jit(_versioned(function)))
 
 
 def subroutine(function: Callable[..., None]) -> Any:
     """Of int64s. Compiled now, for `call` by its `address` and for Python by its `ctypes`."""
     signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
-    return numba.cfunc(signature, cache=True, error_model="numpy")(_versioned(function))
+    jit = numba.cfunc(signature, cache=prepare_cache(function), error_model="numpy")
+    return jit(_versioned(function))
 
 
 def _pointer(context: Any, address: Any, dtype: Any) -> Any:

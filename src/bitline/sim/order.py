@@ -42,7 +42,6 @@ def ready_time(events: Events, done: Array, inference: int, event: int) -> tuple
     return time, -1
 
 
-@entry
 def run_queues(
     events: Events, inferences: int, priority: Array, costs: Array, uses: Array, use_start: Array
 ) -> tuple[Array, Array, Array, Array]:
@@ -53,12 +52,30 @@ def run_queues(
     then the cycles that it demands of others; `uses` lists each step's (resource, column of costs).
     Returns the events in order, each one's start and end, and each queue's progress.
     """
-    count, queues = len(events.step), len(events.queue_start) - 1
-    order = np.empty(count * inferences, np.int64)
-    start = np.zeros(len(order), np.int64)
-    done = np.full(len(order) + 1, -1)
+    total = len(events.step) * inferences
+    order, start = np.empty(total, np.int64), np.zeros(total, np.int64)
+    done = np.full(total + 1, -1, np.int64)
+    progress = np.zeros(len(events.queue_start) - 1, np.int64)
+    results = order, start, done, progress
+    finished = _event_loop(events, inferences, priority, costs, uses, use_start, results)
+    return order[:finished], start, done, progress
+
+
+@entry
+def _event_loop(
+    events: Events,
+    inferences: int,
+    priority: Array,
+    costs: Array,
+    uses: Array,
+    use_start: Array,
+    results: tuple[Array, Array, Array, Array],
+) -> int:
+    """Fill in the results of `run_queues`, and return how many events finished."""
+    order, start, done, progress = results
+    count, queues = len(events.step), len(progress)
     sleepers, next_sleeper = np.full(len(done), -1), np.full(queues, -1)
-    progress, queue_free, queue_done = np.zeros((3, queues), np.int64)
+    queue_free, queue_done = np.zeros((2, queues), np.int64)
     free = np.zeros(use_start[-1], np.int64)
     woken = list(range(queues))
     heap = [(0, 0, 0) for _ in range(0)]
@@ -78,7 +95,7 @@ def run_queues(
                     time = max(time, queue_free[queue])
                     heapq.heappush(heap, (time, time, queue))
         if not heap:
-            return order[:finished], start, done, progress
+            return finished
         time, since, queue = heapq.heappop(heap)
         inference, event = head(events, queue, progress[queue])
         number = inference * count + event

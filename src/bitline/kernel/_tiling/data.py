@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from bitline._files import read_bytes
+from bitline._outputs import check_input
 from bitline._types import Array
 from bitline.errors import BitlineError
 from bitline.kernel._build.program import MAX_OPERAND_BYTES
@@ -36,6 +37,7 @@ def generate(op: Operator, file: Path, folder: Path) -> None:
     script = (file.parent / op.data_script).absolute()
     if not os.path.isfile(script):
         raise BitlineError(f"cannot run the data_script {script}: there is no such file")
+    check_input(script)
     runner = {".py": [sys.executable, "-B"], ".sh": ["sh"]}.get(script.suffix, [])
     command = [*runner, str(script), str(file.absolute()), str(make_folder(folder).absolute())]
     if printed := processes.run(f"the data_script {script}", command, _SCRIPT_TIMEOUT_S, folder):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from bitline._files import read_bytes
+from bitline._outputs import check_input
 from bitline.errors import BitlineError, BitlineWarning
 from bitline.hardware.chip.schema import Chip
 from bitline.kernel._errors import blamed
@@ -107,6 +108,8 @@ def _built(files: list[Path]) -> Path | None:
 def find(root: Path, op_type: str, build: Path, installed: bool, again: bool = False) -> Path:
     """An installed operator's library comes before its sources, and a repository's after them."""
     files = files_of(root, op_type)
+    for path in files:
+        check_input(path)
     if installed:
         found = _built(files) or compiled(files, build, True)
     else:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bitline._files import read_bytes
+from bitline._outputs import check_input
 from bitline.errors import BitlineError, BitlineWarning, nearest
 from bitline.hardware.chip.schema import Chip
 from bitline.kernel._errors import blamed
@@ -33,12 +34,16 @@ class Implementation:
 def run_python(path: Path) -> dict[str, Any]:
     """The names that a user's file defines. It may import the files beside it."""
     read_bytes(path, _MAX_PYTHON_BYTES)
+    imported = set(sys.modules)
     sys.path.insert(0, folder := str(path.absolute().parent))
     try:
         with blamed(str(path)):
-            return runpy.run_path(str(path))
+            names = runpy.run_path(str(path))
     finally:
         sys.path.remove(folder)
+    for module in sys.modules.keys() - imported:
+        check_input(getattr(sys.modules[module], "__file__", None) or path)
+    return names
 
 
 @dataclass(frozen=True)
