@@ -22,7 +22,7 @@ def test_every_cell_passes_every_check(built, command, chip, cell, size):
     folder, macro = built(chip, *size)
     result = command("verify", folder, "--json")
     assert macro.cell.name == cell
-    assert result["ok"] and [check["ok"] for check in result["checks"]] == [True] * 6
+    assert result["ok"] and [check["ok"] for check in result["checks"]] == [True] * 7
 
 
 def test_one_cell_is_an_array(built, command):

@@ -12,7 +12,7 @@ from bitline.errors import BitlineError
 from bitline.hardware.chip.costs import pass_cycles
 from bitline.hardware.isa.binary import unpack_image
 from bitline.macro import tools
-from bitline.macro.checks import circuit, connections, synthesis
+from bitline.macro.checks import circuit, connections, protocol, synthesis
 from bitline.macro.checks.abstract import abstract
 from bitline.macro.checks.behaviour import jobs_of, verilog_against_chip
 from bitline.macro.checks.drawn import read_layout
@@ -94,6 +94,7 @@ def verify(folder: Path, replay: Replay | None = None, seed: int = 0) -> list[Ch
         _guarded(circuit.NAME, lambda: circuit.ngspice_against_solver(macro, netlist(), *part)),
         *([] if digital else [whole_array(macro, levels, on)]),
         behaviour("Verilog against the virtual chip", made, f"{len(made)} patterns"),
+        _guarded(protocol.NAME, lambda: protocol.verilog_against_datasheet(macro, source, seed)),
     ]
     if layer:
         count = sum(len(product.x) for product in layer.products)

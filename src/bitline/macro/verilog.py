@@ -22,6 +22,15 @@ def widths(matrix: Matrix) -> Widths:
     return Widths(row, data, *((8, 32) if matrix.kind == "digital" else (9, 64)))
 
 
+def port_bits(matrix: Matrix) -> dict[str, int]:
+    """Return the width of each port that is more than a single wire."""
+    each, weights = widths(matrix), matrix.weights_per_row
+    ports = {"write_row": each.row, "write_data": each.data, "x": each.input * matrix.rows}
+    if matrix.kind == "analog":
+        ports |= {"first_weight": 16, "weights": 16, "adc_steps": 32 * weights * matrix.slices}
+    return ports | {"y": each.sum * weights}
+
+
 def _masks(rows: int) -> list[str]:
     """For each level of an adder tree, the lower operand of every adder."""
     levels = range(max((rows - 1).bit_length(), 1))

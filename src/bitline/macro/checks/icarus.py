@@ -50,15 +50,28 @@ def _hex(bits: Array) -> list[str]:
     return [f"{int.from_bytes(row.tobytes(), 'little'):x}" for row in packed]
 
 
+def row_words(matrix: Matrix, levels: Array) -> list[str]:
+    """Return `write_data` in hexadecimal for each row of cells."""
+    return _hex(_bits(levels, matrix.cell_bits))
+
+
+def input_words(matrix: Matrix, codes: Array) -> list[str]:
+    """Return `x` in hexadecimal for each vector."""
+    bits = _bits(codes, widths(matrix).input)
+    return _hex(bits.swapaxes(1, 2) if matrix.kind == "digital" else bits)
+
+
+def steps_word(steps: Array) -> str:
+    """Return `adc_steps` in hexadecimal, which is 0 if there are none."""
+    return _hex(_bits(np.r_[steps, 0][None], 32))[0]
+
+
 def _commands(matrix: Matrix, job: Job, writes: bool) -> list[str]:
-    rows = _hex(_bits(unpack_image(matrix, job.image), matrix.cell_bits)) if writes else []
+    rows = row_words(matrix, unpack_image(matrix, job.image)) if writes else []
     lines = [f"{_WRITE} {n:x} {row}" for n, row in enumerate(rows)]
-    steps = _hex(_bits(np.r_[np.zeros(job.first * matrix.slices), job.adc_steps, 0][None], 32))[0]
+    steps = steps_word(np.r_[np.zeros(job.first * matrix.slices), job.adc_steps])
     lines.append(f"{_SET} {job.signed:d} {job.first:x} {job.count:x} {steps}")
-    bits = _bits(job.codes, widths(matrix).input)
-    return lines + [
-        f"{_COMPUTE} {x}" for x in _hex(bits.swapaxes(1, 2) if matrix.kind == "digital" else bits)
-    ]
+    return lines + [f"{_COMPUTE} {x}" for x in input_words(matrix, job.codes)]
 
 
 def _done(matrix: Matrix, job: Job, written: list[list[str]], read: list[list[str]]) -> Done:
