@@ -192,6 +192,7 @@ def compile(
     A language model is "hf:OWNER/NAME" or a folder, and its `calib` a text file. It alone takes a
     `context` in tokens, 4 as `weight_bits`, and `timing_only`, which needs no weights.
     """
+    from bitline.compiler.advice import with_advice
     from bitline.compiler.request import finish, prepare, read_request
 
     request = read_request(
@@ -211,4 +212,7 @@ def compile(
         timing_only=timing_only,
         cores=cores,
     )
-    return Program(pack(*finish(prepare(model, calib, request), request)))
+    compiled = with_advice(
+        lambda asked: finish(prepare(model, calib, asked), asked), model, request
+    )
+    return Program(pack(*compiled))

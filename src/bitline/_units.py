@@ -1,7 +1,9 @@
 """Quantities as people type and read them."""
 
 import re
+from decimal import ROUND_CEILING, ROUND_HALF_EVEN, Context
 
+_DIGITS = 4  # of a size
 _BYTES = {"b": 1, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30, "tib": 1 << 40}
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400}
 
@@ -14,7 +16,7 @@ def _split(text: str) -> tuple[float, str] | None:
 def parse_bytes(text: str) -> int:
     number, unit = _split(text) or (0, "?")
     if unit in ("k", "m", "g", "t", "kb", "mb", "gb", "tb"):
-        meant = f"{number:g} {unit[0].upper()}iB"
+        meant = f"{number:.15g} {unit[0].upper()}iB"
         raise ValueError(f"'{text}' may count in 1000s or 1024s: write '{meant}' or plain bytes")
     if (unit or "b") not in _BYTES:
         raise ValueError(f"'{text}' is no size: write bytes, or a number and KiB, MiB or GiB")
@@ -28,11 +30,20 @@ def parse_seconds(text: str) -> float:
     return number * _SECONDS[unit or "s"]
 
 
-def show_bytes(size_bytes: int) -> str:
+def show_bytes(size_bytes: int, rounding: str = ROUND_HALF_EVEN) -> str:
     for unit in ("TiB", "GiB", "MiB", "KiB"):
         if size_bytes >= _BYTES[unit.lower()]:
-            return f"{size_bytes / _BYTES[unit.lower()]:.4g} {unit}"
+            number = Context(_DIGITS, rounding).divide(int(size_bytes), _BYTES[unit.lower()])
+            return f"{float(number):g} {unit}"
     return f"{size_bytes} B"
+
+
+def show_shortage(needed_bytes: int, present_bytes: int) -> tuple[str, str]:
+    """Show a need so that the size as printed is enough, and differs from what there is."""
+    needed, present = show_bytes(needed_bytes, ROUND_CEILING), show_bytes(present_bytes)
+    if needed == present:
+        return f"{needed_bytes} B", f"{present_bytes} B"
+    return needed, present
 
 
 def show_seconds(time_s: float) -> str:

@@ -1,7 +1,7 @@
 """The errors that Bitline raises and the warnings that it gives."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class BitlineError(Exception):
@@ -9,7 +9,14 @@ class BitlineError(Exception):
 
 
 class DoesNotFit(BitlineError):
-    """The model needs more of something than the chip has."""
+    """The model needs more of something than the chip has.
+
+    `wanted` estimates values for the chip's keys that would end this shortage.
+    """
+
+    def __init__(self, message: str, wanted: Mapping[str, int] | None = None) -> None:
+        super().__init__(message)
+        self.wanted = dict(wanted or {})
 
 
 class Fault(BitlineError):

@@ -1,5 +1,7 @@
 import json
 import os
+import shlex
+import sys
 from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
@@ -67,14 +69,15 @@ def chip(
     path = _create(name, head + "\n".join(_usual_keys(preset)) + "\n")
     with replacing(path.with_name(_SCHEMA)) as file:
         file.write(json.dumps(load.json_schema(), indent=2).encode())
-    terminal.say(f"Wrote {path.with_name(_SCHEMA)}\n\nUse it with: --chip {path}")
+    terminal.say(f"Wrote {path.with_name(_SCHEMA)}\n\nUse it with: --chip {shlex.quote(str(path))}")
 
 
 @app.command()
 def study(name: Annotated[Path, typer.Argument(help="The file, with or without .toml.")]) -> None:
     """A study file for `bitline sweep`."""
     path = _create(name, _template("study.toml"))
-    terminal.say(f"\nName your model and data in it, and then: bitline sweep {path} -o results")
+    line = shlex.join(["bitline", "sweep", str(path), "-o", "results"])
+    terminal.say(f"\nName your model and data in it, and then: {line}")
 
 
 @app.command()
@@ -84,4 +87,4 @@ def op(name: Annotated[Path, typer.Argument(help="The operator's name, and its f
 
     for path in create(name):
         terminal.say(f"Wrote {path}")
-    terminal.say(f"\nTest it with: python {name / 'test_op.py'}")
+    terminal.say(f"\nTest it with: {shlex.join([sys.executable, str(name / 'test_op.py')])}")

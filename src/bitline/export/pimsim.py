@@ -12,7 +12,7 @@ from pathlib import Path
 
 from bitline._files import PathLike, replacing
 from bitline._progress import report
-from bitline._units import show_bytes
+from bitline._units import show_shortage
 from bitline.errors import BitlineError
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary
@@ -151,9 +151,10 @@ def write_pimsim(path: PathLike, virtual: VirtualChip) -> int:
     cores = _translate(lowering)
     needed = max(core.end_address for core in cores.values())
     if needed > (size := chip.memory.shared.size + chip.memory["register"].size):
+        shown, present = show_shortage(needed, size)
         raise _refusal(
-            f"with room to gather its operands, a core needs {show_bytes(needed)} of memory, and "
-            f"`shared` and `register` together have {show_bytes(size)}"
+            f"with room to gather its operands, a core needs {shown} of memory, and "
+            f"`shared` and `register` together have {present}"
         )
     config = {"core_cnt": chip.cores, "array_group_map": {f"core{c}": g for c, g in groups.items()}}
     zipped = Path(path).suffix == ".gz"

@@ -74,15 +74,21 @@ def _changes(chip: Chip) -> Iterator[tuple[str, str, Callable[[Any], Any]]]:
         yield "The number of ADCs", "matrix.adc.count", _double
 
 
+def _changed(chip: Chip, key: str, value: Any) -> Chip | None:
+    """Return the chip with one key set, or None if `--set` would refuse that."""
+    try:
+        return load_chip(chip, {key: value})
+    except BitlineError:
+        return None
+
+
 def _of_speed(chip: VirtualChip, cycles: int) -> Iterator[Limit]:
     own = chip.program.binary.chip
     values = dict(flatten(describe(own)))
     for what, key, change in track("Trying faster chips", list(_changes(own))):
         if (better := change(values[key])) == values[key]:
             continue
-        try:
-            faster = load_chip(own, {key: better})
-        except BitlineError:  # the key is at its limit already
+        if (faster := _changed(own, key, better)) is None:
             continue
         gain = 1 - chip.timer.cycles_on(faster, chip.usual_launch) / cycles
         saves = f"takes {gain:.0%} fewer cycles" if gain > _NOTICEABLE else "is hardly faster"
@@ -95,9 +101,10 @@ def _of_program(chip: VirtualChip, profile: Profile, analog_loss: float) -> Iter
     if analog_loss > _LOST_POINTS:
         cost = f"raise perplexity by {analog_loss:.0%}"
         cost = cost if binary.language else f"cost {100 * analog_loss:.1f} points of top-1"
-        flag = f"--set matrix.adc.bits={binary.chip.matrix.adc.bits + 2}"
-        flag = flag if binary.language else "--goal accuracy"
-        yield Limit("Analog errors", f"They {cost}, beside an ideal chip.", flag)
+        bits = binary.chip.matrix.adc.bits + 2
+        flag = f"--set matrix.adc.bits={bits}" if binary.language else "--goal accuracy"
+        if not binary.language or _changed(binary.chip, "matrix.adc.bits", bits):
+            yield Limit("Analog errors", f"They {cost}, beside an ideal chip.", flag)
     floatless = [op for op in profile.host_ops if "float" in op.reason]
     if floatless and not binary.chip.vector.floats:
         evidence = f"{len(floatless)} operators need floats, so the host runs them, untimed."
@@ -115,7 +122,8 @@ def _of_rewriting(chip: VirtualChip) -> Iterator[Limit]:
         room = binary.chip.cores_per_chip * binary.chip.matrix.arrays
         chips = max(ceil((rewritten + len(binary.images)) / room), binary.chip.chips + 1)
         evidence = f"{rewritten:,} arrays are rewritten each time, and a chip has {room:,}."
-        yield Limit("Weights that do not stay in arrays", evidence, f"--set chips={chips}")
+        if _changed(binary.chip, "chips", chips):
+            yield Limit("Weights that do not stay in arrays", evidence, f"--set chips={chips}")
 
 
 def _of_energy(chip: Chip, profile: Profile) -> Limit:

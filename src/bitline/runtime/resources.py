@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bitline._types import Array, Shape
-from bitline._units import show_bytes
+from bitline._units import show_bytes, show_shortage
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.isa import bus
 from bitline.runtime.link import Link
@@ -37,9 +37,10 @@ class Pool:
                 self._taken[free_from] = free_from + max(size_bytes, 1)
                 return free_from
             largest, free_from = max(largest, start - free_from), stop + -stop % _ALIGNMENT_BYTES
+        needed, free = show_shortage(size_bytes, largest)
         raise DoesNotFit(
-            f"{what} needs {show_bytes(size_bytes)} of global memory, and the largest free range "
-            f"has {show_bytes(largest)} of {show_bytes(self._size_bytes)} (memory.global.size)"
+            f"{what} needs {needed} of global memory, and the largest free range "
+            f"has {free} of {show_bytes(self._size_bytes)} (memory.global.size)"
         )
 
     def give_back(self, start: int) -> None:

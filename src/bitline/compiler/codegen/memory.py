@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from bitline._units import show_bytes
+from bitline._units import show_bytes, show_shortage
 from bitline.compiler.codegen.tasks import CELLS, Store
 from bitline.compiler.plan.work import ALIGNMENT_BYTES
 from bitline.errors import DoesNotFit
@@ -67,11 +67,13 @@ def allocate(stores: Iterable[Store], chip: Chip) -> None:
                 break
         else:
             largest = max(own, key=lambda store: store.size_bytes)
+            needed, present = show_shortage(min(needs), size)
             raise DoesNotFit(
-                f"the model needs {show_bytes(min(needs))} of {scope} memory"
-                f"{'' if scope == 'global' else ' in a core'}, and the chip has {show_bytes(size)} "
+                f"the model needs {needed} of {scope} memory"
+                f"{'' if scope == 'global' else ' in a core'}, and the chip has {present} "
                 f"(memory.{scope}.size); the largest part is '{largest.name}', with "
-                f"{show_bytes(largest.size_bytes)}"
+                f"{show_bytes(largest.size_bytes)}",
+                {f"memory.{scope}.size": int(min(needs))},
             )
 
 

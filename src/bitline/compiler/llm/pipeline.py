@@ -15,7 +15,7 @@ from bitline._arguments import whole
 from bitline._files import PathLike
 from bitline._progress import report
 from bitline._types import Array
-from bitline._units import show_bytes
+from bitline._units import show_bytes, show_shortage
 from bitline.compiler.debug import Facts
 from bitline.compiler.llm import weights
 from bitline.compiler.llm.config import Config
@@ -143,9 +143,10 @@ def _check_size(config: Config, chip: Chip, context: int) -> None:
     streams = bool(matrix.write_cycles) or not matrix.holds_weights
     least = config.vocabulary * config.width + streams * _streamed_bytes(config, chip)
     if least > (size := chip.memory.global_.size):
+        needed, present = show_shortage(least, size)
         raise DoesNotFit(
-            f"the model needs {show_bytes(least)} of global memory or more, for its embeddings and "
-            f"any weights that stream, and the chip has {show_bytes(size)} (memory.global.size)"
+            f"the model needs {needed} of global memory or more, for its embeddings and "
+            f"any weights that stream, and the chip has {present} (memory.global.size)"
         )
     core = (
         prod((matrix.arrays, matrix.rows, matrix.weights_per_row))

@@ -147,10 +147,11 @@ def _placements(config: Config, chip: Chip, tokens: int) -> Iterator[tuple[Split
         if chip.matrix.write_cycles:
             yield "by layer", slabs.partly_streamed(config, chip, tokens)
             return
-        advice = f"; it fits on {least} such chips (--set chips={least})" if least else ""
+        advice = f", and {least} such chips would hold them" if least else ""
         raise DoesNotFit(
             f"the model's {config.weights:,} weights do not fit in the chip's "
-            f"{chip.cores * chip.matrix.arrays:,} arrays, which cannot be rewritten{advice}"
+            f"{chip.cores * chip.matrix.arrays:,} arrays, which cannot be rewritten{advice}",
+            {"chips": least} if least else None,
         )
     chips = least
     while chips <= chip.chips:  # a longer chain tries all that a shorter one does

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from bitline._units import show_bytes
+from bitline._units import show_shortage
 from bitline.compiler.graph.expr import walk
 from bitline.compiler.graph.nest import box_shape
 from bitline.compiler.graph.nodes import Graph, Node
@@ -110,16 +110,19 @@ def _share(
 
 def _shortage(
     own: list[tuple[Stage, Options]], free_bytes: float, sharers: int, chip: Chip
-) -> tuple[int, str]:
-    """The bytes that a core would need for the smallest tiles, and a message that says so."""
+) -> tuple[int, str, str]:
+    """The bytes that a core would need for the smallest tiles, a message, and the chip's key."""
     shared, register = zip(*(each.least_bytes() for _, each in own))
     scope, needed = "register", max(register) * sharers
     if needed <= chip.memory[scope].size:
         scope, needed = "shared", round(chip.memory.shared.size + sum(shared) - free_bytes)
-    return needed, (
-        f"layer '{own[0][0].layer}' needs {show_bytes(needed)} of {scope} memory in a core, "
-        f"and the chip has {show_bytes(chip.memory[scope].size)} (memory.{scope}.size)"
+    shown, present = show_shortage(needed, chip.memory[scope].size)
+    key = f"memory.{scope}.size"
+    message = (
+        f"layer '{own[0][0].layer}' needs {shown} of {scope} memory in a core, "
+        f"and the chip has {present} ({key})"
     )
+    return int(needed), message, key
 
 
 def tiled(
@@ -131,7 +134,7 @@ def tiled(
 ) -> Tiled:
     """`free_bytes` says, for a group and a core, how much of `shared` its tiles may take."""
     numbers, groups, choices, cycles = wiring.by_tensor(plan), [], [], 0.0
-    shortages: list[tuple[int, str]] = []
+    shortages: list[tuple[int, str, str]] = []
     for number, group in enumerate(plan.groups):
         senders = Counter(stage.next for stage in group)
         cores: dict[int, dict[int, tuple[Stage, Options]]] = defaultdict(dict)
@@ -175,7 +178,8 @@ def tiled(
                 )
             )
     if shortages:
-        raise DoesNotFit(max(shortages)[1])
+        needed, message, key = max(shortages)
+        raise DoesNotFit(message, {key: needed})
     return Tiled(replace(plan, groups=tuple(groups)), choices, cycles)
 
 

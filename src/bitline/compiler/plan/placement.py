@@ -174,18 +174,22 @@ def too_large(layers: Sequence[Node], chip: Chip) -> DoesNotFit:
     mapper = _Mapper(layers, chip, matrix.arrays, tight=True)
     needed, have = mapper.arrays(dict.fromkeys(mapper.demands, 1)), chip.cores * matrix.arrays
     chips, advice = max(chip.chips + 1, -(-needed * chip.chips // have)), ""
-    while not advice and chips * chip.cores_per_chip <= min(MAX_CORES, 2 * needed + chip.cores):
+    wanted = {"matrix.arrays": max(-(-needed // chip.cores), matrix.arrays + 1)}
+    # Single-issue chips cannot be chained.
+    most_cores = 0 if chip.single_issue else min(MAX_CORES, 2 * needed + chip.cores)
+    while not advice and chips * chip.cores_per_chip <= most_cores:
         larger = _Mapper(
             layers, chip.model_copy(update={"chips": chips}), matrix.arrays, tight=True
         )
         if larger.without_copies(share_arrays=False):
-            advice = f"; it fits on {chips} such chips (--set chips={chips})"
+            advice, wanted = f", and {chips} such chips would hold them", {"chips": chips}
         chips += 1 + chips // 16
     weights = sum(node.inputs[1].size for node in owners)
     return DoesNotFit(
         f"the model's {weights:,} weights need {needed:,} arrays of {matrix.rows} x "
         f"{matrix.weights_per_row} weights, in blocks that each lie in one core; the chip has "
-        f"{have:,} arrays in {chip.cores:,} cores{advice}"
+        f"{have:,} arrays in {chip.cores:,} cores{advice}",
+        wanted,
     )
 
 

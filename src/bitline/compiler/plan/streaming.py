@@ -98,7 +98,7 @@ def plans(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Plan]:
         return
     if not rolls and chip.memory.global_.read_only and (kib := planner.least_rolling_kib()):
         raise DoesNotFit(
-            f"{failure}; with rolling buffers the model needs about {kib} KiB "
-            f"(--set memory.shared.size={kib * 1024})"
+            f"{failure}; with rolling buffers the model needs about {kib} KiB",
+            {"memory.shared.size": kib * 1024},
         )
     raise failure

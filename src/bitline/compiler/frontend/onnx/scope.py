@@ -93,7 +93,8 @@ class Scope:
             if any(node.output[len(results) :]):
                 raise ValueError(f"it has {len(results)} outputs, not {len(node.output)}")
         except _MALFORMED as error:
-            why = error if isinstance(error, ValueError) else f"it is malformed ({error!r})"
+            unknown = f"either it is malformed, or Bitline has a bug ({error!r})"
+            why = error if isinstance(error, ValueError) else unknown
             raise BitlineError(f"cannot read {kind} '{name}': {why}") from None
         self.values.update((name, x) for name, x in zip(node.output, results) if name)
 

@@ -109,7 +109,8 @@ def _convert(op: Operator, inputs: tuple[Node | None, ...], as_declared: bool) -
         for tensor, node in zip(op.outputs, results):
             _check(tensor, node, as_declared)
     except (ValueError, LookupError, TypeError, ArithmeticError, MemoryError) as error:
-        why = error if isinstance(error, ValueError) else f"it is malformed ({error!r})"
+        unknown = f"either it is malformed, or Bitline has a bug ({error!r})"
+        why = error if isinstance(error, ValueError) else unknown
         raise BitlineError(f"cannot read {op.kind} '{b.name}': {why}") from None
     return [_on_grid(b, node, tensor.grid) for tensor, node in zip(op.outputs, results)]
 

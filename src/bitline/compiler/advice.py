@@ -1,0 +1,54 @@
+"""Advice for a model that does not fit, given only once a compile has shown that it works."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from bitline._progress import report
+from bitline.compiler.confine import Compiled
+from bitline.compiler.llm import is_language_model
+from bitline.compiler.request import Request
+from bitline.errors import BitlineError, DoesNotFit
+from bitline.hardware.chip.load import load_chip
+
+_MOST_TRIES = 6
+
+
+def _settings_that_fit(
+    compile_model: Callable[[Request], Compiled], request: Request, wanted: Mapping[str, int]
+) -> dict[str, int] | None:
+    """Follow each refusal's estimate in turn, as one shortage may hide another."""
+    settings: dict[str, int] = {}
+    for _ in range(_MOST_TRIES):
+        if not wanted:
+            break
+        for key, estimate in wanted.items():
+            failed = settings.get(key, 0)
+            settings[key] = max(estimate, failed + failed // 8 + 1)  # so that few tries suffice
+        report("Finding a chip that the model fits")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                compile_model(replace(request, chip=load_chip(request.chip, settings)))
+            return settings
+        except DoesNotFit as error:
+            wanted = error.wanted
+        except BitlineError:  # no chip can be that large, or the model has another fault
+            break
+    return None
+
+
+def with_advice(
+    compile_model: Callable[[Request], Compiled], model: Any, request: Request
+) -> Compiled:
+    """Compile a model, or refuse it with the `--set` flags under which it fits."""
+    try:
+        return compile_model(request)
+    except DoesNotFit as error:
+        refusal = error
+    # A language model has the same layout without its weights, which need not be fetched.
+    trial = replace(request, timing_only=is_language_model(model))
+    if settings := _settings_that_fit(compile_model, trial, refusal.wanted):
+        flags = " ".join(f"--set {key}={value}" for key, value in settings.items())
+        raise DoesNotFit(f"{refusal}; it fits with {flags}", settings)
+    raise refusal
