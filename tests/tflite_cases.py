@@ -213,6 +213,7 @@ moved(
     ellipsisMask=1,
     newAxisMask=2,
 )
+moved("STRIDED_SLICE", FLOAT, [0, -2, 1, 3], [1, 2, 5, 1], [1, 1, 2, 1], tag="offset", offset=True)
 moved("REVERSE_V2", BYTES, [2])
 moved("PAD", ALL, [[0, 0], [1, 2], [0, 3], [0, 2]])
 moved("MIRROR_PAD", BYTES, [[0, 0], [1, 2], [3, 0], [0, 0]])
@@ -348,8 +349,9 @@ def pose(n):
     return n.op("DEQUANTIZE", n.op("ADD", points, found), dtype="float32")
 
 
-def lstm(n, **options):
-    x, states = n.input(2, 5, 3), [n.state(5 if options.get("timeMajor") else 2, 4) for _ in "hc"]
+def lstm(n, batch=2, **options):
+    x = n.input(batch, 5, 3)
+    states = [n.state(5 if options.get("timeMajor") else batch, 4) for _ in "hc"]
     weights = [n.weights(4, inputs, axis=None) for inputs in (3, 4) for _ in "ifco"]
     biases = [n.bias(x, w, 4) for w in weights[:4]]
     inputs = (x, *weights, -1, -1, -1, *biases, -1, -1, *states)

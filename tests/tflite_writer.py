@@ -17,7 +17,7 @@ _SHARED_OPTIONS = {
 }
 
 
-def _options_name(kind):
+def options_name(kind):
     own = _OPTIONS.get(kind.replace("_", "").lower() + "options")
     return own or next((name for part, name in _SHARED_OPTIONS.items() if part in kind), None)
 
@@ -158,7 +158,7 @@ class Net:
         code = schema.OperatorCodeT(min(number, 127), name, version, number)
         self.model.operatorCodes.append(code)
         op.customOptions = custom and list(custom)
-        if table := _options_name(kind):
+        if table := options_name(kind):
             op.builtinOptionsType = getattr(schema.BuiltinOptions, table)
             op.builtinOptions = getattr(schema, f"{table}T")(**options or {})
         self.graph.operators.append(op)
@@ -171,16 +171,22 @@ class Net:
 
     def to_bytes(self, *outputs):
         self.graph.outputs = list(outputs)
-        builder = flatbuffers.Builder()
-        builder.Finish(self.model.Pack(builder), b"TFL3")
-        return bytes(builder.Output())
+        return packed(self.model)
 
 
-def run(content, sample):
+def packed(model):
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
+def unpacked(content):
+    return schema.ModelT.InitFromPackedBuf(bytearray(content))
+
+
+def run(content, sample, kernels=OpResolverType.BUILTIN_REF):
     """The outputs of LiteRT's reference kernels, by name and in the model's own types."""
-    interpreter = Interpreter(
-        model_content=content, experimental_op_resolver_type=OpResolverType.BUILTIN_REF
-    )
+    interpreter = Interpreter(model_content=content, experimental_op_resolver_type=kernels)
     interpreter.allocate_tensors()
     for port in interpreter.get_input_details():
         interpreter.set_tensor(port["index"], sample[port["name"]])

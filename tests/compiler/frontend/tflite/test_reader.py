@@ -12,17 +12,7 @@ from bitline.compiler.frontend.tflite import read_tflite, source_values
 from bitline.compiler.frontend.tflite.model import load
 from bitline.compiler.frontend.tflite.registry import OPERATORS, operator_table
 from bitline.compiler.graph.evaluate import evaluate
-from bitline.compiler.passes import simplify
 from bitline.errors import BitlineError
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, shapes=None, samples=None):
-        (path := tmp_path / "model.tflite").write_bytes(content)
-        return simplify(read_tflite(path, shapes or {}, samples))
-
-    return read
 
 
 def output(graph, net):

@@ -203,6 +203,8 @@ def densify(c: Call) -> Node:
 
 @reads("FAKE_QUANT", agreement="")
 def fake_quant(c: Call) -> Node:
+    if c.option("NarrowRange"):
+        raise ValueError("narrow_range is not supported, in LiteRT either")
     low, high = float(c.option("Min")), float(c.option("Max"))
     levels = (1 << min(int(c.option("NumBits")), 16)) - 1
     if not low < high or levels < 1:

@@ -6,8 +6,8 @@ import numpy as np
 
 from bitline._types import Shape
 from bitline.compiler.frontend import compose
-from bitline.compiler.frontend.tflite.model import MOST_ELEMENTS
 from bitline.compiler.frontend.tflite.registry import Call, reads
+from bitline.compiler.frontend.tflite.tensors import MOST_ELEMENTS
 from bitline.compiler.graph.nodes import Node
 
 
@@ -97,6 +97,8 @@ def strided_slice(c: Call) -> Node:
     )
     if unnamed < 0:
         raise ValueError(f"it slices more axes than the shape {c.x.shape} has")
+    if c.option("EllipsisMask").bit_count() > 1:
+        raise ValueError("its ellipsis_mask has more than one ellipsis")
     for place, (begin, end, step) in entries:
         if is_set("Ellipsis", place):
             shape += lengths[:unnamed]
@@ -105,14 +107,19 @@ def strided_slice(c: Call) -> Node:
         elif is_set("NewAxis", place):
             shape.append(1)
         elif is_set("ShrinkAxis", place):
+            if step < 0:
+                raise ValueError("its shrink_axis_mask names an axis that it walks backwards")
             index = range(lengths.pop(0))[0 if is_set("Begin", place) else begin]
             taken.append(range(index, index + 1))
         else:
-            end += begin if c.option("Offset") else 0
             first, stop = (
                 None if is_set(mask, place) else v for mask, v in (("Begin", begin), ("End", end))
             )
-            taken.append(range(lengths.pop(0))[first:stop:step])
+            whole = range(lengths.pop(0))
+            if c.option("Offset"):  # the end is a distance from the start
+                taken.append(whole[first::step][: len(range(0, end, step))])
+            else:
+                taken.append(whole[first:stop:step])
             shape.append(len(taken[-1]))
     taken += map(range, lengths)
     y = c.b.slice(c.x, [r.start for r in taken], [len(r) for r in taken], [r.step for r in taken])

@@ -10,12 +10,18 @@ from bitline.compiler.graph.contract import Contract, Product
 from bitline.compiler.graph.nodes import Grid, Node
 from bitline.compiler.graph.window import Window
 
-_SAME = 0
+_SAME, _VALID = 0, 1
+
+
+def _is_same(c: Call) -> bool:
+    if c.option("Padding") not in (_SAME, _VALID):
+        raise ValueError("its padding is neither SAME nor VALID")
+    return bool(c.option("Padding") == _SAME)
 
 
 def padded(c: Call, window: Window, length: int) -> Window:
     window.outputs(window.reach)  # refuses a stride of 0 before anything divides by it
-    return same_window(window, length) if c.option("Padding") == _SAME else window
+    return same_window(window, length) if _is_same(c) else window
 
 
 def _windows(c: Call, sizes: tuple[int, ...]) -> list[Window]:
@@ -87,8 +93,7 @@ def _finished(c: Call, y: Node) -> Node:
 @reads("TRANSPOSE_CONV")
 def transpose_conv(c: Call) -> Node:
     strides = [c.option("StrideH"), c.option("StrideW")]
-    same = c.option("Padding") == _SAME
-    return _transposed(c, c.input(2), bias_of(c, 3, x=2), strides, c.ints(0)[1:3], same)
+    return _transposed(c, c.input(2), bias_of(c, 3, x=2), strides, c.ints(0)[1:3], _is_same(c))
 
 
 @reads("Convolution2DTransposeBias", agreement="", note="MediaPipe's custom operator")
@@ -107,7 +112,7 @@ def transpose_conv_bias(c: Call) -> Node:
 @reads("FULLY_CONNECTED")
 def fully_connected(c: Call) -> Node:
     if c.option("WeightsFormat"):
-        raise ValueError("its weights are shuffled for one processor")
+        raise ValueError("its weights_format is shuffled for one processor")
     outputs, inputs = c.input(1).shape
     x = c.x if c.option("KeepNumDims") else c.b.reshape(c.x, (c.x.size // inputs, inputs))
     return c.activated(

@@ -19,6 +19,8 @@ _EXTRAS = (9, 10, 11, 16, 17, 20, 21, 22, 23)
 def lstm(c: Call) -> Node:
     if any(map(c.optional, _EXTRAS)) or not c.optional(_WEIGHTS):
         raise ValueError("peepholes, projection, coupled gates and normalisation are not supported")
+    if c.option("DiagonalRecurrentTensors"):
+        raise ValueError("diagonal_recurrent_tensors is not supported")
     if c.option("FusedActivationFunction") != _TANH:
         raise ValueError("its activation is not tanh")
     b = Builder(f"{c.b.name}/step")

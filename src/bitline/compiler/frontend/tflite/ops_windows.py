@@ -130,7 +130,7 @@ def cumulative_sum(c: Call) -> Node:
 
 @reads("SOFTMAX", "LOG_SOFTMAX", agreement="one step")
 def softmax(c: Call) -> Node:
-    beta = float(c.option("Beta", 1.0))
+    beta = float(c.option("Beta")) if c.op.kind == "SOFTMAX" else 1.0
     x = c.x if beta == 1 else Builder(f"{c.b.name}/beta").map(lambda v: v * beta, c.x)
     return c.b.softmax(x, c.axis(-1), log=c.op.kind == "LOG_SOFTMAX")
 

@@ -1,6 +1,8 @@
 """From a TFLite model to a float graph whose quantized tensors carry their grids."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from bitline._progress import track
@@ -13,9 +15,11 @@ from bitline.compiler.frontend.tflite import (  # noqa: F401 (they fill the tabl
     ops_recurrent,
     ops_windows,
 )
-from bitline.compiler.frontend.tflite.model import Model, Operator, Tensor, load
+from bitline.compiler.frontend.tflite.model import Model, Operator, load
+from bitline.compiler.frontend.tflite.operands import as_read, copied_grid, relabelled
 from bitline.compiler.frontend.tflite.ops_elementwise import node_type
 from bitline.compiler.frontend.tflite.registry import OPERATORS, Call
+from bitline.compiler.frontend.tflite.tensors import Tensor
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.move import Permute, Reshape, Slice
 from bitline.compiler.graph.nodes import Graph, Grid, Node, Origin, Port
@@ -45,8 +49,7 @@ def read_tflite(
         return nodes[tensor]
 
     for op in track("reading the model", [op for op in model.operators if op.outputs]):
-        inputs = tuple(value(tensor) if tensor else None for tensor in op.inputs)
-        for tensor, node in zip(op.outputs, _convert(op, inputs, as_declared)):
+        for tensor, node in zip(op.outputs, _convert(op, value, as_declared)):
             nodes[tensor] = node
             note_origin(origins, node, Origin(tensor.name))
     ports = (
@@ -61,7 +64,13 @@ def _refuse_unknown(path: Path, model: Model) -> None:
         raise BitlineError(f"{path} has no outputs")
     if unknown := sorted({op.kind for op in model.operators} - OPERATORS.keys()):
         raise BitlineError(f"{path} uses operators that Bitline cannot read: {', '.join(unknown)}")
-    used = (x for op in model.operators for x in op.inputs + op.outputs if x)
+    used = [x for op in model.operators for x in op.inputs + op.outputs if x]
+    for tensor, uses in Counter((*used, *model.inputs, *model.outputs)).items():
+        if tensor.is_variable and uses > 1:
+            raise BitlineError(
+                f"tensor '{tensor.name}' is a variable, and is used outside the layer whose state "
+                "it holds, which is not supported"
+            )
     for tensor in (*model.inputs, *used):
         if not tensor.is_numeric or (tensor.dtype == "int4" and tensor.data is None):
             raise BitlineError(f"tensor '{tensor.name}' has the unsupported type {tensor.dtype}")
@@ -99,13 +108,12 @@ def _input(x: Tensor, shape: Shape) -> Node:
     return Builder(x.name).input(shape, "float32" if x.grid else node_type(x.dtype), x.grid)
 
 
-def _convert(op: Operator, inputs: tuple[Node | None, ...], as_declared: bool) -> list[Node]:
+def _convert(op: Operator, value: Callable[[Tensor], Node], as_declared: bool) -> list[Node]:
     b = Builder(_layer_name(op.outputs[0]))
     try:
-        made = OPERATORS[op.kind].function(Call(b, op, inputs))
-        results = [made] if isinstance(made, Node) else list(made)
-        if len(results) != len(op.outputs):
-            raise ValueError(f"it gives {len(results)} outputs, not {len(op.outputs)}")
+        op = as_read(op)
+        call = Call(b, op, tuple(value(tensor) if tensor else None for tensor in op.inputs))
+        results = _copies(call, grid) if (grid := copied_grid(op)) else _results(call)
         for tensor, node in zip(op.outputs, results):
             _check(tensor, node, as_declared)
     except (ValueError, LookupError, TypeError, ArithmeticError, MemoryError) as error:
@@ -113,6 +121,28 @@ def _convert(op: Operator, inputs: tuple[Node | None, ...], as_declared: bool) -
         why = error if isinstance(error, ValueError) else unknown
         raise BitlineError(f"cannot read {op.kind} '{b.name}': {why}") from None
     return [_on_grid(b, node, tensor.grid) for tensor, node in zip(op.outputs, results)]
+
+
+def _results(c: Call) -> list[Node]:
+    made = OPERATORS[c.op.kind].function(c)
+    results = [made] if isinstance(made, Node) else list(made)
+    if len(results) != len(c.op.outputs):
+        raise ValueError(f"it gives {len(results)} outputs, not {len(c.op.outputs)}")
+    return results
+
+
+def _copies(c: Call, grid: Grid) -> list[Node]:
+    """Return the results of a kernel that copies integers. It works as if all lay on `grid`."""
+    nodes = tuple(
+        relabelled(Builder(f"{c.b.name}/input{index}"), node, source, grid)
+        if node and (source := c.grid(index))
+        else node
+        for index, node in enumerate(c.nodes)
+    )
+    return [
+        relabelled(c.b, node, grid, tensor.grid) if tensor.grid else node
+        for tensor, node in zip(c.op.outputs, _results(replace(c, nodes=nodes)))
+    ]
 
 
 def _check(tensor: Tensor, node: Node, as_declared: bool) -> None:

@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from bitline._extras import install_hint
 from bitline._progress import track
 from bitline._types import Array
-from bitline.compiler.frontend.tflite.model import load
+from bitline.compiler.frontend.tflite.model import Model, load
 from bitline.errors import BitlineError
 
 
@@ -26,31 +27,46 @@ def source_values(
             f"running a TFLite model for comparison needs LiteRT: {install_hint('tflite')}"
         ) from None
     model = load(path)
+    # LiteRT's optimised kernels differ from its reference ones, and from each other, by many
+    # steps. But only they take blockwise scales, and have the whole window of a response norm.
+    resolver = OpResolverType.BUILTIN_REF
+    has_norm = any(op.kind == "LOCAL_RESPONSE_NORMALIZATION" for op in model.operators)
+    if has_norm or any(tensor.is_blockwise for tensor in model.tensors):
+        resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     indices = {tensor.name: index for index, tensor in enumerate(model.tensors)}
+    subgraph = model.signature.subgraph if model.signature else 0
     values: dict[str, list[Array]] = {name: [] for name in tensors}
+    count = max((len(x) for x in inputs.values()), default=1)
     try:
-        interpreter = Interpreter(
-            model_path=str(path),
-            # LiteRT's optimised kernels differ from these, and from each other, by many steps.
-            experimental_op_resolver_type=OpResolverType.BUILTIN_REF,
-            experimental_preserve_all_tensors=True,
-        )
-        for x in model.inputs:
-            if inputs[x.name].shape[1:] != x.shape:
-                interpreter.resize_tensor_input(indices[x.name], inputs[x.name].shape[1:])
-        interpreter.allocate_tensors()
-        count = max((len(x) for x in inputs.values()), default=1)
         for sample in track("running the source model", range(count)):
-            for x in model.inputs:
-                interpreter.set_tensor(indices[x.name], inputs[x.name][sample, ...].astype(x.dtype))
-            interpreter.reset_all_variables()
-            interpreter.invoke()
+            interpreter = Interpreter(  # a new one, so that every subgraph's state starts from 0
+                model_path=str(path),
+                experimental_op_resolver_type=resolver,
+                experimental_preserve_all_tensors=True,
+            )
+            fed = {
+                indices[x.name]: inputs[x.name][sample, ...].astype(x.dtype) for x in model.inputs
+            }
+            _invoke(interpreter, model, fed)
             for name, found in values.items():
-                value, grid = (
-                    interpreter.get_tensor(indices[name]),
-                    model.tensors[indices[name]].grid,
-                )
+                value = interpreter.get_tensor(indices[name], subgraph)
+                grid = model.tensors[indices[name]].grid
                 found.append(grid.dequantize(value) if grid else value)
     except (ValueError, RuntimeError) as error:
         raise BitlineError(f"LiteRT cannot run {path}: {error}") from None
     return {name: np.stack(found) for name, found in values.items()}
+
+
+def _invoke(interpreter: Any, model: Model, fed: Mapping[int, Array]) -> None:
+    """Only a signature can reach a subgraph other than the first."""
+    if (signature := model.signature) and signature.subgraph:
+        runner = interpreter.get_signature_runner(signature.key)
+        runner(**{name: fed[index] for name, index in signature.inputs.items()})
+        return
+    for index, value in fed.items():
+        if value.shape != model.tensors[index].shape:
+            interpreter.resize_tensor_input(index, value.shape)
+    interpreter.allocate_tensors()
+    for index, value in fed.items():
+        interpreter.set_tensor(index, value)
+    interpreter.invoke()
