@@ -27,6 +27,7 @@ benchmark: .venv/ready
 	.venv/bin/python benchmarks/report.py
 	.venv/bin/python benchmarks/sweep.py --workloads $(WORKLOADS)
 	.venv/bin/python benchmarks/macro.py
+	.venv/bin/python benchmarks/hazards.py
 	.venv/bin/python benchmarks/fuzz.py
 
 .venv-demo/ready: pyproject.toml constraints.txt

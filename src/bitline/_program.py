@@ -11,6 +11,7 @@ from bitline._files import PathLike, replacing
 from bitline._types import Array
 from bitline.compiler.debug import Debug
 from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.container import pack, read_file, unpack
 from bitline.runtime.conditions import conditions_of, warn_of_caveats
 from bitline.runtime.data import Folder, load_samples, opened
@@ -18,7 +19,7 @@ from bitline.runtime.images import Preparation
 from bitline.runtime.samples import Samples, as_output
 from bitline.sim.analog import Conditions
 
-if TYPE_CHECKING:  # Numba is slow to import, and compiling does not need it
+if TYPE_CHECKING:  # Numba is slow to import, and not every command needs it
     from bitline.explore.profile import Profile
     from bitline.sim.chip import VirtualChip
     from bitline.sim.order import Order
@@ -179,21 +180,26 @@ def compile(
     weight_bits: int | None = None,
     timing_only: bool = False,
     cores: Sequence[int] | None = None,
+    max_error: float | str | None = None,
 ) -> Program:
     """Compile a model for a chip.
 
     `model` is a path, an onnx.ModelProto, a torch.nn.Module or a Keras model. `calib` holds sample
-    inputs, from which quantization takes its `ranges`. `shapes` gives the inputs' free lengths, and
-    `layers` choices by layer name, such as {"fc": {"precision": "int16", "replicate": 4}}.
-    `effort` is how many schedules are timed, and `plan` a JSON file that takes the place of the
-    search. `enable` and `disable` name strategies, such as "high-bit". `cores` is
-    (X0, Y0, X1, Y1), the first and the last core of the rectangle that the program may use.
+    inputs, from which quantization takes its `ranges`. Without them a float model's program is for
+    timing alone, and `calib="random"` asks for synthetic ranges. Precision is raised until the
+    outputs' error on those samples is within `max_error`, which is 0.15 by default.
+
+    `shapes` gives the inputs' free lengths, and `layers` choices by layer name, such as
+    {"fc": {"precision": "int16", "replicate": 4}}. `effort` is how many schedules are timed, and
+    `plan` a JSON file that takes the place of the search. `enable` and `disable` name strategies,
+    such as "high-bit". `cores` is (X0, Y0, X1, Y1), the first and the last core of the rectangle
+    that the program may use.
 
     A language model is "hf:OWNER/NAME" or a folder, and its `calib` a text file. It alone takes a
     `context` in tokens, 4 as `weight_bits`, and `timing_only`, which needs no weights.
     """
     from bitline.compiler.advice import with_advice
-    from bitline.compiler.request import finish, prepare, read_request
+    from bitline.compiler.request import compile_and_measure, read_request
 
     request = read_request(
         model,
@@ -211,8 +217,18 @@ def compile(
         weight_bits=weight_bits,
         timing_only=timing_only,
         cores=cores,
+        max_error=max_error,
     )
     compiled = with_advice(
-        lambda asked: finish(prepare(model, calib, asked), asked), model, request
+        lambda asked: compile_and_measure(model, calib, asked, _execute), model, request
     )
     return Program(pack(*compiled))
+
+
+def _execute(
+    compiled: tuple[Binary, list[bytes]], samples: Mapping[str, Array]
+) -> dict[str, Array]:
+    """Run the bytes of a program on an ideal chip."""
+    binary, _ = compiled
+    count = max(map(len, samples.values()), default=1)
+    return Program(pack(binary, []))._run(Samples(dict(samples), count, "stacked"), None, threads=1)

@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 from dataclasses import asdict
+from math import inf
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,9 @@ from bitline._units import show_bytes
 from bitline.cli import options, terminal
 from bitline.compiler.analog import LayerReport
 from bitline.compiler.llm import is_language_model
+from bitline.compiler.pipeline import is_random
+from bitline.compiler.quant.refine import DEFAULT_MAX_ERROR
+from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.validate import peak_bytes
 from bitline.runtime.caveats import RANDOM_TOKENS
 
@@ -17,6 +21,7 @@ _MODELS = (
     "An .onnx, .tflite, .pt2 or .keras file, or a SavedModel. "
     "Or a language model: hf:OWNER/NAME, or its folder."
 )
+_TIMING_ONLY = "the program is for timing alone: `profile` takes it, and `run` does not"
 _LANGUAGE = "Language models"
 _SWITCHES = "amplify, replicate, high-bit, multi-point, pn or trim. Repeatable."
 
@@ -29,6 +34,13 @@ def say_host_ops(host_ops: Sequence[Any]) -> None:
     if host_ops:
         terminal.say("\nOn the host, where computing is not timed:")
         terminal.table(["node", "op", "reason"], ([x.node, x.op, x.reason] for x in host_ops), 3)
+
+
+def _error_text(error: float | None, chip: Chip) -> str:
+    if error is None:
+        return "not measured"
+    noise = ", without analog errors" if chip.matrix.kind == "analog" else ""
+    return f"{error:.2%} on the calibration data{noise}"
 
 
 def _say_analog(layers: Sequence[LayerReport]) -> None:
@@ -55,7 +67,18 @@ def command(
     chip: Annotated[str, typer.Option(help="A preset's name or a TOML file.")],
     output: options.Output,
     calib: Annotated[
-        Path | None, typer.Option(help=f"Sample inputs. {options.DATA_OR_TEXT_HELP}")
+        str | None,
+        typer.Option(
+            metavar="DATA|random",
+            help=f"Sample inputs. {options.DATA_OR_TEXT_HELP} Or random, for synthetic ranges.",
+        ),
+    ] = None,
+    max_error: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FRACTION|inf",
+            help=f"How far an output may be off on those samples. Default: {DEFAULT_MAX_ERROR}.",
+        ),
     ] = None,
     shape: Annotated[
         list[str] | None,
@@ -95,13 +118,15 @@ def command(
     std: options.Std = None,
     as_json: options.Json = False,
 ) -> None:
-    options.check_output(output, chip, calib, layers, plan, *(kernels or ()), model=model)
+    calib_path = None if calib is None or is_random(calib) else Path(calib)
+    options.check_output(output, chip, calib_path, layers, plan, *(kernels or ()), model=model)
     options.register_kernels(kernels)
     with terminal.progress():
+        is_named = calib_path is None or is_language_model(model)
         program = bitline.compile(
             model,
             bitline.load_chip(chip, options.overrides(settings)),
-            calib=calib if is_language_model(model) else options.data(calib, resize, mean, std),
+            calib=calib if is_named else options.data(calib_path, resize, mean, std),
             goal=goal,
             shapes=options.shapes(shape),
             layers=layers,
@@ -115,6 +140,7 @@ def command(
             weight_bits=weight_bits,
             timing_only=timing_only,
             cores=options.cores(cores),
+            max_error=max_error,
         )
         program.save(output)
     binary, facts = program._binary, program._debug.facts
@@ -126,13 +152,13 @@ def command(
         "arrays_used": binary.code.arrays_used,
         "peak_bytes": peak_bytes(binary),
         "host_ops": [asdict(op) for op in facts.host_ops],
+        "output_error": None if facts.output_error == inf else facts.output_error,
         "notes": facts.notes,
         "analog": [asdict(layer) for layer in facts.analog],
     }
-    if binary.synthetic:
-        made_up = "the ranges are synthetic: good for timing only"
+    if binary.synthetic and calib is None:
         terminal.complain(
-            "warning", f"without --calib {RANDOM_TOKENS if binary.language else made_up}"
+            "warning", f"without --calib {RANDOM_TOKENS if binary.language else _TIMING_ONLY}"
         )
     if as_json:
         terminal.say_json(summary)
@@ -151,6 +177,7 @@ def command(
         ["cores", f"{binary.code.cores_used} of {binary.chip.cores}{arrays}"],
         ["memory", memory_text(peak_bytes(binary))],
         ["instructions", f"{binary.code.stored_instructions:,}"],
+        ["output error", _error_text(facts.output_error, binary.chip)],
         *(["note", note] for note in facts.notes),
     ]
     terminal.table(["", ""], rows, left=2)

@@ -36,10 +36,16 @@ class Facts:
     images: Preparation | None  # how the calibration images were prepared
     analog: tuple[LayerReport, ...] = ()
     kernel: bool = False  # it was built from a kernel, and so has no graph and no Plan
+    output_error: float | None = None  # of the worst output, from running the calibration data
 
 
 def dump_debug(facts: Facts, plan: Plan, graph: Graph) -> list[bytes]:
     return [json.dumps(asdict(facts)).encode(), str(plan).encode(), *dump_graph(graph)]
+
+
+def with_facts(blobs: Sequence[bytes], facts: Facts) -> list[bytes]:
+    """Return a debug section with other facts, such as those that only a run can tell."""
+    return [json.dumps(asdict(facts)).encode(), *blobs[1:]]
 
 
 @contextmanager

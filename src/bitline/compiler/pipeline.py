@@ -19,7 +19,9 @@ from bitline.compiler.passes import simplify
 from bitline.compiler.plan.aim import Aim
 from bitline.compiler.plan.bound import bound_cycles, bound_interval_cycles
 from bitline.compiler.quant import Quantized, quantize
+from bitline.compiler.quant.hosting import moved_macs
 from bitline.compiler.quant.ranges import Method
+from bitline.compiler.quant.samples import refuse_constant
 from bitline.compiler.switches import Switches
 from bitline.compiler.tuning import WrongPlan, best, effort, score
 from bitline.errors import DoesNotFit
@@ -28,6 +30,11 @@ from bitline.hardware.isa.binary import Binary
 from bitline.runtime.data import Folder, load_samples, opened
 from bitline.runtime.images import Preparation
 from bitline.runtime.samples import as_array
+
+
+def is_random(calib: Any) -> bool:
+    """Tell whether the user asks for synthetic ranges. A file of that name is "./random"."""
+    return isinstance(calib, str) and calib == "random"
 
 
 def _joined(calib: Any) -> Any:
@@ -49,6 +56,8 @@ def _raw_arrays(calib: Any) -> dict[str, Array] | None:
 def _mapped(quantized: Quantized, chip: Chip, aim: Aim) -> Mapped:
     """The first form that fits, or the best of all if schedules are being timed."""
     found, failures = [], []
+    if chip.matrix.kind == "analog" and quantized.calibration.data is not None:
+        refuse_constant(quantized.graph, quantized.calibration.data)  # converters are fitted to it
     for form in forms(quantized.graph, chip, aim):
         try:
             if chip.matrix.kind == "analog":
@@ -76,7 +85,7 @@ def build(
     facts = Facts(
         generated.layer_names,
         generated.addresses,
-        sum(node.macs for node in graph.nodes),
+        sum(node.macs for node in graph.nodes) - moved_macs(hosts),
         sum(host.macs for host in hosts),
         tuple(dict.fromkeys(op for host in hosts for op in host.ops)),
         bound_cycles(quantized.graph, chip),
@@ -97,6 +106,7 @@ class Network:
     graph: Graph
     quantized: Quantized
     images: Preparation | None
+    timing_only: bool = False  # its ranges are made up, and the user did not ask for that
 
 
 def read_network(
@@ -108,7 +118,8 @@ def read_network(
     ranges: Method,
     switches: Switches,
 ) -> Network:
-    calib = _joined(opened(calib))
+    wants_random = is_random(calib)
+    calib = None if wants_random else _joined(opened(calib))
     raw = _raw_arrays(calib)
     report("Reading the model")
     graph = simplify(open_model(model, shapes, raw).read(shapes, raw))
@@ -117,9 +128,11 @@ def read_network(
     samples = None if calib is None else load_samples(ports, calib)[0].values
     report("Quantizing")
     quantized = quantize(graph, samples, floats=floats, precision=precision, ranges=ranges)
-    return Network(graph, quantized, calib.preparation if isinstance(calib, Folder) else None)
+    images = calib.preparation if isinstance(calib, Folder) else None
+    return Network(graph, quantized, images, timing_only=quantized.synthetic and not wants_random)
 
 
 def compile_network(network: Network, chip: Chip, aim: Aim) -> tuple[Binary, list[bytes]]:
     aim.switches.check_layers(network.graph)
-    return build(network.graph, network.quantized, chip, aim, network.images)
+    binary, debug = build(network.graph, network.quantized, chip, aim, network.images)
+    return replace(binary, timing_only=network.timing_only), debug

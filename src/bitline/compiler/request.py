@@ -1,24 +1,32 @@
 """A compile in two stages. The first reads and quantizes a model, and serves many chips."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from math import inf, nan
 from typing import Any, get_args
 
 from bitline._arguments import one_of, whole
 from bitline._files import PathLike
-from bitline._types import Shape
+from bitline._types import Array, Shape
 from bitline.compiler.choices import Layers, read_choices
 from bitline.compiler.confine import Compiled, confined, corners
+from bitline.compiler.debug import Debug, with_facts
+from bitline.compiler.frontend.onnx.export import host_model
+from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.llm import is_language_model, refuse_near_misses
 from bitline.compiler.llm.pipeline import Decoder, check_decoder_aim, compile_decoder, open_decoder
-from bitline.compiler.pipeline import Network, compile_network, read_network
+from bitline.compiler.pipeline import Network, compile_network, is_random, read_network
 from bitline.compiler.plan.aim import Aim
+from bitline.compiler.quant import within_bound
 from bitline.compiler.quant.ranges import Method
 from bitline.errors import BitlineError
 from bitline.hardware.chip.load import load_chip
 from bitline.hardware.chip.schema import Chip
 
 Prepared = Network | Decoder
+# It runs a program on an ideal chip, and gives its real outputs for real samples.
+Execute = Callable[[Compiled, Mapping[str, Array]], Mapping[str, Array]]
 
 
 @dataclass(frozen=True)
@@ -31,13 +39,14 @@ class Request:
     context: int | None
     timing_only: bool
     cores: Sequence[int] | None
+    max_error: float | None  # None is the default
 
     @property
     def preparation(self) -> str:
         """Equal for requests that can share one prepared model."""
         units = self.chip.vector.floats, self.chip.matrix.weight_bits
         given = sorted(self.precisions.items()), self.ranges, sorted(self.shapes.items())
-        return repr((*units, *given, self.context, self.timing_only))
+        return repr((*units, *given, self.context, self.timing_only, self.max_error))
 
 
 def _shapes(shapes: Any) -> dict[str, Shape]:
@@ -48,6 +57,18 @@ def _shapes(shapes: Any) -> dict[str, Shape]:
         }
     except (TypeError, ValueError):
         raise BitlineError("shapes is a dict such as {'input': (1, 3, 224, 224)}") from None
+
+
+def _max_error(given: Any) -> float | None:
+    if given is None:
+        return None
+    try:
+        bound = float(given)
+    except (TypeError, ValueError):
+        bound = nan
+    if isinstance(given, bool) or not bound > 0:
+        raise BitlineError(f"--max-error takes a fraction such as 0.05, or inf, not {given!r:.40}")
+    return bound
 
 
 def read_request(
@@ -67,12 +88,18 @@ def read_request(
     weight_bits: int | None = None,
     timing_only: bool = False,
     cores: Sequence[int] | None = None,
+    max_error: float | str | None = None,
 ) -> Request:
     """The arguments of `bitline.compile`, checked."""
     aim, precisions = read_choices(goal, strategy, effort, plan, enable, disable, layers)
     method: Method = one_of("way to choose ranges", ranges, get_args(Method))
     target = load_chip(chip, {} if weight_bits is None else {"matrix.weight_bits": weight_bits})
+    bound = _max_error(max_error)
     if is_language_model(model):
+        if bound not in (None, inf):
+            raise BitlineError(
+                "a language model takes no --max-error: `bitline evaluate` gives its perplexity"
+            )
         if shapes or layers or ranges != "least-error":
             raise BitlineError("a language model takes no --shape, --layers or --ranges")
         check_decoder_aim(target, aim)
@@ -86,15 +113,26 @@ def read_request(
             )
     if cores is not None:
         cores = corners(target, cores)
-    return Request(target, aim, precisions, method, _shapes(shapes), context, timing_only, cores)
+    sizes = _shapes(shapes)
+    return Request(target, aim, precisions, method, sizes, context, timing_only, cores, bound)
+
+
+def _read(model: Any, calib: Any, request: Request) -> Prepared:
+    r = request
+    if is_language_model(model):
+        text = None if is_random(calib) else calib
+        return open_decoder(model, text, r.chip.matrix.weight_bits, r.context, r.timing_only)
+    floats = r.chip.vector.floats
+    return read_network(model, floats, calib, r.shapes, r.precisions, r.ranges, r.aim.switches)
 
 
 def prepare(model: Any, calib: Any, request: Request) -> Prepared:
-    r = request
-    if is_language_model(model):
-        return open_decoder(model, calib, r.chip.matrix.weight_bits, r.context, r.timing_only)
-    floats = r.chip.vector.floats
-    return read_network(model, floats, calib, r.shapes, r.precisions, r.ranges, r.aim.switches)
+    """Read and quantize a model. No program exists yet, so its integer graph guides precision."""
+    prepared = _read(model, calib, request)
+    if isinstance(prepared, Decoder):
+        return prepared
+    quantized = within_bound(prepared.quantized, request.max_error, host_model)
+    return replace(prepared, quantized=quantized)
 
 
 def finish(prepared: Prepared, request: Request) -> Compiled:
@@ -106,3 +144,29 @@ def finish(prepared: Prepared, request: Request) -> Compiled:
     if request.cores is None:
         return compile_for(request.chip, request.aim)
     return confined(compile_for, request.chip, request.aim, request.cores)
+
+
+def compile_and_measure(model: Any, calib: Any, request: Request, execute: Execute) -> Compiled:
+    """Do both stages, and measure the outputs' error by executing the program.
+
+    If the error is beyond the bound, the program is made again at a higher precision.
+    """
+    # A given Plan fits only the final graph, so no program can be made of an earlier one.
+    has_plan = request.aim.plan is not None
+    network = prepare(model, calib, request) if has_plan else _read(model, calib, request)
+    if isinstance(network, Decoder) or (samples := network.quantized.calibration.data) is None:
+        return finish(network, request)
+    first = network.quantized
+
+    @cache
+    def program_for(graph: Graph) -> Compiled:
+        return finish(replace(network, quantized=replace(first, graph=graph)), request)
+
+    def run(graph: Graph) -> Mapping[str, Array]:
+        return execute(program_for(graph), samples)
+
+    final = within_bound(first, inf if has_plan else request.max_error, host_model, run)
+    binary, blobs = program_for(final.graph)
+    facts = Debug(blobs).facts
+    notes = (*final.notes, *facts.notes[len(first.notes) :])
+    return binary, with_facts(blobs, replace(facts, notes=notes, output_error=final.error))

@@ -21,6 +21,7 @@ from bitline.compiler.graph.op import Input
 from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.passes import simplify
 from bitline.compiler.plan.work import from_kernel
+from bitline.compiler.quant.error import is_usual
 from bitline.errors import BitlineError
 from bitline.explore.layer_values import Seen, layer_values
 from bitline.hardware.isa.binary import Binary, Port
@@ -32,7 +33,8 @@ from bitline.sim.order import Order
 _FLOAT_ERROR = 1e-3
 _HALF_ERROR = 2e-2  # where the source computes in float16
 _CANCELLED = 1e-2  # of its terms' sizes: a sum is taken to be no smaller
-_QUANTIZED_ERROR = 0.5  # rounding stays well below this, and wrong weights or ranges far above
+_QUANTIZED_ERROR = 0.25  # the deepest layers of models that work in bytes are off by up to 0.15
+_INDEX_ERROR = 0.5  # in an index or a flag, a near tie may fairly fall either way
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,14 @@ def relative_error(value: Array, reference: Array, least: float = 0) -> float:
     return apart / max(*sizes, least * a.size**0.5, 1e-30)
 
 
+def _error_where_usual(value: Array, reference: Array, least: float = 0) -> float:
+    """Leave out where the reference is a mask or is not finite, since that would hide the rest."""
+    if reference.dtype.kind != "f" or value.dtype == object or value.size != reference.size:
+        return relative_error(value, reference, least)
+    usual = is_usual(reference).ravel()
+    return relative_error(value.ravel()[usual], reference.ravel()[usual], least)
+
+
 def _as_source(node: Node, value: Array) -> Array:
     if node.origin is None or node.origin.axes is None:
         return value
@@ -95,9 +105,8 @@ def _source_against_float(
             value = to_real(port, value)
         elif node.grid and value.dtype.kind in "iu":
             value = node.grid.dequantize(value)
-        error = relative_error(_as_source(node, floats[node]), value)
-        # In an index or a flag, a near tie may fairly fall either way.
-        own_limit = limit if node.dtype == "float32" else _QUANTIZED_ERROR
+        error = _error_where_usual(_as_source(node, floats[node]), value)
+        own_limit = limit if node.dtype == "float32" else _INDEX_ERROR
         checks.append(LayerCheck(node.name, error <= own_limit, error))
     return checks
 
@@ -164,7 +173,7 @@ def _float_against_integer(
             by_origin.get(node.origin, (None, value)) if node.origin else (None, value)
         )
         if twin and twin.dtype == "float32" and twin.shape == node.shape and -1 not in node.shape:
-            error = relative_error(
+            error = _error_where_usual(
                 real_value(node, value), reference, 4 * max(node.grid.scale) if node.grid else 0
             )
             yield LayerCheck(node.name, error <= _QUANTIZED_ERROR, error)

@@ -15,7 +15,7 @@ from bitline.hardware.isa.binary import Binary, pack_image, unpack_image
 
 
 def _places(binary: Binary) -> dict[str, tuple[int, int]]:
-    if binary.timing_only:
+    if binary.lacks_weights:
         raise BitlineError("this program was compiled with --timing-only, so it has no weights")
     if not binary.images:
         raise BitlineError(f"this program keeps no weights in arrays of {binary.chip.name}'s cells")

@@ -15,6 +15,7 @@ from bitline.hardware.isa import bus
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Port
 from bitline.hardware.isa.operands import ITEM_BYTES
+from bitline.runtime.conditions import refuse_uncalibrated
 from bitline.runtime.link import Link, sizes_of
 from bitline.sim.chip import Pace, VirtualChip
 
@@ -104,6 +105,7 @@ def _lines(blob: bytes) -> Iterator[str]:
 
 def _check(chip: VirtualChip, host_nodes: Sequence[str]) -> None:
     binary = chip.program.binary
+    refuse_uncalibrated(binary)
     if binary.code.launch:
         raise BitlineError("the C loader sets no launch parameters, which a language model needs")
     if any(isinstance(step.instruction, isa.Call) for step in chip.program.steps):

@@ -1,5 +1,6 @@
 """From a user's `ideal`, `seed` and `age` to the chip that is simulated."""
 
+import shlex
 import warnings
 
 from bitline._arguments import whole
@@ -35,6 +36,18 @@ def conditions_of(chip: Chip, ideal: bool, seed: int, age: Age) -> Conditions | 
     return Conditions(seed, age_s)
 
 
+def refuse_uncalibrated(binary: Binary) -> None:
+    """Refuse to give values from ranges that nobody asked to have made up."""
+    if binary.timing_only and binary.synthetic:
+        raise BitlineError(
+            "this program was compiled without calibration data, so it is for timing alone. To get "
+            "outputs, compile it with samples of real inputs: bitline compile MODEL --chip "
+            f"{shlex.quote(binary.chip.name)} --calib DATA -o PROGRAM.blp (calib=DATA in Python). "
+            "--calib random makes up ranges on purpose"
+        )
+
+
 def warn_of_caveats(binary: Binary, samples: Samples | None, ideal: bool, age: Age) -> None:
+    refuse_uncalibrated(binary)
     for caveat in caveats(binary, samples, ideal, _age_seconds(age)):
         warnings.warn(caveat, BitlineWarning, stacklevel=4)

@@ -78,7 +78,7 @@ class VirtualChip:
 
     @cached_property
     def loaded(self) -> Loaded:
-        if self.program.binary.timing_only:
+        if self.program.binary.lacks_weights:
             raise BitlineError("this program was compiled with --timing-only, so it has no weights")
         constants = load_constants(self.program)
         images = images_read(self.program, constants, self.checked.feeds)

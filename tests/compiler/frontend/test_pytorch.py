@@ -121,3 +121,66 @@ def test_torch_compile_takes_its_ranges_from_calib():
     compiled = torch.compile(model, backend="bitline", options=options, dynamic=False)
     compiled(torch.zeros(2, 3, 8, 8))
     assert_close(compiled(IMAGES[:2]), model(IMAGES[:2]))
+
+
+def on_the_chip(module, **options):
+    torch._dynamo.reset()
+    return torch.compile(module.eval(), backend="bitline", options={"chip": "npu-edge", **options})
+
+
+@pytest.mark.parametrize("warm_up", [torch.zeros(4, 3, 8, 8), IMAGES[:4] / 50, IMAGES[:4] * 300])
+def test_torch_compile_does_not_keep_the_ranges_of_a_warm_up(warm_up):
+    _torch_backend._compiled.clear()
+    model = small_cnn()
+    compiled = on_the_chip(model)
+    compiled(warm_up)
+    assert_close(compiled(IMAGES[4:8]), model(IMAGES[4:8]))
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.head = nn.GRU(4, 6, batch_first=True), nn.Linear(6, 3)
+
+    def forward(self, x):
+        return self.head(self.cell(x)[0])
+
+
+@pytest.mark.filterwarnings("error::bitline.BitlineWarning")
+def test_torch_compile_runs_a_recurrent_layer_on_the_chip():
+    _torch_backend._compiled.clear()
+    torch.manual_seed(0)
+    model, x = Recurrent(), torch.randn(2, 5, 4)
+    assert_close(on_the_chip(model)(x), model(x))
+    (compiled,) = _torch_backend._compiled.values()
+    assert compiled.program._debug.facts.macs_on_chip >= 2 * 5 * (3 * 6 * 4 + 6 * 3)
+
+
+class PartlyCaptured(nn.Module):
+    def __init__(self, hidden):
+        super().__init__()
+        self.layers, self.hidden = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)]), hidden
+
+    @torch.compiler.disable
+    def on_the_cpu(self, x):
+        return self.layers[self.hidden](x)
+
+    def forward(self, x):
+        if self.hidden == 0:
+            return self.layers[1](self.on_the_cpu(x))
+        return self.on_the_cpu(self.layers[0](x))
+
+
+@pytest.mark.parametrize("hidden", [0, 1])
+def test_torch_compile_says_when_a_layer_runs_on_the_cpu(hidden):
+    with pytest.warns(bitline.BitlineWarning, match="runs on the CPU"):
+        on_the_chip(PartlyCaptured(hidden))(IMAGES.reshape(-1, 4)[:8])
+
+
+def test_torch_compile_says_when_an_operator_runs_on_the_host():
+    class Sorted(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).sort().values
+
+    with pytest.warns(bitline.BitlineWarning, match="run on the CPU.*TopK"):
+        on_the_chip(Sorted(4, 6))(IMAGES.reshape(-1, 4)[:8])

@@ -50,9 +50,9 @@ class Grid:
     def quantize(self, real: Array) -> Array:
         limits = np.iinfo(self.dtype)
         scale = self._along(self.scale, real.shape).astype(np.result_type(real, np.float32))
-        with np.errstate(over="ignore"):  # a mask may be the largest float
+        with np.errstate(over="ignore", invalid="ignore"):  # a mask may be the largest float
             steps = np.rint(real / scale) + self._along(self.zero, real.shape)
-        return np.asarray(np.clip(steps, limits.min, limits.max)).astype(self.dtype)
+            return np.asarray(np.clip(steps, limits.min, limits.max)).astype(self.dtype)
 
     def dequantize(self, steps: Array, dtype: str = "float32") -> Array:
         centred = steps - self._along(self.zero, steps.shape)

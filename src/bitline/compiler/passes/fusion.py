@@ -10,7 +10,7 @@ from bitline.compiler.graph.contract import Contract, Product
 from bitline.compiler.graph.expr import Expr, arg, call, clip, substitute, walk
 from bitline.compiler.graph.move import Gather, Permute, Reshape, Slice
 from bitline.compiler.graph.nodes import NO_CLAMP, Grid, Node
-from bitline.compiler.graph.op import Map
+from bitline.compiler.graph.op import Map, Softmax
 from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.graph.window import Window
 from bitline.compiler.passes.moves import is_whole, source_of
@@ -52,6 +52,19 @@ def fuse_clamp_and_grid(node: Node, facts: Facts) -> Node | None:
         return None
     low, high = np.clip(x.clamp, *node.clamp).tolist()
     return replace(x, clamp=(low, high), grid=node.grid)
+
+
+def fuse_log_of_softmax(node: Node, facts: Facts) -> Node | None:
+    """Small probabilities round to zero, and their logarithms are what such a model is after."""
+    if not isinstance(node.op, Map) or node.formula != call("log", arg(0)):
+        return None
+    x = node.inputs[0]
+    if not isinstance(x.op, Softmax) or x.op.log or x.grid or x.clamp != NO_CLAMP:
+        return None
+    fused = Builder(node.name).softmax(x.inputs[0], x.op.axis, log=True)
+    has_more = node.grid or node.clamp != NO_CLAMP
+    rest = replace(node, inputs=(fused,), formula=call("cast", arg(0)))
+    return rest if has_more else fused
 
 
 def _tree_size(formula: Expr) -> int:

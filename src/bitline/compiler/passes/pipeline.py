@@ -31,6 +31,7 @@ MOVE_RULES: tuple[Rule, ...] = (
     moves.slice_of_concat,
     moves.slice_before_reshape,
     affine.drop_unit_affine,
+    fusion.fuse_log_of_softmax,
     layout.normalise_before_moving,
     layout.sink_permute,
     layout.sink_reshape,

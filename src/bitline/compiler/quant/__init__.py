@@ -2,27 +2,29 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from bitline._types import Array
+from bitline.compiler.graph.evaluate import evaluate
 from bitline.compiler.graph.nodes import Graph
-from bitline.compiler.quant.audit import Audit
-from bitline.compiler.quant.formats import Given, Group, lay_out
+from bitline.compiler.quant.balance import balance_concats
+from bitline.compiler.quant.error import is_usual, reference_for
+from bitline.compiler.quant.formats import Given, joins_unlike_bytes, lay_out
 from bitline.compiler.quant.groups import is_real, multiplies
-from bitline.compiler.quant.lower import lower
-from bitline.compiler.quant.lowering import Lowering
-from bitline.compiler.quant.precision import pinned_layers, pinned_widths, widen, wider_still
+from bitline.compiler.quant.guards import nears_a_pole
+from bitline.compiler.quant.hosting import HostModel
+from bitline.compiler.quant.ladder import Ladder
+from bitline.compiler.quant.precision import pinned_layers, pinned_widths, widen
 from bitline.compiler.quant.ranges import METHODS, Method
-from bitline.compiler.quant.samples import states
+from bitline.compiler.quant.refine import Measured, Run, bound_for, describe, refine
+from bitline.compiler.quant.samples import refuse_constant, silence, states, with_extra
 from bitline.compiler.quant.sensitivity import rounding_noise
 from bitline.compiler.quant.statistics import Calibration
 from bitline.compiler.quant.tokens import by_token
 from bitline.errors import BitlineError, BitlineWarning, nearest
-
-_GOOD, _POOR = 0.1, 0.25  # relative errors of the results
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,13 @@ class Quantized:
     graph: Graph
     synthetic: bool  # some range came from made-up data
     notes: tuple[str, ...]  # what was chosen and why, for the user
-    calibration: Calibration
+    ladder: Ladder  # from which more precise graphs can be made
+    is_delicate: bool  # its error on new data may be far above that on the calibration data
+    error: float | None = None  # of the worst output, once that is measured
+
+    @property
+    def calibration(self) -> Calibration:
+        return self.ladder.calibration
 
 
 def quantize(
@@ -41,7 +49,7 @@ def quantize(
     precision: Mapping[str, str] | None = None,
     ranges: Method = "least-error",
 ) -> Quantized:
-    """The integer graph for a simplified float graph.
+    """The integer graph for a simplified float graph, with widths that an estimate chooses.
 
     `calib` holds real samples by port name, `floats` says whether the vector unit has floats, and
     `precision` gives "int8", "int16" or "float" by layer name.
@@ -52,38 +60,79 @@ def quantize(
     named = {node.name for node in pinned_layers(graph, precision or {}, floats)}
     # Threads would change the order of float sums, and with it a rounding here and there.
     with threadpool_limits(1):
+        is_delicate, quiet = False, None
+        if calib is not None:
+            quiet = silence(graph, calib)
+            is_delicate = nears_a_pole(graph, with_extra(calib, quiet))
+            quiet = quiet if is_delicate and _stays_finite(graph, quiet) else None
+            graph = balance_concats(graph, calib)
         graph, given = by_token(graph, calib, named) if floats else (graph, Given())
         pinned = pinned_layers(graph, precision or {}, floats)
-        calibration = Calibration(graph, calib, frozenset(() if pinned else given.floats))
+        calibration = Calibration(graph, calib, frozenset(() if pinned else given.floats), quiet)
         layout = lay_out(graph, calibration, floats, ranges, pinned.keys(), given)
         widths = fixed = pinned_widths(layout, pinned)
-        notes: list[str] = []
-
-        def lowered(chosen: Mapping[Group, str]) -> Graph:
-            return lower(graph, Lowering(floats, layout.formats(chosen), pinned, calibration))
-
-        if calib is not None and any(group.width == "int8" for group in layout.groups.values()):
-            widths, notes = widen(graph, rounding_noise(graph, layout, calibration), fixed, floats)
-        integer, error = lowered(widths), 0.0
+        noise, notes = {}, list[str]()
         if calib is not None and calibration.has_run:
-            audit = Audit(graph, calibration.samples)
-            error = first = audit.error(integer)
-            resorts = wider_still(graph, layout, widths, fixed, floats) if first > _POOR else ()
-            for wider, what in resorts:
-                if error > _GOOD and (less := audit.error(other := lowered(wider))) < error / 2:
-                    integer, error = other, less
-                    notes = [
-                        f"widened {what}: results were off by {first:.0%}, and now by {error:.1%}"
-                    ]
+            refuse_constant(graph, calib)
+            if any(group.width == "int8" for group in layout.groups.values()):
+                noise = rounding_noise(graph, layout, calibration)
+                widths, notes = widen(graph, noise, fixed, floats)
             notes += _notes_on_zeros(graph, calib)
-    if error > _POOR:
-        warnings.warn(
-            f"quantized, the model's results are off by {error:.0%} on its calibration data: "
-            "`bitline verify` shows the layer where that starts, and --layers can give it floats",
-            BitlineWarning,
-            stacklevel=2,
-        )
-    return Quantized(integer, calib is None and calibration.has_run, tuple(notes), calibration)
+            is_delicate = is_delicate or joins_unlike_bytes(layout, calibration)
+        ladder = Ladder(graph, floats, calibration, layout, widths, pinned, set(fixed), noise)
+        integer = ladder.lower()
+    synthetic = calib is None and calibration.has_run
+    return Quantized(integer, synthetic, tuple(notes), ladder, is_delicate)
+
+
+def within_bound(
+    quantized: Quantized, max_error: float | None, host_model: HostModel, run: Run | None = None
+) -> Quantized:
+    """Return the graph with its measured error, made more precise if that was beyond the bound.
+
+    `run` gives an integer graph's outputs for the calibration data, by default with NumPy. Without
+    data there is nothing to measure.
+    """
+    ladder, data = quantized.ladder, quantized.calibration.data
+    if data is None:
+        return quantized
+
+    def with_numpy(graph: Graph) -> dict[str, Array]:
+        with threadpool_limits(1):
+            return evaluate(graph, data)
+
+    with threadpool_limits(1):
+        reference = reference_for(ladder.calibration.outputs())
+    if not reference.outputs:
+        return quantized
+    bound = bound_for(max_error, quantized.is_delicate)
+    start, end = refine(ladder, quantized.graph, reference, bound, run or with_numpy, host_model)
+    if end.error > bound.max_error:
+        _report_miss(ladder, end, max_error)
+    notes = (*quantized.notes, describe(ladder, start, end)) if end.steps else quantized.notes
+    return replace(quantized, graph=end.graph, notes=notes, error=end.error)
+
+
+def _report_miss(ladder: Ladder, best: Measured, max_error: float | None) -> None:
+    """What no precision mends is not the quantizer's doing, so only a bound that was asked for
+    makes it an error."""
+    output = max(best.errors, key=lambda name: best.errors[name])
+    if ladder.pinned:
+        why = "with the precisions that --layers sets"
+    elif any(node.grid for node in ladder.graph.nodes):
+        why = "with the scales that the model itself sets"
+    else:
+        why = "at any precision"
+    found = f"the output '{output}' is off by {best.error:.2g} on the calibration data {why}"
+    if max_error is not None:
+        raise BitlineError(f"{found}, which is beyond --max-error {max_error:g}")
+    hint = "`bitline verify` shows the layer where that starts"
+    warnings.warn(f"{found}: {hint}", BitlineWarning, stacklevel=3)
+
+
+def _stays_finite(graph: Graph, sample: Mapping[str, Array]) -> bool:
+    outputs = evaluate(graph, sample).values()
+    return all(y.dtype == object or is_usual(y).all() for y in outputs)
 
 
 def _refuse_non_finite_weights(graph: Graph) -> None:

@@ -8,7 +8,7 @@ from bitline.compiler.graph.expr import Expr, is_float, walk
 from bitline.compiler.graph.host import Host, Result
 from bitline.compiler.graph.move import Concat
 from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Node
-from bitline.compiler.graph.op import Map, Normalize, Softmax
+from bitline.compiler.graph.op import Input, Map, Normalize, Softmax
 from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.quant.groups import MOVES
 
@@ -30,7 +30,8 @@ def _broken(node: Node, floats: bool) -> Iterator[str]:
         moved = node.inputs if isinstance(node.op, Concat) else node.inputs[:1]
         if any((x.dtype, x.grid) != (node.dtype, node.grid) for x in moved):
             yield "moves values to another type or grid"
-    on_chip = not isinstance(node.op, Host | Result)
+    # A float input is fine if only the host reads it. Any other reader breaks this rule itself.
+    on_chip = not isinstance(node.op, Host | Result | Input)
     if on_chip and not floats and any(x.dtype == "float32" for x in (node, *node.inputs)):
         yield "holds or reads floats"
     if node.formula and node.formula.dtype != node.dtype:

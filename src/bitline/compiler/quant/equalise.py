@@ -43,7 +43,7 @@ def channel_shares(graph: Graph, node: Node, seen: Seen, span: tuple[float, floa
     used = np.maximum(seen.highs / high if high else 0, seen.lows / low if low else 0)
     users = graph.users[outlet(graph, node)]
     readers = [x.inputs[1].data for x in users if isinstance(x.op, Contract)]
-    strength = np.max([_strength(weights) for weights in readers] or [np.ones(1)], axis=0)
+    strength = np.max([input_strengths(weights) for weights in readers] or [np.ones(1)], axis=0)
     rounding = seen.nonzero * ((high - low) / 255) ** 2 / 12
 
     def trial(power: float, floor: float) -> tuple[float, Array]:
@@ -57,7 +57,7 @@ def channel_shares(graph: Graph, node: Node, seen: Seen, span: tuple[float, floa
     return shares if error < _GAIN * rounding else np.ones(1)
 
 
-def _strength(weights: Array) -> Array:
+def input_strengths(weights: Array) -> Array:
     """For each input channel, its largest weight as a share of the largest for the same output."""
     taps = np.abs(weights).reshape(*weights.shape[:2], -1, weights.shape[-1]).max(2)
     return np.asarray((taps / np.maximum(taps.max(2, keepdims=True), 1e-30)).max(1).ravel())

@@ -23,6 +23,7 @@ from bitline.compiler.quant.groups import (
     source_grids,
     tails,
 )
+from bitline.compiler.quant.masks import MASKED, may_hold_masks
 from bitline.compiler.quant.ranges import METHODS, Range, grid_for
 from bitline.compiler.quant.samples import states
 from bitline.compiler.quant.statistics import Calibration
@@ -33,7 +34,7 @@ WIDTHS = ("int8", "int16", "int32", "float")
 
 _ALIKE = 2  # parts of a Concat share its grid if that costs them no more than a bit
 _UNLIKE = 8  # parts whose ranges differ by more are joined in the widest type
-_MASKED = 2.0**12  # a score this far below 0 is a mask
+_CRUSHED = 16  # a part whose range is this much less has four bits left
 _UNSEEN = 8.0  # the size assumed of an input that was only ever 0
 _STATE_GROWTH = 8  # a state may keep rising for longer than calibration ran
 
@@ -94,6 +95,7 @@ def lay_out(
     grids, tail = source_grids(graph), tails(graph)
     known = bounded(graph, grids, tail)
     recurrent = _recurrent(graph)
+    masks = may_hold_masks(graph, calibration.data or calibration.samples)
     asked = {producer(x) for layer in pinned for x in (layer, *layer.inputs)}
     settled: dict[Node, Format] = dict(grids)
     groups: dict[Node, Group] = {}
@@ -120,6 +122,9 @@ def lay_out(
             groups[node] = Group((node,), "int16", (0, 1), (0, 1))
         else:
             groups[node] = _alone(graph, node, calibration, method, floats, tail, recurrent)
+            if node in masks and groups[node].hull[0] > -MASKED:
+                hull = -MASKED, max(groups[node].hull[1], MASKED)
+                groups[node] = Group((node,), widest(floats), hull, hull)
             if node in given.precise:
                 groups[node] = replace(groups[node], width="int16")
             elif node in given.symmetric:
@@ -128,6 +133,16 @@ def lay_out(
             if isinstance(node.op, Concat):
                 _join(groups, node, private, floats, node in tail)
     return Layout(settled, groups)
+
+
+def joins_unlike_bytes(layout: Layout, calibration: Calibration) -> bool:
+    """Tell whether a Concat in bytes leaves one of its parts only a few steps."""
+    for node, group in layout.groups.items():
+        if isinstance(node.op, Concat) and group.width == "int8":
+            parts = [calibration.seen(x) for x in node.inputs if x in layout.groups]
+            if any(0 < _CRUSHED * (x.high - x.low) < np.ptp(group.range) for x in parts):
+                return True
+    return False
 
 
 def _moved(node: Node) -> list[Node]:
@@ -174,9 +189,9 @@ def _alone(
     low, high = seen.low, seen.high
     width = "int16" if node in tail else "int8"
     scores = any(isinstance(user.op, Softmax) for user in graph.users[node])
-    if seen.infinite or (scores and isinstance(node.op, Map) and low < -_MASKED):
-        low = -_MASKED if scores else min(low, -_MASKED)
-        width, high = widest(floats), max(high, _MASKED)
+    if seen.infinite or (scores and isinstance(node.op, Map) and low < -MASKED):
+        low = -MASKED if scores else min(low, -MASKED)
+        width, high = widest(floats), max(high, MASKED)
     elif isinstance(node.op, Input) and low == high:
         width, low, high = "int16", -_UNSEEN, _UNSEEN
     elif node in recurrent:

@@ -23,18 +23,40 @@ from bitline.compiler.quant.groups import (
     multiplies,
     pools_channels,
 )
+from bitline.compiler.quant.hosting import on_host, stays_on_host
 from bitline.compiler.quant.lowering import Lowering, fitted, format_of
 from bitline.compiler.quant.products import lower_product
+from bitline.compiler.quant.ranges import grid_for
+
+_LEAST_EPSILON = 1e-30
 
 
 def lower(graph: Graph, ctx: Lowering) -> Graph:
     for old in track("quantizing", [node for node in graph.nodes if not node.is_constant]):
-        ctx.nodes[old] = _lower(ctx, old)
+        ctx.nodes[old] = _hosted(ctx, old) if old in ctx.hosted else _lower(ctx, old)
+        if isinstance(old.op, Input | Result) and stays_on_host(graph, old, ctx.hosted):
+            sources = tuple(ctx.nodes[x] for x in old.inputs)
+            ctx.on_host[old] = replace(old, inputs=sources)
     inputs, outputs = (
-        tuple(replace(port, node=ctx.get(port.node)) for port in ports)
+        tuple(
+            replace(port, node=ctx.on_host.get(port.node) or ctx.get(port.node)) for port in ports
+        )
         for ports in (graph.inputs, graph.outputs)
     )
     return with_unique_names(Graph(inputs, outputs))
+
+
+def _hosted(ctx: Lowering, old: Node) -> Node:
+    """The chip's copy of what the host computes. It stays in the graph if the chip reads it."""
+    inputs = tuple(_for_host(ctx, x) for x in old.inputs if not x.is_constant)
+    result = ctx.on_host[old] = on_host(old, inputs, ctx.hosted[old])
+    if not is_real(old):
+        return result
+    to = ctx.formats[old]
+    if not (isinstance(to, Grid) and len(to.scale) == 1):  # the host converts with a single scale
+        seen = ctx.calibration.seen(old)
+        to = grid_for(seen.low, seen.high, "int32")
+    return _then(ctx, old, replace(result, dtype=to.dtype, grid=to))
 
 
 def _lower(ctx: Lowering, old: Node) -> Node:
@@ -53,12 +75,14 @@ def _lower(ctx: Lowering, old: Node) -> Node:
     own = [ctx.get(x) for x in old.inputs[: old.op.arity]]
     picks = isinstance(old.op, Reduce) and old.op.fn != "sum"
     first = head(own[0].dtype if picks else "int32")
-    new = ctx.finish(old, old.op, Operands(old.name, own), first)
+    new = ctx.finish(old, old.op, Operands(old.name, own), first, ctx.guarded.get(old))
     is_idle = is_copy(new) and (new.grid, new.shape) == (new.inputs[0].grid, new.inputs[0].shape)
     return new.inputs[0] if is_idle else new
 
 
 def _for_host(ctx: Lowering, x: Node) -> Node:
+    if x in ctx.on_host:
+        return ctx.on_host[x]
     return ctx.convert(x, "float") if ctx.floats and is_real(x) else ctx.get(x)
 
 
@@ -178,7 +202,9 @@ def _decomposed(ctx: Lowering, old: Node) -> Node:
             named("centred").apply("sub", x, named("mean").mean(x, op.axes)) if op.centre else x
         )
         variance = named("variance").mean(named("square").map(lambda v: v * v, centred), op.axes)
-        spread = named("spread").map(lambda v: call("sqrt", v + op.epsilon), variance)
+        # Rounding can make values equal that were not, and their variance of 0 is a divisor.
+        epsilon = max(op.epsilon, _LEAST_EPSILON)
+        spread = named("spread").map(lambda v: call("sqrt", v + epsilon), variance)
         last = Builder("").apply("div", centred, spread)
         limits = (-sqrt(x.size / spread.size), sqrt(x.size / spread.size))
     # A quotient's range does not follow from its inputs', so the known one stands in for it.

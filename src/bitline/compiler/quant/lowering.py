@@ -1,5 +1,6 @@
 """The integer graph as it is being built, and the last step of every node: its formula."""
 
+from collections.abc import Hashable, Mapping, Set
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -43,9 +44,15 @@ class Lowering:
     formats: dict[Node, Format]  # by node of the float graph
     pinned: dict[Node, str]  # layers whose precision the user chose
     calibration: Calibration
+    wide_weights: Set[Node] = frozenset()  # products whose constant factor has 16 bits
+    exact: Set[Node] = frozenset()  # products in floats, or with 32-bit inputs if there are none
+    guarded: Mapping[Node, Expr] = field(default_factory=dict)  # formulas in place of the model's
+    hosted: Mapping[Node, bytes] = field(default_factory=dict)  # the host's layers, as ONNX
+    # Rounding weights takes long, so they are kept from one lowering of a graph to the next.
+    weights: dict[Hashable, Weights] = field(default_factory=dict)
     nodes: dict[Node, Node] = field(default_factory=dict)  # float node to integer node
     spans: dict[Node, tuple[int, int]] = field(default_factory=dict)  # where less than the type
-    weights: dict[Node, Weights] = field(default_factory=dict)
+    on_host: dict[Node, Node] = field(default_factory=dict)  # float node to the host's own floats
     pieces: dict[Node, list[tuple[Node, int]]] = field(default_factory=dict)
     _converted: dict[tuple[Node, Format], Node] = field(default_factory=dict)
 

@@ -1,6 +1,6 @@
 """Which tensors get more than 8 bits: those that the user names, and those that need them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import log10
 
 from bitline.compiler.graph.contract import Contract
@@ -66,9 +66,9 @@ def widen(
     before = left = sum(map(power, free))
     if before <= (_TOLERATED_IN_SCORES if _is_classifier(graph) else _TOLERATED):
         return dict(fixed), []
-    costs = {group: _cost(graph, group) for group in free}
+    costs = {group: widening_cost(graph, group) for group in free}
     steps = [(g, "int8", "int16") for g in free if g.width == "int8"]
-    steps += [(g, "int16", widest(floats)) for g in free if not _feeds_matrix(graph, g)]
+    steps += [(g, "int16", widest(floats)) for g in free if not feeds_matrix(graph, g)]
     gains = {s: noise[s[0]][s[1]] - noise[s[0]].get(s[2], 0.0) for s in steps}
     # Twice over, because a tensor's second step may gain more than its first and so come before it.
     for step in 2 * sorted(steps, key=lambda s: -gains[s] / costs[s[0]]):
@@ -78,24 +78,9 @@ def widen(
     changed = sorted((g for g in free if widths[g] != g.width), key=lambda g: -noise[g][g.width])
     if not changed:
         return dict(fixed), []
-    names = _listed([_name(group) for group in changed])
+    names = listed([group_name(group) for group in changed])
     why = f"rounding would leave the outputs a signal-to-noise ratio of {_decibels(before)}"
     return {**widths, **fixed}, [f"widened {names}: {why}, and now leaves {_decibels(left)}"]
-
-
-def wider_still(
-    graph: Graph,
-    layout: Layout,
-    widths: Mapping[Group, str],
-    fixed: Mapping[Group, str],
-    floats: bool,
-) -> Iterator[tuple[dict[Group, str], str]]:
-    """Last resorts, the cheaper first, each with what it widens."""
-    free = [group for group in dict.fromkeys(layout.groups.values()) if group not in fixed]
-    between = {group: widest(floats) for group in free if not _feeds_matrix(graph, group)}
-    yield {**widths, **between}, "all tensors that no product reads"
-    read = {g: max("int16", g.width, key=WIDTHS.index) for g in free if g not in between}
-    yield {**widths, **between, **read}, "all tensors"
 
 
 def _is_classifier(graph: Graph) -> bool:
@@ -106,12 +91,12 @@ def _is_classifier(graph: Graph) -> bool:
     )
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     more = len(names) - _NAMES_SHOWN
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
-def _name(group: Group) -> str:
+def group_name(group: Group) -> str:
     return max(group.members, key=multiplies).name
 
 
@@ -124,10 +109,10 @@ def _readers(graph: Graph, group: Group) -> list[Node]:
     return [user for user in users if multiplies(user)]
 
 
-def _feeds_matrix(graph: Graph, group: Group) -> bool:
+def feeds_matrix(graph: Graph, group: Group) -> bool:
     return bool(_readers(graph, group))
 
 
-def _cost(graph: Graph, group: Group) -> float:
+def widening_cost(graph: Graph, group: Group) -> float:
     """A second pass for each product that reads it, and its own bytes at some 32 products each."""
     return 1 + sum(x.macs for x in _readers(graph, group)) + 32 * sum(x.size for x in group.members)

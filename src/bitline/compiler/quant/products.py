@@ -1,5 +1,6 @@
 """Contracts and Products as passes of bytes through a matrix unit."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
@@ -17,7 +18,12 @@ from bitline.compiler.quant.affine import Affine, Operands, Part, number, weight
 from bitline.compiler.quant.groups import signed
 from bitline.compiler.quant.lowering import Lowering
 from bitline.compiler.quant.ranges import grid_for
-from bitline.compiler.quant.weights import Weights, quantize_weights, with_input_scales
+from bitline.compiler.quant.weights import (
+    Weights,
+    quantize_weights,
+    wide_weights,
+    with_input_scales,
+)
 
 _BYTE = 128  # the largest magnitude of one
 
@@ -25,22 +31,24 @@ _BYTE = 128  # the largest magnitude of one
 def lower_product(ctx: Lowering, old: Node) -> Node:
     x, w = old.inputs[:2]
     has_weights = isinstance(old.op, Contract) and w.is_constant
-    if ctx.pinned.get(old) == "float":
+    if ctx.pinned.get(old) == "float" or (ctx.floats and old in ctx.exact):
         operands = Operands(old.name, [ctx.convert(x, "float"), ctx.convert(w, "float")])
         return ctx.finish(old, old.op, operands, head())
     return _with_weights(ctx, old) if has_weights else _of_activations(ctx, old)
 
 
 def _factor(ctx: Lowering, old: Node, x: Node) -> Node:
-    """An input of `old` in 8 or 16 bits."""
+    """An input of `old` in 8 or 16 bits, or in 32 if it is to be exact."""
     pinned = ctx.pinned.get(old)
     if x.is_constant:
         if x.grid and len(x.grid.scale) == 1 and x.grid.dtype != "int32":
             return ctx.convert(x, signed(x.grid))
-        dtype = pinned or "int8"
+        dtype = pinned or ("int16" if old in ctx.wide_weights else "int8")
         step = (ctx.magnitude(x) or 1) / np.iinfo(dtype).max
         return ctx.convert(x, Grid((step,), (0,), dtype))
     new = ctx.nodes[x]
+    if old in ctx.exact:
+        return new
     is_source = new.grid is not None and new.grid.style != "bitline"
     if new.dtype == "int8" or (new.dtype == "int16" and (pinned != "int8" or is_source)):
         return new
@@ -49,22 +57,32 @@ def _factor(ctx: Lowering, old: Node, x: Node) -> Node:
 
 
 def _bytes(ctx: Lowering, x: Node) -> list[tuple[Node, int]]:
-    """Signed bytes and their worth. Those of 16 bits add up to 128 less than the whole."""
+    """Signed bytes and their worth, the highest first. They add up to the whole less `_excess`."""
     if x.dtype == "int8":
         return [(x, 1)]
     if x not in ctx.pieces:
-        q = arg(0, x.dtype)
-        high = call("shr", q, 8, dtype="int8")
-        low = call("sub", call("and", q, 255), _BYTE, dtype="int8")
-        ctx.pieces[x] = [
-            (Builder(f"{x.name}/{name}").node(Map(), x, formula=formula), worth)
-            for name, formula, worth in (("high", high, 256), ("low", low, 1))
-        ]
+        q, top = arg(0, x.dtype), 8 * (x.itemsize - 1)
+        formulas = {top: call("shr", q, top, dtype="int8")}
+        for shift in range(top - 8, -1, -8):
+            unsigned = call("and", call("shr", q, shift) if shift else q, 255)
+            formulas[shift] = call("sub", unsigned, _BYTE, dtype="int8")
+        names = {top: "high", 0: "low"}
+        ctx.pieces[x] = []
+        for shift, formula in formulas.items():
+            builder = Builder(f"{x.name}/{names.get(shift, f'byte{shift // 8}')}")
+            ctx.pieces[x].append((builder.node(Map(), x, formula=formula), 1 << shift))
     return ctx.pieces[x]
 
 
 def _excess(x: Node) -> int:
-    return 0 if x.dtype == "int8" else _BYTE
+    """What is taken off all bytes but the highest, to make them signed."""
+    return sum(_BYTE << 8 * byte for byte in range(x.itemsize - 1))
+
+
+def _byte_of_zero(x: Node, worth: int) -> int:
+    """What the byte of that worth holds where the tensor is zero, as it is in padding."""
+    shifted = _zero(x) // worth
+    return shifted if worth == 1 << 8 * (x.itemsize - 1) else shifted % 256 - _BYTE
 
 
 def _zero(x: Node) -> int:
@@ -72,15 +90,16 @@ def _zero(x: Node) -> int:
     return x.grid.zero[0]
 
 
-def _passes(ctx: Lowering, old: Node, x: Node, w: Node, reach: int) -> tuple[Op, Operands, Affine]:
+def _passes(
+    ctx: Lowering, old: Node, x: Node, weights: Sequence[tuple[Node, int]], reach: int
+) -> tuple[Op, Operands, Affine]:
     """The products of all the bytes: the last pass, and the sum that its formula can form."""
     passes = []
     for a, worth in _bytes(ctx, x):
         op = old.op
         if isinstance(op, Contract):
-            fill = _zero(x) if a is x else _zero(x) >> 8 if worth > 1 else _zero(x) % 256 - _BYTE
-            op = replace(op, fill=fill)
-        passes += [(op, a, b, worth * other) for b, other in _bytes(ctx, w)]
+            op = replace(op, fill=_byte_of_zero(x, worth))
+        passes += [(op, a, b, worth * other) for b, other in weights]
     op, a, b, _ = passes.pop()
     operands = Operands(old.name, [a, b])
     parts = [Part(head("int32"), -reach, reach)]
@@ -128,7 +147,7 @@ def _of_activations(ctx: Lowering, old: Node) -> Node:
     assert a.grid and b.grid
     rank, is_product = len(b.shape), isinstance(old.op, Product)
     depth = a.shape[-1] if is_product else prod(b.shape[2:])
-    op, operands, total = _passes(ctx, old, a, b, depth * _BYTE**2)
+    op, operands, total = _passes(ctx, old, a, _bytes(ctx, b), depth * _BYTE**2)
     # The passes give the sum of (a - excess)(b - excess), and (a - zero)(b - zero) is wanted.
     if gain := _excess(b) - _zero(b):
         name = f"{old.name}/sums"
@@ -156,12 +175,16 @@ def _with_weights(ctx: Lowering, old: Node) -> Node:
     step = max(x.grid.scale)
     shares = np.asarray(x.grid.scale) / step
     real = with_input_scales(source.data, shares)
-    if source not in ctx.weights:
-        seen = None if source.grid else ctx.calibration.moments(source)
-        ctx.weights[source] = quantize_weights(source, real, seen, shares)
-    weights = ctx.weights[source]
+    is_wide = old in ctx.wide_weights
+    if (key := (source, is_wide, shares.tobytes())) not in ctx.weights:
+        if is_wide:
+            ctx.weights[key] = wide_weights(source, real)
+        else:
+            seen = None if source.grid else ctx.calibration.moments(source)
+            ctx.weights[key] = quantize_weights(source, real, seen, shares)
+    weights = ctx.weights[key]
     depth = prod(source.shape[2:])
-    op, operands, total = _passes(ctx, old, x, weights.node, weights.reach * _BYTE)
+    op, operands, total = _passes(ctx, old, x, weights.bytes, weights.reach * _BYTE)
     if weights.zero.any():
         total += _term(_window_sums(old, x), x, depth, -weights.zero, operands)
     total += number(weights.sums * (_excess(x) - _zero(x)) + depth * _zero(x) * weights.zero)
@@ -170,7 +193,8 @@ def _with_weights(ctx: Lowering, old: Node) -> Node:
         return _as_tflite(ctx, old, op, operands, total, step, weights)
     value = total.times(step * weights.scale)
     corrects = not weights.from_source and not ctx.calibration.would_reveal(old)
-    if corrects and (mean := ctx.calibration.mean(old.inputs[0])) is not None:
+    keeps_silence = ctx.calibration.silence is not None  # which must give the bias and no more
+    if corrects and not keeps_silence and (mean := ctx.calibration.mean(old.inputs[0])) is not None:
         # Rounding the weights moves the mean of each output, and the bias can move it back.
         drift = old.op.evaluate(
             [(mean / shares.astype(np.float32))[None], weights.error(real)[None]]

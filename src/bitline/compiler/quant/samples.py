@@ -7,9 +7,11 @@ import numpy as np
 from bitline._types import Array
 from bitline.compiler.graph.evaluate import evaluate
 from bitline.compiler.graph.nodes import Graph, Node, Port
+from bitline.errors import BitlineError
 
 _MADE_UP_SAMPLES = 2
 _STATE_ROUNDS = 8
+_MOST_COLOURS = 4
 
 
 def made_up(graph: Graph) -> dict[str, Array]:
@@ -27,6 +29,52 @@ def made_up(graph: Graph) -> dict[str, Array]:
         return random.integers(0, count, shape).astype(node.dtype)
 
     return {port.name: values(port.node) for port in graph.inputs}
+
+
+def silence(graph: Graph, data: Mapping[str, Array]) -> dict[str, Array]:
+    """Return one sample whose real inputs are all zero. Its other inputs are the first sample's."""
+    first = {port.name: data[port.name][:1] for port in graph.inputs}
+    return {name: np.zeros_like(x) if x.dtype.kind == "f" else x for name, x in first.items()}
+
+
+def with_extra(data: Mapping[str, Array], extra: Mapping[str, Array] | None) -> Mapping[str, Array]:
+    if extra is None:
+        return data
+    return {name: np.concatenate([data[name], x]) for name, x in extra.items()}
+
+
+def refuse_constant(graph: Graph, data: Mapping[str, Array]) -> None:
+    """Refuse data that shows nothing of the ranges that real inputs will have.
+
+    An input beside the signal, such as a mask, a state or a sample rate, may well be constant.
+    """
+    free = [port for port in graph.inputs if port.fixed is None and data[port.name].size > 1]
+    blank = [port for port in free if is_blank(data[port.name])]
+    if blank and (blank == free or (blank[0] is free[0] and _is_signal(blank[0], data))):
+        name = blank[0].name
+        values = np.unique(data[name][0])
+        found = f"is {values[0]:g} everywhere" if len(values) == 1 else "is one blank image"
+        raise BitlineError(
+            f"the calibration data for '{name}' {found}, which shows nothing of the ranges that "
+            "real inputs have: give samples like those that the model will meet, or --calib random"
+        )
+
+
+def _is_signal(port: Port, data: Mapping[str, Array]) -> bool:
+    """A float input that is 1 everywhere is taken for a mask."""
+    return port.node.dtype == "float32" and not (data[port.name] == 1).all()
+
+
+def is_blank(samples: Array) -> bool:
+    """Tell whether all values are equal, or are so in each colour of one repeated image."""
+    if samples.size <= 1 or samples.min() == samples.max():
+        return samples.size > 1
+    image = np.squeeze(samples[0])
+    if image.ndim != 3 or min(image.shape[0], image.shape[-1]) > _MOST_COLOURS:
+        return False
+    by_colour = image if image.shape[0] <= _MOST_COLOURS else np.moveaxis(image, -1, 0)
+    is_flat = (by_colour == by_colour[:, :1, :1]).all()
+    return bool(is_flat and (samples == samples[0]).all())
 
 
 def states(graph: Graph) -> dict[Port, Port]:

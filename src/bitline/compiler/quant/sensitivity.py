@@ -51,12 +51,20 @@ def rounding_noise(graph: Graph, layout: Layout, calibration: Calibration) -> No
     return {group: dict(noise[group]) for group in grids if group in noise}
 
 
+def _elements(graph: Graph) -> int:
+    return sum(max(node.size, 1) for node in graph.nodes if not node.is_constant)
+
+
+def sample_work(graph: Graph) -> int:
+    """Return the work of evaluating one sample, counted in multiplications."""
+    return sum(node.macs for node in graph.nodes) + _elements(graph) * _ELEMENT_WORK
+
+
 def sample_parts(
     graph: Graph, samples: Mapping[str, Array], most: int, budget: float = _WORK
 ) -> list[dict[str, Array]]:
     """Evenly spaced samples, as many as the model's size allows, in parts that fit memory."""
-    elements = sum(max(node.size, 1) for node in graph.nodes if not node.is_constant)
-    work = sum(node.macs for node in graph.nodes) + elements * _ELEMENT_WORK
+    elements, work = _elements(graph), sample_work(graph)
     total = max(len(x) for x in samples.values())
     count = int(np.clip(budget / work, 1, min(total, most)))
     picks, step = np.arange(count) * total // count, max(_HELD_ELEMENTS // elements, 1)

@@ -9,7 +9,7 @@ import numpy as np
 from bitline._progress import track
 from bitline._types import Array
 from bitline.compiler.graph.contract import Contract
-from bitline.compiler.graph.evaluate import chunks, trace
+from bitline.compiler.graph.evaluate import chunks, evaluate, trace
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.graph.reduce import Reduce
@@ -28,6 +28,8 @@ with np.errstate(invalid="ignore"):
         .view(np.float32)
         .astype(np.float64)
     )
+# Silence may stretch a range by this much. Beyond that it saturates, as one over an epsilon must.
+_SILENCE_REACH = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +89,10 @@ def summarise(value: Array, by_channel: bool = False, earlier: Seen | None = Non
     return Seen(-_two_highest(-lows), _two_highest(highs), bins, counts[bins], infinite)
 
 
+def _by_channel(node: Node) -> bool:
+    return isinstance(node.op, Contract | Reduce) or is_sum(node)
+
+
 @dataclass
 class Calibration:
     """Statistics of a float graph. Nothing runs until one is asked for."""
@@ -94,10 +100,12 @@ class Calibration:
     graph: Graph
     data: Mapping[str, Array] | None
     unranged: frozenset[Node] = frozenset()  # nobody will ask for their ranges
+    silence: Mapping[str, Array] | None = None  # a sample that counts for the ranges alone
     _seen: dict[Node, Seen] = field(default_factory=dict)
     _means: dict[Node, Array] = field(default_factory=dict)
     _powers: dict[Node, float] = field(default_factory=dict)
     _moments: dict[Node, Moments] = field(default_factory=dict)
+    _results: dict[Node, list[Array]] = field(default_factory=dict)  # one array for each chunk
 
     @property
     def has_run(self) -> bool:
@@ -142,6 +150,14 @@ class Calibration:
         variance = power - float(np.mean(np.square(self._means[node], dtype=np.float64)))
         return variance if variance > power * 1e-5 else power
 
+    def outputs(self) -> dict[str, Array]:
+        """The float outputs for the user's data, but for those whose shape depends on the data."""
+        assert self.data is not None
+        ports = [port for port in self.graph.outputs if -1 not in port.node.shape]
+        if self.has_run and self.samples is self.data:
+            return {port.name: np.concatenate(self._results[port.node]) for port in ports}
+        return evaluate(Graph(self.graph.inputs, tuple(ports)), self.data)
+
     def _run(self) -> None:
         if self.has_run:
             return
@@ -150,18 +166,31 @@ class Calibration:
         averaged = judged | {n.inputs[0] for n in graph.nodes if isinstance(n.op, Contract)}
         total = max((len(x) for x in self.samples.values()), default=1)
         for seed, chunk in enumerate(track("calibrating", chunks(graph, self.samples))):
-            share = max((len(x) for x in chunk.values()), default=1) / total
+            count = max((len(x) for x in chunk.values()), default=1)
+            share = count / total
             for node, value in trace(graph, chunk):
+                if node in graph.results and -1 not in node.shape:
+                    result = np.broadcast_to(value, (count, *node.shape))
+                    self._results.setdefault(node, []).append(result)
                 if node.dtype != "float32" or node.is_constant or isinstance(node.op, Host):
                     continue
                 if value.dtype == object:  # its length depends on the data
                     value = np.concatenate([np.ravel(sample) for sample in value])[None]
                 if node not in self.unranged and (not keeps_format(node) or pools_channels(node)):
-                    by_channel = isinstance(node.op, Contract | Reduce) or is_sum(node)
-                    self._seen[node] = summarise(value, by_channel, self._seen.get(node))
+                    self._seen[node] = summarise(value, _by_channel(node), self._seen.get(node))
                 if node in averaged and self.data is not None:
                     self._average(node, value, share, node in judged)
                     self._correlate(node, value, share, seed)
+        if self.silence is not None:
+            self._include_silence(self.silence)
+
+    def _include_silence(self, silence: Mapping[str, Array]) -> None:
+        for node, value in trace(self.graph, silence):
+            if node in self._seen and value.dtype != object:
+                seen = self._seen[node]
+                most = _SILENCE_REACH * max(-seen.low, seen.high)
+                held = np.clip(np.where(np.abs(value) < INFINITE, value, 0), -most, most)
+                self._seen[node] = summarise(held, _by_channel(node), seen)
 
     def _correlate(self, node: Node, value: Array, share: float, seed: int) -> None:
         for user in self.graph.users[node] if value.size else ():

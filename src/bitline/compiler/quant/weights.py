@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitline._types import Array, Shape
-from bitline.compiler.graph.nodes import Grid, Node
+from bitline._types import Array
+from bitline.compiler.graph.nodes import Node
 from bitline.compiler.quant.affine import constant
 from bitline.compiler.quant.feedback import Moments, round_with_feedback
 from bitline.compiler.quant.groups import signed
@@ -16,16 +16,19 @@ _LEAST_SCALE = 2.0**-12
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    node: Node  # int8, as [groups, outputs, taps..., inputs]
+    # Each byte is int8, as [groups, outputs, taps..., inputs], and comes with its worth.
+    bytes: tuple[tuple[Node, int], ...]
     scale: Array  # these four have a value for each output channel
     zero: Array
     sums: Array
-    reach: int  # the largest sum of magnitudes in a channel
+    reach: int  # the largest sum of magnitudes in a channel of one byte
     from_source: bool
 
     def error(self, real: Array) -> Array:
         """What rounding has added to the real weights."""
-        steps = self.node.data
+        steps = sum(
+            (node.data * np.float32(worth) for node, worth in self.bytes), np.zeros((), "f")
+        )
         scale = self.scale.reshape(*steps.shape[:2], *(1,) * (steps.ndim - 2))
         return np.asarray(steps * scale.astype(np.float32) - real, np.float32)
 
@@ -38,15 +41,18 @@ def with_input_scales(real: Array, scales: Array) -> Array:
     return np.asarray(real * scales.reshape(along).astype(np.float32))
 
 
-def _is_by_output(grid: Grid, shape: Shape) -> bool:
-    shared = len(grid.scale) == 1 or grid.axes(shape).stop <= 2
+def keeps_source_integers(node: Node) -> bool:
+    """Tell whether the source model has these weights as bytes with a scale for each output."""
+    if (grid := node.grid) is None:
+        return False
+    shared = len(grid.scale) == 1 or grid.axes(node.shape).stop <= 2
     return grid.dtype in ("int8", "uint8") and shared
 
 
 def quantize_weights(node: Node, real: Array, seen: Moments | None, shares: Array) -> Weights:
     """The source's own integers if it has them, and else a symmetric grid for each channel."""
     groups, outputs = node.shape[:2]
-    kept = node.grid is not None and _is_by_output(node.grid, node.shape)
+    kept = keeps_source_integers(node)
     if node.grid and kept:
         grid = signed(node.grid)
         steps = grid.quantize(real)
@@ -57,13 +63,34 @@ def quantize_weights(node: Node, real: Array, seen: Moments | None, shares: Arra
         )
     else:
         rows = real.reshape(groups * outputs, -1)
-        largest = np.maximum(rows.max(1), -rows.min(1))
-        scale = np.maximum(largest, max(largest.max() * _LEAST_SCALE, 1e-30)) / np.float32(127)
+        scale = _channel_scales(rows, 127)
         steps = (rows / scale[:, None]).reshape(real.shape)
         steps = round_with_feedback(steps, seen, shares) if seen else np.rint(steps).astype(np.int8)
         zero = np.zeros(len(scale), np.int64)
-    rows = steps.reshape(groups * outputs, -1)
-    sums = rows.sum(1, dtype=np.int64)
-    reach = int(np.abs(rows.astype(np.int16)).sum(1, dtype=np.int64).max())
-    stored = constant(f"{node.name}/int8", steps)
-    return Weights(stored, scale.astype(np.float64), zero, sums, reach, kept)
+    sums = steps.reshape(groups * outputs, -1).sum(1, dtype=np.int64)
+    stored = ((constant(f"{node.name}/int8", steps), 1),)
+    return Weights(stored, scale.astype(np.float64), zero, sums, _reach(steps), kept)
+
+
+def wide_weights(node: Node, real: Array) -> Weights:
+    """Return 16-bit weights as two signed bytes, each of which takes a pass of its own."""
+    rows = real.reshape(node.shape[0] * node.shape[1], -1)
+    scale = _channel_scales(rows, 127 * 256).astype(np.float64)
+    steps = np.rint(rows / scale[:, None]).astype(np.int32)
+    high = (steps + 128) >> 8
+    low = steps - (high << 8)
+    high, low = (part.astype(np.int8).reshape(real.shape) for part in (high, low))
+    stored = (constant(f"{node.name}/high", high), 256), (constant(f"{node.name}/low", low), 1)
+    zero, reach = np.zeros(len(scale), np.int64), max(_reach(high), _reach(low))
+    return Weights(stored, scale, zero, steps.sum(1, dtype=np.int64), reach, from_source=False)
+
+
+def _channel_scales(rows: Array, most_steps: int) -> Array:
+    largest = np.maximum(rows.max(1), -rows.min(1))
+    least = max(largest.max() * _LEAST_SCALE, 1e-30)
+    return np.asarray(np.maximum(largest, least) / np.float32(most_steps))
+
+
+def _reach(steps: Array) -> int:
+    rows = steps.reshape(steps.shape[0] * steps.shape[1], -1)
+    return int(np.abs(rows.astype(np.int16)).sum(1, dtype=np.int64).max())

@@ -15,6 +15,7 @@ from bitline.errors import BitlineError, nearest
 from bitline.export.tosa import formulas, integers, moves, ports, sums
 from bitline.export.tosa.mlir import Function, Unsupported, Value, constant, limits
 from bitline.hardware.isa.binary import Binary
+from bitline.runtime.conditions import refuse_uncalibrated
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,7 @@ def to_tosa(graph: Graph, until: Sequence[str] = ()) -> Module:
 def write_tosa(path: PathLike, binary: Binary, debug: Debug, until: Sequence[str] = ()) -> Module:
     if binary.language:
         raise BitlineError("cannot export a language model to TOSA: it has no integer graph")
+    refuse_uncalibrated(binary)
     if not debug.blobs:
         raise BitlineError("cannot export to TOSA a program that has no integer graph")
     module = to_tosa(debug.graph, until)

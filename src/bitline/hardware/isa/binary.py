@@ -88,7 +88,11 @@ class Binary:
     blind: bool = False  # its settings come from made-up data
     state: tuple[State, ...] = field(default=(), repr=False)
     language: Language | None = None
-    timing_only: bool = False  # it lacks its constants and images, so it can only be timed
+    timing_only: bool = False  # it lacks its weights, or its ranges if it is also `synthetic`
+
+    @property
+    def lacks_weights(self) -> bool:
+        return self.timing_only and not self.synthetic
 
     @cached_property
     def constants_end(self) -> int:

@@ -342,7 +342,7 @@ def _check_matmul(binary: Binary, core: int, step: isa.Matmul) -> None:
     _need(not any(size.varies for size in x[rows:] + dst[rows:]), "only dims m may vary in size")
     inputs, outputs = (prod(span(size, ())[1] for size in sizes[rows:]) for sizes in (x, dst))
     for rect in step.rects:
-        later = (matrix.write_cycles or binary.timing_only) and 0 <= rect.array < matrix.arrays
+        later = (matrix.write_cycles or binary.lacks_weights) and 0 <= rect.array < matrix.arrays
         if not later and (core, rect.array) not in binary.images:
             raise Fault(f"array {rect.array} was never programmed")
         spans = (

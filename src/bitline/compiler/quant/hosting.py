@@ -1,0 +1,42 @@
+"""Layers that the host computes in floats: the last resort on a chip that has only integers."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+
+from bitline.compiler.graph.host import Host, HostOp, Result
+from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Node
+from bitline.compiler.graph.op import Input
+from bitline.compiler.quant.groups import is_real
+
+# It gives a node as an ONNX model, or None if it cannot.
+HostModel = Callable[[Node], bytes | None]
+
+_REASON = "the chip's integers cannot hold its values within --max-error"
+
+
+def can_host(node: Node) -> bool:
+    """Tell whether a node works on real values, and is not fixed by the source model."""
+    if node.is_constant or node.grid or isinstance(node.op, Input | Host | Result):
+        return False
+    is_empty = not all(x.size for x in (node, *node.inputs))
+    return not is_empty and (is_real(node) or any(map(is_real, node.inputs)))
+
+
+def stays_on_host(graph: Graph, node: Node, hosted: Collection[Node]) -> bool:
+    """Tell whether a node's floats go from the host to the host, and are never rounded."""
+    arrives = isinstance(node.op, Input | Result) and node.clamp == NO_CLAMP and not node.grid
+    if not (node in hosted or (arrives and node not in graph.results and graph.users[node])):
+        return False
+    return all(user in hosted for user in graph.users[node])
+
+
+def on_host(node: Node, inputs: tuple[Node, ...], model: bytes) -> Node:
+    """Return the unrounded result of running `model`, which computes `node`, on the host."""
+    op = Host(model, (HostOp(node.name, type(node.op).__name__, _REASON),), node.macs)
+    call = Node(f"{node.name}/host", op, inputs, ())
+    return replace(node, op=Result(0), inputs=(call,), formula=None, clamp=NO_CLAMP)
+
+
+def moved_macs(hosts: Iterable[Host]) -> int:
+    """Return the multiply-accumulates that the float graph has and the host has taken over."""
+    return sum(host.macs for host in hosts if any(op.reason == _REASON for op in host.ops))

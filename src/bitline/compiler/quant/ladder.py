@@ -1,0 +1,143 @@
+"""The steps by which a graph can be made more precise, and the integer graph for a set of them."""
+
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+from bitline.compiler.graph.contract import Contract
+from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.quant.formats import WIDTHS, Format, Group, Layout, widest
+from bitline.compiler.quant.groups import is_real, multiplies
+from bitline.compiler.quant.guards import Guards
+from bitline.compiler.quant.hosting import HostModel, can_host, stays_on_host
+from bitline.compiler.quant.lower import lower
+from bitline.compiler.quant.lowering import Lowering
+from bitline.compiler.quant.precision import feeds_matrix, group_name, widening_cost
+from bitline.compiler.quant.sensitivity import Noise
+from bitline.compiler.quant.statistics import Calibration
+from bitline.compiler.quant.weights import Weights, keeps_source_integers
+
+# "int16" and "widest" are for a group of tensors, and the others for a layer.
+Kind = Literal["int16", "widest", "wide weights", "exact", "host"]
+
+
+@dataclass(frozen=True)
+class Step:
+    kind: Kind
+    target: Group | Node
+
+    @property
+    def name(self) -> str:
+        return group_name(self.target) if isinstance(self.target, Group) else self.target.name
+
+
+@dataclass(frozen=True, eq=False)
+class Ladder:
+    """A calibrated float graph, with the widths that the estimate and the user gave its tensors."""
+
+    graph: Graph
+    floats: bool
+    calibration: Calibration
+    layout: Layout
+    widths: Mapping[Group, str]
+    pinned: dict[Node, str]  # layers whose precision the user chose
+    pinned_groups: Collection[Group]
+    noise: Noise  # the estimate of what each group's rounding does to the outputs
+    _weights: dict[Hashable, Weights] = field(default_factory=dict)
+
+    @cached_property
+    def _guards(self) -> Guards:
+        return Guards(self.calibration, self.floats)
+
+    def width(self, group: Group, steps: Collection[Step]) -> str:
+        if Step("widest", group) in steps:
+            return widest(self.floats)
+        return "int16" if Step("int16", group) in steps else self.widths.get(group, group.width)
+
+    def lower(self, steps: Collection[Step] = (), host_model: HostModel | None = None) -> Graph:
+        """Return the integer graph with these steps taken. `host_model` is for the host's."""
+
+        def layers(kind: Kind) -> set[Node]:
+            return {x.target for x in steps if x.kind == kind and isinstance(x.target, Node)}
+
+        groups = dict.fromkeys(self.layout.groups.values())
+        formats = self.layout.formats({group: self.width(group, steps) for group in groups})
+        exact, on_host = layers("exact"), layers("host")
+        guarded = self._guards.formulas(self._rounded(formats, exact, on_host))
+        hosted = {}
+        for node in on_host:
+            assert host_model is not None
+            model = host_model(replace(node, formula=guarded.get(node, node.formula)))
+            assert model is not None
+            hosted[node] = model
+        lowering = Lowering(
+            self.floats,
+            formats,
+            self.pinned,
+            self.calibration,
+            layers("wide weights"),
+            exact,
+            guarded,
+            hosted,
+            self._weights,
+        )
+        return lower(self.graph, lowering)
+
+    def _rounded(
+        self, formats: Mapping[Node, Format], exact: Collection[Node], on_host: Collection[Node]
+    ) -> set[Node]:
+        """Return the nodes that Bitline rounds, and the source model does not."""
+        rounded = set()
+        for node, stored in formats.items():
+            in_floats = self.pinned.get(node) == "float" or (self.floats and node in exact)
+            is_integer = stored != "float" or (multiplies(node) and not in_floats)
+            if is_integer and not node.grid and not stays_on_host(self.graph, node, on_host):
+                rounded.add(node)
+        return rounded
+
+    def rungs(self, host_model: HostModel) -> list[list[Step]]:
+        """Return all steps in lists, the cheapest kind first.
+
+        Within a list, the step that seems to gain least for its cost comes first.
+        """
+        graph = self.graph
+        groups = dict.fromkeys(self.layout.groups.values())
+        free = sorted((x for x in groups if x not in self.pinned_groups), key=self._worth)
+        factors = {group for group in free if feeds_matrix(graph, group)}
+
+        def widen(kind: Literal["int16", "widest"], are_factors: bool) -> list[Step]:
+            width = WIDTHS.index("int16" if kind == "int16" else widest(self.floats))
+            narrower = (group for group in free if WIDTHS.index(self.width(group, ())) < width)
+            return [Step(kind, group) for group in narrower if (group in factors) == are_factors]
+
+        layers = [node for node in graph.nodes if node not in self.pinned and not node.grid]
+        layers.sort(key=lambda node: -node.macs - node.size)
+        products = list(filter(multiplies, layers))
+        rungs = [
+            widen("int16", are_factors=False),
+            widen("widest", are_factors=False),
+            widen("int16", are_factors=True),
+            [Step("wide weights", node) for node in products if _has_float_factor(node)],
+            [Step("exact", node) for node in products if self.floats or _takes_32_bits(node)]
+            + widen("widest", are_factors=True),
+        ]
+        if not self.floats:
+            rungs.append([Step("host", x) for x in layers if can_host(x) and host_model(x)])
+        return [rung for rung in rungs if rung]
+
+    def _worth(self, group: Group) -> float:
+        noise = self.noise.get(group, {}).get(self.width(group, ()), 0.0)
+        return noise / widening_cost(self.graph, group)
+
+
+def _has_float_factor(node: Node) -> bool:
+    constants = [x for x in node.inputs[:2] if x.is_constant and is_real(x)]
+    return any(not keeps_source_integers(x) for x in constants)
+
+
+def _takes_32_bits(node: Node) -> bool:
+    """Zero points and a second activation need sums of the input, which would overflow."""
+    weights = node.inputs[1]
+    has_zero_point = weights.grid is not None and keeps_source_integers(weights)
+    return isinstance(node.op, Contract) and weights.is_constant and not has_zero_point
