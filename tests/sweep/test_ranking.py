@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import parser
 
+import bitline
 from bitline.sweep.ranking import pareto_front, ranked
 from bitline.sweep.results import Result
 
@@ -42,27 +43,24 @@ def test_a_smaller_chip_that_leans_on_the_host_is_on_the_front_but_not_the_faste
     assert [ranked(results, {0, 1}, key)[0] for key in KEYS[:3]] == [1, 1, 0]
 
 
-def test_a_sweep_does_not_prefer_the_point_that_leaves_a_layer_to_the_host(sweep, inline):
+def test_a_sweep_does_not_prefer_the_point_that_leaves_layers_to_the_host(sweep, inline):
+    """No integers meet the first bound, so that point computes on the host."""
     model = parser.parse_model("""
         <ir_version: 8, opset_import: ["" : 17]>
-        net (float[1, 4, 4] x) => (float[1] y) { r = Relu(x)\n y = Det(r) }
+        net (float[1, 256] x) => (float[1, 256] y) { e = Exp(x)\n y = Softmax(e) }
     """)
     onnx.save(model, "in/m.onnx")
-    np.save("in/x.npy", np.random.default_rng(0).normal(size=(16, 4, 4)).astype(np.float32))
-    run_point = inline.run
-
-    def as_if_the_second_chip_had_determinants(item):
-        ((key, result),) = run_point(item).items()
-        if len(inline.ran) == 1:
-            return {key: result}
-        slower = {name: 2 * result.figures[name] for name in ("latency_us", "energy_uj")}
-        return {key: replace(result, on_host=(), figures=result.figures | slower | {"host_ops": 0})}
-
-    inline.run = as_if_the_second_chip_had_determinants
-    sweep('model = "m.onnx"\nchip = "npu-edge"\ncalib = "x.npy"\n[grid]\nseed = [1, 2]\n')
+    np.save("in/x.npy", x := np.random.default_rng(0).normal(size=(16, 256)).astype(np.float32))
+    head = 'model = "m.onnx"\nchip = "npu-micro"\ncalib = "x.npy"\n'
+    sweep(head + "[grid]\nmax-error = [1e-5, inf]\n")
     assert sweep(None)["reused"] == 2
     leaning, whole = csv.DictReader(Path("out/results.csv").read_text().splitlines())
-    assert (leaning["host_ops"], leaning["pareto"], whole["pareto"]) == ("1", "false", "true")
+    for row in leaning, whole:
+        program = bitline.compile(model, "npu-micro", calib=x, max_error=float(row["max_error"]))
+        assert int(row["cycles"]) == program.profile().cycles
+    assert int(leaning["host_ops"]) > int(whole["host_ops"]) == 0
+    assert float(leaning["latency_us"]) < float(whole["latency_us"])
+    assert (leaning["pareto"], whole["pareto"]) == ("false", "true")
     page = Path("out/results.html").read_text("utf-8")
-    assert set(re.findall(r"<h2>Best .*?seed = (\d)", page)) == {"2"}
+    assert set(re.findall(r"<h2>Best .*?max_error = (\w+)", page)) == {"inf"}
     assert page.count("+ host</td>") == 2

@@ -162,9 +162,13 @@ def test_the_page_shows_the_front(sweep, inline, browser):
     assert rows()[1]["name"] == "'=1+1"
 
 
-def test_the_page_says_why_its_rows_mean_less(sweep, inline):
-    sweep(HEAD.replace('calib = "data.npz"', "") + "[grid]\nmatrix.arrays = [16]\n")
-    assert "on synthetic ranges" in Path("out/results.html").read_text("utf-8")
+def test_synthetic_ranges_are_scored_only_when_asked_for_and_the_page_says_so(sweep, inline):
+    grid, without = "[grid]\nmatrix.arrays = [16]\n", HEAD.replace('calib = "data.npz"', "")
+    assert 'calib = "random"' in sweep(without + grid, status=2)
+    assert sweep(without.replace('data = "data.npz"', "") + grid)["statuses"] == {"ok": 1}
+    assert sweep(without + 'calib = "random"\n' + grid)["ran"] == 1 and rows()[0]["top1"]
+    assert "synthetic ranges" in Path("out/results.html").read_text("utf-8")
+    assert sweep(without + grid, status=2)
 
 
 def test_results_of_an_earlier_release_open_whole_and_are_kept_but_not_reused(sweep, inline):

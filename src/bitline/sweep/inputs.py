@@ -68,7 +68,8 @@ def check_apart(study: Study, folder: Path) -> None:
 
 def fingerprint(study: Study) -> str:
     """Of all that the points share."""
-    files = _of_model(study), _of_data(study.calib), _of_data(study.data)
+    calib = "random" if study.random_calib else _of_data(study.calib)
+    files = _of_model(study), calib, _of_data(study.data)
     images = {key: value for key, value in asdict(study.images).items() if value}
     return hashlib.sha256(json.dumps([files, images, study.limit]).encode()).hexdigest()
 
@@ -100,6 +101,11 @@ def _test_data(study: Study, prepared: Prepared, request: Request) -> Any:
         assert prepared.weights is not None
         tokens = read_tokens(study.data, Tokenizer(prepared.weights[1], prepared.config.vocabulary))
         return tokens[..., : study.limit and study.limit * prepared.context]
+    if prepared.timing_only:
+        raise BitlineError(
+            "without `calib` a float model is for timing alone, and cannot be scored on `data`: "
+            'give the study sample inputs as `calib`, or calib = "random" for synthetic ranges'
+        )
     graph = prepared.graph
     inputs, outputs = (tuple(map(signature, own)) for own in (graph.inputs, graph.outputs))
     samples, y = load_samples(inputs, _opened(study, study.data), study.limit)
@@ -115,7 +121,8 @@ def shipment(study: Study, request: Request) -> Shipment:
         raise BitlineError("resize, mean and std are for a folder of images")
     # What the aim rules out is one point's reason, and not that of all.
     plain = replace(request, aim=Aim())
-    prepared = prepare(study.model, _opened(study, study.calib), plain)
+    calib = "random" if study.random_calib else _opened(study, study.calib)
+    prepared = prepare(study.model, calib, plain)
     if isinstance(prepared, Decoder):
         prepared.weights  # noqa: B018  # which are otherwise read when they are first needed
     return Shipment(prepared, _test_data(study, prepared, request))

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from math import inf
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -35,8 +36,10 @@ def _path(folder: Path, key: str) -> Path:
 
 def save(folder: Path, key: str, values: Mapping[str, object], result: Result) -> None:
     """The grid's values are there for people. A point is known by its key alone."""
+    # JSON has no infinity, which is a value of `max_error`.
+    point = {name: "inf" if value == inf else value for name, value in values.items()}
     with replacing(_path(folder, key)) as file:
-        file.write(json.dumps({"point": values} | asdict(result), default=str).encode())
+        file.write(json.dumps({"point": point} | asdict(result), default=str).encode())
 
 
 def read_result(path: Path) -> Result | None:

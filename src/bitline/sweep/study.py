@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
-from math import prod
+from math import isfinite, prod
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from bitline._files import read_toml
+from bitline.compiler.pipeline import is_random
 from bitline.compiler.request import Request, read_request
 from bitline.errors import BitlineError, nearest
 from bitline.hardware.chip.load import (
@@ -43,6 +44,7 @@ class Options(_Strict):
     strategy: str = "search"
     effort: int = 1
     ranges: str = "least-error"
+    max_error: float | str | None = None
     enable: Annotated[list[str], _listed] = []
     disable: Annotated[list[str], _listed] = []
     layers: str | None = None
@@ -86,6 +88,7 @@ class Study:
     name: str
     model: str
     calib: Path | None
+    random_calib: bool  # synthetic ranges are asked for, so `calib` is None
     data: Path | None
     images: Preparation
     limit: int | None
@@ -94,6 +97,8 @@ class Study:
 
 
 def value_text(value: Any) -> str:
+    if isinstance(value, float) and not isfinite(value):
+        return str(value)  # as TOML spells it
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
@@ -189,6 +194,8 @@ def read_study(path: Path) -> Study:
             raise BitlineError("timing_only leaves no weights, so it takes no `data`")
     except BitlineError as error:
         raise BitlineError(f"{path}: {error}") from None
-    calib, data = (folder / own if own else None for own in (given.calib, given.data))
+    random_calib = is_random(given.calib)
+    calib = folder / given.calib if given.calib and not random_calib else None
+    data = folder / given.data if given.data else None
     images = Preparation(tuple(given.resize), tuple(given.mean), tuple(given.std))
-    return Study(path.stem, model, calib, data, images, given.limit, grid, points)
+    return Study(path.stem, model, calib, random_calib, data, images, given.limit, grid, points)
