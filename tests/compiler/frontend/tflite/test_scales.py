@@ -138,3 +138,11 @@ def test_the_signature_chooses_the_subgraph_and_its_outputs(read, tmp_path, sign
 def test_signatures_that_name_no_one_program_are_refused(read, signatures, message):
     with pytest.raises(BitlineError, match=message):
         read(with_signatures(*signatures)[0])
+
+
+def test_blockwise_weights_on_the_chip(tmp_path):
+    (path := tmp_path / "model.tflite").write_bytes(packed(blockwise()[0]))
+    calib, x = np.random.default_rng(1).standard_normal((2, 32, 1, 64), np.float32)
+    got = bitline.compile(path, "npu-edge", calib=calib).run(x)["t3"]
+    wanted = np.stack([run(path.read_bytes(), {"t0": one}, OpResolverType.AUTO)["t3"] for one in x])
+    assert np.linalg.norm(got - wanted) <= 0.05 * np.linalg.norm(wanted - wanted.mean())

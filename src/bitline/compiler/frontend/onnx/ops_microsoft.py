@@ -77,26 +77,27 @@ def scaled_product(c: Call) -> Node:
     return c.b.apply("add", y, c.input(6)) if c.has(6) else y
 
 
-def _activated(c: Call, y: Node, given: list[float]) -> Node:
+def _activated(c: Call, y: Node, settings: dict[str, float]) -> Node:
     kind = c.attribute("activation", "")
     if kind not in ("", "Relu", "Clip", "Sigmoid", "Tanh", "Softplus", "Softsign", *TUNED):
         raise OnHost(f"it has the fused activation {kind}")
-    names = TUNED[kind][1] if kind in TUNED else ("min", "max")
-    return replace(c, attributes=dict(zip(names, given))).like(kind, y) if kind else y
+    return replace(c, attributes=settings).like(kind, y) if kind else y
 
 
 @reads(*_named("FusedConv"), floats=True)
 def fused_conv(c: Call) -> Node:
     y = c.like("Conv", c.x, c.input(1), c.optional(2))
     y = c.b.apply("add", y, c.input(3)) if c.has(3) else y
-    return _activated(c, y, c.attribute("activation_params", []))
+    kind = c.attribute("activation", "")
+    names = TUNED[kind][1] if kind in TUNED else ("min", "max")
+    return _activated(c, y, dict(zip(names, c.attribute("activation_params", []))))
 
 
 @reads(*_named("FusedGemm"), floats=True)
 def fused_gemm(c: Call) -> Node:
-    names = (f"activation_{name}" for name in ("alpha", "gamma", "beta"))
-    given = [c.attributes[name] for name in names if name in c.attributes]
-    return _activated(c, c.like("Gemm", c.x, c.input(1), c.optional(2)), given)
+    given = [name for name in c.attributes if name.startswith("activation_")]
+    settings = {name.removeprefix("activation_"): c.attribute(name) for name in given}
+    return _activated(c, c.like("Gemm", c.x, c.input(1), c.optional(2)), settings)
 
 
 @reads(*_named("Gelu", "BiasGelu", "FastGelu", "QuickGelu"), floats=True)

@@ -49,7 +49,13 @@ def _cropped(c: Call, windows: Sequence[Window]) -> tuple[list[Window], list[int
     lengths = c.attribute("output_shape", [])[-len(sizes) :]
     if not lengths and not mode.startswith("SAME"):
         return list(windows), [n - w.before - w.after for n, w in zip(whole, windows, strict=True)]
-    lengths = lengths or [n * window.stride for n, window in zip(sizes, windows)]
+    if not lengths:
+        lengths = [n * window.stride for n, window in zip(sizes, windows)]
+        if any(n < length for n, length in zip(whole, lengths)):
+            raise ValueError(
+                f"ONNX and ONNX Runtime disagree on auto_pad {mode} with a stride that is longer "
+                "than the kernel: give output_shape instead"
+            )
     cuts = [max(n - length, 0) for n, length in zip(whole, lengths, strict=True)]
     firsts = [cut // 2 if mode == "SAME_UPPER" else cut - cut // 2 for cut in cuts]
     return [replace(window, before=first) for window, first in zip(windows, firsts)], lengths

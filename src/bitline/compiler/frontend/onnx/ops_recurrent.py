@@ -35,6 +35,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Expr], dict[str, float]]] = {
         {"alpha": 1.0, "beta": 1.0},
     ),
 }
+_NO_AGREED_DEFAULTS = ("affine", "scaledtanh", "thresholdedrelu")
 
 
 def _activations(c: Call, directions: int) -> Iterator[Activation]:
@@ -44,7 +45,13 @@ def _activations(c: Call, directions: int) -> Iterator[Activation]:
         if name.lower() not in _FUNCTIONS:
             raise ValueError(f"unknown activation '{name}'")
         function, defaults = _FUNCTIONS[name.lower()]
-        yield partial(function, **{key: next(given[key], value) for key, value in defaults.items()})
+        settings = {key: next(given[key], None) for key in defaults}
+        if name.lower() in _NO_AGREED_DEFAULTS and None in settings.values():
+            raise ValueError(
+                f"ONNX and ONNX Runtime disagree on the defaults of {name}: give "
+                + " and ".join(f"activation_{key}" for key in defaults)
+            )
+        yield partial(function, **defaults | {k: x for k, x in settings.items() if x is not None})
 
 
 def _part(c: Call, b: Builder, index: int, direction: int) -> Node | None:
@@ -84,6 +91,14 @@ def _cell(
     ), bias
 
 
+def _zero_if_empty(b: Builder, state: Node, lengths: Node) -> Node:
+    """In ONNX Runtime, a sequence of no steps ends in zeros and not in its initial state."""
+    has_steps = b.apply("lt", b.constant(0), b.reshape(lengths, (lengths.size, 1)))
+    if has_steps.is_constant and has_steps.data.all():
+        return state
+    return b.apply("select", has_steps, state, b.constant(0.0))
+
+
 @reads(*_DEFAULTS, floats=True)
 def recurrent(c: Call) -> list[Node]:
     name = c.attribute("direction", "forward")
@@ -105,6 +120,8 @@ def recurrent(c: Call) -> list[Node]:
         drives = b.contract(x, compose.narrow(b, c.input(1), 0, direction, 1), bias)
         state = [compose.take(b, start, direction, 0) for start in starts]
         outputs, last = unroll(b, cell, drives, state, reverse, c.optional(4))
+        if lengths := c.optional(4):
+            last = tuple(_zero_if_empty(b, part, lengths) for part in last)
         results.append((outputs, *last))
     sequences, *states = zip(*results)
     y = compose.stack(c.b, sequences, 1)

@@ -16,9 +16,18 @@ from bitline.compiler.frontend.onnx.registry import Call, OnHost, reads
 from bitline.compiler.frontend.onnx.values import Tensor
 from bitline.compiler.graph.nodes import Node
 
+# Dividing by a rounded scale misses an exact half, so ONNX Runtime takes all this near as one.
+_TIE_WIDTH = np.float32(1e-6)
+
+
+def _rounded(positions: Array, at_ties: Callable[[Array], Array]) -> Array:
+    is_tie = np.abs(positions - np.floor(positions) - np.float32(0.5)) <= _TIE_WIDTH
+    return np.where(is_tie, at_ties(positions), np.rint(positions))
+
+
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda v: np.ceil(v - 0.5),
-    "round_prefer_ceil": lambda v: np.floor(v + 0.5),
+    "round_prefer_floor": partial(_rounded, at_ties=np.floor),
+    "round_prefer_ceil": partial(_rounded, at_ties=np.ceil),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -34,7 +43,7 @@ class _Axis:
 
 
 def _axes(c: Call, mode: str) -> list[_Axis]:
-    """Those that change."""
+    """Return the axes that ONNX Runtime resizes. It copies the others, whatever their region."""
     axes = [c.axis(axis) for axis in c.attribute("axes", range(c.rank))]
     lengths = np.array([c.x.shape[axis] for axis in axes], np.float32)
     scales = np.array(c.listed("scales", 2 if c.opset > 10 else 1, []), np.float32)
@@ -52,11 +61,13 @@ def _axes(c: Call, mode: str) -> list[_Axis]:
         raise ValueError(f"it would resize shape {c.x.shape} to nothing")
     ends = c.listed("roi", 1, []) if mode == "tf_crop_and_resize" else []
     regions = zip(ends, ends[len(axes) :]) if ends else [(0.0, 1.0)] * len(axes)
-    found = (
+    found = [
         _Axis(axis, int(length), int(size), scale, region)
         for axis, length, size, scale, region in zip(axes, lengths, sizes, scales, regions)
-    )
-    return [a for a in found if a.count != a.length or a.scale != 1 or a.region != (0, 1)]
+    ]
+    if c.attribute("antialias", 0) or all(a.count == a.length for a in found):
+        return [a for a in found if a.count != a.length]
+    return [a for a in found if a.scale != 1]
 
 
 def _positions(a: _Axis, mode: str) -> Array:
@@ -67,7 +78,9 @@ def _positions(a: _Axis, mode: str) -> Array:
         case "half_pixel":
             return centred
         case "half_pixel_symmetric":
-            return np.asarray(centred + a.length / 2 * (1 - a.count / (a.scale * a.length)))
+            offset = a.length / 2 * (1 - a.count / (a.scale * a.length))
+            # Here ONNX Runtime sums in float64.
+            return np.asarray(offset + (i.astype(float) + 0.5) / a.scale - 0.5, np.float32)
         case "pytorch_half_pixel":
             return centred if a.count > 1 else i
         case "tf_half_pixel_for_nn":
@@ -113,6 +126,8 @@ def resize(c: Call) -> Tensor:
     crops = mode == "tf_crop_and_resize"
     if "float" not in source.dtype and (method != "nearest" or crops):
         raise OnHost(f"the chip interpolates floats, and its input is {source.dtype}")
+    if crops and c.attribute("antialias", 0):
+        raise OnHost("it both crops and prevents aliasing")
     # Axes that shrink go first, which leaves the others less to do.
     axes, y = sorted(_axes(c, mode), key=lambda a: a.scale), source.node
     # Between convolutions the channels come last, and a transpose cannot sink through a repeat.

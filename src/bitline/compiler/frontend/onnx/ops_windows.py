@@ -39,13 +39,27 @@ def _ceiling(window: Window, length: int) -> Window:
     return replace(window, after=window.after + max(steps * window.stride - span, 0))
 
 
+def _check_same_pool(window: Window, length: int, mode: str) -> None:
+    """ONNX Runtime pads as if there were no dilation, and crops the start if there is to spare."""
+    spare = length - (window.outputs(length) - 1) * window.stride - window.reach
+    cropped = spare // 2 if mode == "SAME_UPPER" else (spare - 1) // 2
+    if window.reach > window.size or cropped > 0:
+        raise ValueError(
+            f"ONNX and ONNX Runtime disagree on auto_pad {mode} with dilations, or with a stride "
+            "far longer than the kernel: give pads instead"
+        )
+
+
 def _pool_windows(c: Call) -> tuple[list[Window], list[tuple[int, int]]]:
     """A window for every axis, and the padding that the model itself asks for."""
     if c.kind.startswith("Global"):
-        own = [Window(length) for length in c.x.shape[2:]]
+        spatial = [Window(length) for length in c.x.shape[2:]]
     else:
-        own = padded_windows(c, c.attribute("kernel_shape"))
-    windows = [Window(), Window(), *own]
+        spatial = padded_windows(c, c.attribute("kernel_shape"))
+        if (mode := c.attribute("auto_pad", "NOTSET")).startswith("SAME"):
+            for window, length in zip(spatial, c.x.shape[2:]):
+                _check_same_pool(window, length, mode)
+    windows = [Window(), Window(), *spatial]
     pads = [(window.before, window.after) for window in windows]
     # ONNX Runtime also rounds up for a window that is longer than its input, as old models have.
     return [
