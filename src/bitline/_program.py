@@ -42,7 +42,7 @@ class Program:
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._binary, blobs = unpack(data)
-        self._debug = Debug(blobs)
+        self._debug = Debug(blobs, self._binary)
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -54,7 +54,7 @@ class Program:
     def _repr_html_(self) -> str:
         from bitline.report.notebook import program_html
 
-        return program_html(self._binary, self._debug.facts)
+        return program_html(self._binary, self._debug)
 
     def __reduce__(self) -> tuple[type[Program], tuple[bytes]]:
         return Program, (self._data,)
@@ -99,7 +99,9 @@ class Program:
         """With their labels. By default, images are prepared as those for calibration were."""
         data = opened(data)
         if isinstance(data, Folder):
-            stored = self._debug.facts.images or Preparation()
+            is_given = data.preparation != Preparation()
+            facts = self._debug.optional_facts if is_given else self._debug.facts
+            stored = facts.images or Preparation()
             data = Folder(data.path, data.preparation.over(stored))
         return load_samples(self._binary.inputs, data, limit)
 
@@ -151,10 +153,10 @@ class Program:
         )
 
     def profile(self) -> Profile:
-        """Cycles, energy and memory of one inference."""
+        """Cycles, energy and memory of one inference. A program with a fault has none."""
         from bitline.explore.profile import profile
 
-        return profile(self._binary, self._debug.facts, self._chip.timing)
+        return profile(self._chip, self._debug)
 
 
 def load(path: PathLike) -> Program:

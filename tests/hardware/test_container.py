@@ -24,6 +24,8 @@ def test_a_program_from_an_earlier_release_opens_whole(chip):
     assert (program.run(x, ideal=True)["scores"].argmax(axis=1) == y).mean() > 0.98
     assert (program.run(x)["scores"].argmax(axis=1) == y).mean() > 0.95
     assert_binary_equals_graph(program, x, limit=3)
+    figures = program.profile()
+    assert figures.macs == 49_344 and not figures.layers[0].name.startswith("layer ")
     assert "Contract" in graph_text(program._debug.graph)
     stored = np.load(STORED / "digits-outputs-1.npz")
     assert np.array_equal(program.run(stored["x"], ideal=True)["scores"], stored[chip])

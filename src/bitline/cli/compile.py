@@ -13,8 +13,10 @@ from bitline.compiler.analog import LayerReport
 from bitline.compiler.llm import is_language_model
 from bitline.compiler.pipeline import is_random
 from bitline.compiler.quant.refine import DEFAULT_MAX_ERROR
+from bitline.explore.host_work import macs_on_host
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.validate import peak_bytes
+from bitline.hardware.isa.workload import macs_on_chip
 from bitline.runtime.caveats import RANDOM_TOKENS
 
 _MODELS = (
@@ -144,9 +146,10 @@ def command(
         )
         program.save(output)
     binary, facts = program._binary, program._debug.facts
+    on_chip = macs_on_chip(binary)
     summary = {
-        "macs": facts.macs_on_chip + facts.macs_on_host,
-        "macs_on_chip": facts.macs_on_chip,
+        "macs": on_chip + macs_on_host(binary),
+        "macs_on_chip": on_chip,
         "instructions": binary.code.stored_instructions,
         "cores_used": binary.code.cores_used,
         "arrays_used": binary.code.arrays_used,
@@ -172,7 +175,7 @@ def command(
     ]
     arrays = f", with {binary.code.arrays_used:,} arrays" * bool(binary.code.arrays_used)
     rows += [
-        ["on the chip", f"{facts.macs_on_chip:,} of {summary['macs']:,} multiply-accumulates"],
+        ["on the chip", f"{on_chip:,} of {summary['macs']:,} multiply-accumulates"],
         ["on the host", f"{len(facts.host_ops)} operators" if facts.host_ops else "nothing"],
         ["cores", f"{binary.code.cores_used} of {binary.chip.cores}{arrays}"],
         ["memory", memory_text(peak_bytes(binary))],

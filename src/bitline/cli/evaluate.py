@@ -86,7 +86,7 @@ def command(
         ]
         results = [*map(scores, chips)]
         if explains:
-            names = loaded._debug.facts.layer_names
+            names = loaded._debug.optional_facts.layer_names
             found = explain(binary, names, [*filter(None, chips[0])], scores.output, scores.judge)
     if as_json:
         each = [{"age": own or "0s"} | _given(result) for own, result in zip(ages, results)]

@@ -35,7 +35,7 @@ def _firmware(program: Path, output: Path) -> None:
     if source.parent.is_dir():
         options.check_outputs([source, header], program)
     loaded = bitline.load(program)
-    host_nodes = [op.node for op in loaded._debug.facts.host_ops]
+    host_nodes = [op.node for op in loaded._debug.optional_facts.host_ops]
     prefix, size = write_firmware(source, header, loaded._chip, host_nodes)
     terminal.say(f"Wrote {source} and {header}, with an image of {show_bytes(size)}")
     terminal.say(f"Call {prefix}_load once, and then {prefix}_run for each sample")

@@ -27,5 +27,5 @@ def command(
     elif stage == Stage.plan:
         print(loaded._debug.plan, end="")
     else:
-        text = disassemble(loaded._binary.code, loaded._debug.facts.layer_names)
+        text = disassemble(loaded._binary.code, loaded._debug.optional_facts.layer_names)
         print(terminal.assembly(text), end="")

@@ -86,5 +86,5 @@ def confined(
         share = f"{small.cores_per_chip} of {chip.cores_per_chip} cores"
         raise DoesNotFit(f"on the {share} that --cores leaves, {error}", error.wanted) from None
     if not binary.language:
-        blobs[1] = str(_moved_plan(Debug(blobs).plan, real.__getitem__)).encode()
+        blobs[1] = str(_moved_plan(Debug(blobs, binary).plan, real.__getitem__)).encode()
     return _moved_binary(binary, chip, real.__getitem__), blobs

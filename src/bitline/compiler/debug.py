@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cache, cached_property
+from hashlib import sha256
 from typing import Literal, cast
 
 from pydantic import TypeAdapter
@@ -16,6 +17,7 @@ from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.graph.store import dump_graph, load_graph
 from bitline.compiler.plan.plan import Plan
 from bitline.errors import BitlineError
+from bitline.hardware.isa.binary import Binary
 from bitline.runtime.images import Preparation
 
 json_reader = cache(TypeAdapter)  # making one takes longer than reading a small Plan
@@ -23,13 +25,11 @@ json_reader = cache(TypeAdapter)  # making one takes longer than reading a small
 
 @dataclass(frozen=True)
 class Facts:
+    """Names and reasons. No figure of a profile is among them: those come from the binary."""
+
     layer_names: tuple[str, ...]  # by the instructions' tag
     addresses: tuple[int, ...]  # of the Plan's buffers
-    macs_on_chip: int  # as the source model counts them
-    macs_on_host: int
     host_ops: tuple[HostOp, ...]
-    bound_cycles: int
-    bound_interval_cycles: int
     notes: tuple[str, ...]
     compiler: str  # its version
     fingerprints: Fingerprints  # of the float graph
@@ -37,6 +37,22 @@ class Facts:
     analog: tuple[LayerReport, ...] = ()
     kernel: bool = False  # it was built from a kernel, and so has no graph and no Plan
     output_error: float | None = None  # of the worst output, from running the calibration data
+    describes: str = ""  # the `identity` of its program
+
+
+_BLANK = Facts((), (), (), (), "", {}, None)
+
+
+def identity(binary: Binary) -> str:
+    """Return a digest of a program's layout, by which a debug section is known to be its own.
+
+    It leaves out the code and the values of constants and cells, which users edit to debug.
+    """
+    ports = [(port.name, port.shape, port.dtype) for port in binary.inputs + binary.outputs]
+    blobs = *(segment.data for segment in binary.constants), *binary.host_models
+    states = [state.size_bytes for state in binary.state]
+    layout = binary.chip.name, ports, [len(blob) for blob in blobs], states, len(binary.images)
+    return sha256(json.dumps(layout, default=int).encode()).hexdigest()[:16]
 
 
 def dump_debug(facts: Facts, plan: Plan, graph: Graph) -> list[bytes]:
@@ -59,16 +75,30 @@ def _parsing() -> Iterator[None]:
 class Debug:
     """Each part is parsed when it is first needed."""
 
-    def __init__(self, blobs: Sequence[bytes]) -> None:
-        self.blobs = blobs
+    def __init__(self, blobs: Sequence[bytes], binary: Binary) -> None:
+        self.blobs, self._binary = blobs, binary
 
     @cached_property
     def facts(self) -> Facts:
+        if not self.blobs:
+            raise BitlineError("this needs the program's debug section, and it has none")
         with _parsing():
-            return cast(Facts, json_reader(Facts).validate_json(self.blobs[0]))
+            facts = cast(Facts, json_reader(Facts).validate_json(self.blobs[0]))
+        if facts.describes and facts.describes != identity(self._binary):
+            raise BitlineError("this needs the program's debug section, and it has another's")
+        return facts
+
+    @cached_property
+    def optional_facts(self) -> Facts:
+        """For tools that can do without: blank if the section is missing, broken or another's."""
+        try:
+            return self.facts
+        except BitlineError:
+            return _BLANK
 
     def text(self, stage: Literal["plan", "graph"]) -> str:
         """Of a language model or a kernel, which keeps these as text alone."""
+        self.facts  # noqa: B018  # which refuses another program's section
         with _parsing():
             return self.blobs[1 if stage == "plan" else 2].decode()
 

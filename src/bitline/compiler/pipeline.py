@@ -9,7 +9,7 @@ from bitline._progress import report
 from bitline._types import Array, Shape
 from bitline.compiler.analog.mapping import Mapped, idle_choices, map_onto_analog
 from bitline.compiler.codegen.host import signature
-from bitline.compiler.debug import Facts, dump_debug
+from bitline.compiler.debug import Facts, dump_debug, identity
 from bitline.compiler.forms import forms
 from bitline.compiler.frontend.source import open_model
 from bitline.compiler.graph.fingerprint import fingerprints
@@ -17,11 +17,10 @@ from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.passes import simplify
 from bitline.compiler.plan.aim import Aim
-from bitline.compiler.plan.bound import bound_cycles, bound_interval_cycles
 from bitline.compiler.quant import Quantized, quantize
-from bitline.compiler.quant.hosting import moved_macs
 from bitline.compiler.quant.ranges import Method
 from bitline.compiler.quant.samples import refuse_constant
+from bitline.compiler.shares import with_shares
 from bitline.compiler.switches import Switches
 from bitline.compiler.tuning import WrongPlan, best, effort, score
 from bitline.errors import DoesNotFit
@@ -85,18 +84,15 @@ def build(
     facts = Facts(
         generated.layer_names,
         generated.addresses,
-        sum(node.macs for node in graph.nodes) - moved_macs(hosts),
-        sum(host.macs for host in hosts),
         tuple(dict.fromkeys(op for host in hosts for op in host.ops)),
-        bound_cycles(quantized.graph, chip),
-        bound_interval_cycles(quantized.graph, plan, chip),
         quantized.notes + mapped.notes,
         version("bitline"),
         fingerprints(graph),
         images,
         mapped.layers,
+        describes=identity(binary),
     )
-    return binary, dump_debug(facts, plan, integer)
+    return with_shares(binary, graph, generated.layer_names), dump_debug(facts, plan, integer)
 
 
 @dataclass(frozen=True)

@@ -167,6 +167,6 @@ def compile_and_measure(model: Any, calib: Any, request: Request, execute: Execu
 
     final = within_bound(first, inf if has_plan else request.max_error, host_model, run)
     binary, blobs = program_for(final.graph)
-    facts = Debug(blobs).facts
+    facts = Debug(blobs, binary).facts
     notes = (*final.notes, *facts.notes[len(first.notes) :])
     return binary, with_facts(blobs, replace(facts, notes=notes, output_error=final.error))

@@ -26,7 +26,7 @@ class Listing:
     def __init__(self, stepper: Stepper, debug: Debug) -> None:
         self._stepper, self._debug = stepper, debug
         code = stepper.chip.program.binary.code
-        self.lines = disassemble(code, debug.facts.layer_names).split("\n")[:-1]
+        self.lines = disassemble(code, debug.optional_facts.layer_names).split("\n")[:-1]
         # Of each step, as `inspect --stage asm` prints it.
         self.line_of = [n for n, x in enumerate(self.lines, 1) if x.lstrip().startswith(_WORKERS)]
 

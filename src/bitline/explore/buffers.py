@@ -34,14 +34,14 @@ def whole(view: View) -> View:
 
 
 def layer_name(debug: Debug, tag: int) -> str:
-    names = debug.facts.layer_names
-    return names[tag] if tag < len(names) else f"layer {tag}"
+    names = debug.optional_facts.layer_names
+    return names[tag] if 0 <= tag < len(names) else f"layer {tag}"
 
 
 def find_buffers(program: Decoded, debug: Debug) -> list[Buffer]:
     """The Plan's tensors, and then the tiles, sums and constants of each layer."""
     planned: dict[tuple[str, int, int], list[tuple[str, Box]]] = {}
-    if debug.facts.addresses:
+    if debug.optional_facts.addresses:
         for own, address in zip(debug.plan.buffers, debug.facts.addresses):
             planned.setdefault((own.scope, own.core, address), []).append((own.tensor, own.box))
     tensors: dict[tuple[str, View], Buffer] = {}

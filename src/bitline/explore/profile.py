@@ -1,13 +1,17 @@
-"""A program's figures: time and energy from the virtual chip, and memory from its code."""
+"""A program's figures: time and energy from the virtual chip, and the rest from its code."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from bitline.compiler.debug import Facts
+from bitline.compiler.debug import Debug
+from bitline.explore.bounds import bounds
+from bitline.explore.buffers import layer_name
+from bitline.explore.host_work import host_ops, macs_on_host
 from bitline.hardware.chip.area import area_mm2
-from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.validate import peak_bytes
-from bitline.sim.timing import Timing
+from bitline.hardware.isa.workload import macs_on_chip
+from bitline.runtime.faults import check_faults
+from bitline.sim.chip import VirtualChip
 
 
 class _Record:
@@ -59,18 +63,21 @@ class Profile(_Record):
         return profile_html(self)
 
 
-def profile(binary: Binary, facts: Facts, timing: Timing) -> Profile:
-    clock_mhz, names = binary.chip.clock_mhz, dict(enumerate(facts.layer_names))
+def profile(chip: VirtualChip, debug: Debug) -> Profile:
+    """Return the figures of a program that has no fault. `debug` gives only names and reasons."""
+    check_faults(chip)
+    binary, timing = chip.program.binary, chip.timing
+    clock_mhz, least, on_chip = binary.chip.clock_mhz, bounds(binary), macs_on_chip(binary)
     layers = [
         Layer(
-            names.get(tag, f"layer {tag}"),
-            own.start_cycle,
-            own.end_cycle - own.start_cycle,
-            own.matrix_cycles,
-            own.energy_pj / 1e6,
-            own.limited_by,
+            layer_name(debug, tag),
+            layer.start_cycle,
+            layer.end_cycle - layer.start_cycle,
+            layer.matrix_cycles,
+            layer.energy_pj / 1e6,
+            layer.limited_by,
         )
-        for tag, own in timing.layers.items()
+        for tag, layer in timing.layers.items()
     ]
     return Profile(
         binary.chip.name,
@@ -79,15 +86,15 @@ def profile(binary: Binary, facts: Facts, timing: Timing) -> Profile:
         clock_mhz * 1e6 / timing.interval_cycles,
         sum(timing.energy_pj.values()) / 1e6,
         {part: energy_pj / 1e6 for part, energy_pj in timing.energy_pj.items()},
-        facts.bound_cycles,
-        clock_mhz * 1e6 / max(facts.bound_interval_cycles, 1),
-        facts.macs_on_chip + facts.macs_on_host,
-        facts.macs_on_chip,
+        least.cycles,
+        clock_mhz * 1e6 / max(least.interval_cycles, 1),
+        on_chip + macs_on_host(binary),
+        on_chip,
         binary.code.stored_instructions,
         peak_bytes(binary),
         binary.code.cores_used,
         binary.code.arrays_used,
-        [HostOp(op.node, op.op, op.reason) for op in facts.host_ops],
+        [HostOp(op.node, op.op, op.reason) for op in host_ops(binary, debug)],
         layers,
         area_mm2(binary.chip),
     )

@@ -18,6 +18,7 @@ from bitline.explore.scoring import Scorer, scorer, trial_chips
 from bitline.explore.verify import float_graph, relative_error
 from bitline.hardware.analog.devices import oldest_s, sources_of, youngest_s
 from bitline.hardware.isa.binary import Binary
+from bitline.hardware.isa.workload import macs_on_chip
 from bitline.report.charts import BLUE, GREEN, ORANGE, Axis, Chart, Point, Series, linear
 from bitline.runtime.conditions import conditions_of, warn_of_caveats
 from bitline.runtime.samples import Samples
@@ -66,7 +67,7 @@ def _ages_s(binary: Binary, first_s: float) -> list[float]:
 def _usual_limit(program: "Program", runs: int) -> int:
     binary, matrix = program._binary, program._binary.chip.matrix
     passes = runs * matrix.slices * matrix.input_steps if matrix.kind == "analog" else 1
-    affordable = int(_WORK / max(program._debug.facts.macs_on_chip * passes, 1))
+    affordable = int(_WORK / max(macs_on_chip(program._binary) * passes, 1))
     if binary.language:
         return max(affordable // binary.language.context // 4, 1)
     return min(max(affordable, _LEAST_SAMPLES), _MOST_SAMPLES)
@@ -118,7 +119,7 @@ def _float_values(graph: Graph, integer: Graph, samples: Samples) -> dict[Node, 
 def _layer_chart(
     program: "Program", samples: Samples, graph: Graph | None, chip: Conditions | None
 ) -> Iterator[Chart]:
-    if not program._debug.facts.addresses or not (graph or chip):
+    if not program._debug.optional_facts.addresses or not (graph or chip):
         return
     given = program._chip, program._debug, samples.values, samples.count, "consumers"
     integer, ideal = program._debug.graph, layer_values(*given)[0]  # type: ignore[arg-type]

@@ -1,14 +1,23 @@
 """Programs and profiles in Jupyter."""
 
-from bitline.compiler.debug import Facts
+from bitline.compiler.debug import Debug
+from bitline.explore.host_work import host_ops, macs_on_host
 from bitline.explore.profile import Profile
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.validate import peak_bytes
+from bitline.hardware.isa.workload import macs_on_chip
 from bitline.report.html import render
 
 
-def program_html(binary: Binary, facts: Facts) -> str:
-    return render("program.html", binary=binary, facts=facts, peaks=peak_bytes(binary))
+def program_html(binary: Binary, debug: Debug) -> str:
+    return render(
+        "program.html",
+        binary=binary,
+        macs_on_chip=macs_on_chip(binary),
+        macs_on_host=macs_on_host(binary),
+        host_ops=host_ops(binary, debug),
+        peaks=peak_bytes(binary),
+    )
 
 
 def profile_html(profile: Profile) -> str:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def report_page(
     program: "Program", title: str, accuracy: Accuracy | None
 ) -> tuple[str, list[Limit]]:
-    binary, chip, facts = program._binary, program._chip, program._debug.facts
+    binary, chip, facts = program._binary, program._chip, program._debug.optional_facts
     profile, name = program.profile(), partial(layer_name, program._debug)
     found = limits(chip, profile, accuracy.analog_loss if accuracy else 0, bool(facts.addresses))
     report("Drawing the report")

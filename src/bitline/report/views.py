@@ -13,7 +13,7 @@ from pygments.formatters import HtmlFormatter
 
 from bitline._types import Array
 from bitline._units import show_bytes
-from bitline.compiler.plan.bound import macs_per_cycle
+from bitline.compiler.plan.rates import macs_per_cycle
 from bitline.explore.activity import busy_cycles, layer_tags, memory_over_time, spans
 from bitline.hardware.isa.disassemble import disassemble
 from bitline.hardware.isa.instructions import Code, Engine

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bitline._types import Array
-from bitline.errors import BitlineError
+from bitline.errors import BitlineError, Fault
 
 
 @lru_cache(maxsize=256)
@@ -20,6 +20,17 @@ def _session(model: bytes) -> Any:
     # Higher levels fuse integer kernels that saturate on processors without VNNI.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def check_segment(model: bytes, input_count: int) -> int:
+    """Return how many outputs a segment has, if it can be run on that many inputs."""
+    try:
+        session = _session(model)
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        raise BitlineError(f"ONNX Runtime failed on the host: {error}") from None
+    if (needed := len(session.get_inputs())) > input_count:
+        raise Fault(f"a segment on the host takes {needed} tensors, and is given {input_count}")
+    return len(session.get_outputs())
 
 
 def run_segment(model: bytes, inputs: Sequence[Array]) -> list[Array]:

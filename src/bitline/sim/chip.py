@@ -103,9 +103,7 @@ class VirtualChip:
 
     @property
     def usual_launch(self) -> tuple[int, ...]:
-        """Of a language model, that is one new token at the end of its context."""
-        language, limits = self.program.binary.language, self.program.binary.code.launch
-        return (language.context - 1, 0, 0) if language else (0,) * len(limits)
+        return self.program.binary.usual_launch
 
     @cached_property
     def timing(self) -> Timing:

@@ -153,7 +153,7 @@ def test_torch_compile_runs_a_recurrent_layer_on_the_chip():
     model, x = Recurrent(), torch.randn(2, 5, 4)
     assert_close(on_the_chip(model)(x), model(x))
     (compiled,) = _torch_backend._compiled.values()
-    assert compiled.program._debug.facts.macs_on_chip >= 2 * 5 * (3 * 6 * 4 + 6 * 3)
+    assert compiled.program.profile().macs_on_chip >= 2 * 5 * (3 * 6 * 4 + 6 * 3)
 
 
 class PartlyCaptured(nn.Module):

@@ -94,9 +94,9 @@ def test_the_host_takes_over_only_what_32_bits_cannot_hold():
     x = net.samples(32)
     program = bitline.compile(model, "npu-micro", calib=x)
     assert measured(program, model, x) < 0.15
-    facts = program._debug.facts
-    assert all("--max-error" in op.reason for op in facts.host_ops)
-    assert (facts.macs_on_chip, facts.macs_on_host) == (8 * 8 + 8 * 4, 8 * 8)
+    figures = program.profile()
+    assert all("--max-error" in op.reason for op in figures.host_ops)
+    assert (figures.macs_on_chip, figures.macs) == (8 * 8 + 8 * 4, 2 * 8 * 8 + 8 * 4)
     assert_binary_equals_graph(program, x, limit=3)
     assert bitline.compile(model, "npu-edge", calib=x).profile().host_ops == []
 

@@ -178,14 +178,21 @@ class Builder:
     def update(self, tile: Tile, fn: str, *args: Term) -> Tile:
         return self.vec(fn, tile, *args, to=tile)
 
-    def reduce(self, fn: str, to: Tile | str, src: Tile, times: Tile | None = None) -> Tile:
-        """Over the dims that `to` lacks. Names in its place make a new buffer of floats."""
+    def reduce(
+        self, fn: str, to: Tile | str, src: Tile, times: Tile | None = None, share: float = 1.0
+    ) -> Tile:
+        """Over the dims that `to` lacks. Names in its place make a new buffer of floats.
+
+        `share` is 0 for products that do not count among the model's multiply-accumulates.
+        """
         sizes = src.sizes | (times.sizes if times else {})
         if isinstance(to, str):
             to = self.buffer("shared", src.core, "float32", **{name: sizes[name] for name in to})
         sizes = to.sizes | sizes
         operands = {"src": src.use(sizes), "times": times.use(sizes) if times else None}
-        self.emit((to.core, 0, "vector"), isa.Reduce, None, dst=to.use(), fn=fn, **operands)
+        self.emit(
+            (to.core, 0, "vector"), isa.Reduce, None, dst=to.use(), fn=fn, share=share, **operands
+        )
         return to
 
     def to_bytes(self, src: Tile, multiplier: Term) -> Tile:

@@ -85,7 +85,7 @@ def attend(
             b.send(parts.at("s", number), _over_stretch(b, stretch, queries, new, context))
         highest = parts.at("d", width)
         shares = b.update(b.vec("sub", highest, b.reduce("max", "th", highest)), "exp")
-        total = b.reduce("sum", "thd", parts, shares)
+        total = b.reduce("sum", "thd", parts, shares, share=0.0)
     mixed = b.buffer("shared", core, "float32", t=qkv.sizes["t"], n=group * width)
     b.vec(
         "div",

@@ -95,7 +95,7 @@ class _Decoder:
         if c.centres:
             x = b.vec("mad", b.reduce("sum", "t", x), -1 / c.width, x, to=y)
         spread = b.update(
-            b.update(b.reduce("sum", "t", x, x), "mad", 1 / c.width, c.epsilon), "sqrt"
+            b.update(b.reduce("sum", "t", x, x, share=0.0), "mad", 1 / c.width, c.epsilon), "sqrt"
         )
         return self.products.smooth(b.vec("div", x, spread, to=y), matrix, (0, c.width))
 

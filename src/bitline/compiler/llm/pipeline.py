@@ -16,7 +16,7 @@ from bitline._files import PathLike
 from bitline._progress import report
 from bitline._types import Array
 from bitline._units import show_bytes, show_shortage
-from bitline.compiler.debug import Facts
+from bitline.compiler.debug import Facts, identity
 from bitline.compiler.llm import weights
 from bitline.compiler.llm.config import Config
 from bitline.compiler.llm.layout import Layout, length
@@ -25,7 +25,6 @@ from bitline.compiler.llm.planner import cache_bytes, layouts
 from bitline.compiler.llm.quantize import quantize_model, to_steps
 from bitline.compiler.llm.source import Source, open_source
 from bitline.compiler.plan.aim import Aim
-from bitline.compiler.plan.bound import macs_per_cycle
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.binary import Binary, Language, TokenRules
@@ -115,19 +114,6 @@ def _streamed_bytes(config: Config, chip: Chip) -> int:
     return max(config.weights - held, 0) * matrix.weight_bits // 8
 
 
-def _facts(config: Config, chip: Chip, layout: Layout, names: tuple[str, ...]) -> Facts:
-    """For one token at the end of the context."""
-    attention = 2 * config.layers * config.heads * config.head_width * layout.context
-    bound = max(
-        config.weights / (chip.cores * macs_per_cycle(chip.matrix)),
-        _streamed_bytes(config, chip) / chip.memory.global_.bytes_per_cycle,
-    )
-    notes, macs = tuple(_notes(config, chip, layout)), config.weights + attention
-    return Facts(
-        names, (), macs, 0, (), ceil(bound), ceil(bound), notes, version("bitline"), {}, None
-    )
-
-
 def _description(config: Config, numbers: Numbers | None) -> str:
     sizes = {k: v for k, v in asdict(config).items() if not isinstance(v, tuple | bool)}
     lines = [", ".join(f"{key} {value}" for key, value in sizes.items())]
@@ -214,9 +200,7 @@ def compile_decoder(decoder: Decoder, chip: Chip, aim: Aim) -> tuple[Binary, lis
     language = Language(context, decoder.end_tokens, tokenizer, decoder.rules)
     synthetic = decoder.calib is None and not decoder.timing_only
     binary = replace(binary, language=language, synthetic=synthetic)
-    texts = (
-        json.dumps(asdict(_facts(config, chip, layout, names))),
-        str(layout),
-        _description(config, numbers),
-    )
+    notes = tuple(_notes(config, chip, layout))
+    facts = Facts(names, (), (), notes, version("bitline"), {}, None, describes=identity(binary))
+    texts = json.dumps(asdict(facts)), str(layout), _description(config, numbers)
     return binary, [text.encode() for text in texts]

@@ -7,10 +7,10 @@ from dataclasses import replace
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.plan import pipelined, sequential, serial, streaming, swapping, work
 from bitline.compiler.plan.aim import Aim
-from bitline.compiler.plan.bound import transfer_cycles
 from bitline.compiler.plan.pipelined import Style
 from bitline.compiler.plan.placement import placements, too_large
 from bitline.compiler.plan.plan import Plan
+from bitline.compiler.plan.rates import transfer_cycles
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.schema import Chip
 

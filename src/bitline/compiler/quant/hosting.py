@@ -1,6 +1,6 @@
 """Layers that the host computes in floats: the last resort on a chip that has only integers."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from bitline.compiler.graph.host import Host, HostOp, Result
@@ -35,8 +35,3 @@ def on_host(node: Node, inputs: tuple[Node, ...], model: bytes) -> Node:
     op = Host(model, (HostOp(node.name, type(node.op).__name__, _REASON),), node.macs)
     call = Node(f"{node.name}/host", op, inputs, ())
     return replace(node, op=Result(0), inputs=(call,), formula=None, clamp=NO_CLAMP)
-
-
-def moved_macs(hosts: Iterable[Host]) -> int:
-    """Return the multiply-accumulates that the float graph has and the host has taken over."""
-    return sum(host.macs for host in hosts if any(op.reason == _REASON for op in host.ops))

@@ -94,6 +94,13 @@ class Binary:
     def lacks_weights(self) -> bool:
         return self.timing_only and not self.synthetic
 
+    @property
+    def usual_launch(self) -> tuple[int, ...]:
+        """The parameters that profiles take: for a language model, its context's last token."""
+        if self.language:
+            return self.language.context - 1, 0, 0
+        return (0,) * len(self.code.launch)
+
     @cached_property
     def constants_end(self) -> int:
         """In `global`."""

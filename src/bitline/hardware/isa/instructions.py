@@ -111,6 +111,9 @@ class Matmul(Instruction):
     keep: Affine = field(default_factory=Affine)
     rects: tuple[Rect, ...] = ()
     settings: int | None = None
+    # These two are tags by which profiles count, and do nothing.
+    share: float = 1.0  # of its products, which the model itself has
+    reuse: int = 0  # how many of the model's products each weight is in, if it is a constant
 
     @property
     def reads(self) -> tuple[Operand, ...]:
@@ -142,6 +145,7 @@ class Reduce(Instruction):
     src: View
     times: View | None = None
     keep: Affine = field(default_factory=Affine)
+    share: float = 1.0  # as for MATMUL
 
     @property
     def reads(self) -> tuple[Operand, ...]:

@@ -288,6 +288,7 @@ def _check_operands(binary: Binary, core: int, step: isa.Instruction) -> None:
             _need(abs(offset) < _MAX_NUMBER, "a number is too large")
         case isa.Reduce(dst, _, src, times):
             same_sizes(src, times or 0)
+            _need(0 <= step.share <= 1, "a share is from 0 to 1")
             _need(_sizes(src.dims[: len(dst.dims)]) == _sizes(dst.dims), "wrong sizes")
         case isa.Matmul():
             _check_matmul(binary, core, step)
@@ -327,6 +328,7 @@ def _check_setw(binary: Binary, core: int, step: isa.Setw) -> None:
 def _check_matmul(binary: Binary, core: int, step: isa.Matmul) -> None:
     matrix, x, dst = binary.chip.matrix, _sizes(step.x.dims), _sizes(step.dst.dims)
     rows = len(x) - step.groups - step.depth
+    _need(0 <= step.share <= 1 and step.reuse >= 0, "a share is from 0 to 1, and reuse 0 or more")
     _need(min(rows, step.groups, step.depth) >= 0, "x has too few dims")
     _need(dst and dst[:-1] == x[: rows + step.groups], "dst and x differ in size")
     _need(step.dst.scope == "register" and step.dst.dtype == "int32", "dst is int32 in register")

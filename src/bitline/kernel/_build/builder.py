@@ -216,7 +216,6 @@ class Kernel:
             if dst._distinct().size and not keep:
                 raise BitlineError(f"there is nothing to reduce into {dst._distinct()}")
             return
-        self._trace.macs += dst.size * (len(factors) - 1)
         long = [axis for axis, length in enumerate(dst.shape) if length > 1]
         kept = [axis for axis in long if dst._strides[axis]]
         depth = [axis for axis in long if not dst._strides[axis]]

@@ -9,7 +9,7 @@ from typing import Any
 
 from bitline._program import Program
 from bitline._types import Shape
-from bitline.compiler.debug import Facts
+from bitline.compiler.debug import Facts, identity
 from bitline.errors import BitlineError, Fault
 from bitline.hardware.chip.schema import SCOPES, Chip
 from bitline.hardware.isa.container import pack
@@ -97,7 +97,7 @@ def assemble(function: Callable[..., object], chip: Chip, launch: Launch) -> tup
     )
     if not outs:
         raise BitlineError("a kernel needs an output")
-    moved_bytes = check_operands(ins + outs)
+    check_operands(ins + outs)
     tensors: dict[str, Tensor] = {}
     for x in ins + outs:
         buffer = Buffer(x.name, "global", 0, x.dtype, prod(x.shape), read_only=x in ins)
@@ -117,9 +117,8 @@ def assemble(function: Callable[..., object], chip: Chip, launch: Launch) -> tup
     binary = link(trace, launch.cores, given(ins), given(outs))
     own = [f"{launch.name}/core{core}" for core in range(launch.cores)]
     names = "inputs", *(own if own[1:] else [launch.name]), "outputs"
-    bound = ceil(moved_bytes / chip.host_link.bytes_per_cycle)
     facts = Facts(
-        names, (), trace.macs, 0, (), bound, bound, (), version("bitline"), {}, None, kernel=True
+        names, (), (), (), version("bitline"), {}, None, kernel=True, describes=identity(binary)
     )
     signature = "".join(
         f"{role} {x.name!r}: {x.dtype}{list(x.shape)}\n"

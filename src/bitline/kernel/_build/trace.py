@@ -63,7 +63,7 @@ class Trace:
         self.queues: dict[Lane, list[Operation]] = defaultdict(list)
         self.barriers: dict[int, list[dict[Lane, int]]] = defaultdict(list)
         self.used_bytes: dict[Memory, int] = defaultdict(int)
-        self.macs = self._count = 0
+        self._count = 0
         self._forms: dict[Form, Form] = {}
         self._slots: dict[tuple[Buffer, int, int], _Slot] = defaultdict(_Slot)
         self._filled: dict[Buffer, _Filled] = {}

@@ -79,7 +79,7 @@ def replayed(chip: Chip, replay: Replay) -> Layer:
     if binary.language:
         raise BitlineError(f"{replay.program} is a language model, whose layers cannot be replayed")
     _check_same_arrays(binary.chip, chip, replay.program)
-    names, weights = program._debug.facts.layer_names, Counter[int]()
+    names, weights = program._debug.optional_facts.layer_names, Counter[int]()
     blocks = {
         (own.layer, rect.input, rect.output, rect.rows * rect.columns)
         for queue in binary.code.queues

@@ -99,6 +99,16 @@ class Segment:
         return name
 
 
+def operators(content: bytes) -> list[tuple[str, str]]:
+    """Return the name and the kind of each of the source model's operators in a stored segment.
+
+    Only those nodes have names. A segment with none was composed to stand for one operator.
+    """
+    graph = onnx.load_model_from_string(content).graph
+    named = [(node.name.rsplit("#", 1)[0], node.op_type) for node in graph.node if node.name]
+    return named or [(graph.name, graph.name)]
+
+
 def _first_opsets(nodes: Sequence[NodeProto], opset: int) -> Iterator[int]:
     for node in nodes:
         if not domain(node.domain):

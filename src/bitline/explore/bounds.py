@@ -1,0 +1,91 @@
+"""The fewest cycles in which any schedule could do the work that a program's instructions do."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from dataclasses import dataclass
+from math import ceil
+
+import numpy as np
+
+from bitline.compiler.plan.rates import macs_per_cycle
+from bitline.hardware.isa import instructions as isa
+from bitline.hardware.isa.binary import Binary
+from bitline.hardware.isa.workload import Products, host_link_bytes, products
+
+_ROUNDING = 1e-9  # of sums of shares, which must not tip a bound over a whole number
+
+
+@dataclass(frozen=True)
+class Bounds:
+    cycles: int  # of one inference
+    interval_cycles: int  # between back-to-back inferences
+
+
+def _weights(binary: Binary, each: Products) -> float:
+    """Return an instruction's part of the model's weights, of which it may hold a copy."""
+    assert isinstance(each.step, isa.Matmul)
+    reuse = 1 if binary.language else each.step.reuse  # one token meets each weight once
+    return each.counted / reuse if reuse else 0
+
+
+def _suits_either_unit(binary: Binary, step: isa.Matmul | isa.Reduce) -> bool:
+    """With work arrays, the matrix unit and the vector unit can both multiply two activations."""
+    return bool(binary.chip.matrix.work_arrays) and not (
+        isinstance(step, isa.Matmul) and step.rects
+    )
+
+
+def _least_cycles(binary: Binary, on_matrix: list[Products], on_vector: list[Products]) -> int:
+    """Return the most that the matrix units, the vector units, `global` or the host link work."""
+    chip, matrix, link_bytes = binary.chip, binary.chip.matrix, host_link_bytes(binary)
+    held = chip.cores * matrix.arrays * matrix.rows * matrix.weights_per_row * matrix.holds_weights
+    streamed = max(sum(_weights(binary, each) for each in on_matrix) - held, 0)
+    global_bytes = streamed * matrix.weight_bits / 8
+    global_bytes += 0 if chip.memory.global_.read_only else link_bytes
+    matrix_macs, vector_macs = (sum(x.counted for x in unit) for unit in (on_matrix, on_vector))
+    demands = (
+        matrix_macs / (chip.cores * macs_per_cycle(matrix)),
+        vector_macs * chip.vector.cycles / (chip.cores * chip.vector.lanes),
+        global_bytes / chip.memory.global_.bytes_per_cycle,
+        link_bytes / chip.host_link.bytes_per_cycle,
+    )
+    return ceil(max(demands) * (1 - _ROUNDING))
+
+
+def _each_array_keeps_one_layer(binary: Binary, on_matrix: list[Products]) -> bool:
+    """Layers that share their weights, and so read the same rectangles, count as one."""
+    if any(isinstance(step, isa.Setw) for queue in binary.code.queues for step in queue.body):
+        return False
+    corners = defaultdict[tuple[int, int, int], set[tuple[int, int]]](set)
+    for each in on_matrix:
+        assert isinstance(each.step, isa.Matmul)
+        for rect in each.step.rects:
+            corners[each.core, rect.array, each.step.layer].add((rect.row, rect.column))
+    contents = {(core, array, frozenset(used)) for (core, array, _), used in corners.items()}
+    return 0 < len(contents) == binary.code.arrays_used
+
+
+def _least_interval(binary: Binary, on_matrix: list[Products], least_cycles: int) -> int:
+    """A layer needs arrays enough to hold its weights, and enough to do its work in an interval."""
+    chip, matrix = binary.chip, binary.chip.matrix
+    weights, macs = np.array([(_weights(binary, each), each.counted) for each in on_matrix]).T
+    to_hold = weights / (matrix.rows * matrix.weights_per_row)
+    array_cycles = macs * matrix.arrays / macs_per_cycle(matrix)
+
+    def is_enough(interval: int) -> bool:
+        arrays = np.maximum(to_hold, array_cycles / interval).sum()
+        return bool(arrays * (1 - _ROUNDING) <= chip.cores * matrix.arrays)
+
+    return bisect_left(range(1 << 62), True, lo=max(least_cycles, 1), key=is_enough)
+
+
+def bounds(binary: Binary) -> Bounds:
+    """Return what no schedule of the program's work can beat on its chip."""
+    tied = [each for each in products(binary) if not _suits_either_unit(binary, each.step)]
+    on_matrix = [each for each in tied if isinstance(each.step, isa.Matmul)]
+    on_vector = [each for each in tied if isinstance(each.step, isa.Reduce)]
+    cycles = _least_cycles(binary, on_matrix, on_vector)
+    # A language model's tokens do not overlap, so its arrays cannot work as a pipeline.
+    if binary.language or not _each_array_keeps_one_layer(binary, on_matrix):
+        return Bounds(cycles, cycles)
+    return Bounds(cycles, _least_interval(binary, on_matrix, cycles))

@@ -1,0 +1,84 @@
+"""What one inference multiplies and moves, counted from a program's instructions."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from math import prod
+
+import numpy as np
+
+from bitline.hardware.isa import instructions as isa
+from bitline.hardware.isa.binary import Binary
+from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Dim
+
+
+@dataclass(frozen=True)
+class Products:
+    """The multiply-accumulates of one instruction, over all the rounds of its loops."""
+
+    core: int
+    step: isa.Matmul | isa.Reduce
+    executed: int
+
+    @property
+    def counted(self) -> float:
+        """Those that the model has, and not only this way of computing it."""
+        return self.executed * self.step.share
+
+
+@lru_cache(maxsize=4096)
+def _elements(dims: tuple[Dim, ...], counts: tuple[int, ...], launch: tuple[int, ...]) -> int:
+    """Return the elements of a view with these dims, summed over loops of these counts."""
+    resizing = sorted({loop for dim in dims for loop, step in enumerate(dim.size.steps) if step})
+    rounds = np.ix_(*(np.arange(counts[loop]) for loop in resizing))
+
+    def sizes(size: Affine) -> np.ndarray:
+        steps = dict(enumerate(size.steps))
+        moved = sum(steps.get(loop, 0) * index for loop, index in zip(resizing, rounds))
+        return np.asarray(np.clip(size.base(launch) + moved, 0, size.cap))
+
+    repeats = prod(count for loop, count in enumerate(counts) if loop not in resizing)
+    return repeats * int(np.sum(prod(sizes(dim.size) for dim in dims)))
+
+
+def _of_matmul(step: isa.Matmul, counts: tuple[int, ...], launch: tuple[int, ...]) -> int:
+    products = _elements((*step.x.dims, step.dst.dims[-1]), counts, launch)
+    if not step.rects:
+        return products
+    # Rectangles hold zeros between their groups, and need not cover the operands.
+    vectors = _elements(step.x.dims[: len(step.x.dims) - step.groups - step.depth], counts, launch)
+    return min(products, vectors * sum(rect.rows * rect.columns for rect in step.rects))
+
+
+def products(binary: Binary) -> Iterator[Products]:
+    """Yield each instruction that multiplies and accumulates."""
+    launch = binary.usual_launch
+    for queue in binary.code.queues:
+        for step, counts in queue.nested():
+            if isinstance(step, isa.Matmul):
+                yield Products(queue.core, step, _of_matmul(step, counts, launch))
+            elif isinstance(step, isa.Reduce) and step.times and step.fn == "sum":
+                yield Products(queue.core, step, _elements(step.src.dims, counts, launch))
+
+
+def macs_on_chip(binary: Binary) -> int:
+    """Return the multiply-accumulates of the matrix and vector units, as the model counts them."""
+    return round(sum(each.counted for each in products(binary)))
+
+
+def host_steps(binary: Binary) -> Iterator[tuple[isa.Instruction, int]]:
+    """Yield each instruction of the host, with the number of times that it runs."""
+    for queue in binary.code.queues:
+        if queue.engine == "host":
+            yield from ((step, prod(counts)) for step, counts in queue.nested())
+
+
+def host_link_bytes(binary: Binary) -> int:
+    """Return the bytes of the tensors that pass to and from the host, each counted once."""
+    tensors: dict[tuple[type, int], int] = {}
+    for step, _ in host_steps(binary):
+        if isinstance(step, isa.Write | isa.Read):
+            view = step.dst if isinstance(step, isa.Write) else step.src
+            size = _elements(view.dims, (), binary.usual_launch)
+            tensors[type(step), step.slot] = size * ITEM_BYTES[view.dtype]
+    return sum(tensors.values())
