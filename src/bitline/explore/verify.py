@@ -95,7 +95,8 @@ def _source_against_float(
     nodes = {node: node.origin.tensor for node in floats if node.origin}
     values = source.values(given, set(nodes.values()))
     # Where the model rounds, the two may round a tie apart, and the next layers spread that.
-    limit = _QUANTIZED_ERROR if any(node.grid for node in graph.nodes) else _FLOAT_ERROR
+    rounds = any(node.grid for node in graph.nodes) or source.rounds()
+    limit = _QUANTIZED_ERROR if rounds else _FLOAT_ERROR
     if any(value.dtype == np.float16 for value in values.values()):
         limit = max(limit, _HALF_ERROR)
     checks = []

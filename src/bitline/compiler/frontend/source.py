@@ -21,6 +21,8 @@ class Source:
     read: Callable[[Mapping[str, Shape], Arrays | None], Graph]
     # The named tensors as the model's own runtime computes them, given inputs in its own types.
     values: Callable[[Arrays, Collection[str]], dict[str, Array]]
+    # Whether that runtime rounds values to integers, even if the graph has no grid to show it.
+    rounds: Callable[[], bool] = lambda: False
 
 
 def _onnx(model: Any) -> Source:
@@ -53,7 +55,11 @@ def _from_path(path: Path) -> Source:
     if suffix in (".tflite", ".lite"):
         from bitline.compiler.frontend import tflite
 
-        return Source(partial(tflite.read_tflite, path), partial(tflite.source_values, path))
+        return Source(
+            partial(tflite.read_tflite, path),
+            partial(tflite.source_values, path),
+            partial(tflite.rounds_inputs, path),
+        )
     return _onnx(path)
 
 

@@ -10,6 +10,8 @@ from tflite_writer import packed, run
 import bitline
 from bitline.compiler.frontend.tflite import source_values
 from bitline.errors import BitlineError
+from bitline.explore.verify import verify
+from bitline.runtime.data import load_samples
 
 MOVES = (
     *("broadcast_to", "depth_to_space", "gather", "gather_nd", "logic"),
@@ -143,6 +145,8 @@ def test_signatures_that_name_no_one_program_are_refused(read, signatures, messa
 def test_blockwise_weights_on_the_chip(tmp_path):
     (path := tmp_path / "model.tflite").write_bytes(packed(blockwise()[0]))
     calib, x = np.random.default_rng(1).standard_normal((2, 32, 1, 64), np.float32)
-    got = bitline.compile(path, "npu-edge", calib=calib).run(x)["t3"]
+    program = bitline.compile(path, "npu-edge", calib=calib)
+    got, (samples, _) = program.run(x)["t3"], load_samples(program._binary.inputs, x, 4)
+    assert all(check.ok for check in verify(program._chip, program._debug, path, samples))
     wanted = np.stack([run(path.read_bytes(), {"t0": one}, OpResolverType.AUTO)["t3"] for one in x])
     assert np.linalg.norm(got - wanted) <= 0.05 * np.linalg.norm(wanted - wanted.mean())

@@ -1,6 +1,6 @@
 """TFLite models, read straight from the flatbuffer."""
 
 from bitline.compiler.frontend.tflite.reader import read_tflite
-from bitline.compiler.frontend.tflite.source import source_values
+from bitline.compiler.frontend.tflite.source import rounds_inputs, source_values
 
-__all__ = ["read_tflite", "source_values"]
+__all__ = ["read_tflite", "rounds_inputs", "source_values"]

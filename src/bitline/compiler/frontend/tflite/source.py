@@ -13,6 +13,11 @@ from bitline.compiler.frontend.tflite.model import Model, load
 from bitline.errors import BitlineError
 
 
+def rounds_inputs(path: Path) -> bool:
+    """Say whether the model has blockwise weights, whose inputs LiteRT rounds to 8 bits."""
+    return any(tensor.is_blockwise for tensor in load(path).tensors)
+
+
 def source_values(
     path: Path, inputs: Mapping[str, Array], tensors: Collection[str]
 ) -> dict[str, Array]:
