@@ -156,6 +156,8 @@ class Guards:
             return call("min", x, high)
         if not self.calibration.has_run:  # only the source model's own grids have rounded it
             return x
+        if hazard.function.fn == "div" and not self.floats:
+            return x  # a quotient of integers is finite, and a stand-in would cost it bits
         seen = self._extremes[hazard]
         # Integers saturate at a pole, which is the best that they can do for a model that means it.
         if seen.nearest_zero == inf or (seen.nearest_zero < _TINY and not self.floats):
