@@ -48,7 +48,7 @@ def test_made_up_calibration_is_warned_of(cnn, workloads):
     with pytest.warns(bitline.BitlineWarning, match="fitted to made-up inputs"):
         bitline.compile(model, "pcm-64").run(np.zeros((1, 640), np.int8))
     with pytest.warns(bitline.BitlineWarning, match="synthetic ranges"):
-        bitline.compile(cnn[0], "npu-edge").run(cnn[1])
+        bitline.compile(cnn[0], "npu-edge", calib="random").run(cnn[1])
 
 
 @pytest.mark.parametrize("gain", [255, 1 / 255])

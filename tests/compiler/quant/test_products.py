@@ -127,8 +127,9 @@ def test_extreme_weights_and_biases(gain, bias, floats):
 def test_dead_channels_and_all_zero_inputs(floats):
     x = source("x", 1, 5, 5, 3)
     graph = graph_of([x], conv("out", relu(conv("in", x, 4, gains=np.array([1, 0, 1e-20, 2]))), 3))
-    assert errors(graph, {"x": normal(8, 1, 5, 5, 3)}, floats)[0] < 0.03
-    assert errors(graph, {"x": np.zeros((2, 1, 5, 5, 3), np.float32)}, floats)[0] < 0.03
+    data = {"x": normal(8, 1, 5, 5, 3)}
+    assert errors(graph, data, floats)[0] < 0.03
+    assert errors(graph, data, floats, test={"x": np.zeros_like(data["x"])})[0] < 0.03
 
 
 def test_constant_and_passed_through_outputs(floats):
