@@ -2,7 +2,16 @@
 PYTHON ?= python3
 WORKLOADS ?= ../shared/workloads
 
-.PHONY: demo test lint benchmark
+# The tests that lean most on other packages, and need no framework.
+VERSION_TESTS = tests/test_installs.py tests/runtime/test_images.py \
+	$(addprefix tests/cli/test_,commands.py errors.py start.py) \
+	$(addprefix tests/compiler/frontend/onnx/test_,cases.py host_macs.py reader.py) \
+	$(addprefix tests/compiler/frontend/tflite/test_,operators.py reader.py) \
+	tests/kernel/test_tvm.py \
+	tests/macro/test_build.py::test_every_cell_passes_every_check[rram-mesh-rram-size0] \
+	tests/sweep/test_local.py::test_every_port_asks_for_the_cluster_s_certificate
+
+.PHONY: demo test lint versions oldest newest benchmark
 
 demo: .venv-demo/ready
 	.venv-demo/bin/bitline demo
@@ -17,6 +26,19 @@ lint: .venv/ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+# The oldest and the newest packages that pyproject.toml allows. With -j2 both run at once.
+versions: oldest newest
+
+oldest: RESOLUTION = lowest-direct
+# Two versions of Numba would replace each other's kernels.
+oldest: export NUMBA_CACHE_DIR = $(CURDIR)/.venv-oldest/kernels
+newest: RESOLUTION = highest
+oldest newest: .venv-uv/ready
+	.venv-uv/bin/uv venv --quiet --clear --seed --python .venv-uv/bin/python .venv-$@
+	.venv-uv/bin/uv pip install --quiet --python .venv-$@ --resolution $(RESOLUTION) \
+		-e '.[llm,macro,sweep,tflite,tvm]' 'pytest>=9'
+	OMP_NUM_THREADS=1 .venv-$@/bin/pytest -q -p no:cacheprovider $(VERSION_TESTS)
 
 benchmark: .venv/ready
 	.venv/bin/python benchmarks/speed.py
@@ -38,4 +60,10 @@ benchmark: .venv/ready
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+# Unlike pip, uv can choose the oldest versions.
+.venv-uv/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet 'uv>=0.9'
 	touch $@

@@ -98,7 +98,7 @@ def test_unsorted_and_unused_nodes_and_weights_listed_as_inputs():
 
 def test_a_function_of_the_model_gets_its_attributes():
     body = helper.make_node("LeakyRelu", ["a"], ["b"])
-    body.attribute.append(helper.make_attribute_ref("alpha", onnx.AttributeProto.FLOAT))
+    body.attribute.append(onnx.AttributeProto(name="alpha", ref_attr_name="alpha", type="FLOAT"))
     default = [helper.make_attribute("alpha", 0.5)]
     imports = [helper.make_opsetid("", 18)]
     net = Net()
