@@ -83,6 +83,16 @@ def test_no_part_of_the_firmware_is_like_a_sample(tmp_path):
     assert_hidden(image, samples)
 
 
+@pytest.mark.parametrize("count", [1, 32])
+def test_no_part_of_the_file_is_like_a_place_in_an_image(count):
+    places = draw(count * 16, seed=1)
+    net, images = Network((1, LENGTH, 4, 4)), places.reshape(count, 4, 4, LENGTH)
+    model = net.model(net.conv(net.input, 4, kernel=(1, 1)))
+    calib = images.transpose(0, 3, 1, 2)
+    program = bitline.compile(model, small_chip("pcm-64"), calib=calib, disable=["multi-point"])
+    assert_hidden(program._data, places)
+
+
 def test_the_mean_of_the_probes_does_not_show_one_unusual_sample():
     samples = draw(40, seed=1)
     samples[0] = 40 * np.random.default_rng(3).random(LENGTH)

@@ -137,7 +137,7 @@ def test_a_full_chip_takes_no_copies(product):
     for options in {"goal": "accuracy"}, {"enable": ["replicate"]}:
         program = product(weights, weights, "pcm-64", {"mesh": [1, 1]}, **options)
         assert cells(program) == weights.size
-    with pytest.raises(bitline.BitlineError, match="it fits on 2 such chips"):
+    with pytest.raises(bitline.BitlineError, match="it fits with --set chips=2"):
         product(weights, weights, "pcm-64", {"mesh": [1, 1]}, layers={"dense": {"replicate": 2}})
 
 
@@ -232,7 +232,11 @@ def test_probes_that_draw_no_current_leave_the_gains_alone(product, error):
     keys = {"matrix.rows": 1, "matrix.adc.bits": 26, "matrix.device.model": "generic"}
     keys |= {"matrix.differential": False}
     x = X[:, :12] / 3
-    assert error(product(WEIGHTS[:12], 0 * x, "pcm-64", keys), x) == 0
+    calib = np.zeros((256, 12))
+    calib[0] = 1  # all else is silence, and so are the probes
+    program = product(WEIGHTS[:12], calib, "pcm-64", keys, ranges="min-max")
+    assert np.median(program._binary.settings[0].probe_vectors(1, "int8")) == -128
+    assert error(program, x) == 0
 
 
 def test_made_up_samples_are_turned_down_until_they_fit_the_ranges(cnn):

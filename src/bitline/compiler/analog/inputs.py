@@ -49,11 +49,11 @@ class Inputs:
         return replace(self, vectors=vectors, mean=self.mean[part].ravel(), probes=probes)
 
 
-def describe_inputs(vectors: Array, sample_means: Array, zero: int) -> Inputs:
-    """`sample_means` has the mean of each sample's vectors, and `vectors` a random few of all."""
+def describe_inputs(vectors: Array, sample_means: Array, places: int, zero: int) -> Inputs:
+    """Return a layer's inputs, from a random few vectors and the mean of each sample's `places`."""
     mean = sample_means.mean(axis=0, dtype=np.float64)
     is_scarce = len(distinct(vectors)) < ENOUGH_TO_HIDE_AMONG
-    return Inputs(vectors, mean, zero, make_probes(vectors, sample_means), is_scarce)
+    return Inputs(vectors, mean, zero, make_probes(vectors, sample_means, places), is_scarce)
 
 
 def inputs_key(node: Node) -> InputsKey:
@@ -76,9 +76,11 @@ def gather_inputs(
 ) -> dict[InputsKey, Inputs]:
     """`graph` is the integer graph, and `layers` those of its nodes that go on arrays."""
     readers, uses = defaultdict[Node, list[Node]](list), defaultdict[InputsKey, int](int)
+    places = defaultdict[InputsKey, int](int)
     for node in layers:
         readers[node.inputs[0]].append(node)
         uses[inputs_key(node)] += 1
+        places[inputs_key(node)] += prod(node.shape[:-1])
     vectors, means = (defaultdict[InputsKey, list[Array]](list) for _ in range(2))
     parts = sample_parts(graph, samples, _MOST_SAMPLES, _WORK) if samples else [{}]
     counts = [max(map(len, part.values()), default=1) for part in parts]
@@ -101,7 +103,10 @@ def gather_inputs(
             means[key].append(mean)
     return {
         key: describe_inputs(
-            random.permutation(np.concatenate(found)), np.concatenate(means[key]), key[1]
+            random.permutation(np.concatenate(found)),
+            np.concatenate(means[key]),
+            places[key],
+            key[1],
         )
         for key, found in vectors.items()
     }

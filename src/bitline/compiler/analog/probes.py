@@ -1,8 +1,9 @@
 """The vectors with which a chip trims its columns at load. They are stored in the program.
 
-So they must not give away the calibration data. They are random numbers, with a size and a
-smoothness that are pooled over all of a layer's inputs. Only their mean may differ from input to
-input, and it carries more noise than any one sample could add to it.
+So they must not give away the calibration data. They are random numbers. Where many samples have
+many vectors each, as for a convolution, they have the data's mean and covariance. Elsewhere a
+vector may be a whole sample. They then have one size for all elements, and their mean carries
+more noise than any one sample could add to it.
 """
 
 import hashlib
@@ -17,6 +18,9 @@ PROBES = 64
 # 2, a sample's correlation with the mean grows by half of what chance gives an unrelated vector.
 _BLUR = 2.0
 _DEVIATION_PER_DISTANCE = float(np.sqrt(np.pi / 2))  # of a normal distribution, from its mean
+_MANY_PLACES = 16  # vectors in each sample, so that their mean is like none of them
+_MANY_VECTORS = 8 * PROBES  # different ones, so that none can be solved for from the probes
+_LARGEST_QUANTILE = 0.95
 _MOST_CORRELATION = 0.95
 _MEASURED_VECTORS = 256
 _CENTRING_ROUNDS = 8
@@ -39,12 +43,9 @@ def _blurred(patterns: Array, random: np.random.Generator) -> Array:
     return np.asarray(trust * (mean + blur * random.standard_normal(mean.shape)))
 
 
-def _public_mean(sample_means: Array, random: np.random.Generator) -> Array:
-    """Return a mean input that may be stored, given [samples, groups, taps..., channels]."""
-    sample_means = distinct(sample_means)
+def _hidden_mean(sample_means: Array, random: np.random.Generator) -> Array:
+    """Return a mean input that shows no sample, given [samples, groups, taps..., channels]."""
     level = sample_means.mean(dtype=np.float64)
-    if len(sample_means) < ENOUGH_TO_HIDE_AMONG:
-        return np.full(sample_means.shape[1:], level)
     # The taps of a channel move together from sample to sample, so they can share their noise.
     taps = tuple(range(2, sample_means.ndim - 1))
     by_channel = sample_means.mean(axis=taps, keepdims=True)
@@ -77,6 +78,20 @@ def _noise_like(deviations: Array, random: np.random.Generator) -> Array:
     return np.asarray(noise * _DEVIATION_PER_DISTANCE * np.abs(deviations).mean())
 
 
+def _noise_with_covariance(deviations: Array, random: np.random.Generator) -> Array:
+    """Return normal noise [probes, ...] with the covariance of deviations [vectors, ...].
+
+    The largest are cut down first, since one that stood out would show in the covariance.
+    """
+    count = len(deviations)
+    sizes = np.linalg.norm(deviations.reshape(count, -1), axis=1).clip(1e-9)
+    weights = np.minimum(np.quantile(sizes, _LARGEST_QUANTILE) / sizes, 1) / np.sqrt(count)
+    # BLAS would order these sums by its threads, and compiling must give the same file each time.
+    return np.asarray(
+        np.einsum("pv,v...->p...", weights * random.standard_normal((PROBES, count)), deviations)
+    )
+
+
 def _whole_numbers(probes: Array, mean: Array, low: int, high: int) -> Array:
     """Return the probes clipped and rounded, and still with that mean, where the trim is exact."""
     for _ in range(_CENTRING_ROUNDS):
@@ -85,15 +100,22 @@ def _whole_numbers(probes: Array, mean: Array, low: int, high: int) -> Array:
     return np.asarray(np.diff(np.rint(probes.cumsum(axis=0)), axis=0, prepend=0).clip(low, high))
 
 
-def make_probes(vectors: Array, sample_means: Array) -> Array:
+def make_probes(vectors: Array, sample_means: Array, places: int) -> Array:
     """Return probes for a layer that meets `vectors`, as [probes, groups, taps..., channels].
 
-    `sample_means` has the mean of each calibration sample's vectors.
+    `sample_means` has the mean of each calibration sample's vectors, of which it has `places`.
     """
     # Noise from a known seed could be subtracted. The data's digest keeps compiling repeatable.
     digest = hashlib.sha256(vectors.tobytes()).digest()
     random = np.random.default_rng(int.from_bytes(digest))
     low, high = int(vectors.min()), int(vectors.max())
-    mean = _public_mean(sample_means, random).clip(low, high)
-    noise = _noise_like(vectors[:_MEASURED_VECTORS] - mean.astype(np.float32), random)
+    mean, has_covariance = np.full(vectors.shape[1:], sample_means.mean(dtype=np.float64)), False
+    if len(different := distinct(sample_means)) >= ENOUGH_TO_HIDE_AMONG:
+        has_covariance = places >= _MANY_PLACES and len(distinct(vectors)) >= _MANY_VECTORS
+        mean = different.mean(axis=0) if has_covariance else _hidden_mean(different, random)
+    if has_covariance:
+        noise = _noise_with_covariance(vectors - mean, random)
+    else:
+        mean = mean.clip(low, high)
+        noise = _noise_like(vectors[:_MEASURED_VECTORS] - mean.astype(np.float32), random)
     return _whole_numbers(mean + noise, mean, low, high).astype(vectors.dtype)

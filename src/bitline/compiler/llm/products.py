@@ -129,7 +129,8 @@ class Products:
         assert self.matrices
         if name not in self._seen:
             vectors = self.matrices[name].seen[:, None]  # as one group
-            self._seen[name] = describe_inputs(vectors, vectors.mean(axis=0, keepdims=True), 0)
+            mean = vectors.mean(axis=0, keepdims=True)
+            self._seen[name] = describe_inputs(vectors, mean, len(vectors), 0)
         return self._seen[name]
 
     def _on_arrays(self, name: str, block: Block, outputs: Range) -> dict[str, object]:
