@@ -1,6 +1,8 @@
 """What a refusal advises works when it is followed."""
 
+import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -32,3 +34,10 @@ def test_a_need_as_it_is_printed_is_enough_and_is_more_than_there_is():
     for size in 74302, 1 << 20, *sizes:
         needed, present = show_shortage(size, size - 1)
         assert needed != present and size <= parse_bytes(needed) <= 1.001 * size
+
+
+def test_a_very_large_model_gets_an_estimate_without_a_trial(bitline):
+    sizes = {"n_embd": 4096, "n_head": 32, "n_layer": 32, "n_positions": 1024, "vocab_size": 32000}
+    Path("config.json").write_text(json.dumps({"model_type": "gpt2", **sizes}))
+    err = bitline("compile config.json --chip rram-mesh --timing-only -o m.blp", status=2).err
+    assert re.search(r"; try --set chips=\d+$", err)

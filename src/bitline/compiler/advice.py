@@ -1,4 +1,4 @@
-"""Advice for a model that does not fit, given only once a compile has shown that it works."""
+"""Advice for a model that does not fit, and the compiles that show whether it works."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -11,8 +11,10 @@ from bitline.compiler.llm import is_language_model
 from bitline.compiler.request import Request
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.load import load_chip
+from bitline.hardware.chip.schema import MAX_CORES
 
 _MOST_TRIES = 6
+_MOST_TRIED_CORES = 8192  # a compile for more takes minutes, which is too long for a refusal
 
 
 def _settings_that_fit(
@@ -46,6 +48,9 @@ def with_advice(
         return compile_model(request)
     except DoesNotFit as error:
         refusal = error
+    chips = refusal.wanted.get("chips", 0)
+    if _MOST_TRIED_CORES < chips * request.chip.cores_per_chip <= MAX_CORES:
+        raise DoesNotFit(f"{refusal}; try --set chips={chips}", refusal.wanted)
     # A language model has the same layout without its weights, which need not be fetched.
     trial = replace(request, timing_only=is_language_model(model))
     if settings := _settings_that_fit(compile_model, trial, refusal.wanted):
