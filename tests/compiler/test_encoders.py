@@ -13,7 +13,6 @@ from bitline.compiler.frontend.pytorch import from_module, to_onnx
 from bitline.compiler.graph.evaluate import trace
 from bitline.errors import Fault
 from bitline.export.pimsim import write_pimsim
-from bitline.hardware.chip import costs
 from bitline.hardware.isa.instructions import Matmul
 from bitline.hardware.isa.validate import validate
 
@@ -202,7 +201,7 @@ def test_products_of_activations_take_the_cheaper_unit(exported, keys, tmp_path)
 def test_work_arrays_are_written_in_turn_and_read_at_once():
     matrix = bitline.load_chip("sram-cim").matrix
     # 3 heads of 100 columns make 12 arrays of 64 rows, which take the 4 work arrays 3 times.
-    assert costs.streamed_cycles(matrix, 3, 50, 64, 100) == 12 * 64 + 3 * 50 * 8
+    assert matrix.cost.streamed_cycles(3, 50, 64, 100) == 12 * 64 + 3 * 50 * 8
 
 
 def test_weights_cannot_lie_in_work_arrays(exported):

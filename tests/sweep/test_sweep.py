@@ -32,7 +32,7 @@ def other_code(tmp_path):
         unused = shutil.ignore_patterns("__pycache__")
         copy = shutil.copytree(version._PACKAGE, tmp_path / "bitline", ignore=unused)
         assert version.source_digest(copy) == version.source_digest(version._PACKAGE)
-        with open(copy / "hardware/chip/costs.py", "a") as file:
+        with open(copy / "hardware/cost/vector.py", "a") as file:
             file.write("CYCLES = 2\n")
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(version, "_PACKAGE", copy)

@@ -41,7 +41,7 @@ def say_host_ops(host_ops: Sequence[Any]) -> None:
 def _error_text(error: float | None, chip: Chip) -> str:
     if error is None:
         return "not measured"
-    noise = ", without analog errors" if chip.matrix.kind == "analog" else ""
+    noise = ", without analog errors" if chip.matrix.is_analog else ""
     return f"{error:.2%} on the calibration data{noise}"
 
 

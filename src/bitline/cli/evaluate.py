@@ -73,7 +73,7 @@ def command(
     with terminal.progress():
         loaded = bitline.load(program)
         binary = loaded._binary
-        if explains and (ideal or binary.chip.matrix.kind != "analog"):
+        if explains and (ideal or not binary.chip.matrix.is_analog):
             why = "--ideal bypasses them" if ideal else f"{binary.chip.name} has none"
             raise BitlineError(f"--explain ranks analog errors, and {why}")
         if binary.language and explains:

@@ -18,7 +18,6 @@ from bitline.compiler.plan import placement, work
 from bitline.compiler.plan.aim import Aim
 from bitline.compiler.quant.check import violations
 from bitline.errors import BitlineError
-from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import Chip
 
 _TILES_TO_FUSE = 8
@@ -49,7 +48,9 @@ def _with_points(graph: Graph, chip: Chip, aim: Aim, usual: bool | None) -> Grap
     asked = "multi-point" in aim.switches.enabled
     if usual is False and not asked:
         return graph
-    ways = product((True, False)[chip.matrix.kind != "analog" :], (False, True)[asked:])
+    sign_rows = [True, False] if chip.matrix.is_analog else [False]
+    share_arrays = [True] if asked else [False, True]
+    ways = product(sign_rows, share_arrays)
     way = next((way for way in ways if chip.matrix.holds_weights and holds(graph, *way)), None)
     return multi_point(graph, chip, wanted, lambda own: way is None or holds(own, *way))
 
@@ -76,7 +77,7 @@ def _cheaper_written(node: Node, chip: Chip) -> bool:
         return False
     nest = node.nests[0]
     shape = nest.product_shape(nest.shape)
-    return bool(costs.streamed_cycles(chip.matrix, *shape) < costs.vector_cycles(chip, node.macs))
+    return bool(chip.matrix.cost.streamed_cycles(*shape) < chip.vector.cost.cycles(node.macs))
 
 
 def _with_written_products(graph: Graph, chip: Chip) -> Graph:
@@ -100,7 +101,7 @@ def forms(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Graph]:
             raise BitlineError(f"'{node.name}' has shape {list(node.shape)}, and so no elements")
     frugal = aim.goal == "memory"
     # On analog arrays, the cells that shifted kernels leave empty add errors of their own.
-    careful = aim.goal == "accuracy" and chip.matrix.kind == "analog"
+    careful = aim.goal == "accuracy" and chip.matrix.is_analog
     # A longer formula needs temporaries, for which a small `register` would pay with small tiles.
     tile_bytes = 4 * min(chip.matrix.rows, 32) * chip.matrix.weights_per_row
     roomy = chip.memory["register"].size >= _TILES_TO_FUSE * tile_bytes

@@ -55,11 +55,11 @@ def _raw_arrays(calib: Any) -> dict[str, Array] | None:
 def _mapped(quantized: Quantized, chip: Chip, aim: Aim) -> Mapped:
     """The first form that fits, or the best of all if schedules are being timed."""
     found, failures = [], []
-    if chip.matrix.kind == "analog" and quantized.calibration.data is not None:
+    if chip.matrix.is_analog and quantized.calibration.data is not None:
         refuse_constant(quantized.graph, quantized.calibration.data)  # converters are fitted to it
     for form in forms(quantized.graph, chip, aim):
         try:
-            if chip.matrix.kind == "analog":
+            if chip.matrix.is_analog:
                 found.append(map_onto_analog(form, quantized.calibration, chip, aim))
             else:
                 found.append(Mapped(form, *best(form, chip, aim), notes=idle_choices(chip, aim)))

@@ -7,7 +7,6 @@ from math import ceil
 
 import numpy as np
 
-from bitline.compiler.plan.rates import macs_per_cycle
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.workload import Products, host_link_bytes, products
@@ -44,10 +43,10 @@ def _least_cycles(binary: Binary, on_matrix: list[Products], on_vector: list[Pro
     global_bytes += 0 if chip.memory.global_.read_only else link_bytes
     matrix_macs, vector_macs = (sum(x.counted for x in unit) for unit in (on_matrix, on_vector))
     demands = (
-        matrix_macs / (chip.cores * macs_per_cycle(matrix)),
-        vector_macs * chip.vector.cycles / (chip.cores * chip.vector.lanes),
-        global_bytes / chip.memory.global_.bytes_per_cycle,
-        link_bytes / chip.host_link.bytes_per_cycle,
+        matrix_macs / (chip.cores * matrix.cost.peak_macs()),
+        chip.vector.cost.least_cycles(vector_macs / chip.cores),
+        chip.memory.global_.cost.cycles(global_bytes),
+        chip.host_link.cost.cycles(link_bytes),
     )
     return ceil(max(demands) * (1 - _ROUNDING))
 
@@ -70,7 +69,7 @@ def _least_interval(binary: Binary, on_matrix: list[Products], least_cycles: int
     chip, matrix = binary.chip, binary.chip.matrix
     weights, macs = np.array([(_weights(binary, each), each.counted) for each in on_matrix]).T
     to_hold = weights / (matrix.rows * matrix.weights_per_row)
-    array_cycles = macs * matrix.arrays / macs_per_cycle(matrix)
+    array_cycles = macs * matrix.arrays / matrix.cost.peak_macs()
 
     def is_enough(interval: int) -> bool:
         arrays = np.maximum(to_hold, array_cycles / interval).sum()

@@ -7,7 +7,7 @@ from bitline.compiler.debug import Debug
 from bitline.explore.bounds import bounds
 from bitline.explore.buffers import layer_name
 from bitline.explore.host_work import host_ops, macs_on_host
-from bitline.hardware.chip.area import area_mm2
+from bitline.hardware.cost.area import area_mm2
 from bitline.hardware.isa.validate import peak_bytes
 from bitline.hardware.isa.workload import macs_on_chip
 from bitline.runtime.faults import check_faults
@@ -67,7 +67,7 @@ def profile(chip: VirtualChip, debug: Debug) -> Profile:
     """Return the figures of a program that has no fault. `debug` gives only names and reasons."""
     check_faults(chip)
     binary, timing = chip.program.binary, chip.timing
-    clock_mhz, least, on_chip = binary.chip.clock_mhz, bounds(binary), macs_on_chip(binary)
+    clock, least, on_chip = binary.chip.cost, bounds(binary), macs_on_chip(binary)
     layers = [
         Layer(
             layer_name(debug, tag),
@@ -82,12 +82,12 @@ def profile(chip: VirtualChip, debug: Debug) -> Profile:
     return Profile(
         binary.chip.name,
         timing.cycles,
-        timing.cycles / clock_mhz,
-        clock_mhz * 1e6 / timing.interval_cycles,
+        clock.microseconds(timing.cycles),
+        clock.times_a_second(timing.interval_cycles),
         sum(timing.energy_pj.values()) / 1e6,
         {part: energy_pj / 1e6 for part, energy_pj in timing.energy_pj.items()},
         least.cycles,
-        clock_mhz * 1e6 / max(least.interval_cycles, 1),
+        clock.times_a_second(max(least.interval_cycles, 1)),
         on_chip + macs_on_host(binary),
         on_chip,
         binary.code.stored_instructions,

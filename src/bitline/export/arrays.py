@@ -23,7 +23,7 @@ def _places(binary: Binary) -> dict[str, tuple[int, int]]:
 
 
 def _per_level(matrix: Matrix) -> float:
-    return matrix.device.g_max_us / ((1 << matrix.cell_bits) - 1) if matrix.kind == "analog" else 1
+    return matrix.device.g_max_us / ((1 << matrix.cell_bits) - 1) if matrix.is_analog else 1
 
 
 def to_arrays(binary: Binary) -> dict[str, Array]:

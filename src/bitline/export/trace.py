@@ -36,8 +36,8 @@ def _events(chip: VirtualChip, layer_name: Callable[[int], str]) -> Iterator[dic
             "cat": mnemonic(type(step)),
             "pid": processes[row] + 1,
             "tid": row + 1,
-            "ts": start / binary.chip.clock_mhz,
-            "dur": (stop - start) / binary.chip.clock_mhz,
+            "ts": binary.chip.cost.microseconds(start),
+            "dur": binary.chip.cost.microseconds(stop - start),
             "args": {"start_cycle": start, "cycles": stop - start, "instructions": count},
         }
 

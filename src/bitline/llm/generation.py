@@ -68,5 +68,5 @@ def speed(chip: VirtualChip, prompt_tokens: int, new: int) -> Speed:
     positions = range(prompt_tokens, prompt_tokens + max(new - 1, 1))
     costs = [timed((min(at, last), 0, int(with_scores))) for at in positions]
     cycles, energy_pj = np.mean(costs, axis=0).tolist()
-    clock_mhz = binary.chip.clock_mhz
-    return Speed(first / clock_mhz / 1e3, clock_mhz * 1e6 / cycles, energy_pj / 1e6)
+    clock = binary.chip.cost
+    return Speed(clock.microseconds(first) / 1e3, clock.times_a_second(cycles), energy_pj / 1e6)

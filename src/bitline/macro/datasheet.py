@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from bitline.hardware.chip import costs
 from bitline.macro.design import Macro
 from bitline.macro.frame import Frame
 from bitline.macro.templates import render
@@ -26,8 +25,8 @@ def _line(macro: Macro, name: str) -> dict[str, Any]:
 
 def figures(macro: Macro, frame: Frame) -> dict[str, Any]:
     matrix, (left, bottom, right, top) = macro.matrix, frame.outline
-    cycles = int(costs.pass_cycles(matrix, matrix.weights_per_row))
-    pass_ns, cycle_ns = cycles * 1000 / macro.chip.clock_mhz, 1000 / macro.chip.clock_mhz
+    cycles = int(matrix.cost.pass_cycles(matrix.weights_per_row))
+    pass_ns = macro.chip.cost.nanoseconds(cycles)
     return {
         "name": macro.name,
         "kind": matrix.kind,
@@ -41,10 +40,10 @@ def figures(macro: Macro, frame: Frame) -> dict[str, Any]:
         "cell_area_um2": macro.cell.size_nm[0] * macro.cell.size_nm[1] / 1e6,
         "wire_ohms": macro.wire_ohms,
         "lines": {name: _line(macro, name) for name in macro.cell.lines},
-        "read_ns": matrix.read_cycles * cycle_ns,
+        "read_ns": macro.chip.cost.nanoseconds(matrix.cost.step_cycles()),
         "pass_cycles": cycles,
         "pass_ns": pass_ns,
-        "pass_pj": float(sum(costs.pass_pj(matrix, matrix.rows, matrix.weights_per_row))),
+        "pass_pj": float(sum(matrix.cost.pass_energy(matrix.rows, matrix.weights_per_row))),
         "gmacs_per_s": matrix.rows * matrix.weights_per_row / pass_ns,
     }
 

@@ -24,7 +24,7 @@ class Run(NamedTuple):
 
 
 def supplied_cell(matrix: Matrix) -> str:
-    if matrix.kind == "digital":
+    if not matrix.is_analog:
         return "sram"
     return matrix.device.model if matrix.device.model in ("pcm", "flash") else "rram"
 

@@ -9,7 +9,6 @@ import numpy as np
 from bitline._files import read_text
 from bitline._types import Array
 from bitline.errors import BitlineError
-from bitline.hardware.chip.costs import pass_cycles
 from bitline.hardware.isa.binary import unpack_image
 from bitline.macro import tools
 from bitline.macro.checks import circuit, connections, protocol, synthesis
@@ -40,7 +39,8 @@ def _check_limits(macro: Macro) -> None:
             f"{macro.name} has {cells:,} cells, and verify takes up to {MAX_CELLS:,}"
         )
     cycles = max(
-        int(pass_cycles(matrix, matrix.weights_per_row)), matrix.rows * matrix.write_cycles
+        int(matrix.cost.pass_cycles(matrix.weights_per_row)),
+        int(matrix.cost.rewrite_cycles(matrix.rows)),
     )
     if cycles > MAX_CYCLES:
         raise BitlineError(
@@ -52,7 +52,7 @@ def _stimulus(macro: Macro, product: Product) -> tuple[Array, Array, tuple[int, 
     """The image under the first rectangle, the rows that some vectors drive, and its corner."""
     matrix, rect, job = macro.matrix, product.step.rects[0], jobs_of(macro.matrix, product)[0]
     levels, column = unpack_image(matrix, job.image), rect.column * matrix.cells_per_weight
-    if matrix.kind == "digital":
+    if not matrix.is_analog:
         levels = ((levels[..., None] >> np.arange(matrix.cell_bits)) & 1).reshape(macro.size)
         column *= matrix.cell_bits
     # Rows are on or off, so a vector is one bit of the inputs: those that drive about half.

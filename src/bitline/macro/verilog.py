@@ -19,14 +19,14 @@ class Widths:
 
 def widths(matrix: Matrix) -> Widths:
     row, data = max((matrix.rows - 1).bit_length(), 1), matrix.cols * matrix.cell_bits
-    return Widths(row, data, *((8, 32) if matrix.kind == "digital" else (9, 64)))
+    return Widths(row, data, *((8, 32) if not matrix.is_analog else (9, 64)))
 
 
 def port_bits(matrix: Matrix) -> dict[str, int]:
     """Return the width of each port that is more than a single wire."""
     each, weights = widths(matrix), matrix.weights_per_row
     ports = {"write_row": each.row, "write_data": each.data, "x": each.input * matrix.rows}
-    if matrix.kind == "analog":
+    if matrix.is_analog:
         ports |= {"first_weight": 16, "weights": 16, "adc_steps": 32 * weights * matrix.slices}
     return ports | {"y": each.sum * weights}
 

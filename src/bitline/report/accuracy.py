@@ -56,7 +56,7 @@ def _text(measure: str, value: float) -> str:
 
 def _ages_s(binary: Binary, first_s: float) -> list[float]:
     device = binary.chip.matrix.device
-    if binary.chip.matrix.kind != "analog" or not binary.images:
+    if not binary.chip.matrix.is_analog or not binary.images:
         return [first_s]
     youngest, oldest = youngest_s(device), oldest_s(device)
     ages = [age for age in (*_AGES_S, oldest) if youngest < age <= oldest and age < np.inf]
@@ -66,7 +66,7 @@ def _ages_s(binary: Binary, first_s: float) -> list[float]:
 
 def _usual_limit(program: "Program", runs: int) -> int:
     binary, matrix = program._binary, program._binary.chip.matrix
-    passes = runs * matrix.slices * matrix.input_steps if matrix.kind == "analog" else 1
+    passes = runs * matrix.slices * matrix.input_steps if matrix.is_analog else 1
     affordable = int(_WORK / max(macs_on_chip(program._binary) * passes, 1))
     if binary.language:
         return max(affordable // binary.language.context // 4, 1)

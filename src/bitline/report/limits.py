@@ -68,9 +68,9 @@ def _changes(chip: Chip) -> Iterator[tuple[str, str, Callable[[Any], Any]]]:
         return
     yield "The time to read an array", "matrix.read_cycles", _half
     yield "The input bits applied at once", "matrix.input_bits", _double
-    if matrix.write_cycles > 1:
+    if matrix.can_rewrite and matrix.cost.rewrite_cycles(rows=1) > 1:
         yield "The time to rewrite an array", "matrix.write_cycles", _half
-    if matrix.kind == "analog":
+    if matrix.is_analog:
         yield "The number of ADCs", "matrix.adc.count", _double
 
 

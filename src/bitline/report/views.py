@@ -13,7 +13,6 @@ from pygments.formatters import HtmlFormatter
 
 from bitline._types import Array
 from bitline._units import show_bytes
-from bitline.compiler.plan.rates import macs_per_cycle
 from bitline.explore.activity import busy_cycles, layer_tags, memory_over_time, spans
 from bitline.hardware.isa.disassemble import disassemble
 from bitline.hardware.isa.instructions import Code, Engine
@@ -141,9 +140,9 @@ def roofline(chip: VirtualChip, name: Name) -> Chart | None:
         return None
     far = np.bincount(tags, trace.scope_bytes["global"])[macs > 0]
     scope = "global" if 2 * np.count_nonzero(far) > len(far) else "shared"
-    moved, peak = np.bincount(tags, trace.scope_bytes[scope]), macs_per_cycle(binary.chip.matrix)
+    moved, peak = np.bincount(tags, trace.scope_bytes[scope]), binary.chip.matrix.cost.peak_macs()
     peak *= cores
-    rate = binary.chip.memory[scope].bytes_per_cycle * (1 if scope == "global" else cores)
+    rate = binary.chip.memory[scope].cost.bytes_in(1.0) * (1 if scope == "global" else cores)
     layers = {tag: chip.timing.layers[tag] for tag in np.flatnonzero(macs).tolist()}
     speeds = {tag: macs[tag] / max(x.end_cycle - x.start_cycle, 1) for tag, x in layers.items()}
     intensities = {tag: macs[tag] / moved[tag] for tag in layers if moved[tag]}

@@ -32,7 +32,7 @@ def _out_of_scale(name: str, values: Array, write: Write) -> Iterator[str]:
 
 def _of_age(binary: Binary, age_s: float) -> Iterator[str]:
     chip, device = binary.chip, binary.chip.matrix.device
-    if chip.matrix.kind != "analog":
+    if not chip.matrix.is_analog:
         yield f"the age changes nothing, because {chip.name} is not analog"
     elif not binary.images and binary.code.arrays_used:
         yield "the age changes nothing, because this program rewrites its arrays as it runs"

@@ -30,7 +30,7 @@ def _age_seconds(age: Age) -> float:
 def conditions_of(chip: Chip, ideal: bool, seed: int, age: Age) -> Conditions | None:
     """None for a chip without errors."""
     seed, age_s = whole("seed", seed, 0, 1 << 63), _age_seconds(age)
-    if ideal or chip.matrix.kind != "analog":
+    if ideal or not chip.matrix.is_analog:
         return None
     check_age(chip.matrix.device, age_s)
     return Conditions(seed, age_s)

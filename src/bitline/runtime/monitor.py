@@ -1,7 +1,6 @@
 """The bus monitor: a driver that passes each call on, and logs it with its simulated time."""
 
 from collections.abc import Callable, Sequence
-from math import ceil
 from zlib import crc32
 
 from bitline.hardware.isa import bus
@@ -26,15 +25,15 @@ class Monitor:
         log(COLUMNS)
 
     def _note(self, call: str, address: int, size_bytes: int, argument: object, name: str) -> None:
-        time_us = f"{self._now_cycles / self._chip.clock_mhz:.3f}"
+        time_us = f"{self._chip.cost.microseconds(self._now_cycles):.3f}"
         self._log((self._now_cycles, time_us, call, f"{address:#018x}", size_bytes, argument, name))
 
     def _moved(self, call: str, address: int, data: bytes) -> None:
         name = self._name(address, self._turn)
         self._note(call, address, len(data), f"{crc32(data):#010x}", name)
         if self._turn is None:
-            link = self._chip.host_link
-            self._now_cycles += ceil(len(data) / link.bytes_per_cycle) + link.latency_cycles
+            link = self._chip.host_link.cost
+            self._now_cycles += int(link.whole_cycles(len(data)) + link.delay_cycles(1))
 
     def write(self, address: int, data: bytes) -> None:
         self._driver.write(address, data)

@@ -21,21 +21,21 @@ _TRANSFERS = (isa.Copy.opcode, isa.Write.opcode, isa.Read.opcode, _GATHER, _SETW
 
 
 @kernel
-def _moved(runs: int, item: int, bytes_per_cycle: float) -> tuple[int, int]:
+def _moved(runs: int, item: int, burst_bytes: float) -> tuple[int, int]:
     """A footprint's bytes, and its bursts: a cycle serves one stretch of adjacent bytes."""
     r, size, bursts = pointer(runs, np.int64), 0, 0
     for run in range(RUNS, RUNS + 2 * r[COUNT], 2):
         if r[run] != OUTSIDE:
             size += r[run + 1] * item
             if r[STRIDE] == item:
-                bursts += ceil(r[run + 1] * item / bytes_per_cycle)
+                bursts += ceil(r[run + 1] * item / burst_bytes)
             else:
-                bursts += r[run + 1] * ceil(item / bytes_per_cycle)
+                bursts += r[run + 1] * ceil(item / burst_bytes)
     return size, bursts
 
 
 @entry
-def _measure(tables: Tables, events: Events, bytes_per_cycle: float, runs: int, out: Array) -> None:
+def _measure(tables: Tables, events: Events, burst_bytes: float, runs: int, out: Array) -> None:
     for event in range(len(events.step)):
         own, index, row = tables.steps[events.step[event]], events.rounds[event], out[event]
         transfers = own[t.OPCODE] in _TRANSFERS
@@ -48,7 +48,7 @@ def _measure(tables: Tables, events: Events, bytes_per_cycle: float, runs: int, 
             if transfers:
                 skip = int(own[t.OPCODE] == _GATHER and operand == 1)
                 walk(tables, view, index, 0, skip, True, runs)
-                size, bursts = _moved(runs, item, bytes_per_cycle)
+                size, bursts = _moved(runs, item, burst_bytes)
                 picks, times = own[DST + 2], 1
                 if skip:
                     times = elements(tables, picks, 0, tables.views[picks, t.DIM_COUNT], index)
@@ -77,6 +77,6 @@ def _measure(tables: Tables, events: Events, bytes_per_cycle: float, runs: int, 
 def measure(program: Decoded, events: Events) -> Array:
     out = np.zeros((len(events.step), BURSTS + OPERANDS), np.int64)
     runs = run_list(program.largest_view)
-    rate = program.binary.chip.memory.global_.bytes_per_cycle
-    _measure(program.tables, events, float(rate), runs.ctypes.data, out)
+    burst_bytes = program.binary.chip.memory.global_.cost.burst_bytes
+    _measure(program.tables, events, float(burst_bytes), runs.ctypes.data, out)
     return out

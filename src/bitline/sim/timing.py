@@ -132,7 +132,7 @@ def _steady_cycles(program: Decoded, events: Events, resources: r.Resources, cos
 
 def _energy_pj(program: Decoded, costs: Costs, cycles: int) -> dict[str, float]:
     chip, cores = program.binary.chip, program.binary.code.cores_used
-    static = cores * chip.core_static_mw * cycles / chip.clock_mhz * 1e3
+    static = chip.cost.static_energy(cores, cycles)
     return {part: float(each.sum()) for part, each in costs.energy_pj.items()} | {"static": static}
 
 

@@ -126,7 +126,7 @@ def _description(config: Config, numbers: Numbers | None) -> str:
 def _check_size(config: Config, chip: Chip, context: int) -> None:
     """Before anything is laid out, so that a model past all reason is refused at once."""
     matrix, shared = chip.matrix, chip.memory.shared.size
-    streams = bool(matrix.write_cycles) or not matrix.holds_weights
+    streams = matrix.can_rewrite or not matrix.holds_weights
     least = config.vocabulary * config.width + streams * _streamed_bytes(config, chip)
     if least > (size := chip.memory.global_.size):
         needed, present = show_shortage(least, size)

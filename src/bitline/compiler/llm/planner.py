@@ -107,14 +107,14 @@ def _laid_out(
 
 def estimated_cycles(config: Config, chip: Chip, layout: Layout) -> float:
     """Of what differs between layouts, links and attention, for the last token of the context."""
-    link, each, total = chip.chip_link, chip.cores_per_chip, 0.0
+    link, each, total = chip.chip_link.cost, chip.cores_per_chip, 0.0
 
     def crossing(home: int, sizes: Sequence[tuple[int, int]]) -> float:
         """So many bytes to or from each core. Those on one side of the home share a link."""
         offsets = [(core // each - home // each, size) for core, size in sizes]
         sides = (sum(size for hops, size in offsets if hops * side > 0) for side in (-1, 1))
         farthest = max(abs(hops) for hops, _ in offsets)
-        return max(sides) / link.bytes_per_cycle + farthest * link.latency_cycles
+        return link.cycles(max(sides)) + link.delay_cycles(farthest)
 
     for number, name in enumerate(config.matrices):
         home, own = layout.homes[number // len(MATRICES)], layout.slabs[name]
@@ -125,14 +125,12 @@ def estimated_cycles(config: Config, chip: Chip, layout: Layout) -> float:
         busy, far = Counter[int](), 0
         for stretch in (stretch for own in heads for stretch in own):
             size = cache_bytes(config, length(stretch.positions))
-            rates = (
-                chip.vector.lanes / chip.vector.cycles / config.group,
-                chip.memory.shared.bytes_per_cycle,
-            )
-            busy[stretch.core] += _ATTENTION_CYCLES + ceil(size / min(rates))
+            computing = chip.vector.cost.least_cycles(size * config.group)
+            reading = chip.memory.shared.cost.cycles(size)
+            busy[stretch.core] += _ATTENTION_CYCLES + ceil(max(computing, reading))
             far += size * (stretch.scope == "global")
         queries = 8 * config.group * config.head_width
-        total += max(busy.values()) + far / chip.memory.global_.bytes_per_cycle
+        total += max(busy.values()) + chip.memory.global_.cost.cycles(far)
         total += crossing(home, [(stretch.core, queries) for own in heads for stretch in own])
         total += crossing(home, [(after, 4 * config.width)])
     return total
@@ -144,7 +142,7 @@ def _placements(config: Config, chip: Chip, tokens: int) -> Iterator[tuple[Split
         return
     least = slabs.least_chips(config, chip, tokens)
     if least is None or least > chip.chips:
-        if chip.matrix.write_cycles:
+        if chip.matrix.can_rewrite:
             yield "by layer", slabs.partly_streamed(config, chip, tokens)
             return
         advice = f", and {least} such chips would hold them" if least else ""

@@ -143,7 +143,7 @@ class Products:
             own, part = self.matrices[name], slice(*block.inputs)
             weights = own.weights[slice(*outputs), part].T
             held = [weights[r.input :, r.output :][: r.rows, : r.columns] for r in rects]
-            if matrix.kind == "analog":
+            if matrix.is_analog:
                 seen = self._inputs(name).of_block(((0, 1), outputs, block.inputs))
                 how = Treatment(trim=self.trim and not block.streamed)
                 fitted = fit_block(matrix, rects, held, inputs, seen, how, _FITTED_TOKENS)

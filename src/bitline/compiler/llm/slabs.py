@@ -132,9 +132,9 @@ def _streamed(
 def partly_streamed(config: Config, chip: Chip, tokens: int) -> Slabs:
     """The first weights stay. The rest pass through the two halves of a few cores in turn."""
     matrix, cores = chip.matrix, snake(chip)
-    rate = image_bytes(matrix) / (matrix.rows * matrix.write_cycles)
+    rate = image_bytes(matrix) / int(matrix.cost.rewrite_cycles(matrix.rows))
     wanted = max(
-        _STAGING_SHARE * chip.cores_per_chip, 2 * chip.memory.global_.bytes_per_cycle / rate
+        _STAGING_SHARE * chip.cores_per_chip, chip.memory.global_.cost.bytes_in(2.0) / rate
     )
     staging, half = min(ceil(wanted), chip.cores_per_chip), max(matrix.arrays // 2, 1)
     starts = range(0, matrix.arrays - half + 1, half)

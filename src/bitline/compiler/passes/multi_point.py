@@ -18,11 +18,11 @@ from bitline.compiler.graph.move import Permute, Reshape
 from bitline.compiler.graph.nodes import Graph, Node, with_unique_names
 from bitline.compiler.graph.op import Constant
 from bitline.compiler.graph.window import Window
-from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import Chip
 
 _MAX_POINTS = 16
 _WORTHWHILE = 0.75  # of the cycles without it; more weights and another transfer are its price
+_RESCALE_BYTES = 4 + 4 + 1  # for each column: its bias, its multiplier and its shift
 Wanted = Callable[[Node], bool | None]
 
 
@@ -39,17 +39,15 @@ def _cycles(node: Node, points: int, chip: Chip) -> float:
     depth, columns = prod(taps[:-1]) * last * channels, columns * points
     vectors = prod(node.shape[:-1]) // points
     shuffle = (groups > 1 and points > 1) * 2 * node.size * node.itemsize
-    moving = shuffle / chip.memory.shared.bytes_per_cycle
+    moving = chip.memory.shared.cost.cycles(shuffle)
     if not matrix.holds_weights:
-        loading = groups * columns * (depth + 9) / chip.memory.global_.bytes_per_cycle
-        busy = int(costs.systolic_cycles(matrix, groups, vectors, depth, columns))
+        loading = chip.memory.global_.cost.cycles(groups * columns * (depth + _RESCALE_BYTES))
+        busy = int(matrix.cost.streamed_cycles(groups, vectors, depth, columns))
         return max(busy / chip.cores, loading) + moving / chip.cores
     width = matrix.weights_per_row
     together = max(1, min(matrix.rows // depth, width // columns, groups))
     arrays = -(-groups // together) * -(-depth // matrix.rows) * -(-columns // width)
-    return (
-        vectors * arrays * int(costs.pass_cycles(matrix, min(together * columns, width))) + moving
-    )
+    return vectors * arrays * int(matrix.cost.pass_cycles(min(together * columns, width))) + moving
 
 
 def _choices(node: Node, graph: Graph) -> list[int]:

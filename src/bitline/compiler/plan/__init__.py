@@ -7,10 +7,10 @@ from dataclasses import replace
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.plan import pipelined, sequential, serial, streaming, swapping, work
 from bitline.compiler.plan.aim import Aim
+from bitline.compiler.plan.host_link import transfer_cycles
 from bitline.compiler.plan.pipelined import Style
 from bitline.compiler.plan.placement import placements, too_large
 from bitline.compiler.plan.plan import Plan
-from bitline.compiler.plan.rates import transfer_cycles
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.schema import Chip
 
@@ -25,7 +25,7 @@ def _on_arrays(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Plan]:
         placements(layers, work.for_weights(graph, chip), aim, transfer_cycles(graph, chip))
     )
     if not found:
-        if not chip.matrix.write_cycles:
+        if not chip.matrix.can_rewrite:
             raise too_large(layers, chip)
         yield from sequential.plans(graph, swapping.groups(graph, chip), chip)
         return

@@ -55,7 +55,7 @@ def rect_problems(stage: Stage, node: Node, chip: Chip) -> Iterator[str]:
         ((0, groups * depth), (0, groups * columns)),
     )
     forms = {(rect.down, rect.across, rect.signs) for rect in stage.rects}
-    if matrix.kind != "analog" and forms - {(1, 1, 1)}:
+    if not matrix.is_analog and forms - {(1, 1, 1)}:
         yield "has rects with copies or two signs, which only analog arrays take"
     elif len(forms) > 1 or any(min(form) < 1 or form[2] > 2 for form in forms):
         yield "needs one `down` and `across` of 1 or more, and `signs` of 1 or 2, for all its rects"
@@ -73,7 +73,7 @@ def rect_problems(stage: Stage, node: Node, chip: Chip) -> Iterator[str]:
     ):
         yield f"has rects that do not hold each of its {groups * depth * columns:,} weights once"
     arrays = {rect.array for rect in stage.rects} or {0}
-    if stage.rewrites and (not matrix.write_cycles or len(arrays) <= max(arrays) - min(arrays)):
+    if stage.rewrites and (not matrix.can_rewrite or len(arrays) <= max(arrays) - min(arrays)):
         yield "can rewrite only arrays that lie side by side, on a chip with matrix.write_cycles"
 
 

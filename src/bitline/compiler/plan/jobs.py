@@ -12,7 +12,6 @@ from bitline.compiler.plan import wiring, work
 from bitline.compiler.plan.plan import Buffer, Plan, Stage
 from bitline.compiler.plan.tiling import Choice, Job, Load, Options, options
 from bitline.errors import DoesNotFit
-from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import Chip
 
 _BYTE_PRICES = [2.0**power for power in range(-6, 31)]  # in cycles
@@ -68,12 +67,15 @@ def _job(
     item_bytes = node.itemsize if stage.next is None else 4
     in_place = wiring.writes_in_place(targets, stage, work.writing(node, stage).box)
     staged = unit != "dma" and not formula.is_leaf and not in_place
-    rates = [
-        chip.memory[target.scope].bytes_per_cycle / (sharers if target.scope == "global" else 1)
+    store_cycles = [
+        chip.memory[target.scope].cost.cycles(
+            item_bytes, sharers if target.scope == "global" else 1
+        )
         for target in targets
         if not in_place
     ]
-    rates += [chip.mesh_link.bytes_per_cycle] * (stage.next is not None)
+    if stage.next is not None:  # its partial sums go to another core
+        store_cycles.append(chip.mesh_link.cost.cycles(item_bytes))
     widest = max((rect.width for rect in stage.rects), default=0)
     axis = _streamed_axis(node, stage) if stage.tile else None
     return Job(
@@ -84,8 +86,8 @@ def _job(
         tuple(work.temporaries(formula, unit == "vector")[1]),
         item_bytes * staged,
         senders,
-        sum(item_bytes / rate for rate in rates),
-        int(costs.pass_cycles(chip.matrix, widest)) if widest else 0,
+        sum(store_cycles),
+        int(chip.matrix.cost.pass_cycles(widest)) if widest else 0,
         sharers,
         None if axis is None else (axis, stage.tile[axis]),
     )

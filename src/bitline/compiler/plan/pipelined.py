@@ -18,7 +18,6 @@ from bitline.compiler.plan.placement import Placed
 from bitline.compiler.plan.plan import Groups, Plan, Stage
 from bitline.compiler.plan.rings import Slack, with_rings
 from bitline.compiler.plan.split import cut
-from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import Chip
 
 _LEAST_ROW_STEPS, _MAX_ROW_STEPS = 24, 256
@@ -42,8 +41,8 @@ def _boxes(node: Node, nest: Nest, interval_cycles: float, chip: Chip) -> list[B
         before, after = nest.box[: heads[0]], nest.box[heads[0] + 1 :]
         return [(*before, own, *after) for own in cut(nest.shape[heads[0]], parts)]
     elements = prod(nest.shape[:-1] if nest.kind == "gather" else nest.shape)
-    port = (elements + 2 * node.size) * node.itemsize / chip.memory.shared.bytes_per_cycle
-    cycles = max(port, float(costs.vector_cycles(chip, elements + node.size)))
+    port = chip.memory.shared.cost.cycles((elements + 2 * node.size) * node.itemsize)
+    cycles = max(port, float(chip.vector.cost.cycles(elements + node.size)))
     streams = sum(nest.shape[axis] > 1 for axis in nest.axes("row")) > 1
     parts = ceil(3 * cycles / interval_cycles) if interval_cycles and streams else 1
     return strips(nest, nest.box, min(parts, _MAX_STRIPS, chip.cores))

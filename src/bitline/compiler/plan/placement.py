@@ -13,12 +13,16 @@ from bitline.compiler.plan.copies import Demand
 from bitline.compiler.plan.packing import Block, Rules, Spot, pack
 from bitline.compiler.plan.plan import Stage
 from bitline.errors import DoesNotFit
-from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import MAX_CORES, Chip
 
 _MAX_BLOCKS = 512  # copies beyond this many blocks buy little, and swell the code
 _TILTS = (0.0, 0.5, 1.0)
 _RETREAT = 0.96  # of the arrays, each time that the blocks do not pack
+# Bytes through the port of `shared` for each sum. A result is a byte that is written, and that is
+# read and written again on its way to its readers. So is a partial sum, which has four bytes.
+_RESULT_BYTES = 3
+_PARTIAL_SUM_BYTES = 3 * 4
+_VECTOR_OPERATIONS = 2  # for each sum: adding to it, and rescaling it
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,9 @@ def layer_blocks(node: Node, chip: Chip, arrays: int, tight: bool) -> list[Block
             sizes = box_shape(box)
             inputs = prod(sizes[axis] for axis in nest.axes("row", "group", "depth"))
             sums = prod(sizes[axis] for axis in nest.axes("row", "group", "column"))
-            port = (
-                inputs + sums * (3 if len(chain) == 1 else 12)
-            ) / chip.memory.shared.bytes_per_cycle
-            side = max(port, 2 * float(costs.vector_cycles(chip, sums)))
+            sum_bytes = _RESULT_BYTES if len(chain) == 1 else _PARTIAL_SUM_BYTES
+            port = chip.memory.shared.cost.cycles(inputs + sums * sum_bytes)
+            side = max(port, _VECTOR_OPERATIONS * float(chip.vector.cost.cycles(sums)))
             pieces = tuple(blocks.pieces(nest, box, chip.matrix))
             found.append(Block(node, box, pieces, box is not chain[-1], side))
     return found
@@ -54,7 +57,7 @@ def _demand(own: list[Block], chip: Chip, shared: bool) -> Demand:
     nest = own[0].layer.nests[0]
     widest = max(piece.width for block in own for piece in block.pieces)
     side = max(block.side_cycles for block in own) / prod(nest.shape[a] for a in nest.axes("row"))
-    cycles = max(float(costs.pass_cycles(chip.matrix, widest)), side)
+    cycles = max(float(chip.matrix.cost.pass_cycles(widest)), side)
     return Demand.of(nest, sum(len(block.pieces) for block in own), len(own), cycles, shared)
 
 

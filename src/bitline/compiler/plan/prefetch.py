@@ -16,7 +16,7 @@ _MARGIN = 0.03  # of `shared`, for the gaps between buffers
 
 def look_ahead(tiled: Tiled, live: dict[int, Array], chip: Chip, size_bytes: float) -> Tiled:
     """`live` has the bytes of tensors in each core, in each group."""
-    groups, rate = [list(group) for group in tiled.plan.groups], chip.memory.global_.bytes_per_cycle
+    groups, port = [list(group) for group in tiled.plan.groups], chip.memory.global_.cost
     size = size_bytes * (1 - _MARGIN)
     room: dict[int, Array] = defaultdict(lambda: np.full(len(groups), size))
     for number, (group, choices) in enumerate(zip(groups, tiled.choices)):
@@ -33,13 +33,13 @@ def look_ahead(tiled: Tiled, live: dict[int, Array], chip: Chip, size_bytes: flo
     cycles, ahead = tiled.cycles, 0
     for number in np.flatnonzero(idle < 0).tolist():
         first = max(number - _MAX_GROUPS_AHEAD, 0)
-        wanted = -idle[number] * rate / len(groups[number])
+        wanted = port.bytes_in(-idle[number]) / len(groups[number])
         ahead += 1
         for place, (stage, choice) in enumerate(zip(groups[number], tiled.choices[number])):
             spare = np.maximum(idle[first:number] - reserved[first:number], 0)[::-1]
             free = np.minimum.accumulate(room[stage.core][first : number + 1][::-1])[1:]
             gains = np.minimum(
-                np.minimum(free, spare.cumsum() * rate / len(groups[number])), wanted
+                np.minimum(free, port.bytes_in(spare.cumsum()) / len(groups[number])), wanted
             )
             tiles = gains // choice.weight_tile_bytes if choice.weight_tile_bytes else gains * 0
             if tiles.max(initial=0) <= stage.buffering or chip.contexts == 1:
@@ -51,7 +51,7 @@ def look_ahead(tiled: Tiled, live: dict[int, Array], chip: Chip, size_bytes: flo
                 stage, prefetch=early, weight_slots=slots, context=context
             )
             room[stage.core][number - early : number + 1] -= slots * choice.weight_tile_bytes
-            saved = slots * choice.weight_tile_bytes / rate
+            saved = port.cycles(slots * choice.weight_tile_bytes)
             taken = np.diff(np.minimum(spare[:early].cumsum(), saved), prepend=0)
             idle[number - early : number] -= taken[::-1]
             cycles -= saved

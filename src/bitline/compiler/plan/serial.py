@@ -22,11 +22,11 @@ from bitline.compiler.plan.packing import snake
 from bitline.compiler.plan.plan import Plan, Stage
 from bitline.compiler.plan.split import cut, spread
 from bitline.errors import DoesNotFit
-from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import Chip
 
 _ARRAY_PRICES = [0.0, *(1.15**power for power in range(120))]  # in cycles
 _TILE_POINTS = (1, 2, 4, 8, 16)
+_ADDITION_BYTES = 3 * 4  # two sums of four bytes are read, and one is written
 _OPERATIONS_A_STEP = 6  # of a formula: most steps rescale, and all gather their constants
 _OPERATIONS_A_TILE = 40  # that do not grow with it
 # Of `shared`, for tiles. The rest is for laying out windows and broadcasts.
@@ -76,12 +76,12 @@ def _grids(points: Shape, most: int) -> list[tuple[Shape, int]]:
 
 def _cuts(nest: Nest, steps: int, chip: Chip) -> Iterator[_Cut]:
     """`steps` counts those of the layer's formula."""
-    matrix, far, rank = chip.matrix, chip.memory.global_, len(nest.axes("row"))
+    matrix, far, rank = chip.matrix, chip.memory.global_.cost, len(nest.axes("row"))
     points, weights, width = nest.shape[:rank], nest.shape[rank:], matrix.weights_per_row
     units = (weights[0], -(-weights[1] // width), *weights[2:])
-    local_rate = chip.memory.shared.bytes_per_cycle
-    request = far.latency_cycles + chip.issue_cycles
-    pass_cycles = int(costs.pass_cycles(matrix, min(weights[0] * weights[1], width)))
+    add_cycles = chip.vector.cost.least_cycles(1) + chip.memory.shared.cost.cycles(_ADDITION_BYTES)
+    request = far.delay_cycles + chip.cost.instruction_cycles
+    pass_cycles = int(matrix.cost.pass_cycles(min(weights[0] * weights[1], width)))
     for parts in _splits(units, chip.cores):
         groups, wide, *depth = _largest(units, parts)
         columns, chain = min(wide * width, weights[1]), prod(parts[2:])
@@ -90,18 +90,18 @@ def _cuts(nest: Nest, steps: int, chip: Chip) -> Iterator[_Cut]:
         if passes * wide > matrix.arrays:
             continue
         sums, inputs = groups * columns, groups * prod(depth)
-        add = sums * (chip.vector.cycles / chip.vector.lanes + 12 / local_rate) + chip.issue_cycles
-        link = (chain > 1) * (4 * sums / chip.flit.size * costs.flit_cycles(chip, 1) + add)
+        add = sums * add_cycles + chip.cost.instruction_cycles
+        link = (chain > 1) * (4 * sums / chip.flit.size * chip.flit.cost.to_core_cycles(1) + add)
         stretches = prod(depth[:-2] if parts[0] == parts[-1] == 1 else depth[:-1])
         each = (
             passes * pass_cycles
             + (-(-prod(depth) // matrix.rows) - 1 + steps * _OPERATIONS_A_STEP) * add
             + link
             + stretches * request
-            + inputs / far.bytes_per_cycle
-            + sums / chip.flit.size * chip.flit.global_cycles
+            + far.cycles(inputs)
+            + chip.flit.cost.to_global_cycles(sums / chip.flit.size)
         )
-        a_tile = _OPERATIONS_A_TILE * chip.issue_cycles + stretches * request
+        a_tile = _OPERATIONS_A_TILE * chip.cost.instruction_cycles + stretches * request
         for grid, size in _grids(points, chip.cores // prod(parts)):
             # A tile goes down the whole chain, and a core that waits for a message waits a tile.
             ends, tile = min(

@@ -8,7 +8,6 @@ from bitline.compiler.graph.nest import Box, Nest, box_shape
 from bitline.compiler.graph.nodes import Node
 from bitline.compiler.plan.plan import Stage
 from bitline.compiler.plan.work import unit_of
-from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import Chip
 
 _MAX_CORES = 64
@@ -34,14 +33,14 @@ def _boxes(nest: Nest, row_parts: int, column_parts: int, unit: int) -> list[Box
 def _cycles(node: Node, nest: Nest, box: Box, chip: Chip) -> float:
     sizes = box_shape(box)
     if unit_of(node, chip) != "matrix":
-        return float(costs.vector_cycles(chip, prod(sizes)))
-    return float(costs.streamed_cycles(chip.matrix, *nest.product_shape(sizes)))
+        return float(chip.vector.cost.cycles(prod(sizes)))
+    return float(chip.matrix.cost.streamed_cycles(*nest.product_shape(sizes)))
 
 
 def _crossing_cycles(size_bytes: int, cores: int, chip: Chip) -> float:
     """For the share of so many bytes that belongs to cores beyond the first chip."""
-    beyond, link = max(cores - chip.cores_per_chip, 0) / cores, chip.chip_link
-    return beyond and beyond * size_bytes / link.bytes_per_cycle + 2 * link.latency_cycles
+    beyond, link = max(cores - chip.cores_per_chip, 0) / cores, chip.chip_link.cost
+    return link.cycles(beyond * size_bytes) + link.delay_cycles(2) if beyond else 0
 
 
 def _ways(node: Node, nest: Nest, cores: int, chip: Chip) -> list[tuple[int, int]]:
@@ -76,8 +75,8 @@ def spread(node: Node, chip: Chip, cores: int) -> list[Stage]:
         choices = []
         for rows, columns in _ways(node, nest, cores, chip):
             boxes = _boxes(nest, rows, columns, unit)
-            loading = rows * constant_bytes / chip.memory.global_.bytes_per_cycle
-            sending = columns * input_bytes / (chip.mesh_link.bytes_per_cycle * cores)
+            loading = chip.memory.global_.cost.cycles(rows * constant_bytes)
+            sending = chip.mesh_link.cost.cycles(columns * input_bytes, links=cores)
             moved = rows * constant_bytes + columns * input_bytes + node.size * node.itemsize
             crossing = _crossing_cycles(moved, len(boxes), chip)
             busy = max(_cycles(node, nest, boxes[0], chip), loading, crossing)

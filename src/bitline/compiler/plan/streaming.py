@@ -18,16 +18,15 @@ from bitline.hardware.chip.schema import Chip
 _SLOWDOWN = 3.5  # by the cost model: what the goal `memory` will pay, against the goal `latency`
 _PRECISION = 1.03  # of the search for the least memory
 _LEAST_BYTES = 256
+_LEAST_STATIC_PJ = 1e-3  # in a cycle: a chip without static power must not divide by zero
 _GAPS = (1.0, 0.98, 0.94)  # shares of `shared` to plan for; the rest is for gaps between buffers
 
 
 def _load_price(chip: Chip) -> float:
     """The energy of a cycle of loading, in cycles of the chip's static power."""
-    memory = chip.memory
-    loading_pj = memory.global_.bytes_per_cycle * (
-        memory.global_.pj_per_byte + memory.shared.pj_per_byte
-    )
-    return loading_pj / max(chip.cores * chip.core_static_mw * 1e3 / chip.clock_mhz, 1e-3)
+    far, near = chip.memory.global_.cost, chip.memory.shared.cost
+    loading_pj = far.bytes_in(1.0) * (far.energy(1.0) + near.energy(1.0))
+    return loading_pj / max(chip.cost.static_energy(chip.cores, 1), _LEAST_STATIC_PJ)
 
 
 class _Planner:

@@ -12,7 +12,6 @@ from bitline.compiler.plan.placement import copied, layer_blocks, stages_of
 from bitline.compiler.plan.plan import Stage
 from bitline.compiler.plan.split import spread
 from bitline.errors import DoesNotFit
-from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.binary import image_bytes
 
@@ -36,10 +35,10 @@ def _rounds(blocks: list[Block], cores: int) -> list[list[Block]] | None:
 def _copies(node: Node, blocks: list[Block], chip: Chip) -> int:
     """Each copy shortens the work, and must be loaded through the one port of `global`."""
     widest = max(piece.width for block in blocks for piece in block.pieces)
-    passes = node.size // node.shape[-1] * float(costs.pass_cycles(chip.matrix, widest))
+    passes = node.size // node.shape[-1] * float(chip.matrix.cost.pass_cycles(widest))
     working = max(passes, *(block.side_cycles for block in blocks))
     size_bytes = sum(len(block.pieces) for block in blocks) * image_bytes(chip.matrix)
-    loading = size_bytes / chip.memory.global_.bytes_per_cycle
+    loading = chip.memory.global_.cost.cycles(size_bytes)
     counts = range(1, max(chip.cores // len(blocks), 1) + 1)
     return min(counts, key=lambda count: working / count + loading * count)
 

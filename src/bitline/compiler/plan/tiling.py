@@ -11,13 +11,14 @@ import numpy as np
 from bitline._types import Array, Shape
 from bitline.compiler.graph.nest import Index, Nest
 from bitline.compiler.plan.work import ALIGNMENT_BYTES, Unit
-from bitline.hardware.chip import costs
-from bitline.hardware.chip.costs import ceil_div
 from bitline.hardware.chip.schema import Chip
+from bitline.hardware.cost.sizes import ceil_div
 
 _MAX_TILE_ELEMENTS = 1 << 21  # of one operand; it bounds the virtual chip's working space
 _CUTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 28)
 _INSTRUCTION_CYCLES = 4  # a nudge towards fewer, larger instructions
+# Work that overlaps is not free: it takes energy, and other layers' time. So much of it is counted.
+_OVERLAPPED_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -211,20 +212,20 @@ def _allowed(job: Job, tiles: _Tiles) -> Array:
 
 
 def _matrix_cycles(job: Job, tiles: _Tiles, chip: Chip) -> Array:
-    total = tiles.steps * float(chip.issue_cycles)
+    total = tiles.steps * float(chip.cost.instruction_cycles)
     if job.pass_cycles:
         return total + job.pass_cycles * prod(job.nest.shape[axis] for axis in tiles.chains[0])
     roles = [job.nest.axes(role) for role in ("group", "row", "depth", "column")]
     for times, sizes in tiles.kinds():
         shape = [_product(sizes, axes) for axes in roles]
-        port = costs.streamed_read_bytes(chip.matrix, *shape) / chip.memory.shared.bytes_per_cycle
-        total = total + times * np.maximum(costs.streamed_cycles(chip.matrix, *shape), port)
+        port = chip.memory.shared.cost.cycles(chip.matrix.cost.streamed_read_bytes(*shape))
+        total = total + times * np.maximum(chip.matrix.cost.streamed_cycles(*shape), port)
     return np.asarray(total)
 
 
 def _vector_cycles(job: Job, tiles: _Tiles, chip: Chip) -> Array:
     def cycles(steps: Array, elements: int) -> Array:
-        each = costs.vector_cycles(chip, ceil_div(elements, steps)) + chip.issue_cycles
+        each = chip.vector.cost.cycles(ceil_div(elements, steps)) + chip.cost.instruction_cycles
         return np.asarray(steps * each)
 
     outputs = prod(job.nest.shape[axis] for axis in tiles.chains[0] + tiles.chains[1])
@@ -243,11 +244,12 @@ def _load(load: Load, tiles: _Tiles, order: Sequence[int], sharers: int, chip: C
         times = np.where(tiles.count[axis] > 1, rounds, times) if axis in moving else times
     extents = [np.asarray(index.extent(tiles.size)) for index in load.indices]
     run = extents[-1] if extents else np.asarray(load.row_length)
-    rows, rate = _product(extents, range(len(extents) - 1)), chip.memory.global_.bytes_per_cycle
+    rows, port = _product(extents, range(len(extents) - 1)), chip.memory.global_.cost
     size_bytes = rows * run * load.item_bytes
-    bursts = rows * ceil_div(run * load.item_bytes, rate)
+    bursts = rows * port.bursts(run * load.item_bytes)
     cycles = (
-        sharers * np.where(run < load.row_length, bursts, size_bytes / rate) + chip.issue_cycles
+        sharers * np.where(run < load.row_length, bursts, port.cycles(size_bytes))
+        + chip.cost.instruction_cycles
     )
     return [times, size_bytes, cycles]
 
@@ -261,8 +263,7 @@ def options(job: Job, chip: Chip) -> Options:
     matrix = _matrix_cycles(job, tiles, chip) if on_matrix else np.zeros(1)
     vector = _vector_cycles(job, tiles, chip)
     store = job.store_cycles * prod(job.nest.shape[axis] for axis in rows + columns)
-    skews = on_matrix and not chip.matrix.holds_weights and chip.matrix.weight_slots > 1
-    latency = tiles.output_steps * skews * costs.systolic_skew_cycles(chip.matrix)
+    latency = tiles.output_steps * (chip.matrix.cost.result_delay_cycles if on_matrix else 0)
     temporaries = sum(_aligned(tiles.outputs * size) for size in job.temporary_bytes)
     allowed, found = _allowed(job, tiles), []
     for order in orders:
@@ -271,7 +272,7 @@ def options(job: Job, chip: Chip) -> Options:
         dma = store + loading
         weights = sum(size for load, (_, size, _) in zip(job.loads, loads) if load.is_weights)
         trips = reduce(np.maximum, (times for times, _, _ in loads), np.zeros(1))
-        serial = matrix + vector + dma + latency + trips * chip.memory.global_.latency_cycles
+        serial = matrix + vector + dma + latency + trips * chip.memory.global_.cost.delay_cycles
         ends = sum(cycles for _, _, cycles in loads) + (vector + store) / tiles.output_steps
         busiest = np.maximum(np.maximum(matrix, vector), np.maximum(dma, serial / 2))
         drain = np.where(dma > matrix, matrix / np.maximum(trips, 1), 0)
@@ -284,8 +285,7 @@ def options(job: Job, chip: Chip) -> Options:
             for times, size_bytes, _ in loads:
                 shared = shared + _aligned(np.minimum(buffering, times) * size_bytes)
             register = temporaries + on_matrix * _aligned(slots * 4)
-            # Work that overlaps is not free: it takes energy, and other layers' time.
-            total = np.where(allowed, cycles + nudge + (matrix + dma) / 4, np.inf)
+            total = np.where(allowed, cycles + nudge + (matrix + dma) * _OVERLAPPED_SHARE, np.inf)
             figures = total, early, shared, register, np.maximum(matrix, vector), loading, weights
             found.append(np.broadcast_arrays(tiles.steps, *figures)[1:])
     shape = (len(orders), 2, *found[0][0].shape)

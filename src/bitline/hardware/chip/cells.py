@@ -33,7 +33,7 @@ def _levels(matrix: Matrix) -> Array:
     if matrix.paired:
         parts = np.stack([np.maximum(values, 0), np.maximum(-values, 0)], axis=1)
     else:
-        parts = (values + OFFSET if matrix.kind == "analog" else values % (2 * count))[:, None]
+        parts = (values + OFFSET if matrix.is_analog else values % (2 * count))[:, None]
     shifts = matrix.cell_bits * np.arange(matrix.slices)[:, None]
     return np.asarray((parts[:, None, :] >> shifts) & ((1 << matrix.cell_bits) - 1), np.uint8)
 
@@ -47,7 +47,7 @@ def to_weights(matrix: Matrix, cells: Array) -> Array:
     """The weights, as float32, that error-free cells of these levels multiply by."""
     worth = np.outer(slice_worths(matrix), [1, -1] if matrix.paired else [1]).ravel()
     sums = cells.reshape(-1, len(worth)).astype(np.float32) @ worth.astype(np.float32)
-    if matrix.kind == "digital":
+    if not matrix.is_analog:
         half = largest_weight(matrix) + 1
         return np.asarray(sums - (sums >= half) * np.float32(2 * half)).reshape(len(cells), -1)
     return np.asarray(sums if matrix.paired else sums - OFFSET).reshape(len(cells), -1)

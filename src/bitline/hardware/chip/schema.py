@@ -1,11 +1,22 @@
 """The keys of a chip file. Editors' JSON Schema and the manual's table come from here."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, model_validator
 
 from bitline._units import parse_bytes
 from bitline.hardware.chip.measurements import MAX_ROWS, check_measurements
+from bitline.hardware.cost.control import Control
+from bitline.hardware.cost.kinds import KINDS
+from bitline.hardware.cost.link import FlitCost, LinkCost
+from bitline.hardware.cost.matrix import MatrixUnit
+from bitline.hardware.cost.memory import MemoryPort
+from bitline.hardware.cost.vector import VectorUnit
+
+if TYPE_CHECKING:  # a type checker takes no Literal that is computed
+    Kind = str
+else:
+    Kind = Literal[tuple(KINDS)]
 
 MAX_CORES = 1 << 16
 Scope = Literal["global", "shared", "register"]
@@ -47,12 +58,20 @@ class Memory(_Section):
     pj_per_byte: Amount
     """Energy to read or write a byte."""
 
+    @property
+    def cost(self) -> MemoryPort:
+        return MemoryPort(self)
+
 
 class GlobalMemory(Memory):
     latency_cycles: Cycles
     """From a request to its first byte."""
     read_only: bool
     """True for flash: it holds constants, and all activations live in `shared`."""
+
+    @property
+    def cost(self) -> MemoryPort:
+        return MemoryPort(self, self.latency_cycles)
 
 
 class Memories(_Section):
@@ -125,7 +144,7 @@ class Device(_Section):
 
 
 class Matrix(_Section):
-    kind: Literal["systolic", "digital", "analog"]
+    kind: Kind
     """A systolic array streams its weights. The other two hold them in arrays of cells."""
     rows: Annotated[int, Field(ge=1, le=8192)]
     """Inputs that an array sums at once."""
@@ -156,23 +175,33 @@ class Matrix(_Section):
     device: Device
 
     @property
+    def cost(self) -> MatrixUnit:
+        return KINDS[self.kind](self)
+
+    @property
     def holds_weights(self) -> bool:
-        return self.kind != "systolic"
+        return KINDS[self.kind].holds_weights
+
+    @property
+    def is_analog(self) -> bool:
+        return KINDS[self.kind].is_analog
+
+    @property
+    def can_rewrite(self) -> bool:
+        return self.cost.can_rewrite
 
     @property
     def work_arrays(self) -> int:
-        """The last arrays of a core, into which a product of two activations can write one."""
-        writable = self.kind == "digital" and self.write_cycles and self.weight_bits == 8
-        return max(self.arrays // 16, 1) if writable and self.arrays > 1 else 0
+        return self.cost.work_arrays
 
     @property
     def slices(self) -> int:
-        """Of a weight."""
+        """The parts into which a weight is cut, so that each fits a cell."""
         return -(-self.weight_bits // self.cell_bits)
 
     @property
     def paired(self) -> bool:
-        return self.kind == "analog" and self.differential
+        return self.is_analog and self.differential
 
     @property
     def cells_per_weight(self) -> int:
@@ -184,12 +213,12 @@ class Matrix(_Section):
 
     @property
     def input_steps(self) -> int:
-        """For an 8-bit input."""
-        return -(-(self.dac.bits if self.kind == "analog" else 8) // self.input_bits)
+        """The steps in which an array takes an 8-bit input."""
+        return -(-(self.dac.bits if self.is_analog else 8) // self.input_bits)
 
     @model_validator(mode="after")
     def _row_holds_a_weight(self) -> Self:
-        if self.weight_bits < 8 and self.kind == "analog" and not self.differential:
+        if self.weight_bits < 8 and self.is_analog and not self.differential:
             raise ValueError("4-bit weights on analog arrays need differential = true")
         if not self.weights_per_row:
             raise ValueError(
@@ -208,6 +237,10 @@ class Vector(_Section):
     floats: bool
     """False for a unit that computes on integers alone."""
 
+    @property
+    def cost(self) -> VectorUnit:
+        return VectorUnit(self)
+
 
 class Link(_Section):
     bytes_per_cycle: Rate
@@ -216,6 +249,10 @@ class Link(_Section):
     """For one hop."""
     pj_per_byte: Amount
     """Energy for one hop."""
+
+    @property
+    def cost(self) -> LinkCost:
+        return LinkCost(self)
 
 
 class Flit(_Section):
@@ -227,6 +264,10 @@ class Flit(_Section):
     """Single issue: added for each hop."""
     global_cycles: Amount
     """Single issue: for one flit to `global`."""
+
+    @property
+    def cost(self) -> FlitCost:
+        return FlitCost(self)
 
 
 class Area(_Section):
@@ -277,6 +318,10 @@ class Chip(_Section):
     area: Area
 
     @property
+    def cost(self) -> Control:
+        return Control(self)
+
+    @property
     def cores_per_chip(self) -> int:
         return self.mesh[0] * self.mesh[1]
 
@@ -299,7 +344,7 @@ class Chip(_Section):
 
     @model_validator(mode="after")
     def _single_issue_is_modelled(self) -> Self:
-        rewrites = not self.matrix.holds_weights or self.matrix.write_cycles
+        rewrites = not self.matrix.holds_weights or self.matrix.can_rewrite
         if self.single_issue and (rewrites or self.chips > 1):
             raise ValueError(
                 "single_issue needs chips = 1, and digital or analog arrays with write_cycles = 0"

@@ -313,7 +313,7 @@ def is_rewritten(binary: Binary, core: int, step: isa.Matmul) -> bool:
 
 def _check_setw(binary: Binary, core: int, step: isa.Setw) -> None:
     matrix, src = binary.chip.matrix, step.src
-    _need(matrix.holds_weights and matrix.write_cycles, "this chip's arrays cannot be rewritten")
+    _need(matrix.can_rewrite, "this chip's arrays cannot be rewritten")
     size = src.shape[0] if src.shape else 0
     plain = View(
         "global", 0, "uint8", src.base, (size,), (1,), (Affine(),), (Dim(Affine(size), 0, 1),)
@@ -344,7 +344,7 @@ def _check_matmul(binary: Binary, core: int, step: isa.Matmul) -> None:
     _need(not any(size.varies for size in x[rows:] + dst[rows:]), "only dims m may vary in size")
     inputs, outputs = (prod(span(size, ())[1] for size in sizes[rows:]) for sizes in (x, dst))
     for rect in step.rects:
-        later = (matrix.write_cycles or binary.lacks_weights) and 0 <= rect.array < matrix.arrays
+        later = (matrix.can_rewrite or binary.lacks_weights) and 0 <= rect.array < matrix.arrays
         if not later and (core, rect.array) not in binary.images:
             raise Fault(f"array {rect.array} was never programmed")
         spans = (
@@ -358,7 +358,7 @@ def _check_matmul(binary: Binary, core: int, step: isa.Matmul) -> None:
     imaged = {(core, rect.array) in binary.images for rect in step.rects}
     _need(len(imaged) == 1, "its arrays all have images, or all are rewritten")
     forms = {(rect.down, rect.across, rect.signs) for rect in step.rects}
-    if matrix.kind != "analog":
+    if not matrix.is_analog:
         plain = forms == {(1, 1, 1)} and step.settings is None
         _need(plain, "only analog arrays take copies, signs and settings")
     _need(all(min(form) > 0 and form[2] <= 2 for form in forms), "a rect has wrong copies or signs")

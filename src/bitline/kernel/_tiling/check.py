@@ -125,11 +125,11 @@ def figures(space: Workspace, trial: Trial) -> dict[str, object]:
     chip, finishes, binary = space.chip, trial.finishes, trial.program._binary
     operands = [x for own in space.op.arguments() for x in specs(own)]
     memory = chip.memory["shared" if chip.memory.global_.read_only else "global"]
-    bound = -int(-check_operands(operands) // memory.bytes_per_cycle)
+    bound = int(memory.cost.bursts(check_operands(operands)))
     peaks = peak_bytes(binary)
     return {
         "cycles": trial.cycles,
-        "latency_us": trial.cycles / chip.clock_mhz,
+        "latency_us": chip.cost.microseconds(trial.cycles),
         "bound_cycles": bound,
         "bandwidth_share": bound / max(trial.cycles, 1),
         "cycles_with_host": trial.program._chip.timing.cycles,

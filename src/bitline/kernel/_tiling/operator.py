@@ -171,7 +171,7 @@ class Operator(_Entry):
             "vector_lanes": chip.vector.lanes,
             "matrix_rows": chip.matrix.rows,
             "matrix_cols": chip.matrix.weights_per_row,
-            "global_bytes_per_cycle": chip.memory.global_.bytes_per_cycle,
+            "global_bytes_per_cycle": chip.memory.global_.cost.burst_bytes,
         }
 
 

@@ -92,7 +92,10 @@ def _cycle_faults(matrix: Matrix, product: Product, done: Sequence[Done]) -> tup
         faults.append(
             f"a vector takes {wrong[0]} cycles, and the timing model says {product.cycles}"
         )
-    writes, wanted = np.concatenate([own.write_cycles for own in done]), max(matrix.write_cycles, 1)
+    writes, wanted = (
+        np.concatenate([own.cycles_to_write for own in done]),
+        max(int(matrix.cost.rewrite_cycles(rows=1)), 1),
+    )
     if len(wrong := writes[writes != wanted]):
         faults.append(f"writing a row takes {wrong[0]} cycles, and the timing model says {wanted}")
     return faults, int(cycles.sum())
@@ -130,7 +133,7 @@ def verilog_against_chip(
         late, spent = _cycle_faults(matrix, product, done)
         faults, cycles = list(dict.fromkeys(faults + late)), cycles + spent
     if wrong:
-        faults += wrong_adder(macro, source) if matrix.kind == "digital" else []
+        faults += wrong_adder(macro, source) if not matrix.is_analog else []
         faults += _sum_faults(macro, wrong)
     vectors, count = sum(len(p.x) for p in found), sum(p.sums.size for p in found)
     summary = f"{what}: {count:,} sums in {cycles:,} cycles"

@@ -8,7 +8,6 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from bitline._types import Array
-from bitline.hardware.chip.costs import pass_cycles
 from bitline.hardware.chip.schema import Matrix
 from bitline.hardware.isa.binary import unpack_image
 from bitline.macro import tools
@@ -37,7 +36,7 @@ class Done:
     sums: Array  # [vectors, weights]
     unknown: Array  # likewise, true where any bit is x or z
     cycles: Array
-    write_cycles: Array  # of each row, unless the image was there already
+    cycles_to_write: Array  # of each row, unless the image was there already
 
 
 def _bits(values: Array, bits: int) -> Array:
@@ -58,7 +57,7 @@ def row_words(matrix: Matrix, levels: Array) -> list[str]:
 def input_words(matrix: Matrix, codes: Array) -> list[str]:
     """Return `x` in hexadecimal for each vector."""
     bits = _bits(codes, widths(matrix).input)
-    return _hex(bits.swapaxes(1, 2) if matrix.kind == "digital" else bits)
+    return _hex(bits.swapaxes(1, 2) if not matrix.is_analog else bits)
 
 
 def steps_word(steps: Array) -> str:
@@ -106,7 +105,14 @@ def _in_turn(macro: Macro, source: str, jobs: Sequence[Job]) -> list[Done]:
     matrix = macro.matrix
     writes = [n == 0 or job.image != jobs[n - 1].image for n, job in enumerate(jobs)]
     commands = [line for job, own in zip(jobs, writes) for line in _commands(matrix, job, own)]
-    patience = 2 * max(int(pass_cycles(matrix, matrix.weights_per_row)), matrix.write_cycles) + 8
+    patience = (
+        2
+        * max(
+            int(matrix.cost.pass_cycles(matrix.weights_per_row)),
+            int(matrix.cost.rewrite_cycles(rows=1)),
+        )
+        + 8
+    )
     bench = render("bench.v", name=macro.name, m=matrix, widths=widths(matrix), patience=patience)
     lines, done = simulate(source, bench, "\n".join(commands) + "\n"), []
     if len(lines) != len(commands) - len(jobs):

@@ -40,7 +40,7 @@ def _slices(matrix: Matrix, operands: Operands) -> slice:
 
 def exact_sums(matrix: Matrix, cells: Array, operands: Operands) -> Array:
     """Return the sum of each converted weight, given the level of every cell."""
-    if matrix.kind == "digital":
+    if not matrix.is_analog:
         used = cells[:, : matrix.weights_per_row * matrix.cells_per_weight]
         return np.asarray(operands.codes @ to_weights(matrix, used).astype(np.int64))
     steps = operands.adc_steps[_slices(matrix, operands)]
@@ -53,7 +53,7 @@ def exact_sums(matrix: Matrix, cells: Array, operands: Operands) -> Array:
 def random_rows(matrix: Matrix, count: int, random: np.random.Generator) -> Array:
     """Return the levels of that many rows of cells."""
     cells = random.integers(0, 1 << matrix.cell_bits, (count, matrix.cols), np.uint8)
-    if matrix.kind == "digital":  # where a weight need not fill its cells
+    if not matrix.is_analog:  # where a weight need not fill its cells
         largest = largest_weight(matrix)
         weights = random.integers(-1 - largest, 1 + largest, (count, matrix.weights_per_row))
         cells[:, : weights.shape[1] * matrix.cells_per_weight] = to_cells(matrix, weights)
@@ -64,7 +64,7 @@ def extreme_row(matrix: Matrix, phase: int) -> Array:
     """Return a row of the largest and the least weight in turn. A `phase` of 1 swaps them."""
     is_largest = (np.arange(matrix.weights_per_row) + phase) % 2 == 0
     largest = largest_weight(matrix)
-    if matrix.kind == "digital":
+    if not matrix.is_analog:
         used = to_cells(matrix, np.where(is_largest, largest, -1 - largest)[None])[0]
     elif matrix.paired:
         used = to_cells(matrix, np.where(is_largest, largest, -largest)[None])[0]
@@ -74,7 +74,7 @@ def extreme_row(matrix: Matrix, phase: int) -> Array:
 
 
 def _code_range(matrix: Matrix, signed: bool) -> tuple[int, int]:
-    if matrix.kind == "digital":
+    if not matrix.is_analog:
         return (-128, 127) if signed else (0, 255)
     top = (1 << matrix.dac.bits) - 1
     return (-top if signed else 0), top
@@ -85,7 +85,7 @@ def fitted(
 ) -> Operands:
     """Return operands with these codes, on some of the weights, with steps that clip nothing."""
     weights = range(matrix.weights_per_row)
-    if matrix.kind == "digital":
+    if not matrix.is_analog:
         return Operands(codes, signed, weights, np.zeros(0, np.int64))
     driven_rows = max(int(np.count_nonzero(codes)), 1)
     reads = driven_rows * matrix.cells_per_weight * matrix.input_steps
@@ -123,7 +123,7 @@ def full_scale(matrix: Matrix, cells: Array, random: np.random.Generator) -> Ite
         for code in _code_range(matrix, signed):
             operands = fitted(matrix, cells, np.full(matrix.rows, code), signed, random)
             yield operands
-            if matrix.kind == "analog" and code:
+            if matrix.is_analog and code:
                 # Just over half a step rounds up, which nearly doubles a sum.
                 largest = np.abs(_currents(matrix, cells, operands)).max(axis=0)
                 for steps in 2 * largest - 1, 2 * largest + 1, 1, _HUGE_STEP:
@@ -151,7 +151,7 @@ def _reading(
 
 def adc_edges(matrix: Matrix, cells: Array, random: np.random.Generator) -> Iterator[Operands]:
     """Yield operands whose currents are ties, or lie just inside or outside the ADC's range."""
-    for signed in (False, True) if matrix.kind == "analog" else ():
+    for signed in (False, True) if matrix.is_analog else ():
         low, high = adc_range(matrix, signed)
         for target in filter(None, (low - 1, low, high, high + 1, *_HALVES)):
             if operands := _reading(matrix, cells, signed, target, random):

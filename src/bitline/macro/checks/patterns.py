@@ -58,7 +58,7 @@ def _pattern(chip: Chip, levels: Array, x: Array, first: int = 0, finest: int = 
     matrix, (vectors, rows) = chip.matrix, x.shape
     image = np.zeros((matrix.rows, matrix.cols), np.uint8)
     image[:, : levels.shape[1]] = levels
-    count, analog = matrix.weights_per_row - first, matrix.kind == "analog"
+    count, analog = matrix.weights_per_row - first, matrix.is_analog
     text = _CODE.format(
         x=_view("shared", x.dtype.name, vectors, rows),
         y=_view("register", "int32", vectors, count),
@@ -96,12 +96,10 @@ def _analog(chip: Chip, x: Array, random: np.random.Generator) -> list[Product]:
 def patterns(chip: Chip, seed: int) -> list[Product]:
     matrix, random = chip.matrix, np.random.default_rng(seed)
     reads = matrix.rows * matrix.cols * matrix.input_steps
-    vectors = (
-        _VECTORS if matrix.kind == "digital" else min(max(_ANALOG_READS // reads, 2), _VECTORS)
-    )
+    vectors = _VECTORS if not matrix.is_analog else min(max(_ANALOG_READS // reads, 2), _VECTORS)
     x = random.integers(0, 256, (vectors, matrix.rows), np.uint8)
     x[0] = 255
-    if matrix.kind == "analog":
+    if matrix.is_analog:
         return _analog(chip, x, random)
     shape = matrix.rows, matrix.weights_per_row
     # Every cell holds a 0 and a 1, and all ones carry through every adder.

@@ -36,7 +36,7 @@ class Product:
 
 def _macro_alone(binary: Binary, layer: int) -> Binary:
     """Without what the Verilog leaves out: noise, and the core's trim and digital products."""
-    if binary.chip.matrix.kind != "analog":
+    if not binary.chip.matrix.is_analog:
         return binary
     steps = (own for queue in binary.code.queues for own in queue.body)
     used = {own.settings for own in steps if isinstance(own, Matmul) and own.layer == layer}
@@ -53,7 +53,7 @@ def products(binary: Binary, inputs: Mapping[str, Array], layer: int) -> list[Pr
     program = chip.program
     numbers = [n for n in chip.loaded.images if program.steps[n].instruction.layer == layer]
     conditions = Conditions(sources=frozenset({"converters"}), layers=frozenset({layer}))
-    is_analog, first = matrix.kind == "analog", {name: x[:1] for name, x in inputs.items()}
+    is_analog, first = matrix.is_analog, {name: x[:1] for name, x in inputs.items()}
     seen: dict[int, list[tuple[Array, Array]]] = defaultdict(list)
     with workers(1):
         stepper = Stepper(chip, first, (), 0, conditions if is_analog else None, "consumers", 0)

@@ -9,7 +9,6 @@ import numpy as np
 from bitline._arguments import one_of
 from bitline._program import load
 from bitline.errors import BitlineError
-from bitline.hardware.chip.costs import pass_cycles
 from bitline.hardware.chip.load import describe, flatten
 from bitline.hardware.chip.schema import Chip, Matrix
 from bitline.hardware.isa.instructions import Matmul
@@ -37,7 +36,7 @@ class Layer:
 
 def _check_same_arrays(program: Chip, macro: Chip, path: Path) -> None:
     theirs, ours = (dict(flatten(describe(chip)["matrix"])) for chip in (program, macro))
-    ignored = _IMMATERIAL + ("adc.", "dac.", "differential") * (macro.matrix.kind == "digital")
+    ignored = _IMMATERIAL + ("adc.", "dac.", "differential") * (not macro.matrix.is_analog)
     differences = [
         f"matrix.{key} is {theirs[key]}, not {value}"
         for key, value in ours.items()
@@ -52,9 +51,9 @@ def _check_same_arrays(program: Chip, macro: Chip, path: Path) -> None:
 def _work(matrix: Matrix, product: Product) -> float:
     """Of one vector."""
     rects, steps = product.step.rects, matrix.input_steps
-    cycles = sum(int(pass_cycles(matrix, rect.width)) for rect in rects)
+    cycles = sum(int(matrix.cost.pass_cycles(rect.width)) for rect in rects)
     cells = [rect.width * matrix.cells_per_weight for rect in rects]
-    if matrix.kind == "analog":
+    if matrix.is_analog:
         reads = sum(n * (rect.height + 10) + 3 * matrix.rows for n, rect in zip(cells, rects))
         return 3.0 * steps * reads + 5 * cycles
     trees = sum(rect.width for rect in rects) * matrix.weight_bits * matrix.input_bits * steps

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bitline._types import Array
-from bitline.hardware.chip.costs import pass_cycles
 from bitline.hardware.chip.schema import Matrix
 from bitline.macro.checks.operands import (
     Operands,
@@ -45,13 +44,13 @@ _RESET = Hold(1, reset=True)
 
 
 def write_cycles(matrix: Matrix) -> int:
-    return max(matrix.write_cycles, 1)
+    return max(int(matrix.cost.rewrite_cycles(rows=1)), 1)
 
 
 def step_ends(matrix: Matrix, operands: Operands) -> list[int]:
     """Return the cycles from a product's start to the end of each of its steps."""
     in_one_step = matrix.model_copy(update={"input_bits": 8})
-    first, last = (int(pass_cycles(m, len(operands.weights))) for m in (in_one_step, matrix))
+    first, last = (int(m.cost.pass_cycles(len(operands.weights))) for m in (in_one_step, matrix))
     return [int(end) for end in np.linspace(first, last, matrix.input_steps).round()]
 
 
@@ -91,7 +90,7 @@ def _arithmetic(matrix: Matrix, cells: Array, random: np.random.Generator) -> It
 
 
 def _handshakes(matrix: Matrix, cells: Array, random: np.random.Generator) -> Iterator[Scenario]:
-    longest = max(int(pass_cycles(matrix, matrix.weights_per_row)), write_cycles(matrix))
+    longest = max(int(matrix.cost.pass_cycles(matrix.weights_per_row)), write_cycles(matrix))
     for cycles in 1, 2, 3, longest + 1:
         idle, (write, product) = Hold(cycles), _fresh_row(matrix, cells, random)
         yield "around idle cycles", [idle, write, idle, product, idle, product]

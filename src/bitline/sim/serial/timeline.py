@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 
 from bitline._types import Array
-from bitline.hardware.chip import costs
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.instructions import Instruction
 from bitline.hardware.isa.operands import ITEM_BYTES, View
@@ -45,24 +44,25 @@ class _Work(NamedTuple):
 
 
 def _work(chip: Chip, operations: list[Operation], pass_cycles: dict[int, int]) -> _Work:
-    local_rate, far = chip.memory.shared.bytes_per_cycle, chip.memory.global_
+    near, far, flit = chip.memory.shared.cost, chip.memory.global_.cost, chip.flit.cost
+    vector, instruction_cycles = chip.vector.cost, chip.cost.instruction_cycles
     cycles = matrix = global_port = sent_bytes = sender = 0
     for name, _, _, second, length, item_bytes in operations:
-        port = ceil(length * item_bytes / local_rate)
-        cycles += chip.issue_cycles + port
+        port = ceil(near.cycles(length * item_bytes))
+        cycles += instruction_cycles + port
         if name == "move":
             cycles += port
         elif name in ("load", "store"):
-            bursts, flits = ceil(length / far.bytes_per_cycle), -(-length // chip.flit.size)
-            way = far.latency_cycles if name == "load" else ceil(flits * chip.flit.global_cycles)
+            bursts, flits = ceil(far.cycles(length)), flit.count(length)
+            way = far.delay_cycles if name == "load" else ceil(flit.to_global_cycles(flits))
             cycles, global_port = cycles + way + bursts, global_port + bursts
         elif name == "send":
             sent_bytes, sender, cycles = length, cycles, port
         elif name == "pass":
             matrix += pass_cycles[min(length, len(pass_cycles))]
-            cycles += ceil(chip.matrix.rows / local_rate)
+            cycles += ceil(near.cycles(chip.matrix.rows))
         elif name != "fill":
-            cycles += -(-length // chip.vector.lanes) * chip.vector.cycles
+            cycles += vector.whole_cycles(length)
             cycles += port * (1 if second is None or name == "pick" else 2)
     if sent_bytes:
         return _Work(sender, 0, global_port, sent_bytes, cycles)
@@ -88,11 +88,11 @@ class _Cores:
         """A flit each way finds both ready. The sender goes on once it has read its bytes."""
         chip, ends = self.chip, (sender, receiver)
         hops = sum(abs(a - b) for a, b in zip(*map(chip.locate, ends)))
-        flit = costs.flit_cycles(chip, hops)
+        flit = chip.flit.cost.to_core_cycles(hops)
         asked = max(time, self.free[sender], self.link_free[sender]) + flit
         met = max(asked, self.free[receiver], self.link_free[receiver]) + flit
         self.free[sender] = ceil(met) + work.own
-        flits = -(-work.sent_bytes // chip.flit.size)
+        flits = chip.flit.cost.count(work.sent_bytes)
         self.link_free[sender] = self.free[sender] + ceil(flits * flit)
         self.free[receiver] = self.link_free[sender] + work.receiver
         rows = [self.row[core] for core in ends]
@@ -104,16 +104,17 @@ def _host_cycles(chip: Chip, step: Instruction) -> int:
     """The host and global memory share the pins."""
     views = [x for x in (step.writes, *step.reads) if isinstance(x, View)]
     size_bytes = sum(prod(d.size.at(()) for d in x.dims) * ITEM_BYTES[x.dtype] for x in views)
-    rate = min(chip.host_link.bytes_per_cycle, chip.memory.global_.bytes_per_cycle)
-    return chip.issue_cycles + chip.host_link.latency_cycles + ceil(size_bytes / rate)
+    link = chip.host_link.cost
+    moving = max(link.cycles(size_bytes), chip.memory.global_.cost.cycles(size_bytes))
+    return chip.cost.instruction_cycles + int(link.delay_cycles(1)) + ceil(moving)
 
 
 def timeline(lowering: Lowering) -> Timeline:
     program, events, chip = lowering.program, lowering.events, lowering.program.binary.chip
     count, steps, queue_of = len(events.step), events.step.tolist(), events.queue.tolist()
     columns = np.arange(1, chip.matrix.weights_per_row + 1)
-    pass_cycles = dict(enumerate(costs.pass_cycles(chip.matrix, columns).tolist(), 1))
-    message = _Work(chip.issue_cycles + 1, 0, 0, 1, 1)
+    pass_cycles = dict(enumerate(chip.matrix.cost.pass_cycles(columns).tolist(), 1))
+    message = _Work(chip.cost.instruction_cycles + 1, 0, 0, 1, 1)
     cores = _Cores(chip, {core for pair in lowering.cores for core in pair} - {NO_CORE})
     wait_start, sources, lags = (
         each.tolist() for each in (events.wait_start, events.wait_event, events.wait_lag)

@@ -1,0 +1,16 @@
+"""The time that a model's inputs and outputs take on the host's link, which no mapping can save."""
+
+from bitline.compiler.graph.nodes import Graph
+from bitline.compiler.plan import work
+from bitline.hardware.chip.schema import Chip
+
+
+def _host_bytes(graph: Graph) -> int:
+    read = {work.holder(x) for node in work.layers(graph) for x in node.inputs}
+    written = [x for x in read if work.from_host(x) and not work.from_kernel(x)]
+    crossing = written + work.sent_to_host(graph)
+    return sum(x.size * x.itemsize for x in crossing)
+
+
+def transfer_cycles(graph: Graph, chip: Chip) -> float:
+    return chip.host_link.cost.cycles(_host_bytes(graph))

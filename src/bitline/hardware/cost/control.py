@@ -1,0 +1,33 @@
+"""What is the same for all units of a chip: the clock, issuing instructions, and static power."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from bitline.hardware.chip.schema import Chip
+
+
+@dataclass(frozen=True)
+class Control:
+    chip: Chip
+
+    @property
+    def instruction_cycles(self) -> int:
+        """The cycles that each instruction takes beyond its work."""
+        return self.chip.issue_cycles
+
+    def microseconds(self, cycles: float) -> float:
+        return cycles / self.chip.clock_mhz
+
+    def nanoseconds(self, cycles: float) -> float:
+        return cycles * 1000 / self.chip.clock_mhz
+
+    def times_a_second(self, cycles: float) -> float:
+        """Return how often something of so many cycles can be done in a second."""
+        return self.chip.clock_mhz * 1e6 / cycles
+
+    def static_energy(self, cores: int, cycles: float) -> float:
+        """Return the picojoules that so many cores draw in that time, whatever they do."""
+        return cores * self.chip.core_static_mw * cycles / self.chip.clock_mhz * 1e3

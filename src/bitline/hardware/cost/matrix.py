@@ -1,0 +1,124 @@
+"""What every kind of matrix unit answers, and what the kinds with arrays of cells share.
+
+A product multiplies `vectors` inputs of length `depth` by `columns` columns of weights, once for
+each of `groups` groups. A pass is one vector going through one array.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from bitline._types import Array
+from bitline.hardware.cost.sizes import Sizes, ceil_div
+
+if TYPE_CHECKING:
+    from bitline.hardware.chip.schema import Area, Matrix
+
+
+@dataclass(frozen=True)
+class MatrixUnit(ABC):
+    """One core's matrix unit. A new kind is a subclass in a file of its own, listed in `kinds`."""
+
+    matrix: Matrix
+
+    holds_weights: ClassVar[bool]  # in arrays of cells; if not, they stream from `shared`
+    is_analog: ClassVar[bool] = False  # it sums currents, through DACs and ADCs, with errors
+
+    @property
+    def can_rewrite(self) -> bool:
+        """Whether its arrays of cells can be written while a program runs."""
+        return False
+
+    @property
+    def work_arrays(self) -> int:
+        """The last arrays of a core, into which a product of two activations can write one."""
+        return 0
+
+    @property
+    def result_delay_cycles(self) -> int:
+        """The cycles by which a product's result comes after the unit is free again."""
+        return 0
+
+    @abstractmethod
+    def peak_macs(self) -> float:
+        """Return the most multiply-accumulates that it can do in one cycle."""
+
+    @abstractmethod
+    def streamed_cycles(self, groups: Sizes, vectors: Sizes, depth: Sizes, columns: Sizes) -> Array:
+        """Return the cycles of a product whose weights come from `shared`."""
+
+    @abstractmethod
+    def streamed_energy(self, vectors: Sizes, weights: Sizes) -> Array:
+        """Return the picojoules of a product whose weights come from `shared`."""
+
+    @abstractmethod
+    def area_um2(self, area: Area) -> float:
+        """Return the unit's area, with its drivers and converters."""
+
+    def streamed_read_bytes(
+        self, groups: Sizes, vectors: Sizes, depth: Sizes, columns: Sizes
+    ) -> Array:
+        """Return the bytes that it reads: the weights, and the inputs for each tile of columns."""
+        width = self.matrix.weights_per_row * max(self.work_arrays, 1)
+        return np.asarray(groups * depth * (columns + vectors * ceil_div(columns, width)))
+
+    def conversions(self, columns: Sizes) -> Array:
+        """Return the conversions that one input step takes, for so many weights of a row."""
+        return np.zeros_like(columns)
+
+    def step_cycles(self) -> int:
+        """Return the cycles in which an array is read for one step of its inputs."""
+        return self.matrix.read_cycles
+
+    def pass_cycles(self, columns: Sizes) -> Array:
+        """Return the cycles of a pass. One step is converted while the next is read."""
+        matrix = self.matrix
+        convert = ceil_div(self.conversions(columns), matrix.adc.count) * matrix.adc.cycles
+        overlapped = (matrix.input_steps - 1) * np.maximum(matrix.read_cycles, convert)
+        return np.asarray(matrix.read_cycles + overlapped + convert)
+
+    def pass_energy(self, rows: Sizes, columns: Sizes) -> tuple[Array, Array]:
+        """Return the picojoules of a pass, in the cells and in the converters."""
+        matrix = self.matrix
+        cells = np.asarray(rows * columns * matrix.cells_per_weight * matrix.cell_pj)
+        converters = self.conversions(columns) * matrix.adc.pj
+        return cells * matrix.input_steps, converters * matrix.input_steps
+
+    def rewrite_cycles(self, rows: Sizes) -> Array:
+        return np.asarray(rows * self.matrix.write_cycles)
+
+    def rewrite_energy(self, rows: Sizes) -> Array:
+        """Return the picojoules that it takes to write so many whole rows of cells."""
+        return np.asarray(rows * self.matrix.cols * self.matrix.write_pj)
+
+
+class ArraysOfCells(MatrixUnit):
+    """A unit that keeps its weights in cells, and sends its inputs through them."""
+
+    holds_weights = True
+
+    @property
+    def can_rewrite(self) -> bool:
+        return self.matrix.write_cycles > 0
+
+    def peak_macs(self) -> float:
+        matrix = self.matrix
+        columns = np.arange(1, matrix.weights_per_row + 1)
+        return float((matrix.arrays * matrix.rows * columns / self.pass_cycles(columns)).max())
+
+    def streamed_cycles(self, groups: Sizes, vectors: Sizes, depth: Sizes, columns: Sizes) -> Array:
+        """The work arrays are written in turn, and then read at once."""
+        matrix = self.matrix
+        strips = groups * ceil_div(columns, matrix.weights_per_row)
+        rounds = ceil_div(strips * ceil_div(depth, matrix.rows), max(self.work_arrays, 1))
+        passes = rounds * vectors * self.pass_cycles(matrix.weights_per_row)
+        return np.asarray(self.rewrite_cycles(strips * depth) + passes)
+
+    def streamed_energy(self, vectors: Sizes, weights: Sizes) -> Array:
+        matrix = self.matrix
+        each_cell = matrix.write_pj + vectors * matrix.input_steps * matrix.cell_pj
+        return np.asarray(weights * matrix.cells_per_weight * each_cell)
