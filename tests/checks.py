@@ -1,7 +1,7 @@
 """What must hold for every program."""
 
+from bitline.data.loading import load_samples
 from bitline.explore.verify import binary_against_graph
-from bitline.runtime.data import load_samples
 
 ORDERS = ("producers", "consumers", "random")
 

@@ -8,8 +8,8 @@ import pytest
 from checks import assert_binary_equals_graph
 
 import bitline
-from bitline.runtime.data import Folder
-from bitline.runtime.images import Preparation, read_folder
+from bitline.data.images import Preparation, read_folder
+from bitline.data.loading import Folder
 
 CHIPS = ("npu-edge", "rram-mesh")
 

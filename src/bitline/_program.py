@@ -6,29 +6,29 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, get_args
 
-from bitline._arguments import one_of, whole
-from bitline._files import PathLike, replacing
-from bitline._types import Array
+from bitline._base.arguments import one_of, whole
+from bitline._base.files import PathLike, replacing
+from bitline._base.types import Array
 from bitline.compiler.debug import Debug
+from bitline.data.images import Preparation
+from bitline.data.loading import Folder, load_samples, opened
+from bitline.data.samples import Samples, as_output
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.container import pack, read_file, unpack
 from bitline.runtime.conditions import conditions_of, warn_of_caveats
-from bitline.runtime.data import Folder, load_samples, opened
-from bitline.runtime.images import Preparation
-from bitline.runtime.samples import Samples, as_output
 from bitline.sim.analog import Conditions
 
 if TYPE_CHECKING:  # Numba is slow to import, and not every command needs it
     from bitline.explore.profile import Profile
     from bitline.sim.chip import VirtualChip
-    from bitline.sim.order import Order
+    from bitline.sim.decode.order import Order
 
 MAX_THREADS = 1024
 
 
 def _how(threads: int, order: str) -> tuple[int, Order]:
-    from bitline.sim.order import Order
+    from bitline.sim.decode.order import Order
 
     return whole("threads", threads, 1, MAX_THREADS), one_of("order", order, get_args(Order))
 
@@ -52,7 +52,7 @@ class Program:
         return f"<bitline.Program for {self._binary.chip.name}: {inputs} -> {outputs}>"
 
     def _repr_html_(self) -> str:
-        from bitline.report.notebook import program_html
+        from bitline.explore.notebook import program_html
 
         return program_html(self._binary, self._debug)
 
@@ -87,7 +87,7 @@ class Program:
         A language model takes token numbers, and gives the `logits` after each.
         """
         if self._binary.language:
-            from bitline.llm.scores import all_scores
+            from bitline.runtime.generation.scores import all_scores
 
             conditions = self._conditions(None, ideal, seed, age)
             return {"logits": all_scores(self._chip, x, conditions, *_how(threads, order), seed)}
@@ -118,7 +118,7 @@ class Program:
     ) -> dict[str, Array]:
         """As `run`, a sample at a time."""
         from bitline.explore.monitored import monitored
-        from bitline.llm.scores import fitting_tokens, scores_singly
+        from bitline.runtime.generation.scores import fitting_tokens, scores_singly
         from bitline.runtime.session import run_singly
 
         samples = None if self._binary.language else self._samples(x)[0]
@@ -200,8 +200,8 @@ def compile(
     A language model is "hf:OWNER/NAME" or a folder, and its `calib` a text file. It alone takes a
     `context` in tokens, 4 as `weight_bits`, and `timing_only`, which needs no weights.
     """
-    from bitline.compiler.advice import with_advice
-    from bitline.compiler.request import compile_and_measure, read_request
+    from bitline.compiler.driver.advice import with_advice
+    from bitline.compiler.driver.request import compile_and_measure, read_request
 
     request = read_request(
         model,

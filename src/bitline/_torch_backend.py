@@ -12,12 +12,12 @@ import torch
 from torch._dynamo.utils import counters
 
 import bitline
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.quant.error import reference_for
 from bitline.compiler.quant.refine import DEFAULT_MAX_ERROR
 from bitline.compiler.quant.samples import is_blank
+from bitline.data.samples import as_array
 from bitline.errors import BitlineError, BitlineWarning, nearest
-from bitline.runtime.samples import as_array
 
 _RUN_OPTIONS = ("ideal", "seed", "age", "threads")
 _OPTIONS = ("chip", "calib", "max_error", *_RUN_OPTIONS)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bitline._units import parse_bytes, show_shortage
+from bitline._base.units import parse_bytes, show_shortage
 
 SMALL_ARRAYS = "--set mesh=1,1 --set matrix.arrays=1 --set matrix.rows=32"
 

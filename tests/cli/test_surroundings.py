@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from bitline import BitlineError
-from bitline._extras import extra
+from bitline._base.extras import extra
 
 
 def python(*words, **options):
@@ -77,7 +77,7 @@ def test_kernels_run_where_the_install_and_the_home_are_read_only(tmp_path, is_p
 INTERRUPTS = """
 import signal
 import bitline
-from bitline.sim.order import by_priority, priorities
+from bitline.sim.decode.order import by_priority, priorities
 
 chip = bitline.load("npu-edge.blp")._chip
 priority = priorities(chip.program, chip.events, 2000, "producers", 0)

@@ -11,8 +11,8 @@ from bitline.compiler.graph.text import graph_text
 from bitline.demo import digits
 from bitline.hardware.isa.assemble import assemble
 from bitline.hardware.isa.container import pack
-from bitline.llm.generation import new_tokens
-from bitline.llm.session import tokenizer_of
+from bitline.runtime.generation.session import tokenizer_of
+from bitline.runtime.generation.tokens import new_tokens
 
 STORED = Path(__file__).with_name("stored")
 

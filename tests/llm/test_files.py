@@ -18,7 +18,7 @@ from bitline.compiler.llm import config, reference
 from bitline.compiler.llm.config_keys import FAMILIES, GENERATION
 from bitline.compiler.llm.source import open_source
 from bitline.explore.verify_language import verify_language
-from bitline.llm.generation import new_tokens
+from bitline.runtime.generation.tokens import new_tokens
 
 IDS = tokens(1, 24)
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

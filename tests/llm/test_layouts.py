@@ -11,8 +11,8 @@ import bitline
 from bitline.compiler.llm import planner, slabs
 from bitline.compiler.llm.source import open_source
 from bitline.hardware.isa.instructions import Setw
-from bitline.llm.generation import new_tokens, speed
-from bitline.llm.session import open_session
+from bitline.runtime.generation.session import open_session
+from bitline.runtime.generation.tokens import new_tokens, speed
 
 SMALL = {"mesh": [2, 2], "matrix.arrays": 8, "matrix.rows": 32, "matrix.cols": 128}
 ANALOG = {"mesh": [3, 3], "matrix.arrays": 4, "matrix.rows": 64, "matrix.cols": 128}

@@ -9,7 +9,7 @@ from decoders import text
 
 from bitline import BitlineError
 from bitline.compiler.llm.source import open_source
-from bitline.llm.text import Tokenizer
+from bitline.data.text import Tokenizer
 
 TEXT = "the<|endoftext|> chip <s>café  <user> core<pad>行列 <mask> of<extra> " + text(10)
 FLAGS = {"lstrip": False, "rstrip": False, "single_word": False, "normalized": False}

@@ -5,9 +5,9 @@ import pytest
 from PIL import Image
 
 import bitline
+from bitline.data.images import Preparation, read_folder
+from bitline.data.loading import opened
 from bitline.hardware.isa.binary import Port
-from bitline.runtime.data import opened
-from bitline.runtime.images import Preparation, read_folder
 
 LAST, FIRST = Port("in", (1, 4, 6, 3), "float32", 0), Port("in", (1, 3, 4, 6), "float32", 0)
 NAMES = ["b, 1.png", "a.PNG", "c.JPG", "d.png"]

@@ -7,9 +7,9 @@ import pytest
 from networks import Network
 
 import bitline
+from bitline.data.loading import read_arrays, write_arrays
+from bitline.data.samples import as_output, as_samples
 from bitline.hardware.isa.binary import Port
-from bitline.runtime.data import read_arrays, write_arrays
-from bitline.runtime.samples import as_output, as_samples
 
 IMAGE = Port("image", (1, 8, 6, 3), "float32", 0)
 BYTES = Port("bytes", (1, 3), "int8", 0, scale=0.5, zero=-10)

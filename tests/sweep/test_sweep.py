@@ -13,7 +13,7 @@ from clusters import cluster, process, until
 from networks import chain
 
 import bitline
-from bitline.compiler import pipeline
+from bitline.compiler.driver import pipeline
 from bitline.sweep import inputs, run, version, work
 from bitline.sweep.results import Result, read_result
 from bitline.sweep.study import read_study

@@ -5,13 +5,13 @@ from typing import Annotated
 import typer
 
 import bitline
-from bitline._files import read_text
+from bitline._base.files import read_text
 from bitline.cli import options, terminal
+from bitline.data.loading import read_arrays
 from bitline.errors import BitlineError
 from bitline.export.arrays import with_arrays
 from bitline.hardware.isa.assemble import assemble
 from bitline.hardware.isa.container import pack
-from bitline.runtime.data import read_arrays
 
 _MAX_SOURCE_BYTES = 1 << 30
 

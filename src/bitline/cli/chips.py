@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from bitline._units import show_bytes
+from bitline._base.units import show_bytes
 from bitline.cli import options, terminal
 from bitline.errors import BitlineError
 from bitline.hardware.chip import load

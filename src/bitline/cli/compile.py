@@ -7,11 +7,11 @@ from typing import Annotated, Any
 import typer
 
 import bitline
-from bitline._units import show_bytes
+from bitline._base.units import show_bytes
 from bitline.cli import options, terminal
 from bitline.compiler.analog import LayerReport
+from bitline.compiler.driver.pipeline import is_random
 from bitline.compiler.llm import is_language_model
-from bitline.compiler.pipeline import is_random
 from bitline.compiler.quant.refine import DEFAULT_MAX_ERROR
 from bitline.explore.host_work import macs_on_host
 from bitline.hardware.chip.schema import Chip

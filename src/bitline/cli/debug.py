@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 import typer
 
 import bitline
-from bitline._arguments import one_of
-from bitline._files import read_text
+from bitline._base.arguments import one_of
+from bitline._base.files import read_text
 from bitline.cli import options, terminal
 from bitline.errors import BitlineError
 
@@ -82,7 +82,7 @@ def command(
 ) -> None:
     from bitline.debugger.commands import Debugger
     from bitline.debugger.stepper import Stepper, first_launch
-    from bitline.sim.order import Order
+    from bitline.sim.decode.order import Order
 
     lines = read_text(script, _MAX_SCRIPT_BYTES).splitlines() if script else sys.stdin
     with terminal.progress():

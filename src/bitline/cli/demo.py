@@ -6,13 +6,13 @@ import numpy as np
 import typer
 
 import bitline
-from bitline._files import make_folder, replacing
+from bitline._base.files import make_folder, replacing
 from bitline.cli import options, terminal
 from bitline.cli.terminal import figure
+from bitline.data.host import run_segment
+from bitline.data.loading import write_arrays
 from bitline.demo import MODEL, digits
 from bitline.errors import BitlineError
-from bitline.runtime.data import write_arrays
-from bitline.runtime.host import run_segment
 
 _CHIPS = ("npu-edge", "rram-mesh")
 _CALIBRATION_SAMPLES = 128
@@ -43,8 +43,8 @@ def command(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
+    from bitline.explore.html import write_page
     from bitline.report.accuracy import measure_accuracy
-    from bitline.report.html import write_page
     from bitline.report.page import report_page
 
     if save:

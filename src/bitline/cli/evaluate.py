@@ -9,7 +9,7 @@ from bitline.cli import options, terminal
 from bitline.errors import BitlineError
 from bitline.explore.evaluate import Score
 from bitline.explore.explain import Cost, Explanation, explain
-from bitline.explore.scoring import scorer, trial_chips
+from bitline.report.scoring import scorer, trial_chips
 
 _AGES = "Time since programming, such as 1d. Repeat it, or write 1h,1d,1y, for several."
 _EXPLAIN = "Rank error sources and layers by the accuracy that each costs, at the first age."

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 import bitline
-from bitline._units import show_bytes
+from bitline._base.units import show_bytes
 from bitline.cli import options, terminal
+from bitline.data.loading import write_arrays
 from bitline.export.arrays import to_arrays
-from bitline.runtime.data import write_arrays
 
 _TARGETS = (
     "arrays: each array's cells, in a .npz file. "

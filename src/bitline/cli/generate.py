@@ -19,8 +19,8 @@ def command(
     age: options.Age = None,
     as_json: options.Json = False,
 ) -> None:
-    from bitline.llm.generation import new_tokens, room_for, speed
-    from bitline.llm.session import tokenizer_of
+    from bitline.runtime.generation.session import tokenizer_of
+    from bitline.runtime.generation.tokens import new_tokens, room_for, speed
 
     with terminal.progress():
         loaded = bitline.load(program)

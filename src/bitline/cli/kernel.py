@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from bitline._units import show_bytes
+from bitline._base.units import show_bytes
 from bitline.cli import operators, options, terminal
 from bitline.errors import DoesNotFit
 

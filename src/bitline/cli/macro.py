@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from bitline._units import show_seconds
+from bitline._base.units import show_seconds
 from bitline.cli import options, terminal
 from bitline.errors import BitlineError
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from bitline._outputs import one_command
+from bitline._base.outputs import one_command
 from bitline.cli.streams import guarded_streams
 from bitline.errors import BitlineError, BitlineWarning
 

@@ -10,9 +10,9 @@ from typing import Annotated
 
 import typer
 
-from bitline._arguments import one_of
-from bitline._files import replacing
-from bitline._units import show_bytes
+from bitline._base.arguments import one_of
+from bitline._base.files import replacing
+from bitline._base.units import show_bytes
 from bitline.cli import terminal
 from bitline.errors import BitlineError
 from bitline.hardware.chip import load

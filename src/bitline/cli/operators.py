@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from bitline import load_chip
-from bitline._earlier import keep_earlier
-from bitline._outputs import OutputIsInput
+from bitline._base.earlier import keep_earlier
+from bitline._base.outputs import OutputIsInput
 from bitline.cli import options, terminal
 from bitline.errors import BitlineError
 

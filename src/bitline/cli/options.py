@@ -10,12 +10,12 @@ from typing import Annotated, Any
 
 import typer
 
-from bitline._files import check_writable
-from bitline._outputs import check_input, reserve
-from bitline._types import Shape
+from bitline._base.files import check_writable
+from bitline._base.outputs import check_input, reserve
+from bitline._base.types import Shape
+from bitline.data.images import Preparation
+from bitline.data.loading import opened
 from bitline.errors import BitlineError
-from bitline.runtime.data import opened
-from bitline.runtime.images import Preparation
 
 DATA_HELP = "A .npy or .npz file, or a folder of images."
 DATA_OR_TEXT_HELP = f"{DATA_HELP} For a language model, a text file."

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import bitline
-from bitline._csv import csv_rows
+from bitline._base.csv import csv_rows
 from bitline.cli import options, terminal
 from bitline.cli.compile import memory_text, say_host_ops
 from bitline.cli.terminal import figure

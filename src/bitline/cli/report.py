@@ -27,8 +27,8 @@ def command(
     mean: options.Mean = None,
     std: options.Std = None,
 ) -> None:
+    from bitline.explore.html import write_page
     from bitline.report.accuracy import measure_accuracy
-    from bitline.report.html import write_page
     from bitline.report.page import report_page
 
     options.check_output(output, program, data, model=model)

@@ -4,10 +4,10 @@ from typing import Annotated
 import typer
 
 import bitline
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.cli import options, terminal
+from bitline.data.loading import write_arrays
 from bitline.errors import BitlineError
-from bitline.runtime.data import write_arrays
 
 
 def _storable(outputs: dict[str, Array]) -> dict[str, Array]:

@@ -13,8 +13,8 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from bitline._progress import watching
-from bitline._units import show_figure
+from bitline._base.progress import watching
+from bitline._base.units import show_figure
 
 _QUIET_SECONDS = 2  # between lines of progress in a log
 

@@ -16,9 +16,9 @@ from bitline.compiler.graph.host import HostOp
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.graph.store import dump_graph, load_graph
 from bitline.compiler.plan.plan import Plan
+from bitline.data.images import Preparation
 from bitline.errors import BitlineError
 from bitline.hardware.isa.binary import Binary
-from bitline.runtime.images import Preparation
 
 json_reader = cache(TypeAdapter)  # making one takes longer than reading a small Plan
 

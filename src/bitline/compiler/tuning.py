@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from bitline._progress import report
+from bitline._base.progress import report
 from bitline.compiler.codegen import Generated, generate
 from bitline.compiler.codegen.images import Fit
 from bitline.compiler.graph.nodes import Graph
-from bitline.compiler.plan import plans
+from bitline.compiler.mappers import plans
 from bitline.compiler.plan.aim import Aim, Goal
 from bitline.compiler.plan.check import problems
 from bitline.compiler.plan.plan import Plan

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.debug import Debug
 from bitline.debugger import memory
 from bitline.debugger.listing import Code, Listing

@@ -10,7 +10,7 @@ from bitline.debugger.stepper import Stepper
 from bitline.explore.buffers import layer_name
 from bitline.hardware.isa.disassemble import disassemble
 from bitline.hardware.isa.instructions import OPCODES, End, Loop, mnemonic
-from bitline.sim.order import ready_time
+from bitline.sim.decode.order import ready_time
 
 _WORKERS = tuple(f"{mnemonic(kind)} " for kind in OPCODES.values() if kind not in (Loop, End))
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.debugger.stepper import Stepper
 from bitline.explore.buffers import Buffer, coordinates_of, offsets
 from bitline.hardware.isa.operands import ITEM_BYTES, View

@@ -6,20 +6,20 @@ from functools import cached_property
 
 import numpy as np
 
-from bitline._files import PathLike
-from bitline._types import Array
+from bitline._base.files import PathLike
+from bitline._base.types import Array
+from bitline.data.samples import Samples
 from bitline.errors import BitlineError, Fault
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.instructions import Gather
 from bitline.runtime.link import host_turn
-from bitline.runtime.samples import Samples
 from bitline.sim.analog import Conditions
-from bitline.sim.arrays import images_read, read_panels
 from bitline.sim.chip import VirtualChip
+from bitline.sim.decode.order import Order, by_priority, priorities
+from bitline.sim.decode.tables import Step
 from bitline.sim.hazards import Sharing
-from bitline.sim.order import Order, by_priority, priorities
-from bitline.sim.tables import Step
-from bitline.sim.values import Batch, Loaded, Turn, load_constants
+from bitline.sim.values.arrays import images_read, read_panels
+from bitline.sim.values.batch import Batch, Loaded, Turn, load_constants
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ def first_launch(
     if isinstance(data, Samples):
         values, parameters = data.values, [0] * len(binary.code.launch)
     else:
-        from bitline.llm.session import tokenizer_of
-        from bitline.llm.text import read_tokens
+        from bitline.data.text import read_tokens
+        from bitline.runtime.generation.session import tokenizer_of
 
         (port,) = binary.inputs
         tokens = np.atleast_2d(read_tokens(data, tokenizer_of(binary)))[:, : port.shape[0]]

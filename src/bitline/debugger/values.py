@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bitline._types import Array
-from bitline._units import show_bytes
+from bitline._base.types import Array
+from bitline._base.units import show_bytes
 from bitline.compiler.debug import Debug
 from bitline.compiler.graph.evaluate import trace
 from bitline.debugger.memory import buffer_values

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 
 MODEL = Path(__file__).with_name("digits.onnx")
 _TEST_EVERY = 4

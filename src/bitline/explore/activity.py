@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.hardware.chip.schema import SCOPES
 from bitline.hardware.isa.validate import end_address, views
 from bitline.sim.chip import VirtualChip

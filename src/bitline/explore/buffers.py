@@ -4,12 +4,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.debug import Debug
 from bitline.compiler.graph.nest import Box
 from bitline.hardware.isa.operands import View
 from bitline.hardware.isa.validate import end_address, views
-from bitline.sim.tables import Decoded
+from bitline.sim.decode.tables import Decoded
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from bitline._types import Array, Shape
+from bitline._base.types import Array, Shape
+from bitline.data.labels import UnclearLabels
+from bitline.data.samples import Samples, as_array
 from bitline.errors import BitlineError
 from bitline.hardware.isa.binary import Binary
-from bitline.runtime.labels import UnclearLabels
-from bitline.runtime.samples import Samples, as_array
 
 _ROUNDING = 0.02  # by which a row of probabilities may miss a sum of 1
 

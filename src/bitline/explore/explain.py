@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.explore.evaluate import Score
 from bitline.hardware.analog.devices import Source, sources_of
 from bitline.hardware.isa.binary import Binary

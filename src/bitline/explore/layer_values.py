@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.debug import Debug
 from bitline.compiler.graph.evaluate import real_value
 from bitline.compiler.graph.move import Permute, Reshape
@@ -15,8 +15,8 @@ from bitline.compiler.plan.plan import Buffer
 from bitline.runtime.session import run
 from bitline.sim.analog import Conditions
 from bitline.sim.chip import VirtualChip
-from bitline.sim.order import Order
-from bitline.sim.watch import watch
+from bitline.sim.decode.order import Order
+from bitline.sim.values.watch import watch
 
 _BACK_TO_BACK = 3  # at least, where there are as many samples
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from bitline._csv import csv_rows
-from bitline._files import PathLike
+from bitline._base.csv import csv_rows
+from bitline._base.files import PathLike
 from bitline.compiler.debug import Debug
 from bitline.explore.buffers import find_buffers, layer_name
 from bitline.hardware.isa import bus

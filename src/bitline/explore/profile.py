@@ -58,7 +58,7 @@ class Profile(_Record):
     area_mm2: float
 
     def _repr_html_(self) -> str:
-        from bitline.report.notebook import profile_html
+        from bitline.explore.notebook import profile_html
 
         return profile_html(self)
 

@@ -7,8 +7,8 @@ from typing import Any, get_args
 
 import numpy as np
 
-from bitline._progress import report
-from bitline._types import Array
+from bitline._base.progress import report
+from bitline._base.types import Array
 from bitline.compiler.codegen.host import signature
 from bitline.compiler.debug import Debug, Facts
 from bitline.compiler.frontend.source import Source, open_model
@@ -22,12 +22,12 @@ from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.passes import simplify
 from bitline.compiler.plan.work import from_kernel
 from bitline.compiler.quant.error import is_usual
+from bitline.data.samples import Samples, to_real, to_steps
 from bitline.errors import BitlineError
 from bitline.explore.layer_values import Seen, layer_values
 from bitline.hardware.isa.binary import Binary, Port
-from bitline.runtime.samples import Samples, to_real, to_steps
 from bitline.sim.chip import VirtualChip
-from bitline.sim.order import Order
+from bitline.sim.decode.order import Order
 
 # Errors are the norm of the difference, relative to that of the reference.
 _FLOAT_ERROR = 1e-3

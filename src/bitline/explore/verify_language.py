@@ -4,17 +4,17 @@ from typing import Any, get_args
 
 import numpy as np
 
-from bitline._progress import report
-from bitline._types import Array
+from bitline._base.progress import report
+from bitline._base.types import Array
 from bitline.compiler.frontend.huggingface import transformers_scores
 from bitline.compiler.llm import is_language_model, reference
 from bitline.compiler.llm.source import open_source
 from bitline.errors import BitlineError
 from bitline.explore.verify import Check, LayerCheck, checked, relative_error
-from bitline.llm.scores import all_scores, windows_of
-from bitline.llm.session import open_session
+from bitline.runtime.generation.scores import all_scores, windows_of
+from bitline.runtime.generation.session import open_session
 from bitline.sim.chip import VirtualChip
-from bitline.sim.order import Order
+from bitline.sim.decode.order import Order
 
 _TOKENS = 48
 _QUANTIZED_ERROR = {8: 0.15, 4: 0.8}  # of scores about their mean

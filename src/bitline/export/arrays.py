@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.errors import BitlineError, nearest
 from bitline.hardware.chip.schema import Matrix
 from bitline.hardware.isa.binary import Binary, pack_image, unpack_image

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jinja2
 
-from bitline._files import make_folder, read_bytes, replacing
+from bitline._base.files import make_folder, read_bytes, replacing
 from bitline.errors import BitlineError
 from bitline.hardware.isa import bus
 from bitline.hardware.isa import instructions as isa

@@ -10,17 +10,17 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
-from bitline._files import PathLike, replacing
-from bitline._progress import report
-from bitline._units import show_shortage
+from bitline._base.files import PathLike, replacing
+from bitline._base.progress import report
+from bitline._base.units import show_shortage
 from bitline.errors import BitlineError
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.validate import peak_bytes
 from bitline.sim.chip import VirtualChip
-from bitline.sim.serial.moves import Operation
-from bitline.sim.serial.operations import Lowering
-from bitline.sim.serial.timeline import timeline
+from bitline.sim.timing.single_issue.moves import Operation
+from bitline.sim.timing.single_issue.operations import Lowering
+from bitline.sim.timing.single_issue.timeline import timeline
 
 # A function that pimsim-nn lacks is timed as one with as many operands.
 _BINARY = {

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from bitline._files import PathLike, replacing
+from bitline._base.files import PathLike, replacing
 from bitline.explore.activity import spans
 from bitline.hardware.isa.instructions import mnemonic
 from bitline.sim.chip import VirtualChip

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from bitline._arguments import whole
-from bitline._files import PathLike
+from bitline._base.arguments import whole
+from bitline._base.files import PathLike
 from bitline._program import Program
 from bitline.errors import BitlineError
 from bitline.hardware.chip.load import load_chip

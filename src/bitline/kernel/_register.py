@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from bitline._files import PathLike
-from bitline._types import Array
+from bitline._base.files import PathLike
+from bitline._base.types import Array
 from bitline.compiler.graph.custom import KERNELS, Custom, Signature
 from bitline.errors import BitlineError
 from bitline.hardware.chip.schema import Chip

@@ -6,14 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from bitline._files import PathLike
+from bitline._base.files import PathLike
+from bitline.data.samples import as_array
 from bitline.errors import BitlineError
 from bitline.hardware.chip.load import load_chip
 from bitline.hardware.chip.schema import Chip
 from bitline.kernel._tiling import functions, results
 from bitline.kernel._tiling.operator import Operator, as_operator
 from bitline.kernel._tiling.workspace import WORK_DIR, Workspace
-from bitline.runtime.samples import as_array
 
 __all__ = [
     "DebugOp",

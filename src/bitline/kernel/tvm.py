@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from bitline._extras import extra
-from bitline._files import PathLike
+from bitline._base.extras import extra
+from bitline._base.files import PathLike
 from bitline._program import Program
 from bitline.errors import BitlineError, Fault
 from bitline.hardware.chip.load import load_chip

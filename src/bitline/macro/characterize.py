@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bitline._files import replacing
-from bitline._types import Array
+from bitline._base.files import replacing
+from bitline._base.types import Array
 from bitline.errors import BitlineError
 from bitline.hardware.chip.load import describe, flatten, load_chip
 from bitline.hardware.chip.measurements import COLUMNS

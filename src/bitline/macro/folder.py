@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from bitline._files import read_bytes, read_text
+from bitline._base.files import read_bytes, read_text
 from bitline.errors import BitlineError, BitlineWarning
 from bitline.hardware.chip.load import describe, from_description
 from bitline.hardware.chip.schema import Chip

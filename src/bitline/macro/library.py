@@ -6,7 +6,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from bitline._files import read_toml
+from bitline._base.files import read_toml
 from bitline.errors import BitlineError, nearest
 
 FORMAT = 1

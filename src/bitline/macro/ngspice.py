@@ -8,8 +8,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from bitline._progress import report
-from bitline._types import Array
+from bitline._base.progress import report
+from bitline._base.types import Array
 from bitline.macro import tools
 from bitline.macro.design import Macro
 from bitline.macro.spice import Netlist

@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bitline._earlier import keep_earlier
-from bitline._files import make_folder, read_bytes, replacing
+from bitline._base.earlier import keep_earlier
+from bitline._base.files import make_folder, read_bytes, replacing
 from bitline.errors import BitlineError, BitlineWarning
 from bitline.macro.library import DATA, MAX_FILE_BYTES
 

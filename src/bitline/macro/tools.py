@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from bitline._extras import extra
+from bitline._base.extras import extra
 from bitline.errors import BitlineError
 
 _DEBIAN = {"ngspice": "ngspice", "iverilog": "iverilog", "vvp": "iverilog", "yosys": "yosys"}

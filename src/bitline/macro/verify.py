@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bitline._files import read_text
-from bitline._types import Array
+from bitline._base.files import read_text
+from bitline._base.types import Array
 from bitline.errors import BitlineError
 from bitline.hardware.isa.binary import unpack_image
 from bitline.macro import tools

@@ -6,22 +6,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bitline._types import Array
-from bitline._units import parse_seconds, show_seconds
+from bitline._base.types import Array
+from bitline._base.units import parse_seconds, show_seconds
 from bitline.compiler.graph.evaluate import evaluate, trace
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.plan.work import holder
+from bitline.data.samples import Samples
 from bitline.errors import BitlineError
 from bitline.explore.evaluate import Score, reconstructs
 from bitline.explore.layer_values import Seen, layer_values, real_values
-from bitline.explore.scoring import Scorer, scorer, trial_chips
 from bitline.explore.verify import float_graph, relative_error
 from bitline.hardware.analog.devices import oldest_s, sources_of, youngest_s
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.workload import macs_on_chip
 from bitline.report.charts import BLUE, GREEN, ORANGE, Axis, Chart, Point, Series, linear
+from bitline.report.scoring import Scorer, scorer, trial_chips
 from bitline.runtime.conditions import conditions_of, warn_of_caveats
-from bitline.runtime.samples import Samples
 from bitline.sim.analog import Conditions
 
 if TYPE_CHECKING:

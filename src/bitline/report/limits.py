@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from math import ceil, prod
 from typing import Any
 
-from bitline._progress import track
+from bitline._base.progress import track
 from bitline.errors import BitlineError
+from bitline.explore.html import part_name
 from bitline.explore.profile import Profile
 from bitline.hardware.chip.load import describe, flatten, load_chip
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.instructions import Setw
 from bitline.hardware.isa.validate import arrays_written
-from bitline.report.html import part_name
 from bitline.sim.chip import VirtualChip
 
 SHOWN = 3

@@ -3,11 +3,11 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from bitline._progress import report
+from bitline._base.progress import report
 from bitline.explore.buffers import layer_name
+from bitline.explore.html import render
 from bitline.report import views
 from bitline.report.accuracy import Accuracy
-from bitline.report.html import render
 from bitline.report.limits import Limit, limits
 from bitline.runtime.caveats import caveats
 
@@ -29,6 +29,7 @@ def report_page(
     uses += [(s, size, binary.chip.memory[s].size, True) for s, size in profile.peak_bytes.items()]
     cores = views.floor_plan(chip, name)
     page = render(
+        "bitline.report",
         "report.html",
         title=title,
         binary=binary,

@@ -11,15 +11,15 @@ from markupsafe import Markup
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 
-from bitline._types import Array
-from bitline._units import show_bytes
+from bitline._base.types import Array
+from bitline._base.units import show_bytes
 from bitline.explore.activity import busy_cycles, layer_tags, memory_over_time, spans
+from bitline.explore.html import layer_colour
 from bitline.hardware.isa.disassemble import disassemble
 from bitline.hardware.isa.instructions import Code, Engine
 from bitline.hardware.isa.lexer import AssemblyLexer
 from bitline.report import charts
 from bitline.report.charts import BLUE, GREY, Chart, Point, Series, short
-from bitline.report.html import layer_colour
 from bitline.sim.chip import VirtualChip
 
 Name = Callable[[int], str]

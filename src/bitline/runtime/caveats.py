@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
+from bitline.data.samples import Samples
 from bitline.hardware.analog.devices import YEAR_S, sources_of
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.instructions import Write
-from bitline.runtime.samples import Samples
 
 _FEW_STEPS = 4
 _FEW_SAMPLES = 3  # fewer may just be quiet

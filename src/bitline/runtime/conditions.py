@@ -3,14 +3,14 @@
 import shlex
 import warnings
 
-from bitline._arguments import whole
-from bitline._units import parse_seconds
+from bitline._base.arguments import whole
+from bitline._base.units import parse_seconds
+from bitline.data.samples import Samples
 from bitline.errors import BitlineError, BitlineWarning
 from bitline.hardware.analog.devices import check_age
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.binary import Binary
 from bitline.runtime.caveats import caveats
-from bitline.runtime.samples import Samples
 from bitline.sim.analog import Conditions
 
 Age = str | float | None

@@ -10,8 +10,8 @@ from weakref import WeakSet
 
 import numpy as np
 
-from bitline._arguments import whole
-from bitline._files import PathLike
+from bitline._base.arguments import whole
+from bitline._base.files import PathLike
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.load import describe, flatten, load_chip
 from bitline.hardware.chip.schema import Chip

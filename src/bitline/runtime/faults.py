@@ -2,13 +2,13 @@
 
 from math import prod
 
+from bitline.data.host import check_segment
 from bitline.errors import Fault
 from bitline.hardware.isa import instructions as isa
-from bitline.runtime.host import check_segment
 from bitline.runtime.link import Link, sizes_of
-from bitline.sim.arrays import images_read
 from bitline.sim.chip import Pace, VirtualChip
-from bitline.sim.values import load_constants
+from bitline.sim.values.arrays import images_read
+from bitline.sim.values.batch import load_constants
 
 Sizes = dict[int, int | None]  # the elements of each of the host's tensors, where they are known
 

@@ -6,16 +6,16 @@ from math import prod
 
 import numpy as np
 
-from bitline._types import Array, Shape
+from bitline._base.types import Array, Shape
+from bitline.data.host import run_segment, stack_samples
 from bitline.errors import Fault
 from bitline.hardware.isa import bus
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.operands import ITEM_BYTES, View
-from bitline.runtime.host import run_segment, stack_samples
 from bitline.runtime.scaling import dequantized, quantized
 from bitline.sim.chip import Pace, VirtualChip
-from bitline.sim.tables import Step
+from bitline.sim.decode.tables import Step
 
 Slots = dict[int, Array]  # the host's tensors, each with a row for each sample
 

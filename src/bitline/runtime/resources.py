@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from bitline._types import Array, Shape
-from bitline._units import show_bytes, show_shortage
+from bitline._base.types import Array, Shape
+from bitline._base.units import show_bytes, show_shortage
+from bitline.data.samples import as_array, as_output, as_samples
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.isa import bus
 from bitline.runtime.link import Link
-from bitline.runtime.samples import as_array, as_output, as_samples
 from bitline.runtime.session import run_singly
 
 _ALIGNMENT_BYTES = 64
@@ -130,7 +130,7 @@ class LoadedProgram(Resource):
 
     def _run(self, x: Any) -> dict[str, Array]:
         if self._binary.language:
-            from bitline.llm.scores import fitting_tokens, scores_singly
+            from bitline.runtime.generation.scores import fitting_tokens, scores_singly
 
             tokens = fitting_tokens(self._binary, as_array(x, "the tokens"))
             with self._busy:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.sim.native import entry, widest_vectors
 
 

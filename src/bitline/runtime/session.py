@@ -10,21 +10,21 @@ from itertools import chain
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from bitline._progress import inherited, report
-from bitline._types import Array
+from bitline._base.progress import inherited, report
+from bitline._base.types import Array
+from bitline.data.host import stack_samples
 from bitline.errors import Fault
 from bitline.hardware.isa.binary import Port
 from bitline.hardware.isa.bus import Driver
-from bitline.runtime.host import stack_samples
 from bitline.runtime.link import Link, Slots, slot
 from bitline.sim.analog import Conditions
 from bitline.sim.board import Board
 from bitline.sim.chip import Pace, VirtualChip
+from bitline.sim.decode.order import Order
 from bitline.sim.driver import VirtualDriver
 from bitline.sim.native import sgemm_address
-from bitline.sim.order import Order
-from bitline.sim.values import Analog
-from bitline.sim.watch import Watch
+from bitline.sim.values.batch import Analog
+from bitline.sim.values.watch import Watch
 
 _LANES, _MAX_LANES = 16, 192
 _CACHED_BYTES = 512 << 10  # a small program takes more lanes, while they stay in a core's cache

@@ -6,11 +6,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from bitline._types import Array
+from bitline._base.types import Array
+from bitline.data.samples import as_array
 from bitline.errors import BitlineError, nearest
 from bitline.hardware.isa.bus import Driver
 from bitline.runtime.resources import Buffer, LoadedProgram, Resource, on_stream
-from bitline.runtime.samples import as_array
 
 Result = TypeVar("Result")
 Kind = TypeVar("Kind")

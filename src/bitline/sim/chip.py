@@ -6,21 +6,21 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from bitline._collector import collector_paused
-from bitline._progress import report
-from bitline._types import Array
+from bitline._base.collector import collector_paused
+from bitline._base.progress import report
+from bitline._base.types import Array
 from bitline.errors import BitlineError
 from bitline.hardware.isa import bus
 from bitline.hardware.isa.binary import Binary
 from bitline.sim.analog import Conditions
-from bitline.sim.arrays import images_read, read_panels
 from bitline.sim.board import Board
-from bitline.sim.events import unroll
+from bitline.sim.decode.events import unroll
+from bitline.sim.decode.order import Order, by_priority, schedule
+from bitline.sim.decode.tables import decode
 from bitline.sim.hazards import Sharing, check
-from bitline.sim.order import Order, by_priority, schedule
-from bitline.sim.tables import decode
-from bitline.sim.timing import Timer, Timing, Trace
-from bitline.sim.values import Analog, Loaded, load_constants
+from bitline.sim.timing.timer import Timer, Timing, Trace
+from bitline.sim.values.arrays import images_read, read_panels
+from bitline.sim.values.batch import Analog, Loaded, load_constants
 
 _KEPT_SCHEDULES = 4
 

@@ -11,8 +11,8 @@ from bitline.hardware.isa import bus
 from bitline.hardware.isa.instructions import Call
 from bitline.sim.board import Board
 from bitline.sim.chip import Pace, VirtualChip
-from bitline.sim.values import Analog, Batch, Turn
-from bitline.sim.watch import Watch
+from bitline.sim.values.batch import Analog, Batch, Turn
+from bitline.sim.values.watch import Watch
 
 
 @dataclass

@@ -10,15 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.errors import Fault
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Segment, State
 from bitline.hardware.isa.validate import views
-from bitline.sim.events import Events
-from bitline.sim.native import entry, kernel, pointer
-from bitline.sim.order import schedule
-from bitline.sim.tables import (
+from bitline.sim.decode.events import Events
+from bitline.sim.decode.order import schedule
+from bitline.sim.decode.tables import (
     ARENA,
     BASE,
     DST,
@@ -31,7 +30,8 @@ from bitline.sim.tables import (
     Tables,
     launched,
 )
-from bitline.sim.walk import COUNT, OUTSIDE, RUNS, STRAYED, STRIDE, affine, run_list, walk
+from bitline.sim.decode.walk import COUNT, OUTSIDE, RUNS, STRAYED, STRIDE, affine, run_list, walk
+from bitline.sim.native import entry, kernel, pointer
 
 _MAX_INFERENCES = 8
 _KNOWN_SLOTS = 1 << 16

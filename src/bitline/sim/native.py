@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba.core import event
 from numba.extending import get_cython_function_address, intrinsic, register_jitable
 
-from bitline._progress import report
+from bitline._base.progress import report
 from bitline.sim.kernel_cache import prepare_cache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -25,9 +25,10 @@ Pointer = Any
 @cache
 def _checksum(package: str) -> int:
     """Numba checks a cached kernel against its own file alone, though it holds others' code too."""
-    own = Path(__file__).parent
-    folders = own, own.joinpath(*package.split(".")[2:])
-    return zlib.crc32(b"".join(p.read_bytes() for f in folders for p in sorted(f.glob("*.py"))))
+    sim = Path(__file__).parent
+    folders = sim, sim / "decode", sim / "values", sim.joinpath(*package.split(".")[2:])
+    files = [path for folder in folders for path in sorted(folder.glob("*.py"))]
+    return zlib.crc32(b"".join(path.read_bytes() for path in files))
 
 
 def _versioned(function: Function) -> Function:

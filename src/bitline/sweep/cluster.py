@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from bitline._extras import extra
-from bitline.compiler.request import Request
+from bitline._base.extras import extra
+from bitline.compiler.driver.request import Request
 from bitline.errors import BitlineError, BitlineWarning
 from bitline.sweep.local import local_cluster
 from bitline.sweep.results import FAILED, Result

@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from bitline.compiler.codegen.host import signature
+from bitline.compiler.driver.request import Prepared, Request, prepare
 from bitline.compiler.frontend.files import model_files
 from bitline.compiler.llm import files_beside, is_language_model
 from bitline.compiler.llm.pipeline import Decoder
 from bitline.compiler.llm.source import open_source
 from bitline.compiler.plan.aim import Aim
-from bitline.compiler.request import Prepared, Request, prepare
+from bitline.data.images import Preparation
+from bitline.data.loading import load_samples, opened
+from bitline.data.text import Tokenizer, read_tokens
 from bitline.errors import BitlineError
 from bitline.explore.evaluate import class_labels
 from bitline.hardware.chip.load import defaults, describe, flatten
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.instructions import Code
-from bitline.llm.text import Tokenizer, read_tokens
-from bitline.runtime.data import load_samples, opened
-from bitline.runtime.images import Preparation
 from bitline.sweep.study import Point, Study
 from bitline.sweep.work import Shipment
 

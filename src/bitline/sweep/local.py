@@ -12,7 +12,7 @@ from multiprocessing import resource_tracker
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from bitline._extras import extra
+from bitline._base.extras import extra
 
 
 def dask_setup(server: Any) -> None:

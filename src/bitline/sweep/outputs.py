@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from bitline._csv import csv_rows
-from bitline._earlier import keep_earlier
+from bitline._base.csv import csv_rows
+from bitline._base.earlier import keep_earlier
 from bitline.errors import BitlineError
-from bitline.report.html import write_page
+from bitline.explore.html import write_page
 from bitline.sweep.page import sweep_page
 from bitline.sweep.ranking import pareto_front
 from bitline.sweep.results import OK, Result

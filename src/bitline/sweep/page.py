@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from itertools import combinations
 
-from bitline._units import show_figure
+from bitline._base.units import show_figure
+from bitline.explore.html import render
 from bitline.report import charts
 from bitline.report.charts import BLUE, GREY, ORANGE, Axis, Chart, Point, Series
-from bitline.report.html import render
 from bitline.sweep.ranking import (
     OF_THE_CHIP_ALONE,
     leaning_on_the_host,
@@ -85,6 +85,7 @@ def sweep_page(study: Study, results: Mapping[int, Result]) -> str:
         for key in OF_THE_CHIP_ALONE
     }
     return render(
+        "bitline.sweep",
         "sweep.html",
         study=study,
         results=results,

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.sweep.results import OK, Result
 
 # Each with the sign that makes less better.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from bitline._files import read_bytes, replacing
+from bitline._base.files import read_bytes, replacing
 from bitline.errors import BitlineError
 from bitline.sweep.version import exact_version
 

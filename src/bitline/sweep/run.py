@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 
-from bitline._extras import extra
-from bitline._files import make_folder
-from bitline._progress import report
+from bitline._base.extras import extra
+from bitline._base.files import make_folder
+from bitline._base.progress import report
 from bitline.errors import BitlineError, BitlineWarning
 from bitline.sweep import cluster, outputs, results
 from bitline.sweep.inputs import check_apart, fingerprint, point_key, shipment

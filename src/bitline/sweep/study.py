@@ -11,9 +11,10 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from bitline._files import read_toml
-from bitline.compiler.pipeline import is_random
-from bitline.compiler.request import Request, read_request
+from bitline._base.files import read_toml
+from bitline.compiler.driver.pipeline import is_random
+from bitline.compiler.driver.request import Request, read_request
+from bitline.data.images import Preparation
 from bitline.errors import BitlineError, nearest
 from bitline.hardware.chip.load import (
     documented_keys,
@@ -23,7 +24,6 @@ from bitline.hardware.chip.load import (
     preset_names,
 )
 from bitline.runtime.conditions import conditions_of
-from bitline.runtime.images import Preparation
 
 MAX_POINTS = 20_000
 _TABLE = "matrix.device.table"

@@ -8,12 +8,12 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from bitline._program import Program
+from bitline.compiler.driver.pipeline import Network
+from bitline.compiler.driver.request import Prepared, Request, finish
 from bitline.compiler.graph.nodes import Graph
-from bitline.compiler.pipeline import Network
-from bitline.compiler.request import Prepared, Request, finish
 from bitline.errors import BitlineError, DoesNotFit
-from bitline.explore.scoring import scorer, trial_chips
 from bitline.hardware.isa.container import pack
+from bitline.report.scoring import scorer, trial_chips
 from bitline.runtime.caveats import caveats
 from bitline.runtime.conditions import conditions_of
 from bitline.sweep.results import DOES_NOT_FIT, INVALID, OK, Result

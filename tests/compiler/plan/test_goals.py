@@ -6,7 +6,7 @@ from checks import assert_binary_equals_graph
 from networks import Network, chain
 
 import bitline
-from bitline.compiler.plan.mesh import distances, traffic_bytes
+from bitline.compiler.mappers.common.mesh import distances, traffic_bytes
 from bitline.errors import DoesNotFit
 
 

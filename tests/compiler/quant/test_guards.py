@@ -14,7 +14,7 @@ from bitline.compiler.passes import simplify
 from bitline.compiler.quant.balance import balance_concats
 from bitline.compiler.quant.hosting import can_host
 from bitline.compiler.quant.intervals import node_intervals
-from bitline.runtime.host import run_segment
+from bitline.data.host import run_segment
 
 CHIPS = ["npu-edge", "npu-micro"]
 

@@ -7,7 +7,7 @@ from typing import get_args
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.analog.fit import (
     HIGH_ONE_IN,
     SPREADS_A_BIT,

@@ -7,7 +7,7 @@ from math import log, sqrt
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.analog.inputs import Inputs, InputsKey, inputs_key
 from bitline.compiler.codegen.images import Fit, Fitted, block_key, block_weights, with_signs
 from bitline.compiler.graph.nodes import Node

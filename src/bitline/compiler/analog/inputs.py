@@ -7,8 +7,8 @@ from math import prod
 
 import numpy as np
 
-from bitline._progress import track
-from bitline._types import Array
+from bitline._base.progress import track
+from bitline._base.types import Array
 from bitline.compiler.analog.probes import make_probes
 from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.evaluate import trace

@@ -10,7 +10,7 @@ from typing import get_args
 
 import numpy as np
 
-from bitline._units import show_seconds
+from bitline._base.units import show_seconds
 from bitline.compiler.analog import LayerReport
 from bitline.compiler.analog.estimate import Estimate, planned_age_s
 from bitline.compiler.analog.fit import Treatment, driven_power, fitter
@@ -20,11 +20,12 @@ from bitline.compiler.analog.sensitivity import Sensitivity, sensitivities
 from bitline.compiler.codegen import Generated
 from bitline.compiler.graph.nest import PLAIN
 from bitline.compiler.graph.nodes import Graph, Node
-from bitline.compiler.plan import placement, work
+from bitline.compiler.mappers.resident import placement
+from bitline.compiler.plan import work
 from bitline.compiler.plan.aim import Aim
 from bitline.compiler.plan.plan import Plan
+from bitline.compiler.plan.switches import by_source_name
 from bitline.compiler.quant.statistics import Calibration
-from bitline.compiler.switches import by_source_name
 from bitline.compiler.tuning import best
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.schema import Chip

@@ -8,7 +8,7 @@ from typing import Literal
 from bitline.compiler.analog.estimate import rounds_away
 from bitline.compiler.graph.nest import PLAIN, Spread
 from bitline.compiler.graph.nodes import Node
-from bitline.compiler.plan import blocks
+from bitline.compiler.mappers.resident import blocks
 from bitline.compiler.plan.aim import Aim
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Matrix

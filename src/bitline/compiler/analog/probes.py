@@ -10,7 +10,7 @@ import hashlib
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.quant.privacy import ENOUGH_TO_HIDE_AMONG, distinct
 
 PROBES = 64

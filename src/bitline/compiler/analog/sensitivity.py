@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bitline._progress import track
-from bitline._types import Array
+from bitline._base.progress import track
+from bitline._base.types import Array
 from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.evaluate import trace
 from bitline.compiler.graph.nodes import Node

@@ -13,7 +13,8 @@ from bitline.compiler.codegen.stage import StageLowering
 from bitline.compiler.codegen.tasks import Store, Task
 from bitline.compiler.graph.nest import box_shape
 from bitline.compiler.graph.nodes import Graph
-from bitline.compiler.plan import wiring, work
+from bitline.compiler.plan import work
+from bitline.compiler.plan.buffers import by_tensor, target_buffers
 from bitline.compiler.plan.plan import Buffer, Plan, Stage
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Chip
@@ -55,7 +56,7 @@ def _lower_stages(
     contents: Contents,
 ) -> tuple[list[list[Task]], list[Store]]:
     """The tasks of each group, and the stores that they add."""
-    held, numbers = list(zip(plan.buffers, buffers)), wiring.by_tensor(plan)
+    held, numbers = list(zip(plan.buffers, buffers)), by_tensor(plan)
     tasks: list[list[Task]] = [[] for _ in plan.groups]
     slots: list[Store] = []
     images: dict[bytes, Store] = {}
@@ -76,7 +77,7 @@ def _lower_stages(
                 own.rewrite(_images(contents, stage, images))
             if stage.next is None:
                 box = work.writing(own.node, stage).box
-                own.lower([held[n] for n in wiring.targets(plan, numbers[stage.layer], box)], None)
+                own.lower([held[n] for n in target_buffers(plan, numbers[stage.layer], box)], None)
             else:
                 own.lower([], lowerings[stage.next].receive())
             for task in own.tasks:
@@ -125,7 +126,7 @@ def _generate(
         store.overwrites = None if buffer.overwrites is None else buffers[buffer.overwrites]
     contents = Contents(graph, chip.matrix, fit)
     groups, slots = _lower_stages(graph, plan, chip, buffers, tags, contents)
-    of_tensor = {name: [buffers[n] for n in own] for name, own in wiring.by_tensor(plan).items()}
+    of_tensor = {name: [buffers[n] for n in own] for name, own in by_tensor(plan).items()}
     staging = custom.staging(graph, of_tensor, chip)
     of_tensor |= {store.name: [store] for store in staging}
     done = work.completed_in(graph, plan.groups)

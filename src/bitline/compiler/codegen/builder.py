@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from bitline._types import Array, Shape
+from bitline._base.types import Array, Shape
 from bitline.compiler.codegen.link import link
 from bitline.compiler.codegen.tasks import Lane, Progress, Store, Task, Use
 from bitline.compiler.codegen.views import whole

@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.plan.plan import Stage
 from bitline.hardware.chip.cells import to_cells

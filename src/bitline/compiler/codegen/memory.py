@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from bitline._units import show_bytes, show_shortage
+from bitline._base.units import show_bytes, show_shortage
 from bitline.compiler.codegen.tasks import CELLS, Store
 from bitline.compiler.plan.work import ALIGNMENT_BYTES
 from bitline.errors import DoesNotFit

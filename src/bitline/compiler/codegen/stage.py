@@ -11,7 +11,8 @@ from bitline.compiler.graph.expr import Expr, Term, walk
 from bitline.compiler.graph.nest import Index, along, whole_box
 from bitline.compiler.graph.nodes import Node
 from bitline.compiler.graph.reduce import Reduce
-from bitline.compiler.plan import wiring, work
+from bitline.compiler.plan import work
+from bitline.compiler.plan.buffers import is_local, writes_in_place
 from bitline.compiler.plan.plan import Buffer, Stage
 from bitline.hardware.chip.schema import Chip, Scope
 from bitline.hardware.isa import instructions as isa
@@ -71,7 +72,7 @@ class StageLowering:
         formula = work.stage_formula(self.node, len(self.incoming), receiver is None)
         sums = self._multiply() if self.unit == "matrix" else None
         box = work.writing(self.node, self.stage).box
-        if receiver is None and wiring.writes_in_place([b for b, _ in targets], self.stage, box):
+        if receiver is None and writes_in_place([b for b, _ in targets], self.stage, box):
             self._compute(formula, sums, self._target(targets[0], self._outputs, {}))
             return
         results = sums
@@ -139,7 +140,7 @@ class StageLowering:
         operands = self.nest.operands
         for operand in sorted(range(len(operands)), key=self._load_order):
             held, access = self.sources[operand], operands[operand]
-            if held is None or wiring.is_local(held[0], self.stage):
+            if held is None or is_local(held[0], self.stage):
                 continue
             source, depth = self.node.inputs[access.input], self.frame.depth(access.indices)
             if access.whole:

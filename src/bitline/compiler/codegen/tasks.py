@@ -9,7 +9,7 @@ from math import prod
 from operator import mul
 from typing import Any, cast
 
-from bitline._types import Shape
+from bitline._base.types import Shape
 from bitline.compiler.graph.nest import Box
 from bitline.hardware.chip.schema import Scope
 from bitline.hardware.isa.instructions import Engine, Instruction, Setw

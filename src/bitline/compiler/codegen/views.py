@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from math import prod
 
-from bitline._types import Shape
+from bitline._base.types import Shape
 from bitline.compiler.codegen.tasks import Progress, Store, Use
 from bitline.compiler.graph.nest import Box, Index, box_shape, intersect, region, whole_box
 from bitline.compiler.plan import work

@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from bitline._types import Array, Shape
+from bitline._base.types import Array, Shape
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.expr import call
 from bitline.compiler.graph.nodes import Node

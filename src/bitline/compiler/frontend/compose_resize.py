@@ -7,7 +7,7 @@ from operator import add
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.frontend.compose import along_axis, drop_axes, repeat, take
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.nodes import Node

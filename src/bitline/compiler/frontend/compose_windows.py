@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.frontend.compose import resized, tile
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.expr import call

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 
-from bitline._extras import install_hint
+from bitline._base.extras import install_hint
 from bitline.errors import BitlineError
 
 _REASON_CHARACTERS = 600

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.errors import BitlineWarning
 
 _CLASSES = {"gpt2": "GPT2LMHeadModel", "llama": "LlamaForCausalLM"}

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from bitline._files import read_bytes
-from bitline._types import Array, Shape
+from bitline._base.files import read_bytes
+from bitline._base.types import Array, Shape
 from bitline.compiler.frontend.exporters import exporting
 from bitline.errors import BitlineError, nearest
 

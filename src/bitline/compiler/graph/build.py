@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bitline._types import Array, Shape
+from bitline._base.types import Array, Shape
 from bitline.compiler.graph.contract import Contract, Product
 from bitline.compiler.graph.evaluate import evaluate_node
 from bitline.compiler.graph.expr import Expr, arg, call, head, substitute, tables, walk

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from bitline._types import Array, Shape
+from bitline._base.types import Array, Shape
 from bitline.compiler.graph.host import Host
 from bitline.errors import BitlineError
 from bitline.hardware.chip.schema import Chip

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.arithmetic import compute
 from bitline.compiler.graph.custom import Custom
 from bitline.compiler.graph.host import Host, Result
 from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Node
 from bitline.compiler.graph.op import Input, Map
-from bitline.runtime.host import run_segment, stack_samples
+from bitline.data.host import run_segment, stack_samples
 
 _CHUNK_ELEMENTS = 1 << 22  # of the largest tensor; a convolution's patches are some ten times it
 

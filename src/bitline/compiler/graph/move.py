@@ -7,7 +7,7 @@ from math import prod
 
 import numpy as np
 
-from bitline._types import Array, Shape
+from bitline._base.types import Array, Shape
 from bitline.compiler.graph.nest import Access, Index, Nest, Role, along, identity, plain_roles
 from bitline.compiler.graph.op import Op
 from bitline.errors import BitlineError

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal, TypeVar
 
-from bitline._types import Array, Shape
+from bitline._base.types import Array, Shape
 
 Box = tuple[tuple[int, int], ...]  # start and stop on each axis
 Size = TypeVar("Size", int, Array)  # searches try many sizes at once

@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from bitline._types import Array, Shape
+from bitline._base.types import Array, Shape
 from bitline.compiler.graph.expr import Expr, tables
 from bitline.compiler.graph.nest import Access, Nest, broadcast
 from bitline.compiler.graph.op import Constant, Map, Op, map_nest

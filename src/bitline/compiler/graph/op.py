@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from bitline._types import Array, Shape
+from bitline._base.types import Array, Shape
 from bitline.compiler.graph.nest import Nest, identity, plain_roles
 
 

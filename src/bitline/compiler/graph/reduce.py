@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from bitline._types import Array, Shape
+from bitline._base.types import Array, Shape
 from bitline.compiler.graph.nest import Access, Nest, Role, identity, plain_roles
 from bitline.compiler.graph.op import Op
 from bitline.compiler.graph.window import Window, slide

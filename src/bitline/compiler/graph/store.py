@@ -13,7 +13,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.contract import Contract, Product, WrittenProduct
 from bitline.compiler.graph.custom import Custom
 from bitline.compiler.graph.expr import Expr

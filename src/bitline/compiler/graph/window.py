@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.nest import Index
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bitline._arguments import whole
+from bitline._base.arguments import whole
 from bitline.compiler.llm.config_keys import FAMILIES, GPT2_ALIASES, ROPE, check_keys
 from bitline.errors import BitlineError
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bitline._arguments import whole
+from bitline._base.arguments import whole
 from bitline.errors import BitlineError
 from bitline.hardware.isa.binary import TokenRules
 

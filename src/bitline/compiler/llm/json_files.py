@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from bitline._files import read_text
+from bitline._base.files import read_text
 from bitline.errors import BitlineError
 
 MAX_FILE_BYTES = 1 << 28

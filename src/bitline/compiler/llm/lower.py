@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitline._collector import collector_paused
-from bitline._progress import track
-from bitline._types import Array
+from bitline._base.collector import collector_paused
+from bitline._base.progress import track
+from bitline._base.types import Array
 from bitline.compiler.codegen.builder import Builder, Tile
 from bitline.compiler.llm.attention import attend, position
 from bitline.compiler.llm.config import Config

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from bitline._arguments import whole
-from bitline._files import PathLike
-from bitline._progress import report
-from bitline._types import Array
-from bitline._units import show_bytes, show_shortage
+from bitline._base.arguments import whole
+from bitline._base.files import PathLike
+from bitline._base.progress import report
+from bitline._base.types import Array
+from bitline._base.units import show_bytes, show_shortage
 from bitline.compiler.debug import Facts, identity
 from bitline.compiler.llm import weights
 from bitline.compiler.llm.config import Config
@@ -25,10 +25,10 @@ from bitline.compiler.llm.planner import cache_bytes, layouts
 from bitline.compiler.llm.quantize import quantize_model, to_steps
 from bitline.compiler.llm.source import Source, open_source
 from bitline.compiler.plan.aim import Aim
+from bitline.data.text import Tokenizer, read_tokens
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.binary import Binary, Language, TokenRules
-from bitline.llm.text import Tokenizer, read_tokens
 
 _USUAL_CONTEXT, _MAX_CONTEXT = 1024, 1 << 20
 _CALIBRATION_TOKENS, _WINDOW = 2048, 256

@@ -8,7 +8,7 @@ from bitline.compiler.llm import slabs
 from bitline.compiler.llm.config import MATRICES, Config
 from bitline.compiler.llm.layout import Layout, Slab, Split, Stretch, length
 from bitline.compiler.llm.slabs import Slabs
-from bitline.compiler.plan.split import cut
+from bitline.compiler.mappers.common.split import cut
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Chip
 

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from bitline._types import Array, Shape
+from bitline._base.types import Array, Shape
 from bitline.compiler.analog.fit import Treatment, fit_block
 from bitline.compiler.analog.inputs import Inputs, describe_inputs
 from bitline.compiler.codegen.builder import Builder, Tile

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitline._progress import report
-from bitline._types import Array
+from bitline._base.progress import report
+from bitline._base.types import Array
 from bitline.compiler.graph.contract import Contract
 from bitline.compiler.llm import reference, weights
 from bitline.compiler.llm.source import Source

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import erf, expit
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.llm import weights
 from bitline.compiler.llm.config import Config
 from bitline.compiler.llm.source import Source

@@ -6,8 +6,8 @@ from math import ceil, lcm, prod
 
 from bitline.compiler.llm.config import Config
 from bitline.compiler.llm.layout import Block, Range, Slab, length
-from bitline.compiler.plan.packing import snake
-from bitline.compiler.plan.split import cut
+from bitline.compiler.mappers.common.split import cut
+from bitline.compiler.mappers.resident.packing import snake
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import MAX_CORES, Chip
 from bitline.hardware.isa.binary import image_bytes

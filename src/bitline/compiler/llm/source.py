@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from bitline._extras import extra
-from bitline._files import PathLike
-from bitline._progress import report
-from bitline._types import Array, Shape
+from bitline._base.extras import extra
+from bitline._base.files import PathLike
+from bitline._base.progress import report
+from bitline._base.types import Array, Shape
 from bitline.compiler.llm import HUB_NAME, tokenizer_files
 from bitline.compiler.llm.config import Config, read_config
 from bitline.compiler.llm.config_keys import GENERATION, check_keys, listed

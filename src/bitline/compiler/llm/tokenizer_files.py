@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from bitline._files import read_text
+from bitline._base.files import read_text
 from bitline.compiler.llm.json_files import MAX_FILE_BYTES, optional_table, read_table
 from bitline.errors import BitlineError
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.llm.source import Source
 from bitline.compiler.llm.tensor_names import is_expected
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.expr import Expr, arg, call, head, walk

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from bitline._types import Shape
+from bitline._base.types import Shape
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.expr import tables

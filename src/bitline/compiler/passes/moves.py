@@ -2,7 +2,7 @@
 
 from math import prod
 
-from bitline._types import Shape
+from bitline._base.types import Shape
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.move import Concat, Permute, Reshape, Slice, keeps_order
 from bitline.compiler.graph.nodes import Node

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from bitline.compiler.plan.plan import Plan
-from bitline.compiler.switches import Switches
+from bitline.compiler.plan.switches import Switches
 
 Goal = Literal["latency", "throughput", "memory", "energy", "accuracy"]
 Strategy = Literal["search", "puma"]

@@ -9,7 +9,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, with_config
 
-from bitline._types import Shape
+from bitline._base.types import Shape
 from bitline.compiler.graph.nest import Box
 from bitline.hardware.isa.operands import Rect
 

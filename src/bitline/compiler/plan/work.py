@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from bitline._types import Shape
+from bitline._base.types import Shape
 from bitline.compiler.graph.contract import Contract, WrittenProduct
 from bitline.compiler.graph.custom import Custom
 from bitline.compiler.graph.expr import Expr, call, head, substitute, walk

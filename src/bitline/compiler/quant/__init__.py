@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.evaluate import evaluate
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.quant.balance import balance_concats

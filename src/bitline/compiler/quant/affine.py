@@ -8,7 +8,7 @@ from math import frexp
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.expr import Expr, Term, arg, call
 from bitline.compiler.graph.nodes import NO_CLAMP, Grid, Node
 from bitline.compiler.graph.op import Constant

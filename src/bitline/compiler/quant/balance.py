@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.evaluate import trace

@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.quant.groups import is_sum, outlet

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.quant.fixed import INFINITE
 
 # An output that varies by less than this share of its size is constant but for float32's rounding.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.arithmetic import FUNCTIONS, ROUNDINGS, compute
 from bitline.compiler.graph.expr import (
     COMPARISONS,

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from bitline._types import Array, Shape
+from bitline._base.types import Array, Shape
 from bitline.compiler.graph.contract import Contract, Product
 from bitline.compiler.graph.evaluate import evaluate_node
 from bitline.compiler.graph.move import Concat

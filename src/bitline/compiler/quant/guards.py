@@ -14,7 +14,7 @@ from typing import Literal
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.evaluate import chunks, trace
 from bitline.compiler.graph.expr import Expr, Term, call, is_float, walk
 from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Node, Port

@@ -5,7 +5,7 @@ from math import prod, sqrt
 
 import numpy as np
 
-from bitline._progress import track
+from bitline._base.progress import track
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.expr import arg, call, head
 from bitline.compiler.graph.host import Host, Result

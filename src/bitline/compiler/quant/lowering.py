@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.expr import Expr, Term, arg, call, clip, head, substitute, walk
 from bitline.compiler.graph.nodes import NO_CLAMP, Grid, Node
 from bitline.compiler.graph.op import Map, Op

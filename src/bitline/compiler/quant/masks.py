@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.expr import walk
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.graph.op import Input, Map, Softmax

@@ -9,7 +9,7 @@ from math import prod
 
 import numpy as np
 
-from bitline._types import Array, Shape
+from bitline._base.types import Array, Shape
 
 ENOUGH_TO_HIDE_AMONG = 32  # different vectors
 

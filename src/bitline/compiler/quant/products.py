@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.contract import Contract, Product
 from bitline.compiler.graph.expr import Expr, arg, call, head

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.nodes import Grid
 from bitline.compiler.quant.affine import bits
 from bitline.compiler.quant.statistics import Seen

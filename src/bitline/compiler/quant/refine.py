@@ -13,7 +13,7 @@ from math import inf
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.evaluate import evaluate
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.quant.error import Reference, reference_for

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.evaluate import evaluate
 from bitline.compiler.graph.nodes import Graph, Node, Port
 from bitline.errors import BitlineError

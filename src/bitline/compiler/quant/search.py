@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence, Set
 
-from bitline._progress import report
+from bitline._base.progress import report
 from bitline.compiler.quant.ladder import Step
 
 Steps = frozenset[Step]

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from bitline._progress import track
-from bitline._types import Array
+from bitline._base.progress import track
+from bitline._base.types import Array
 from bitline.compiler.graph.evaluate import trace
 from bitline.compiler.graph.move import Concat
 from bitline.compiler.graph.nodes import Graph, Grid, Node

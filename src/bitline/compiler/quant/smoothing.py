@@ -7,7 +7,7 @@ of SmoothQuant (Xiao et al.).
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 
 TINY = 1e-20  # in place of a largest magnitude of 0
 

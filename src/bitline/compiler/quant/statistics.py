@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from bitline._progress import track
-from bitline._types import Array
+from bitline._base.progress import track
+from bitline._base.types import Array
 from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.evaluate import chunks, evaluate, trace
 from bitline.compiler.graph.host import Host

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.expr import Expr, call
 from bitline.compiler.quant.affine import Operands, Part, Target, bits, int_type
 

@@ -11,8 +11,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from bitline._progress import report
-from bitline._types import Array
+from bitline._base.progress import report
+from bitline._base.types import Array
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.contract import Contract, Product
 from bitline.compiler.graph.evaluate import trace

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.nodes import Node
 from bitline.compiler.quant.affine import constant
 from bitline.compiler.quant.feedback import Moments, round_with_feedback

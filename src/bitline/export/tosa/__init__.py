@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bitline._files import PathLike, replacing
+from bitline._base.files import PathLike, replacing
 from bitline.compiler.debug import Debug
 from bitline.compiler.graph.contract import Contract, Product
 from bitline.compiler.graph.host import Host

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from bitline._types import Shape
+from bitline._base.types import Shape
 from bitline.export.tosa.mlir import Function, Value, constant, integers
 
 _MAX_PARTS = 64  # of one concat, at TOSA's level 8K

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.nodes import Grid, Port
 from bitline.export.tosa.formulas import as_floats, held_as, stored
 from bitline.export.tosa.integers import binary, clip, wrapped

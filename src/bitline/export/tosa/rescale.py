@@ -6,7 +6,7 @@ from rounding up only at a tie, which shows in the input's low bits and is then 
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.export.tosa import integers
 from bitline.export.tosa.integers import alike, binary, clip, number, reach, select
 from bitline.export.tosa.mlir import Function, Span, Value, constant, fits, limits

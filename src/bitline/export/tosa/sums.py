@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from bitline._types import Shape
+from bitline._base.types import Shape
 from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.graph.window import Window

@@ -11,8 +11,8 @@ from typing import Literal
 import numpy as np
 from numpy.polynomial.polynomial import polyval
 
-from bitline._types import Array
-from bitline._units import show_seconds
+from bitline._base.types import Array
+from bitline._base.units import show_seconds
 from bitline.errors import BitlineError
 from bitline.hardware.chip.schema import Device
 

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.hardware.chip.schema import Matrix
 
 OFFSET = 128

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from bitline._files import PathLike, read_toml
+from bitline._base.files import PathLike, read_toml
 from bitline.errors import BitlineError, nearest
 from bitline.hardware.chip.measurements import COLUMNS, read_measurements
 from bitline.hardware.chip.schema import Chip

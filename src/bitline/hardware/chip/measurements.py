@@ -5,8 +5,8 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from bitline._csv import read_rows
-from bitline._files import PathLike
+from bitline._base.csv import read_rows
+from bitline._base.files import PathLike
 from bitline.errors import BitlineError, nearest
 
 COLUMNS = ("age_s", "target_us", "mean_us", "sigma_us", "read_sigma_us")

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, model_validator
 
-from bitline._units import parse_bytes
+from bitline._base.units import parse_bytes
 from bitline.hardware.chip.measurements import MAX_ROWS, check_measurements
 from bitline.hardware.cost.control import Control
 from bitline.hardware.cost.kinds import KINDS

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import ceil
 from typing import TYPE_CHECKING
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.hardware.cost.sizes import Amount, Sizes, ceil_div
 
 if TYPE_CHECKING:

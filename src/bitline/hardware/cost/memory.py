@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.hardware.cost.sizes import Amount, Sizes, ceil_div
 
 if TYPE_CHECKING:

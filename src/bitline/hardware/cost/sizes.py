@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 
 Sizes = Array | int
 Amount = TypeVar("Amount", float, Array)  # a function of one gives the same type back

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.hardware.cost.matrix import MatrixUnit
 from bitline.hardware.cost.sizes import Sizes, ceil_div
 

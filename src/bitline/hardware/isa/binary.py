@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bitline._types import Array, Shape
+from bitline._base.types import Array, Shape
 from bitline.hardware.chip.schema import Chip, Matrix, Scope
 from bitline.hardware.isa.instructions import Code
 from bitline.hardware.isa.settings import Settings

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from bitline._collector import collector_paused
-from bitline._files import PathLike, read_bytes
+from bitline._base.collector import collector_paused
+from bitline._base.files import PathLike, read_bytes
 from bitline.errors import BitlineError
 from bitline.hardware.chip.load import describe, from_description
 from bitline.hardware.chip.schema import Scope

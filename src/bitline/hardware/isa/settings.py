@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.hardware.chip.schema import Matrix
 from bitline.hardware.isa.operands import Rect
 

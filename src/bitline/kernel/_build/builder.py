@@ -9,8 +9,8 @@ from typing import Any, get_args
 
 import numpy as np
 
-from bitline._arguments import one_of, whole
-from bitline._types import Shape
+from bitline._base.arguments import one_of, whole
+from bitline._base.types import Shape
 from bitline.errors import BitlineError, nearest
 from bitline.hardware.chip.schema import SCOPES, Chip
 from bitline.hardware.isa.instructions import Engine, Function, Reduction

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary, Port
 from bitline.hardware.isa.operands import View

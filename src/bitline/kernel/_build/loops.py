@@ -10,7 +10,7 @@ from random import Random
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.kernel._build.trace import Form, Operation
 
 _LONGEST_BODY = 512

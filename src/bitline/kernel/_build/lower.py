@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, cast
 
-from bitline._types import Shape
+from bitline._base.types import Shape
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.operands import Affine, Dim, DType, Signal, View, Wait
 from bitline.kernel._build import halves

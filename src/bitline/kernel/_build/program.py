@@ -8,7 +8,7 @@ from math import ceil, prod
 from typing import Any
 
 from bitline._program import Program
-from bitline._types import Shape
+from bitline._base.types import Shape
 from bitline.compiler.debug import Facts, identity
 from bitline.errors import BitlineError, Fault
 from bitline.hardware.chip.schema import SCOPES, Chip

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bitline._types import Shape
+from bitline._base.types import Shape
 from bitline.errors import BitlineError, nearest
 from bitline.hardware.chip.schema import Scope
 from bitline.hardware.isa import operands

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from bitline._types import Shape
+from bitline._base.types import Shape
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.schema import Chip, Scope
 from bitline.hardware.isa.instructions import Engine

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.kernel._build.builder import Kernel
 from bitline.kernel._library.common import ceil_div, field, need, padded, share, tiles
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bitline._types import Array, Shape
+from bitline._base.types import Array, Shape
 from bitline.kernel._build.builder import BYTES, Kernel
 from bitline.kernel._library import common
 from bitline.kernel._library.common import ceil_div, even, field, need, share, tiles

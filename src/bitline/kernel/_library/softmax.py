@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from bitline._arguments import whole
-from bitline._types import Array
+from bitline._base.arguments import whole
+from bitline._base.types import Array
 from bitline.kernel._build.builder import Kernel
 from bitline.kernel._library import rows
 from bitline.kernel._library.common import known_attrs, need, padded

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from bitline._base.types import Array
 from bitline._program import Program
-from bitline._types import Array
+from bitline.data.samples import Samples
 from bitline.errors import Fault
 from bitline.hardware.isa.validate import peak_bytes
 from bitline.kernel._build.coverage import Coverage, coverage
@@ -14,7 +15,6 @@ from bitline.kernel._build.trace import MAX_OPERATIONS
 from bitline.kernel._tiling.data import Data
 from bitline.kernel._tiling.results import Tiling
 from bitline.kernel._tiling.workspace import Implementation, Workspace
-from bitline.runtime.samples import Samples
 
 _TOLERANCES = {"float16": 4e-3, "float32": 1e-4}
 _QUARTILES = 4  # so many times the lower quartile of sizes is above the mean of ordinary data

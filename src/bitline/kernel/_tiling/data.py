@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from bitline._files import read_bytes
-from bitline._outputs import check_input
-from bitline._types import Array
+from bitline._base.files import read_bytes
+from bitline._base.outputs import check_input
+from bitline._base.types import Array
 from bitline.errors import BitlineError
 from bitline.kernel._build.program import MAX_OPERAND_BYTES
 from bitline.kernel._errors import blamed

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bitline._files import read_bytes
-from bitline._outputs import check_input
+from bitline._base.files import read_bytes
+from bitline._base.outputs import check_input
 from bitline.errors import BitlineError, BitlineWarning
 from bitline.hardware.chip.schema import Chip
 from bitline.kernel._errors import blamed

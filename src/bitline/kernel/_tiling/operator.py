@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from bitline._files import PathLike, read_text
+from bitline._base.files import PathLike, read_text
 from bitline.errors import BitlineError, nearest
 from bitline.hardware.chip.schema import Chip
 from bitline.kernel._build.program import Argument, Spec

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bitline._arguments import whole
-from bitline._files import replacing
-from bitline._types import Array
+from bitline._base.arguments import whole
+from bitline._base.files import replacing
+from bitline._base.types import Array
 from bitline.errors import BitlineError, nearest
 from bitline.kernel._build.program import Launch
 from bitline.kernel._tiling import struct

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.errors import BitlineError, nearest
 from bitline.kernel._tiling.child import MAX_DATA_BYTES
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from bitline._progress import report
+from bitline._base.progress import report
 from bitline.errors import BitlineError, nearest
 from bitline.kernel._build.trace import MAX_OPERATIONS
 from bitline.kernel._tiling import struct

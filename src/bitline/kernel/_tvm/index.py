@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from math import gcd
 from typing import TypeVar
 
-from bitline._types import Shape
+from bitline._base.types import Shape
 
 Found = TypeVar("Found")
 Line = list[int]  # a constant, and then a step along each dim of a box

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from math import prod
 
-from bitline._types import Shape
+from bitline._base.types import Shape
 from bitline.kernel._build.builder import BYTES, Kernel, takes_bytes
 from bitline.kernel._build.tensor import ITEM_BYTES, Tensor
 from bitline.kernel._tvm.tree import Call, Value, values

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 
-from bitline._types import Shape
+from bitline._base.types import Shape
 from bitline.errors import BitlineError
 from bitline.hardware.chip.schema import Scope
 from bitline.kernel._build.tensor import ITEM_BYTES, Tensor, aligned

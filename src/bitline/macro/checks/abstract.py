@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from bitline._files import read_text
+from bitline._base.files import read_text
 from bitline.macro.checks.drawn import Drawn
 from bitline.macro.checks.result import Check, checked
 from bitline.macro.design import Macro

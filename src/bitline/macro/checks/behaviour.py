@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bitline._progress import report
-from bitline._types import Array
+from bitline._base.progress import report
+from bitline._base.types import Array
 from bitline.hardware.analog.converters import dac_codes, dac_range, input_steps
 from bitline.hardware.chip.cells import OFFSET, sensed, slice_worths
 from bitline.hardware.chip.schema import Matrix
@@ -15,7 +15,7 @@ from bitline.macro.checks.icarus import Done, Job, run_jobs
 from bitline.macro.checks.products import Product
 from bitline.macro.checks.result import Check, checked
 from bitline.macro.design import Macro
-from bitline.sim.arrays import column_spans, held_weights, rect_weights
+from bitline.sim.values.arrays import column_spans, held_weights, rect_weights
 
 _FLOAT32_ERROR = 4e-6  # of a sum in the virtual chip, relative to that of its terms' sizes
 

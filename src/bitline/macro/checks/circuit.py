@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bitline._progress import report
-from bitline._types import Array
+from bitline._base.progress import report
+from bitline._base.types import Array
 from bitline.macro import ngspice
 from bitline.macro.checks.result import Check, checked
 from bitline.macro.design import Macro

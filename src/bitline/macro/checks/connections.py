@@ -12,8 +12,8 @@ from hashlib import blake2b
 
 import numpy as np
 
-from bitline._progress import report
-from bitline._types import Array
+from bitline._base.progress import report
+from bitline._base.types import Array
 from bitline.macro.checks.drawn import Drawn, strays
 from bitline.macro.checks.extraction import extract
 from bitline.macro.checks.flat import Flat

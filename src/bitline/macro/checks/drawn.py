@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bitline._files import read_bytes
+from bitline._base.files import read_bytes
 from bitline.errors import BitlineError
 from bitline.macro.design import Macro
 from bitline.macro.folder import GDS

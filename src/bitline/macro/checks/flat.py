@@ -7,7 +7,7 @@ from graphlib import TopologicalSorter
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.errors import BitlineError
 from bitline.macro.design import Macro
 

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.hardware.chip.schema import Matrix
 from bitline.hardware.isa.binary import unpack_image
 from bitline.macro import tools

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.hardware.analog.converters import adc_range, input_steps
 from bitline.hardware.chip.cells import largest_weight, sensed, slice_worths, to_cells, to_weights
 from bitline.hardware.chip.schema import Matrix

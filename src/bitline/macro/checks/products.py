@@ -7,8 +7,8 @@ from math import prod
 
 import numpy as np
 
-from bitline._progress import report
-from bitline._types import Array
+from bitline._base.progress import report
+from bitline._base.types import Array
 from bitline.debugger.memory import operand_values
 from bitline.debugger.stepper import Stepper
 from bitline.hardware.chip.load import load_chip
@@ -19,7 +19,7 @@ from bitline.runtime.session import workers
 from bitline.sim.analog import Conditions
 from bitline.sim.analog.bands import plain_settings
 from bitline.sim.chip import VirtualChip
-from bitline.sim.costing import per_vector
+from bitline.sim.timing.costing import per_vector
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitline._progress import report
-from bitline._types import Array
+from bitline._base.progress import report
+from bitline._base.types import Array
 from bitline.hardware.chip.schema import Matrix
 from bitline.macro.checks import icarus
 from bitline.macro.checks.operands import Operands, exact_sums, random_operands, random_rows

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bitline._arguments import one_of
+from bitline._base.arguments import one_of
 from bitline._program import load
 from bitline.errors import BitlineError
 from bitline.hardware.chip.load import describe, flatten

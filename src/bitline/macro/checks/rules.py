@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from itertools import islice, product
 from typing import Any
 
-from bitline._progress import track
+from bitline._base.progress import track
 from bitline.macro.checks.drawn import Drawn
 from bitline.macro.checks.result import Check, checked
 from bitline.macro.design import TILE, Macro

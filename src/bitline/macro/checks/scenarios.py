@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.hardware.chip.schema import Matrix
 from bitline.macro.checks.operands import (
     Operands,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 
-from bitline._files import read_text
+from bitline._base.files import read_text
 from bitline.errors import BitlineError
 from bitline.macro import spice
 from bitline.macro.checks import flat

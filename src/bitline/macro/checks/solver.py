@@ -4,8 +4,8 @@ import numpy as np
 from scipy.linalg import cho_solve_banded, cholesky_banded
 from scipy.sparse.linalg import LinearOperator, cg
 
-from bitline._progress import report
-from bitline._types import Array
+from bitline._base.progress import report
+from bitline._base.types import Array
 from bitline.macro.checks.result import Check, checked
 from bitline.macro.design import Macro
 from bitline.sim.analog import wires

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from bitline._progress import report
+from bitline._base.progress import report
 from bitline.macro import tools
 from bitline.macro.checks.result import Check, checked
 from bitline.macro.design import Macro

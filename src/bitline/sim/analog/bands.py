@@ -6,7 +6,7 @@ from hashlib import blake2b
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.hardware.analog.converters import adc_range, allowed_steps, dac_range
 from bitline.hardware.chip.cells import OFFSET, slice_worths
 from bitline.hardware.chip.schema import Matrix

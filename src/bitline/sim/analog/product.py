@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.sim.native import kernel
 
 _LANES = 16 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 8

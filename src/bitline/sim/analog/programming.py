@@ -7,8 +7,8 @@ from math import prod
 
 import numpy as np
 
-from bitline._progress import track
-from bitline._types import Array
+from bitline._base.progress import track
+from bitline._base.types import Array
 from bitline.hardware.analog.devices import Cells
 from bitline.hardware.chip.schema import Matrix
 from bitline.hardware.isa.binary import unpack_image
@@ -25,8 +25,8 @@ from bitline.sim.analog.bands import (
     scratch_bytes,
 )
 from bitline.sim.analog.trim import trim
-from bitline.sim.arrays import column_spans, held_weights, rect_weights
-from bitline.sim.values import Analog, Loaded
+from bitline.sim.values.arrays import column_spans, held_weights, rect_weights
+from bitline.sim.values.batch import Analog, Loaded
 
 _KEPT_CELLS = 1 << 25  # of arrays that several MATMULs share
 

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 from scipy.special import ndtri
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.sim.analog.product import STRIP, TILE_ROWS, multiply
 from bitline.sim.native import kernel, pointer, subroutine, widest_vectors
 

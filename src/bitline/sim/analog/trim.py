@@ -6,7 +6,7 @@ program, and what the noisy ADC reads for them.
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.hardware.analog.converters import dac_codes, dac_range, low_inputs
 from bitline.hardware.chip.schema import Matrix
 from bitline.hardware.isa.settings import Settings

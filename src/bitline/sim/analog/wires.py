@@ -8,7 +8,7 @@ Conductances here are in units of that of one length.
 import numpy as np
 from scipy.linalg import solve_banded
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.sim.native import entry, kernel, pointer
 
 TOLERANCE = 1e-4  # of `iterated`, relative to the largest result

@@ -9,9 +9,9 @@ from tflite_writer import packed, run
 
 import bitline
 from bitline.compiler.frontend.tflite import source_values
+from bitline.data.loading import load_samples
 from bitline.errors import BitlineError
 from bitline.explore.verify import verify
-from bitline.runtime.data import load_samples
 
 MOVES = (
     *("broadcast_to", "depth_to_space", "gather", "gather_nd", "logic"),

@@ -20,8 +20,8 @@ from bitline.compiler.frontend.onnx.values import (
 )
 from bitline.compiler.graph.host import Host, Result
 from bitline.compiler.graph.nodes import Node
+from bitline.data.host import run_segment
 from bitline.errors import BitlineError
-from bitline.runtime.host import run_segment
 
 SORTS = "it sorts, which no engine of a chip does"
 DRAWS = "it draws random numbers"

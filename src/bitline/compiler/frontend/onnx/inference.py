@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 from onnx import ModelProto, TensorProto, TypeProto, helper
 
-from bitline._types import Shape
+from bitline._base.types import Shape
 
 
 class Rejected(Exception):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import GraphProto, ValueInfoProto
 
-from bitline._types import Array, Shape
+from bitline._base.types import Array, Shape
 from bitline.compiler.frontend.onnx.model import type_name
 from bitline.compiler.graph.nodes import DTYPES
 from bitline.errors import BitlineError, nearest

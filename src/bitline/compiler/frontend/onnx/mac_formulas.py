@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from bitline._types import Shape
+from bitline._base.types import Shape
 from bitline.compiler.frontend.onnx.ops_einsum import axis_labels
 
 

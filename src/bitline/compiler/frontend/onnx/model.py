@@ -22,8 +22,8 @@ from onnx import (
     version_converter,
 )
 
-from bitline._files import read_bytes
-from bitline._types import Array
+from bitline._base.files import read_bytes
+from bitline._base.types import Array
 from bitline.compiler.frontend.onnx.size import check_nodes
 from bitline.compiler.graph.build import check_size
 from bitline.errors import BitlineError

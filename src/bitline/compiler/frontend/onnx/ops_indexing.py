@@ -4,7 +4,7 @@ from math import prod
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.frontend import compose
 from bitline.compiler.frontend.onnx.registry import Call, OnHost, reads
 from bitline.compiler.graph.build import Builder

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.frontend import compose_resize
 from bitline.compiler.frontend.compose import along_axis, channels_first, channels_last
 from bitline.compiler.frontend.onnx.registry import Call, OnHost, reads

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, ValueInfoProto
 
-from bitline._progress import track
-from bitline._types import Array, Shape
+from bitline._base.progress import track
+from bitline._base.types import Array, Shape
 from bitline.compiler.frontend.onnx.host import fetch
 from bitline.compiler.frontend.onnx.inputs import Declared, check_port_type, declare, port_type
 from bitline.compiler.frontend.onnx.model import load, opsets, type_name

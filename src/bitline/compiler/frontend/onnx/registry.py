@@ -6,7 +6,7 @@ from typing import Any
 
 from onnx import GraphProto
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.frontend.onnx.values import Tensor, Tensors, Value
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.nodes import Node

@@ -7,15 +7,15 @@ import numpy as np
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
 from onnx import ModelProto, ValueInfoProto, helper
 
-from bitline._progress import track
-from bitline._types import Array
+from bitline._base.progress import track
+from bitline._base.types import Array
 from bitline.compiler.frontend.onnx.custom import custom_op
 from bitline.compiler.frontend.onnx.inputs import port_type, true_inputs
 from bitline.compiler.frontend.onnx.model import label, load
 from bitline.compiler.frontend.onnx.reader import read_with_grids
 from bitline.compiler.frontend.onnx.scope import in_order
+from bitline.data.host import run_segment, stack_samples
 from bitline.errors import BitlineError
-from bitline.runtime.host import run_segment, stack_samples
 
 _FIRST_IR_WITH_PLAIN_WEIGHTS = 4  # before it, weights had to be listed as inputs
 

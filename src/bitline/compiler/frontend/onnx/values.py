@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import NodeProto, TypeProto
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.expr import Expr, Term, call, clip
 from bitline.compiler.graph.host import HostOp

@@ -10,8 +10,8 @@ import numpy as np
 import tflite
 from flatbuffers import flexbuffers
 
-from bitline._files import read_bytes
-from bitline._types import Array
+from bitline._base.files import read_bytes
+from bitline._base.types import Array
 from bitline.compiler.frontend.tflite import schema
 from bitline.compiler.frontend.tflite.schema import checked, names, tables, union, vector
 from bitline.compiler.frontend.tflite.tensors import Tensor, read_tensors

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from bitline._types import Shape
+from bitline._base.types import Shape
 from bitline.compiler.frontend.tflite.model import flex_options
 from bitline.compiler.frontend.tflite.registry import Call, reads
 from bitline.compiler.graph.host import Host, HostOp, Result

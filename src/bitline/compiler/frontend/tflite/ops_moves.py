@@ -4,7 +4,7 @@ from math import prod
 
 import numpy as np
 
-from bitline._types import Shape
+from bitline._base.types import Shape
 from bitline.compiler.frontend import compose
 from bitline.compiler.frontend.tflite.registry import Call, reads
 from bitline.compiler.frontend.tflite.tensors import MOST_ELEMENTS

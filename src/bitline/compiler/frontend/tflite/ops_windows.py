@@ -4,7 +4,7 @@ from math import prod
 
 import numpy as np
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.frontend import compose
 from bitline.compiler.frontend.compose_resize import resize_linear, resize_nearest
 from bitline.compiler.frontend.compose_windows import average_pool, local_response_norm

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from bitline._progress import track
-from bitline._types import Array, Shape
+from bitline._base.progress import track
+from bitline._base.types import Array, Shape
 from bitline.compiler.frontend.tflite import (  # noqa: F401 (they fill the table of operators)
     ops_elementwise,
     ops_host,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, Literal
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.compiler.frontend.tflite.model import Operator
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.nodes import Grid, Node

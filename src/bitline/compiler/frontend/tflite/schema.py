@@ -12,7 +12,7 @@ import numpy as np
 import tflite
 from flatbuffers import number_types
 
-from bitline._types import Array
+from bitline._base.types import Array
 from bitline.errors import BitlineError
 
 _ACTIVATION = "fused_activation_function"

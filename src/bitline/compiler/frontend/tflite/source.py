@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from bitline._extras import install_hint
-from bitline._progress import track
-from bitline._types import Array
+from bitline._base.extras import install_hint
+from bitline._base.progress import track
+from bitline._base.types import Array
 from bitline.compiler.frontend.tflite.model import Model, load
 from bitline.errors import BitlineError
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tflite
 
-from bitline._types import Array, Shape
+from bitline._base.types import Array, Shape
 from bitline.compiler.frontend.tflite import schema
 from bitline.compiler.frontend.tflite.schema import checked, names, tables, union, vector
 from bitline.compiler.graph.nodes import Grid

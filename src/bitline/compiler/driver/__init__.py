@@ -1,0 +1,1 @@
+"""The stages of a compile in their order, from the user's request to a program."""

@@ -1,0 +1,90 @@
+"""A program for a rectangle of the mesh: compiled for a mesh of that size, and then moved."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+from bitline._base.arguments import whole
+from bitline.compiler.debug import Debug
+from bitline.compiler.plan.aim import Aim
+from bitline.compiler.plan.plan import Plan
+from bitline.errors import BitlineError, DoesNotFit
+from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa.binary import Binary
+from bitline.hardware.isa.instructions import Instruction
+from bitline.hardware.isa.operands import View
+
+Compiled = tuple[Binary, list[bytes]]
+Move = Callable[[int], int]
+
+
+def corners(chip: Chip, cores: Any) -> list[int]:
+    form = "cores are X0,Y0,X1,Y1, the first and the last core of a rectangle"
+    if not isinstance(cores, Sequence) or isinstance(cores, str) or len(cores) != 4:
+        raise BitlineError(f"{form}, not {cores!r:.60}")
+    x0, y0, x1, y1 = (
+        whole(f"on a {chip.mesh[0]}x{chip.mesh[1]} mesh, the cores' {name}", n, 0, side - 1)
+        for name, n, side in zip(("X0", "Y0", "X1", "Y1"), cores, chip.mesh * 2)
+    )
+    if x0 > x1 or y0 > y1:
+        raise BitlineError(f"{form}, and ({x0}, {y0}) lies beyond ({x1}, {y1})")
+    return [x0, y0, x1, y1]
+
+
+def _moved(value: Any, move: Move) -> Any:
+    """An operand, a constant or a buffer. Those in `global` belong to no core."""
+    if isinstance(value, tuple):
+        return tuple(_moved(x, move) if isinstance(x, View) else x for x in value)
+    local = getattr(value, "scope", "global") != "global"
+    return replace(value, core=move(value.core)) if local else value
+
+
+def _moved_step(step: Instruction, move: Move) -> Instruction:
+    return replace(step, **{f.name: _moved(getattr(step, f.name), move) for f in fields(step)})
+
+
+def _moved_binary(binary: Binary, chip: Chip, move: Move) -> Binary:
+    queues = tuple(
+        replace(
+            queue,
+            core=queue.core if queue.engine == "host" else move(queue.core),
+            body=tuple(_moved_step(step, move) for step in queue.body),
+        )
+        for queue in binary.code.queues
+    )
+    return replace(
+        binary,
+        chip=chip,
+        code=replace(binary.code, queues=queues),
+        constants=tuple(_moved(segment, move) for segment in binary.constants),
+        images={(move(core), array): image for (core, array), image in binary.images.items()},
+        state=tuple(_moved(own, move) for own in binary.state),
+    )
+
+
+def _moved_plan(plan: Plan, move: Move) -> Plan:
+    groups = (tuple(replace(s, core=move(s.core)) for s in group) for group in plan.groups)
+    return Plan(tuple(_moved(buffer, move) for buffer in plan.buffers), tuple(groups))
+
+
+def confined(
+    compile_for: Callable[[Chip, Aim], Compiled], chip: Chip, aim: Aim, cores: Sequence[int]
+) -> Compiled:
+    """A chain of chips gives the same rectangle of each."""
+    x0, y0, x1, y1 = cores
+    small = chip.model_copy(update={"mesh": (x1 - x0 + 1, y1 - y0 + 1)})
+    places = map(small.locate, range(small.cores))
+    real = [n * chip.cores_per_chip + (y0 + y) * chip.mesh[0] + x0 + x for n, x, y in places]
+    numbers = {core: number for number, core in enumerate(real)}
+    try:
+        given = aim.plan and _moved_plan(aim.plan, numbers.__getitem__)
+    except KeyError as error:
+        raise BitlineError(f"the Plan uses core {error}, which lies outside --cores") from None
+    try:
+        binary, blobs = compile_for(small, replace(aim, plan=given))
+    except DoesNotFit as error:
+        share = f"{small.cores_per_chip} of {chip.cores_per_chip} cores"
+        raise DoesNotFit(f"on the {share} that --cores leaves, {error}", error.wanted) from None
+    if not binary.language:
+        blobs[1] = str(_moved_plan(Debug(blobs, binary).plan, real.__getitem__)).encode()
+    return _moved_binary(binary, chip, real.__getitem__), blobs

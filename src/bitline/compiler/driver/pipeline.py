@@ -1,0 +1,134 @@
+"""The whole compiler: from a model and a chip to the bytes of a program."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from typing import Any
+
+from bitline._base.progress import report
+from bitline._base.types import Array, Shape
+from bitline.compiler.analog.mapping import Mapped, idle_choices, map_onto_analog
+from bitline.compiler.codegen.host import signature
+from bitline.compiler.debug import Facts, dump_debug, identity
+from bitline.compiler.driver.shares import with_shares
+from bitline.compiler.driver.variants import forms
+from bitline.compiler.frontend.source import open_model
+from bitline.compiler.graph.fingerprint import fingerprints
+from bitline.compiler.graph.host import Host
+from bitline.compiler.graph.nodes import Graph
+from bitline.compiler.passes import simplify
+from bitline.compiler.plan.aim import Aim
+from bitline.compiler.plan.switches import Switches
+from bitline.compiler.quant import Quantized, quantize
+from bitline.compiler.quant.ranges import Method
+from bitline.compiler.quant.samples import refuse_constant
+from bitline.compiler.tuning import WrongPlan, best, effort, score
+from bitline.data.images import Preparation
+from bitline.data.loading import Folder, load_samples, opened
+from bitline.data.samples import as_array
+from bitline.errors import DoesNotFit
+from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa.binary import Binary
+
+
+def is_random(calib: Any) -> bool:
+    """Tell whether the user asks for synthetic ranges. A file of that name is "./random"."""
+    return isinstance(calib, str) and calib == "random"
+
+
+def _joined(calib: Any) -> Any:
+    """A list of batches of one, as a data loader gives them, is that many samples."""
+    shapes = [getattr(x, "shape", ()) for x in calib] if isinstance(calib, list | tuple) else []
+    are_batches = shapes and all(len(shape) > 1 and shape[:1] == (1,) for shape in shapes)
+    return as_array(calib, "the calibration data")[:, 0] if are_batches else calib
+
+
+def _raw_arrays(calib: Any) -> dict[str, Array] | None:
+    if calib is None or isinstance(calib, Folder):
+        return None
+    named = calib if isinstance(calib, Mapping) else {"x": calib}
+    # Files often hold more than inputs, such as the names of classes.
+    numeric = {k: x for k, x in named.items() if getattr(getattr(x, "dtype", 0), "kind", 0) != "U"}
+    return {name: as_array(x, f"the calibration data '{name}'") for name, x in numeric.items()}
+
+
+def _mapped(quantized: Quantized, chip: Chip, aim: Aim) -> Mapped:
+    """The first form that fits, or the best of all if schedules are being timed."""
+    found, failures = [], []
+    if chip.matrix.is_analog and quantized.calibration.data is not None:
+        refuse_constant(quantized.graph, quantized.calibration.data)  # converters are fitted to it
+    for form in forms(quantized.graph, chip, aim):
+        try:
+            if chip.matrix.is_analog:
+                found.append(map_onto_analog(form, quantized.calibration, chip, aim))
+            else:
+                found.append(Mapped(form, *best(form, chip, aim), notes=idle_choices(chip, aim)))
+        except (DoesNotFit, WrongPlan) as error:
+            failures.append(error)
+        if found and (aim.plan or effort(aim) == 1):
+            return found[0]
+    if not found:  # a Plan is for the form in which it has the fewest faults
+        raise min(reversed(failures), key=lambda error: getattr(error, "faults", 0))
+    return min(found, key=lambda own: score(own.generated, aim.goal)) if found[1:] else found[0]
+
+
+def build(
+    graph: Graph, quantized: Quantized, chip: Chip, aim: Aim, images: Preparation | None = None
+) -> tuple[Binary, list[bytes]]:
+    """The binary and its debug section, given the float graph and what became of it."""
+    mapped = _mapped(quantized, chip, aim)
+    integer, plan, generated = mapped.graph, mapped.plan, mapped.generated
+    blind = bool(generated.binary.settings) and quantized.calibration.data is None
+    binary = replace(generated.binary, synthetic=quantized.synthetic, blind=blind)
+    hosts = [node.op for node in quantized.graph.nodes if isinstance(node.op, Host)]
+    facts = Facts(
+        generated.layer_names,
+        generated.addresses,
+        tuple(dict.fromkeys(op for host in hosts for op in host.ops)),
+        quantized.notes + mapped.notes,
+        version("bitline"),
+        fingerprints(graph),
+        images,
+        mapped.layers,
+        describes=identity(binary),
+    )
+    return with_shares(binary, graph, generated.layer_names), dump_debug(facts, plan, integer)
+
+
+@dataclass(frozen=True)
+class Network:
+    """A model that is read and quantized, for any chip that has floats or any that lacks them."""
+
+    graph: Graph
+    quantized: Quantized
+    images: Preparation | None
+    timing_only: bool = False  # its ranges are made up, and the user did not ask for that
+
+
+def read_network(
+    model: Any,
+    floats: bool,
+    calib: Any,
+    shapes: Mapping[str, Shape],
+    precision: Mapping[str, str],
+    ranges: Method,
+    switches: Switches,
+) -> Network:
+    wants_random = is_random(calib)
+    calib = None if wants_random else _joined(opened(calib))
+    raw = _raw_arrays(calib)
+    report("Reading the model")
+    graph = simplify(open_model(model, shapes, raw).read(shapes, raw))
+    switches.check_layers(graph)  # before the long work
+    ports = [signature(port) for port in graph.inputs]
+    samples = None if calib is None else load_samples(ports, calib)[0].values
+    report("Quantizing")
+    quantized = quantize(graph, samples, floats=floats, precision=precision, ranges=ranges)
+    images = calib.preparation if isinstance(calib, Folder) else None
+    return Network(graph, quantized, images, timing_only=quantized.synthetic and not wants_random)
+
+
+def compile_network(network: Network, chip: Chip, aim: Aim) -> tuple[Binary, list[bytes]]:
+    aim.switches.check_layers(network.graph)
+    binary, debug = build(network.graph, network.quantized, chip, aim, network.images)
+    return replace(binary, timing_only=network.timing_only), debug

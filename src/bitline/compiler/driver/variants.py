@@ -1,0 +1,115 @@
+"""Forms of the integer graph that suit a chip. All give the same results."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from math import prod
+
+import numpy as np
+
+from bitline.compiler.graph.contract import Contract, Product, WrittenProduct
+from bitline.compiler.graph.move import Permute, Reshape
+from bitline.compiler.graph.nest import Spread
+from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.mappers.resident import placement
+from bitline.compiler.passes.attention_blocks import in_blocks
+from bitline.compiler.passes.fuse_formulas import fuse_formulas
+from bitline.compiler.passes.multi_point import multi_point
+from bitline.compiler.plan import work
+from bitline.compiler.plan.aim import Aim
+from bitline.compiler.quant.check import violations
+from bitline.errors import BitlineError
+from bitline.hardware.chip.schema import Chip
+
+_TILES_TO_FUSE = 8
+
+
+def _with_signs(node: Node, chip: Chip, pn: bool | None) -> Node:
+    """As large as the layer would be with PN, if that is asked for or takes only spare rows."""
+    assert isinstance(node.op, Contract)
+    has_signs = node.op.fill > np.iinfo(node.inputs[0].dtype).min
+    is_short = 2 * prod(node.inputs[1].shape[2:]) <= chip.matrix.rows
+    spread = Spread(signs=2 if has_signs and (is_short if pn is None else pn) else 1)
+    return replace(node, op=replace(node.op, spread=spread))
+
+
+def _with_points(graph: Graph, chip: Chip, aim: Aim, usual: bool | None) -> Graph:
+    """Shifted kernels leave the weights what they had: room for PN, their own arrays, a fit."""
+
+    def holds(own: Graph, signs: bool, share_arrays: bool) -> bool:
+        layers = [
+            _with_signs(node, chip, aim.switches.flag("pn", node.name)) if signs else node
+            for node in work.on_matrix(own, chip)
+        ]
+        return placement.fits(layers, chip, share_arrays)
+
+    def wanted(node: Node) -> bool | None:
+        return aim.switches.flag("multi-point", node.name, usual)
+
+    asked = "multi-point" in aim.switches.enabled
+    if usual is False and not asked:
+        return graph
+    sign_rows = [True, False] if chip.matrix.is_analog else [False]
+    share_arrays = [True] if asked else [False, True]
+    ways = product(sign_rows, share_arrays)
+    way = next((way for way in ways if chip.matrix.holds_weights and holds(graph, *way)), None)
+    return multi_point(graph, chip, wanted, lambda own: way is None or holds(own, *way))
+
+
+def _in_readers_shape(graph: Graph) -> Graph:
+    """A core keeps all of a tensor that it reads in another shape, and else only its part."""
+
+    def change(old: Node, node: Node) -> Node:
+        if not (isinstance(node.op, Reshape) and graph.has_one_use(old.inputs[0])):
+            return node
+        moved, more = node.inputs[0], len(node.shape) - len(node.inputs[0].shape)
+        if not isinstance(moved.op, Permute) or node.shape != (1,) * more + moved.shape:
+            return node
+        (x,), axes = moved.inputs, (*range(more), *(more + axis for axis in moved.op.axes))
+        shape = (1,) * more + x.shape
+        source = replace(moved, op=Reshape(shape), shape=shape, origin=None)
+        return replace(node, op=Permute(axes), inputs=(source,))
+
+    return graph.rebuild(change)
+
+
+def _cheaper_written(node: Node, chip: Chip) -> bool:
+    if not isinstance(node.op, Product) or {x.dtype for x in node.inputs[:2]} - {"int8", "uint8"}:
+        return False
+    nest = node.nests[0]
+    shape = nest.product_shape(nest.shape)
+    return bool(chip.matrix.cost.streamed_cycles(*shape) < chip.vector.cost.cycles(node.macs))
+
+
+def _with_written_products(graph: Graph, chip: Chip) -> Graph:
+    """Unless the work arrays would take the room of weights that could all have stayed."""
+    if not chip.matrix.work_arrays or chip.single_issue:
+        return graph
+    form = graph.rebuild(
+        lambda _, node: replace(node, op=WrittenProduct()) if _cheaper_written(node, chip) else node
+    )
+    layers, rest = work.on_matrix(form, chip), work.for_weights(form, chip)
+    crowds = rest is not chip and not placement.fits(layers, rest, True)
+    return graph if crowds and placement.fits(layers, chip, True) else form
+
+
+def forms(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Graph]:
+    """The integer graph in the forms that may suit the chip, the likeliest first."""
+    if broken := violations(graph, chip.vector.floats):
+        raise AssertionError(f"the quantizer made a bad graph: {broken[0]}")
+    for node in graph.nodes:
+        if not node.size and (not work.from_host(node) or not graph.has_one_use(node)):
+            raise BitlineError(f"'{node.name}' has shape {list(node.shape)}, and so no elements")
+    frugal = aim.goal == "memory"
+    # On analog arrays, the cells that shifted kernels leave empty add errors of their own.
+    careful = aim.goal == "accuracy" and chip.matrix.is_analog
+    # A longer formula needs temporaries, for which a small `register` would pay with small tiles.
+    tile_bytes = 4 * min(chip.matrix.rows, 32) * chip.matrix.weights_per_row
+    roomy = chip.memory["register"].size >= _TILES_TO_FUSE * tile_bytes
+    sizes = set()
+    for usual in (False,) if frugal or careful or aim.strategy != "search" else (None, False):
+        form = _with_points(graph, chip, aim, usual)
+        if len(form.nodes) not in sizes:
+            sizes.add(len(form.nodes))
+            form = _with_written_products(in_blocks(_in_readers_shape(form), chip), chip)
+            yield fuse_formulas(form) if roomy or frugal else form

@@ -1,0 +1,1 @@
+"""What all mappers share: tiles, buffers, rings, and running layers one by one."""

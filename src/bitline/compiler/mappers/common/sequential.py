@@ -1,0 +1,90 @@
+"""Plans that run one layer at a time, with tensors in `shared` for as long as they fit."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from bitline.compiler.graph.nodes import Graph
+from bitline.compiler.mappers.common import wiring
+from bitline.compiler.mappers.common.jobs import Tiled, tiled
+from bitline.compiler.mappers.common.prefetch import look_ahead
+from bitline.compiler.plan.plan import Groups, Plan, Stage
+from bitline.errors import DoesNotFit
+from bitline.hardware.chip.schema import Chip
+
+
+@dataclass(frozen=True)
+class _Budget:
+    tensors: float  # the share of `shared` that whole tensors may take
+    tiles: float  # the share of the rest for one layer's tiles; the gaps between buffers need some
+    prefetch: int = 0
+
+
+_BUDGETS = (
+    _Budget(0.75, 0.45, prefetch=1),
+    _Budget(0.9, 0.9),
+    _Budget(0.5, 0.6),
+    _Budget(0.25, 0.2),
+    _Budget(0.0, 1.0),
+)
+
+
+def _in_contexts(stages: Sequence[Stage]) -> tuple[Stage, ...]:
+    """Blocks of weights in one core run at once. The parts of a join can take turns."""
+    used: Counter[int] = Counter()
+    result = []
+    for stage in stages:
+        result.append(replace(stage, context=stage.context + used[stage.core]))
+        used[stage.core] += bool(stage.rects)
+    return tuple(result)
+
+
+def _tiled(
+    graph: Graph, groups: Groups, chip: Chip, size_bytes: float, budget: _Budget, load_price: float
+) -> list[Tiled]:
+    groups = tuple(tuple(replace(s, prefetch=budget.prefetch) for s in group) for group in groups)
+    wanted = wiring.needs(graph, groups)
+    remote = wiring.best_in_global(wanted, chip)
+    sizes = {
+        place: need.size_bytes(place[0])
+        for place, need in wanted.items()
+        if not place[0].is_constant and place not in remote
+    }
+    spilled, live = wiring.spill(wanted, sizes, budget.tensors * size_bytes, chip)
+
+    def free_bytes(group: int, core: int) -> float:
+        first = max(group - budget.prefetch, 0)
+        free = size_bytes - int(live[core][first : group + 1].max(initial=0))
+        return min(free, free * budget.tiles)
+
+    plan = wiring.wire(graph, groups, wanted, sizes.keys() - spilled)
+    plain = tiled(graph, plan, chip, free_bytes, load_price)
+    streams = budget.prefetch and not chip.matrix.holds_weights
+    return [plain, look_ahead(plain, live, chip, size_bytes)] if streams else [plain]
+
+
+def candidates(
+    graph: Graph,
+    layers: Sequence[Sequence[Stage]],
+    chip: Chip,
+    size_bytes: float,
+    load_price: float = 0,
+) -> list[Tiled]:
+    """For so much of `shared`. `layers` has the stages of each group."""
+    groups = tuple(map(_in_contexts, layers))
+    found: list[Tiled] = []
+    for budget in _BUDGETS:
+        try:
+            found += _tiled(graph, groups, chip, size_bytes, budget, load_price)
+        except DoesNotFit:
+            if not found and budget is _BUDGETS[-1]:
+                raise
+    return found
+
+
+def fastest_first(found: list[Tiled]) -> Iterator[Plan]:
+    return (each.plan for each in sorted(found, key=lambda each: each.cycles))
+
+
+def plans(graph: Graph, layers: Sequence[Sequence[Stage]], chip: Chip) -> Iterator[Plan]:
+    return fastest_first(candidates(graph, layers, chip, chip.memory.shared.size))

@@ -1,0 +1,292 @@
+"""The tiles, loop order and buffering of one stage: thousands of choices, costed at once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, reduce
+from itertools import product
+from math import prod
+
+import numpy as np
+
+from bitline._base.types import Array, Shape
+from bitline.compiler.graph.nest import Index, Nest
+from bitline.compiler.plan.work import ALIGNMENT_BYTES, Unit
+from bitline.hardware.chip.schema import Chip
+from bitline.hardware.cost.sizes import ceil_div
+
+_MAX_TILE_ELEMENTS = 1 << 21  # of one operand; it bounds the virtual chip's working space
+_CUTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 28)
+_INSTRUCTION_CYCLES = 4  # a nudge towards fewer, larger instructions
+# Work that overlaps is not free: it takes energy, and other layers' time. So much of it is counted.
+_OVERLAPPED_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Load:
+    """An operand that DMA brings to `shared` a tile at a time. A table has no indices."""
+
+    indices: tuple[Index, ...]
+    item_bytes: int
+    row_length: int  # of the tensor's last axis
+    constant: bool
+    is_weights: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that the choice depends on. Equal jobs are costed once."""
+
+    nest: Nest  # with the shape of the stage's box
+    unit: Unit
+    loads: tuple[Load, ...]
+    operations: int  # of the formula
+    temporary_bytes: tuple[int, ...]  # for each element
+    staged_bytes: int  # for each element that waits in `shared` for DMA
+    incoming: int  # streams of partial sums
+    store_cycles: float  # for each element
+    pass_cycles: int  # for each vector, if the weights are on arrays
+    sharers: int  # cores that take turns at the port of `global`
+    row_limit: tuple[int, int] | None  # in a pipeline: the outermost axis, and its largest tile
+
+
+@dataclass(frozen=True)
+class Choice:
+    tile: Shape
+    order: tuple[int, ...]
+    buffering: int
+    cycles: float
+    busy_cycles: float  # of the matrix or vector unit
+    load_cycles: float
+    shared_bytes: int
+    weight_tile_bytes: int
+
+
+@dataclass(frozen=True)
+class Options:
+    """Arrays by order, buffering and the three chains of tiles."""
+
+    tiles: list[Array]
+    orders: list[tuple[int, ...]]
+    cycles: Array
+    first_load_cycles: Array  # of constants, which a prefetch hides
+    shared_bytes: Array
+    register_bytes: Array
+    busy_cycles: Array
+    load_cycles: Array
+    weight_tile_bytes: Array
+    _unlimited: dict[tuple[float, ...], Choice | None] = field(default_factory=dict, init=False)
+
+    def best(
+        self,
+        shared_bytes: float,
+        register_bytes: float,
+        prefetch: bool,
+        load_price: float,
+        byte_price: float,
+    ) -> Choice | None:
+        """The prices, in cycles, are for a cycle of loading and a byte of `shared`."""
+        # Most layers have room for their very best, and deep models repeat their layers.
+        key = register_bytes, prefetch, load_price, byte_price
+        if key not in self._unlimited:
+            self._unlimited[key] = self._search(np.inf, *key)
+        found = self._unlimited[key]
+        return (
+            self._search(shared_bytes, *key)
+            if found and found.shared_bytes > shared_bytes
+            else found
+        )
+
+    def _search(
+        self,
+        shared_bytes: float,
+        register_bytes: float,
+        prefetch: bool,
+        load_price: float,
+        byte_price: float,
+    ) -> Choice | None:
+        fits = (self.shared_bytes <= shared_bytes) & (self.register_bytes <= register_bytes)
+        # The layer before may have no time for a large first load.
+        hidden = np.minimum(self.first_load_cycles / 2, self.busy_cycles / 32)
+        cycles = self.cycles - prefetch * hidden + load_price * self.load_cycles
+        priced = np.where(fits, cycles + byte_price * self.shared_bytes, np.inf)
+        at = np.unravel_index(np.argmin(priced), cycles.shape)
+        if not fits[at] or not np.isfinite(cycles[at]):
+            return None
+        return Choice(
+            tuple(int(np.broadcast_to(sizes, cycles.shape[2:])[at[2:]]) for sizes in self.tiles),
+            self.orders[at[0]],
+            int(at[1]) + 1,
+            float(cycles[at]),
+            float(self.busy_cycles[at]),
+            float(self.load_cycles[at]),
+            int(self.shared_bytes[at]),
+            int(self.weight_tile_bytes[at]),
+        )
+
+    def least_bytes(self) -> tuple[int, int]:
+        """In `shared` and in `register`."""
+        usable = np.isfinite(self.cycles)
+        return int(self.shared_bytes[usable].min()), int(self.register_bytes[usable].min())
+
+
+def _lengths(length: int, unit: int) -> list[int]:
+    """Even cuts of an axis, and cuts into whole tiles of the hardware."""
+    cuts = [*_CUTS, *(32 << i for i in range(length.bit_length()))]
+    sizes = {-(-length // cut) for cut in cuts}
+    sizes |= {min(length, unit * -(-length // (unit * cut))) for cut in cuts}
+    return sorted(sizes)
+
+
+def _chain(
+    shape: Shape, axes: Sequence[int], unit: int, whole: bool, limit: tuple[int, int] | None
+) -> list[Shape]:
+    """Tiles from a point to the whole: an axis grows only once those inside it are complete."""
+    tile = [1] * len(axes)
+    chain = [tuple(tile)]
+    for place in reversed(range(len(axes))):
+        sizes = _lengths(shape[axes[place]], unit if place == len(axes) - 1 else 1)
+        if limit and limit[0] == axes[place]:
+            sizes = [*(size for size in sizes if size < limit[1]), limit[1]]
+        for size in sizes[1:]:
+            tile[place] = size
+            chain.append(tuple(tile))
+    return chain[-1:] if whole else chain
+
+
+def _product(values: Sequence[Array], axes: Sequence[int]) -> Array:
+    return reduce(np.multiply, (values[axis] for axis in axes), np.ones((1, 1, 1), np.int64))
+
+
+def _aligned(size_bytes: Array) -> Array:
+    return ceil_div(size_bytes, ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+
+
+class _Tiles:
+    """Every tile of a job. Each axis's sizes are an array that broadcasts over the three chains."""
+
+    def __init__(self, job: Job, chip: Chip) -> None:
+        nest, held = job.nest, job.pass_cycles > 0
+        self.chains = nest.axes("row"), nest.axes("group", "column"), nest.axes("depth")
+        wide = (chip.matrix.weights_per_row, chip.matrix.rows) if job.unit == "matrix" else (1, 1)
+        whole = False, held, held or nest.kind == "gather"
+        sizes: dict[int, Array] = {}
+        for place, (axes, unit, fixed) in enumerate(zip(self.chains, (1, *wide), whole)):
+            chain = np.array(_chain(nest.shape, axes, unit, fixed, job.row_limit), np.int64)
+            spread = [-1 if other == place else 1 for other in range(3)]
+            sizes |= {axis: chain[:, i].reshape(spread) for i, axis in enumerate(axes)}
+        self.size = [sizes[axis] for axis in range(len(nest.shape))]
+        self.count = [ceil_div(n, size) for n, size in zip(nest.shape, self.size)]
+        self.edge = [n - (c - 1) * size for n, c, size in zip(nest.shape, self.count, self.size)]
+        outer = self.chains[0] + self.chains[1]
+        self.outputs, self.points = _product(self.size, outer), _product(self.size, [*sizes])
+        self.output_steps, self.steps = _product(self.count, outer), _product(self.count, [*sizes])
+
+    def kinds(self) -> Iterator[tuple[Array, list[Array]]]:
+        """Full tiles and those at the edges: how many there are of a kind, and its sizes."""
+        at_edge = [np.where(e < s, 1, c) for e, s, c in zip(self.edge, self.size, self.count)]
+        for edges in product((False, True), repeat=3):
+            times, sizes = np.ones((1, 1, 1), np.int64), list(self.size)
+            for axes, is_edge in zip(self.chains, edges):
+                last = _product(at_edge, axes)
+                times = times * (last if is_edge else _product(self.count, axes) - last)
+                for axis in axes if is_edge else ():
+                    sizes[axis] = self.edge[axis]
+            yield times, sizes
+
+
+def _allowed(job: Job, tiles: _Tiles) -> Array:
+    allowed = tiles.outputs <= _MAX_TILE_ELEMENTS
+    if job.unit == "vector":
+        allowed = allowed & (tiles.points <= _MAX_TILE_ELEMENTS)
+    elif job.unit == "matrix":
+        for roles in ("row", "group", "depth"), ("group", "column", "depth"):
+            elements = _product(tiles.size, job.nest.axes(*roles))
+            allowed = allowed & ((elements <= _MAX_TILE_ELEMENTS) | (tiles.outputs == 1))
+    if job.pass_cycles:  # the arrays set the least tile, whatever its size
+        allowed = allowed | (_product(tiles.size, tiles.chains[0]) == 1)
+    for index in (index for load in job.loads for index in load.indices):
+        # The size of a load can shrink in the last round of one loop, but not of two.
+        ragged = sum((tiles.edge[axis] < tiles.size[axis]) * 1 for axis, _ in index.terms)
+        allowed = allowed & (ragged < 2)
+    return allowed
+
+
+def _matrix_cycles(job: Job, tiles: _Tiles, chip: Chip) -> Array:
+    total = tiles.steps * float(chip.cost.instruction_cycles)
+    if job.pass_cycles:
+        return total + job.pass_cycles * prod(job.nest.shape[axis] for axis in tiles.chains[0])
+    roles = [job.nest.axes(role) for role in ("group", "row", "depth", "column")]
+    for times, sizes in tiles.kinds():
+        shape = [_product(sizes, axes) for axes in roles]
+        port = chip.memory.shared.cost.cycles(chip.matrix.cost.streamed_read_bytes(*shape))
+        total = total + times * np.maximum(chip.matrix.cost.streamed_cycles(*shape), port)
+    return np.asarray(total)
+
+
+def _vector_cycles(job: Job, tiles: _Tiles, chip: Chip) -> Array:
+    def cycles(steps: Array, elements: int) -> Array:
+        each = chip.vector.cost.cycles(ceil_div(elements, steps)) + chip.cost.instruction_cycles
+        return np.asarray(steps * each)
+
+    outputs = prod(job.nest.shape[axis] for axis in tiles.chains[0] + tiles.chains[1])
+    total = job.operations * cycles(tiles.output_steps, outputs)
+    if job.unit == "vector" and job.nest.kind != "map":
+        total = total + cycles(tiles.steps, prod(job.nest.shape))
+    return np.asarray(total)
+
+
+def _load(load: Load, tiles: _Tiles, order: Sequence[int], sharers: int, chip: Chip) -> list[Array]:
+    """How often an operand is loaded, and the bytes and cycles of one load."""
+    moving = {axis for index in load.indices for axis, _ in index.terms}
+    times = rounds = np.ones((1, 1, 1), np.int64)
+    for axis in order:
+        rounds = rounds * tiles.count[axis]
+        times = np.where(tiles.count[axis] > 1, rounds, times) if axis in moving else times
+    extents = [np.asarray(index.extent(tiles.size)) for index in load.indices]
+    run = extents[-1] if extents else np.asarray(load.row_length)
+    rows, port = _product(extents, range(len(extents) - 1)), chip.memory.global_.cost
+    size_bytes = rows * run * load.item_bytes
+    bursts = rows * port.bursts(run * load.item_bytes)
+    cycles = (
+        sharers * np.where(run < load.row_length, bursts, port.cycles(size_bytes))
+        + chip.cost.instruction_cycles
+    )
+    return [times, size_bytes, cycles]
+
+
+@lru_cache(maxsize=256)
+def options(job: Job, chip: Chip) -> Options:
+    tiles = _Tiles(job, chip)
+    rows, columns, depth = tiles.chains
+    orders = [(*rows, *columns, *depth)] + [(*columns, *rows, *depth)] * (not job.row_limit)
+    on_matrix = job.unit == "matrix"
+    matrix = _matrix_cycles(job, tiles, chip) if on_matrix else np.zeros(1)
+    vector = _vector_cycles(job, tiles, chip)
+    store = job.store_cycles * prod(job.nest.shape[axis] for axis in rows + columns)
+    latency = tiles.output_steps * (chip.matrix.cost.result_delay_cycles if on_matrix else 0)
+    temporaries = sum(_aligned(tiles.outputs * size) for size in job.temporary_bytes)
+    allowed, found = _allowed(job, tiles), []
+    for order in orders:
+        loads = [_load(load, tiles, order, job.sharers, chip) for load in job.loads]
+        loading = sum(times * cycles for times, _, cycles in loads)
+        dma = store + loading
+        weights = sum(size for load, (_, size, _) in zip(job.loads, loads) if load.is_weights)
+        trips = reduce(np.maximum, (times for times, _, _ in loads), np.zeros(1))
+        serial = matrix + vector + dma + latency + trips * chip.memory.global_.cost.delay_cycles
+        ends = sum(cycles for _, _, cycles in loads) + (vector + store) / tiles.output_steps
+        busiest = np.maximum(np.maximum(matrix, vector), np.maximum(dma, serial / 2))
+        drain = np.where(dma > matrix, matrix / np.maximum(trips, 1), 0)
+        overlapped = np.minimum(serial, busiest + ends + drain)
+        early = sum(cycles for load, (_, _, cycles) in zip(job.loads, loads) if load.constant)
+        nudge = _INSTRUCTION_CYCLES * (tiles.steps + sum(times for times, _, _ in loads))
+        for buffering, cycles in (1, serial), (2, overlapped):
+            slots = np.minimum(buffering, tiles.output_steps) * tiles.outputs
+            shared = _aligned(slots * job.staged_bytes) + job.incoming * _aligned(slots * 4)
+            for times, size_bytes, _ in loads:
+                shared = shared + _aligned(np.minimum(buffering, times) * size_bytes)
+            register = temporaries + on_matrix * _aligned(slots * 4)
+            total = np.where(allowed, cycles + nudge + (matrix + dma) * _OVERLAPPED_SHARE, np.inf)
+            figures = total, early, shared, register, np.maximum(matrix, vector), loading, weights
+            found.append(np.broadcast_arrays(tiles.steps, *figures)[1:])
+    shape = (len(orders), 2, *found[0][0].shape)
+    return Options(tiles.size, orders, *(np.reshape(each, shape) for each in zip(*found)))

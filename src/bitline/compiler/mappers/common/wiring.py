@@ -1,0 +1,115 @@
+"""Buffers for given stages: each core keeps what it reads, unless that is spilled to `global`."""
+
+from collections import defaultdict
+from collections.abc import Set
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+
+from bitline._base.types import Array
+from bitline.compiler.graph.nest import Box, box_shape, hull, intersect, whole_box
+from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.plan import work
+from bitline.compiler.plan.plan import Buffer, Groups, Plan, Stage
+from bitline.hardware.chip.schema import Chip
+
+Place = tuple[Node, int]  # a tensor and a core
+
+
+@dataclass(frozen=True)
+class Need:
+    """The box of a tensor that a core reads, and the first and last group that must keep it."""
+
+    box: Box
+    born: int
+    dies: int
+
+    def size_bytes(self, tensor: Node, ring: int = 0) -> int:
+        shape = box_shape(self.box)
+        elements = prod(shape) // shape[work.row_axis(tensor.shape)] * ring if ring else prod(shape)
+        return elements * tensor.itemsize
+
+
+def needs(graph: Graph, groups: Groups) -> dict[Place, Need]:
+    done = work.completed_in(graph, groups)
+    begun = {s.layer: number for number, group in reversed([*enumerate(groups)]) for s in group}
+    found: dict[Place, Need] = {}
+
+    def want(tensor: Node, core: int, box: Box, group: int) -> None:
+        old = found.get((tensor, core), Need(box, max(begun.get(tensor.name, done[tensor]), 0), 0))
+        found[tensor, core] = Need(hull(old.box, box), old.born, max(old.dies, old.born, group))
+
+    home: dict[str, int] = {}
+    for number, group in enumerate(groups):
+        for stage in group:
+            node = graph.by_name[stage.layer]
+            home[stage.layer] = stage.core
+            for operand, touch in work.touches(graph, stage):
+                tensor, whole = touch.tensor, whole_box(touch.tensor.shape)
+                source = node.inputs[node.nests[stage.part].operands[operand].input]
+                if work.from_host(tensor) or source.shape != tensor.shape:
+                    want(tensor, stage.core, whole, number)
+                else:  # a stage may read nothing but padding
+                    box = intersect(touch.box, whole) or whole_box((1,) * len(whole))
+                    want(tensor, stage.core, box, number)
+    for tensor in map(work.holder, work.read_by_host(graph)):
+        want(tensor, home.get(tensor.name, 0), whole_box(tensor.shape), done[tensor])
+    return found
+
+
+def best_in_global(wanted: dict[Place, Need], chip: Chip) -> set[Place]:
+    """The host writes a tensor once to `global`, and not to each of several cores."""
+    cores: dict[Node, int] = defaultdict(int)
+    for tensor, _ in wanted:
+        cores[tensor] += 1
+    if chip.memory.global_.read_only:
+        return set()
+    return {place for place in wanted if work.from_host(place[0]) and cores[place[0]] > 1}
+
+
+def spill(
+    wanted: dict[Place, Need], size_bytes: dict[Place, int], limit_bytes: float, chip: Chip
+) -> tuple[set[Place], dict[int, Array]]:
+    """Which places go to `global`, and the bytes left in each core in each group."""
+    groups = max((need.dies for need in wanted.values()), default=0) + 2
+    live: dict[int, Array] = defaultdict(lambda: np.zeros(groups, np.int64))
+
+    def span(place: Place) -> slice:
+        need = wanted[place]
+        return slice(None) if place[0].is_constant else slice(need.born, need.dies + 1)
+
+    for place, size in size_bytes.items():
+        live[place[1]][span(place)] += size
+
+    def relief(place: Place) -> tuple[bool, int]:
+        """Each byte costs the same to spill, and one that would lie idle for long frees more."""
+        groups = 1 if place[0].is_constant else wanted[place].dies - wanted[place].born + 1
+        return size_bytes[place] > limit_bytes, size_bytes[place] * groups
+
+    spilled = set()
+    for place in sorted(size_bytes, key=relief, reverse=True):
+        movable = place[0].is_constant or not chip.memory.global_.read_only
+        if movable and live[place[1]][span(place)].max() > limit_bytes:
+            live[place[1]][span(place)] -= size_bytes[place]
+            spilled.add(place)
+    return spilled, live
+
+
+def wire(graph: Graph, groups: Groups, wanted: dict[Place, Need], local: Set[Place]) -> Plan:
+    """The Plan in which the `local` places are in `shared`, and all others in `global`."""
+    buffers: dict[Buffer, int] = {}
+    number: dict[Place, int] = {}
+    for (tensor, core), need in wanted.items():
+        if (tensor, core) in local:
+            buffer = Buffer(tensor.name, "shared", core, need.box)
+        else:
+            buffer = Buffer(tensor.name, "global", 0, whole_box(tensor.shape))
+        number[tensor, core] = buffers.setdefault(buffer, len(buffers))
+
+    def wired(stage: Stage) -> Stage:
+        read = {i: number[touch.tensor, stage.core] for i, touch in work.touches(graph, stage)}
+        count = len(graph.by_name[stage.layer].nests[stage.part].operands)
+        return replace(stage, sources=tuple(read.get(operand) for operand in range(count)))
+
+    return Plan(tuple(buffers), tuple(tuple(map(wired, group)) for group in groups))

@@ -1,0 +1,1 @@
+"""Mappers for chips that keep their weights in arrays of cells."""

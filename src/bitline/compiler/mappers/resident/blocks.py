@@ -1,0 +1,106 @@
+"""Cutting a layer's weights into blocks that one core's arrays can hold."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass
+from itertools import product
+from math import prod
+
+from bitline._base.types import Shape
+from bitline.compiler.graph.nest import PLAIN, Box, Nest, box_shape
+from bitline.compiler.mappers.common.split import cut
+from bitline.hardware.chip.schema import Matrix
+from bitline.hardware.isa.operands import Rect
+
+_SLACK = 1.15  # so many more arrays or blocks are worth less traffic between them
+
+
+def _usable(nest: Nest, matrix: Matrix) -> Matrix:
+    """The part of an array that is left for one copy of the weights."""
+    if (spread := nest.spread) == PLAIN:
+        return matrix
+    cols = matrix.weights_per_row // spread.across * matrix.cells_per_weight
+    return matrix.model_copy(
+        update={"rows": matrix.rows // (spread.down * spread.signs), "cols": cols}
+    )
+
+
+def pieces(nest: Nest, box: Box, matrix: Matrix) -> list[Rect]:
+    """The rectangles of a block, not yet placed. Small groups share one, along its diagonal."""
+    sizes, matrix, spread = box_shape(box), _usable(nest, matrix), astuple(nest.spread)
+    groups, columns, depth = (
+        prod(sizes[axis] for axis in nest.axes(role)) for role in ("group", "column", "depth")
+    )
+    if together := min(matrix.rows // depth, matrix.weights_per_row // columns):
+        spans = [(g, min(together, groups - g)) for g in range(0, groups, together)]
+        return [
+            Rect(0, 0, 0, n * depth, n * columns, g * depth, g * columns, *spread) for g, n in spans
+        ]
+    return [
+        Rect(0, 0, 0, rows, width, g * depth + k, g * columns + n, *spread)
+        for g in range(groups)
+        for n in range(0, columns, matrix.weights_per_row)
+        for k in range(0, depth, matrix.rows)
+        for rows, width in [(min(matrix.rows, depth - k), min(matrix.weights_per_row, columns - n))]
+    ]
+
+
+def _depth_parts(depth: Shape, rows: int, order: Sequence[int]) -> list[int]:
+    """Into how many parts each axis goes, if they are cut in this order until a part fits."""
+    sizes, parts = list(depth), [1] * len(depth)
+    for axis in order:
+        sizes[axis] = min(depth[axis], max(1, rows // (prod(sizes) // sizes[axis])))
+        parts[axis] = -(-depth[axis] // sizes[axis])
+    return parts
+
+
+@dataclass(frozen=True)
+class _Cut:
+    depth_parts: list[int]
+    column_parts: int
+    arrays: int
+    traffic_bytes: int  # for each vector
+
+    @property
+    def blocks(self) -> int:
+        return prod(self.depth_parts) * self.column_parts
+
+
+def _cuts(depth: Shape, columns: int, matrix: Matrix, arrays: int) -> Iterator[_Cut]:
+    """Cutting channels first sends no input twice. Cutting taps first may fill the rows better."""
+    width, axes = matrix.weights_per_row, range(len(depth))
+    for tall in range(1, min(arrays, -(-prod(depth) // matrix.rows)) + 1):
+        column_parts = -(-columns // (arrays // tall * width))
+        for order in (axes[-1], *axes[:-1]), axes:
+            parts = _depth_parts(depth, tall * matrix.rows, order)
+            rows = prod(-(-length // count) for length, count in zip(depth, parts))
+            used = prod(parts) * -(-rows // matrix.rows) * -(-columns // width)
+            inputs = column_parts * prod(parts[:-1]) * depth[-1]
+            yield _Cut(parts, column_parts, used, 4 * columns * (prod(parts) - 1) + inputs)
+
+
+def chains(nest: Nest, matrix: Matrix, arrays: int, tight: bool, cores: int) -> list[list[Box]]:
+    """Boxes of at most so many arrays. Those of one chain add up to the same outputs.
+
+    A `tight` cut takes the fewest arrays; any other has less traffic.
+    """
+    (group,), (column,), matrix = nest.axes("group"), nest.axes("column"), _usable(nest, matrix)
+    groups, columns, depth = nest.shape[group], nest.shape[column], nest.shape[column + 1 :]
+    width, points = matrix.weights_per_row, nest.box[:group]
+    together = max(1, min(matrix.rows // prod(depth), width // columns))
+    each = -(-prod(depth) // matrix.rows) * -(-columns // width)
+    if each <= arrays:
+        parts = -(-groups // (arrays // each * together))
+        return [[(*points, own, *nest.box[column:])] for own in cut(groups, parts, together)]
+    cuts = list(_cuts(depth, columns, matrix, arrays))
+    cuts = [c for c in cuts if prod(c.depth_parts) <= cores] or cuts
+    least = min(c.arrays for c in cuts)
+    cuts = [c for c in cuts if c.arrays <= least * (1 if tight else _SLACK)]
+    least = min(c.blocks for c in cuts)
+    cuts = [c for c in cuts if c.blocks <= least * (1 if tight else _SLACK)]
+    best = min(cuts, key=lambda c: c.traffic_bytes)
+    sums = list(product(*(cut(length, parts) for length, parts in zip(depth, best.depth_parts))))
+    return [
+        [(*points, (g, g + 1), own, *terms) for terms in sums]
+        for g in range(groups)
+        for own in cut(columns, best.column_parts, width)
+    ]

@@ -1,0 +1,131 @@
+"""Plans for chips that hold their weights: all layers run at once, and pass rows through rings."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from math import ceil, prod
+
+import numpy as np
+
+from bitline.compiler.graph.contract import Product
+from bitline.compiler.graph.host import Host
+from bitline.compiler.graph.nest import Box, Nest, box_shape
+from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.mappers.common import wiring
+from bitline.compiler.mappers.common.jobs import by_rows, tiled
+from bitline.compiler.mappers.common.mesh import shorten_routes
+from bitline.compiler.mappers.common.rings import Slack, with_rings
+from bitline.compiler.mappers.common.split import cut
+from bitline.compiler.mappers.resident.copies import strips
+from bitline.compiler.mappers.resident.placement import Placed
+from bitline.compiler.plan import work
+from bitline.compiler.plan.plan import Groups, Plan, Stage
+from bitline.hardware.chip.schema import Chip
+
+_LEAST_ROW_STEPS, _MAX_ROW_STEPS = 24, 256
+_LEAST_POINTS = 3  # in a step
+_MAX_STRIPS = 8  # of a layer without arrays
+_MAX_HEADS, _LEAST_CYCLES = 16, 256  # for the parts of a product of two activations
+
+
+@dataclass(frozen=True)
+class Style:
+    share: float = 0.75  # of `shared`, for rings and constants; what is too large goes by `global`
+    slack: Slack = "steady"
+    barriers: bool = False  # layers overlap only across inferences
+
+
+def _boxes(node: Node, nest: Nest, interval_cycles: float, chip: Chip) -> list[Box]:
+    """Enough strips for the layer to take no more than a third of the slowest one's time."""
+    if isinstance(node.op, Product) and (heads := nest.axes("group")):
+        # It starts only when its second factor is whole, so all of its time adds to the latency.
+        parts = min(ceil(node.macs / chip.vector.lanes / _LEAST_CYCLES), _MAX_HEADS, chip.cores)
+        before, after = nest.box[: heads[0]], nest.box[heads[0] + 1 :]
+        return [(*before, own, *after) for own in cut(nest.shape[heads[0]], parts)]
+    elements = prod(nest.shape[:-1] if nest.kind == "gather" else nest.shape)
+    port = chip.memory.shared.cost.cycles((elements + 2 * node.size) * node.itemsize)
+    cycles = max(port, float(chip.vector.cost.cycles(elements + node.size)))
+    streams = sum(nest.shape[axis] > 1 for axis in nest.axes("row")) > 1
+    parts = ceil(3 * cycles / interval_cycles) if interval_cycles and streams else 1
+    return strips(nest, nest.box, min(parts, _MAX_STRIPS, chip.cores))
+
+
+def beside_arrays(graph: Graph, placed: Placed, chip: Chip) -> dict[Node, list[Stage]]:
+    """The stages of all layers. One without arrays goes to the idlest core nearest its input."""
+    cores = [stage.core for own in placed.stages.values() for stage in own]
+    load = np.bincount(np.array(cores, int), minlength=chip.cores)
+    position = np.array([chip.locate(core) for core in range(chip.cores)]) * (sum(chip.mesh), 1, 1)
+    reach = int(position.max(axis=0).sum()) + 1
+    stages: dict[Node, list[Stage]] = {}
+    for node in work.layers(graph):
+        stages[node] = list(placed.stages.get(node, []))
+        for part, nest in enumerate(node.nests if node not in placed.stages else ()):
+            sources = [work.holder(node.inputs[access.input]) for access in nest.operands]
+            near = next((stages[x][-1].core for x in sources if x in stages), 0)
+            hops = np.abs(position - position[near]).sum(axis=1)
+            is_roomy = 2 * load.sum() < chip.cores * chip.contexts
+            for box in _boxes(node, nest, placed.interval_cycles * is_roomy, chip):
+                core = int(np.argmin(load * reach + hops))
+                load[core] += 1
+                stages[node].append(Stage(node.name, part, core, box))
+    return stages
+
+
+def _rows_a_step(node: Node, stage: Stage) -> int:
+    """One, unless rows are so many or so short that finer steps would only add instructions."""
+    sizes = box_shape(stage.box)
+    rows, *rest = [sizes[a] for a in node.nests[stage.part].axes("row") if sizes[a] > 1] or [1]
+    if work.is_written(node):  # each step writes the arrays anew
+        return rows
+    for_short_rows = min(-(-_LEAST_POINTS // prod(rest)), rows // _LEAST_ROW_STEPS)
+    return max(-(-rows // _MAX_ROW_STEPS), for_short_rows)
+
+
+def _grouped(graph: Graph, stages: dict[Node, list[Stage]], chip: Chip) -> Groups:
+    """A group ends where the host takes a turn, or where a core has no context left."""
+    groups: list[list[Stage]] = [[]]
+    used: Counter[int] = Counter()
+    for node in graph.nodes:
+        own = stages.get(node, [])
+        wanted = Counter(stage.core for stage in own)
+        # A join of more parts than there are contexts has a group to itself, and takes turns.
+        crowded = any(used[core] + count > chip.contexts for core, count in wanted.items())
+        if isinstance(node.op, Host) or crowded:
+            groups.append([])
+            used.clear()
+        first = len(groups[-1])
+        for stage in own:
+            after = None if stage.next is None else first + stage.next
+            streaming = by_rows(node, stage, _rows_a_step(node, stage))
+            groups[-1].append(
+                replace(streaming, context=used[stage.core] % chip.contexts, next=after)
+            )
+            used[stage.core] += 1
+    return tuple(tuple(group) for group in groups if group)
+
+
+def plan(graph: Graph, stages: dict[Node, list[Stage]], chip: Chip, style: Style) -> Plan:
+    groups = _grouped(graph, stages, chip)
+    wanted = wiring.needs(graph, groups)
+
+    def wired(local: set[wiring.Place]) -> Plan:
+        made = wiring.wire(graph, groups, wanted, local)
+        buffers = tuple(replace(buffer, barrier=style.barriers) for buffer in made.buffers)
+        return replace(made, buffers=buffers)
+
+    remote = wiring.best_in_global(wanted, chip)
+    trial = with_rings(graph, wired(wanted.keys() - remote), style.slack)
+    rings = {(b.tensor, b.core): b.ring for b in trial.buffers if b.scope == "shared"}
+    sizes = {
+        (tensor, core): need.size_bytes(tensor, rings[tensor.name, core])
+        for (tensor, core), need in wanted.items()
+        if (tensor, core) not in remote
+    }
+    shared_bytes = chip.memory.shared.size
+    spilled, live = wiring.spill(wanted, sizes, style.share * shared_bytes, chip)
+
+    def free_bytes(group: int, core: int) -> float:
+        return 0.9 * (shared_bytes - int(live[core][group : group + 1].max(initial=0)))
+
+    with_tiles = tiled(graph, wired(sizes.keys() - spilled), chip, free_bytes).plan
+    done = with_rings(graph, with_tiles, style.slack)
+    return done if style.barriers else shorten_routes(graph, done, chip)

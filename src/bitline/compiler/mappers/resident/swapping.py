@@ -1,0 +1,75 @@
+"""Models larger than a chip whose arrays can be rewritten: each group loads its own weights.
+
+Groups take the two halves of a core's arrays in turn, so one half is written while the other works.
+"""
+
+from dataclasses import replace
+
+from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.mappers.common.split import spread
+from bitline.compiler.mappers.resident.packing import Block, snake
+from bitline.compiler.mappers.resident.placement import copied, layer_blocks, stages_of
+from bitline.compiler.plan import work
+from bitline.compiler.plan.plan import Stage
+from bitline.errors import DoesNotFit
+from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa.binary import image_bytes
+
+
+def _rounds(blocks: list[Block], cores: int) -> list[list[Block]] | None:
+    """Whole chains of blocks, with a core for each block. None if a chain is too long for that."""
+    rounds: list[list[Block]] = [[]]
+    chain: list[Block] = []
+    for block in blocks:
+        chain.append(block)
+        if len(chain) > cores:
+            return None
+        if not block.continues:
+            if len(rounds[-1]) + len(chain) > cores:
+                rounds.append([])
+            rounds[-1] += chain
+            chain = []
+    return rounds
+
+
+def _copies(node: Node, blocks: list[Block], chip: Chip) -> int:
+    """Each copy shortens the work, and must be loaded through the one port of `global`."""
+    widest = max(piece.width for block in blocks for piece in block.pieces)
+    passes = node.size // node.shape[-1] * float(chip.matrix.cost.pass_cycles(widest))
+    working = max(passes, *(block.side_cycles for block in blocks))
+    size_bytes = sum(len(block.pieces) for block in blocks) * image_bytes(chip.matrix)
+    loading = chip.memory.global_.cost.cycles(size_bytes)
+    counts = range(1, max(chip.cores // len(blocks), 1) + 1)
+    return min(counts, key=lambda count: working / count + loading * count)
+
+
+def groups(graph: Graph, chip: Chip) -> list[list[Stage]]:
+    arrays, cores, turn = work.for_weights(graph, chip).matrix.arrays, snake(chip), 0
+    found = []
+    for node in work.layers(graph):
+        if not work.has_rects(node, chip):
+            found.append(spread(node, chip, chip.cores))
+            continue
+        for most in max(arrays // 2, 1), arrays:
+            blocks = layer_blocks(node, chip, most, tight=False)
+            if rounds := _rounds(copied(blocks, _copies(node, blocks, chip)), chip.cores):
+                break
+        else:
+            depth = node.inputs[1].size // node.shape[-1]
+            raise DoesNotFit(
+                f"each output of layer '{node.name}' sums {depth:,} inputs, and all the "
+                f"chip's arrays together have {chip.cores * arrays * chip.matrix.rows:,} rows"
+            )
+        for own in rounds:
+            turn = 1 - turn
+            first = turn * (arrays - most)
+            spots = [
+                (
+                    core,
+                    tuple(replace(piece, array=first + i) for i, piece in enumerate(block.pieces)),
+                )
+                for core, block in zip(cores, own)
+            ]
+            stages = stages_of(node, list(zip(own, spots)))
+            found.append([replace(s, context=turn % chip.contexts, rewrites=True) for s in stages])
+    return found

@@ -1,0 +1,1 @@
+"""The mapper for cores that do one operation at a time."""

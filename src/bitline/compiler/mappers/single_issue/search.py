@@ -1,0 +1,210 @@
+"""Plans for single-issue cores, where a core's time is scarce and its arrays are not.
+
+Layers run one after another, each spread over the whole chip: its weights in short blocks, which
+pass partial sums to their neighbours, times copies that each take a box of the points. Tensors go
+through `global`, since sending to a busy core would stall the sender.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
+from math import prod
+
+from bitline._base.types import Shape
+from bitline.compiler.graph.expr import walk
+from bitline.compiler.graph.nest import Box, Nest, box_shape
+from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.mappers.common import wiring
+from bitline.compiler.mappers.common.jobs import tiled
+from bitline.compiler.mappers.common.split import cut, spread
+from bitline.compiler.mappers.resident import blocks
+from bitline.compiler.mappers.resident.packing import snake
+from bitline.compiler.plan import work
+from bitline.compiler.plan.plan import Plan, Stage
+from bitline.errors import DoesNotFit
+from bitline.hardware.chip.schema import Chip
+
+_ARRAY_PRICES = [0.0, *(1.15**power for power in range(120))]  # in cycles
+_TILE_POINTS = (1, 2, 4, 8, 16)
+_ADDITION_BYTES = 3 * 4  # two sums of four bytes are read, and one is written
+_OPERATIONS_A_STEP = 6  # of a formula: most steps rescale, and all gather their constants
+_OPERATIONS_A_TILE = 40  # that do not grow with it
+# Of `shared`, for tiles. The rest is for laying out windows and broadcasts.
+_TILE_SHARES = (1 / 16, 1 / 2)
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """One way to spread a layer."""
+
+    parts: Shape  # on each axis of its nest
+    tile_points: int
+    arrays: int  # in a core
+    cycles: float
+
+    @property
+    def cores(self) -> int:
+        return prod(self.parts)
+
+
+def _counts(length: int, most: int) -> list[int]:
+    """The numbers of parts that each give a shorter longest part."""
+    return sorted({-(-length // -(-length // n)) for n in range(1, min(length, most) + 1)})
+
+
+def _splits(shape: Shape, most: int) -> list[Shape]:
+    found: list[Shape] = [()]
+    for length in shape:
+        found = [(*own, n) for own in found for n in _counts(length, most // prod(own))]
+    return found
+
+
+def _largest(shape: Shape, parts: Shape) -> Shape:
+    return tuple(-(-length // count) for length, count in zip(shape, parts))
+
+
+@lru_cache(maxsize=256)
+def _grids(points: Shape, most: int) -> list[tuple[Shape, int]]:
+    """Splits of the points, with the points of a box: more copies only where those get fewer."""
+    found: list[tuple[Shape, int]] = []
+    sized = ((prod(own), prod(_largest(points, own)), own[::-1]) for own in _splits(points, most))
+    for _, size, own in sorted(sized):
+        if not found or size < found[-1][1]:
+            found.append((own[::-1], size))
+    return found
+
+
+def _cuts(nest: Nest, steps: int, chip: Chip) -> Iterator[_Cut]:
+    """`steps` counts those of the layer's formula."""
+    matrix, far, rank = chip.matrix, chip.memory.global_.cost, len(nest.axes("row"))
+    points, weights, width = nest.shape[:rank], nest.shape[rank:], matrix.weights_per_row
+    units = (weights[0], -(-weights[1] // width), *weights[2:])
+    add_cycles = chip.vector.cost.least_cycles(1) + chip.memory.shared.cost.cycles(_ADDITION_BYTES)
+    request = far.delay_cycles + chip.cost.instruction_cycles
+    pass_cycles = int(matrix.cost.pass_cycles(min(weights[0] * weights[1], width)))
+    for parts in _splits(units, chip.cores):
+        groups, wide, *depth = _largest(units, parts)
+        columns, chain = min(wide * width, weights[1]), prod(parts[2:])
+        together = max(1, min(matrix.rows // prod(depth), width // columns))
+        passes = -(-groups // together) * -(-prod(depth) // matrix.rows)
+        if passes * wide > matrix.arrays:
+            continue
+        sums, inputs = groups * columns, groups * prod(depth)
+        add = sums * add_cycles + chip.cost.instruction_cycles
+        link = (chain > 1) * (4 * sums / chip.flit.size * chip.flit.cost.to_core_cycles(1) + add)
+        stretches = prod(depth[:-2] if parts[0] == parts[-1] == 1 else depth[:-1])
+        each = (
+            passes * pass_cycles
+            + (-(-prod(depth) // matrix.rows) - 1 + steps * _OPERATIONS_A_STEP) * add
+            + link
+            + stretches * request
+            + far.cycles(inputs)
+            + chip.flit.cost.to_global_cycles(sums / chip.flit.size)
+        )
+        a_tile = _OPERATIONS_A_TILE * chip.cost.instruction_cycles + stretches * request
+        for grid, size in _grids(points, chip.cores // prod(parts)):
+            # A tile goes down the whole chain, and a core that waits for a message waits a tile.
+            ends, tile = min(
+                (n * ((chain - 1) * link + each / 4) + size / n * a_tile, n) for n in _TILE_POINTS
+            )
+            yield _Cut((*grid, *parts), tile, passes * wide, size * each + ends)
+
+
+@lru_cache(maxsize=256)
+def _worthwhile(nest: Nest, steps: int, chip: Chip) -> list[_Cut]:
+    """Those that no other beats in both arrays and cycles."""
+    found: list[_Cut] = []
+    for own in sorted(_cuts(nest, steps, chip), key=lambda c: (c.arrays * c.cores, c.cycles)):
+        if not found or own.cycles < found[-1].cycles:
+            found.append(own)
+    return found
+
+
+def _places(cuts: Sequence[_Cut], chip: Chip) -> list[int] | None:
+    """Each layer's start along the snake: the stretch whose fullest core is emptiest."""
+    used, places = [0] * chip.cores, [0] * len(cuts)
+    for number in sorted(range(len(cuts)), key=lambda n: (-cuts[n].arrays, -cuts[n].cores)):
+        own = cuts[number]
+        stretches = (used[first : first + own.cores] for first in range(chip.cores - own.cores + 1))
+        fullest, _, first = min((max(s), sum(s), first) for first, s in enumerate(stretches))
+        if fullest + own.arrays > chip.matrix.arrays:
+            return None
+        places[number] = first
+        used[first : first + own.cores] = [n + own.arrays for n in used[first : first + own.cores]]
+    return places
+
+
+def _chosen(layers: Sequence[Node], chip: Chip) -> dict[Node, tuple[_Cut, int]] | None:
+    """Arrays get dearer until all layers fit together."""
+    choices = []
+    for node in layers:
+        steps = sum(not step.is_leaf for step in walk(work.stage_formula(node, 0, True)))
+        choices.append(_worthwhile(node.nests[0], steps, chip))
+    for price in _ARRAY_PRICES if all(choices) else ():
+        cuts = [min(own, key=lambda c: c.cycles + price * c.arrays * c.cores) for own in choices]
+        fits = sum(c.arrays * c.cores for c in cuts) <= chip.cores * chip.matrix.arrays
+        if fits and (places := _places(cuts, chip)) is not None:
+            return dict(zip(layers, zip(cuts, places)))
+    return None
+
+
+def _stages(node: Node, own: _Cut, cores: list[int], used: list[int], chip: Chip) -> list[Stage]:
+    """Takes the next arrays of each core, and adds them to `used`."""
+    nest, stages = node.nests[0], []
+    units = [chip.matrix.weights_per_row if role == "column" else 1 for role in nest.roles]
+    chain = prod(own.parts[axis] for axis in nest.axes("depth"))
+    boxes: Iterator[Box] = product(*map(cut, nest.shape, own.parts, units))
+    for number, (box, core) in enumerate(zip(boxes, cores)):
+        pieces = blocks.pieces(nest, box, chip.matrix)
+        rects = tuple(replace(piece, array=array) for array, piece in enumerate(pieces, used[core]))
+        used[core] += len(rects)
+        after = number + 1 if (number + 1) % chain else None
+        stages.append(Stage(node.name, 0, core, box, rects=rects, next=after))
+    return stages
+
+
+def _shortened(stage: Stage, nest: Nest, points: int) -> Stage:
+    """Nothing overlaps in a core, so a second buffer would only upset the rhythm of a chain."""
+    tile, sizes = list(stage.tile), box_shape(stage.box)
+    for axis in reversed(nest.axes("row")):
+        rounds = -(-sizes[axis] // min(max(points, 1), tile[axis]))
+        tile[axis] = -(-sizes[axis] // rounds)
+        points //= sizes[axis]
+    return replace(stage, tile=tuple(tile), buffering=1)
+
+
+def _with_tiles(
+    graph: Graph, plan: Plan, chip: Chip, size_bytes: float, points: Mapping[str, int]
+) -> Plan:
+    def final(stage: Stage) -> Stage:
+        nest = graph.by_name[stage.layer].nests[stage.part]
+        return _shortened(stage, nest, points[stage.layer]) if stage.rects else stage
+
+    groups = tiled(graph, plan, chip, lambda *_: size_bytes).plan.groups
+    return replace(plan, groups=tuple(tuple(map(final, group)) for group in groups))
+
+
+def plans(graph: Graph, chip: Chip) -> Iterator[Plan]:
+    """None if the weights need a tighter packing, or tensors cannot go to `global`."""
+    layers = work.layers(graph)
+    chosen = _chosen(work.on_matrix(graph, chip), chip)
+    if chosen is None or chip.memory.global_.read_only:
+        return
+    cores, used = snake(chip), [0] * chip.cores
+    groups = tuple(
+        tuple(
+            _stages(node, chosen[node][0], cores[chosen[node][1] :], used, chip)
+            if node in chosen
+            else spread(node, chip, chip.cores)
+        )
+        for node in layers
+    )
+    wired = wiring.wire(graph, groups, wiring.needs(graph, groups), set())
+    # Waiting row by row would take a message for each row.
+    wired = replace(wired, buffers=tuple(replace(b, barrier=True) for b in wired.buffers))
+    points = {node.name: own.tile_points for node, (own, _) in chosen.items()}
+    for share in _TILE_SHARES:
+        with suppress(DoesNotFit):
+            yield _with_tiles(graph, wired, chip, share * chip.memory.shared.size, points)

@@ -1,0 +1,1 @@
+"""Mappers for chips that stream their weights through a systolic array."""

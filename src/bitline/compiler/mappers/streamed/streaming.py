@@ -1,0 +1,104 @@
+"""Plans for chips that stream their weights, by goal."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from math import ceil
+
+from bitline.compiler.graph.nodes import Graph
+from bitline.compiler.mappers.common import sequential
+from bitline.compiler.mappers.common.jobs import Tiled
+from bitline.compiler.mappers.common.sequential import fastest_first
+from bitline.compiler.mappers.common.split import spread
+from bitline.compiler.mappers.streamed.rolling import Roller
+from bitline.compiler.plan import work
+from bitline.compiler.plan.aim import Aim
+from bitline.compiler.plan.plan import Plan
+from bitline.errors import DoesNotFit
+from bitline.hardware.chip.schema import Chip
+
+_SLOWDOWN = 3.5  # by the cost model: what the goal `memory` will pay, against the goal `latency`
+_PRECISION = 1.03  # of the search for the least memory
+_LEAST_BYTES = 256
+_LEAST_STATIC_PJ = 1e-3  # in a cycle: a chip without static power must not divide by zero
+_GAPS = (1.0, 0.98, 0.94)  # shares of `shared` to plan for; the rest is for gaps between buffers
+
+
+def _load_price(chip: Chip) -> float:
+    """The energy of a cycle of loading, in cycles of the chip's static power."""
+    far, near = chip.memory.global_.cost, chip.memory.shared.cost
+    loading_pj = far.bytes_in(1.0) * (far.energy(1.0) + near.energy(1.0))
+    return loading_pj / max(chip.cost.static_energy(chip.cores, 1), _LEAST_STATIC_PJ)
+
+
+class _Planner:
+    def __init__(self, graph: Graph, chip: Chip) -> None:
+        self.graph, self.chip = graph, chip
+        self.groups = [spread(node, chip, chip.cores) for node in work.layers(graph)]
+        self.roller = Roller(graph, chip)
+
+    def within(self, size_bytes: float) -> list[Tiled]:
+        found = self.roller.within(size_bytes) if self.chip.memory.global_.read_only else []
+        with suppress(DoesNotFit):
+            found += sequential.candidates(self.graph, self.groups, self.chip, size_bytes)
+        return found
+
+    def least_memory(self) -> Iterator[Plan]:
+        """Bisects for the least memory in which some Plan is not much slower than the fastest."""
+        low, high = float(_LEAST_BYTES), float(self.chip.memory.shared.size)
+        # The measure of speed must not depend on how little memory this chip happens to have.
+        fastest = min((each.cycles for each in self.within(max(high, 1 << 26))), default=0)
+        kept: list[list[Tiled]] = []
+        while high > low * _PRECISION:
+            middle = (low * high) ** 0.5
+            if found := [
+                each for each in self.within(middle) if each.cycles <= _SLOWDOWN * fastest
+            ]:
+                high = middle
+                kept.append(found)
+            else:
+                low = middle
+        for found in reversed(kept):
+            yield from fastest_first(found)
+
+    def least_rolling_kib(self) -> int | None:
+        """A larger `shared` in which rolling buffers fit, with room for gaps between them."""
+        low = float(self.chip.memory.shared.size)
+        high = sum(need.size_bytes(x) for x, need in self.roller.needs.items()) + low
+        least = None
+        while high > low * _PRECISION:
+            kib = ceil((low * high) ** 0.5 / 1024)
+            if self.roller.within(_GAPS[-1] * kib * 1024):
+                least, high = kib, (low * high) ** 0.5
+            else:
+                low = (low * high) ** 0.5
+        return least
+
+
+def plans(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Plan]:
+    planner, size_bytes = _Planner(graph, chip), chip.memory.shared.size
+    if aim.goal == "memory":
+        yield from planner.least_memory()
+    if aim.goal == "energy":  # fewer cores draw less power, and load the same weights less often
+        for cores in dict.fromkeys((chip.cores, -(-chip.cores // 2), 1)):
+            groups = [spread(node, chip, cores) for node in work.layers(graph)]
+            with suppress(DoesNotFit):
+                found = sequential.candidates(graph, groups, chip, size_bytes, _load_price(chip))
+                yield next(fastest_first(found))
+    failure = None
+    try:
+        yield from sequential.plans(graph, planner.groups, chip)
+    except DoesNotFit as error:
+        failure = error
+    rolls = False
+    for share in _GAPS:
+        found = planner.roller.within(share * size_bytes)
+        rolls |= bool(found)
+        yield from fastest_first(found)
+    if failure is None:
+        return
+    if not rolls and chip.memory.global_.read_only and (kib := planner.least_rolling_kib()):
+        raise DoesNotFit(
+            f"{failure}; with rolling buffers the model needs about {kib} KiB",
+            {"memory.shared.size": kib * 1024},
+        )
+    raise failure

@@ -1,0 +1,137 @@
+"""A folder of images, with an optional labels.csv, as samples of a model's one input."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bitline._base.outputs import check_input
+from bitline._base.progress import track
+from bitline._base.types import Array
+from bitline.data.labels import UnclearLabels, read_labels
+from bitline.data.pixels import ImageReader, has_image_suffix, is_image
+from bitline.errors import BitlineError, BitlineWarning
+from bitline.hardware.isa.binary import Port
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+@dataclass(frozen=True)
+class Preparation:
+    resize: tuple[int, ...] = ()  # the short side before a centre crop; or a height and a width
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+
+    @property
+    def counts_to_255(self) -> bool:
+        """Whether `mean` and `std` are for pixels of 0..255, and not of 0..1."""
+        return max(self.mean + self.std, default=0) > 1
+
+    def over(self, stored: "Preparation") -> "Preparation":
+        """Take from `stored` whatever is not given here. A mean and a std go together."""
+        scaling = self if self.mean or self.std else stored
+        return Preparation(self.resize or stored.resize, scaling.mean, scaling.std)
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    except OSError as error:
+        raise BitlineError(f"cannot read {folder}: {error.strerror}") from None
+
+
+def _first_image_below(entries: Sequence[Path]) -> Path | None:
+    """Find an image in a subfolder."""
+    below = (path for folder in entries if folder.is_dir() for path in folder.rglob("[!.]*"))
+    return next((path for path in below if has_image_suffix(path.name)), None)
+
+
+def _listing(folder: Path) -> tuple[list[Path], Array | UnclearLabels | None]:
+    entries = _entries(folder)
+    images = [path for path in entries if is_image(path)]
+    for path in images:
+        check_input(path)
+    if table := next((path for path in entries if path.name.lower() == "labels.csv"), None):
+        listed, labels = read_labels(table)
+        for path in listed:
+            check_input(path)
+        if unlisted := sorted(set(images) - set(listed)):
+            message = f"{table} does not list {len(unlisted)} of the images, such as "
+            message += f"{unlisted[0].name}; they are left out"
+            warnings.warn(message, BitlineWarning, stacklevel=2)
+        return listed, labels
+    below = _first_image_below(entries)
+    subfolders = f"images in subfolders, such as {below}, are read only if a labels.csv lists them"
+    if not images:
+        raise BitlineError(
+            f"there are no images in {folder}" + (f": {subfolders}" if below else "")
+        )
+    if below:
+        warnings.warn(subfolders, BitlineWarning, stacklevel=2)
+    return images, None
+
+
+def _geometry(port: Port) -> tuple[int, int, int, bool]:
+    """Height, width, channels, and whether the channels come first."""
+    shape = port.shape[1:] if len(port.shape) == 4 and port.shape[0] == 1 else port.shape
+    if len(shape) == 3 and shape[-1] in _CHANNELS and (shape[0] != 3 or shape[-1] == 3):
+        return shape[0], shape[1], shape[2], False
+    if len(shape) == 3 and shape[0] in _CHANNELS:
+        return shape[1], shape[2], shape[0], True
+    raise BitlineError(f"the input '{port.name}' has shape {list(port.shape)}, which is no image")
+
+
+def _cropped(image: "Image", path: Path, height: int, width: int, resize: Sequence[int]) -> Array:
+    from PIL import Image
+
+    scale = (
+        resize[0] / min(image.size) if resize else max(width / image.width, height / image.height)
+    )
+    tall, wide = resize if len(resize) == 2 else (round(n * scale) for n in image.size[::-1])
+    if tall < height or wide < width:
+        raise BitlineError(
+            f"--resize makes {path.name} {tall} x {wide}, and the model takes {height} x {width}"
+        )
+    if tall * wide > (Image.MAX_IMAGE_PIXELS or tall * wide):
+        raise BitlineError(f"resizing would make {path.name} {tall} x {wide}, which is too large")
+    top, left = (tall - height) // 2, (wide - width) // 2
+    resized = np.asarray(image.resize((wide, tall), Image.Resampling.BILINEAR))
+    return resized[top : top + height, left : left + width].reshape(height, width, -1)
+
+
+def _normalised(pixels: Array, port: Port, how: Preparation) -> Array:
+    if not how.mean and not how.std and np.dtype(port.dtype).kind != "f":
+        return (pixels ^ 0x80).view(np.int8) if port.dtype == "int8" else pixels
+    for name, values in ("--mean", how.mean), ("--std", how.std):
+        if len(values) not in (0, 1, pixels.shape[-1]):
+            raise BitlineError(f"{name} takes one number, or {pixels.shape[-1]}: one a channel")
+    full = 1 if how.counts_to_255 else 255
+    mean, std = np.array(how.mean or 0, np.float32), np.array(how.std or 1, np.float32)
+    return np.asarray((pixels.astype(np.float32) / full - mean) / std)
+
+
+def read_folder(
+    folder: Path, ports: Sequence[Port], how: Preparation, limit: int | None
+) -> dict[str, Any]:
+    """In the order of labels.csv, or else of their names. Labels are under `y`."""
+    free = [port for port in ports if port.fixed is None]
+    if len(free) != 1:
+        raise BitlineError(f"images serve a model with one input, and this one has {len(free)}")
+    paths, labels = _listing(folder)
+    port, reader = free[0], ImageReader(paths)
+    height, width, channels, channels_first = _geometry(port)
+    pixels = np.stack(
+        [
+            _cropped(reader.read(path, _CHANNELS[channels]), path, height, width, how.resize)
+            for path in track("Reading images", paths[:limit])
+        ]
+    )
+    x = _normalised(pixels, port, how)
+    data = {port.name: x.transpose(0, 3, 1, 2) if channels_first else x}
+    return data if labels is None else {"y": labels} | data

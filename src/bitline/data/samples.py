@@ -1,0 +1,154 @@
+"""Users' arrays as samples of a program's inputs, and its results in matching shapes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from bitline._base.types import Array, Shape
+from bitline.errors import BitlineError
+from bitline.hardware.isa.binary import Port
+
+# One sample; samples in place of a leading 1; samples on an axis of their own.
+Form = Literal["single", "folded", "stacked"]
+
+
+@dataclass(frozen=True)
+class Samples:
+    values: dict[str, Array]  # real values [count, *shape], by input name
+    count: int
+    form: Form
+
+    def first(self, limit: int | None) -> "Samples":
+        values = {name: x[:limit] for name, x in self.values.items()}
+        return Samples(values, min(self.count, limit or self.count), self.form)
+
+
+def _plain(value: Any) -> Any:
+    """PyTorch's tensors, alone or in a list, as NumPy can take them."""
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu()
+        return tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "shape"):
+        return [_plain(part) for part in value]
+    return value
+
+
+def as_array(value: Any, what: str) -> Array:
+    try:
+        array = np.asarray(_plain(value))
+    except (ValueError, TypeError) as error:
+        raise BitlineError(f"{what} is no array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise BitlineError(f"{what} must hold real numbers, and holds {array.dtype}")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _by_name(ports: Sequence[Port], data: Any) -> dict[str, Any]:
+    names = [port.name for port in ports]
+    if not isinstance(data, Mapping):
+        if len(ports) != 1:
+            raise BitlineError(f"the model has the inputs {names}: give an array for each name")
+        return {names[0]: data}
+    given = dict(data)
+    free = [port for port in ports if port.fixed is None]
+    if len(free) == 1 and "x" in data and "x" not in names:
+        given.setdefault(free[0].name, data["x"])
+    for port in ports:
+        if port.fixed is not None:
+            given.setdefault(port.name, np.full(port.shape, port.fixed))
+        elif port.name not in given:
+            others = [str(key) for key in data if key != "y" and key not in names]
+            hint = " (or 'x')" * (len(free) == 1) + f", but it has {others}" * bool(others)
+            raise BitlineError(f"the data has no array for the input '{port.name}'{hint}")
+    return given
+
+
+def _form(port: Port, shape: Shape) -> Form:
+    if shape == port.shape:
+        return "single"
+    if shape[1:] == port.shape and shape:
+        return "stacked"
+    folds = port.shape[:1] == (1,)
+    if folds and len(shape) == len(port.shape) and shape[1:] == port.shape[1:]:
+        return "folded"
+    many = ["N", *port.shape[folds:]]
+    message = (
+        f"the input '{port.name}' has shape {list(port.shape)}, so it takes that or "
+        f"[{', '.join(map(str, many))}], and the data has shape {list(shape)}"
+    )
+    own = port.shape[folds:]
+    given = shape[-len(own) :]
+    if len(own) > 1 and given != own and given == (own[-1], *own[:-1]):
+        message += ": the data has its channels first, and the model takes them last"
+    elif len(own) > 1 and given != own and given == (*own[1:], own[0]):
+        message += ": the data has its channels last, and the model takes them first"
+    raise BitlineError(message)
+
+
+def to_steps(port: Port, real: Array) -> Array:
+    """The integers of a quantized port."""
+    assert port.scale is not None
+    limits = np.iinfo(port.dtype)
+    with np.errstate(over="ignore"):
+        steps = np.rint(real / np.float32(port.scale)) + port.zero
+    return np.asarray(np.clip(steps, limits.min, limits.max)).astype(port.dtype)
+
+
+def to_real(port: Port, steps: Array) -> Array:
+    assert port.scale is not None
+    return np.asarray((steps.astype(np.float64) - port.zero) * port.scale, np.float32)
+
+
+def _real(port: Port, array: Array) -> Array:
+    kind = np.dtype(port.dtype).kind
+    if port.scale is not None and array.dtype == port.dtype:
+        return to_real(port, array)
+    is_real = kind == "f" or port.scale is not None
+    with np.errstate(over="ignore", invalid="ignore"):
+        value = array.astype(np.float32 if is_real else port.dtype, copy=False)
+    if not (good := np.isfinite(value) if is_real else value == array).all():
+        at = np.unravel_index(np.argmin(good), good.shape)
+        found = "NaN" if np.isnan(array[at]) else str(array[at])
+        raise BitlineError(
+            f"the data for '{port.name}' holds {found} in sample {at[0]}, and the input takes "
+            + ("finite float32 values" if is_real else f"{port.dtype} values")
+            + ": in a mask, -1e9 does as well" * bool(is_real and array[at] == -np.inf)
+        )
+    if port.fixed is not None and (value != port.fixed).any():
+        raise BitlineError(
+            f"the program was compiled for {port.name} = {port.fixed}: compile it again for another"
+        )
+    return value if port.scale is None else to_real(port, to_steps(port, value))
+
+
+def as_samples(ports: Sequence[Port], data: Any) -> Samples:
+    """An input that is given once serves every sample of the others."""
+    given = _by_name(ports, data)
+    arrays = {p.name: as_array(given[p.name], f"the data for '{p.name}'") for p in ports}
+    forms = {port.name: _form(port, arrays[port.name].shape) for port in ports}
+    counts = {name: len(arrays[name]) for name, form in forms.items() if form != "single"}
+    if len(set(counts.values())) > 1:
+        raise BitlineError(f"the inputs have different numbers of samples: {counts}")
+    if not (count := next(iter(counts.values()), 1)):
+        raise BitlineError("the data holds no samples")
+    values = {}
+    for port in ports:
+        real = _real(port, arrays[port.name].reshape(counts.get(port.name, 1), *port.shape))
+        values[port.name] = np.broadcast_to(real, (count, *port.shape))
+    form: Form = "folded" if "folded" in forms.values() else "stacked" if counts else "single"
+    return Samples(values, count, form)
+
+
+def as_output(port: Port, real: Array, form: Form) -> Array:
+    """Results whose shapes differ from sample to sample are an array of arrays."""
+    if real.dtype == object:
+        result = np.empty(len(real), object)
+        for sample, value in enumerate(real):
+            result[sample] = as_output(port, value[None], "single")
+        return result
+    value = real.astype(port.dtype, copy=False) if port.scale is None else to_steps(port, real)
+    if form == "single":
+        return value[0, ...]
+    return value[:, 0] if form == "folded" and port.shape[:1] == (1,) else value

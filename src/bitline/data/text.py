@@ -1,0 +1,100 @@
+"""Between text and the numbers of tokens."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bitline._base.extras import extra
+from bitline._base.files import read_text
+from bitline._base.types import Array
+from bitline.data.loading import opened
+from bitline.data.samples import as_array
+from bitline.errors import BitlineError
+
+_MAX_TEXT_BYTES = 1 << 24  # a tokenizer takes a hundred times as much memory
+
+
+@contextmanager
+def _refusing(message: str) -> Iterator[None]:
+    """Report what the tokenizers library says of its input. Any other error is not the input's."""
+    try:
+        yield
+    except Exception as error:
+        if type(error) not in (Exception, ValueError):  # before its version 1, and since
+            raise
+        raise BitlineError(f"{message}: {error}") from None
+
+
+class Tokenizer:
+    """Made from its JSON when it is first needed."""
+
+    def __init__(self, data: bytes, vocabulary: int) -> None:
+        self._data, self.vocabulary = data, vocabulary
+
+    @cached_property
+    def _loaded(self) -> Any:
+        if not self._data:
+            raise BitlineError(
+                "the model came with no tokenizer.json, so it takes tokens' numbers and no text"
+            )
+        tokenizers = extra("tokenizers", "llm")
+        version = f"tokenizers {tokenizers.__version__}"
+        with _refusing(f"the model's tokenizer.json is malformed, or is not for {version}"):
+            made = tokenizers.Tokenizer.from_str(self._data.decode(errors="replace"))
+            if hasattr(made, "compile"):  # since version 1, only a compiled tokenizer encodes
+                made.truncation = made.padding = None
+                return made.compile()
+        made.no_truncation()
+        made.no_padding()
+        return made
+
+    def encode(self, text: str, marked: bool) -> Array:
+        """`marked` adds whatever the model expects at the start of a text."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise BitlineError(f"the tokenizer cannot take this text: {error}") from None
+        loaded = self._loaded
+        with _refusing("the tokenizer cannot take this text"):
+            tokens = loaded.encode(text, add_special_tokens=marked).ids
+        return as_tokens(np.array(tokens, np.int64), self.vocabulary)
+
+    def pieces(self, prompt: Array, tokens: Iterable[int]) -> Iterator[str]:
+        """The text that the tokens add, as it comes. A character may take several tokens."""
+        if hasattr(self._loaded, "decode_stream"):  # since version 1
+            step = self._loaded.decode_stream(prompt.tolist(), skip_special_tokens=True).step
+        else:
+            stream = extra("tokenizers.decoders", "llm").DecodeStream(prompt.tolist(), True)
+            step = partial(stream.step, self._loaded)
+        held: list[int] = []
+        for token in tokens:
+            piece = step(token)
+            held = [] if piece else [*held, token]
+            yield piece or ""
+        yield self._loaded.decode(held)
+
+
+def as_tokens(value: Any, vocabulary: int) -> Array:
+    array = as_array(value, "the tokens")
+    if array.ndim not in (1, 2):
+        raise BitlineError(f"tokens come as [count] or [N, count], and not as {list(array.shape)}")
+    if len(bad := array[~((array >= 0) & (array < vocabulary) & (array == np.floor(array)))]):
+        raise BitlineError(f"{bad[0]} is no token: the model's are 0 to {vocabulary - 1}")
+    return array.astype(np.int32)
+
+
+def read_tokens(data: Any, tokenizer: Tokenizer) -> Array:
+    """From a text file, or from numbers in any form that data takes."""
+    if isinstance(data, str | os.PathLike) and Path(data).suffix.lower() not in (".npy", ".npz"):
+        text = read_text(data, _MAX_TEXT_BYTES)
+        return tokenizer.encode(text.replace("\r\n", "\n").replace("\r", "\n"), marked=False)
+    if isinstance(data := opened(data), Mapping):
+        if not (names := [name for name in ("input_ids", "x") if name in data]):
+            raise BitlineError("the data has no array for the input 'input_ids' (or 'x')")
+        data = data[names[0]]
+    return as_tokens(data, tokenizer.vocabulary)

@@ -1,0 +1,55 @@
+"""A program's scores on data, over several manufactured chips and ages."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any
+
+from bitline._base.types import Array
+from bitline.data.samples import Samples
+from bitline.explore.evaluate import Score, class_labels, mean_and_spread, score
+from bitline.sim.analog import Conditions
+
+if TYPE_CHECKING:
+    from bitline._program import Program
+
+Chips = Sequence[Conditions | None]
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """`output` runs the data on one chip, and `judge` scores its results on several."""
+
+    samples: Samples | None  # None for a language model
+    output: Callable[[Conditions | None], Any]
+    judge: Callable[[Sequence[Any]], Score]
+
+    def __call__(self, chips: Chips) -> Score:
+        return self.judge([*map(self.output, chips)])
+
+
+def trial_chips(first: Conditions | None, trials: int) -> Chips:
+    return [first and replace(first, seed=first.seed + n) for n in range(trials)]
+
+
+def scorer(program: "Program", data: Any, limit: int | None, threads: int = 1) -> Scorer:
+    binary, once = program._binary, lru_cache(maxsize=1)  # an ideal chip's trials are all alike
+    if binary.language:
+        from bitline.runtime.generation.scores import perplexity, windows_of
+
+        windows = windows_of(program._chip, data, limit)
+
+        def judge(each: Sequence[float]) -> Score:
+            mean, spread = mean_and_spread(each)
+            return Score(len(windows), len(each), perplexity=mean, perplexity_std=spread)
+
+        return Scorer(
+            None, once(partial(perplexity, program._chip, windows, threads=threads)), judge
+        )
+    samples, y = program._samples(data, limit)
+    labels = class_labels(binary, y, samples.count, limit)
+
+    def output(chip: Conditions | None) -> Array:
+        return program._run(samples, chip, threads)[binary.outputs[0].name]
+
+    return Scorer(samples, once(output), partial(score, binary, samples, labels))

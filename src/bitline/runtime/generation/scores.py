@@ -1,0 +1,109 @@
+"""The scores of every next token, and the perplexity that follows from them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy.special import logsumexp
+
+from bitline._base.progress import report
+from bitline._base.types import Array
+from bitline.data.text import read_tokens
+from bitline.errors import BitlineError
+from bitline.hardware.isa.binary import Binary
+from bitline.hardware.isa.bus import Driver
+from bitline.runtime.generation.session import Session, language_of, open_session, tokenizer_of
+from bitline.runtime.link import Link
+from bitline.runtime.session import workers
+from bitline.sim.analog import Conditions
+from bitline.sim.chip import Pace, VirtualChip
+from bitline.sim.decode.order import Order
+
+_MAX_LANES = 8
+_BATCH_BYTES = 1 << 30
+
+
+def _each_token(
+    chip: VirtualChip,
+    windows: Array,
+    conditions: Conditions | None,
+    how: tuple[int, Order, int],
+    keep: Callable[[Array, Array], Array],
+) -> Array:
+    """`keep` takes scores [texts, count, vocabulary] and the tokens that come next."""
+    (threads, order, seed), size = how, chip.loaded.program.layout.working.size_bytes
+    lanes = max(min(_MAX_LANES, _BATCH_BYTES // max(size, 1), -(-len(windows) // threads)), 1)
+    batches = np.split(np.arange(len(windows)), range(lanes, len(windows), lanes))
+    following, done = np.roll(windows, -1, axis=1), list[int]()
+
+    def run(numbers: Array) -> Array:
+        session, parts = open_session(chip, numbers, analog, Pace(order, seed)), []
+        for scores in session.feed(windows[numbers], with_scores=True):
+            parts.append(
+                keep(scores, following[numbers, : session.position][:, -scores.shape[1] :])
+            )
+            done.append(scores[..., 0].size)
+            report("Running", sum(done), windows.size)
+        return np.concatenate(parts, axis=1)
+
+    with workers(threads) as pool:
+        analog = chip.analog(conditions) if conditions else None
+        return np.concatenate([*pool.map(run, batches)])
+
+
+def all_scores(
+    chip: VirtualChip,
+    data: Any,
+    conditions: Conditions | None,
+    threads: int,
+    order: Order,
+    seed: int,
+) -> Array:
+    chip.loaded  # noqa: B018  # which refuses a program without weights
+    tokens = fitting_tokens(chip.program.binary, data)
+    how, windows = (threads, order, seed), np.atleast_2d(tokens)
+    return _each_token(chip, windows, conditions, how, lambda y, _: y).reshape(*tokens.shape, -1)
+
+
+def scores_singly(link: Link, driver: Driver, tokens: Array) -> Array:
+    """As `all_scores`, one text at a time."""
+    texts = [
+        np.hstack([*Session(link, driver, np.array([number])).feed(text[None], with_scores=True)])
+        for number, text in enumerate(np.atleast_2d(tokens))
+    ]
+    return np.concatenate(texts).reshape(*tokens.shape, -1)
+
+
+def fitting_tokens(binary: Binary, data: Any) -> Array:
+    tokens, context = read_tokens(data, tokenizer_of(binary)), language_of(binary).context
+    if not tokens.size or tokens.shape[-1] > context:
+        raise BitlineError(
+            f"the program's context is {context:,} tokens, and the data has {tokens.shape[-1]:,}"
+            if tokens.size
+            else "the data holds no tokens"
+        )
+    return tokens
+
+
+def windows_of(chip: VirtualChip, data: Any, limit: int | None) -> Array:
+    """Whole windows of the context's length, or one of all the tokens if they fill none."""
+    binary = chip.program.binary
+    chip.loaded  # noqa: B018
+    tokens = read_tokens(data, tokenizer_of(binary))
+    size = min(language_of(binary).context, tokens.shape[-1])
+    if size < 2 or not tokens.size:
+        raise BitlineError("perplexity needs a context and a text of two tokens or more")
+    return tokens[..., : tokens.shape[-1] // size * size].reshape(-1, size)[:limit]
+
+
+def perplexity(
+    chip: VirtualChip, windows: Array, conditions: Conditions | None, threads: int
+) -> float:
+    """Each window starts afresh, and all but its first token are predicted."""
+
+    def surprise(scores: Array, following: Array) -> Array:
+        chosen = np.take_along_axis(scores, following[..., None], axis=2)[..., 0]
+        return np.asarray(logsumexp(scores, axis=2) - chosen, np.float64)
+
+    losses = _each_token(chip, windows, conditions, (threads, "consumers", 0), surprise)
+    return float(np.exp(min(losses[:, :-1].mean(), 700)))

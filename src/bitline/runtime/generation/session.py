@@ -1,0 +1,57 @@
+"""Texts on a virtual chip, whose KV cache lasts from one launch to the next."""
+
+from collections.abc import Iterator
+
+from bitline._base.types import Array
+from bitline.data.text import Tokenizer
+from bitline.errors import BitlineError
+from bitline.hardware.isa.binary import Binary, Language
+from bitline.hardware.isa.bus import Driver
+from bitline.runtime.link import Link, Slots
+from bitline.runtime.session import connect
+from bitline.sim.chip import Pace, VirtualChip
+from bitline.sim.values.batch import Analog
+
+Launch = tuple[int, int, int]  # the position, the tokens less one, and whether scores are wanted
+
+
+def language_of(binary: Binary) -> Language:
+    if binary.language is None:
+        raise BitlineError("this program is no language model: compile one from hf:OWNER/NAME")
+    return binary.language
+
+
+def tokenizer_of(binary: Binary) -> Tokenizer:
+    return Tokenizer(language_of(binary).tokenizer, binary.outputs[0].shape[1])
+
+
+def launches(binary: Binary, position: int, count: int, with_scores: bool) -> list[Launch]:
+    most, stop = binary.inputs[0].shape[0], position + count
+    return [(at, min(most, stop - at) - 1, int(with_scores)) for at in range(position, stop, most)]
+
+
+class Session:
+    """Several texts side by side. `numbers` tell them apart, for read noise."""
+
+    def __init__(self, link: Link, driver: Driver, numbers: Array) -> None:
+        self.binary, self.position = link.chip.program.binary, 0
+        self._link, self._driver = link, driver
+        self._numbers = numbers[None] * language_of(self.binary).context
+
+    def feed(self, tokens: Array, with_scores: bool) -> Iterator[Array]:
+        """For each launch that [texts, count] tokens take: the scores, or the likeliest tokens."""
+        (given,), outputs, first = self.binary.inputs, self.binary.outputs, self.position
+        for launch in launches(self.binary, first, tokens.shape[1], with_scores):
+            slots: Slots = {given.slot: tokens[:, self.position - first :][:, : launch[1] + 1]}
+            self._link.play(self._driver, [slots], self._numbers + self.position, launch)
+            self.position += launch[1] + 1
+            if (result := slots.get(outputs[not with_scores].slot)) is None:
+                raise BitlineError("the program gives the host none of its outputs")
+            yield result
+
+
+def open_session(
+    chip: VirtualChip, numbers: Array, analog: Analog | None, pace: Pace | None = None
+) -> Session:
+    link = Link(chip, pace or Pace())
+    return Session(link, connect(link, analog), numbers)

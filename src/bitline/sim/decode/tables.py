@@ -1,0 +1,198 @@
+"""A binary's code as flat integer tables, which both passes read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import NamedTuple, cast, get_args
+
+import numpy as np
+
+from bitline._base.types import Array
+from bitline.errors import Fault
+from bitline.hardware.chip.schema import Scope
+from bitline.hardware.isa import instructions as isa
+from bitline.hardware.isa.binary import Binary
+from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Dim, View
+from bitline.hardware.isa.validate import arrays_written, is_rewritten, span, uses_floats
+from bitline.sim.decode.layout import Layout, lay_out
+
+CELLS = cast(Scope, "arrays")
+NO_CAP = np.iinfo(np.int64).max
+UINT8, INT8, INT16, INT32, INT64, FLOAT32, BOOL = range(7)
+TYPES = ("uint8", "int8", "int16", "int32", "int64", "float32", "bool")
+WORKING, CONSTANT, IMMEDIATE = range(3)
+
+# The columns of Tables.views. An immediate operand has only its fill.
+ARENA, TYPE, ITEM, BASE, AXES, RANK, DIMS, DIM_COUNT, HAS_FILL, FILL, RING, RING_AXIS = range(12)
+RING_START = RING_AXIS + 1
+# Of Tables.steps. The operands are DST and the four after it; -1 stands for none.
+OPCODE, FUNCTION, FLOATS, KEEP, GROUPS, DEPTH, ZERO, LOW, HIGH, DST = range(10)
+OPERANDS = 5
+
+
+class Tables(NamedTuple):
+    affines: Array  # constant, cap, then a step for each loop
+    axes: Array  # length, stride in bytes, affine of the start
+    dims: Array  # affine of the size, axis, step
+    views: Array
+    real_fills: Array  # float32, for each view
+    steps: Array
+    real_limits: Array  # float32 zero, low and high, for each step
+
+
+@dataclass(frozen=True)
+class Step:
+    """An instruction that does work, and its place in the program."""
+
+    instruction: isa.Instruction
+    queue: isa.Queue
+    position: int  # among those of its queue
+    counts: tuple[int, ...]
+
+    def __str__(self) -> str:
+        name = isa.mnemonic(type(self.instruction))
+        return f"{self.queue}, instruction {self.position} ({name})"
+
+
+@dataclass(frozen=True)
+class Decoded:
+    binary: Binary
+    steps: list[Step]
+    tables: Tables
+    layout: Layout
+    largest_view: int  # in elements
+    by_launch: dict[int, Affine]  # the rows of the affines that a launch's parameters change
+    host_steps: Array  # whether each step is the host's
+
+
+def launched(program: Decoded, parameters: Sequence[int]) -> Decoded:
+    """`decode` gives the program as it is with all parameters 0."""
+    limits = program.binary.code.launch
+    if len(parameters) != len(limits) or not all(0 <= p < n for p, n in zip(parameters, limits)):
+        raise Fault(f"a launch's parameters are {list(parameters)}, and stay below {list(limits)}")
+    affines = program.tables.affines.copy()
+    for row, value in program.by_launch.items():
+        affines[row, 0] = value.base(parameters)
+    return replace(program, tables=program.tables._replace(affines=affines))
+
+
+class AffineTable:
+    def __init__(self, depth: int) -> None:
+        self.depth = depth
+        self.rows: dict[Affine, int] = {}
+
+    def add(self, value: Affine) -> int:
+        return self.rows.setdefault(value, len(self.rows))
+
+    def array(self) -> Array:
+        table = np.zeros((len(self.rows), 2 + self.depth), np.int64)
+        for row, value in zip(table, self.rows):
+            cap = NO_CAP if value.cap is None else value.cap
+            row[: 2 + len(value.steps)] = value.base(()), cap, *value.steps
+        return table
+
+
+def _whole(number: float | None) -> int:
+    return number if isinstance(number, int) else 0
+
+
+def _cells(core: int, first: int, stop: int) -> View:
+    """Arrays that are rewritten count as a byte each, so that the checks for races cover them."""
+    dims = (Dim(Affine(stop - first), 0, 1),)
+    return View(CELLS, core, "uint8", first, (stop - first,), (1,), (Affine(),), dims)
+
+
+def _in_working_order(own: Step, binary: Binary) -> list[isa.Operand | None]:
+    """The operands. A reduction's dims go first, so that it adds up whole rows of outputs."""
+    step = own.instruction
+    operands: list[isa.Operand | None] = [step.writes, *step.reads]
+    if isinstance(step, isa.Setw):
+        written = arrays_written(binary.chip, step)
+        operands[0] = _cells(own.queue.core, written.start, written.stop)
+    if isinstance(step, isa.Matmul) and step.rects and is_rewritten(binary, own.queue.core, step):
+        arrays = [rect.array for rect in step.rects]
+        operands += [None, _cells(own.queue.core, min(arrays), max(arrays) + 1)]
+    if isinstance(step, isa.Reduce):
+        kept = len(step.dst.dims)
+        sources = (view for view in (step.src, step.times) if view)
+        operands[1:] = [replace(x, dims=x.dims[kept:] + x.dims[:kept]) for x in sources]
+    return operands + [None] * (OPERANDS - len(operands))
+
+
+def _attributes(step: isa.Instruction) -> tuple[int, tuple[float, float, float]]:
+    """Its function's number, and its zero, low and high."""
+    match step:
+        case isa.Vec():
+            return get_args(isa.Function).index(step.fn), (0, 0, 0)
+        case isa.Reduce():
+            return get_args(isa.Reduction).index(step.fn), (0, 0, 0)
+        case isa.Rescale():
+            return get_args(isa.Rounding).index(step.rounding), (step.zero, step.low, step.high)
+        case isa.Lut():
+            return 0, (step.offset, 0, 0)
+    return 0, (0, 0, 0)
+
+
+def decode(binary: Binary) -> Decoded:
+    steps = [
+        Step(instruction, queue, position, counts)
+        for queue in binary.code.queues
+        for position, (instruction, counts) in enumerate(queue.nested())
+    ]
+    operands = [_in_working_order(step, binary) for step in steps]
+    layout = lay_out(binary, (x for own in operands for x in own if isinstance(x, View)))
+    affines = AffineTable(max([1, *(len(step.counts) for step in steps)]))
+    axes: list[tuple[int, ...]] = []
+    dims: list[tuple[int, ...]] = []
+    view_rows: list[tuple[int, ...]] = []
+    fills: list[float] = []
+
+    def add(x: isa.Operand | None) -> int:
+        if x is None:
+            return -1
+        if isinstance(x, View):
+            constant, offset = layout.locate(x)
+            place = (int(constant), TYPES.index(x.dtype), ITEM_BYTES[x.dtype], offset)
+            ranges = (len(axes), len(x.shape), len(dims), len(x.dims))
+            edges = (x.fill is not None, _whole(x.fill), x.ring, x.ring_axis if x.ring else -1)
+            view_rows.append((*place, *ranges, *edges, x.ring_start))
+            axes.extend(zip(x.shape, x.strides, map(affines.add, x.start)))
+            dims.extend((affines.add(d.size), d.axis if d.step else 0, d.step) for d in x.dims)
+            fills.append(x.fill or 0)
+        else:
+            view_rows.append((IMMEDIATE, *(0,) * (FILL - 1), _whole(x), 0, -1, 0))
+            fills.append(x)
+        return len(view_rows) - 1
+
+    rows, limits, largest = [], [], 1
+    for step, its_operands in zip(steps, operands):
+        own = step.instruction
+        function, numbers = _attributes(own)
+        keep = affines.add(getattr(own, "keep", Affine()))
+        product = (own.groups, own.depth) if isinstance(own, isa.Matmul) else (0, 0)
+        head = (own.opcode, function, uses_floats(own), keep, *product, *map(_whole, numbers))
+        rows.append(head + tuple(map(add, its_operands)))
+        limits.append(numbers)
+        for view in (x for x in its_operands if isinstance(x, View)):
+            largest = max(
+                largest,
+                prod(span(dim.size, step.counts, binary.code.launch)[1] for dim in view.dims),
+            )
+
+    def table(values: list[tuple[int, ...]], columns: int) -> Array:
+        return np.array(values, np.int64).reshape(-1, columns)
+
+    with np.errstate(over="ignore"):
+        real_fills, real_limits = np.array(fills, np.float32), np.array(limits, np.float32)
+    tables = Tables(
+        affines.array(),
+        table(axes, 3),
+        table(dims, 3),
+        table(view_rows, RING_START + 1),
+        real_fills,
+        table(rows, DST + OPERANDS),
+        real_limits.reshape(-1, 3),
+    )
+    by_launch = {row: value for value, row in affines.rows.items() if value.launch}
+    hosts = np.array([step.queue.engine == "host" for step in steps], bool)
+    return Decoded(binary, steps, tables, layout, largest, by_launch, hosts)

@@ -1,0 +1,1 @@
+"""The timing pass, which gives the instructions their cycles and their energy."""

@@ -1,0 +1,127 @@
+"""The cycles and the energy of each event, before any waiting."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from bitline._base.types import Array
+from bitline.hardware.chip.schema import SCOPES
+from bitline.hardware.cost.sizes import ceil_div
+from bitline.hardware.isa.instructions import Matmul, Setw
+from bitline.sim.decode.events import Events
+from bitline.sim.decode.tables import OPERANDS, Decoded
+from bitline.sim.timing import measure as m
+from bitline.sim.timing import resources as r
+
+
+@dataclass(frozen=True)
+class Costs:
+    table: Array  # with the columns that `resources` names
+    matrix_cycles: Array
+    energy_pj: dict[str, Array]  # by part of the chip
+    macs: Array  # of the matrix unit
+    scope_bytes: dict[str, Array]  # read and written
+
+
+# What one vector costs in a step on arrays. The terms are those that the vector unit adds.
+_PASS = np.dtype([(name, float) for name in ("cycles", "cells_pj", "adc_pj", "terms_pj", "macs")])
+
+
+def per_vector(program: Decoded) -> Array:
+    """Return what one vector costs in each step that multiplies on arrays, and zeros elsewhere.
+
+    The digital terms take the vector unit's time and energy, after the arrays' passes. To split
+    inputs, it looks at each once, and fetches a row of weights for each high part there may be.
+    """
+    chip, unit = program.binary.chip, program.binary.chip.matrix.cost
+
+    @cache
+    def on_arrays(rects: tuple[tuple[int, int, int], ...]) -> tuple[float, float, float]:
+        array, rows, columns = np.array(rects).T
+        busiest = np.bincount(array, unit.pass_cycles(columns)).max()
+        cells_pj, adc_pj = unit.pass_energy(rows, columns)
+        return busiest, cells_pj.sum(), adc_pj.sum()
+
+    result = np.zeros(len(program.steps), _PASS)
+    for each, step in zip(result, program.steps):
+        if not (isinstance(matmul := step.instruction, Matmul) and matmul.rects):
+            continue
+        sizes = tuple((rect.array, rect.height, rect.width) for rect in matmul.rects)
+        each["cycles"], each["cells_pj"], each["adc_pj"] = on_arrays(sizes)
+        each["macs"] = sum(rect.rows * rect.columns for rect in matmul.rects)
+        if matmul.settings is not None:
+            settings = program.binary.settings[matmul.settings]
+            split = [rect for rect in matmul.rects if settings.high_count(rect)]
+            fetched = sum(settings.high_count(rect) * rect.columns for rect in split)
+            looked_at = sum(rows for _, rows in {(rect.input, rect.rows) for rect in split})
+            terms = len(settings.digital_terms) + fetched + looked_at
+            vector, shared = chip.vector.cost, chip.memory.shared.cost
+            each["cycles"] += vector.cycles(terms)
+            each["terms_pj"] = vector.energy(terms) + shared.energy(fetched)
+    return result
+
+
+def cost(program: Decoded, events: Events, resources: r.Resources, passes: Array) -> Costs:
+    """`passes` is the result of `per_vector`."""
+    chip, step, work = program.binary.chip, events.step, m.measure(program, events)
+    engine = np.array([s.queue.engine for s in program.steps], str)
+    on_matrix, on_vector, on_host = ((engine == x)[step] for x in ("matrix", "vector", "host"))
+    size_bytes = work[:, m.BYTES : m.BYTES + OPERANDS]
+    vectors = work[:, m.VECTORS]
+    table = np.zeros((len(step), r.BUS + 1), np.int64)
+    energy: dict[str, Array] = {}
+
+    cycles, cells_pj, adc_pj, terms_pj, array_macs = (
+        passes[name][step] * vectors
+        for name in ("cycles", "cells_pj", "adc_pj", "terms_pj", "macs")
+    )
+    streams = on_matrix & (passes["cycles"][step] == 0)  # its weights come from `shared`
+    shape = np.maximum(work[streams, : m.BYTES], 1).T
+    matrix_cycles = cycles.astype(np.int64)
+    matrix_cycles[streams] = chip.matrix.cost.streamed_cycles(*shape)
+    cells_pj[streams] = chip.matrix.cost.streamed_energy(shape[1], shape[[0, 2, 3]].prod(axis=0))
+    energy |= {"matrix": cells_pj} | ({"adc": adc_pj} if chip.matrix.holds_weights else {})
+    size_bytes[streams, 1] = chip.matrix.cost.streamed_read_bytes(*shape) - size_bytes[streams, 2]
+    # Each tile of rows after the first reads the accumulators and writes them back.
+    size_bytes[streams, 0] *= 2 * ceil_div(work[streams, m.DEPTH], chip.matrix.rows) - 1
+    table[on_matrix, r.LATENCY] = chip.matrix.cost.result_delay_cycles
+    energy["vector"] = chip.vector.cost.energy(on_vector * vectors) + terms_pj
+
+    level, scope_bytes = resources.scope[step], {}
+    for number, scope in enumerate(SCOPES):
+        memory, touched = chip.memory[scope].cost, size_bytes * (level == number)
+        scope_bytes[str(scope)] = touched.sum(axis=1)
+        energy[scope] = memory.energy(scope_bytes[scope])
+        if scope == "global":
+            table[:, r.PORT : r.MESH] += work[:, m.BURSTS :] * (level == number)
+        else:
+            table[:, r.PORT : r.MESH] += memory.bursts(touched)
+    table[on_matrix, r.PORT] = 0  # the matrix unit has its own path to the accumulators
+
+    moved = np.where(level[:, 1] >= 0, size_bytes[:, 1], size_bytes[:, 0])
+    links = (
+        (chip.mesh_link.cost, resources.mesh_hops[step]),
+        (chip.chip_link.cost, resources.chip_hops[step]),
+        (chip.host_link.cost, on_host * (moved > 0)),
+    )
+    energy["links"] = sum((link.energy(moved * hops) for link, hops in links), moved * 0.0)
+    table[:, r.LATENCY] += sum(link.delay_cycles(hops) for link, hops in links)
+    table[:, r.LATENCY] += (level == 0).any(axis=1) * chip.memory.global_.cost.delay_cycles
+    table[:, r.MESH] = chip.mesh_link.cost.whole_cycles(moved)
+    table[:, r.CHIPS] = chip.chip_link.cost.whole_cycles(moved)
+    table[:, r.BUS] = chip.memory.global_.cost.bursts(moved)
+    rewrites = np.array([isinstance(s.instruction, Setw) for s in program.steps], bool)[step]
+    rows_written = rewrites * size_bytes[:, 0] * chip.matrix.rows
+    energy["matrix"] = energy["matrix"] + chip.matrix.cost.rewrite_energy(rows_written)
+    table[:, r.ENGINE] = resources.engine[step]
+    table[:, r.CYCLES] = (
+        chip.cost.instruction_cycles
+        + matrix_cycles
+        + chip.matrix.cost.rewrite_cycles(rows_written)
+        + on_vector * chip.vector.cost.cycles(vectors)
+        + on_host * chip.host_link.cost.whole_cycles(moved)
+    )
+    dense = work[:, : m.BYTES].prod(axis=1)
+    macs = np.where(streams, dense, array_macs)
+    return Costs(table, matrix_cycles, energy, macs, scope_bytes)

@@ -1,0 +1,191 @@
+"""The timing and energy pass. It runs the same events as the values pass, without their data."""
+
+from collections import Counter
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bitline._base.types import Array
+from bitline.hardware.chip.schema import Chip
+from bitline.sim.decode.events import Events
+from bitline.sim.decode.order import check_finished, run_queues
+from bitline.sim.decode.tables import Decoded, launched
+from bitline.sim.timing import resources as r
+from bitline.sim.timing.costing import Costs, cost, per_vector
+from bitline.sim.timing.single_issue.operations import Lowering
+from bitline.sim.timing.single_issue.timeline import timeline
+
+_WARM_UP, _MEASURED = 3, 4  # inferences, for the steady state
+_PARTS = {
+    "matrix": "matrix unit",
+    "vector": "vector unit",
+    "dma": "DMA",
+    "rewrite": "rewriting arrays",
+    "host": "host link",
+    "global": "global memory",
+    "shared": "shared memory",
+    "register": "register",
+    "mesh link": "mesh link",
+    "chip link": "chip link",
+}
+
+
+@dataclass(frozen=True)
+class LayerTiming:
+    start_cycle: int
+    end_cycle: int
+    matrix_cycles: int  # of the busiest matrix unit that works on it
+    energy_pj: float
+    limited_by: str
+
+
+@dataclass(frozen=True)
+class Timing:
+    cycles: int  # of one inference on an idle chip
+    interval_cycles: float  # between back-to-back inferences
+    energy_pj: dict[str, float]  # of one inference, by part
+    layers: dict[int, LayerTiming]  # by the instructions' tag
+    executed: int
+
+
+@dataclass(frozen=True)
+class Trace:
+    """For each event of one inference on an idle chip."""
+
+    start: Array
+    stop: Array  # when its queue may go on, which is before its result has arrived
+    done: Array
+    macs: Array
+    scope_bytes: dict[str, Array]
+
+
+def _run(
+    program: Decoded, events: Events, resources: r.Resources, costs: Costs, inferences: int
+) -> tuple[Array, Array]:
+    """When each event of each inference starts, and when it is done."""
+    use_start = np.append(resources.use_start, len(resources.names))
+    _, start, done, progress = run_queues(
+        events, inferences, np.zeros(0, np.int64), costs.table, resources.uses, use_start
+    )
+    check_finished(program, events, done, progress)
+    return start.reshape(inferences, -1), done[:-1].reshape(inferences, -1)
+
+
+def _busiest_cycles(events: Events, resources: r.Resources, costs: Costs) -> float:
+    """The work of one inference for the engine, port or link that has most."""
+    steps = len(resources.engine)
+    totals = np.stack([np.bincount(events.step, column, steps) for column in costs.table.T], 1)
+    user = np.repeat(np.arange(steps), np.diff(resources.use_start))
+    resource, column = resources.uses.T
+    shared = np.bincount(resource, totals[user, column])
+    return float(max([*shared, *np.bincount(resources.engine, totals[:, r.CYCLES]), 1]))
+
+
+def _limits(resources: r.Resources, costs: Costs, steps: Array, own: Array) -> tuple[str, float]:
+    """The engine, port or link that these events keep busiest, and for how long."""
+    demands: Counter[int] = Counter()
+    numbers, inverse = np.unique(steps[own], return_inverse=True)
+    totals = np.stack([np.bincount(inverse, column) for column in costs.table[own].T], 1)
+    for step, total in zip(numbers.tolist(), totals.tolist()):
+        demands[resources.engine[step]] += total[r.CYCLES]
+        for resource, column in resources.uses[
+            resources.use_start[step] : resources.use_start[step + 1]
+        ]:
+            demands[resource] += total[column]
+    resource, cycles = demands.most_common(1)[0]
+    return _PARTS[resources.names[resource][0]], cycles
+
+
+def _layers(
+    program: Decoded,
+    events: Events,
+    resources: r.Resources,
+    costs: Costs,
+    start: Array,
+    done: Array,
+) -> dict[int, LayerTiming]:
+    tag = np.array([step.instruction.layer for step in program.steps], np.int64)[events.step]
+    loads = np.array([step.queue.engine == "load" for step in program.steps], bool)[events.step]
+    energy = sum(costs.energy_pj.values(), np.zeros(len(tag)))
+    order = np.argsort(tag, kind="stable")
+    tags, firsts = np.unique(tag[order], return_index=True)
+    layers = {}
+    for layer, own in zip(tags.tolist(), np.split(order, firsts[1:])):
+        # Loads may run far ahead of their layer, so they do not mark its start.
+        working = own if loads[own].all() else own[~loads[own]]
+        busy = np.bincount(costs.table[own, r.ENGINE], costs.matrix_cycles[own]).max()
+        span = int(start[working].min()), int(done[own].max())
+        part, cycles = _limits(resources, costs, events.step, own)
+        limit = part if 2 * cycles >= span[1] - span[0] else "waiting"
+        layers[layer] = LayerTiming(*span, int(busy), float(energy[own].sum()), limit)
+    return layers
+
+
+def _steady_cycles(program: Decoded, events: Events, resources: r.Resources, costs: Costs) -> float:
+    ends = _run(program, events, resources, costs, _WARM_UP + _MEASURED)[1].max(axis=1, initial=0)
+    # The last inferences of a run meet less contention than those of an endless one.
+    mean = float(ends[-1] - ends[_WARM_UP - 1]) / _MEASURED
+    return max(mean, _busiest_cycles(events, resources, costs))
+
+
+def _energy_pj(program: Decoded, costs: Costs, cycles: int) -> dict[str, float]:
+    chip, cores = program.binary.chip, program.binary.code.cores_used
+    static = chip.cost.static_energy(cores, cycles)
+    return {part: float(each.sum()) for part, each in costs.energy_pj.items()} | {"static": static}
+
+
+class Timer:
+    """Times launches of one program, each on an idle chip."""
+
+    def __init__(self, program: Decoded, events: Events) -> None:
+        self.program, self.events = program, events
+        self._resources, self._passes = r.assign(program), per_vector(program)
+
+    def _once(self, program: Decoded) -> tuple[Costs, Array, Array]:
+        costs = cost(program, self.events, self._resources, self._passes)
+        if not program.binary.chip.single_issue:
+            (start,), (done,) = _run(program, self.events, self._resources, costs, 1)
+            return costs, start, done
+        line = timeline(Lowering(program, self.events))
+        costs.table[:, r.CYCLES] = line.busy_cycles
+        return replace(costs, matrix_cycles=line.matrix_cycles), line.start, line.done
+
+    def cycles_and_pj(self, parameters: Sequence[int]) -> tuple[int, float]:
+        costs, _, done = self._once(launched(self.program, parameters))
+        cycles = int(done.max(initial=1))
+        return cycles, sum(_energy_pj(self.program, costs, cycles).values())
+
+    def cycles_on(self, chip: Chip, parameters: Sequence[int]) -> int:
+        """Of the same code, on a chip whose units are faster or slower."""
+        other = copy(self)
+        other.program = replace(self.program, binary=replace(self.program.binary, chip=chip))
+        if (chip.matrix, chip.vector) != (
+            (own := self.program.binary.chip).matrix,
+            own.vector,
+        ):
+            other._passes = per_vector(other.program)
+        return other.cycles_and_pj(parameters)[0]
+
+    def trace(self, parameters: Sequence[int]) -> Trace:
+        costs, start, done = self._once(launched(self.program, parameters))
+        stop = np.maximum(done - costs.table[:, r.LATENCY], start)
+        follows = np.flatnonzero(np.diff(self.events.queue) == 0)
+        stop[follows] = np.clip(start[follows + 1], start[follows], stop[follows])
+        return Trace(start, stop, done, costs.macs, costs.scope_bytes)
+
+    def timing(self, parameters: Sequence[int]) -> Timing:
+        program, events, resources = (
+            launched(self.program, parameters),
+            self.events,
+            self._resources,
+        )
+        costs, start, done = self._once(program)
+        cycles = int(done.max(initial=1))
+        # A language model's next launch needs the token that this one gives.
+        in_turn = program.binary.chip.single_issue or program.binary.language
+        interval = cycles if in_turn else _steady_cycles(program, events, resources, costs)
+        layers = _layers(program, events, resources, costs, start, done)
+        energy = _energy_pj(program, costs, cycles)
+        return Timing(cycles, float(interval), energy, layers, len(events.step))

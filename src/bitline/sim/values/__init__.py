@@ -1,0 +1,1 @@
+"""The values pass, which executes the instructions on samples."""

@@ -1,0 +1,136 @@
+"""The weights that array images hold, gathered into panels that BLAS can multiply."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from bitline._base.types import Array
+from bitline.errors import Fault
+from bitline.hardware.chip.cells import to_weights
+from bitline.hardware.chip.schema import Matrix
+from bitline.hardware.isa.binary import image_bytes, unpack_image
+from bitline.hardware.isa.instructions import Matmul, Setw
+from bitline.hardware.isa.operands import Rect
+from bitline.hardware.isa.settings import Settings
+from bitline.hardware.isa.validate import arrays_written
+from bitline.sim.decode.tables import Decoded
+
+# The columns of Panels.table. WEIGHTS is where the panel's [columns, rows] start.
+INPUT, ROWS, OUTPUT, COLUMNS, WEIGHTS, LARGEST = range(6)
+Images = dict[int, dict[int, bytes]]  # by step and array
+
+
+class Panels(NamedTuple):
+    ranges: Array  # for each step, its first panel and the one after its last
+    table: Array
+    weights: Array
+
+
+def _bounds(rects: list[Rect]) -> tuple[int, int, int, int]:
+    first, left = min(r.input for r in rects), min(r.output for r in rects)
+    rows = max(r.input + r.rows for r in rects) - first
+    return first, rows, left, max(r.output + r.columns for r in rects) - left
+
+
+def _grouped(parts: list[tuple[Rect, Array]]) -> list[list[tuple[Rect, Array]]]:
+    """All in one panel, unless that would be mostly zeros, as for a depthwise layer."""
+    _, rows, _, columns = _bounds([rect for rect, _ in parts])
+    if 2 * sum(weights.size for _, weights in parts) > rows * columns:
+        return [parts]
+    groups = defaultdict(list)
+    for rect, weights in parts:
+        groups[rect.output, rect.columns].append((rect, weights))
+    return list(groups.values())
+
+
+def images_read(program: Decoded, constants: Array, feeds: Mapping[int, list[int]]) -> Images:
+    """For each MATMUL on arrays, what they got at load or from SETW."""
+    chip, images = program.binary.chip, defaultdict[int, dict[int, bytes]](dict)
+    size = image_bytes(chip.matrix)
+    for number, step in enumerate(program.steps):
+        for rect in getattr(step.instruction, "rects", ()):
+            if loaded := program.binary.images.get((step.queue.core, rect.array)):
+                images[number][rect.array] = loaded
+        if isinstance(step.instruction, Setw):
+            is_constant, offset = program.layout.locate(step.instruction.src)
+            if not is_constant:
+                raise Fault(f"{step} must take its images from the program's constants")
+            for place, array in enumerate(arrays_written(chip, step.instruction)):
+                image = constants[offset + place * size :][:size].tobytes()
+                for reader in feeds.get(number, []):
+                    if images[reader].setdefault(array, image) != image:
+                        raise Fault(f"{program.steps[reader]} meets two images in array {array}")
+    return dict(images)
+
+
+def held_weights(matrix: Matrix, image: bytes) -> Array:
+    cells = unpack_image(matrix, image)[:, : matrix.weights_per_row * matrix.cells_per_weight]
+    return to_weights(matrix, cells)
+
+
+def rect_weights(held: Array, rect: Rect, gains: Array | None) -> Array:
+    """[rows, columns]: the whole numbers nearest to the mean of a rectangle's copies."""
+    part = held[rect.row :, rect.column :][: rect.height, : rect.width]
+    if part.shape != (rect.rows, rect.columns):
+        shape = rect.down, rect.signs, rect.rows, rect.across, rect.columns
+        signs = part.reshape(shape).mean(axis=(0, 3))
+        part = np.rint(signs[0] if rect.signs == 1 else (signs[0] - signs[1]) / 2)
+    return part if gains is None else np.rint(part / gains.astype(np.float32))
+
+
+def column_spans(rects: tuple[Rect, ...]) -> list[slice]:
+    """Where each rectangle's columns are in its settings."""
+    ends = np.cumsum([rect.columns for rect in rects]).tolist()
+    return [slice(end - rect.columns, end) for rect, end in zip(rects, ends)]
+
+
+def _panels(
+    parts: list[tuple[Rect, Array]], settings: Settings | None
+) -> Iterator[tuple[int, int, Array]]:
+    """Each panel's first input and output, and its weights [columns, rows]."""
+    terms = settings.digital_terms if settings else np.zeros((0, 3), int)
+    for own in _grouped(parts):
+        first, rows, left, columns = _bounds([rect for rect, _ in own])
+        panel = np.zeros((columns, rows), np.float32)
+        for r, weights in own:
+            panel[r.output - left :, r.input - first :][: r.columns, : r.rows] += weights.T
+        if len(terms):
+            places = terms[:, 1::-1] - (left, first)
+            inside = ((places >= 0) & (places < panel.shape)).all(axis=1)
+            np.add.at(panel, tuple(places[inside].T), terms[inside, 2])
+            terms = terms[~inside]
+        yield first, left, panel
+    for row, column, weight in terms.tolist():
+        yield row, column, np.full((1, 1), weight, np.float32)
+
+
+def read_panels(program: Decoded, images: Images) -> Panels:
+    """Copies of a block of weights share their panels."""
+    binary = program.binary
+    held = lru_cache(maxsize=256)(partial(held_weights, binary.chip.matrix))
+    ranges = np.zeros((len(program.steps), 2), np.int64)
+    known: dict[Hashable, tuple[int, int]] = {}
+    table: list[tuple[int, ...]] = []
+    weights, used = [np.zeros(0, np.float32)], 0
+    for number, own in images.items():
+        step = program.steps[number].instruction
+        assert isinstance(step, Matmul)
+        key = step.settings, *((own[r.array], *[*vars(r).values()][1:]) for r in step.rects)
+        if key not in known:
+            settings = None if step.settings is None else binary.settings[step.settings]
+            gains = (
+                settings.column_gains[s] if settings else None for s in column_spans(step.rects)
+            )
+            parts = [(r, rect_weights(held(own[r.array]), r, g)) for r, g in zip(step.rects, gains)]
+            start = len(table)
+            for first, left, panel in _panels(parts, settings):
+                columns, rows = panel.shape
+                table.append((first, rows, left, columns, used, int(max(np.abs(panel).max(), 1))))
+                weights.append(panel.ravel())
+                used += panel.size
+            known[key] = start, len(table)
+        ranges[number] = known[key]
+    return Panels(ranges, np.array(table, np.int64).reshape(-1, 6), np.concatenate(weights))

@@ -1,0 +1,173 @@
+"""The values pass: a batch of samples goes through the program, and the host gets its turns."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+
+from bitline._base.types import Array
+from bitline.errors import Fault
+from bitline.hardware.isa.operands import ITEM_BYTES, View
+from bitline.sim.decode.events import Events
+from bitline.sim.decode.tables import OPERANDS, Decoded, Step, launched
+from bitline.sim.decode.walk import run_list
+from bitline.sim.hazards import Sharing
+from bitline.sim.native import sgemm_address
+from bitline.sim.values.arrays import Images, Panels
+from bitline.sim.values.execute import execute
+from bitline.sim.values.machine import BLOCK_ELEMENTS, Machine
+from bitline.sim.values.transfer import transfer
+from bitline.sim.values.watch import Watch
+
+_EVENTS_AT_ONCE = 1 << 12  # between them, Python can notice an interrupt
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A program that has passed its checks, with all that its batches share."""
+
+    program: Decoded
+    events: Events
+    sharing: Sharing
+    images: Images
+    panels: Panels
+    constants: Array
+
+
+def load_constants(program: Decoded) -> Array:
+    memory = np.zeros(program.layout.constants.size_bytes, np.uint8)
+    for segment in program.binary.constants:
+        if place := program.layout.constants.place(segment):
+            memory[place] = np.frombuffer(segment.data, np.uint8)
+    return memory
+
+
+@dataclass(frozen=True)
+class Analog:
+    """The arrays of one manufactured chip at one age, as `kernel` reads them."""
+
+    kernel: int
+    steps: Array  # the address of each MATMUL's record, or 0
+    scratch_bytes: int
+    kept: object = None  # whatever those addresses lead to
+
+
+@dataclass(frozen=True)
+class Turn:
+    """An event at which the chip hands over to the host."""
+
+    step: Step
+    inference: int
+    number: int  # of the step
+    index: Array
+    event: int
+
+
+class Batch:
+    """The memory of samples that go through the chip side by side.
+
+    `samples` numbers them, with a row for each inference and a column for each lane.
+    """
+
+    def __init__(
+        self,
+        loaded: Loaded,
+        samples: Array,
+        analog: Analog | None = None,
+        watch: Watch | None = None,
+    ) -> None:
+        if watch:
+            loaded = replace(loaded, program=replace(loaded.program, tables=watch.tables))
+        self._watch = watch  # which keeps its copies alive
+        program, working, lanes = loaded.program, loaded.program.layout.working, samples.shape[1]
+        self.loaded, self.lanes = loaded, lanes
+        self._parameters: Sequence[int] = ()
+        self._analog = analog or Analog(0, np.zeros(len(program.steps), np.int64), 0)
+        self._scratch = np.zeros(self._analog.scratch_bytes, np.uint8)
+        self._memory = np.zeros((lanes, working.size_bytes), np.uint8)
+        for segment in program.binary.constants:
+            if place := working.place(segment):
+                self._memory[:, place] = np.frombuffer(segment.data, np.uint8)
+        self._runs = [run_list(program.largest_view) for _ in range(OPERANDS)]
+        self._rows = np.empty((OPERANDS, max(program.largest_view, BLOCK_ELEMENTS) + 24), np.int64)
+        self._blas_arguments = np.empty(8, np.int64)
+        a, b, c, d, e = (runs.ctypes.data for runs in self._runs)
+        p, q, r, s, u = (row.ctypes.data for row in self._rows)
+        self._machine = Machine(
+            loaded.constants.ctypes.data,
+            self._memory.ctypes.data,
+            working.size_bytes,
+            lanes,
+            (a, b, c, d, e),
+            (p, q, r, s, u),
+            sgemm_address(),
+            self._blas_arguments.ctypes.data,
+            loaded.sharing.steps,
+            loaded.sharing.views,
+            self._analog.kernel,
+            self._analog.steps,
+            self._scratch.ctypes.data,
+            np.array(samples, np.int64),
+            watch.steps if watch else np.zeros((0, 0), np.int64),
+        )
+
+    @property
+    def samples(self) -> Array:
+        return self._machine.samples
+
+    def launch(self, parameters: Sequence[int], samples: Array) -> None:
+        """For what runs next, on the memory as it is. Read noise goes by `samples`."""
+        if len(parameters):
+            self.loaded = replace(self.loaded, program=launched(self.loaded.program, parameters))
+        self._machine.samples[:], self._parameters = samples, parameters
+
+    def run(self, order: Array) -> Iterator[Turn]:
+        """Execute events. The host's are left to the caller."""
+        events, place = self.loaded.events, 0
+        while place < len(order):
+            part = order[place : place + _EVENTS_AT_ONCE]
+            ran = self._execute(part)
+            place += ran
+            if ran < len(part):
+                inference, event = divmod(int(order[place]), len(events.step))
+                number = int(events.step[event])
+                step = self.loaded.program.steps[number]
+                yield Turn(step, inference, number, events.rounds[event], event)
+                place += 1
+
+    def _execute(self, order: Array) -> int:
+        program, events, panels = self.loaded.program, self.loaded.events, self.loaded.panels
+        ran = execute(program.tables, events, self._machine, panels, order, program.host_steps)
+        if ran < 0:
+            step = program.steps[events.step[order[-1 - ran] % len(events.step)]]
+            raise Fault(f"access out of range: {step} was given an index beyond its table")
+        return ran
+
+    def _view(self, turn: Turn) -> tuple[View, list[int]]:
+        """The view that the turn writes, or else reads, and its sizes."""
+        view = turn.step.instruction.writes or turn.step.instruction.reads[0]
+        assert isinstance(view, View)
+        return view, [dim.size.at(turn.index.tolist(), self._parameters) for dim in view.dims]
+
+    def read(self, turn: Turn) -> Array:
+        view, sizes = self._view(turn)
+        values = np.empty((self.lanes, *sizes), view.dtype)
+        self._transfer(turn, False, values)
+        return values
+
+    def write(self, turn: Turn, data: bytes) -> None:
+        """The packed tensor of each lane in turn."""
+        view, sizes = self._view(turn)
+        if len(data) != (size := self.lanes * prod(sizes) * ITEM_BYTES[view.dtype]):
+            raise Fault(f"{turn.step} takes {size:,} bytes, and the host wrote {len(data):,}")
+        self._transfer(turn, True, np.frombuffer(data, view.dtype))
+
+    def _transfer(self, turn: Turn, writes: bool, values: Array) -> None:
+        tables, at = self.loaded.program.tables, values.ctypes.data
+        transfer(tables, self._machine, turn.number, turn.index, turn.inference, writes, at)
+
+    def memory(self, view: View) -> Array:
+        """The first lane's bytes from a view's base on, as they are now."""
+        is_constant, offset = self.loaded.program.layout.locate(view)
+        return (self.loaded.constants if is_constant else self._memory[0])[offset:]

@@ -1,0 +1,37 @@
+"""The host's WRITE and READ: between a view and a packed tensor, a lane at a time."""
+
+import numpy as np
+
+from bitline._base.types import Array
+from bitline.sim.decode.tables import DST, FLOAT32, ITEM, TYPE, Tables
+from bitline.sim.decode.walk import COUNT, ELEMENTS, RUNS, STRIDE, walk
+from bitline.sim.native import entry, pointer
+from bitline.sim.values.access import load, store
+from bitline.sim.values.machine import Machine, arena, fetch, put
+from bitline.sim.values.watch import copy_out
+
+
+@entry
+def transfer(
+    tables: Tables, machine: Machine, step: int, index: Array, inference: int, writes: bool, at: int
+) -> None:
+    """Of the view that a step writes, or else reads. `at` leads to its [lanes, elements]."""
+    view = tables.steps[step, DST if writes else DST + 1]
+    runs, packed, row = machine.runs[0], machine.runs[1], machine.rows[0]
+    walk(tables, view, index, inference, 0, False, runs)
+    kind, item = tables.views[view, TYPE], tables.views[view, ITEM]
+    floats, count, r = kind == FLOAT32, pointer(runs, np.int64)[ELEMENTS], pointer(packed, np.int64)
+    r[COUNT], r[STRIDE], r[ELEMENTS], r[RUNS], r[RUNS + 1] = 1, item, count, 0, count
+    for lane in range(machine.lanes):
+        own = at + lane * count * item
+        if not writes:
+            fetch(tables, view, runs, arena(tables, machine, view, lane), floats, row)
+            store(packed, own, kind, row, floats)
+            continue
+        if floats:
+            load(packed, own, kind, np.float32(0), row, np.float32)  # type: ignore[arg-type]
+        else:
+            load(packed, own, kind, np.int64(0), row, np.int64)  # type: ignore[arg-type]
+        put(tables, machine, view, lane, floats, row)
+    if writes:
+        copy_out(tables, machine, step, index, inference)

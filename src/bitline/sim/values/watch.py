@@ -1,0 +1,68 @@
+"""Copying what chosen instructions write, as they execute, into arrays of the caller's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitline._base.types import Array
+from bitline.sim.decode import tables as t
+from bitline.sim.decode.walk import ELEMENTS, walk
+from bitline.sim.native import kernel, pointer
+from bitline.sim.values.access import store
+from bitline.sim.values.machine import Machine, arena, fetch
+
+# The columns of Watch.steps. A step that is not watched has 0 in each.
+_ADDRESS, _VIEW, _SAMPLE_BYTES, _MARKS = range(4)
+
+
+@dataclass(frozen=True)
+class Watch:
+    """A program's tables with one more view for each watched step, which leads to its copy."""
+
+    tables: t.Tables
+    steps: Array
+    kept: object = None  # the arrays behind the addresses
+
+
+def watch(program: t.Decoded, copies: Mapping[int, Array]) -> Watch:
+    """`copies` has, by the step's number, an array with a row for each sample, and one more.
+
+    A row has the axes of the view that the step writes. The last gets a 1 wherever it wrote.
+    """
+    tables, steps = program.tables, np.zeros((len(program.steps), _MARKS + 1), np.int64)
+    views, axes = tables.views[tables.steps[list(copies), t.DST]], tables.axes.tolist()
+    for number, (view, (step, copy)) in enumerate(zip(views, copies.items()), len(tables.views)):
+        starts = [start for _, _, start in axes[view[t.AXES] : view[t.AXES] + view[t.RANK]]]
+        view[[t.TYPE, t.ITEM]] = t.TYPES.index(copy.dtype.name), copy.itemsize
+        view[[t.BASE, t.AXES, t.RING, t.RING_AXIS]] = 0, len(axes), 0, -1
+        axes += zip(copy.shape[1:], copy.strides[1:], starts, strict=True)
+        steps[step] = copy.ctypes.data, number, copy.strides[0], len(copy) - 1
+    more = tables._replace(
+        views=np.concatenate([tables.views, views]), axes=np.array(axes, np.int64).reshape(-1, 3)
+    )
+    return Watch(more, steps, copies)
+
+
+@kernel
+def copy_out(tables: t.Tables, machine: Machine, step: int, index: Array, inference: int) -> None:
+    """Once a step has executed."""
+    if step >= len(machine.watched) or not machine.watched[step, _ADDRESS]:
+        return
+    own, view = machine.watched[step], tables.steps[step, t.DST]
+    runs, copied, row = machine.runs[0], machine.runs[1], machine.rows[0]
+    walk(tables, view, index, inference, 0, False, runs)
+    walk(tables, own[_VIEW], index, inference, 0, False, copied)
+    kind = tables.views[own[_VIEW], t.TYPE]
+    floats = kind == t.FLOAT32 or tables.views[view, t.TYPE] == t.FLOAT32
+    for lane in range(machine.lanes):
+        fetch(tables, view, runs, arena(tables, machine, view, lane), floats, row)
+        sample = machine.samples[inference, lane]
+        store(copied, own[_ADDRESS] + sample * own[_SAMPLE_BYTES], kind, row, floats)
+    reals, wholes = pointer(row, np.float32), pointer(row, np.int64)
+    for i in range(pointer(runs, np.int64)[ELEMENTS]):
+        if floats:
+            reals[i] = 1
+        else:
+            wholes[i] = 1
+    store(copied, own[_ADDRESS] + own[_MARKS] * own[_SAMPLE_BYTES], kind, row, floats)
