@@ -89,7 +89,9 @@ def command(
     goal: Annotated[
         str, typer.Option(help="latency, throughput, memory, energy or accuracy.")
     ] = "latency",
-    strategy: Annotated[str, typer.Option(help="search, or the baseline puma.")] = "search",
+    strategy: Annotated[
+        str, typer.Option(help="The mapper: search, the baseline puma, or a plug-in.")
+    ] = "search",
     effort: Annotated[int, typer.Option(help="Schedules to time on the virtual chip.")] = 1,
     plan: Annotated[Path | None, typer.Option(help="A Plan to use, as from `inspect`.")] = None,
     cores: Annotated[

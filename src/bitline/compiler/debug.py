@@ -3,13 +3,14 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache, cached_property
 from hashlib import sha256
 from typing import Literal, cast
 
 from pydantic import TypeAdapter
 
+from bitline._base.stored import stored_as, stored_fields
 from bitline.compiler.analog import LayerReport
 from bitline.compiler.graph.fingerprint import Fingerprints
 from bitline.compiler.graph.host import HostOp
@@ -23,6 +24,7 @@ from bitline.hardware.isa.binary import Binary
 json_reader = cache(TypeAdapter)  # making one takes longer than reading a small Plan
 
 
+@stored_as("debug info")
 @dataclass(frozen=True)
 class Facts:
     """Names and reasons. No figure of a profile is among them: those come from the binary."""
@@ -55,13 +57,17 @@ def identity(binary: Binary) -> str:
     return sha256(json.dumps(layout, default=int).encode()).hexdigest()[:16]
 
 
+def info_text(facts: Facts) -> str:
+    return json.dumps(facts, default=stored_fields)
+
+
 def dump_debug(facts: Facts, plan: Plan, graph: Graph) -> list[bytes]:
-    return [json.dumps(asdict(facts)).encode(), str(plan).encode(), *dump_graph(graph)]
+    return [info_text(facts).encode(), str(plan).encode(), *dump_graph(graph)]
 
 
 def with_facts(blobs: Sequence[bytes], facts: Facts) -> list[bytes]:
     """Return a debug section with other facts, such as those that only a run can tell."""
-    return [json.dumps(asdict(facts)).encode(), *blobs[1:]]
+    return [info_text(facts).encode(), *blobs[1:]]
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from bitline._base.progress import report
 from bitline.compiler.codegen import Generated, generate
 from bitline.compiler.codegen.images import Fit
 from bitline.compiler.graph.nodes import Graph
-from bitline.compiler.mappers import plans
+from bitline.compiler.mappers import STRATEGIES, plans
 from bitline.compiler.plan.aim import Aim, Goal
 from bitline.compiler.plan.check import problems
 from bitline.compiler.plan.plan import Plan
@@ -46,6 +46,8 @@ def _fitting(
                 continue
             seen.add(plan)
             if wrong := problems(graph, plan, chip):
+                if aim.strategy not in STRATEGIES.built_in:
+                    raise BitlineError(f"the strategy '{aim.strategy}' placed wrongly: {wrong[0]}")
                 raise AssertionError(f"the planner made a bad plan: {wrong[0]}")
             report("Generating code")
             try:

@@ -10,6 +10,7 @@ import numpy as np
 
 from bitline._base.outputs import check_input
 from bitline._base.progress import track
+from bitline._base.stored import stored_as
 from bitline._base.types import Array
 from bitline.data.labels import UnclearLabels, read_labels
 from bitline.data.pixels import ImageReader, has_image_suffix, is_image
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
+@stored_as("image preparation")
 @dataclass(frozen=True)
 class Preparation:
     resize: tuple[int, ...] = ()  # the short side before a centre crop; or a height and a width

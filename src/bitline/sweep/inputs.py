@@ -4,10 +4,11 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from bitline._base.stored import stored_fields
 from bitline.compiler.codegen.host import signature
 from bitline.compiler.driver.request import Prepared, Request, prepare
 from bitline.compiler.frontend.files import model_files
@@ -70,7 +71,7 @@ def fingerprint(study: Study) -> str:
     """Of all that the points share."""
     calib = "random" if study.random_calib else _of_data(study.calib)
     files = _of_model(study), calib, _of_data(study.data)
-    images = {key: value for key, value in asdict(study.images).items() if value}
+    images = {key: value for key, value in stored_fields(study.images).items() if value}
     return hashlib.sha256(json.dumps([files, images, study.limit]).encode()).hexdigest()
 
 

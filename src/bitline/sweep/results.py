@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
 from bitline._base.files import read_bytes, replacing
+from bitline._base.stored import stored_as, stored_fields
 from bitline.errors import BitlineError
 from bitline.sweep.version import exact_version
 
@@ -18,6 +19,7 @@ POINTS = "points"
 _MAX_RESULT_BYTES = 1 << 24
 
 
+@stored_as("sweep result")
 @dataclass(frozen=True)
 class Result:
     status: str
@@ -39,7 +41,7 @@ def save(folder: Path, key: str, values: Mapping[str, object], result: Result) -
     # JSON has no infinity, which is a value of `max_error`.
     point = {name: "inf" if value == inf else value for name, value in values.items()}
     with replacing(_path(folder, key)) as file:
-        file.write(json.dumps({"point": point} | asdict(result), default=str).encode())
+        file.write(json.dumps({"point": point} | stored_fields(result), default=str).encode())
 
 
 def read_result(path: Path) -> Result | None:

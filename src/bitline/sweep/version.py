@@ -5,6 +5,8 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
+from bitline._base.entry_points import plugin_sources
+
 _PACKAGE = Path(__file__).parents[1]
 _DIGITS = 12
 
@@ -22,4 +24,10 @@ def source_digest(package: Path) -> str:
 @cache
 def exact_version() -> str:
     """Return a version such as 0.1.0+3f9c2a7d41be, since the number outlasts many commits."""
-    return f"{version('bitline')}+{source_digest(_PACKAGE)}"
+    # A researcher edits a plug-in and runs the sweep again, so its code counts too.
+    plugins = (
+        source_digest(path) if path.is_dir() else hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in plugin_sources()
+    )
+    digests = [source_digest(_PACKAGE), *(digest[:_DIGITS] for digest in plugins)]
+    return f"{version('bitline')}+{'.'.join(digests)}"

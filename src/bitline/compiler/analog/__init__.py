@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+from bitline._base.stored import stored_as
 
+
+@stored_as("analog layer")
 @dataclass(frozen=True)
 class LayerReport:
     """What one set of weights got. Errors are estimates, relative to the outputs' deviation."""

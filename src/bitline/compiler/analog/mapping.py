@@ -20,7 +20,7 @@ from bitline.compiler.analog.sensitivity import Sensitivity, sensitivities
 from bitline.compiler.codegen import Generated
 from bitline.compiler.graph.nest import PLAIN
 from bitline.compiler.graph.nodes import Graph, Node
-from bitline.compiler.mappers.resident import placement
+from bitline.compiler.mappers.resident import capacity
 from bitline.compiler.plan import work
 from bitline.compiler.plan.aim import Aim
 from bitline.compiler.plan.plan import Plan
@@ -112,7 +112,7 @@ class _Mapper:
         return self.graph.rebuild(change)
 
     def fits(self, chosen: Chosen, share_arrays: bool) -> bool:
-        return placement.fits(
+        return capacity.fits(
             work.on_matrix(self.spread(chosen), self.chip), self.chip, share_arrays
         )
 

@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from bitline._base.arguments import one_of, whole
 from bitline._base.files import PathLike, read_text, read_toml
 from bitline.compiler.debug import json_reader
-from bitline.compiler.plan.aim import Aim, Goal, Strategy
+from bitline.compiler.mappers import STRATEGIES
+from bitline.compiler.plan.aim import Aim, Goal
 from bitline.compiler.plan.plan import Plan
 from bitline.compiler.plan.switches import MAX_COPIES, NAMES, Choice, Switches
 from bitline.errors import BitlineError, nearest
@@ -79,10 +80,11 @@ def read_choices(
     layers: Layers,
 ) -> tuple[Aim, dict[str, str]]:
     """The aim, and precision by layer."""
+    STRATEGIES.find(str(strategy))  # so that an unknown one is refused before the long work
     precisions, switches = _by_layer(layers)
     aim = Aim(
         one_of("goal", goal, get_args(Goal)),
-        one_of("strategy", strategy, get_args(Strategy)),
+        strategy,
         whole("effort", effort, 1, _MAX_EFFORT),
         Switches(_switched(enable, disable), switches),
         None if plan is None else _read_plan(plan),

@@ -13,6 +13,7 @@ from bitline.compiler.debug import Debug, with_facts
 from bitline.compiler.driver.choices import Layers, read_choices
 from bitline.compiler.driver.confine import Compiled, confined, corners
 from bitline.compiler.driver.pipeline import Network, compile_network, is_random, read_network
+from bitline.compiler.driver.variants import forms
 from bitline.compiler.frontend.onnx.export import host_model
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.llm import is_language_model, refuse_near_misses
@@ -133,6 +134,13 @@ def prepare(model: Any, calib: Any, request: Request) -> Prepared:
         return prepared
     quantized = within_bound(prepared.quantized, request.max_error, host_model)
     return replace(prepared, quantized=quantized)
+
+
+def first_variant(model: Any, calib: Any, request: Request) -> Graph:
+    """Return the integer graph that a mapper would be asked about first."""
+    if isinstance(prepared := prepare(model, calib, request), Decoder):
+        raise BitlineError("a language model has a layout of its own, and takes no mapper")
+    return next(forms(prepared.quantized.graph, request.chip, request.aim))
 
 
 def finish(prepared: Prepared, request: Request) -> Compiled:

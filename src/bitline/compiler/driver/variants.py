@@ -11,7 +11,8 @@ from bitline.compiler.graph.contract import Contract, Product, WrittenProduct
 from bitline.compiler.graph.move import Permute, Reshape
 from bitline.compiler.graph.nest import Spread
 from bitline.compiler.graph.nodes import Graph, Node
-from bitline.compiler.mappers.resident import placement
+from bitline.compiler.mappers import STRATEGIES
+from bitline.compiler.mappers.resident import capacity
 from bitline.compiler.passes.attention_blocks import in_blocks
 from bitline.compiler.passes.fuse_formulas import fuse_formulas
 from bitline.compiler.passes.multi_point import multi_point
@@ -41,7 +42,7 @@ def _with_points(graph: Graph, chip: Chip, aim: Aim, usual: bool | None) -> Grap
             _with_signs(node, chip, aim.switches.flag("pn", node.name)) if signs else node
             for node in work.on_matrix(own, chip)
         ]
-        return placement.fits(layers, chip, share_arrays)
+        return capacity.fits(layers, chip, share_arrays)
 
     def wanted(node: Node) -> bool | None:
         return aim.switches.flag("multi-point", node.name, usual)
@@ -89,8 +90,8 @@ def _with_written_products(graph: Graph, chip: Chip) -> Graph:
         lambda _, node: replace(node, op=WrittenProduct()) if _cheaper_written(node, chip) else node
     )
     layers, rest = work.on_matrix(form, chip), work.for_weights(form, chip)
-    crowds = rest is not chip and not placement.fits(layers, rest, True)
-    return graph if crowds and placement.fits(layers, chip, True) else form
+    crowds = rest is not chip and not capacity.fits(layers, rest, True)
+    return graph if crowds and capacity.fits(layers, chip, True) else form
 
 
 def forms(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Graph]:
@@ -106,8 +107,8 @@ def forms(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Graph]:
     # A longer formula needs temporaries, for which a small `register` would pay with small tiles.
     tile_bytes = 4 * min(chip.matrix.rows, 32) * chip.matrix.weights_per_row
     roomy = chip.memory["register"].size >= _TILES_TO_FUSE * tile_bytes
-    sizes = set()
-    for usual in (False,) if frugal or careful or aim.strategy != "search" else (None, False):
+    takes_multi_point, sizes = STRATEGIES.find(aim.strategy).takes_multi_point, set()
+    for usual in (False,) if frugal or careful or not takes_multi_point else (None, False):
         form = _with_points(graph, chip, aim, usual)
         if len(form.nodes) not in sizes:
             sizes.add(len(form.nodes))

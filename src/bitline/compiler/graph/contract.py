@@ -6,6 +6,7 @@ from math import prod
 
 import numpy as np
 
+from bitline._base.stored import stored_as
 from bitline._base.types import Array, Shape
 from bitline.compiler.graph.nest import (
     PLAIN,
@@ -31,6 +32,7 @@ def _result(y: Array, factor: Array) -> Array:
     return y.astype(np.float32 if factor.dtype.kind == "f" else np.int64, copy=False)
 
 
+@stored_as("Contract")
 @dataclass(frozen=True)
 class Contract(Op):
     """x[..., spatial..., groups * inputs] with weights[groups, outputs, taps..., inputs].
@@ -90,6 +92,7 @@ class Contract(Op):
         return [Nest("product", points + weights, roles, operands, y, self.spread)]
 
 
+@stored_as("Product")
 @dataclass(frozen=True)
 class Product(Op):
     """a[..., m, k] times b[..., k, n], with the leading axes broadcast as in NumPy."""
@@ -116,6 +119,7 @@ class Product(Op):
         return [Nest("product", (*shape, shapes[0][-1]), roles, (a, b), identity(len(shape)))]
 
 
+@stored_as("WrittenProduct")
 @dataclass(frozen=True)
 class WrittenProduct(Product):
     """One whose second factor is written into a core's work arrays."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from bitline._base.stored import stored_as
 from bitline._base.types import Array, Shape
 from bitline.compiler.graph.host import Host
 from bitline.errors import BitlineError
@@ -14,6 +15,7 @@ from bitline.hardware.isa.binary import Binary
 Signature = tuple[tuple[Shape, str], ...]  # the shape and the type of each tensor
 
 
+@stored_as("Custom")
 @dataclass(frozen=True)
 class Custom(Host):
     """To quantization and planning it is like a host segment: whole tensors go in and come out."""

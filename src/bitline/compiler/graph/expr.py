@@ -8,9 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
+from bitline._base.stored import stored_as
+
 COMPARISONS = ("eq", "lt", "le")
 
 
+@stored_as("Expr")
 @dataclass(frozen=True)
 class Expr:
     """A function of `arithmetic.FUNCTIONS` applied to formulas and numbers, or a leaf.

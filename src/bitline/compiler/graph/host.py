@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from bitline._base.stored import stored_as
 from bitline.compiler.graph.op import Op
 
 
+@stored_as("HostOp")
 @dataclass(frozen=True)
 class HostOp:
     """One operator of the source model that runs on the host, and why."""
@@ -14,6 +16,7 @@ class HostOp:
     reason: str
 
 
+@stored_as("Host")
 @dataclass(frozen=True)
 class Host(Op):
     """Runs `model`, whose inputs are the node's inputs in order, once for each sample.
@@ -27,6 +30,7 @@ class Host(Op):
     macs: int = 0  # of its convolutions and matrix products
 
 
+@stored_as("Result")
 @dataclass(frozen=True)
 class Result(Op):
     """One output of a Host node.

@@ -7,6 +7,7 @@ from math import prod
 
 import numpy as np
 
+from bitline._base.stored import stored_as
 from bitline._base.types import Array, Shape
 from bitline.compiler.graph.nest import Access, Index, Nest, Role, along, identity, plain_roles
 from bitline.compiler.graph.op import Op
@@ -23,6 +24,7 @@ def keeps_order(shape: Shape, axes: Sequence[int]) -> bool:
     return moved == sorted(moved)
 
 
+@stored_as("Reshape")
 @dataclass(frozen=True)
 class Reshape(Op):
     """Costs nothing on the chip: users of it read its input's buffer."""
@@ -38,6 +40,7 @@ class Reshape(Op):
         return values[0].reshape(len(values[0]), *self.to)
 
 
+@stored_as("Permute")
 @dataclass(frozen=True)
 class Permute(Op):
     """Output axis i is input axis `axes[i]`, as in np.transpose."""
@@ -57,6 +60,7 @@ class Permute(Op):
         return [_copy(self.shape(shapes), Access(0, source))]
 
 
+@stored_as("Slice")
 @dataclass(frozen=True)
 class Slice(Op):
     """output[i] = input[start + i * step] on each axis, and `fill` outside the input.
@@ -91,6 +95,7 @@ class Slice(Op):
         return [_copy(self.to, Access(0, source, self.fill))]
 
 
+@stored_as("Concat")
 @dataclass(frozen=True)
 class Concat(Op):
     arity = 1 << 30  # every input
@@ -119,6 +124,7 @@ class Concat(Op):
         ]
 
 
+@stored_as("Gather")
 @dataclass(frozen=True)
 class Gather(Op):
     """np.take(data, indices, axis). Negative indices count from the end."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal, TypeVar
 
+from bitline._base.stored import stored_as
 from bitline._base.types import Array, Shape
 
 Box = tuple[tuple[int, int], ...]  # start and stop on each axis
@@ -46,6 +47,7 @@ class Access:
     whole: bool = False  # a table: data picks the element, so `indices` is empty
 
 
+@stored_as("Spread")
 @dataclass(frozen=True)
 class Spread:
     """How a product's weights are to lie in analog arrays, in the terms of a `Rect`."""

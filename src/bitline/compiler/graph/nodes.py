@@ -11,6 +11,7 @@ from typing import Literal
 
 import numpy as np
 
+from bitline._base.stored import stored_as
 from bitline._base.types import Array, Shape
 from bitline.compiler.graph.expr import Expr, tables
 from bitline.compiler.graph.nest import Access, Nest, broadcast
@@ -20,6 +21,7 @@ NO_CLAMP = (-inf, inf)
 DTYPES = ("bool", "int8", "uint8", "int16", "int32", "int64", "float32")
 
 
+@stored_as("Grid")
 @dataclass(frozen=True)
 class Grid:
     """The real values that integers stand for: (q - zero) * scale.
@@ -59,6 +61,7 @@ class Grid:
         return np.asarray(centred * self._along(self.scale, steps.shape)).astype(dtype)
 
 
+@stored_as("Origin")
 @dataclass(frozen=True)
 class Origin:
     """A node holds the source model's `tensor`, once transposed by `axes` and reshaped."""
@@ -67,6 +70,7 @@ class Origin:
     axes: tuple[int, ...] | None = None
 
 
+@stored_as("Node")
 @dataclass(frozen=True, eq=False)
 class Node:
     """A tensor and how to compute it: the primitive, then the formula, then the clamp.
@@ -123,6 +127,7 @@ class Node:
         return sum(prod(nest.shape) for nest in self.nests if nest.kind == "product")
 
 
+@stored_as("Port")
 @dataclass(frozen=True)
 class Port:
     """An input or output as the source model declares it.
@@ -139,6 +144,7 @@ class Port:
     fixed: int | None = None
 
 
+@stored_as("Graph")
 @dataclass(frozen=True)
 class Graph:
     inputs: tuple[Port, ...]

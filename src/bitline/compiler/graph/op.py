@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from bitline._base.stored import stored_as
 from bitline._base.types import Array, Shape
 from bitline.compiler.graph.nest import Nest, identity, plain_roles
 
@@ -29,11 +30,13 @@ class Op:
         return []
 
 
+@stored_as("Input")
 @dataclass(frozen=True)
 class Input(Op):
     arity = 0
 
 
+@stored_as("Constant")
 @dataclass(frozen=True, eq=False)
 class Constant(Op):
     arity = 0
@@ -52,6 +55,7 @@ class Constant(Op):
         return self.data[None]
 
 
+@stored_as("Map")
 @dataclass(frozen=True)
 class Map(Op):
     """Nothing but the node's formula, over inputs that broadcast against each other."""

@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from bitline._base.stored import stored_as
 from bitline._base.types import Array, Shape
 from bitline.compiler.graph.nest import Access, Nest, Role, identity, plain_roles
 from bitline.compiler.graph.op import Op
@@ -16,6 +17,7 @@ Reduction = Literal["sum", "max", "min"]
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
+@stored_as("Reduce")
 @dataclass(frozen=True)
 class Reduce(Op):
     """There is a window for every axis of the input, and the output keeps them all."""

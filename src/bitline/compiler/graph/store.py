@@ -1,18 +1,19 @@
 """A graph as JSON and blobs of bytes, for the debug section of a program. Nothing is pickled.
 
 The JSON is a list of records, each a class's name and its fields. A field that holds a record
-gives the place of an earlier one. Stored programs rely on these names of classes and fields.
+gives the place of an earlier one. The names are those of `bitline._base.stored`.
 """
 
 import json
 from collections.abc import Sequence
-from dataclasses import fields, is_dataclass
+from dataclasses import is_dataclass
 from functools import cache
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 
+from bitline._base.stored import python_names, record_of, stored_fields
 from bitline._base.types import Array
 from bitline.compiler.graph.contract import Contract, Product, WrittenProduct
 from bitline.compiler.graph.custom import Custom
@@ -27,7 +28,7 @@ from bitline.compiler.graph.wellformed import check_graph
 from bitline.compiler.graph.window import Window
 
 _CLASSES = {
-    kind.__name__: kind
+    record_of(kind): kind
     for kind in (
         Graph, Port, Node, Grid, Origin, Expr, Window, HostOp, Input, Constant, Map, Contract,
         Product, Reduce, Reshape, Permute, Slice, Concat, Gather, Host, Result, Spread,
@@ -53,8 +54,8 @@ def dump_graph(graph: Graph) -> list[bytes]:
         if not is_dataclass(value):
             return value.item() if isinstance(value, np.generic) else value
         if id(value) not in known:
-            own = {field.name: encoded(getattr(value, field.name)) for field in fields(value)}
-            text = json.dumps([type(value).__name__, own], separators=(",", ":"))
+            record = {name: encoded(field) for name, field in stored_fields(value).items()}
+            text = json.dumps([record_of(type(value)), record], separators=(",", ":"))
             known[id(value)] = records.setdefault(text, len(records))
         return {"record": known[id(value)]}
 
@@ -97,8 +98,9 @@ def load_graph(blobs: Sequence[bytes]) -> Graph:
                 return blobs[number]
         return value
 
-    for name, own in json.loads(blobs[0]):
-        kind, values = _CLASSES[name], {key: decoded(value) for key, value in own.items()}
+    for name, record in json.loads(blobs[0]):
+        kind, field_names = _CLASSES[name], python_names(name)
+        values = {field_names[key]: decoded(value) for key, value in record.items()}
         if not all(_is_a(value, _hints(kind)[key]) for key, value in values.items()):
             raise TypeError(f"a field of a {name} has the wrong type")
         made.append(kind(**values))

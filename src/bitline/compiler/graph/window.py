@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from bitline._base.stored import stored_as
 from bitline._base.types import Array
 from bitline.compiler.graph.nest import Index
 
 
+@stored_as("Window")
 @dataclass(frozen=True)
 class Window:
     """A window's geometry on one axis. The default leaves the axis as it is."""

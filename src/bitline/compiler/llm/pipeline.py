@@ -1,6 +1,5 @@
 """From a language model and a chip to the bytes of a program."""
 
-import json
 import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -16,7 +15,7 @@ from bitline._base.files import PathLike
 from bitline._base.progress import report
 from bitline._base.types import Array
 from bitline._base.units import show_bytes, show_shortage
-from bitline.compiler.debug import Facts, identity
+from bitline.compiler.debug import Facts, identity, info_text
 from bitline.compiler.llm import weights
 from bitline.compiler.llm.config import Config
 from bitline.compiler.llm.layout import Layout, length
@@ -202,5 +201,5 @@ def compile_decoder(decoder: Decoder, chip: Chip, aim: Aim) -> tuple[Binary, lis
     binary = replace(binary, language=language, synthetic=synthetic)
     notes = tuple(_notes(config, chip, layout))
     facts = Facts(names, (), (), notes, version("bitline"), {}, None, describes=identity(binary))
-    texts = json.dumps(asdict(facts)), str(layout), _description(config, numbers)
+    texts = info_text(facts), str(layout), _description(config, numbers)
     return binary, [text.encode() for text in texts]

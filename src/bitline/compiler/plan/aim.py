@@ -7,13 +7,12 @@ from bitline.compiler.plan.plan import Plan
 from bitline.compiler.plan.switches import Switches
 
 Goal = Literal["latency", "throughput", "memory", "energy", "accuracy"]
-Strategy = Literal["search", "puma"]
 
 
 @dataclass(frozen=True)
 class Aim:
     goal: Goal = "latency"
-    strategy: Strategy = "search"
+    strategy: str = "search"  # the name of a mapper
     effort: int = 1  # the Plans that are timed on the virtual chip; one needs no timing
     switches: Switches = field(default_factory=Switches)
     plan: Plan | None = None  # the user's own, in place of a search

@@ -7,16 +7,13 @@ import json
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import ConfigDict, with_config
-
+from bitline._base.stored import stored_as, stored_fields
 from bitline._base.types import Shape
 from bitline.compiler.graph.nest import Box
 from bitline.hardware.isa.operands import Rect
 
-_EXACT_KEYS = with_config(ConfigDict(extra="forbid"))
 
-
-@_EXACT_KEYS
+@stored_as("buffer", refuses_others=True)
 @dataclass(frozen=True)
 class Buffer:
     """A box of a tensor in one memory. Whatever computes part of that box sends it here."""
@@ -30,7 +27,7 @@ class Buffer:
     overwrites: int | None = None  # the buffer whose ring it follows on in, as that one is read
 
 
-@_EXACT_KEYS
+@stored_as("stage", refuses_others=True)
 @dataclass(frozen=True)
 class Stage:
     """One core's share of a layer: a box of one of the layer's loop nests."""
@@ -54,7 +51,7 @@ class Stage:
 Groups = tuple[tuple[Stage, ...], ...]
 
 
-@_EXACT_KEYS
+@stored_as("plan", refuses_others=True)
 @dataclass(frozen=True)
 class Plan:
     """The stages of a group run at once. Groups follow one another, and may reuse memory."""
@@ -66,7 +63,7 @@ class Plan:
         """JSON, with a line for each buffer and stage."""
 
         def lines(items: tuple[Buffer | Stage, ...], indent: str) -> str:
-            return ",\n".join(indent + json.dumps(item, default=vars) for item in items)
+            return ",\n".join(indent + json.dumps(item, default=stored_fields) for item in items)
 
         groups = ",\n".join(f"  [\n{lines(group, '    ')}\n  ]" for group in self.groups)
         return f'{{"buffers": [\n{lines(self.buffers, "  ")}\n],\n"groups": [\n{groups}\n]}}\n'

@@ -5,12 +5,14 @@ from functools import cached_property
 
 import numpy as np
 
+from bitline._base.stored import stored_as
 from bitline._base.types import Array, Shape
 from bitline.hardware.chip.schema import Chip, Matrix, Scope
 from bitline.hardware.isa.instructions import Code
 from bitline.hardware.isa.settings import Settings
 
 
+@stored_as("header port")
 @dataclass(frozen=True)
 class Port:
     """An input or output in the source model's terms. The host keeps it in its tensor `slot`.
@@ -38,6 +40,7 @@ class Segment:
     data: bytes = field(repr=False)
 
 
+@stored_as("state")
 @dataclass(frozen=True)
 class State:
     """Bytes that are 0 at load, and last from one launch to the next."""
@@ -48,6 +51,7 @@ class State:
     size_bytes: int
 
 
+@stored_as("token rules")
 @dataclass(frozen=True)
 class TokenRules:
     """How the host changes a language model's scores before it takes the likeliest token.

@@ -17,6 +17,7 @@ from pydantic import TypeAdapter
 
 from bitline._base.collector import collector_paused
 from bitline._base.files import PathLike, read_bytes
+from bitline._base.stored import stored_as, stored_fields
 from bitline.errors import BitlineError
 from bitline.hardware.chip.load import describe, from_description
 from bitline.hardware.chip.schema import Scope
@@ -33,6 +34,7 @@ _DIGEST_BYTES = 32
 Made = TypeVar("Made")
 
 
+@stored_as("header")
 @dataclass(frozen=True)
 class _Header:
     chip: dict[str, Any]
@@ -90,8 +92,8 @@ def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
     )
     # Left out when unused, so that `asm` gives any program's own bytes back.
     optional = ("high_inputs", "token_rules")
-    fields = {key: x for key, x in vars(header).items() if x or key not in optional}
-    text = json.dumps(fields, default=vars, separators=(",", ":")).encode()
+    fields = {key: x for key, x in stored_fields(header).items() if x or key not in optional}
+    text = json.dumps(fields, default=stored_fields, separators=(",", ":")).encode()
     total = _PREFIX.size + len(text) + sum(header.blob_bytes) + _DIGEST_BYTES
     body = b"".join([_PREFIX.pack(_MAGIC, FORMAT, total, len(text)), text, *blobs])
     return body + hashlib.sha256(body).digest()

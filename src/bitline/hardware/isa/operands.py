@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from bitline._base.stored import stored_as
 from bitline.hardware.chip.schema import Scope
 
 DType = Literal["bool", "int8", "uint8", "int16", "int32", "int64", "float32"]
@@ -89,6 +90,7 @@ class View:
     ring_start: int = 0
 
 
+@stored_as("rect", refuses_others=True)
 @dataclass(frozen=True)
 class Rect:
     """A rectangle of an array, which adds its share of a product.

@@ -9,7 +9,7 @@ from typing import Any
 
 from bitline._program import Program
 from bitline._base.types import Shape
-from bitline.compiler.debug import Facts, identity
+from bitline.compiler.debug import Facts, identity, info_text
 from bitline.errors import BitlineError, Fault
 from bitline.hardware.chip.schema import SCOPES, Chip
 from bitline.hardware.isa.container import pack
@@ -125,7 +125,7 @@ def assemble(function: Callable[..., object], chip: Chip, launch: Launch) -> tup
         for role, operands in (("input", ins), ("output", outs))
         for x in operands
     )
-    debug = json.dumps(asdict(facts)), _allocations(trace), f"kernel {launch.name!r}\n{signature}"
+    debug = info_text(facts), _allocations(trace), f"kernel {launch.name!r}\n{signature}"
     workspace = (x for (_, core), x in trace.buffers.items() if core is None)
     return (
         Program(pack(binary, [text.encode() for text in debug])),

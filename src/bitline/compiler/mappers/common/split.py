@@ -37,6 +37,11 @@ def _cycles(node: Node, nest: Nest, box: Box, chip: Chip) -> float:
     return float(chip.matrix.cost.streamed_cycles(*nest.product_shape(sizes)))
 
 
+def one_core_cycles(node: Node, chip: Chip) -> float:
+    """Return the cycles for which a layer keeps one core's matrix or vector unit busy."""
+    return sum(_cycles(node, nest, nest.box, chip) for nest in node.nests)
+
+
 def _crossing_cycles(size_bytes: int, cores: int, chip: Chip) -> float:
     """For the share of so many bytes that belongs to cores beyond the first chip."""
     beyond, link = max(cores - chip.cores_per_chip, 0) / cores, chip.chip_link.cost

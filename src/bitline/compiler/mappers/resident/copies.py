@@ -59,12 +59,16 @@ def latency(demands: Mapping[str, Demand], copies: Mapping[str, int]) -> float:
 
 
 def grow(
-    demands: Mapping[str, Demand], arrays: int, blocks: int, floor_cycles: float, tilt: float
+    demands: Mapping[str, Demand],
+    arrays: int,
+    blocks: int,
+    floor_cycles: float,
+    latency_weight: float,
 ) -> Iterator[dict[str, int]]:
     """From one copy of each layer, ever more: each time for the layer that is furthest behind.
 
-    With no `tilt` that is the slowest, which balances a pipeline. With a tilt of 1, layers that are
-    cheap to copy or have few rows get ahead, which makes the sum of their lags least.
+    With a `latency_weight` of 0 that is the slowest, which balances a pipeline. With 1, layers that
+    are cheap to copy or have few rows get ahead, which makes the sum of their lags least.
     """
     copies = dict.fromkeys(demands, 1)
     arrays -= sum(each.arrays for each in demands.values())
@@ -73,7 +77,7 @@ def grow(
     def entry(name: str) -> tuple[float, str]:
         each = demands[name]
         return -each.time(copies[name]) / (each.arrays * each.cycles * each.rows) ** (
-            tilt / 2
+            latency_weight / 2
         ), name
 
     heap = sorted(map(entry, demands))
@@ -88,5 +92,5 @@ def grow(
             arrays, blocks = arrays - added * each.arrays, blocks - added * each.blocks
             heapq.heappush(heap, entry(name))
             yield dict(copies)
-        elif not tilt:
+        elif not latency_weight:
             return

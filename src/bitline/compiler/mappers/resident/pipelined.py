@@ -1,6 +1,7 @@
 """Plans for chips that hold their weights: all layers run at once, and pass rows through rings."""
 
 from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from math import ceil, prod
 
@@ -16,7 +17,6 @@ from bitline.compiler.mappers.common.mesh import shorten_routes
 from bitline.compiler.mappers.common.rings import Slack, with_rings
 from bitline.compiler.mappers.common.split import cut
 from bitline.compiler.mappers.resident.copies import strips
-from bitline.compiler.mappers.resident.placement import Placed
 from bitline.compiler.plan import work
 from bitline.compiler.plan.plan import Groups, Plan, Stage
 from bitline.hardware.chip.schema import Chip
@@ -32,6 +32,7 @@ class Style:
     share: float = 0.75  # of `shared`, for rings and constants; what is too large goes by `global`
     slack: Slack = "steady"
     barriers: bool = False  # layers overlap only across inferences
+    moves_cores: bool = False  # whole cores trade places, to shorten their routes
 
 
 def _boxes(node: Node, nest: Nest, interval_cycles: float, chip: Chip) -> list[Box]:
@@ -49,21 +50,23 @@ def _boxes(node: Node, nest: Nest, interval_cycles: float, chip: Chip) -> list[B
     return strips(nest, nest.box, min(parts, _MAX_STRIPS, chip.cores))
 
 
-def beside_arrays(graph: Graph, placed: Placed, chip: Chip) -> dict[Node, list[Stage]]:
-    """The stages of all layers. One without arrays goes to the idlest core nearest its input."""
-    cores = [stage.core for own in placed.stages.values() for stage in own]
+def beside_arrays(
+    graph: Graph, placed: Mapping[Node, list[Stage]], interval_cycles: float, chip: Chip
+) -> dict[Node, list[Stage]]:
+    """Return all layers' stages. One that is not placed goes to the idlest core near its input."""
+    cores = [stage.core for own in placed.values() for stage in own]
     load = np.bincount(np.array(cores, int), minlength=chip.cores)
     position = np.array([chip.locate(core) for core in range(chip.cores)]) * (sum(chip.mesh), 1, 1)
     reach = int(position.max(axis=0).sum()) + 1
     stages: dict[Node, list[Stage]] = {}
     for node in work.layers(graph):
-        stages[node] = list(placed.stages.get(node, []))
-        for part, nest in enumerate(node.nests if node not in placed.stages else ()):
+        stages[node] = list(placed.get(node, []))
+        for part, nest in enumerate(node.nests if node not in placed else ()):
             sources = [work.holder(node.inputs[access.input]) for access in nest.operands]
             near = next((stages[x][-1].core for x in sources if x in stages), 0)
             hops = np.abs(position - position[near]).sum(axis=1)
             is_roomy = 2 * load.sum() < chip.cores * chip.contexts
-            for box in _boxes(node, nest, placed.interval_cycles * is_roomy, chip):
+            for box in _boxes(node, nest, interval_cycles * is_roomy, chip):
                 core = int(np.argmin(load * reach + hops))
                 load[core] += 1
                 stages[node].append(Stage(node.name, part, core, box))
@@ -80,8 +83,10 @@ def _rows_a_step(node: Node, stage: Stage) -> int:
     return max(-(-rows // _MAX_ROW_STEPS), for_short_rows)
 
 
-def _grouped(graph: Graph, stages: dict[Node, list[Stage]], chip: Chip) -> Groups:
-    """A group ends where the host takes a turn, or where a core has no context left."""
+def _grouped(
+    graph: Graph, stages: dict[Node, list[Stage]], chip: Chip, starts: Collection[str]
+) -> Groups:
+    """A group ends before a layer in `starts`, before the host, and where contexts run out."""
     groups: list[list[Stage]] = [[]]
     used: Counter[int] = Counter()
     for node in graph.nodes:
@@ -89,7 +94,7 @@ def _grouped(graph: Graph, stages: dict[Node, list[Stage]], chip: Chip) -> Group
         wanted = Counter(stage.core for stage in own)
         # A join of more parts than there are contexts has a group to itself, and takes turns.
         crowded = any(used[core] + count > chip.contexts for core, count in wanted.items())
-        if isinstance(node.op, Host) or crowded:
+        if isinstance(node.op, Host) or crowded or node.name in starts:
             groups.append([])
             used.clear()
         first = len(groups[-1])
@@ -103,8 +108,11 @@ def _grouped(graph: Graph, stages: dict[Node, list[Stage]], chip: Chip) -> Group
     return tuple(tuple(group) for group in groups if group)
 
 
-def plan(graph: Graph, stages: dict[Node, list[Stage]], chip: Chip, style: Style) -> Plan:
-    groups = _grouped(graph, stages, chip)
+def plan(
+    graph: Graph, stages: dict[Node, list[Stage]], chip: Chip, style: Style, starts: Collection[str]
+) -> Plan:
+    """Return the Plan for these stages. A new group begins at each layer named in `starts`."""
+    groups = _grouped(graph, stages, chip, starts)
     wanted = wiring.needs(graph, groups)
 
     def wired(local: set[wiring.Place]) -> Plan:
@@ -128,4 +136,4 @@ def plan(graph: Graph, stages: dict[Node, list[Stage]], chip: Chip, style: Style
 
     with_tiles = tiled(graph, wired(sizes.keys() - spilled), chip, free_bytes).plan
     done = with_rings(graph, with_tiles, style.slack)
-    return done if style.barriers else shorten_routes(graph, done, chip)
+    return shorten_routes(graph, done, chip) if style.moves_cores else done

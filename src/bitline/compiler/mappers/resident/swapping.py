@@ -8,7 +8,7 @@ from dataclasses import replace
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.mappers.common.split import spread
 from bitline.compiler.mappers.resident.packing import Block, snake
-from bitline.compiler.mappers.resident.placement import copied, layer_blocks, stages_of
+from bitline.compiler.mappers.resident.weights import copied, layer_blocks, stages_of
 from bitline.compiler.plan import work
 from bitline.compiler.plan.plan import Stage
 from bitline.errors import DoesNotFit

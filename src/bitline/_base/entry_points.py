@@ -1,0 +1,83 @@
+"""Plug-ins, which installed packages register by name.
+
+No path or import string from a chip file or a program is ever loaded, so opening one runs no code
+that the user has not installed.
+"""
+
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Generic, TypeVar, cast
+
+from bitline.errors import BitlineError, nearest
+
+MAPPERS, DEVICES = "bitline.mappers", "bitline.devices"
+Base = TypeVar("Base")
+
+
+@dataclass(frozen=True)
+class Registry(Generic[Base]):
+    """The classes of one kind of plug-in: Bitline's own, and those of an entry-point group."""
+
+    what: str  # as messages name it
+    group: str
+    base: type
+    built_in: Mapping[str, type[Base]]
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.built_in, *sorted(entry_points(group=self.group).names)]))
+
+    def find(self, name: str) -> type[Base]:
+        if name in self.built_in:
+            return self.built_in[name]
+        entries = {entry.value: entry for entry in entry_points(group=self.group, name=name)}
+        if not entries:
+            raise BitlineError(
+                f"unknown {self.what} '{name}': {nearest(name, self.names())}. If it is a plug-in, "
+                f"install the package that registers it in the entry-point group {self.group}"
+            )
+        if len(entries) > 1:
+            raise BitlineError(
+                f"the {self.what} '{name}' is registered by {' and '.join(sorted(entries))}: "
+                "uninstall all but one"
+            )
+        ((target, entry),) = entries.items()
+        with self.blaming(name):
+            found = entry.load()
+        if not (isinstance(found, type) and issubclass(found, self.base)):
+            raise BitlineError(
+                f"the {self.what} '{name}' is {target}, which is no subclass of "
+                f"bitline.plugins.{self.base.__name__}"
+            )
+        return cast(type[Base], found)
+
+    @contextmanager
+    def blaming(self, name: str) -> Iterator[None]:
+        """Turn an exception in a plug-in's code into an error that names it, and the line."""
+        try:
+            yield
+        except Exception as error:
+            if name in self.built_in or isinstance(error, BitlineError):
+                raise
+            frames = traceback.extract_tb(error.__traceback__)
+            package = Path(__file__).parents[1]
+            theirs = [frame for frame in frames if package not in Path(frame.filename).parents]
+            last = (theirs or frames)[-1]
+            raise BitlineError(
+                f"the {self.what} '{name}' failed at {last.filename}, line {last.lineno}: {error!r}"
+            ) from error
+
+
+def plugin_sources() -> list[Path]:
+    """Return the folder, or the lone file, of each installed plug-in. None of them is imported."""
+    entries = (entry for group in (MAPPERS, DEVICES) for entry in entry_points(group=group))
+    found = []
+    for package in sorted({entry.module.partition(".")[0] for entry in entries}):
+        if (spec := find_spec(package)) and spec.origin:
+            origin = Path(spec.origin)
+            found.append(origin.parent if spec.submodule_search_locations else origin)
+    return found

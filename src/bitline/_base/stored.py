@@ -1,0 +1,103 @@
+"""The names that programs, Plans and sweep results have in users' files. They never change.
+
+A class whose objects are stored is marked with `stored_as`. Its name and its fields' names in
+Python are then free to change: a renamed field gets a pair here, and files stay as they were.
+
+Two other kinds of names are stored, and each is declared in one place too: the keys of a chip
+file in `hardware/chip/schema.py`, and the words of assembly in `hardware/isa/instructions.py`.
+"""
+
+from collections.abc import Callable
+from dataclasses import fields
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import ConfigDict
+
+# For each record, its fields as they are stored. "stored=python" is one that Python renames.
+_RECORDS = {
+    # The header of a .blp file.
+    "header": "chip inputs outputs synthetic code constants images host_models debug blob_bytes "
+    "settings blind state language timing_only high_inputs token_rules",
+    "header port": "name shape dtype slot scale zero fixed",
+    "state": "scope core address size_bytes",
+    "token rules": "repetition_penalty no_repeat_ngram_size suppress_tokens min_length "
+    "min_new_tokens",
+    # The first blob of its debug section.
+    "debug info": "layer_names addresses host_ops notes compiler fingerprints images analog kernel "
+    "output_error describes",
+    "image preparation": "resize mean std",
+    "analog layer": "name copies high_bit pn cells error_before error_after",
+    # A Plan, in the debug section and as a file.
+    "plan": "buffers groups",
+    "buffer": "tensor scope core box ring barrier overwrites",
+    "stage": "layer part core box context tile order buffering prefetch weight_slots sources rects "
+    "rewrites next",
+    "rect": "array row column rows columns input output down across signs",
+    # The integer graph, whose records are stored with these names too.
+    "Graph": "inputs outputs",
+    "Port": "name node dtype grid fixed",
+    "Node": "name op inputs shape dtype formula clamp grid origin",
+    "Grid": "scale zero dtype axis style",
+    "Origin": "tensor axes",
+    "Expr": "fn args dtype",
+    "Window": "size stride dilation before after",
+    "Spread": "down across signs",
+    "Input": "",
+    "Constant": "data",
+    "Map": "",
+    "Contract": "windows fill spread",
+    "Product": "",
+    "WrittenProduct": "",
+    "Reduce": "fn windows fill",
+    "Reshape": "to",
+    "Permute": "axes",
+    "Slice": "starts steps to fill",
+    "Concat": "axis",
+    "Gather": "axis",
+    "Host": "model ops macs",
+    "HostOp": "node op reason",
+    "Custom": "model ops macs kind attributes absent results",
+    "Result": "index",
+    # One point of a sweep.
+    "sweep result": "status reason figures warnings bitline format on_host",
+}
+
+Class = TypeVar("Class", bound=type)
+_RECORD_OF: dict[type, str] = {}
+
+
+@cache
+def python_names(record: str) -> dict[str, str]:
+    """Return the name that each stored field of a record has in Python."""
+    pairs = (field.split("=") for field in _RECORDS[record].split())
+    return {pair[0]: pair[-1] for pair in pairs}
+
+
+def stored_as(record: str, *, refuses_others: bool = False) -> Callable[[Class], Class]:
+    """Tie a dataclass to its record, so that pydantic reads it by the stored names.
+
+    With `refuses_others`, a file that has any other field is refused.
+    """
+
+    def mark(kind: Class) -> Class:
+        stored_name = {python: stored for stored, python in python_names(record).items()}
+        if differing := stored_name.keys() ^ {field.name for field in fields(kind)}:
+            raise TypeError(f"{__name__} and {kind.__name__} disagree on {sorted(differing)}")
+        extra: Any = "forbid" if refuses_others else "ignore"
+        config = ConfigDict(alias_generator=stored_name.__getitem__, extra=extra)
+        kind.__pydantic_config__ = config  # type: ignore[attr-defined]
+        _RECORD_OF[kind] = record
+        return kind
+
+    return mark
+
+
+def record_of(kind: type) -> str:
+    return _RECORD_OF[kind]
+
+
+def stored_fields(value: Any) -> dict[str, Any]:
+    """Return an object's fields by their stored names. It serves as `default` for json.dumps."""
+    names = python_names(_RECORD_OF[type(value)])
+    return {stored: getattr(value, python) for stored, python in names.items()}
