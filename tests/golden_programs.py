@@ -172,7 +172,7 @@ def texts():
     from bitline.compiler.graph.text import graph_text
 
     program = network(one_layer, "npu-edge")
-    names = program._debug.facts.layer_names
+    names = program._debug.info.layer_names
     return {
         "convolution.graph": graph_text(program._debug.graph),
         "convolution.plan.json": str(program._debug.plan),

@@ -16,12 +16,12 @@ from random import Random
 
 import numpy as np
 import tflite_cases
+from bitline.hardware.chip.area import area_mm2
 from networks import Network
 
 import bitline
 from bitline.compiler.graph.text import graph_text
 from bitline.export.tosa import to_tosa
-from bitline.hardware.chip.area import area_mm2
 from bitline.hardware.chip.load import describe, flatten, from_description, preset_names
 from bitline.hardware.isa.assemble import assemble
 from bitline.hardware.isa.container import pack
@@ -179,7 +179,7 @@ def programs(_):
         _each(
             lambda: program.run(x),
             lambda: _profile(program),
-            lambda: disassemble(program._binary.code, debug.facts.layer_names).encode(),
+            lambda: disassemble(program._binary.code, debug.info.layer_names).encode(),
             lambda: str(debug.plan).encode(),
             lambda: graph_text(debug.graph).encode(),
             lambda: to_tosa(debug.graph),

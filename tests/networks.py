@@ -212,7 +212,7 @@ def random_chip(seed):
     return bitline.load_chip("rram-mesh", keys | {"matrix.write_cycles": pick(0, 3)})
 
 
-def random_aim(seed, chip):
+def random_options(seed, chip):
     """Options of `compile`."""
     goal = ("latency", "memory", "throughput", "memory", "energy")[seed % 5]
     strategy = "puma" if chip.matrix.holds_weights and seed % 7 == 0 else "search"

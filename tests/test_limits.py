@@ -203,11 +203,11 @@ def test_too_large_a_tensor(make):
 )
 def test_a_stored_graph_that_no_compiler_wrote(kind, fields, programs):
     program = programs["npu-edge"]
-    facts, plan, text, *rest = program._debug.blobs
+    info, plan, text, *rest = program._debug.blobs
     records = json.loads(text)
     [own for name, own in records if name == kind][-1].update(fields)
     with refused("debug section is malformed"):
-        Debug([facts, plan, json.dumps(records).encode(), *rest], program._binary).graph  # noqa: B018
+        Debug([info, plan, json.dumps(records).encode(), *rest], program._binary).graph  # noqa: B018
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from checks import assert_binary_equals_graph
-from networks import random_aim, random_chip, random_network
+from networks import random_chip, random_network, random_options
 
 import bitline
 from bitline.errors import DoesNotFit
@@ -19,7 +19,7 @@ def compiled(seed):
     for attempt in range(8):
         try:
             chip = random_chip(seed + 1000 * attempt)
-            return model, x, bitline.compile(model, chip, calib=x, **random_aim(seed, chip))
+            return model, x, bitline.compile(model, chip, calib=x, **random_options(seed, chip))
         except DoesNotFit:
             continue
     pytest.fail("it fits on none of eight chips")

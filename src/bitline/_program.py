@@ -100,8 +100,8 @@ class Program:
         data = opened(data)
         if isinstance(data, Folder):
             is_given = data.preparation != Preparation()
-            facts = self._debug.optional_facts if is_given else self._debug.facts
-            stored = facts.images or Preparation()
+            info = self._debug.optional_facts if is_given else self._debug.info
+            stored = info.images or Preparation()
             data = Folder(data.path, data.preparation.over(stored))
         return load_samples(self._binary.inputs, data, limit)
 

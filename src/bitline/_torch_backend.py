@@ -101,7 +101,7 @@ def _export(frozen: _Frozen, data: Sequence[Any], names: list[str]) -> _Compiled
 def _program(model: Any, samples: Batch, options: Mapping[str, Any]) -> bitline.Program:
     chip, max_error = options["chip"], options.get("max_error")
     program = bitline.compile(model, chip, calib=samples, max_error=max_error)
-    if on_host := program._debug.facts.host_ops:
+    if on_host := program._debug.info.host_ops:
         listed = "; ".join(f"{x.op} '{x.node}', since {x.reason}" for x in on_host[:3])
         warnings.warn(
             f"{len(on_host)} operators run on the CPU and not on the chip: {listed}",
@@ -129,7 +129,7 @@ def _stacked(calls: Sequence[Batch]) -> Batch:
 def _tolerated(compiled: _Compiled, bound: float) -> float:
     """While it has seen few calls, a program must do about as well as it did on those."""
     assert compiled.program is not None
-    calibrated = compiled.program._debug.facts.output_error
+    calibrated = compiled.program._debug.info.output_error
     if calibrated is None or len(compiled.calls) == _CALLS_KEPT:
         return bound
     return min(bound, max(2 * calibrated, bound / 10))

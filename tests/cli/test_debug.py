@@ -23,7 +23,7 @@ def numbers(text):
 @pytest.mark.parametrize("chip", ["npu-edge", "rram-mesh"])
 @pytest.mark.parametrize("order", ["producers", "consumers"])
 def test_each_layer_is_as_the_graph_has_it(debug, programs, chip, order):
-    names = programs[chip]._debug.facts.layer_names
+    names = programs[chip]._debug.info.layer_names
     commands = [f"{verb} {name}" for name in names for verb in ("finish", "check")]
     shown = debug(*commands, program=f"{chip}.blp", flags=f"--ideal --order {order}").out
     assert shown.count("all as expected") >= len(names) - 2 and "differ" not in shown
@@ -31,7 +31,7 @@ def test_each_layer_is_as_the_graph_has_it(debug, programs, chip, order):
 
 def test_the_outputs_are_those_of_run(debug, programs, cnn):
     ((name, y),) = programs["rram-mesh"].run(cnn[1][:3], seed=4).items()
-    layer, flags = programs["rram-mesh"]._debug.facts.layer_names[-1], "--sample 2 --seed 4"
+    layer, flags = programs["rram-mesh"]._debug.info.layer_names[-1], "--sample 2 --seed 4"
     shown = debug(
         "continue", "outputs", f"print {layer} real", program="rram-mesh.blp", flags=flags
     )

@@ -144,8 +144,10 @@ def test_a_text_that_is_masked_whole_gives_numbers(exported):
 
 def test_an_encoder_is_timed_without_calibration(exported):
     model, calib, *_ = exported("bert")
-    blind, real = (bitline.compile(model, "npu-edge", calib=x).profile() for x in (None, calib))
-    assert blind.cycles == pytest.approx(real.cycles, rel=0.05)
+    uncalibrated, real = (
+        bitline.compile(model, "npu-edge", calib=x).profile() for x in (None, calib)
+    )
+    assert uncalibrated.cycles == pytest.approx(real.cycles, rel=0.05)
 
 
 def test_an_encoder_runs_on_a_chip_without_floats(exported):

@@ -12,8 +12,8 @@ from onnx import TensorProto, helper
 import bitline
 from bitline.cli.main import main
 from bitline.sim.analog import Conditions
-from bitline.sim.board import Board
-from bitline.sim.chip import Pace
+from bitline.sim.board import DeviceMemory
+from bitline.sim.chip import ExecutionOrder
 from bitline.sim.driver import VirtualDriver
 
 FLAGS = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", "-shared", "-fPIC"]
@@ -32,7 +32,9 @@ class Calls(ctypes.Structure):
 def recording(log, analog):
     """A driver for C that notes each call, and passes it to a virtual chip with nothing on it."""
     chip = VirtualDriver(
-        Board(), Pace("timed"), lambda x: x.analog(Conditions()) if analog else None
+        DeviceMemory(),
+        ExecutionOrder("timed"),
+        lambda x: x.analog(Conditions()) if analog else None,
     )
 
     def write(_, address, at, size):

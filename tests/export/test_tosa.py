@@ -11,14 +11,14 @@ import numpy as np
 import onnx_cases
 import pytest
 import tflite_cases
-from networks import Network, random_aim, random_network
+from networks import Network, random_network, random_options
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bitline
 from bitline.cli.main import main
 from bitline.compiler.graph.arithmetic import ROUNDINGS
 from bitline.compiler.graph.expr import arg, call
-from bitline.compiler.graph.nodes import Graph, Grid, Node, Port
+from bitline.compiler.graph.nodes import Graph, Node, Port, QuantParams
 from bitline.compiler.graph.op import Input, Map
 from bitline.compiler.quant.affine import constant
 from bitline.explore.layer_values import layer_values
@@ -89,7 +89,7 @@ def test_a_real_model_equals_the_binary_up_to_its_softmax(
 def test_a_random_network_equals_the_binary(seed, iree):
     model, x = random_network(seed)
     chip = bitline.load_chip(("npu-micro", "rram-mesh", "npu-edge")[seed % 3])
-    program = bitline.compile(model, chip, calib=x, **random_aim(seed, chip))
+    program = bitline.compile(model, chip, calib=x, **random_options(seed, chip))
     graph = program._debug.graph
     run, has_floats = iree(to_tosa(graph).text), any(n.dtype == "float32" for n in graph.nodes)
     for sample in 1.5 * x:  # beyond the calibrated ranges too
@@ -129,7 +129,7 @@ def test_every_rounding_is_exact_at_ties_and_at_the_ends(iree):
 
 
 def test_a_float_input_is_quantized_as_the_host_does_next_to_every_tie(iree):
-    grid = Grid((0.0371,), (-7,), "int8")
+    grid = QuantParams((0.0371,), (-7,), "int8")
     ties = ((np.arange(-140, 140) + 0.5) * 0.0371).astype(np.float32)
     near = (ties.view(np.int32)[:, None] + np.arange(-2, 3, dtype=np.int32)).view(np.float32)
     reals = np.append(near, np.float32([0, 1e30, -1e30]))
@@ -181,5 +181,5 @@ def test_what_has_no_form_is_refused_by_name_and_writes_nothing(
         write_tosa("out.mlir", language, hosted._debug)
     x = Node("x", Input(), (), (4,))
     with pytest.raises(bitline.BitlineError, match="'y' computes 'atan'"):
-        to_tosa(graph_of(x, Node("y", Map(), (x,), (4,), formula=call("atan", arg(0)))))
+        to_tosa(graph_of(x, Node("y", Map(), (x,), (4,), epilogue=call("atan", arg(0)))))
     assert Path("out.mlir").read_text() == "earlier" and len(list(tmp_path.iterdir())) == 4

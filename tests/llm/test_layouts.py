@@ -177,7 +177,7 @@ def test_loaded_arrays_age_and_rewritten_ones_do_not(models):
     assert program._binary.images and rewrites(program)
     with pytest.warns(bitline.BitlineWarning, match="only the arrays that are programmed at load"):
         old = program._conditions(None, False, 0, "1y")
-    tags = [program._debug.facts.layer_names.index(name) for name in ("layer0.qkv", "head")]
+    tags = [program._debug.info.layer_names.index(name) for name in ("layer0.qkv", "head")]
     for tag, ages in zip(tags, (True, False)):
         young, aged = (
             next(open_session(chip, np.arange(1), chip.analog(own)).feed(ids, with_scores=True))

@@ -16,8 +16,8 @@ from bitline.hardware.isa.validate import cores_taken
 from bitline.runtime import open_device
 from bitline.runtime.link import Link
 from bitline.runtime.session import run_singly
-from bitline.sim.board import Board
-from bitline.sim.chip import Pace
+from bitline.sim.board import DeviceMemory
+from bitline.sim.chip import ExecutionOrder
 from bitline.sim.driver import VirtualDriver
 
 X = np.random.default_rng(0).normal(size=(40, 1, 12)).astype(np.float32)
@@ -292,10 +292,10 @@ def test_two_programs_have_their_own_parts_of_global():
 
 def test_the_chip_runs_what_was_written_to_it(programs, cnn):
     program = programs["npu-edge"]
-    link, inputs = Link(program._chip, Pace()), {"x": cnn[1][:1, None]}
+    link, inputs = Link(program._chip, ExecutionOrder()), {"x": cnn[1][:1, None]}
     results = []
     for damaged in False, True:
-        driver = VirtualDriver(Board(), link.pace)
+        driver = VirtualDriver(DeviceMemory(), link.pace)
         driver.known = program._chip
         *contents, block = link.pieces()
         for address, data in contents:
@@ -307,11 +307,11 @@ def test_the_chip_runs_what_was_written_to_it(programs, cnn):
     assert np.array_equal(results[0], only(program.run(cnn[1][:1])))
     assert not np.array_equal(*results)
     with pytest.raises(bitline.BitlineError, match="unwritten memory"):
-        VirtualDriver(Board(), link.pace).write(*block)
+        VirtualDriver(DeviceMemory(), link.pace).write(*block)
 
 
 def test_memory_keeps_the_last_bytes_written():
-    random, board, plain = np.random.default_rng(0), Board(), bytearray(64)
+    random, board, plain = np.random.default_rng(0), DeviceMemory(), bytearray(64)
     board.write(0, bytes(plain))
     for _ in range(300):
         (a, b), (c, d) = np.sort(random.integers(0, 65, (2, 2))).tolist()

@@ -18,7 +18,7 @@ from pydantic import ConfigDict
 _RECORDS = {
     # The header of a .blp file.
     "header": "chip inputs outputs synthetic code constants images host_models debug blob_bytes "
-    "settings blind state language timing_only high_inputs token_rules",
+    "settings blind=uncalibrated state language timing_only high_inputs token_rules",
     "header port": "name shape dtype slot scale zero fixed",
     "state": "scope core address size_bytes",
     "token rules": "repetition_penalty no_repeat_ngram_size suppress_tokens min_length "
@@ -37,7 +37,7 @@ _RECORDS = {
     # The integer graph, whose records are stored with these names too.
     "Graph": "inputs outputs",
     "Port": "name node dtype grid fixed",
-    "Node": "name op inputs shape dtype formula clamp grid origin",
+    "Node": "name op inputs shape dtype formula=epilogue clamp grid origin",
     "Grid": "scale zero dtype axis style",
     "Origin": "tensor axes",
     "Expr": "fn args dtype",

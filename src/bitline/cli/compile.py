@@ -147,7 +147,7 @@ def command(
             max_error=max_error,
         )
         program.save(output)
-    binary, facts = program._binary, program._debug.facts
+    binary, info = program._binary, program._debug.info
     on_chip = macs_on_chip(binary)
     summary = {
         "macs": on_chip + macs_on_host(binary),
@@ -156,10 +156,10 @@ def command(
         "cores_used": binary.code.cores_used,
         "arrays_used": binary.code.arrays_used,
         "peak_bytes": peak_bytes(binary),
-        "host_ops": [asdict(op) for op in facts.host_ops],
-        "output_error": None if facts.output_error == inf else facts.output_error,
-        "notes": facts.notes,
-        "analog": [asdict(layer) for layer in facts.analog],
+        "host_ops": [asdict(op) for op in info.host_ops],
+        "output_error": None if info.output_error == inf else info.output_error,
+        "notes": info.notes,
+        "analog": [asdict(layer) for layer in info.analog],
     }
     if binary.synthetic and calib is None:
         terminal.complain(
@@ -178,13 +178,13 @@ def command(
     arrays = f", with {binary.code.arrays_used:,} arrays" * bool(binary.code.arrays_used)
     rows += [
         ["on the chip", f"{on_chip:,} of {summary['macs']:,} multiply-accumulates"],
-        ["on the host", f"{len(facts.host_ops)} operators" if facts.host_ops else "nothing"],
+        ["on the host", f"{len(info.host_ops)} operators" if info.host_ops else "nothing"],
         ["cores", f"{binary.code.cores_used} of {binary.chip.cores}{arrays}"],
         ["memory", memory_text(peak_bytes(binary))],
         ["instructions", f"{binary.code.stored_instructions:,}"],
-        ["output error", _error_text(facts.output_error, binary.chip)],
-        *(["note", note] for note in facts.notes),
+        ["output error", _error_text(info.output_error, binary.chip)],
+        *(["note", note] for note in info.notes),
     ]
     terminal.table(["", ""], rows, left=2)
-    _say_analog(facts.analog)
-    say_host_ops(facts.host_ops)
+    _say_analog(info.analog)
+    say_host_ops(info.host_ops)

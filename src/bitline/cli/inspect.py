@@ -20,7 +20,7 @@ def command(
     stage: Annotated[Stage, typer.Option(help="What to print.")] = Stage.graph,
 ) -> None:
     loaded = bitline.load(program)
-    if stage != Stage.asm and (loaded._binary.language or loaded._debug.facts.kernel):
+    if stage != Stage.asm and (loaded._binary.language or loaded._debug.info.kernel):
         print(loaded._debug.text("plan" if stage == Stage.plan else "graph"), end="")
     elif stage == Stage.graph:
         print(graph_text(loaded._debug.graph), end="")

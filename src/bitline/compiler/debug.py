@@ -26,7 +26,7 @@ json_reader = cache(TypeAdapter)  # making one takes longer than reading a small
 
 @stored_as("debug info")
 @dataclass(frozen=True)
-class Facts:
+class DebugInfo:
     """Names and reasons. No figure of a profile is among them: those come from the binary."""
 
     layer_names: tuple[str, ...]  # by the instructions' tag
@@ -42,7 +42,7 @@ class Facts:
     describes: str = ""  # the `identity` of its program
 
 
-_BLANK = Facts((), (), (), (), "", {}, None)
+_BLANK = DebugInfo((), (), (), (), "", {}, None)
 
 
 def identity(binary: Binary) -> str:
@@ -57,17 +57,17 @@ def identity(binary: Binary) -> str:
     return sha256(json.dumps(layout, default=int).encode()).hexdigest()[:16]
 
 
-def info_text(facts: Facts) -> str:
-    return json.dumps(facts, default=stored_fields)
+def info_text(info: DebugInfo) -> str:
+    return json.dumps(info, default=stored_fields)
 
 
-def dump_debug(facts: Facts, plan: Plan, graph: Graph) -> list[bytes]:
-    return [info_text(facts).encode(), str(plan).encode(), *dump_graph(graph)]
+def dump_debug(info: DebugInfo, plan: Plan, graph: Graph) -> list[bytes]:
+    return [info_text(info).encode(), str(plan).encode(), *dump_graph(graph)]
 
 
-def with_facts(blobs: Sequence[bytes], facts: Facts) -> list[bytes]:
+def with_info(blobs: Sequence[bytes], info: DebugInfo) -> list[bytes]:
     """Return a debug section with other facts, such as those that only a run can tell."""
-    return [info_text(facts).encode(), *blobs[1:]]
+    return [info_text(info).encode(), *blobs[1:]]
 
 
 @contextmanager
@@ -85,31 +85,31 @@ class Debug:
         self.blobs, self._binary = blobs, binary
 
     @cached_property
-    def facts(self) -> Facts:
+    def info(self) -> DebugInfo:
         if not self.blobs:
             raise BitlineError("this needs the program's debug section, and it has none")
         with _parsing():
-            facts = cast(Facts, json_reader(Facts).validate_json(self.blobs[0]))
-        if facts.describes and facts.describes != identity(self._binary):
+            info = cast(DebugInfo, json_reader(DebugInfo).validate_json(self.blobs[0]))
+        if info.describes and info.describes != identity(self._binary):
             raise BitlineError("this needs the program's debug section, and it has another's")
-        return facts
+        return info
 
     @cached_property
-    def optional_facts(self) -> Facts:
+    def optional_facts(self) -> DebugInfo:
         """For tools that can do without: blank if the section is missing, broken or another's."""
         try:
-            return self.facts
+            return self.info
         except BitlineError:
             return _BLANK
 
     def text(self, stage: Literal["plan", "graph"]) -> str:
         """Of a language model or a kernel, which keeps these as text alone."""
-        self.facts  # noqa: B018  # which refuses another program's section
+        self.info  # noqa: B018  # which refuses another program's section
         with _parsing():
             return self.blobs[1 if stage == "plan" else 2].decode()
 
     def _need_model(self) -> None:
-        if self.facts.kernel:
+        if self.info.kernel:
             raise BitlineError("this needs a model's graph, and the program is a kernel")
 
     @cached_property

@@ -8,8 +8,8 @@ from bitline.compiler.codegen import Generated, generate
 from bitline.compiler.codegen.images import Fit
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.mappers import STRATEGIES, plans
-from bitline.compiler.plan.aim import Aim, Goal
 from bitline.compiler.plan.check import problems
+from bitline.compiler.plan.options import CompileOptions, Goal
 from bitline.compiler.plan.plan import Plan
 from bitline.errors import BitlineError, DoesNotFit, Fault
 from bitline.hardware.chip.schema import Chip
@@ -31,23 +31,25 @@ class WrongPlan(BitlineError):
         return "\n  ".join(["the Plan is wrong:", *self.args[:_PROBLEMS_SHOWN], *more])
 
 
-def effort(aim: Aim) -> int:
-    return max(aim.effort, _ENERGY_EFFORT if aim.goal == "energy" else 1)
+def effort(options: CompileOptions) -> int:
+    return max(options.effort, _ENERGY_EFFORT if options.goal == "energy" else 1)
 
 
 def _fitting(
-    graph: Graph, chip: Chip, aim: Aim, fit: Fit | None
+    graph: Graph, chip: Chip, options: CompileOptions, fit: Fit | None
 ) -> Iterator[tuple[Plan, Generated]]:
     """Raises DoesNotFit if there is none."""
     failure, seen, fitted = None, set(), False
     try:
-        for plan in plans(graph, chip, aim):
+        for plan in plans(graph, chip, options):
             if plan in seen:
                 continue
             seen.add(plan)
             if wrong := problems(graph, plan, chip):
-                if aim.strategy not in STRATEGIES.built_in:
-                    raise BitlineError(f"the strategy '{aim.strategy}' placed wrongly: {wrong[0]}")
+                if options.strategy not in STRATEGIES.built_in:
+                    raise BitlineError(
+                        f"the strategy '{options.strategy}' placed wrongly: {wrong[0]}"
+                    )
                 raise AssertionError(f"the planner made a bad plan: {wrong[0]}")
             report("Generating code")
             try:
@@ -97,11 +99,13 @@ def _as_given(graph: Graph, plan: Plan, chip: Chip, fit: Fit | None) -> Generate
     return generated
 
 
-def best(graph: Graph, chip: Chip, aim: Aim, fit: Fit | None = None) -> tuple[Plan, Generated]:
-    if aim.plan:
-        return aim.plan, _as_given(graph, aim.plan, chip, fit)
+def best(
+    graph: Graph, chip: Chip, options: CompileOptions, fit: Fit | None = None
+) -> tuple[Plan, Generated]:
+    if options.plan:
+        return options.plan, _as_given(graph, options.plan, chip, fit)
     report("Planning")
-    found = islice(_fitting(graph, chip, aim, fit), effort(aim))
-    if effort(aim) == 1:
+    found = islice(_fitting(graph, chip, options, fit), effort(options))
+    if effort(options) == 1:
         return next(found)
-    return min(found, key=lambda pair: score(pair[1], aim.goal))
+    return min(found, key=lambda pair: score(pair[1], options.goal))

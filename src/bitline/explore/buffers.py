@@ -42,7 +42,7 @@ def find_buffers(program: Decoded, debug: Debug) -> list[Buffer]:
     """The Plan's tensors, and then the tiles, sums and constants of each layer."""
     planned: dict[tuple[str, int, int], list[tuple[str, Box]]] = {}
     if debug.optional_facts.addresses:
-        for own, address in zip(debug.plan.buffers, debug.facts.addresses):
+        for own, address in zip(debug.plan.buffers, debug.info.addresses):
             planned.setdefault((own.scope, own.core, address), []).append((own.tensor, own.box))
     tensors: dict[tuple[str, View], Buffer] = {}
     others: dict[tuple[str, View], Buffer] = {}

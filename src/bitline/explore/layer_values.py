@@ -22,7 +22,7 @@ _BACK_TO_BACK = 3  # at least, where there are as many samples
 
 
 @dataclass(frozen=True)
-class Seen:
+class WrittenValues:
     """A layer's values [samples, *shape]. Those that nothing reads may be written nowhere."""
 
     values: Array
@@ -43,10 +43,10 @@ def real_values(graph: Graph, node: Node, values: Array) -> Array:
 
 def _buffers_written(chip: VirtualChip, debug: Debug) -> dict[int, Buffer]:
     """By the number of the step that writes them."""
-    names = dict(enumerate(debug.facts.layer_names))
+    names = dict(enumerate(debug.info.layer_names))
     places = {
         (buffer.tensor, buffer.scope, buffer.core, address): buffer
-        for buffer, address in zip(debug.plan.buffers, debug.facts.addresses)
+        for buffer, address in zip(debug.plan.buffers, debug.info.addresses)
     }
     found = {}
     for number, step in enumerate(chip.program.steps):
@@ -69,7 +69,7 @@ def layer_values(
     count: int,
     order: Order,
     conditions: Conditions | None = None,
-) -> tuple[dict[Node, Seen], dict[str, Array]]:
+) -> tuple[dict[Node, WrittenValues], dict[str, Array]]:
     """What a run of back-to-back inferences writes for each layer, and its outputs."""
     buffers = _buffers_written(chip, debug)
     nodes = {debug.graph.by_name[buffer.tensor] for buffer in buffers.values()}
@@ -79,4 +79,4 @@ def layer_values(
     outputs = run(
         chip, inputs, count, order=order, max_lanes=lanes, watch=watched, conditions=conditions
     )
-    return {x: Seen(copies[x.name][:-1], copies[x.name][-1] != 0) for x in nodes}, outputs
+    return {x: WrittenValues(copies[x.name][:-1], copies[x.name][-1] != 0) for x in nodes}, outputs

@@ -15,7 +15,7 @@ from bitline.runtime.link import Link
 from bitline.runtime.monitor import Monitor, Name
 from bitline.runtime.session import connect
 from bitline.sim.analog import Conditions
-from bitline.sim.chip import Pace, VirtualChip
+from bitline.sim.chip import ExecutionOrder, VirtualChip
 
 
 def _namer(link: Link, debug: Debug) -> Name:
@@ -48,7 +48,10 @@ def _namer(link: Link, debug: Debug) -> Name:
 def monitored(
     chip: VirtualChip, debug: Debug, conditions: Conditions | None, path: PathLike
 ) -> Iterator[tuple[Link, bus.Driver]]:
-    link, analog = Link(chip, Pace("timed")), chip.analog(conditions) if conditions else None
+    link, analog = (
+        Link(chip, ExecutionOrder("timed")),
+        chip.analog(conditions) if conditions else None,
+    )
     chip.loaded  # noqa: B018  # which refuses a program that cannot run
     with csv_rows(path) as log:
         yield link, connect(link, analog, tap=lambda d: Monitor(d, link, _namer(link, debug), log))

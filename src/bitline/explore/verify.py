@@ -10,7 +10,7 @@ import numpy as np
 from bitline._base.progress import report
 from bitline._base.types import Array
 from bitline.compiler.codegen.host import signature
-from bitline.compiler.debug import Debug, Facts
+from bitline.compiler.debug import Debug, DebugInfo
 from bitline.compiler.frontend.source import Source, open_model
 from bitline.compiler.graph.evaluate import evaluate_node, input_value, real_value, trace
 from bitline.compiler.graph.expr import is_float, walk
@@ -24,7 +24,7 @@ from bitline.compiler.plan.work import from_kernel
 from bitline.compiler.quant.error import is_usual
 from bitline.data.samples import Samples, to_real, to_steps
 from bitline.errors import BitlineError
-from bitline.explore.layer_values import Seen, layer_values
+from bitline.explore.layer_values import WrittenValues, layer_values
 from bitline.hardware.isa.binary import Binary, Port
 from bitline.sim.chip import VirtualChip
 from bitline.sim.decode.order import Order
@@ -113,7 +113,7 @@ def _source_against_float(
 
 
 def _computes_in_floats(node: Node) -> bool:
-    terms = (term for expr in walk(node.formula) for term in expr.args) if node.formula else ()
+    terms = (term for expr in walk(node.epilogue) for term in expr.args) if node.epilogue else ()
     computes = bool(node.nests) or from_kernel(node)
     return computes and (node.dtype == "float32" or any(map(is_float, terms)))
 
@@ -127,7 +127,7 @@ def _least(node: Node, inputs: list[Array]) -> float:
 
 
 def _against_binary(
-    node: Node, expected: Array, seen: Seen, inputs: list[Array]
+    node: Node, expected: Array, seen: WrittenValues, inputs: list[Array]
 ) -> tuple[LayerCheck, Array]:
     """The verdict, and the binary's values wherever it wrote any."""
     expected = np.broadcast_to(expected, (len(seen.values), *node.shape))
@@ -180,10 +180,10 @@ def _float_against_integer(
             yield LayerCheck(node.name, error <= _QUANTIZED_ERROR, error)
 
 
-def _same_weights(graph: Graph, facts: Facts) -> Iterator[LayerCheck]:
+def _same_weights(graph: Graph, info: DebugInfo) -> Iterator[LayerCheck]:
     """A small change to a model would hide in the noise of quantization, and shows here."""
     for name, found in fingerprints(graph).items():
-        error = relative_error(np.array(found), np.array(facts.fingerprints.get(name, ())))
+        error = relative_error(np.array(found), np.array(info.fingerprints.get(name, ())))
         yield LayerCheck(name, error <= _FLOAT_ERROR, error)
 
 
@@ -219,8 +219,8 @@ def verify(chip: VirtualChip, debug: Debug, model: Any, samples: Samples) -> lis
             "float graph ~ integer graph", [*_float_against_integer(floats, debug.graph, samples)]
         ),
     ]
-    if debug.facts.compiler == version("bitline"):  # another may fold constants in another way
-        checks.append(checked("constants == those compiled", [*_same_weights(graph, debug.facts)]))
+    if debug.info.compiler == version("bitline"):  # another may fold constants in another way
+        checks.append(checked("constants == those compiled", [*_same_weights(graph, debug.info)]))
     for order in get_args(Order):
         layers = binary_against_graph(chip, debug, samples, order)
         checks.append(checked(f"integer graph == binary, order {order}", layers))

@@ -58,7 +58,7 @@ def build(
 
 def listing(program: Program) -> str:
     """A kernel's allocations, and then its instructions."""
-    if not isinstance(program, Program) or not program._debug.facts.kernel:
+    if not isinstance(program, Program) or not program._debug.info.kernel:
         raise BitlineError("only a program that was built from a kernel has this listing")
-    code = disassemble(program._binary.code, program._debug.facts.layer_names)
+    code = disassemble(program._binary.code, program._debug.info.layer_names)
     return f"Allocations\n{program._debug.text('plan')}\nInstructions\n{code}"

@@ -14,7 +14,7 @@ from bitline.compiler.plan.work import holder
 from bitline.data.samples import Samples
 from bitline.errors import BitlineError
 from bitline.explore.evaluate import Score, reconstructs
-from bitline.explore.layer_values import Seen, layer_values, real_values
+from bitline.explore.layer_values import WrittenValues, layer_values, real_values
 from bitline.explore.verify import float_graph, relative_error
 from bitline.hardware.analog.devices import oldest_s, sources_of, youngest_s
 from bitline.hardware.isa.binary import Binary
@@ -95,7 +95,7 @@ def _age_chart(scores: Mapping[float, Score], levels: Mapping[str, float]) -> Ch
 
 
 def _errors(
-    integer: Graph, seen: Mapping[Node, Seen], references: Mapping[Node, Array]
+    integer: Graph, seen: Mapping[Node, WrittenValues], references: Mapping[Node, Array]
 ) -> dict[str, float]:
     return {
         node.name: relative_error(real[:, own.written], references[node][:, own.written])

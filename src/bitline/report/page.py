@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 def report_page(
     program: "Program", title: str, accuracy: Accuracy | None
 ) -> tuple[str, list[Limit]]:
-    binary, chip, facts = program._binary, program._chip, program._debug.optional_facts
+    binary, chip, info = program._binary, program._chip, program._debug.optional_facts
     profile, name = program.profile(), partial(layer_name, program._debug)
-    found = limits(chip, profile, accuracy.analog_loss if accuracy else 0, bool(facts.addresses))
+    found = limits(chip, profile, accuracy.analog_loss if accuracy else 0, bool(info.addresses))
     report("Drawing the report")
     matrix = binary.chip.matrix
     uses = [("cores", profile.cores_used, binary.chip.cores, False)]
@@ -34,7 +34,7 @@ def report_page(
         title=title,
         binary=binary,
         chip=binary.chip,
-        facts=facts,
+        info=info,
         profile=profile,
         tags=list(chip.timing.layers),
         accuracy=accuracy,
@@ -46,6 +46,6 @@ def report_page(
         timeline=views.timeline(chip, name),
         memory=list(views.memory_charts(chip)),
         roofline=views.roofline(chip, name),
-        assembly=views.assembly(binary.code, facts.layer_names),
+        assembly=views.assembly(binary.code, info.layer_names),
     )
     return page, found

@@ -51,7 +51,7 @@ def _of_age(binary: Binary, age_s: float) -> Iterator[str]:
 def caveats(binary: Binary, samples: Samples | None, ideal: bool, age_s: float) -> Iterator[str]:
     if age_s and not ideal:
         yield from _of_age(binary, age_s)
-    if binary.blind and not (ideal or binary.synthetic):
+    if binary.uncalibrated and not (ideal or binary.synthetic):
         yield (
             "this program was compiled without calibration data, so its converters and its trim "
             "are fitted to made-up inputs: with data, it would be more accurate"

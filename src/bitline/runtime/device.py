@@ -23,12 +23,12 @@ from bitline.runtime.conditions import Age, conditions_of, warn_of_caveats
 from bitline.runtime.link import Link
 from bitline.runtime.resources import Buffer, LoadedProgram, Pool, on_stream
 from bitline.runtime.streams import Event, Stream
-from bitline.sim.board import Board
-from bitline.sim.chip import Pace, VirtualChip
+from bitline.sim.board import DeviceMemory
+from bitline.sim.chip import ExecutionOrder, VirtualChip
 from bitline.sim.driver import VirtualDriver
 
 __all__ = ["Buffer", "Device", "Driver", "Event", "LoadedProgram", "Stream", "open_device"]
-_PACE = Pace("timed")
+_PACE = ExecutionOrder("timed")
 _SHOWN = 4  # keys or cores, in a message
 
 
@@ -178,7 +178,7 @@ def open_device(
     described = load_chip(chip)
     conditions = conditions_of(described, ideal, seed, age)
     virtual = VirtualDriver(
-        Board(),
+        DeviceMemory(),
         _PACE,
         lambda own: own.analog(conditions) if conditions else None,
         back_to_back=False,

@@ -14,7 +14,7 @@ from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.operands import ITEM_BYTES, View
 from bitline.runtime.scaling import dequantized, quantized
-from bitline.sim.chip import Pace, VirtualChip
+from bitline.sim.chip import ExecutionOrder, VirtualChip
 from bitline.sim.decode.tables import Step
 
 Slots = dict[int, Array]  # the host's tensors, each with a row for each sample
@@ -69,7 +69,7 @@ class Link:
     """`number` tells the programs on one chip apart, and `base` is this one's start in `global`."""
 
     chip: VirtualChip
-    pace: Pace
+    pace: ExecutionOrder
     number: int = 0
     base: int = 0
 

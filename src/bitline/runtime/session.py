@@ -18,8 +18,8 @@ from bitline.hardware.isa.binary import Port
 from bitline.hardware.isa.bus import Driver
 from bitline.runtime.link import Link, Slots, slot
 from bitline.sim.analog import Conditions
-from bitline.sim.board import Board
-from bitline.sim.chip import Pace, VirtualChip
+from bitline.sim.board import DeviceMemory
+from bitline.sim.chip import ExecutionOrder, VirtualChip
 from bitline.sim.decode.order import Order
 from bitline.sim.driver import VirtualDriver
 from bitline.sim.native import sgemm_address
@@ -37,7 +37,7 @@ def connect(
     link: Link, analog: Analog | None, watch: Watch | None = None, tap: Tap | None = None
 ) -> Driver:
     """To a virtual chip with the program on it. For a tap, that is a new one: it sees the load."""
-    board = Board() if tap else link.chip.board
+    board = DeviceMemory() if tap else link.chip.board
     own = VirtualDriver(board, link.pace, lambda _: analog, watch)
     own.known = link.chip
     driver = tap(own) if tap else own
@@ -127,7 +127,7 @@ def run(
     rows = np.minimum(np.arange(count + -count % lanes), count - 1).reshape(-1, lanes)
     together = _even(len(rows), _BACK_TO_BACK, threads)
     batches = [rows[first : first + together] for first in range(0, len(rows), together)]
-    link = Link(chip, Pace(order, seed * (order == "random")))
+    link = Link(chip, ExecutionOrder(order, seed * (order == "random")))
     for inferences in set(map(len, batches)):  # before the threads, which would each make it
         chip.schedule(inferences, link.pace)
     with workers(threads) as pool:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from bitline.sim.chip import VirtualChip
 
 
-class Board:
+class DeviceMemory:
     """Memory is kept as it was written, so a large chip costs no more than what is put into it."""
 
     def __init__(self) -> None:

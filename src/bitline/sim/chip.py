@@ -13,7 +13,7 @@ from bitline.errors import BitlineError
 from bitline.hardware.isa import bus
 from bitline.hardware.isa.binary import Binary
 from bitline.sim.analog import Conditions
-from bitline.sim.board import Board
+from bitline.sim.board import DeviceMemory
 from bitline.sim.decode.events import unroll
 from bitline.sim.decode.order import Order, by_priority, schedule
 from bitline.sim.decode.tables import decode
@@ -26,7 +26,7 @@ _KEPT_SCHEDULES = 4
 
 
 @dataclass(frozen=True)
-class Pace:
+class ExecutionOrder:
     """Which events go first. `timed` is as the timing pass has them, and `seed` is for `random`."""
 
     order: Order | Literal["timed"] = "consumers"
@@ -46,17 +46,17 @@ class VirtualChip:
         self.program = decode(binary)
         self.events = unroll(self.program)
         self._analog: tuple[Conditions, Analog] | None = None
-        self._schedules: dict[tuple[int, Pace], Schedule] = {}
+        self._schedules: dict[tuple[int, ExecutionOrder], Schedule] = {}
         # A turn of the host is known by its place among these.
         self.host_events = np.flatnonzero(self.program.host_steps[self.events.step])
-        self.board = Board()  # on which runs of this program alone load it, once
+        self.board = DeviceMemory()  # on which runs of this program alone load it, once
 
     @cached_property
     @collector_paused()
     def outline(self) -> bytes:
         return bus.outline(self.program.binary)
 
-    def schedule(self, inferences: int, pace: Pace) -> Schedule:
+    def schedule(self, inferences: int, pace: ExecutionOrder) -> Schedule:
         if known := self._schedules.get((inferences, pace)):
             return known
         if pace.order == "timed":

@@ -9,8 +9,8 @@ import numpy as np
 from bitline.errors import Fault
 from bitline.hardware.isa import bus
 from bitline.hardware.isa.instructions import Call
-from bitline.sim.board import Board
-from bitline.sim.chip import Pace, VirtualChip
+from bitline.sim.board import DeviceMemory
+from bitline.sim.chip import ExecutionOrder, VirtualChip
 from bitline.sim.values.batch import Analog, Batch, Turn
 from bitline.sim.values.watch import Watch
 
@@ -37,8 +37,8 @@ class VirtualDriver:
 
     def __init__(
         self,
-        board: Board,
-        pace: Pace,
+        board: DeviceMemory,
+        pace: ExecutionOrder,
         programmed: Callable[[VirtualChip], Analog | None] = lambda _: None,
         watch: Watch | None = None,
         back_to_back: bool = True,

@@ -15,7 +15,7 @@ from bitline.compiler.frontend.files import model_files
 from bitline.compiler.llm import files_beside, is_language_model
 from bitline.compiler.llm.pipeline import Decoder
 from bitline.compiler.llm.source import open_source
-from bitline.compiler.plan.aim import Aim
+from bitline.compiler.plan.options import CompileOptions
 from bitline.data.images import Preparation
 from bitline.data.loading import load_samples, opened
 from bitline.data.text import Tokenizer, read_tokens
@@ -83,7 +83,7 @@ def point_key(shared: str, point: Point) -> str:
     del keys["name"]
     # Of files, what they say counts, and not where they are.
     options = point.options.model_dump(exclude_defaults=True, exclude={"chip", "layers", "plan"})
-    files = request.precisions, request.aim.switches.by_layer, str(request.aim.plan or "")
+    files = request.precisions, request.options.switches.by_layer, str(request.options.plan or "")
     text = json.dumps([shared, keys, options, files, request.shapes], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
@@ -120,8 +120,8 @@ def shipment(study: Study, request: Request) -> Shipment:
     paths = study.calib, study.data
     if study.images != Preparation() and not any(path and path.is_dir() for path in paths):
         raise BitlineError("resize, mean and std are for a folder of images")
-    # What the aim rules out is one point's reason, and not that of all.
-    plain = replace(request, aim=Aim())
+    # What the options rule out is one point's reason, and not that of all.
+    plain = replace(request, options=CompileOptions())
     calib = "random" if study.random_calib else _opened(study, study.calib)
     prepared = prepare(study.model, calib, plain)
     if isinstance(prepared, Decoder):

@@ -10,13 +10,13 @@ from bitline.compiler.frontend.compose_windows import conv_transpose
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.evaluate import evaluate
 from bitline.compiler.graph.expr import arg, call
-from bitline.compiler.graph.nodes import Graph, Grid, Node, Port
+from bitline.compiler.graph.nodes import Graph, Node, Port, QuantParams
 from bitline.compiler.graph.op import Map
 from bitline.compiler.graph.window import Window
 from bitline.compiler.passes import simplify
 
 b = Builder("layer")
-GRID = Grid((0.05,), (3,), style="onnx")
+GRID = QuantParams((0.05,), (3,), style="onnx")
 RULES = {}
 
 
@@ -64,7 +64,7 @@ def checked(x, results):
 
 @leaves(Map=1)
 def constants_fold(x):
-    unfolded = Node("exp", Map(), (weights(4),), (4,), formula=call("exp", arg(0)))
+    unfolded = Node("exp", Map(), (weights(4),), (4,), epilogue=call("exp", arg(0)))
     return b.apply("add", x, unfolded)
 
 

@@ -8,14 +8,14 @@ from quant_helpers import b, conv, dense, errors, graph_of, lowered, normal, rel
 from threadpoolctl import threadpool_limits
 
 from bitline.compiler.graph.evaluate import evaluate
-from bitline.compiler.graph.nodes import Grid
+from bitline.compiler.graph.nodes import QuantParams
 from bitline.compiler.graph.window import Window
 from bitline.compiler.quant import quantize
 from bitline.compiler.quant.ranges import METHODS
 from bitline.compiler.quant.statistics import summarise
 from bitline.errors import BitlineError
 
-FINE = Grid((2.0**-11,), (0,), "int16", style="onnx")  # so that only the weights are rounded
+FINE = QuantParams((2.0**-11,), (0,), "int16", style="onnx")  # so that only the weights are rounded
 UNEVEN = np.geomspace(0.01, 1, 8)
 
 
@@ -122,7 +122,7 @@ def test_the_number_of_threads_changes_nothing():
 
 
 def test_an_input_that_the_model_quantizes_arrives_on_that_grid(floats):
-    x, grid = source("x", 2, 3), Grid((0.05,), (7,), style="onnx")
+    x, grid = source("x", 2, 3), QuantParams((0.05,), (7,), style="onnx")
     y = b.snap(dense("out", b.snap(b.permute(x, (1, 0)), grid), 4), replace(grid, zero=(0,)))
     graph = graph_of([x], y)
     result, data = lowered(graph, None, floats), {"x": normal(5, 2, 3)}

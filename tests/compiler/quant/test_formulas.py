@@ -8,11 +8,11 @@ from bitline.compiler.frontend import compose
 from bitline.compiler.frontend import compose_activations as act
 from bitline.compiler.graph.evaluate import evaluate
 from bitline.compiler.graph.expr import call, clip, walk
-from bitline.compiler.graph.nodes import Grid
+from bitline.compiler.graph.nodes import QuantParams
 from bitline.compiler.graph.window import Window
 
-BYTES = Grid((0.03125,), (-9,), "int8", style="onnx")
-WORDS = Grid((2.0**-12,), (77,), "int16", style="onnx")
+BYTES = QuantParams((0.03125,), (-9,), "int8", style="onnx")
+WORDS = QuantParams((2.0**-12,), (77,), "int16", style="onnx")
 CHANNELS = b.constant(normal(24))
 
 
@@ -81,7 +81,7 @@ def test_a_wide_result_is_close_to_float(name, grid, floats):
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {"lt", "truncate", "arg max"}))
 def test_a_result_on_a_source_grid_is_within_a_step(name, grid, floats):
     x, y = (source(n, 6, 24, grid=grid) for n in "xy")
-    out = Grid((0.043,), (120,), "uint8", style="onnx")
+    out = QuantParams((0.043,), (120,), "uint8", style="onnx")
     graph = graph_of([x, y], b.snap(CASES[name](x, y), out))
     result = lowered(graph, None, floats)
     wanted, got = (evaluate(g, samples(grid))["y0"] for g in (graph, result.graph))
@@ -93,8 +93,8 @@ def test_a_result_on_a_source_grid_is_within_a_step(name, grid, floats):
 @pytest.mark.parametrize(("name", "most"), [("add", 3), ("mul", 4), ("gelu", 1), ("line", 2)])
 def test_common_maps_of_bytes_take_few_functions(name, most, floats):
     x, y = (source(n, 6, 24, grid=BYTES) for n in "xy")
-    graph = graph_of([x, y], b.snap(CASES[name](x, y), Grid((0.05,), (3,), style="onnx")))
-    formula = lowered(graph, None, floats).graph.outputs[0].node.formula
+    graph = graph_of([x, y], b.snap(CASES[name](x, y), QuantParams((0.05,), (3,), style="onnx")))
+    formula = lowered(graph, None, floats).graph.outputs[0].node.epilogue
     assert sum(not e.is_leaf for e in walk(formula)) <= most
 
 

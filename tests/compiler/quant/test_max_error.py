@@ -81,7 +81,7 @@ def test_a_tighter_bound_is_met_and_costs_cycles(chip):
         program = bitline.compile(model, chip, calib=x, max_error=bound)
         error = measured(program, model, x[:, None])
         assert error <= bound
-        assert program._debug.facts.output_error == pytest.approx(error, abs=1e-5)
+        assert program._debug.info.output_error == pytest.approx(error, abs=1e-5)
         assert_binary_equals_graph(program, x, orders=["random"], limit=2)
         cycles.append(program.profile().cycles)
     assert cycles[0] < cycles[1] < cycles[2]
@@ -109,7 +109,7 @@ def test_a_plan_from_a_widened_program_makes_it_again(tmp_path):
         model, "npu-edge", calib=x, max_error=0.002, plan=tmp_path / "plan.json"
     )
     assert again._binary.code == program._binary.code
-    assert again._debug.facts.output_error == program._debug.facts.output_error
+    assert again._debug.info.output_error == program._debug.info.output_error
 
 
 def test_a_pinned_layer_that_keeps_the_error_high_is_named_as_the_cause():

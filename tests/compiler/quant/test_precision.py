@@ -7,7 +7,7 @@ from quant_helpers import b, dense, errors, graph_of, lowered, normal, on_matrix
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.evaluate import evaluate
 from bitline.compiler.graph.expr import call
-from bitline.compiler.graph.nodes import Grid
+from bitline.compiler.graph.nodes import QuantParams
 from bitline.compiler.quant import quantize
 from bitline.errors import BitlineError
 
@@ -58,7 +58,9 @@ def test_the_user_can_widen_a_layer(width, dtype):
 )
 def test_an_impossible_precision_is_explained(precision, message):
     x = source("x", 4, 16)
-    y = b.snap(dense("out", relu(dense("hidden", x, 16)), 8), Grid((0.1,), (0,), style="onnx"))
+    y = b.snap(
+        dense("out", relu(dense("hidden", x, 16)), 8), QuantParams((0.1,), (0,), style="onnx")
+    )
     with pytest.raises(BitlineError, match=message):
         quantize(graph_of([x], y), DATA, floats=False, precision=precision)
 

@@ -17,12 +17,12 @@ from quant_helpers import (
 )
 
 from bitline.compiler.graph.evaluate import evaluate
-from bitline.compiler.graph.nodes import Grid
+from bitline.compiler.graph.nodes import QuantParams
 from bitline.compiler.graph.window import Window
 
 
 def grid(scale, zero, dtype="int8"):
-    return Grid((scale,), (zero,), dtype, style="onnx")
+    return QuantParams((scale,), (zero,), dtype, style="onnx")
 
 
 def small_cnn():
@@ -58,7 +58,7 @@ def test_without_data_the_ranges_are_made_up(floats):
 def test_quantizing_twice_gives_the_same_graph(floats):
     def text(graph):
         return [
-            (n.name, str(n.formula), n.grid, n.is_constant and n.data.tobytes())
+            (n.name, str(n.epilogue), n.grid, n.is_constant and n.data.tobytes())
             for n in graph.nodes
         ]
 
@@ -83,7 +83,7 @@ def test_zero_points_of_inputs_and_weights_are_corrected(input_grid, computed, g
 
 def test_source_scales_by_group_and_output_are_kept(floats):
     x = source("x", 1, 4, grid=grid(0.03, 5))
-    scales = Grid(tuple(np.linspace(0.01, 0.2, 6).tolist()), (0,) * 6, style="onnx")
+    scales = QuantParams(tuple(np.linspace(0.01, 0.2, 6).tolist()), (0,) * 6, style="onnx")
     steps = np.random.default_rng(0).integers(-20, 20, (2, 3, 2))
     graph = graph_of([x], b.contract(x, b.constant(steps, scales)))
     assert errors(graph, {"x": normal(9, 1, 4)}, floats)[0] < 1e-5

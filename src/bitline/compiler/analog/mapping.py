@@ -15,14 +15,14 @@ from bitline.compiler.analog import LayerReport
 from bitline.compiler.analog.estimate import Estimate, planned_age_s
 from bitline.compiler.analog.fit import Treatment, driven_power, fitter
 from bitline.compiler.analog.inputs import gather_inputs, guess_inputs, inputs_key
-from bitline.compiler.analog.options import Option, Room, option, options
+from bitline.compiler.analog.options import Option, Room, option, options_for
 from bitline.compiler.analog.sensitivity import Sensitivity, sensitivities
 from bitline.compiler.codegen import Generated
 from bitline.compiler.graph.nest import PLAIN
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.mappers.resident import capacity
 from bitline.compiler.plan import work
-from bitline.compiler.plan.aim import Aim
+from bitline.compiler.plan.options import CompileOptions
 from bitline.compiler.plan.plan import Plan
 from bitline.compiler.plan.switches import by_source_name
 from bitline.compiler.quant.statistics import Calibration
@@ -47,18 +47,20 @@ class Mapped:
     notes: tuple[str, ...] = ()
 
 
-def idle_choices(chip: Chip, aim: Aim) -> tuple[str, ...]:
+def idle_choices(chip: Chip, options: CompileOptions) -> tuple[str, ...]:
     """On a chip that is not analog."""
-    idle = [name for name in aim.switches.enabled if name != "multi-point"]
-    idle += ["the goal accuracy"] * (aim.goal == "accuracy")
+    idle = [name for name in options.switches.enabled if name != "multi-point"]
+    idle += ["the goal accuracy"] * (options.goal == "accuracy")
     return (f"{chip.name} has no analog errors, so nothing comes of {', '.join(idle)}",) * bool(
         idle
     )
 
 
 class _Mapper:
-    def __init__(self, graph: Graph, calibration: Calibration, chip: Chip, aim: Aim) -> None:
-        self.graph, self.calibration, self.chip, self.aim = graph, calibration, chip, aim
+    def __init__(
+        self, graph: Graph, calibration: Calibration, chip: Chip, options: CompileOptions
+    ) -> None:
+        self.graph, self.calibration, self.chip, self.options = graph, calibration, chip, options
         layers = work.on_matrix(graph, chip)
         gather = guess_inputs if calibration.data is None else gather_inputs
         self.inputs = gather(graph, layers, calibration.samples)
@@ -67,7 +69,7 @@ class _Mapper:
             self.users[node.inputs[1]].append(node)
         # Layers that share weights share their cells too, so one that is named speaks for all.
         self.owners = {
-            weights: max(own, key=lambda n: bool(by_source_name(aim.switches.by_layer, n.name)))
+            weights: max(own, key=lambda n: bool(by_source_name(options.switches.by_layer, n.name)))
             for weights, own in self.users.items()
         }
 
@@ -78,14 +80,14 @@ class _Mapper:
         one, two = (sum(driven_power(self.chip.matrix, own, n) for own in seen) for n in (1, 2))
         return one / max(two, 1)
 
-    def options(self, room: Room) -> dict[Node, list[Option]]:
+    def offers(self, room: Room) -> dict[Node, list[Option]]:
         return {
-            weights: options(node, self.chip.matrix, self.aim, self._pn_gain(weights), room)
+            weights: options_for(node, self.chip.matrix, self.options, self._pn_gain(weights), room)
             for weights, node in self.owners.items()
         }
 
     def treatment(self, weights: Node, high_bit: bool = False) -> Treatment:
-        name, switches = self.owners[weights].name, self.aim.switches
+        name, switches = self.owners[weights].name, self.options.switches
         amplify, trim = (bool(switches.flag(switch, name, True)) for switch in ("amplify", "trim"))
         return Treatment(amplify, high_bit, trim)
 
@@ -137,7 +139,7 @@ class _Mapper:
 
     def _affordable(self, room: Room) -> tuple[list[Chosen], bool]:
         """The choices that fit, cheapest first; and whether more cells would have been taken."""
-        offered, spare = self.options(room), room != "none"
+        offered, spare = self.offers(room), room != "none"
         if all(len(own) == 1 for own in offered.values()):
             only = {weights: own[0] for weights, own in offered.items()}
             return [only] * (not spare or self._costs_nothing(only)), False
@@ -181,16 +183,18 @@ def _summary(layers: Sequence[LayerReport], chip: Chip, limited: bool) -> str:
     )
 
 
-def map_onto_analog(graph: Graph, calibration: Calibration, chip: Chip, aim: Aim) -> Mapped:
-    if chip.single_issue and {"replicate", "high-bit", "pn"} & {*aim.switches.enabled}:
+def map_onto_analog(
+    graph: Graph, calibration: Calibration, chip: Chip, options: CompileOptions
+) -> Mapped:
+    if chip.single_issue and {"replicate", "high-bit", "pn"} & {*options.switches.enabled}:
         raise BitlineError("replicate, high-bit and pn are not modelled on single-issue cores")
-    mapper, failure = _Mapper(graph, calibration, chip, aim), None
+    mapper, failure = _Mapper(graph, calibration, chip, options), None
     for chosen, limited in mapper.candidates():
         spread = mapper.spread(chosen)
         treatments = {w: mapper.treatment(w, own.high_bit) for w, own in chosen.items()}
         try:
             plan, generated = best(
-                spread, chip, aim, fitter(chip.matrix, mapper.inputs, treatments)
+                spread, chip, options, fitter(chip.matrix, mapper.inputs, treatments)
             )
         except DoesNotFit as error:
             failure = error
@@ -199,8 +203,8 @@ def map_onto_analog(graph: Graph, calibration: Calibration, chip: Chip, aim: Aim
             continue
         explains = (
             chosen
-            and not aim.plan
-            and (aim.goal == "accuracy" or "replicate" in aim.switches.enabled)
+            and not options.plan
+            and (options.goal == "accuracy" or "replicate" in options.switches.enabled)
         )
         if not explains:
             return Mapped(spread, plan, generated)

@@ -6,10 +6,10 @@ from itertools import product
 from typing import Literal
 
 from bitline.compiler.analog.estimate import rounds_away
-from bitline.compiler.graph.nest import PLAIN, Spread
+from bitline.compiler.graph.nest import PLAIN, Replication
 from bitline.compiler.graph.nodes import Node
 from bitline.compiler.mappers.resident import blocks
-from bitline.compiler.plan.aim import Aim
+from bitline.compiler.plan.options import CompileOptions
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Matrix
 from bitline.hardware.isa.operands import Rect
@@ -24,7 +24,7 @@ Room = Literal["all", "signs", "none"]
 
 @dataclass(frozen=True)
 class Option:
-    spread: Spread
+    spread: Replication
     high_bit: bool
     pieces: tuple[Rect, ...]
 
@@ -38,29 +38,31 @@ class Option:
         return sum(piece.height * piece.width for piece in self.pieces)
 
 
-def option(node: Node, matrix: Matrix, spread: Spread, high_bit: bool) -> Option:
+def option(node: Node, matrix: Matrix, spread: Replication, high_bit: bool) -> Option:
     nest = replace(node.nests[0], spread=spread)
     return Option(spread, high_bit, tuple(blocks.pieces(nest, nest.box, matrix)))
 
 
 def _downs(node: Node, matrix: Matrix, across: int, signs: int) -> list[int]:
     """Copies down a column that take no more arrays. Their currents would load long wires."""
-    tallest = max(p.height for p in option(node, matrix, Spread(1, across, signs), False).pieces)
+    tallest = max(
+        p.height for p in option(node, matrix, Replication(1, across, signs), False).pieces
+    )
     return [
         n for n in _COUNTS if n == 1 or (n * tallest <= matrix.rows and not matrix.device.wire_ohms)
     ]
 
 
-def _in_spare_rows(node: Node, matrix: Matrix, signs: int) -> Spread:
+def _in_spare_rows(node: Node, matrix: Matrix, signs: int) -> Replication:
     tallest = max(piece.rows for piece in option(node, matrix, PLAIN, False).pieces)
     down = 1 if rounds_away(matrix, tallest) else _downs(node, matrix, 1, signs)[-1]
-    return Spread(down, 1, signs)
+    return Replication(down, 1, signs)
 
 
-def _exactly(node: Node, matrix: Matrix, copies: int, signs: int) -> Spread:
+def _exactly(node: Node, matrix: Matrix, copies: int, signs: int) -> Replication:
     """With the fewest arrays, and then the most converters to average over."""
     spreads = [
-        Spread(copies // across, across, signs)
+        Replication(copies // across, across, signs)
         for across in range(min(copies, matrix.weights_per_row), 0, -1)
         if copies % across == 0 and copies // across * signs <= matrix.rows
     ]
@@ -69,49 +71,51 @@ def _exactly(node: Node, matrix: Matrix, copies: int, signs: int) -> Spread:
     return min(spreads, key=lambda spread: len(option(node, matrix, spread, False).pieces))
 
 
-def _spreads(node: Node, matrix: Matrix, signs: int) -> Iterator[Spread]:
+def _spreads(node: Node, matrix: Matrix, signs: int) -> Iterator[Replication]:
     arrays = len(option(node, matrix, PLAIN, False).pieces)
     for across in _COUNTS:
         if across == 1 or across <= min(matrix.weights_per_row, _MOST_ARRAYS / arrays):
             downs = _downs(node, matrix, across, signs)
-            yield from (Spread(n, across, signs) for n in downs if n * across <= _MOST_COPIES)
+            yield from (Replication(n, across, signs) for n in downs if n * across <= _MOST_COPIES)
 
 
-def _signs(node: Node, matrix: Matrix, aim: Aim, pn_gain: float | None, room: Room) -> list[int]:
-    pn = aim.switches.flag("pn", node.name)
+def _signs(
+    node: Node, matrix: Matrix, options: CompileOptions, pn_gain: float | None, room: Room
+) -> list[int]:
+    pn = options.switches.flag("pn", node.name)
     if pn_gain is None or matrix.rows < 2 or pn is False:
         return [1]
-    if pn or room == "none" or aim.goal == "energy":
+    if pn or room == "none" or options.goal == "energy":
         return [2 if pn else 1]
-    if aim.goal == "accuracy":
+    if options.goal == "accuracy":
         return [1, 2]
     tallest = max(piece.rows for piece in option(node, matrix, PLAIN, False).pieces)
     return [2 if 2 * tallest <= matrix.rows and pn_gain > _WORTH_SIGNS else 1]
 
 
-def options(
-    node: Node, matrix: Matrix, aim: Aim, pn_gain: float | None, room: Room
+def options_for(
+    node: Node, matrix: Matrix, options: CompileOptions, pn_gain: float | None, room: Room
 ) -> list[Option]:
     """`pn_gain` is how many times less power PN would drive; None if no input is negative.
 
     Unless accuracy is the goal, a layer gets what the user names, and what takes no more arrays,
     cycles or conversions.
     """
-    careful = aim.goal == "accuracy" and room != "none"
+    careful = options.goal == "accuracy" and room != "none"
     copies, high_bit = (
-        aim.switches.choice("replicate", node.name),
-        aim.switches.flag("high-bit", node.name),
+        options.switches.choice("replicate", node.name),
+        options.switches.flag("high-bit", node.name),
     )
     high_bits = [False, True] if high_bit is None and careful else [bool(high_bit)]
-    signs = _signs(node, matrix, aim, pn_gain, room)
+    signs = _signs(node, matrix, options, pn_gain, room)
     if not isinstance(copies, bool | None):
         spreads = [_exactly(node, matrix, copies, own) for own in signs]
     elif (copies and room != "none") or (copies is None and careful):
         spreads = [spread for own in signs for spread in _spreads(node, matrix, own)]
         several = [spread for spread in spreads if spread.down * spread.across > 1]
         spreads = several if copies and room == "all" and several else spreads
-    elif copies is None and room == "all" and aim.goal != "energy":
+    elif copies is None and room == "all" and options.goal != "energy":
         spreads = [_in_spare_rows(node, matrix, own) for own in signs]
     else:
-        spreads = [Spread(1, 1, own) for own in signs]
+        spreads = [Replication(1, 1, own) for own in signs]
     return [option(node, matrix, *pair) for pair in product(spreads, high_bits)]

@@ -223,7 +223,7 @@ class StageLowering:
         )
 
     def _compute(self, formula: Expr, sums: Store | None, dst: Use) -> None:
-        if sums is None and not self.node.formula and self._inner == self._outer:
+        if sums is None and not self.node.epilogue and self._inner == self._outer:
             self._reduce(dst)
             return
         slot_of, sizes = work.temporaries(formula, keeps_head=sums is None)

@@ -1,4 +1,4 @@
-"""Users' choices for a compile: its aim, and precision and switches by layer."""
+"""Users' choices for a compile: its options, and precision and switches by layer."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from bitline._base.arguments import one_of, whole
 from bitline._base.files import PathLike, read_text, read_toml
 from bitline.compiler.debug import json_reader
 from bitline.compiler.mappers import STRATEGIES
-from bitline.compiler.plan.aim import Aim, Goal
+from bitline.compiler.plan.options import CompileOptions, Goal
 from bitline.compiler.plan.plan import Plan
 from bitline.compiler.plan.switches import MAX_COPIES, NAMES, Choice, Switches
 from bitline.errors import BitlineError, nearest
@@ -78,15 +78,15 @@ def read_choices(
     enable: Sequence[str],
     disable: Sequence[str],
     layers: Layers,
-) -> tuple[Aim, dict[str, str]]:
-    """The aim, and precision by layer."""
+) -> tuple[CompileOptions, dict[str, str]]:
+    """Return the options for the planner, and the precision of each layer that has one set."""
     STRATEGIES.find(str(strategy))  # so that an unknown one is refused before the long work
     precisions, switches = _by_layer(layers)
-    aim = Aim(
+    options = CompileOptions(
         one_of("goal", goal, get_args(Goal)),
         strategy,
         whole("effort", effort, 1, _MAX_EFFORT),
         Switches(_switched(enable, disable), switches),
         None if plan is None else _read_plan(plan),
     )
-    return aim, precisions
+    return options, precisions

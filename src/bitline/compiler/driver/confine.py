@@ -6,7 +6,7 @@ from typing import Any
 
 from bitline._base.arguments import whole
 from bitline.compiler.debug import Debug
-from bitline.compiler.plan.aim import Aim
+from bitline.compiler.plan.options import CompileOptions
 from bitline.compiler.plan.plan import Plan
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.schema import Chip
@@ -68,7 +68,10 @@ def _moved_plan(plan: Plan, move: Move) -> Plan:
 
 
 def confined(
-    compile_for: Callable[[Chip, Aim], Compiled], chip: Chip, aim: Aim, cores: Sequence[int]
+    compile_for: Callable[[Chip, CompileOptions], Compiled],
+    chip: Chip,
+    options: CompileOptions,
+    cores: Sequence[int],
 ) -> Compiled:
     """A chain of chips gives the same rectangle of each."""
     x0, y0, x1, y1 = cores
@@ -77,11 +80,11 @@ def confined(
     real = [n * chip.cores_per_chip + (y0 + y) * chip.mesh[0] + x0 + x for n, x, y in places]
     numbers = {core: number for number, core in enumerate(real)}
     try:
-        given = aim.plan and _moved_plan(aim.plan, numbers.__getitem__)
+        given = options.plan and _moved_plan(options.plan, numbers.__getitem__)
     except KeyError as error:
         raise BitlineError(f"the Plan uses core {error}, which lies outside --cores") from None
     try:
-        binary, blobs = compile_for(small, replace(aim, plan=given))
+        binary, blobs = compile_for(small, replace(options, plan=given))
     except DoesNotFit as error:
         share = f"{small.cores_per_chip} of {chip.cores_per_chip} cores"
         raise DoesNotFit(f"on the {share} that --cores leaves, {error}", error.wanted) from None

@@ -9,15 +9,15 @@ from bitline._base.progress import report
 from bitline._base.types import Array, Shape
 from bitline.compiler.analog.mapping import Mapped, idle_choices, map_onto_analog
 from bitline.compiler.codegen.host import signature
-from bitline.compiler.debug import Facts, dump_debug, identity
+from bitline.compiler.debug import DebugInfo, dump_debug, identity
 from bitline.compiler.driver.shares import with_shares
-from bitline.compiler.driver.variants import forms
+from bitline.compiler.driver.variants import variants
 from bitline.compiler.frontend.source import open_model
 from bitline.compiler.graph.fingerprint import fingerprints
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.passes import simplify
-from bitline.compiler.plan.aim import Aim
+from bitline.compiler.plan.options import CompileOptions
 from bitline.compiler.plan.switches import Switches
 from bitline.compiler.quant import Quantized, quantize
 from bitline.compiler.quant.ranges import Method
@@ -52,36 +52,42 @@ def _raw_arrays(calib: Any) -> dict[str, Array] | None:
     return {name: as_array(x, f"the calibration data '{name}'") for name, x in numeric.items()}
 
 
-def _mapped(quantized: Quantized, chip: Chip, aim: Aim) -> Mapped:
+def _mapped(quantized: Quantized, chip: Chip, options: CompileOptions) -> Mapped:
     """The first form that fits, or the best of all if schedules are being timed."""
     found, failures = [], []
     if chip.matrix.is_analog and quantized.calibration.data is not None:
         refuse_constant(quantized.graph, quantized.calibration.data)  # converters are fitted to it
-    for form in forms(quantized.graph, chip, aim):
+    for form in variants(quantized.graph, chip, options):
         try:
             if chip.matrix.is_analog:
-                found.append(map_onto_analog(form, quantized.calibration, chip, aim))
+                found.append(map_onto_analog(form, quantized.calibration, chip, options))
             else:
-                found.append(Mapped(form, *best(form, chip, aim), notes=idle_choices(chip, aim)))
+                found.append(
+                    Mapped(form, *best(form, chip, options), notes=idle_choices(chip, options))
+                )
         except (DoesNotFit, WrongPlan) as error:
             failures.append(error)
-        if found and (aim.plan or effort(aim) == 1):
+        if found and (options.plan or effort(options) == 1):
             return found[0]
     if not found:  # a Plan is for the form in which it has the fewest faults
         raise min(reversed(failures), key=lambda error: getattr(error, "faults", 0))
-    return min(found, key=lambda own: score(own.generated, aim.goal)) if found[1:] else found[0]
+    return min(found, key=lambda own: score(own.generated, options.goal)) if found[1:] else found[0]
 
 
 def build(
-    graph: Graph, quantized: Quantized, chip: Chip, aim: Aim, images: Preparation | None = None
+    graph: Graph,
+    quantized: Quantized,
+    chip: Chip,
+    options: CompileOptions,
+    images: Preparation | None = None,
 ) -> tuple[Binary, list[bytes]]:
     """The binary and its debug section, given the float graph and what became of it."""
-    mapped = _mapped(quantized, chip, aim)
+    mapped = _mapped(quantized, chip, options)
     integer, plan, generated = mapped.graph, mapped.plan, mapped.generated
-    blind = bool(generated.binary.settings) and quantized.calibration.data is None
-    binary = replace(generated.binary, synthetic=quantized.synthetic, blind=blind)
+    uncalibrated = bool(generated.binary.settings) and quantized.calibration.data is None
+    binary = replace(generated.binary, synthetic=quantized.synthetic, uncalibrated=uncalibrated)
     hosts = [node.op for node in quantized.graph.nodes if isinstance(node.op, Host)]
-    facts = Facts(
+    info = DebugInfo(
         generated.layer_names,
         generated.addresses,
         tuple(dict.fromkeys(op for host in hosts for op in host.ops)),
@@ -92,7 +98,7 @@ def build(
         mapped.layers,
         describes=identity(binary),
     )
-    return with_shares(binary, graph, generated.layer_names), dump_debug(facts, plan, integer)
+    return with_shares(binary, graph, generated.layer_names), dump_debug(info, plan, integer)
 
 
 @dataclass(frozen=True)
@@ -128,7 +134,9 @@ def read_network(
     return Network(graph, quantized, images, timing_only=quantized.synthetic and not wants_random)
 
 
-def compile_network(network: Network, chip: Chip, aim: Aim) -> tuple[Binary, list[bytes]]:
-    aim.switches.check_layers(network.graph)
-    binary, debug = build(network.graph, network.quantized, chip, aim, network.images)
+def compile_network(
+    network: Network, chip: Chip, options: CompileOptions
+) -> tuple[Binary, list[bytes]]:
+    options.switches.check_layers(network.graph)
+    binary, debug = build(network.graph, network.quantized, chip, options, network.images)
     return replace(binary, timing_only=network.timing_only), debug

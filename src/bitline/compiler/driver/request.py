@@ -9,16 +9,21 @@ from typing import Any, get_args
 from bitline._base.arguments import one_of, whole
 from bitline._base.files import PathLike
 from bitline._base.types import Array, Shape
-from bitline.compiler.debug import Debug, with_facts
+from bitline.compiler.debug import Debug, with_info
 from bitline.compiler.driver.choices import Layers, read_choices
 from bitline.compiler.driver.confine import Compiled, confined, corners
 from bitline.compiler.driver.pipeline import Network, compile_network, is_random, read_network
-from bitline.compiler.driver.variants import forms
+from bitline.compiler.driver.variants import variants
 from bitline.compiler.frontend.onnx.export import host_model
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.llm import is_language_model, refuse_near_misses
-from bitline.compiler.llm.pipeline import Decoder, check_decoder_aim, compile_decoder, open_decoder
-from bitline.compiler.plan.aim import Aim
+from bitline.compiler.llm.pipeline import (
+    Decoder,
+    check_decoder_options,
+    compile_decoder,
+    open_decoder,
+)
+from bitline.compiler.plan.options import CompileOptions
 from bitline.compiler.quant import within_bound
 from bitline.compiler.quant.ranges import Method
 from bitline.errors import BitlineError
@@ -33,7 +38,7 @@ Execute = Callable[[Compiled, Mapping[str, Array]], Mapping[str, Array]]
 @dataclass(frozen=True)
 class Request:
     chip: Chip
-    aim: Aim
+    options: CompileOptions
     precisions: Mapping[str, str]
     ranges: Method
     shapes: Mapping[str, Shape]
@@ -92,7 +97,7 @@ def read_request(
     max_error: float | str | None = None,
 ) -> Request:
     """The arguments of `bitline.compile`, checked."""
-    aim, precisions = read_choices(goal, strategy, effort, plan, enable, disable, layers)
+    options, precisions = read_choices(goal, strategy, effort, plan, enable, disable, layers)
     method: Method = one_of("way to choose ranges", ranges, get_args(Method))
     target = load_chip(chip, {} if weight_bits is None else {"matrix.weight_bits": weight_bits})
     bound = _max_error(max_error)
@@ -103,7 +108,7 @@ def read_request(
             )
         if shapes or layers or ranges != "least-error":
             raise BitlineError("a language model takes no --shape, --layers or --ranges")
-        check_decoder_aim(target, aim)
+        check_decoder_options(target, options)
     else:
         refuse_near_misses(model)
         if context is not None or timing_only or target.matrix.weight_bits != 8:
@@ -115,7 +120,7 @@ def read_request(
     if cores is not None:
         cores = corners(target, cores)
     sizes = _shapes(shapes)
-    return Request(target, aim, precisions, method, sizes, context, timing_only, cores, bound)
+    return Request(target, options, precisions, method, sizes, context, timing_only, cores, bound)
 
 
 def _read(model: Any, calib: Any, request: Request) -> Prepared:
@@ -124,7 +129,7 @@ def _read(model: Any, calib: Any, request: Request) -> Prepared:
         text = None if is_random(calib) else calib
         return open_decoder(model, text, r.chip.matrix.weight_bits, r.context, r.timing_only)
     floats = r.chip.vector.floats
-    return read_network(model, floats, calib, r.shapes, r.precisions, r.ranges, r.aim.switches)
+    return read_network(model, floats, calib, r.shapes, r.precisions, r.ranges, r.options.switches)
 
 
 def prepare(model: Any, calib: Any, request: Request) -> Prepared:
@@ -140,18 +145,18 @@ def first_variant(model: Any, calib: Any, request: Request) -> Graph:
     """Return the integer graph that a mapper would be asked about first."""
     if isinstance(prepared := prepare(model, calib, request), Decoder):
         raise BitlineError("a language model has a layout of its own, and takes no mapper")
-    return next(forms(prepared.quantized.graph, request.chip, request.aim))
+    return next(variants(prepared.quantized.graph, request.chip, request.options))
 
 
 def finish(prepared: Prepared, request: Request) -> Compiled:
-    def compile_for(chip: Chip, aim: Aim) -> Compiled:
+    def compile_for(chip: Chip, options: CompileOptions) -> Compiled:
         if isinstance(prepared, Decoder):
-            return compile_decoder(prepared, chip, aim)
-        return compile_network(prepared, chip, aim)
+            return compile_decoder(prepared, chip, options)
+        return compile_network(prepared, chip, options)
 
     if request.cores is None:
-        return compile_for(request.chip, request.aim)
-    return confined(compile_for, request.chip, request.aim, request.cores)
+        return compile_for(request.chip, request.options)
+    return confined(compile_for, request.chip, request.options, request.cores)
 
 
 def compile_and_measure(model: Any, calib: Any, request: Request, execute: Execute) -> Compiled:
@@ -160,7 +165,7 @@ def compile_and_measure(model: Any, calib: Any, request: Request, execute: Execu
     If the error is beyond the bound, the program is made again at a higher precision.
     """
     # A given Plan fits only the final graph, so no program can be made of an earlier one.
-    has_plan = request.aim.plan is not None
+    has_plan = request.options.plan is not None
     network = prepare(model, calib, request) if has_plan else _read(model, calib, request)
     if isinstance(network, Decoder) or (samples := network.quantized.calibration.data) is None:
         return finish(network, request)
@@ -175,6 +180,6 @@ def compile_and_measure(model: Any, calib: Any, request: Request, execute: Execu
 
     final = within_bound(first, inf if has_plan else request.max_error, host_model, run)
     binary, blobs = program_for(final.graph)
-    facts = Debug(blobs, binary).facts
-    notes = (*final.notes, *facts.notes[len(first.notes) :])
-    return binary, with_facts(blobs, replace(facts, notes=notes, output_error=final.error))
+    info = Debug(blobs, binary).info
+    notes = (*final.notes, *info.notes[len(first.notes) :])
+    return binary, with_info(blobs, replace(info, notes=notes, output_error=final.error))

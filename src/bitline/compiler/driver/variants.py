@@ -9,7 +9,7 @@ import numpy as np
 
 from bitline.compiler.graph.contract import Contract, Product, WrittenProduct
 from bitline.compiler.graph.move import Permute, Reshape
-from bitline.compiler.graph.nest import Spread
+from bitline.compiler.graph.nest import Replication
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.mappers import STRATEGIES
 from bitline.compiler.mappers.resident import capacity
@@ -17,7 +17,7 @@ from bitline.compiler.passes.attention_blocks import in_blocks
 from bitline.compiler.passes.fuse_formulas import fuse_formulas
 from bitline.compiler.passes.multi_point import multi_point
 from bitline.compiler.plan import work
-from bitline.compiler.plan.aim import Aim
+from bitline.compiler.plan.options import CompileOptions
 from bitline.compiler.quant.check import violations
 from bitline.errors import BitlineError
 from bitline.hardware.chip.schema import Chip
@@ -30,24 +30,24 @@ def _with_signs(node: Node, chip: Chip, pn: bool | None) -> Node:
     assert isinstance(node.op, Contract)
     has_signs = node.op.fill > np.iinfo(node.inputs[0].dtype).min
     is_short = 2 * prod(node.inputs[1].shape[2:]) <= chip.matrix.rows
-    spread = Spread(signs=2 if has_signs and (is_short if pn is None else pn) else 1)
+    spread = Replication(signs=2 if has_signs and (is_short if pn is None else pn) else 1)
     return replace(node, op=replace(node.op, spread=spread))
 
 
-def _with_points(graph: Graph, chip: Chip, aim: Aim, usual: bool | None) -> Graph:
+def _with_points(graph: Graph, chip: Chip, options: CompileOptions, usual: bool | None) -> Graph:
     """Shifted kernels leave the weights what they had: room for PN, their own arrays, a fit."""
 
     def holds(own: Graph, signs: bool, share_arrays: bool) -> bool:
         layers = [
-            _with_signs(node, chip, aim.switches.flag("pn", node.name)) if signs else node
+            _with_signs(node, chip, options.switches.flag("pn", node.name)) if signs else node
             for node in work.on_matrix(own, chip)
         ]
         return capacity.fits(layers, chip, share_arrays)
 
     def wanted(node: Node) -> bool | None:
-        return aim.switches.flag("multi-point", node.name, usual)
+        return options.switches.flag("multi-point", node.name, usual)
 
-    asked = "multi-point" in aim.switches.enabled
+    asked = "multi-point" in options.switches.enabled
     if usual is False and not asked:
         return graph
     sign_rows = [True, False] if chip.matrix.is_analog else [False]
@@ -94,22 +94,22 @@ def _with_written_products(graph: Graph, chip: Chip) -> Graph:
     return graph if crowds and capacity.fits(layers, chip, True) else form
 
 
-def forms(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Graph]:
+def variants(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Graph]:
     """The integer graph in the forms that may suit the chip, the likeliest first."""
     if broken := violations(graph, chip.vector.floats):
         raise AssertionError(f"the quantizer made a bad graph: {broken[0]}")
     for node in graph.nodes:
         if not node.size and (not work.from_host(node) or not graph.has_one_use(node)):
             raise BitlineError(f"'{node.name}' has shape {list(node.shape)}, and so no elements")
-    frugal = aim.goal == "memory"
+    frugal = options.goal == "memory"
     # On analog arrays, the cells that shifted kernels leave empty add errors of their own.
-    careful = aim.goal == "accuracy" and chip.matrix.is_analog
+    careful = options.goal == "accuracy" and chip.matrix.is_analog
     # A longer formula needs temporaries, for which a small `register` would pay with small tiles.
     tile_bytes = 4 * min(chip.matrix.rows, 32) * chip.matrix.weights_per_row
     roomy = chip.memory["register"].size >= _TILES_TO_FUSE * tile_bytes
-    takes_multi_point, sizes = STRATEGIES.find(aim.strategy).takes_multi_point, set()
+    takes_multi_point, sizes = STRATEGIES.find(options.strategy).takes_multi_point, set()
     for usual in (False,) if frugal or careful or not takes_multi_point else (None, False):
-        form = _with_points(graph, chip, aim, usual)
+        form = _with_points(graph, chip, options, usual)
         if len(form.nodes) not in sizes:
             sizes.add(len(form.nodes))
             form = _with_written_products(in_blocks(_in_readers_shape(form), chip), chip)

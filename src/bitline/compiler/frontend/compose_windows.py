@@ -11,7 +11,7 @@ from bitline._base.types import Array
 from bitline.compiler.frontend.compose import resized, tile
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.expr import call
-from bitline.compiler.graph.nodes import Grid, Node
+from bitline.compiler.graph.nodes import Node, QuantParams
 from bitline.compiler.graph.window import Window
 
 
@@ -118,7 +118,7 @@ def _phase_weights(b: Builder, weights: Node, windows: Sequence[Window]) -> Node
     return kernel
 
 
-def _regridded(phased: Node, grid: Grid, groups: int, phases: int) -> Node:
+def _regridded(phased: Node, grid: QuantParams, groups: int, phases: int) -> Node:
     """Quantized weights or biases keep their grid when each channel is repeated for each phase."""
     if not phased.is_constant:
         return phased

@@ -13,7 +13,7 @@ from bitline.compiler.graph.evaluate import evaluate_node
 from bitline.compiler.graph.expr import Expr, arg, call, head, substitute, tables, walk
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.move import Concat, Gather, Permute, Reshape, Slice
-from bitline.compiler.graph.nodes import Grid, Node
+from bitline.compiler.graph.nodes import Node, QuantParams
 from bitline.compiler.graph.op import Constant, Input, Map, Normalize, Op, Softmax
 from bitline.compiler.graph.reduce import Reduce, Reduction
 from bitline.compiler.graph.window import Window
@@ -59,13 +59,13 @@ def _rearranged(node: Node, source: Node) -> Node:
     )
 
 
-def _permuted_grid(grid: Grid, old: Shape, axes: tuple[int, ...]) -> Grid | None:
+def _permuted_grid(grid: QuantParams, old: Shape, axes: tuple[int, ...]) -> QuantParams | None:
     places = [axes.index(axis) for axis in grid.axes(old)]
     together = places == list(range(places[0], places[0] + len(places)))
     return replace(grid, axis=places[0]) if together else None
 
 
-def _reshaped_grid(grid: Grid, old: Shape, new: Shape) -> Grid | None:
+def _reshaped_grid(grid: QuantParams, old: Shape, new: Shape) -> QuantParams | None:
     lead, ends = prod(old[: grid.axis]), [prod(new[:axis]) for axis in range(len(new) + 1)]
     if lead not in ends or lead * len(grid.scale) not in ends:
         return None
@@ -81,23 +81,23 @@ class Builder:
 
     name: str
 
-    def node(self, op: Op, *inputs: Node, formula: Expr | None = None) -> Node:
+    def node(self, op: Op, *inputs: Node, epilogue: Expr | None = None) -> Node:
         shapes = [x.shape for x in inputs]
         if isinstance(op, Map):
-            whole = tables(formula)
+            whole = tables(epilogue)
             shape = np.broadcast_shapes(*(s for i, s in enumerate(shapes) if i not in whole))
         else:
             shape = op.shape(shapes[: op.arity])
-        dtype = formula.dtype if formula else inputs[0].dtype
-        return folded(Node(self.name, op, inputs, check_size(shape), dtype, formula))
+        dtype = epilogue.dtype if epilogue else inputs[0].dtype
+        return folded(Node(self.name, op, inputs, check_size(shape), dtype, epilogue))
 
-    def input(self, shape: Shape, dtype: str = "float32", grid: Grid | None = None) -> Node:
+    def input(self, shape: Shape, dtype: str = "float32", grid: QuantParams | None = None) -> Node:
         try:
             return Node(self.name, Input(), (), check_size(shape), dtype, grid=grid)
         except ValueError as error:
             raise BitlineError(f"input '{self.name}': {error}") from None
 
-    def constant(self, data: Any, grid: Grid | None = None) -> Node:
+    def constant(self, data: Any, grid: QuantParams | None = None) -> Node:
         """Floats become float32. With a grid, `data` holds its integers."""
         array = np.asarray(data)
         if grid:  # float32 cannot tell every pair of 32-bit biases apart
@@ -123,7 +123,7 @@ class Builder:
             x = inputs[old.index]
             return arg(kept.index(x), x.dtype) if x in kept else _number(x)
 
-        return self.expand(self.node(Map(), *kept, formula=substitute(expr, leaf)), shape)
+        return self.expand(self.node(Map(), *kept, epilogue=substitute(expr, leaf)), shape)
 
     def apply(self, fn: str, *inputs: Node) -> Node:
         """One function of `arithmetic.FUNCTIONS`, with broadcasting."""
@@ -136,7 +136,7 @@ class Builder:
         """ReLU and its kin, in the form that fuses into the layer before."""
         return folded(replace(self._same(x), clamp=(float(low), float(high))))
 
-    def snap(self, x: Node, grid: Grid) -> Node:
+    def snap(self, x: Node, grid: QuantParams) -> Node:
         """`x` rounded to a grid of the source model, which the compiler then keeps."""
         return x if x.grid == grid else folded(replace(self._same(x), grid=grid))
 
@@ -152,7 +152,7 @@ class Builder:
             return self.node(op, x, weights)
         if bias.shape != (channels := weights.shape[0] * weights.shape[1],):
             raise ValueError(f"a bias of shape {bias.shape} does not suit {channels} channels")
-        return self.node(op, x, weights, bias, formula=head() + arg(2))
+        return self.node(op, x, weights, bias, epilogue=head() + arg(2))
 
     def matmul(self, a: Node, b: Node) -> Node:
         """np.matmul. A constant matrix on either side becomes a Contract's weights."""
@@ -179,7 +179,7 @@ class Builder:
         op = Reduce(fn, tuple(windows), neutral(fn, x.dtype))
         if gain is None:
             return self.node(op, x)
-        return self.node(op, x, self.constant(np.asarray(gain, float)), formula=head() * arg(1))
+        return self.node(op, x, self.constant(np.asarray(gain, float)), epilogue=head() * arg(1))
 
     def reduce(
         self, fn: Reduction, x: Node, axes: Sequence[int], gain: float | None = None

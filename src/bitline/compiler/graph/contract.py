@@ -13,8 +13,8 @@ from bitline.compiler.graph.nest import (
     Access,
     Index,
     Nest,
+    Replication,
     Role,
-    Spread,
     along,
     broadcast,
     identity,
@@ -43,7 +43,7 @@ class Contract(Op):
     arity = 2
     windows: tuple[Window, ...] = ()
     fill: float = 0
-    spread: Spread = PLAIN
+    spread: Replication = PLAIN
 
     def shape(self, shapes: Sequence[Shape]) -> Shape:
         x, weights = shapes[0], shapes[1]

@@ -45,8 +45,8 @@ def evaluate_node(node: Node, inputs: Sequence[Array]) -> Array:
         return node.data[None].astype(node.dtype, copy=False)
     with np.errstate(all="ignore"):
         result = None if isinstance(node.op, Map) else node.op.evaluate(inputs)
-    if node.formula is not None:
-        result = compute(node.formula, [_aligned(x, len(node.shape)) for x in inputs], result)
+    if node.epilogue is not None:
+        result = compute(node.epilogue, [_aligned(x, len(node.shape)) for x in inputs], result)
     assert result is not None
     return _finish(node, np.broadcast_to(result, (len(result), *node.shape)))
 

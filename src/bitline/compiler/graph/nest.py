@@ -49,7 +49,7 @@ class Access:
 
 @stored_as("Spread")
 @dataclass(frozen=True)
-class Spread:
+class Replication:
     """How a product's weights are to lie in analog arrays, in the terms of a `Rect`."""
 
     down: int = 1
@@ -57,7 +57,7 @@ class Spread:
     signs: int = 1
 
 
-PLAIN = Spread()
+PLAIN = Replication()
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Nest:
     roles: tuple[Role, ...]
     operands: tuple[Access, ...]
     output: tuple[Index, ...]
-    spread: Spread = PLAIN
+    spread: Replication = PLAIN
 
     def axes(self, *roles: Role) -> list[int]:
         """The axes with each of the roles in turn."""

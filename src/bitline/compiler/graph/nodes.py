@@ -23,8 +23,8 @@ DTYPES = ("bool", "int8", "uint8", "int16", "int32", "int64", "float32")
 
 @stored_as("Grid")
 @dataclass(frozen=True)
-class Grid:
-    """The real values that integers stand for: (q - zero) * scale.
+class QuantParams:
+    """The real values that integers stand for: (q - zero) * scale. Together those are a grid.
 
     Weights and equalised layers have a scale for each index of `axis`. With more scales than
     that, they run over the next axes too, as over the groups and outputs of a Contract's weights.
@@ -73,11 +73,13 @@ class Origin:
 @stored_as("Node")
 @dataclass(frozen=True, eq=False)
 class Node:
-    """A tensor and how to compute it: the primitive, then the formula, then the clamp.
+    """A tensor and how to compute it: the primitive, then the epilogue, then the clamp.
+
+    The epilogue is a formula for each element, such as a bias, an activation or a rescale.
 
     In a float graph a `grid` marks a value that the source model quantizes: the node is still
     float32, and is rounded to the grid last of all. In an integer graph the node holds the
-    grid's integers, and clamps are part of the formula.
+    grid's integers, and clamps are part of the epilogue.
     """
 
     name: str
@@ -85,9 +87,9 @@ class Node:
     inputs: tuple[Node, ...] = field(repr=False)
     shape: Shape
     dtype: str = "float32"
-    formula: Expr | None = None
+    epilogue: Expr | None = None
     clamp: tuple[float, float] = NO_CLAMP
-    grid: Grid | None = None
+    grid: QuantParams | None = None
     origin: Origin | None = None
 
     @property
@@ -112,7 +114,7 @@ class Node:
         """The primitive's nests, with the operands of the formula added."""
         shapes = [x.shape for x in self.inputs]
         own = [map_nest(self.shape)] if isinstance(self.op, Map) else self.op.nests(shapes)
-        whole = tables(self.formula)
+        whole = tables(self.epilogue)
 
         def operand(index: int, nest: Nest) -> Access:
             if index in whole:
@@ -140,7 +142,7 @@ class Port:
     name: str
     node: Node
     dtype: str
-    grid: Grid | None = None
+    grid: QuantParams | None = None
     fixed: int | None = None
 
 

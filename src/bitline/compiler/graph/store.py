@@ -20,8 +20,8 @@ from bitline.compiler.graph.custom import Custom
 from bitline.compiler.graph.expr import Expr
 from bitline.compiler.graph.host import Host, HostOp, Result
 from bitline.compiler.graph.move import Concat, Gather, Permute, Reshape, Slice
-from bitline.compiler.graph.nest import Spread
-from bitline.compiler.graph.nodes import Graph, Grid, Node, Origin, Port
+from bitline.compiler.graph.nest import Replication
+from bitline.compiler.graph.nodes import Graph, Node, Origin, Port, QuantParams
 from bitline.compiler.graph.op import Constant, Input, Map
 from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.graph.wellformed import check_graph
@@ -30,9 +30,9 @@ from bitline.compiler.graph.window import Window
 _CLASSES = {
     record_of(kind): kind
     for kind in (
-        Graph, Port, Node, Grid, Origin, Expr, Window, HostOp, Input, Constant, Map, Contract,
-        Product, Reduce, Reshape, Permute, Slice, Concat, Gather, Host, Result, Spread,
-        WrittenProduct, Custom,
+        Graph, Port, Node, QuantParams, Origin, Expr, Window, HostOp, Input, Constant, Map,
+        Contract, Product, Reduce, Reshape, Permute, Slice, Concat, Gather, Host, Result,
+        Replication, WrittenProduct, Custom,
     )
 }  # fmt: skip
 

@@ -8,7 +8,7 @@ from bitline.compiler.graph.custom import Custom
 from bitline.compiler.graph.expr import Expr, walk
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.nest import PLAIN
-from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Grid, Node
+from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Node, QuantParams
 from bitline.compiler.graph.window import Window
 
 
@@ -46,7 +46,7 @@ def _formula(root: Expr) -> str:
     return "; ".join([*lines, texts[root]])
 
 
-def _grid(grid: Grid) -> str:
+def _grid(grid: QuantParams) -> str:
     if len(grid.scale) > 1:
         return f"{len(grid.scale)} scales from {min(grid.scale):.6g} to {max(grid.scale):.6g}"
     return f"scale {grid.scale[0]:.6g}, zero {grid.zero[0]}"
@@ -57,7 +57,7 @@ def graph_text(graph: Graph) -> str:
     lines = [f"input {port.name!r}: {port.dtype} = {port.node.name!r}" for port in graph.inputs]
     for node in graph.nodes:
         line = f"{node.name!r}: {node.dtype}{list(node.shape)} = {_operation(node)}"
-        line += f" then {_formula(node.formula)}" if node.formula else ""
+        line += f" then {_formula(node.epilogue)}" if node.epilogue else ""
         line += f" in {list(node.clamp)}" if node.clamp != NO_CLAMP else ""
         lines.append(line + (f"  # {_grid(node.grid)}" if node.grid else ""))
     lines += [f"output {port.name!r}: {port.dtype} = {port.node.name!r}" for port in graph.outputs]

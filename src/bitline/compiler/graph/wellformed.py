@@ -10,7 +10,7 @@ from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.expr import Expr, is_float, tables, walk
 from bitline.compiler.graph.host import Host, Result
 from bitline.compiler.graph.move import Concat, Gather, Slice
-from bitline.compiler.graph.nodes import DTYPES, Graph, Grid, Node
+from bitline.compiler.graph.nodes import DTYPES, Graph, Node, QuantParams
 from bitline.compiler.graph.op import Input, Map
 from bitline.compiler.graph.reduce import Reduce
 
@@ -46,7 +46,7 @@ def _holds(dtype: str, value: float) -> bool:
     return bool(np.iinfo(dtype).min <= value <= np.iinfo(dtype).max)
 
 
-def _check_grid(grid: Grid) -> None:
+def _check_grid(grid: QuantParams) -> None:
     _need(grid.dtype in DTYPES and "int" in grid.dtype, "a grid has no integers")
     _need(grid.scale and all(0 < scale < inf for scale in grid.scale), "a scale is not positive")
     _need(grid.zero and all(_holds(grid.dtype, zero) for zero in grid.zero), "a zero is too far")
@@ -71,8 +71,8 @@ def _check_node(node: Node) -> None:
         _need(_holds(node.inputs[0].dtype, op.fill), "a fill is outside its type")
     if not isinstance(op, Input | Map):
         _need(op.shape(shapes[: op.arity]) == node.shape, "a shape is wrong")
-    _need(node.formula or not isinstance(op, Map), "a map has no formula")
-    for expr in walk(node.formula) if node.formula else ():
+    _need(node.epilogue or not isinstance(op, Map), "a map has no formula")
+    for expr in walk(node.epilogue) if node.epilogue else ():
         _check_expr(node, expr)
 
 
@@ -84,7 +84,7 @@ def _check_expr(node: Node, expr: Expr) -> None:
         _need(type(expr.args[0]) is int and expr.index >= 0, "there is no such input")
         x = node.inputs[expr.index]
         _need(is_float(expr) == (x.dtype == "float32"), "an input is read as another type")
-        if expr.index in tables(node.formula):
+        if expr.index in tables(node.epilogue):
             _need(x.is_constant and x.shape == (prod(x.shape),), "a table is no constant vector")
         else:
             _need(np.broadcast_shapes(x.shape, node.shape) == node.shape, "an operand is too large")

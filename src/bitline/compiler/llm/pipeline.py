@@ -15,7 +15,7 @@ from bitline._base.files import PathLike
 from bitline._base.progress import report
 from bitline._base.types import Array
 from bitline._base.units import show_bytes, show_shortage
-from bitline.compiler.debug import Facts, identity, info_text
+from bitline.compiler.debug import DebugInfo, identity, info_text
 from bitline.compiler.llm import weights
 from bitline.compiler.llm.config import Config
 from bitline.compiler.llm.layout import Layout, length
@@ -23,7 +23,7 @@ from bitline.compiler.llm.lower import Numbers, lower
 from bitline.compiler.llm.planner import cache_bytes, layouts
 from bitline.compiler.llm.quantize import quantize_model, to_steps
 from bitline.compiler.llm.source import Source, open_source
-from bitline.compiler.plan.aim import Aim
+from bitline.compiler.plan.options import CompileOptions
 from bitline.data.text import Tokenizer, read_tokens
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.schema import Chip
@@ -35,14 +35,17 @@ _LEAST_TOKENS = 16
 _MAX_BLOCKS = 1 << 17  # of weights and of cache: each takes some ten instructions
 
 
-def check_decoder_aim(chip: Chip, aim: Aim) -> None:
+def check_decoder_options(chip: Chip, options: CompileOptions) -> None:
     if not chip.vector.floats or chip.memory.global_.read_only or chip.single_issue:
         raise BitlineError(
             f"a language model needs vector.floats, a writable `global` and no single_issue, and "
             f"{chip.name} lacks one of them"
         )
-    others = {name: on for name, on in aim.switches.everywhere.items() if name != "trim"}
-    if replace(aim, effort=1, switches=replace(aim.switches, everywhere=others)) != Aim():
+    others = {name: on for name, on in options.switches.everywhere.items() if name != "trim"}
+    if (
+        replace(options, effort=1, switches=replace(options.switches, everywhere=others))
+        != CompileOptions()
+    ):
         raise BitlineError(
             "a language model is compiled for the latency of a token, and takes no other --goal, "
             "--strategy or --plan. Of --enable and --disable, it takes only trim"
@@ -180,14 +183,16 @@ def open_decoder(
     return Decoder(model, calib, config, context, bits, timing_only, ends, source.rules)
 
 
-def compile_decoder(decoder: Decoder, chip: Chip, aim: Aim) -> tuple[Binary, list[bytes]]:
+def compile_decoder(
+    decoder: Decoder, chip: Chip, options: CompileOptions
+) -> tuple[Binary, list[bytes]]:
     config, context = decoder.config, decoder.context
     _check_size(config, chip, context)
     report("Planning")
     candidates = layouts(config, chip, context)
     layout = next(candidates)  # a model that cannot fit is refused before its weights are fetched
     numbers, tokenizer = decoder.weights or (None, b"")
-    trim = bool(aim.switches.everywhere.get("trim", True))
+    trim = bool(options.switches.everywhere.get("trim", True))
     while True:
         try:
             binary, names = lower(config, chip, layout, numbers, trim)
@@ -200,6 +205,6 @@ def compile_decoder(decoder: Decoder, chip: Chip, aim: Aim) -> tuple[Binary, lis
     synthetic = decoder.calib is None and not decoder.timing_only
     binary = replace(binary, language=language, synthetic=synthetic)
     notes = tuple(_notes(config, chip, layout))
-    facts = Facts(names, (), (), notes, version("bitline"), {}, None, describes=identity(binary))
-    texts = info_text(facts), str(layout), _description(config, numbers)
+    info = DebugInfo(names, (), (), notes, version("bitline"), {}, None, describes=identity(binary))
+    texts = info_text(info), str(layout), _description(config, numbers)
     return binary, [text.encode() for text in texts]

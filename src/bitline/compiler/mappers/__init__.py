@@ -15,7 +15,7 @@ from bitline.compiler.mappers.resident.search import Search
 from bitline.compiler.mappers.single_issue import search as single_issue
 from bitline.compiler.mappers.streamed import streaming
 from bitline.compiler.plan import work
-from bitline.compiler.plan.aim import Aim
+from bitline.compiler.plan.options import CompileOptions
 from bitline.compiler.plan.plan import Plan
 from bitline.errors import BitlineError
 from bitline.hardware.chip.schema import Chip
@@ -23,18 +23,18 @@ from bitline.hardware.chip.schema import Chip
 STRATEGIES = Registry[Mapper]("strategy", MAPPERS, Mapper, {"search": Search, "puma": Puma})
 
 
-def plans(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Plan]:
+def plans(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Plan]:
     """Yield Plans, the best first by the cost model. Not all may find room for their buffers."""
     # These two searches choose tiles together with cores, which a Placement cannot say.
-    if aim.strategy == "search" and not chip.matrix.holds_weights:
-        yield from streaming.plans(graph, chip, aim)
+    if options.strategy == "search" and not chip.matrix.holds_weights:
+        yield from streaming.plans(graph, chip, options)
         return
-    if aim.strategy == "search" and chip.single_issue:
+    if options.strategy == "search" and chip.single_issue:
         yield from single_issue.plans(graph, chip)
     layers, for_weights = work.on_matrix(graph, chip), work.for_weights(graph, chip)
     if fits(layers, for_weights, share_arrays=True):
-        problem = mapping_problem(graph, chip, aim.goal)
-        yield from completions(problem, _placements(aim.strategy, problem))
+        problem = mapping_problem(graph, chip, options.goal)
+        yield from completions(problem, _placements(options.strategy, problem))
     elif chip.matrix.can_rewrite:
         yield from sequential.plans(graph, swapping.groups(graph, chip), chip)
     else:

@@ -10,7 +10,7 @@ from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.expr import Expr, arg, call, head, walk
 from bitline.compiler.graph.nodes import NO_CLAMP, Node
 from bitline.compiler.graph.op import Map
-from bitline.compiler.passes.rewrite import Facts
+from bitline.compiler.passes.rewrite import RewriteContext
 
 _SMALL_WEIGHTS = 64  # elements; so few are shared by chance, and a second copy costs nothing
 
@@ -53,13 +53,13 @@ def _applied(fn: str, args: list[Affine]) -> Affine | None:
 def as_affine(node: Node) -> tuple[Node, Array, Array] | None:
     """The input, scale and shift of a Map that is no more than that before its clamp."""
     variables = {x for x in node.inputs if not x.is_constant}
-    if not isinstance(node.op, Map) or node.formula is None or len(variables) != 1:
+    if not isinstance(node.op, Map) or node.epilogue is None or len(variables) != 1:
         return None
     (x,) = variables
     if x.shape != node.shape or any(c.grid for c in node.inputs if c.is_constant):
         return None
     forms: dict[Expr, Affine] = {}
-    for expr in walk(node.formula):
+    for expr in walk(node.epilogue):
         if expr.dtype != "float32":
             return None
         if expr.fn == "arg":
@@ -74,13 +74,13 @@ def as_affine(node: Node) -> tuple[Node, Array, Array] | None:
             if not (form := _applied(expr.fn, args)):
                 return None
         forms[expr] = form
-    scale, shift = forms[node.formula].scale, forms[node.formula].shift
+    scale, shift = forms[node.epilogue].scale, forms[node.epilogue].shift
     if scale is None or not (np.isfinite(scale).all() and np.isfinite(shift).all()):
         return None
     return x, np.asarray(scale), np.asarray(shift)
 
 
-def drop_unit_affine(node: Node, facts: Facts) -> Node | None:
+def drop_unit_affine(node: Node, context: RewriteContext) -> Node | None:
     """A scale of one and a shift of zero."""
     if node.grid or node.clamp != NO_CLAMP or not (found := as_affine(node)):
         return None
@@ -88,20 +88,20 @@ def drop_unit_affine(node: Node, facts: Facts) -> Node | None:
     return x if (scale == 1).all() and not shift.any() else None
 
 
-def _is_open_contract(x: Node, facts: Facts) -> bool:
-    return isinstance(x.op, Contract) and not x.grid and facts.has_one_use(x)
+def _is_open_contract(x: Node, context: RewriteContext) -> bool:
+    return isinstance(x.op, Contract) and not x.grid and context.has_one_use(x)
 
 
 def _is_per_channel(values: Array) -> bool:
     return all(size == 1 for size in values.shape[:-1])
 
 
-def fuse_bias(node: Node, facts: Facts) -> Node | None:
+def fuse_bias(node: Node, context: RewriteContext) -> Node | None:
     """A vector added to a Contract that has no bias becomes its bias, and keeps any grid."""
-    if not isinstance(node.op, Map) or node.formula != arg(0) + arg(1):
+    if not isinstance(node.op, Map) or node.epilogue != arg(0) + arg(1):
         return None
     x, bias = sorted(node.inputs, key=lambda source: source.is_constant)
-    if not (_is_open_contract(x, facts) and x.formula is None and x.clamp == NO_CLAMP):
+    if not (_is_open_contract(x, context) and x.epilogue is None and x.clamp == NO_CLAMP):
         return None
     if (
         x.shape != node.shape
@@ -110,14 +110,14 @@ def fuse_bias(node: Node, facts: Facts) -> Node | None:
     ):
         return None
     inputs = (*x.inputs, Builder(bias.name).reshape(bias, (bias.size,)))
-    return replace(x, inputs=inputs, formula=head() + arg(2), clamp=node.clamp, grid=node.grid)
+    return replace(x, inputs=inputs, epilogue=head() + arg(2), clamp=node.clamp, grid=node.grid)
 
 
-def fold_into_contract(node: Node, facts: Facts) -> Node | None:
+def fold_into_contract(node: Node, context: RewriteContext) -> Node | None:
     if not (found := as_affine(node)):
         return None
     x, scale, shift = found
-    if not (_is_open_contract(x, facts) and _is_per_channel(scale) and _is_per_channel(shift)):
+    if not (_is_open_contract(x, context) and _is_per_channel(scale) and _is_per_channel(shift)):
         return None
     data, weights, *bias = x.inputs
     if any(not old.is_constant or old.grid for old in bias):
@@ -130,7 +130,7 @@ def fold_into_contract(node: Node, facts: Facts) -> Node | None:
         clamp = low, high
     scale, shift = (np.broadcast_to(v.ravel(), x.shape[-1:]) for v in (scale, shift))
     if (scale != 1).any():
-        shared = not facts.has_one_use(weights) and weights.size > _SMALL_WEIGHTS
+        shared = not context.has_one_use(weights) and weights.size > _SMALL_WEIGHTS
         if not weights.is_constant or weights.grid or shared:
             return None
         gains = scale.reshape(*weights.shape[:2], *(1,) * (len(weights.shape) - 2))
@@ -138,15 +138,15 @@ def fold_into_contract(node: Node, facts: Facts) -> Node | None:
     if bias or shift.any():
         bias = [Builder(x.name).constant(shift + (bias[0].data * scale if bias else 0))]
     formula = head() + arg(2) if bias else None
-    return replace(x, inputs=(data, weights, *bias), formula=formula, clamp=clamp, grid=node.grid)
+    return replace(x, inputs=(data, weights, *bias), epilogue=formula, clamp=clamp, grid=node.grid)
 
 
-def merge_affine_maps(node: Node, facts: Facts) -> Node | None:
+def merge_affine_maps(node: Node, context: RewriteContext) -> Node | None:
     """Two scales and shifts in a row are one, unless that takes larger constants."""
     if not (outer := as_affine(node)):
         return None
     middle, scale, shift = outer
-    if middle.grid or middle.clamp != NO_CLAMP or not facts.has_one_use(middle):
+    if middle.grid or middle.clamp != NO_CLAMP or not context.has_one_use(middle):
         return None
     if not (inner := as_affine(middle)):
         return None

@@ -28,7 +28,7 @@ def _along_rows(node: Node) -> list[int]:
     pools = isinstance(node.op, Reduce) and set(node.op.windows[:-1]) <= {Window()}
     if not (pools or isinstance(node.op, Map | Product)) or len(node.shape) < 2:
         return []
-    whole = {*tables(node.formula), *[1] * isinstance(node.op, Product)}
+    whole = {*tables(node.epilogue), *[1] * isinstance(node.op, Product)}
     rows = node.shape[-2:-1]
     return [i for i, x in enumerate(node.inputs) if i not in whole and x.shape[-2:-1] == rows]
 
@@ -95,7 +95,7 @@ def in_blocks(graph: Graph, chip: Chip) -> Graph:
         if old not in cuts:
             return node
         own = tuple(block(node, rows) for rows in cuts[old])
-        whole = replace(node, op=Concat(len(node.shape) - 2), inputs=own, formula=None)
+        whole = replace(node, op=Concat(len(node.shape) - 2), inputs=own, epilogue=None)
         parts.update({(whole, rows): x for rows, x in zip(cuts[old], own)})
         return whole
 

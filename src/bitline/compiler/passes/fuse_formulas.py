@@ -16,12 +16,12 @@ _MAX_OPERATIONS = 12  # longer formulas need many temporaries, and so get small 
 
 
 def _operations(node: Node) -> int:
-    return sum(not expr.is_leaf for expr in walk(node.formula)) if node.formula else 0
+    return sum(not expr.is_leaf for expr in walk(node.epilogue)) if node.epilogue else 0
 
 
 def _merged(node: Node, source: Node) -> Node:
-    assert node.formula and source.formula
-    own = source.formula
+    assert node.epilogue and source.epilogue
+    own = source.epilogue
     others = [x for x in dict.fromkeys(node.inputs) if x is not source]
 
     def leaf(old: Expr) -> Expr:
@@ -33,7 +33,7 @@ def _merged(node: Node, source: Node) -> Node:
         name=node.name if isinstance(source.op, Map) else source.name,
         op=source.op,
         inputs=(*source.inputs, *others),
-        formula=substitute(node.formula, leaf),
+        epilogue=substitute(node.epilogue, leaf),
     )
 
 
@@ -47,7 +47,7 @@ def fuse_formulas(graph: Graph) -> Graph:
             new
             for before, new in zip(old.inputs, node.inputs)
             if isinstance(new.op, Contract | Product | Reduce | Map)
-            and new.formula is not None
+            and new.epilogue is not None
             and new.shape == node.shape
             and graph.has_one_use(before)
             and _operations(new) + _operations(node) <= _MAX_OPERATIONS

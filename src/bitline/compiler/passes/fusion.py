@@ -9,22 +9,22 @@ from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.contract import Contract, Product
 from bitline.compiler.graph.expr import Expr, arg, call, clip, substitute, walk
 from bitline.compiler.graph.move import Gather, Permute, Reshape, Slice
-from bitline.compiler.graph.nodes import NO_CLAMP, Grid, Node
+from bitline.compiler.graph.nodes import NO_CLAMP, Node, QuantParams
 from bitline.compiler.graph.op import Map, Softmax
 from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.graph.window import Window
 from bitline.compiler.passes.moves import is_whole, source_of
-from bitline.compiler.passes.rewrite import Facts
+from bitline.compiler.passes.rewrite import RewriteContext
 
 _MAX_FORMULA_PARTS = 96  # written out as a tree; it keeps a long chain of functions linear in time
 
 
 def _is_copy(node: Node) -> bool:
     """Whether the node is nothing but its clamp and its grid."""
-    return isinstance(node.op, Map) and node.formula == call("cast", arg(0, node.dtype))
+    return isinstance(node.op, Map) and node.epilogue == call("cast", arg(0, node.dtype))
 
 
-def _grid_of(x: Node) -> Grid | None:
+def _grid_of(x: Node) -> QuantParams | None:
     """The grid on which all elements are known to lie. Every grid holds zero."""
     while not x.grid and isinstance(x.op, Reshape | Permute | Slice | Gather):
         if isinstance(x.op, Slice) and x.op.fill != 0:
@@ -33,37 +33,37 @@ def _grid_of(x: Node) -> Grid | None:
     return x.grid
 
 
-def drop_idle_map(node: Node, facts: Facts) -> Node | None:
+def drop_idle_map(node: Node, context: RewriteContext) -> Node | None:
     """A copy, or a rounding to the grid that the values are on already."""
     if _is_copy(node) and node.clamp == NO_CLAMP and node.grid in (None, _grid_of(node.inputs[0])):
         return node.inputs[0]
     return None
 
 
-def fuse_clamp_and_grid(node: Node, facts: Facts) -> Node | None:
+def fuse_clamp_and_grid(node: Node, context: RewriteContext) -> Node | None:
     if not _is_copy(node):
         return None
     x = node.inputs[0]
     if (
         not isinstance(x.op, Contract | Product | Reduce | Map)
         or x.grid
-        or not facts.has_one_use(x)
+        or not context.has_one_use(x)
     ):
         return None
     low, high = np.clip(x.clamp, *node.clamp).tolist()
     return replace(x, clamp=(low, high), grid=node.grid)
 
 
-def fuse_log_of_softmax(node: Node, facts: Facts) -> Node | None:
+def fuse_log_of_softmax(node: Node, context: RewriteContext) -> Node | None:
     """Small probabilities round to zero, and their logarithms are what such a model is after."""
-    if not isinstance(node.op, Map) or node.formula != call("log", arg(0)):
+    if not isinstance(node.op, Map) or node.epilogue != call("log", arg(0)):
         return None
     x = node.inputs[0]
     if not isinstance(x.op, Softmax) or x.op.log or x.grid or x.clamp != NO_CLAMP:
         return None
     fused = Builder(node.name).softmax(x.inputs[0], x.op.axis, log=True)
     has_more = node.grid or node.clamp != NO_CLAMP
-    rest = replace(node, inputs=(fused,), formula=call("cast", arg(0)))
+    rest = replace(node, inputs=(fused,), epilogue=call("cast", arg(0)))
     return rest if has_more else fused
 
 
@@ -74,25 +74,25 @@ def _tree_size(formula: Expr) -> int:
     return sizes[formula]
 
 
-def merge_functions(node: Node, facts: Facts) -> Node | None:
+def merge_functions(node: Node, context: RewriteContext) -> Node | None:
     """Functions of one and the same tensor become one formula, and so one table."""
-    if not isinstance(node.op, Map) or node.formula is None:
+    if not isinstance(node.op, Map) or node.epilogue is None:
         return None
     roots, formulas = [], []
     for x in node.inputs:
-        if isinstance(x.op, Map) and len(x.inputs) == 1 and not x.grid and facts.has_one_use(x):
-            assert x.formula is not None
+        if isinstance(x.op, Map) and len(x.inputs) == 1 and not x.grid and context.has_one_use(x):
+            assert x.epilogue is not None
             roots.append(x.inputs[0])
-            formulas.append(clip(arg(0, x.dtype) if _is_copy(x) else x.formula, *x.clamp))
+            formulas.append(clip(arg(0, x.dtype) if _is_copy(x) else x.epilogue, *x.clamp))
         else:
             roots.append(x)
             formulas.append(arg(0, x.dtype))
     if len(set(roots)) != 1 or (roots[0],) == node.inputs:
         return None
-    formula = substitute(node.formula, lambda leaf: formulas[leaf.index])
+    formula = substitute(node.epilogue, lambda leaf: formulas[leaf.index])
     if _tree_size(formula) > _MAX_FORMULA_PARTS:
         return None
-    return replace(node, inputs=(roots[0],), formula=formula)
+    return replace(node, inputs=(roots[0],), epilogue=formula)
 
 
 def _padding(x: Node, fill: float) -> tuple[Node, list[tuple[int, int]]] | None:
@@ -117,7 +117,7 @@ def _padding(x: Node, fill: float) -> tuple[Node, list[tuple[int, int]]] | None:
     return Builder(x.name).reshape(source, shape), pads
 
 
-def fold_padding(node: Node, facts: Facts) -> Node | None:
+def fold_padding(node: Node, context: RewriteContext) -> Node | None:
     """Explicit padding becomes the padding of a convolution's or a pool's windows."""
     op = node.op
     if not isinstance(op, Contract | Reduce) or not (found := _padding(node.inputs[0], op.fill)):
@@ -134,7 +134,7 @@ def fold_padding(node: Node, facts: Facts) -> Node | None:
     return replace(node, op=replace(op, windows=tuple(windows)), inputs=(x, *node.inputs[1:]))
 
 
-def fold_permute_into_dense(node: Node, facts: Facts) -> Node | None:
+def fold_permute_into_dense(node: Node, context: RewriteContext) -> Node | None:
     """A dense layer after a transpose and a flattening reorders its weights instead."""
     if not isinstance(node.op, Contract) or node.op.windows:
         return None
@@ -142,7 +142,7 @@ def fold_permute_into_dense(node: Node, facts: Facts) -> Node | None:
     moved = source_of(flat, Reshape)
     if not (moved and isinstance(moved.op, Permute) and not moved.grid):
         return None
-    if not weights.is_constant or weights.shape[0] > 1 or not facts.has_one_use(weights):
+    if not weights.is_constant or weights.shape[0] > 1 or not context.has_one_use(weights):
         return None
     x = moved.inputs[0]
     axes = [axis for axis in moved.op.axes if x.shape[axis] > 1]

@@ -17,7 +17,7 @@ from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.graph.op import Map, Normalize, Op, Softmax
 from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.passes.moves import finer_axes, is_whole, source_of, stays_inside
-from bitline.compiler.passes.rewrite import Facts
+from bitline.compiler.passes.rewrite import RewriteContext
 
 T = TypeVar("T")
 _MAX_CROP = 2  # times as many elements before it as after
@@ -28,7 +28,7 @@ def _laid_out_inputs(node: Node) -> tuple[Node, ...]:
     if isinstance(node.op, Gather):
         return node.inputs[:1] if len(node.inputs[1].shape) == 1 else ()
     free = isinstance(node.op, Map | Reduce | Concat | Slice | Softmax | Normalize)
-    return node.inputs if free and not tables(node.formula) else ()
+    return node.inputs if free and not tables(node.epilogue) else ()
 
 
 def _inverse(axes: Sequence[int]) -> tuple[int, ...]:
@@ -85,7 +85,7 @@ def _moves_for_free(x: Node, order: tuple[int, ...]) -> bool:
     return x.is_constant or keeps_order(_aligned(x.shape, len(order)), order)
 
 
-def sink_permute(node: Node, facts: Facts) -> Node | None:
+def sink_permute(node: Node, context: RewriteContext) -> Node | None:
     """Transposes the result in place of the inputs, if that moves no more elements."""
     inputs = _laid_out_inputs(node)
     permutes = [x for x in inputs if source_of(x, Permute) and len(x.shape) == len(node.shape)]
@@ -96,8 +96,10 @@ def sink_permute(node: Node, facts: Facts) -> Node | None:
     if not all(_moves_for_free(x, order) for x in inputs):
         return None
     # A transpose with several users is gone only once it has sunk through each of them.
-    saved = sum(x.size / max(facts.uses[x], 1) for x in permutes)
-    pads = isinstance(node.op, Slice) and facts.has_one_use(permutes[0]) and 0 not in node.op.steps
+    saved = sum(x.size / max(context.uses[x], 1) for x in permutes)
+    pads = (
+        isinstance(node.op, Slice) and context.has_one_use(permutes[0]) and 0 not in node.op.steps
+    )
     worthwhile = node.size <= saved or pads or keeps_order(node.shape, order)
     return _computed_in(node, order) if worthwhile else None
 
@@ -116,9 +118,9 @@ def feeding_convolutions(graph: Graph) -> frozenset[Node]:
     return frozenset(node for node in graph.nodes if len(node.shape) in ranks[node])
 
 
-def follow_convolutions(node: Node, facts: Facts) -> Node | None:
+def follow_convolutions(node: Node, context: RewriteContext) -> Node | None:
     """What lies between a transpose and a convolution is computed channels last."""
-    if node not in facts.feeds_convolution:
+    if node not in context.feeds_convolution:
         return None
     sources = (source_of(x, Reshape) or x for x in _laid_out_inputs(node))
     if any(source_of(x, Permute) for x in sources):
@@ -126,16 +128,16 @@ def follow_convolutions(node: Node, facts: Facts) -> Node | None:
     return None
 
 
-def hoist_permute_over_concat(node: Node, facts: Facts) -> Node | None:
+def hoist_permute_over_concat(node: Node, context: RewriteContext) -> Node | None:
     """Joins parts in the wanted order at once, if they have it already, as single channels do."""
     match node:
         case Node(op=Permute(order), inputs=[Node(op=Concat()) as x], grid=None):
-            if facts.has_one_use(x) and all(_moves_for_free(part, order) for part in x.inputs):
+            if context.has_one_use(x) and all(_moves_for_free(part, order) for part in x.inputs):
                 return _computed_in(x, order).inputs[0]
     return None
 
 
-def normalise_before_moving(node: Node, facts: Facts) -> Node | None:
+def normalise_before_moving(node: Node, context: RewriteContext) -> Node | None:
     """A group norm reshapes its input, and can do so as well before a transpose as after it."""
     if not isinstance(node.op, Normalize) or not (found := finer_axes(node.inputs[0])):
         return None
@@ -145,7 +147,7 @@ def normalise_before_moving(node: Node, facts: Facts) -> Node | None:
     return b.reshape(b.permute(inner, [axis for group in groups for axis in group]), node.shape)
 
 
-def sink_crop(node: Node, facts: Facts) -> Node | None:
+def sink_crop(node: Node, context: RewriteContext) -> Node | None:
     """Applies a formula before a small crop, such as a transposed convolution ends with."""
     variables = [x for x in _laid_out_inputs(node) if not x.is_constant]
     if not isinstance(node.op, Map) or len(variables) != 1:
@@ -154,7 +156,9 @@ def sink_crop(node: Node, facts: Facts) -> Node | None:
     if not isinstance(op, Slice) or crop.grid or crop.shape != node.shape:
         return None
     x = crop.inputs[0]
-    if not (facts.has_one_use(crop) and stays_inside(op, x.shape) and _is_fresh_product(x, facts)):
+    if not (
+        context.has_one_use(crop) and stays_inside(op, x.shape) and _is_fresh_product(x, context)
+    ):
         return None
     cut = [axis for axis, size in enumerate(x.shape) if not is_whole(op, axis, size)]
     shapes = [_aligned(c.shape, len(x.shape)) for c in node.inputs if c.is_constant]
@@ -164,14 +168,14 @@ def sink_crop(node: Node, facts: Facts) -> Node | None:
     return Builder(crop.name).node(op, inner)
 
 
-def _is_fresh_product(x: Node, facts: Facts) -> bool:
+def _is_fresh_product(x: Node, context: RewriteContext) -> bool:
     """Whether it is a Contract's result, at most rearranged, that nothing else reads."""
-    while facts.has_one_use(x) and not x.grid and isinstance(x.op, Reshape | Permute):
+    while context.has_one_use(x) and not x.grid and isinstance(x.op, Reshape | Permute):
         x = x.inputs[0]
-    return isinstance(x.op, Contract) and facts.has_one_use(x)
+    return isinstance(x.op, Contract) and context.has_one_use(x)
 
 
-def sink_reshape(node: Node, facts: Facts) -> Node | None:
+def sink_reshape(node: Node, context: RewriteContext) -> Node | None:
     """Applies a formula before a reshape, where it meets the layer that it can fuse with."""
     if not isinstance(node.op, Map) or not _laid_out_inputs(node):
         return None
@@ -182,7 +186,7 @@ def sink_reshape(node: Node, facts: Facts) -> Node | None:
     for x, source in zip(variables, sources):
         if not source or source.shape != first.shape:
             return None
-        if source_of(source, Permute) and not facts.has_one_use(x):
+        if source_of(source, Permute) and not context.has_one_use(x):
             return None  # the transpose would sink too, and then run twice
     inputs = [
         _constant_for(x, node.shape, first.shape) if x.is_constant else x.inputs[0]

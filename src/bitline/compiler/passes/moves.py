@@ -6,7 +6,7 @@ from bitline._base.types import Shape
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.move import Concat, Permute, Reshape, Slice, keeps_order
 from bitline.compiler.graph.nodes import Node
-from bitline.compiler.passes.rewrite import Facts
+from bitline.compiler.passes.rewrite import RewriteContext
 
 Run = tuple[int, int]  # the length of an axis, and its stride in the source's elements
 
@@ -16,7 +16,7 @@ def source_of(node: Node, kind: type) -> Node | None:
     return node.inputs[0] if isinstance(node.op, kind) and not node.grid else None
 
 
-def merge_reshapes(node: Node, facts: Facts) -> Node | None:
+def merge_reshapes(node: Node, context: RewriteContext) -> Node | None:
     if not (x := source_of(node, Reshape)):
         return None
     if source := source_of(x, Reshape):
@@ -24,14 +24,14 @@ def merge_reshapes(node: Node, facts: Facts) -> Node | None:
     return x if x.shape == node.shape else None
 
 
-def merge_permutes(node: Node, facts: Facts) -> Node | None:
+def merge_permutes(node: Node, context: RewriteContext) -> Node | None:
     match node:
         case Node(op=Permute(outer), inputs=[Node(op=Permute(inner), grid=None) as x], grid=None):
             return Builder(node.name).permute(x.inputs[0], [inner[axis] for axis in outer])
     return None
 
 
-def permute_to_reshape(node: Node, facts: Facts) -> Node | None:
+def permute_to_reshape(node: Node, context: RewriteContext) -> Node | None:
     match node:
         case Node(op=Permute(axes), inputs=[x], grid=None) if keeps_order(x.shape, axes):
             return Builder(node.name).reshape(x, node.shape)
@@ -54,7 +54,7 @@ def finer_axes(reshaped: Node) -> tuple[Node, list[list[int]]] | None:
     return fine, [[stored.index(run) for run in group] for group in groups]
 
 
-def merge_permutes_across_reshape(node: Node, facts: Facts) -> Node | None:
+def merge_permutes_across_reshape(node: Node, context: RewriteContext) -> Node | None:
     """So a channel shuffle and its changes of layout are one move."""
     match node:
         case Node(op=Permute(outer), inputs=[middle], grid=None) if found := finer_axes(middle):
@@ -100,7 +100,7 @@ def stays_inside(op: Slice, shape: Shape) -> bool:
     return all(0 <= i < size and 0 <= i + step * (n - 1) < size for i, step, n, size in spans)
 
 
-def merge_slices(node: Node, facts: Facts) -> Node | None:
+def merge_slices(node: Node, context: RewriteContext) -> Node | None:
     match node:
         case Node(op=Slice() as outer, inputs=[Node(op=Slice() as inner, grid=None) as x]):
             if not node.grid and stays_inside(outer, x.shape):
@@ -110,7 +110,7 @@ def merge_slices(node: Node, facts: Facts) -> Node | None:
     return None
 
 
-def slice_of_concat(node: Node, facts: Facts) -> Node | None:
+def slice_of_concat(node: Node, context: RewriteContext) -> Node | None:
     """A slice that lies within one part reads that part."""
     match node:
         case Node(op=Slice() as op, inputs=[Node(op=Concat(axis), grid=None) as x], grid=None):
@@ -123,7 +123,7 @@ def slice_of_concat(node: Node, facts: Facts) -> Node | None:
     return None
 
 
-def slice_before_reshape(node: Node, facts: Facts) -> Node | None:
+def slice_before_reshape(node: Node, context: RewriteContext) -> Node | None:
     """Slices one axis of a reshape's input, which brings it next to any transpose above."""
     op = node.op
     if not isinstance(op, Slice) or node.grid or not (x := source_of(node.inputs[0], Reshape)):

@@ -53,7 +53,7 @@ def _cycles(node: Node, points: int, chip: Chip) -> float:
 def _choices(node: Node, graph: Graph) -> list[int]:
     if not isinstance(node.op, Contract) or not node.op.windows:
         return []
-    weights, whole = node.inputs[1], tables(node.formula)
+    weights, whole = node.inputs[1], tables(node.epilogue)
     per_channel = all(
         index in whole or (x.is_constant and x.size == (1, *x.shape)[-1])
         for index, x in enumerate(node.inputs[2:], 2)
@@ -78,7 +78,7 @@ def _rewritten(node: Node, points: int) -> Node:
         kernel[:, point, ..., first : first + window.reach : window.dilation, :] = weights.data
     operands = [x, _constant(weights, kernel.reshape(groups, -1, *kernel.shape[3:]))]
     for index, each in enumerate(rest, 2):
-        if index not in tables(node.formula) and each.size > 1:
+        if index not in tables(node.epilogue) and each.size > 1:
             each = _constant(each, each.data.reshape(groups, 1, columns).repeat(points, 1).ravel())
         operands.append(each)
     lead = (*node.shape[:-2], node.shape[-2] // points)

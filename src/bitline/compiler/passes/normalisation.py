@@ -11,7 +11,7 @@ from bitline.compiler.graph.nodes import NO_CLAMP, Node
 from bitline.compiler.graph.op import Map
 from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.graph.window import Window
-from bitline.compiler.passes.rewrite import Facts
+from bitline.compiler.passes.rewrite import RewriteContext
 
 _X, _Y = arg(0), arg(1)
 
@@ -22,14 +22,14 @@ def _is_bare(node: Node) -> bool:
 
 def _operands(node: Node, formula: Expr) -> tuple[Node, ...]:
     """The inputs of a Map that is this formula and no more."""
-    is_it = isinstance(node.op, Map) and node.formula == formula and _is_bare(node)
+    is_it = isinstance(node.op, Map) and node.epilogue == formula and _is_bare(node)
     return node.inputs if is_it else ()
 
 
 def _mean(node: Node) -> tuple[Node, list[int]] | None:
     """The input and the axes of a mean over whole axes."""
     op = node.op
-    if not (isinstance(op, Reduce) and op.fn == "sum" and node.formula == head() * _Y):
+    if not (isinstance(op, Reduce) and op.fn == "sum" and node.epilogue == head() * _Y):
         return None
     x, gain = node.inputs
     axes = [axis for axis, window in enumerate(op.windows) if window != Window()]
@@ -50,14 +50,14 @@ def _quotient(node: Node) -> tuple[Node, ...]:
 
 def _shifted(node: Node) -> tuple[Node, float]:
     """A tensor and a number whose sum the node is."""
-    numbers = [a for a in node.formula.args if isinstance(a, float)] if node.formula else []
+    numbers = [a for a in node.epilogue.args if isinstance(a, float)] if node.epilogue else []
     for number in numbers:
         if found := _operands(node, _X + number) or _operands(node, call("add", number, _X)):
             return found[0], number
     return node, 0.0
 
 
-def recognise_normalisation(node: Node, facts: Facts) -> Node | None:
+def recognise_normalisation(node: Node, context: RewriteContext) -> Node | None:
     """x / sqrt(mean(x * x) + epsilon), where x may be some tensor less its mean."""
     if not (pair := _quotient(node)) or not (root := _operands(pair[1], call("sqrt", _X))):
         return None

@@ -11,12 +11,12 @@ from bitline.compiler.graph.op import Constant
 from bitline.compiler.graph.origins import with_origins
 from bitline.compiler.passes import affine, fusion, layout, moves
 from bitline.compiler.passes.normalisation import recognise_normalisation
-from bitline.compiler.passes.rewrite import Draft, Facts, Rule, sweep
+from bitline.compiler.passes.rewrite import Draft, RewriteContext, Rule, sweep
 
 _MAX_ROUNDS = 32  # networks settle in three or four
 
 
-def fold_constants(node: Node, facts: Facts) -> Node | None:
+def fold_constants(node: Node, context: RewriteContext) -> Node | None:
     constant = folded(node)
     return None if constant is node else constant
 

@@ -13,7 +13,7 @@ _SMALL_BYTES = 256
 
 
 @dataclass
-class Facts:
+class RewriteContext:
     """What a rule may know beyond its node."""
 
     uses: Counter[Node] = field(default_factory=Counter)
@@ -24,7 +24,7 @@ class Facts:
 
 
 # A rule gives a node with the very same shape and values, or None. So it need not think of origins.
-Rule = Callable[[Node, Facts], Node | None]
+Rule = Callable[[Node, RewriteContext], Node | None]
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def sweep(
     With `share`, equal nodes become one. That raises use counts behind a rule's back, so rules
     that would repeat a layer's work if it had a second user must run without it.
     """
-    graph, facts = draft.graph, Facts()
+    graph, context = draft.graph, RewriteContext()
     origins: dict[Node, Origin] = {}
     settled: dict[Node, Node] = {}
     known: dict[Hashable, Node] = {}
@@ -55,7 +55,7 @@ def sweep(
         if node not in settled:
             inputs = tuple(map(settle, node.inputs))
             result = node if inputs == node.inputs else replace(node, inputs=inputs)
-            better = next(filter(None, (rule(result, facts) for rule in rules)), None)
+            better = next(filter(None, (rule(result, context) for rule in rules)), None)
             if better:
                 result = settle(better)
             elif share:
@@ -65,9 +65,9 @@ def sweep(
 
     def change(old: Node, node: Node) -> Node:
         if old in feeds_convolution:
-            facts.feeds_convolution.add(node)
+            context.feeds_convolution.add(node)
         node = settle(node)
-        facts.uses[node] += len(graph.users[old]) + (old in graph.results)
+        context.uses[node] += len(graph.users[old]) + (old in graph.results)
         if old in draft.origins:
             note_origin(origins, node, draft.origins[old])
         return node
@@ -81,7 +81,7 @@ def _identity(node: Node) -> Hashable:
     if isinstance(node.op, Input | Host):  # a host segment may draw random numbers
         return node
     if not node.is_constant:
-        return node.op, node.inputs, node.shape, node.dtype, node.formula, node.clamp, node.grid
+        return node.op, node.inputs, node.shape, node.dtype, node.epilogue, node.clamp, node.grid
     # Large constants are one only if they are views of one array. Layers whose weights are equal by
     # chance, as in a model filled with ones for timing, must each keep their own.
     data = node.data

@@ -163,7 +163,7 @@ def partial_sum(number: int) -> Expr:
 
 def stage_formula(node: Node, senders: int, is_last: bool) -> Expr:
     """What the vector unit does to each result. A lone head means nothing."""
-    own = node.formula if is_last else head("int32")
+    own = node.epilogue if is_last else head("int32")
     formula = own or head(node.dtype)
     total = head("int32")
     for number in range(senders):

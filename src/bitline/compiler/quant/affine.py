@@ -10,7 +10,7 @@ import numpy as np
 
 from bitline._base.types import Array
 from bitline.compiler.graph.expr import Expr, Term, arg, call
-from bitline.compiler.graph.nodes import NO_CLAMP, Grid, Node
+from bitline.compiler.graph.nodes import NO_CLAMP, Node, QuantParams
 from bitline.compiler.graph.op import Constant
 
 _ROUNDINGS = {"bitline": "rescale_up", "onnx": "rescale_even", "tflite": "rescale_away"}
@@ -31,7 +31,7 @@ def round_away(x: Array) -> Array:
     return np.asarray(np.trunc(x + np.copysign(0.5, x)))
 
 
-def constant(name: str, data: Array, grid: Grid | None = None) -> Node:
+def constant(name: str, data: Array, grid: QuantParams | None = None) -> Node:
     data = np.asarray(data, order="C")
     return Node(name, Constant(data), (), data.shape, data.dtype.name, grid=grid)
 
@@ -116,7 +116,7 @@ def number(values: Array | float) -> Affine:
     return Affine((), np.asarray(values, np.float64))
 
 
-def on_grid(expr: Expr, grid: Grid, low: int, high: int) -> Affine:
+def on_grid(expr: Expr, grid: QuantParams, low: int, high: int) -> Affine:
     """The real value of stored integers. Scales, if there are several, are the last axis's."""
     scale = np.squeeze(np.asarray(grid.scale))
     return Affine((Part(expr, low, high, scale),), np.asarray(-grid.zero[0] * scale))
@@ -135,7 +135,7 @@ class Target:
     slack: float = 1 / 16  # the steps by which an offset may move to save an instruction
 
     @staticmethod
-    def of(grid: Grid, clamp: tuple[float, float] = NO_CLAMP) -> Target:
+    def of(grid: QuantParams, clamp: tuple[float, float] = NO_CLAMP) -> Target:
         scale, limits = np.squeeze(np.asarray(grid.scale)), np.iinfo(grid.dtype)
         free = Target(scale, grid.zero[0], limits.min, limits.max, grid.dtype)
         free = replace(free, rounding=_ROUNDINGS[grid.style])

@@ -97,7 +97,7 @@ def _pools(node: Node) -> bool:
     """Tell whether a node is a maximum, a sum or a mean over each channel apart."""
     if not isinstance(node.op, Reduce) or node.op.windows[-1] != Window():
         return False
-    is_linear = node.formula in (None, head() * arg(1)) and node.op.fill in (0, np.inf, -np.inf)
+    is_linear = node.epilogue in (None, head() * arg(1)) and node.op.fill in (0, np.inf, -np.inf)
     return is_linear and all(x.is_constant for x in node.inputs[1:])
 
 
@@ -136,7 +136,7 @@ def _stronger(graph: Graph, concat: Node, old: Node, part: Node, gain: float) ->
     if gain == 1:
         return part
     is_private = graph.has_one_use(old) and concat.inputs.count(old) == 1
-    is_layer = isinstance(old.op, Contract) and old.formula in (None, head() + arg(2))
+    is_layer = isinstance(old.op, Contract) and old.epilogue in (None, head() + arg(2))
     if not (is_private and is_layer and _has_free_weights(graph, old)):
         return Builder(f"{part.name}/stronger").map(lambda x: x * gain, part)
     x, *constants = part.inputs

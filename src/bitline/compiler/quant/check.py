@@ -22,7 +22,7 @@ def violations(graph: Graph, floats: bool) -> list[str]:
 def _broken(node: Node, floats: bool) -> Iterator[str]:
     if isinstance(node.op, Softmax | Normalize) or node.clamp != NO_CLAMP:
         yield "is not lowered"
-    if node.formula and not isinstance(node.op, Map | Contract | Product | Reduce):
+    if node.epilogue and not isinstance(node.op, Map | Contract | Product | Reduce):
         yield "cannot have a formula"
     if node.grid and node.grid.dtype != node.dtype:
         yield "does not hold the integers of its grid"
@@ -34,9 +34,9 @@ def _broken(node: Node, floats: bool) -> Iterator[str]:
     on_chip = not isinstance(node.op, Host | Result | Input)
     if on_chip and not floats and any(x.dtype == "float32" for x in (node, *node.inputs)):
         yield "holds or reads floats"
-    if node.formula and node.formula.dtype != node.dtype:
+    if node.epilogue and node.epilogue.dtype != node.dtype:
         yield "has a formula of another type"
-    for expr in walk(node.formula) if node.formula else ():
+    for expr in walk(node.epilogue) if node.epilogue else ():
         yield from _broken_in_formula(node, expr, floats)
 
 

@@ -8,7 +8,7 @@ from bitline._base.types import Array
 from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.quant.groups import is_sum, outlet
-from bitline.compiler.quant.statistics import Seen
+from bitline.compiler.quant.statistics import TensorStats
 
 _POWERS = (0.5, 0.75)  # how far a channel goes towards filling its range
 _FLOORS = tuple(2.0**-n for n in range(1, 6))  # under the shares
@@ -32,7 +32,7 @@ def can_equalise(graph: Graph, node: Node) -> bool:
     return scales and absorbed and holds_zero and last not in graph.results
 
 
-def channel_shares(graph: Graph, node: Node, seen: Seen, span: tuple[float, float]) -> Array:
+def channel_shares(graph: Graph, node: Node, seen: TensorStats, span: tuple[float, float]) -> Array:
     """Each channel's step, as a share of the tensor's. A lone 1 if equalising does not pay.
 
     It goes part of the way to filling the channel's range, which leaves room for values that

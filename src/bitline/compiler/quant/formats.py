@@ -8,7 +8,7 @@ import numpy as np
 
 from bitline.compiler.graph.host import Host, Result
 from bitline.compiler.graph.move import Concat, Gather, Slice
-from bitline.compiler.graph.nodes import Graph, Grid, Node
+from bitline.compiler.graph.nodes import Graph, Node, QuantParams
 from bitline.compiler.graph.op import Input, Map, Softmax
 from bitline.compiler.quant.equalise import can_equalise, channel_shares
 from bitline.compiler.quant.fixed import INFINITE
@@ -29,7 +29,7 @@ from bitline.compiler.quant.samples import states
 from bitline.compiler.quant.statistics import Calibration
 
 # "fitted" is a 32-bit grid that spans whatever the node's inputs can make it.
-Format = Grid | Literal["float", "fitted"]
+Format = QuantParams | Literal["float", "fitted"]
 WIDTHS = ("int8", "int16", "int32", "float")
 
 _ALIKE = 2  # parts of a Concat share its grid if that costs them no more than a bit

@@ -43,7 +43,7 @@ def pull_back(node: Node, index: int, inputs: Sequence[Array], value: Array, g: 
     if isinstance(op, Contract) and index == 0:
         return _through_contract(op, inputs[1][0], g, x.shape[1:])
     # An extreme with a formula is a token's scale, which the layer after it undoes.
-    if isinstance(op, Reduce) and index == 0 and (op.fn == "sum" or not node.formula):
+    if isinstance(op, Reduce) and index == 0 and (op.fn == "sum" or not node.epilogue):
         return _through_reduce(op, x, g * inputs[1][0] if len(inputs) > 1 else g)
     if isinstance(op, MOVES):
         return _through_move(node, inputs, g)

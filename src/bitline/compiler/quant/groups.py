@@ -6,7 +6,7 @@ from bitline.compiler.graph.contract import Contract, Product
 from bitline.compiler.graph.expr import Expr, arg, call, walk
 from bitline.compiler.graph.host import Host, Result
 from bitline.compiler.graph.move import Concat, Gather, Permute, Reshape, Slice
-from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Grid, Node
+from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Node, QuantParams
 from bitline.compiler.graph.op import Input, Map, Softmax
 from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.graph.window import Window
@@ -26,7 +26,7 @@ def multiplies(node: Node) -> bool:
 
 def is_sum(node: Node) -> bool:
     """Whether the node adds two tensors of its own shape, as a residual block does."""
-    adds = isinstance(node.op, Map) and node.formula in (arg(0) + arg(1), arg(1) + arg(0))
+    adds = isinstance(node.op, Map) and node.epilogue in (arg(0) + arg(1), arg(1) + arg(0))
     return adds and bool(node.shape) and all(x.shape == node.shape for x in node.inputs)
 
 
@@ -35,7 +35,7 @@ def keeps_format(node: Node) -> bool:
     picks = isinstance(node.op, Reduce) and node.op.fn != "sum"
     if not (picks or isinstance(node.op, MOVES)) or not is_real(node):
         return False
-    return node.grid is None and node.formula is None and not node.inputs[0].is_constant
+    return node.grid is None and node.epilogue is None and not node.inputs[0].is_constant
 
 
 def pools_channels(node: Node) -> bool:
@@ -58,19 +58,19 @@ def producer(node: Node) -> Node:
     return node
 
 
-def signed(grid: Grid) -> Grid:
+def signed(grid: QuantParams) -> QuantParams:
     """The same real values in a signed type, as matrix units take them."""
     dtype, shift = _SIGNED.get(grid.dtype, (grid.dtype, 0))
     return replace(grid, dtype=dtype, zero=tuple(zero - shift for zero in grid.zero))
 
 
 def is_copy(node: Node) -> bool:
-    return isinstance(node.op, Map) and node.formula == call("cast", arg(0, node.inputs[0].dtype))
+    return isinstance(node.op, Map) and node.epilogue == call("cast", arg(0, node.inputs[0].dtype))
 
 
-def _awaited(graph: Graph) -> dict[Node, Grid]:
+def _awaited(graph: Graph) -> dict[Node, QuantParams]:
     """Floats from outside that the model at once quantizes. They can arrive on that grid."""
-    wanted: dict[Node, Grid | None] = {}
+    wanted: dict[Node, QuantParams | None] = {}
     for node in reversed(graph.nodes):
         fates = {
             user.grid if is_copy(user) else wanted[user] if keeps_format(user) else None
@@ -84,7 +84,7 @@ def _awaited(graph: Graph) -> dict[Node, Grid]:
     }
 
 
-def source_grids(graph: Graph) -> dict[Node, Grid]:
+def source_grids(graph: Graph) -> dict[Node, QuantParams]:
     """The grids that the source model fixes, carried through whatever only moves values."""
     grids = _awaited(graph)
     for node in graph.nodes:
@@ -135,7 +135,7 @@ def probes(graph: Graph) -> list[Node]:
     return found
 
 
-def bounded(graph: Graph, grids: dict[Node, Grid], tail: set[Node]) -> set[Node]:
+def bounded(graph: Graph, grids: dict[Node, QuantParams], tail: set[Node]) -> set[Node]:
     """Tails whose range follows from the source model's grids, so that they need no data."""
     found: set[Node] = set()
     for node in graph.nodes:
@@ -150,7 +150,7 @@ def bounded(graph: Graph, grids: dict[Node, Grid], tail: set[Node]) -> set[Node]
 
 def _is_steep(node: Node) -> bool:
     """Whether the formula's bounds can be far wider than its usual values."""
-    return node.formula is not None and any(
+    return node.epilogue is not None and any(
         e.fn in ("exp", "pow") or (e.fn == "div" and isinstance(e.args[1], Expr))
-        for e in walk(node.formula)
+        for e in walk(node.epilogue)
     )

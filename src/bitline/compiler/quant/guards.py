@@ -76,9 +76,9 @@ def _domain(function: Expr) -> tuple[int, Domain] | None:
 
 def hazards(graph: Graph) -> Iterator[Hazard]:
     for node in graph.nodes:
-        if not isinstance(node.op, Map) or node.formula is None or node.grid or not node.size:
+        if not isinstance(node.op, Map) or node.epilogue is None or node.grid or not node.size:
             continue
-        for function in filter(is_float, walk(node.formula)):
+        for function in filter(is_float, walk(node.epilogue)):
             if (found := _domain(function)) and _varies(node, function.args[found[0]]):
                 yield Hazard(node, function, *found)
 
@@ -137,14 +137,14 @@ class Guards:
         return {node: self._formula(node, exposed) for node, exposed in by_node.items()}
 
     def _formula(self, node: Node, exposed: Mapping[Expr, Hazard]) -> Expr:
-        assert node.formula is not None
+        assert node.epilogue is not None
         new: dict[Expr, Expr] = {}
-        for expr in walk(node.formula):
+        for expr in walk(node.epilogue):
             args = [new[term] if isinstance(term, Expr) else term for term in expr.args]
             if hazard := exposed.get(expr):
                 args[hazard.position] = self._guarded(hazard, new[hazard.argument])
             new[expr] = replace(expr, args=tuple(args))
-        return new[node.formula]
+        return new[node.epilogue]
 
     def _guarded(self, hazard: Hazard, x: Expr) -> Expr:
         low, high = _interval(hazard, self._proven)
@@ -182,7 +182,7 @@ def _extremes_seen(
     by_probe = {}
     for hazard in found:
         formula = call("cast", hazard.argument, dtype="float32")
-        by_probe[replace(hazard.node, formula=formula, dtype="float32", clamp=NO_CLAMP)] = hazard
+        by_probe[replace(hazard.node, epilogue=formula, dtype="float32", clamp=NO_CLAMP)] = hazard
     probes = Graph(graph.inputs, tuple(Port(x.name, x, x.dtype) for x in by_probe))
     extremes = dict.fromkeys(found, Extremes())
     for chunk in chunks(probes, samples):

@@ -34,4 +34,4 @@ def on_host(node: Node, inputs: tuple[Node, ...], model: bytes) -> Node:
     """Return the unrounded result of running `model`, which computes `node`, on the host."""
     op = Host(model, (HostOp(node.name, type(node.op).__name__, _REASON),), node.macs)
     call = Node(f"{node.name}/host", op, inputs, ())
-    return replace(node, op=Result(0), inputs=(call,), formula=None, clamp=NO_CLAMP)
+    return replace(node, op=Result(0), inputs=(call,), epilogue=None, clamp=NO_CLAMP)

@@ -32,8 +32,8 @@ def node_intervals(graph: Graph, rounded: Collection[Node] = ()) -> dict[Node, I
         inputs = [found[x] for x in node.inputs]
         is_inexact = node in rounded and isinstance(node.op, Contract | Product)
         result = ANY if is_inexact else _of_primitive(node, inputs)
-        if node.formula:
-            result = formula_intervals(node.formula, inputs, result)[node.formula]
+        if node.epilogue:
+            result = formula_intervals(node.epilogue, inputs, result)[node.epilogue]
         low, high = np.clip(result, *node.clamp).tolist()
         is_stored = node in rounded or (node.grid is not None and not node.is_constant)
         if is_stored and is_real(node):

@@ -68,7 +68,7 @@ class Ladder:
         hosted = {}
         for node in on_host:
             assert host_model is not None
-            model = host_model(replace(node, formula=guarded.get(node, node.formula)))
+            model = host_model(replace(node, epilogue=guarded.get(node, node.epilogue)))
             assert model is not None
             hosted[node] = model
         lowering = Lowering(

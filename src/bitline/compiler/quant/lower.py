@@ -10,7 +10,7 @@ from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.expr import arg, call, head
 from bitline.compiler.graph.host import Host, Result
 from bitline.compiler.graph.move import Concat, Slice
-from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Grid, Node, with_unique_names
+from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Node, QuantParams, with_unique_names
 from bitline.compiler.graph.op import Input, Map, Normalize, Softmax
 from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.quant.affine import Affine, Operands, Part, Target, bits, weighted_sum
@@ -53,7 +53,9 @@ def _hosted(ctx: Lowering, old: Node) -> Node:
     if not is_real(old):
         return result
     to = ctx.formats[old]
-    if not (isinstance(to, Grid) and len(to.scale) == 1):  # the host converts with a single scale
+    if not (
+        isinstance(to, QuantParams) and len(to.scale) == 1
+    ):  # the host converts with a single scale
         seen = ctx.calibration.seen(old)
         to = grid_for(seen.low, seen.high, "int32")
     return _then(ctx, old, replace(result, dtype=to.dtype, grid=to))
@@ -100,7 +102,7 @@ def _arrival(ctx: Lowering, old: Node) -> Node:
     """An input, or a result of the host: whoever hands it over also quantizes it."""
     new = replace(old, inputs=tuple(ctx.nodes[x] for x in old.inputs), clamp=NO_CLAMP, grid=None)
     to = ctx.formats.get(old)
-    if isinstance(to, Grid) and not (ctx.floats and isinstance(old.op, Result)):
+    if isinstance(to, QuantParams) and not (ctx.floats and isinstance(old.op, Result)):
         new = replace(new, dtype=to.dtype, grid=to)
     return _then(ctx, old, new)
 
@@ -126,7 +128,7 @@ def _move(ctx: Lowering, old: Node) -> Node:
     )
 
 
-def _fill(real: float, grid: Grid) -> int:
+def _fill(real: float, grid: QuantParams) -> int:
     return int(Target.of(grid).steps(np.asarray(real, np.float64)).min())
 
 
@@ -161,9 +163,9 @@ def _long_sum(
     split = bits(reach) - room
     drop = max(split - room, 0)
     q, fill, mask = arg(0, x.dtype), int(op.fill), (1 << split) - 1
-    high = Builder(f"{old.name}/high").node(Map(), x, formula=call("shr", q, split))
+    high = Builder(f"{old.name}/high").node(Map(), x, epilogue=call("shr", q, split))
     rest = call("shr", call("and", q, mask), drop) if drop else call("and", q, mask)
-    operands = Operands(old.name, [Builder(f"{old.name}/low").node(Map(), x, formula=rest)])
+    operands = Operands(old.name, [Builder(f"{old.name}/low").node(Map(), x, epilogue=rest)])
     sums = Node(f"{old.name}/sums", replace(op, fill=fill >> split), (high,), old.shape, "int32")
     limit = count << room
     parts = (
@@ -187,7 +189,7 @@ def _decomposed(ctx: Lowering, old: Node) -> Node:
         powers = named("exp").map(lambda v, m: call("exp", v - m), x, top)
         if not ctx.floats:  # as many fraction bits as the sum leaves room for
             powers = replace(powers, clamp=(0.0, 1.0))
-            formats[powers] = Grid((2.0 ** (bits(x.shape[op.axis]) - 31),), (0,), "int32")
+            formats[powers] = QuantParams((2.0 ** (bits(x.shape[op.axis]) - 31),), (0,), "int32")
         total = named("sum").reduce("sum", powers, [op.axis])
         limits = NO_CLAMP if op.log else (0.0, 1.0)
         if op.log:

@@ -7,7 +7,7 @@ import numpy as np
 
 from bitline._base.types import Array
 from bitline.compiler.graph.expr import Expr, Term, arg, call, clip, head, substitute, walk
-from bitline.compiler.graph.nodes import NO_CLAMP, Grid, Node
+from bitline.compiler.graph.nodes import NO_CLAMP, Node, QuantParams
 from bitline.compiler.graph.op import Map, Op
 from bitline.compiler.quant.affine import (
     Affine,
@@ -33,9 +33,9 @@ def format_of(node: Node) -> Format:
     return node.grid or "float"
 
 
-def fitted(magnitude: float) -> Grid:
+def fitted(magnitude: float) -> QuantParams:
     step = 2.0 ** (bits(min(magnitude, INFINITE) or 1) - _FITTED_BITS)
-    return Grid((step,), (0,), "int32")
+    return QuantParams((step,), (0,), "int32")
 
 
 @dataclass(frozen=True)
@@ -85,13 +85,13 @@ class Lowering:
         return self._converted[old, to]
 
     def _conversion(self, old: Node, to: Format) -> Node:
-        if old.is_constant and isinstance(to, Grid):
+        if old.is_constant and isinstance(to, QuantParams):
             steps = Target.of(to).steps(old.data.astype(np.float64))
             return constant(f"{old.name}/{to.dtype}", steps, to)
         if old.is_constant:
             return replace(constant(old.name, old.data.astype(np.float32)), origin=old.origin)
-        name = f"{old.name}/{to.dtype if isinstance(to, Grid) else to}"
-        copy = Node(name, Map(), (old,), old.shape, formula=arg(0))
+        name = f"{old.name}/{to.dtype if isinstance(to, QuantParams) else to}"
+        copy = Node(name, Map(), (old,), old.shape, epilogue=arg(0))
         self.formats[copy] = to
         return self.finish(copy, Map(), Operands(name))
 
@@ -108,7 +108,7 @@ class Lowering:
     ) -> Node:
         """The node for `old`: the primitive `op` on the operands so far, whose result stands for
         `first`, then the formula (`old`'s by default), the clamp and the rounding to a grid."""
-        formula = formula or old.formula or head(old.dtype)
+        formula = formula or old.epilogue or head(old.dtype)
         leaves: dict[Expr, Value | Array] = {}
         for leaf in (e for e in walk(formula) if e.is_leaf):
             if leaf.fn == "head":
@@ -121,7 +121,7 @@ class Lowering:
         to = self.formats[old] if is_real(old) else None
         fixed = Fixed(leaves, operands)
         has_floats = any(isinstance(x, Expr) and x.dtype == "float32" for x in leaves.values())
-        grid, part = to if isinstance(to, Grid) else None, None
+        grid, part = to if isinstance(to, QuantParams) else None, None
         if has_floats or (self.floats and not fixed.is_short(formula)):
             result = _stored(_float_formula(formula, leaves, operands), old, grid, operands)
         elif to is None:
@@ -144,7 +144,7 @@ class Lowering:
         op: Op,
         operands: Operands,
         expr: Expr,
-        grid: Grid | None,
+        grid: QuantParams | None,
         part: Part | None,
     ) -> Node:
         own = min(op.arity, len(operands.nodes))
@@ -164,13 +164,13 @@ def _as_formula(term: Term, dtype: str) -> Expr:
     return term if same and isinstance(term, Expr) else call("cast", term, dtype=dtype)
 
 
-def _fit(value: Affine, clamp: tuple[float, float]) -> Grid:
+def _fit(value: Affine, clamp: tuple[float, float]) -> QuantParams:
     """A 32-bit grid for whatever the value can be; its own step, if that loses nothing."""
     part = value.parts[0]
     if len(value.parts) == part.gain.size == 1 and part.gain > 0:
         step = float(part.gain.item())
         if is_whole(value.offset / step) and value.magnitude / step < 2**31:
-            return Grid((step,), (0,), "int32")
+            return QuantParams((step,), (0,), "int32")
     return fitted(min(value.magnitude, max(-clamp[0], clamp[1])))
 
 
@@ -184,7 +184,7 @@ def _float_formula(formula: Expr, leaves: dict[Expr, Value | Array], operands: O
     return substitute(formula, term)
 
 
-def _stored(expr: Expr, old: Node, grid: Grid | None, operands: Operands) -> Expr:
+def _stored(expr: Expr, old: Node, grid: QuantParams | None, operands: Operands) -> Expr:
     """A float or raw formula with the node's clamp, and its rounding to the grid if it has one."""
     if grid is None:
         low, high = (end if is_real(old) or np.isinf(end) else int(end) for end in old.clamp)

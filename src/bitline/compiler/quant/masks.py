@@ -33,7 +33,7 @@ def may_hold_masks(graph: Graph, samples: Mapping[str, Array]) -> set[Node]:
 
 
 def _has_large_number(node: Node) -> bool:
-    functions = [expr for expr in walk(node.formula) if not expr.is_leaf] if node.formula else []
+    functions = [expr for expr in walk(node.epilogue) if not expr.is_leaf] if node.epilogue else []
     numbers = [term for expr in functions for term in expr.args if isinstance(term, float)]
     numbers += [x.data.min(initial=0) for x in node.inputs if x.is_constant and is_real(x)]
     return any(abs(number) >= MASKED for number in numbers)

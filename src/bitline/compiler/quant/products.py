@@ -10,7 +10,7 @@ from bitline._base.types import Array
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.contract import Contract, Product
 from bitline.compiler.graph.expr import Expr, arg, call, head
-from bitline.compiler.graph.nodes import Grid, Node
+from bitline.compiler.graph.nodes import Node, QuantParams
 from bitline.compiler.graph.op import Map, Op
 from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.graph.window import Window
@@ -45,7 +45,7 @@ def _factor(ctx: Lowering, old: Node, x: Node) -> Node:
             return ctx.convert(x, signed(x.grid))
         dtype = pinned or ("int16" if old in ctx.wide_weights else "int8")
         step = (ctx.magnitude(x) or 1) / np.iinfo(dtype).max
-        return ctx.convert(x, Grid((step,), (0,), dtype))
+        return ctx.convert(x, QuantParams((step,), (0,), dtype))
     new = ctx.nodes[x]
     if old in ctx.exact:
         return new
@@ -70,7 +70,7 @@ def _bytes(ctx: Lowering, x: Node) -> list[tuple[Node, int]]:
         ctx.pieces[x] = []
         for shift, formula in formulas.items():
             builder = Builder(f"{x.name}/{names.get(shift, f'byte{shift // 8}')}")
-            ctx.pieces[x].append((builder.node(Map(), x, formula=formula), 1 << shift))
+            ctx.pieces[x].append((builder.node(Map(), x, epilogue=formula), 1 << shift))
     return ctx.pieces[x]
 
 
@@ -202,7 +202,7 @@ def _with_weights(ctx: Lowering, old: Node) -> Node:
         value -= number(drift.reshape(-1, old.shape[-1]).mean(0, dtype=np.float64))
     # Even under a 16-bit output, the bias need be no finer than the products are accurate.
     to = ctx.formats[old]
-    slack = 1 / 16 if isinstance(to, Grid) and (to.dtype == "int8" or old.grid) else 1.0
+    slack = 1 / 16 if isinstance(to, QuantParams) and (to.dtype == "int8" or old.grid) else 1.0
     return ctx.finish(old, op, operands, value, slack=slack)
 
 
@@ -211,7 +211,7 @@ def _as_tflite(
 ) -> Node:
     """The source's own integer bias, and the rounding of its reference kernels."""
     formula: Expr | None = None
-    if old.formula == head() + arg(2) and old.inputs[2].is_constant and old.inputs[2].grid:
+    if old.epilogue == head() + arg(2) and old.inputs[2].is_constant and old.inputs[2].grid:
         bias = old.inputs[2]
         assert bias.grid is not None
         total, formula = total + number(np.rint(bias.data / bias.grid.scale)), head()

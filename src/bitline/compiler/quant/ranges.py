@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 
 from bitline._base.types import Array
-from bitline.compiler.graph.nodes import Grid
+from bitline.compiler.graph.nodes import QuantParams
 from bitline.compiler.quant.affine import bits
-from bitline.compiler.quant.statistics import Seen
+from bitline.compiler.quant.statistics import TensorStats
 
 Method = Literal["min-max", "percentile", "least-error"]
 Range = tuple[float, float]
@@ -20,11 +20,11 @@ _HEADROOM = {"int16": 2, "int32": 16}  # at least: steps are then rounded up to 
 _SMALLEST = 1e-30  # a range whose step and its inverse are still float32
 
 
-def _min_max(seen: Seen) -> Range:
+def _min_max(seen: TensorStats) -> Range:
     return seen.low, seen.high
 
 
-def _percentile(seen: Seen) -> Range:
+def _percentile(seen: TensorStats) -> Range:
     values, counts = seen.histogram()
     shares = np.cumsum(counts) / counts.sum()
     first, last = np.searchsorted(shares, [_CLIPPED_SHARE, 1 - _CLIPPED_SHARE])
@@ -33,7 +33,7 @@ def _percentile(seen: Seen) -> Range:
     return (float(low), float(high)) if low < high else _min_max(seen)
 
 
-def _least_error(seen: Seen) -> Range:
+def _least_error(seen: TensorStats) -> Range:
     """The range with the least sum of squared errors, from rounding and from clipping."""
     values, counts = seen.histogram()
     # New data goes further than calibration did, so one value beyond each end is counted too.
@@ -50,20 +50,20 @@ def _least_error(seen: Seen) -> Range:
     return float(lows[i]), float(highs[j])
 
 
-METHODS: dict[str, Callable[[Seen], Range]] = {
+METHODS: dict[str, Callable[[TensorStats], Range]] = {
     "min-max": _min_max,
     "percentile": _percentile,
     "least-error": _least_error,
 }
 
 
-def grid_for(low: float, high: float, dtype: str) -> Grid:
+def grid_for(low: float, high: float, dtype: str) -> QuantParams:
     """Bytes span the range exactly. Wider types have bits to spare for values beyond it, and
     steps that are powers of two, on which whole numbers stay whole."""
     if high - low < _SMALLEST:
         low, high = -1.0, 1.0
     if dtype == "int8":
         scale = float(np.float32((high - low) / 255))
-        return Grid((scale,), (min(round(-low / scale), 255) - 128,))
+        return QuantParams((scale,), (min(round(-low / scale), 255) - 128,))
     step = max(-low, high) * _HEADROOM[dtype] / (np.iinfo(dtype).max + 2)
-    return Grid((2.0 ** bits(step),), (0,), dtype)
+    return QuantParams((2.0 ** bits(step),), (0,), dtype)

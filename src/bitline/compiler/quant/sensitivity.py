@@ -13,7 +13,7 @@ from bitline._base.progress import track
 from bitline._base.types import Array
 from bitline.compiler.graph.evaluate import trace
 from bitline.compiler.graph.move import Concat
-from bitline.compiler.graph.nodes import Graph, Grid, Node
+from bitline.compiler.graph.nodes import Graph, Node, QuantParams
 from bitline.compiler.quant.formats import Group, Layout
 from bitline.compiler.quant.gradients import pull_back
 from bitline.compiler.quant.groups import is_real, keeps_format, probes
@@ -46,7 +46,7 @@ def rounding_noise(graph: Graph, layout: Layout, calibration: Calibration) -> No
             for node, g in gradients(graph, values, calibration, random):
                 if (group := layout.groups.get(node)) and node.size and _rounds(node, layout):
                     for width, grid in grids[group].items():
-                        assert isinstance(grid, Grid)
+                        assert isinstance(grid, QuantParams)
                         noise[group][width] += _power(values[node], g, grid) * memory / count
     return {group: dict(noise[group]) for group in grids if group in noise}
 
@@ -77,7 +77,7 @@ def _rounds(node: Node, layout: Layout) -> bool:
     return not keeps_format(node)
 
 
-def _power(value: Array, g: Array, grid: Grid) -> float:
+def _power(value: Array, g: Array, grid: QuantParams) -> float:
     scale, limits = np.asarray(grid.scale, np.float32), np.iinfo(grid.dtype)
     steps = value / scale.squeeze()
     error = np.rint(steps).clip(limits.min - grid.zero[0], limits.max - grid.zero[0]) - steps

@@ -33,7 +33,7 @@ _SILENCE_REACH = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Seen:
+class TensorStats:
     """A tensor's finite values. The ends include 0, and are by channel for a layer or a sum.
 
     Each end has two rows: that of all the samples, and what it is without the sample that set it.
@@ -70,7 +70,9 @@ def _two_highest(rows: Array) -> Array:
     return np.sort(np.pad(rows, ((2, 0), (0, 0))), axis=0)[:-3:-1]
 
 
-def summarise(value: Array, by_channel: bool = False, earlier: Seen | None = None) -> Seen:
+def summarise(
+    value: Array, by_channel: bool = False, earlier: TensorStats | None = None
+) -> TensorStats:
     """`value` has a leading axis of samples."""
     channels = value.shape[-1] if by_channel and value.size and value.ndim > 1 else 1
     rows = np.ascontiguousarray(value, np.float32).reshape(len(value), -1, channels)
@@ -86,7 +88,7 @@ def summarise(value: Array, by_channel: bool = False, earlier: Seen | None = Non
         counts[earlier.bins] += earlier.counts
         infinite |= earlier.infinite
     bins = np.flatnonzero(counts)
-    return Seen(-_two_highest(-lows), _two_highest(highs), bins, counts[bins], infinite)
+    return TensorStats(-_two_highest(-lows), _two_highest(highs), bins, counts[bins], infinite)
 
 
 def _by_channel(node: Node) -> bool:
@@ -101,7 +103,7 @@ class Calibration:
     data: Mapping[str, Array] | None
     unranged: frozenset[Node] = frozenset()  # nobody will ask for their ranges
     silence: Mapping[str, Array] | None = None  # a sample that counts for the ranges alone
-    _seen: dict[Node, Seen] = field(default_factory=dict)
+    _seen: dict[Node, TensorStats] = field(default_factory=dict)
     _means: dict[Node, Array] = field(default_factory=dict)
     _powers: dict[Node, float] = field(default_factory=dict)
     _moments: dict[Node, Moments] = field(default_factory=dict)
@@ -123,7 +125,7 @@ class Calibration:
         """Tell whether a figure for each of a node's channels would give away a user's sample."""
         return self.data is not None and is_scarce(self._distinct_samples, node.shape)
 
-    def seen(self, node: Node) -> Seen:
+    def seen(self, node: Node) -> TensorStats:
         while keeps_format(node) and not pools_channels(node):
             node = node.inputs[0]
         if node.is_constant:

@@ -39,7 +39,7 @@ def _last(x: Node) -> tuple[int]:
 
 def _passed_on(node: Node) -> Node | None:
     """The input of which each element comes out as it is, or as 0."""
-    formula = node.formula
+    formula = node.epilogue
     if isinstance(node.op, Reshape) or formula == _NAN_GUARD:
         return node.inputs[0]
     if not (isinstance(node.op, Map) and formula and formula.fn == "select"):
@@ -55,7 +55,7 @@ def _passed_on(node: Node) -> Node | None:
 
 def _weighing(node: Node) -> list[Node]:
     """The softmax whose rows weigh a Product's other factor, and the steps between them."""
-    if not isinstance(node.op, Product) or not is_real(x := node.inputs[0]) or node.formula:
+    if not isinstance(node.op, Product) or not is_real(x := node.inputs[0]) or node.epilogue:
         return []
     steps = [x]
     while x.clamp == NO_CLAMP and (earlier := _passed_on(x)):
@@ -87,7 +87,7 @@ def _is_dense(node: Node) -> bool:
     if not (multiplies(node) and node.op == Contract() and node.size and node.inputs[0].size):
         return False
     weights, *bias = node.inputs[1:]
-    plain = node.formula in (None, head() + arg(2)) and all(x.is_constant for x in node.inputs[1:])
+    plain = node.epilogue in (None, head() + arg(2)) and all(x.is_constant for x in node.inputs[1:])
     return plain and weights.shape[0] == 1 and all(x.shape == node.shape[-1:] for x in bias)
 
 
@@ -127,7 +127,7 @@ class _Rewriter:
         self._scaled: dict[Node, tuple[Node, Node]] = {}
 
     def _map(self, name: str, formula: Expr, *inputs: Node) -> Node:
-        self.body.add(node := Builder(name).node(Map(), *inputs, formula=formula))
+        self.body.add(node := Builder(name).node(Map(), *inputs, epilogue=formula))
         return node
 
     def _by_token(self, x: Node, mean: Array, gains: Array) -> tuple[Node, Node]:
@@ -141,10 +141,10 @@ class _Rewriter:
             if signed:
                 high = Builder(f"{x.name}/highest").reduce("max", even, [axis])
                 largest = call("max", call("max", -head(), arg(1)), TINY)
-                peak = scale.node(Reduce("min", windows, np.inf), even, high, formula=largest)
+                peak = scale.node(Reduce("min", windows, np.inf), even, high, epilogue=largest)
             else:
                 largest = call("max", head(), TINY)
-                peak = scale.node(Reduce("max", windows, -np.inf), even, formula=largest)
+                peak = scale.node(Reduce("max", windows, -np.inf), even, epilogue=largest)
             share = self._map(f"{x.name}/scaled", _X / arg(1), even, peak)
             self.body.add(peak)
             self.ranges[share] = -128 / 127 if signed else 0.0, 1.0
@@ -174,10 +174,10 @@ class _Rewriter:
         total = Builder(f"{name}/sum").reduce("sum", rows, _last(rows))
         # Weights that are zeroed after the softmax still count in its sum.
         for earlier, step in zip((softmax, *steps), steps):
-            if step.formula and step.formula != _NAN_GUARD:
+            if step.epilogue and step.epilogue != _NAN_GUARD:
                 kept = Builder(f"{step.name}/rows").reshape(powers, step.shape)
                 inputs = (kept if x is earlier else x for x in step.inputs)
-                powers = self._map(f"{step.name}/kept", step.formula, *inputs)
+                powers = self._map(f"{step.name}/kept", step.epilogue, *inputs)
                 self.ranges[powers] = 0.0, 1.0
                 rows = Builder(f"{step.name}/kept/rows").reshape(powers, weights.shape)
         sums = Builder(node.name).node(Product(), rows, values)

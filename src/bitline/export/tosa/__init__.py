@@ -65,8 +65,8 @@ def _primitive(f: Function, node: Node, inputs: Sequence[Value]) -> Value | None
 
 def _layer(f: Function, node: Node, inputs: Sequence[Value]) -> Value:
     x = _primitive(f, node, inputs)
-    if node.formula:
-        x = formulas.compute(f, node.formula, inputs, x)
+    if node.epilogue:
+        x = formulas.compute(f, node.epilogue, inputs, x)
     assert x is not None
     return moves.broadcast(f, formulas.stored(f, x, node.dtype), node.shape)
 

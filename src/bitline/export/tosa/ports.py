@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from bitline._base.types import Array
-from bitline.compiler.graph.nodes import Grid, Port
+from bitline.compiler.graph.nodes import Port, QuantParams
 from bitline.export.tosa.formulas import as_floats, held_as, stored
 from bitline.export.tosa.integers import binary, clip, wrapped
 from bitline.export.tosa.mlir import TYPES, Function, Value, constant, limits
@@ -21,7 +21,7 @@ def port_type(port: Port) -> str:
     return "float32" if port.node.grid else port.node.dtype
 
 
-def _thresholds(grid: Grid) -> Array:
+def _thresholds(grid: QuantParams) -> Array:
     """The least float that quantizes to each integer, and a NaN at each end that none passes."""
     low, high = limits(grid.dtype)
     steps = np.arange(low + 1, high + 1)[:, None]
@@ -32,7 +32,7 @@ def _thresholds(grid: Grid) -> Array:
     return np.concatenate([[-np.inf], least, [np.inf]])
 
 
-def _quantized(f: Function, x: Value, grid: Grid) -> Value:
+def _quantized(f: Function, x: Value, grid: QuantParams) -> Value:
     """The host divides by the scale, and TOSA can only multiply. That is a step off next to a
     tie, so the result is checked against the floats at which the host's changes."""
     (low, high), zero = limits(grid.dtype), grid.zero[0]
@@ -47,7 +47,7 @@ def _quantized(f: Function, x: Value, grid: Grid) -> Value:
     return clip(f, binary(f, "add", index, low), low, high)
 
 
-def _dequantized(f: Function, x: Value, grid: Grid) -> Value:
+def _dequantized(f: Function, x: Value, grid: QuantParams) -> Value:
     (low, high), (scale,) = limits(grid.dtype), grid.scale
     if float(np.float32(scale)) != scale and high - low < 2**16:  # the host multiplies in float64
         reals = constant(grid.dequantize(np.arange(low, high + 1)), "float32")
@@ -56,7 +56,9 @@ def _dequantized(f: Function, x: Value, grid: Grid) -> Value:
     return f.each("mul", as_floats(f, centred), scale)
 
 
-def _converted(f: Function, x: Value, source: Grid | None, target: Grid | None) -> Value:
+def _converted(
+    f: Function, x: Value, source: QuantParams | None, target: QuantParams | None
+) -> Value:
     if source and target and source.scale == target.scale:
         return clip(f, binary(f, "add", x, target.zero[0] - source.zero[0]), *limits(target.dtype))
     x = _dequantized(f, x, source) if source else x

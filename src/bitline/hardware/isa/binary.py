@@ -89,7 +89,7 @@ class Binary:
     host_models: tuple[bytes, ...] = field(default=(), repr=False)
     synthetic: bool = False  # its ranges come from made-up data
     settings: tuple[Settings, ...] = field(default=(), repr=False)
-    blind: bool = False  # its settings come from made-up data
+    uncalibrated: bool = False  # its settings come from made-up data
     state: tuple[State, ...] = field(default=(), repr=False)
     language: Language | None = None
     timing_only: bool = False  # it lacks its weights, or its ranges if it is also `synthetic`

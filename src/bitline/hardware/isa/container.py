@@ -50,7 +50,7 @@ class _Header:
     settings: tuple[
         tuple[int, float, bool, int, int, int, int], ...
     ] = ()  # the last four are blobs
-    blind: bool = False
+    uncalibrated: bool = False
     state: tuple[State, ...] = ()
     language: tuple[int, tuple[int, ...], int] | None = None  # context, end tokens, blob
     timing_only: bool = False
@@ -83,7 +83,7 @@ def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
         tuple(map(blob, debug)),
         tuple(map(len, blobs)),
         settings,  # type: ignore[arg-type]
-        binary.blind,
+        binary.uncalibrated,
         binary.state,
         language,
         binary.timing_only,
@@ -159,7 +159,7 @@ def parse(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
             tuple(blobs[index] for index in header.host_models),
             header.synthetic,
             tuple(settings),
-            header.blind,
+            header.uncalibrated,
             header.state,
             language,
             header.timing_only,

@@ -9,7 +9,7 @@ from typing import Any
 
 from bitline._program import Program
 from bitline._base.types import Shape
-from bitline.compiler.debug import Facts, identity, info_text
+from bitline.compiler.debug import DebugInfo, identity, info_text
 from bitline.errors import BitlineError, Fault
 from bitline.hardware.chip.schema import SCOPES, Chip
 from bitline.hardware.isa.container import pack
@@ -117,7 +117,7 @@ def assemble(function: Callable[..., object], chip: Chip, launch: Launch) -> tup
     binary = link(trace, launch.cores, given(ins), given(outs))
     own = [f"{launch.name}/core{core}" for core in range(launch.cores)]
     names = "inputs", *(own if own[1:] else [launch.name]), "outputs"
-    facts = Facts(
+    info = DebugInfo(
         names, (), (), (), version("bitline"), {}, None, kernel=True, describes=identity(binary)
     )
     signature = "".join(
@@ -125,7 +125,7 @@ def assemble(function: Callable[..., object], chip: Chip, launch: Launch) -> tup
         for role, operands in (("input", ins), ("output", outs))
         for x in operands
     )
-    debug = info_text(facts), _allocations(trace), f"kernel {launch.name!r}\n{signature}"
+    debug = info_text(info), _allocations(trace), f"kernel {launch.name!r}\n{signature}"
     workspace = (x for (_, core), x in trace.buffers.items() if core is None)
     return (
         Program(pack(binary, [text.encode() for text in debug])),

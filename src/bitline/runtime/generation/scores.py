@@ -16,7 +16,7 @@ from bitline.runtime.generation.session import Session, language_of, open_sessio
 from bitline.runtime.link import Link
 from bitline.runtime.session import workers
 from bitline.sim.analog import Conditions
-from bitline.sim.chip import Pace, VirtualChip
+from bitline.sim.chip import ExecutionOrder, VirtualChip
 from bitline.sim.decode.order import Order
 
 _MAX_LANES = 8
@@ -37,7 +37,7 @@ def _each_token(
     following, done = np.roll(windows, -1, axis=1), list[int]()
 
     def run(numbers: Array) -> Array:
-        session, parts = open_session(chip, numbers, analog, Pace(order, seed)), []
+        session, parts = open_session(chip, numbers, analog, ExecutionOrder(order, seed)), []
         for scores in session.feed(windows[numbers], with_scores=True):
             parts.append(
                 keep(scores, following[numbers, : session.position][:, -scores.shape[1] :])

@@ -9,7 +9,7 @@ from bitline.hardware.isa.binary import Binary, Language
 from bitline.hardware.isa.bus import Driver
 from bitline.runtime.link import Link, Slots
 from bitline.runtime.session import connect
-from bitline.sim.chip import Pace, VirtualChip
+from bitline.sim.chip import ExecutionOrder, VirtualChip
 from bitline.sim.values.batch import Analog
 
 Launch = tuple[int, int, int]  # the position, the tokens less one, and whether scores are wanted
@@ -51,7 +51,7 @@ class Session:
 
 
 def open_session(
-    chip: VirtualChip, numbers: Array, analog: Analog | None, pace: Pace | None = None
+    chip: VirtualChip, numbers: Array, analog: Analog | None, pace: ExecutionOrder | None = None
 ) -> Session:
-    link = Link(chip, pace or Pace())
+    link = Link(chip, pace or ExecutionOrder())
     return Session(link, connect(link, analog), numbers)

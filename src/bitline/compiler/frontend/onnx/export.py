@@ -60,7 +60,9 @@ def host_model(node: Node) -> bytes | None:
 
     Returns None if the node's formula has a function that is only for integers.
     """
-    functions = [expr.fn for expr in walk(node.formula) if not expr.is_leaf] if node.formula else []
+    functions = (
+        [expr.fn for expr in walk(node.epilogue) if not expr.is_leaf] if node.epilogue else []
+    )
     if not all(name in _OPERATORS or name in _COMPOSED for name in functions):
         return None
     model, names = _Model(), []
@@ -70,8 +72,8 @@ def host_model(node: Node) -> bytes | None:
         if not x.is_constant:
             ports.append(helper.make_tensor_value_info(names[-1], type_code(x.dtype), x.shape))
     result = "" if isinstance(node.op, Map) else _primitive(model, node, names)
-    if node.formula:
-        result = _formula(model, node.formula, names, result)
+    if node.epilogue:
+        result = _formula(model, node.epilogue, names, result)
     if node.clamp != NO_CLAMP:
         low, high = (model.constant(end, "float32") for end in node.clamp)
         result = model.op("Min", model.op("Max", model.cast(result, "float32"), low), high)

@@ -9,23 +9,25 @@ from bitline.compiler.frontend.onnx.model import type_name
 from bitline.compiler.frontend.onnx.registry import Call, OnHost, reads
 from bitline.compiler.frontend.onnx.values import Tensor, to_steps
 from bitline.compiler.graph.expr import call
-from bitline.compiler.graph.nodes import Grid, Node
+from bitline.compiler.graph.nodes import Node, QuantParams
 from bitline.compiler.graph.op import Input
 
 _ACTIVATION_TYPES = ("int8", "uint8", "int16", "uint16")
 _WEIGHT_TYPES = {"int4": "int8", "uint4": "uint8", "int2": "int8", "uint2": "uint8"}
 _WEIGHT_TYPES |= {dtype: dtype for dtype in (*_ACTIVATION_TYPES, "int32")}
-_COUNTS = Grid((1.0,), (0,), "int32", style="onnx")
+_COUNTS = QuantParams((1.0,), (0,), "int32", style="onnx")
 
 
 class QuantizedInput(Exception):
     """An integer input of the model turns out to lie on a grid."""
 
-    def __init__(self, name: str, grid: Grid) -> None:
+    def __init__(self, name: str, grid: QuantParams) -> None:
         self.name, self.grid = name, grid
 
 
-def _grid(c: Call, scale: Node, zero: Node | None, dtype: str, x: Node, axis: int) -> Grid | None:
+def _grid(
+    c: Call, scale: Node, zero: Node | None, dtype: str, x: Node, axis: int
+) -> QuantParams | None:
     """If the scales are known, positive, and one for all of `x` or for each index of an axis."""
     if not scale.is_constant or (zero and not zero.is_constant) or c.attribute("block_size", 0):
         return None
@@ -33,10 +35,10 @@ def _grid(c: Call, scale: Node, zero: Node | None, dtype: str, x: Node, axis: in
     if not (np.isfinite(scales) & (scales > 0)).all():
         return None
     if len(set(scales.tolist())) == len(set(zeros.tolist())) == 1:
-        return Grid((scales[0].item(),), (int(zeros[0]),), dtype, style="onnx")
+        return QuantParams((scales[0].item(),), (int(zeros[0]),), dtype, style="onnx")
     if len(scales) != x.shape[axis := c.axis(axis, len(x.shape))] or len(scale.shape) > 1:
         return None
-    return Grid(tuple(scales.tolist()), tuple(zeros.tolist()), dtype, axis, "onnx")
+    return QuantParams(tuple(scales.tolist()), tuple(zeros.tolist()), dtype, axis, "onnx")
 
 
 def _spread(c: Call, values: Node, x: Node, axis: int) -> Node:

@@ -15,12 +15,14 @@ from bitline.compiler.frontend.onnx.ops_quantized import QuantizedInput
 from bitline.compiler.frontend.onnx.scope import Scope, in_order
 from bitline.compiler.frontend.onnx.values import Pending, Tensor, carrier, constant
 from bitline.compiler.graph.build import Builder
-from bitline.compiler.graph.nodes import Graph, Grid, Node, Origin, Port, topological
+from bitline.compiler.graph.nodes import Graph, Node, Origin, Port, QuantParams, topological
 from bitline.compiler.graph.op import Input
 from bitline.compiler.graph.origins import note_origin, with_origins
 from bitline.errors import BitlineError
 
-Reading = tuple[Graph, dict[str, Grid]]  # and the grid of each tensor that is quantized integers
+Reading = tuple[
+    Graph, dict[str, QuantParams]
+]  # and the grid of each tensor that is quantized integers
 
 
 class _Steering(Exception):
@@ -45,7 +47,7 @@ def read_with_grids(
 ) -> Reading:
     inputs = declare(proto.graph, shapes, samples)
     fixed: dict[str, int] = {}
-    grids: dict[str, Grid] = {}
+    grids: dict[str, QuantParams] = {}
     while True:  # what an input is shows only where it is used, and then reading starts afresh
         try:
             return _read(proto, inputs, fixed, grids)
@@ -59,7 +61,7 @@ def _read(
     model: ModelProto,
     inputs: Sequence[Declared],
     fixed: Mapping[str, int],
-    grids: Mapping[str, Grid],
+    grids: Mapping[str, QuantParams],
 ) -> Reading:
     def settle(node: Node) -> None:
         sources = {x.name for x in topological([node]) if isinstance(x.op, Input)}
@@ -88,7 +90,7 @@ def _read(
     return graph, {k: x.grid for k, x in scope.values.items() if isinstance(x, Tensor) and x.grid}
 
 
-def _input_port(x: Declared, grid: Grid | None, fixed: int | None) -> Port:
+def _input_port(x: Declared, grid: QuantParams | None, fixed: int | None) -> Port:
     node = Builder(x.name).input(x.shape, "float32" if grid else str(carrier(x.dtype)), grid)
     return Port(x.name, node, x.dtype, grid, fixed)
 

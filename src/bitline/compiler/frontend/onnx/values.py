@@ -12,7 +12,7 @@ from bitline._base.types import Array
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.expr import Expr, Term, call, clip
 from bitline.compiler.graph.host import HostOp
-from bitline.compiler.graph.nodes import DTYPES, Grid, Node
+from bitline.compiler.graph.nodes import DTYPES, Node, QuantParams
 
 # The chip computes on these. Every float is a float32 to it.
 NATIVE = frozenset((*DTYPES, "float16", "bfloat16", "float64"))
@@ -33,7 +33,7 @@ class Tensor:
 
     node: Node
     dtype: str  # the model's own
-    grid: Grid | None = None
+    grid: QuantParams | None = None
 
     def stored(self) -> Node:
         """The very numbers that the model holds."""

@@ -9,44 +9,44 @@ from math import floor, frexp, inf
 import numpy as np
 
 from bitline.compiler.graph.expr import Expr, Term, call
-from bitline.compiler.graph.nodes import NO_CLAMP, Grid
+from bitline.compiler.graph.nodes import NO_CLAMP, QuantParams
 
 INT32 = (-(2**31), 2**31 - 1)
 
 
-def scale(grid: Grid) -> np.float32:
+def scale(grid: QuantParams) -> np.float32:
     """Kernels work out some ratios of scales in float32, and that decides their last bit."""
     if len(grid.scale) > 1:
         raise ValueError("only the weights of a product may have a scale for each channel")
     return np.float32(grid.scale[0])
 
 
-def stored(x: Expr, grid: Grid) -> Expr:
+def stored(x: Expr, grid: QuantParams) -> Expr:
     """The integers that the source model holds, less 128 if they are unsigned bytes."""
     limits = np.iinfo(_signed_type(grid))
     ends = (zero(grid), int(limits.min), int(limits.max))
     return call("rescale_even", x, 0, 1 / float(scale(grid)), 0, *ends, dtype=limits.dtype.name)
 
 
-def real(q: Expr, grid: Grid) -> Expr:
+def real(q: Expr, grid: QuantParams) -> Expr:
     """The inverse of `stored`."""
     return call("rescale_even", q, -zero(grid), grid.scale[0], 0, 0, -inf, inf, dtype="float32")
 
 
-def _signed_type(grid: Grid) -> str:
+def _signed_type(grid: QuantParams) -> str:
     return "int8" if grid.dtype == "uint8" else grid.dtype
 
 
-def excess(grid: Grid) -> int:
+def excess(grid: QuantParams) -> int:
     """What `stored` is less than the source's integers."""
     return 128 if grid.dtype == "uint8" else 0
 
 
-def zero(grid: Grid) -> int:
+def zero(grid: QuantParams) -> int:
     return grid.zero[0] - excess(grid)
 
 
-def centred(x: Expr, grid: Grid, factor: int = 1) -> Expr:
+def centred(x: Expr, grid: QuantParams, factor: int = 1) -> Expr:
     """The steps from zero, times a whole number."""
     return call("mad", stored(x, grid), factor, -zero(grid) * factor, dtype="int32")
 
@@ -67,7 +67,7 @@ def scaled(x: Term, ratio: float, bias: Term = 0) -> Expr:
     return call("rescale_twice", x, bias, *fixed_point(ratio), 0, *INT32, dtype="int32")
 
 
-def ends(grid: Grid, clamp: tuple[float, float] = NO_CLAMP) -> tuple[int, int]:
+def ends(grid: QuantParams, clamp: tuple[float, float] = NO_CLAMP) -> tuple[int, int]:
     """The stored integers that a fused activation allows."""
     limits = np.iinfo(_signed_type(grid))
     steps = (np.asarray(clamp, np.float32) / scale(grid)).astype(float)
@@ -81,7 +81,7 @@ def result(
     x: Expr,
     bias: Term,
     factor: tuple[Term, Term],
-    grid: Grid,
+    grid: QuantParams,
     clamp: tuple[float, float] = NO_CLAMP,
     rounding: str = "rescale_twice",
     offset: int | None = None,
@@ -93,16 +93,18 @@ def result(
 
 
 def requantized(
-    x: Expr, source: Grid, grid: Grid, ratio: float, clamp: tuple[float, float]
+    x: Expr, source: QuantParams, grid: QuantParams, ratio: float, clamp: tuple[float, float]
 ) -> Expr:
     return result(stored(x, source), -zero(source), fixed_point(ratio), grid, clamp)
 
 
-def _on_shared_step(a: Expr, b: Expr, grids: list[Grid], lift: int) -> tuple[Expr, Expr, float]:
+def _on_shared_step(
+    a: Expr, b: Expr, grids: list[QuantParams], lift: int
+) -> tuple[Expr, Expr, float]:
     """Both inputs in steps of 2**-lift of twice the larger scale, and that scale."""
     twice = 2 * max(float(scale(grid)) for grid in grids)
 
-    def one(x: Expr, grid: Grid) -> Expr:
+    def one(x: Expr, grid: QuantParams) -> Expr:
         if 2 * grid.scale[0] == twice:  # a ratio of one half needs no rounding
             return centred(x, grid, 1 << (lift - 1))
         return scaled(centred(x, grid, 1 << lift), grid.scale[0] / twice)
@@ -111,7 +113,12 @@ def _on_shared_step(a: Expr, b: Expr, grids: list[Grid], lift: int) -> tuple[Exp
 
 
 def add(
-    a: Expr, b: Expr, grids: list[Grid], out: Grid, clamp: tuple[float, float], subtract: bool
+    a: Expr,
+    b: Expr,
+    grids: list[QuantParams],
+    out: QuantParams,
+    clamp: tuple[float, float],
+    subtract: bool,
 ) -> Expr:
     lift = 15 if out.dtype == "int16" else 20
     a, b, twice = _on_shared_step(a, b, grids, lift)
@@ -119,23 +126,25 @@ def add(
     return result(a, -b if subtract else b, factor, out, clamp)
 
 
-def squared_difference(a: Expr, b: Expr, grids: list[Grid], out: Grid) -> Expr:
+def squared_difference(a: Expr, b: Expr, grids: list[QuantParams], out: QuantParams) -> Expr:
     lift = 7
     a, b, twice = _on_shared_step(a, b, grids, lift)
     return result((a - b) * (a - b), 0, fixed_point(twice**2 / (4**lift * out.scale[0])), out)
 
 
-def multiply(a: Expr, b: Expr, grids: list[Grid], out: Grid, clamp: tuple[float, float]) -> Expr:
+def multiply(
+    a: Expr, b: Expr, grids: list[QuantParams], out: QuantParams, clamp: tuple[float, float]
+) -> Expr:
     ratio = grids[0].scale[0] * grids[1].scale[0] / out.scale[0]
     return result(centred(a, grids[0]) * centred(b, grids[1]), 0, fixed_point(ratio), out, clamp)
 
 
-def compared(x: Expr, grid: Grid) -> Expr:
+def compared(x: Expr, grid: QuantParams) -> Expr:
     """A comparison sees real values with eight fraction bits, however fine their own steps."""
     return scaled(centred(x, grid, 1 << 8), grid.scale[0])
 
 
-def leaky(x: Expr, grid: Grid, out: Grid, slope_scale: float, slope: Term) -> Expr:
+def leaky(x: Expr, grid: QuantParams, out: QuantParams, slope_scale: float, slope: Term) -> Expr:
     """Negative inputs are multiplied by `slope` steps of `slope_scale`."""
     steps = centred(x, grid)
     falling = scaled(steps * slope, grid.scale[0] * slope_scale / out.scale[0])
@@ -143,7 +152,7 @@ def leaky(x: Expr, grid: Grid, out: Grid, slope_scale: float, slope: Term) -> Ex
     return result(call("select", call("lt", steps, 0), falling, rising), 0, (1, 0), out)
 
 
-def hard_swish(x: Expr, grid: Grid, out: Grid) -> Expr:
+def hard_swish(x: Expr, grid: QuantParams, out: QuantParams) -> Expr:
     """The kernel works in 16-bit fractions: the input times a gate that runs from 0 to 1."""
 
     def short(ratio: np.float32) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from bitline.compiler.frontend.tflite import kernels
 from bitline.compiler.frontend.tflite.model import Operator
 from bitline.compiler.frontend.tflite.tensors import Tensor
 from bitline.compiler.graph.build import Builder
-from bitline.compiler.graph.nodes import Grid, Node
+from bitline.compiler.graph.nodes import Node, QuantParams
 
 _LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 # The kernels that take weights, each with the axis that may have a scale for each index.
@@ -33,14 +33,14 @@ _COPYING = frozenset(
 )
 
 
-def copied_grid(op: Operator) -> Grid | None:
+def copied_grid(op: Operator) -> QuantParams | None:
     """Return the grid of the first output, if the kernel only copies integers to it."""
     y = op.outputs[0]
     copies = op.kind in _COPYING or (op.kind == "CONCATENATION" and y.dtype == "int16")
     return y.grid if copies else None
 
 
-def relabelled(b: Builder, x: Node, source: Grid, grid: Grid) -> Node:
+def relabelled(b: Builder, x: Node, source: QuantParams, grid: QuantParams) -> Node:
     """Return the real values that the integers of `x` have on another grid."""
     if source == grid:
         return x

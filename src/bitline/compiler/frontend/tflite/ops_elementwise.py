@@ -10,7 +10,7 @@ from bitline.compiler.frontend import compose_activations as activations
 from bitline.compiler.frontend.tflite import kernels
 from bitline.compiler.frontend.tflite.registry import Agreement, Call, reads
 from bitline.compiler.graph.expr import Expr, call, clip
-from bitline.compiler.graph.nodes import NO_CLAMP, Grid, Node
+from bitline.compiler.graph.nodes import NO_CLAMP, Node, QuantParams
 
 _RELUS = {"RELU": (0, inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 
@@ -19,7 +19,7 @@ def node_type(dtype: str) -> str:
     return "float32" if dtype.startswith("float") else dtype
 
 
-def _grids(c: Call) -> list[Grid]:
+def _grids(c: Call) -> list[QuantParams]:
     """Of the inputs, if they and the output are all quantized."""
     grids = [grid for index in range(len(c.nodes)) if (grid := c.grid(index))]
     return grids if c.out_grid and len(grids) == len(c.nodes) else []

@@ -7,7 +7,7 @@ from math import prod
 from bitline.compiler.frontend.compose_windows import conv_transpose, same_window
 from bitline.compiler.frontend.tflite.registry import Call, reads
 from bitline.compiler.graph.contract import Contract, Product
-from bitline.compiler.graph.nodes import Grid, Node
+from bitline.compiler.graph.nodes import Node, QuantParams
 from bitline.compiler.graph.window import Window
 
 _SAME, _VALID = 0, 1
@@ -41,7 +41,7 @@ def bias_of(c: Call, index: int, x: int = 0, weights: int = 1) -> Node | None:
     if not grid or not steps:
         raise ValueError("it has an integer bias, and an input or weights with no scale")
     scale = tuple(grid.scale[0] * step for step in steps.scale)
-    return c.b.constant(c.data(index).ravel(), Grid(scale, (0,), "int32", style="tflite"))
+    return c.b.constant(c.data(index).ravel(), QuantParams(scale, (0,), "int32", style="tflite"))
 
 
 def _convolve(c: Call, weights: Node) -> Node:

@@ -13,7 +13,7 @@ from bitline.compiler.frontend.tflite.ops_products import padded
 from bitline.compiler.frontend.tflite.registry import Call, reads
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.expr import Expr, Term, call
-from bitline.compiler.graph.nodes import Grid, Node
+from bitline.compiler.graph.nodes import Node, QuantParams
 from bitline.compiler.graph.reduce import Reduction
 from bitline.compiler.graph.window import Window
 
@@ -34,9 +34,9 @@ def _pool_windows(c: Call) -> list[Window]:
     return [Window(), padded(c, rows, height), padded(c, columns, width), Window()]
 
 
-def _sums(c: Call, grid: Grid, windows: list[Window]) -> tuple[Node, Grid]:
+def _sums(c: Call, grid: QuantParams, windows: list[Window]) -> tuple[Node, QuantParams]:
     """Sums of a quantized input, which are whole numbers of its steps."""
-    b, wide = Builder(f"{c.b.name}/sum"), Grid(grid.scale, (0,), "int32", style="tflite")
+    b, wide = Builder(f"{c.b.name}/sum"), QuantParams(grid.scale, (0,), "int32", style="tflite")
     return b.snap(b.pool("sum", c.x, windows), wide), wide
 
 
@@ -182,7 +182,7 @@ def _positions(c: Call, axis: int) -> Array:
     return np.asarray(np.maximum((np.arange(count) + half) * top / bottom - half, 0))
 
 
-def _resize_in_integers(c: Call, grid: Grid, out: Grid) -> Node:
+def _resize_in_integers(c: Call, grid: QuantParams, out: QuantParams) -> Node:
     """The kernel for signed types has coarse positions. That for uint8 works in floats."""
     signed = grid.dtype != "uint8"
     fraction_bits = 10 if signed else 16

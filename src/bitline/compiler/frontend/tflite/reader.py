@@ -22,7 +22,7 @@ from bitline.compiler.frontend.tflite.registry import OPERATORS, Call
 from bitline.compiler.frontend.tflite.tensors import Tensor
 from bitline.compiler.graph.build import Builder
 from bitline.compiler.graph.move import Permute, Reshape, Slice
-from bitline.compiler.graph.nodes import Graph, Grid, Node, Origin, Port
+from bitline.compiler.graph.nodes import Graph, Node, Origin, Port, QuantParams
 from bitline.compiler.graph.origins import note_origin, with_origins
 from bitline.errors import BitlineError, nearest
 
@@ -131,7 +131,7 @@ def _results(c: Call) -> list[Node]:
     return results
 
 
-def _copies(c: Call, grid: Grid) -> list[Node]:
+def _copies(c: Call, grid: QuantParams) -> list[Node]:
     """Return the results of a kernel that copies integers. It works as if all lay on `grid`."""
     nodes = tuple(
         relabelled(Builder(f"{c.b.name}/input{index}"), node, source, grid)
@@ -154,7 +154,7 @@ def _check(tensor: Tensor, node: Node, as_declared: bool) -> None:
         raise ValueError(f"it gives {node.dtype}, and the file says {tensor.dtype}")
 
 
-def _on_grid(b: Builder, node: Node, grid: Grid | None) -> Node:
+def _on_grid(b: Builder, node: Node, grid: QuantParams | None) -> Node:
     source = node
     while not source.grid and isinstance(source.op, Reshape | Permute | Slice):
         if isinstance(source.op, Slice) and source.op.fill:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from bitline._base.types import Array
 from bitline.compiler.frontend.tflite.model import Operator
 from bitline.compiler.graph.build import Builder
-from bitline.compiler.graph.nodes import Grid, Node
+from bitline.compiler.graph.nodes import Node, QuantParams
 
 _CLAMPS = {0: (-inf, inf), 1: (0.0, inf), 2: (-1.0, 1.0), 3: (0.0, 6.0)}
 
@@ -54,12 +54,12 @@ class Call:
     def option(self, name: str, default: Any = 0) -> Any:
         return self.op.options.get(name, default)
 
-    def grid(self, index: int = 0) -> Grid | None:
+    def grid(self, index: int = 0) -> QuantParams | None:
         tensor = self.op.inputs[index] if index < len(self.op.inputs) else None
         return tensor.grid if tensor else None
 
     @property
-    def out_grid(self) -> Grid | None:
+    def out_grid(self) -> QuantParams | None:
         return self.op.outputs[0].grid
 
     @property

@@ -11,7 +11,7 @@ import tflite
 from bitline._base.types import Array, Shape
 from bitline.compiler.frontend.tflite import schema
 from bitline.compiler.frontend.tflite.schema import checked, names, tables, union, vector
-from bitline.compiler.graph.nodes import Grid
+from bitline.compiler.graph.nodes import QuantParams
 from bitline.errors import BitlineError
 
 MOST_ELEMENTS = 2**31 - 1  # of a tensor, in LiteRT too
@@ -31,7 +31,7 @@ class Tensor:
     shape: Shape
     free: tuple[int, ...]  # axes whose length in `shape` is only a placeholder
     dtype: str
-    grid: Grid | None
+    grid: QuantParams | None
     data: Array | None  # a recurrent layer's state counts as a constant 0
     is_variable: bool
     is_blockwise: bool = False  # then `data` holds real values, since no grid can scale them
@@ -128,7 +128,7 @@ def _values(buffer: Array, dtype: str, count: int) -> Array:
     return buffer != 0 if dtype == "bool" else buffer.view(dtype)
 
 
-def _grid(name: str, table: Any, dtype: str, shape: Shape) -> Grid | None:
+def _grid(name: str, table: Any, dtype: str, shape: Shape) -> QuantParams | None:
     scale = vector(table, "Scale") if table and dtype in _QUANTIZED else np.zeros(0)
     if not scale.view(np.uint8).any():
         return None
@@ -147,7 +147,7 @@ def _grid(name: str, table: Any, dtype: str, shape: Shape) -> Grid | None:
         raise ValueError(f"tensor '{name}' has a zero point outside its type")
     scale = np.maximum(scale, np.finfo(np.float32).tiny)  # a dead channel may have a scale of 0
     zeros = tuple(zero) * (len(scale) // len(zero))
-    return Grid(tuple(scale.tolist()), zeros, limits.dtype.name, axis, "tflite")
+    return QuantParams(tuple(scale.tolist()), zeros, limits.dtype.name, axis, "tflite")
 
 
 def _dense(values: Array, shape: Shape, sparsity: Any) -> Array:

@@ -11,7 +11,7 @@ from bitline.compiler.mappers.common.sequential import fastest_first
 from bitline.compiler.mappers.common.split import spread
 from bitline.compiler.mappers.streamed.rolling import Roller
 from bitline.compiler.plan import work
-from bitline.compiler.plan.aim import Aim
+from bitline.compiler.plan.options import CompileOptions
 from bitline.compiler.plan.plan import Plan
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Chip
@@ -74,11 +74,13 @@ class _Planner:
         return least
 
 
-def plans(graph: Graph, chip: Chip, aim: Aim) -> Iterator[Plan]:
+def plans(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Plan]:
     planner, size_bytes = _Planner(graph, chip), chip.memory.shared.size
-    if aim.goal == "memory":
+    if options.goal == "memory":
         yield from planner.least_memory()
-    if aim.goal == "energy":  # fewer cores draw less power, and load the same weights less often
+    if (
+        options.goal == "energy"
+    ):  # fewer cores draw less power, and load the same weights less often
         for cores in dict.fromkeys((chip.cores, -(-chip.cores // 2), 1)):
             groups = [spread(node, chip, cores) for node in work.layers(graph)]
             with suppress(DoesNotFit):

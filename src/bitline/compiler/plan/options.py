@@ -10,7 +10,7 @@ Goal = Literal["latency", "throughput", "memory", "energy", "accuracy"]
 
 
 @dataclass(frozen=True)
-class Aim:
+class CompileOptions:
     goal: Goal = "latency"
     strategy: str = "search"  # the name of a mapper
     effort: int = 1  # the Plans that are timed on the virtual chip; one needs no timing
