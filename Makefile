@@ -11,7 +11,7 @@ VERSION_TESTS = tests/test_installs.py tests/runtime/test_images.py \
 	tests/macro/test_build.py::test_every_cell_passes_every_check[rram-mesh-rram-size0] \
 	tests/sweep/test_local.py::test_every_port_asks_for_the_cluster_s_certificate
 
-.PHONY: demo test lint versions oldest newest benchmark
+.PHONY: demo golden test lint versions oldest newest benchmark
 
 demo: .venv-demo/ready
 	.venv-demo/bin/bitline demo
@@ -20,6 +20,10 @@ demo: .venv-demo/ready
 test: .venv/ready
 	.venv/bin/bitline demo > /dev/null
 	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+# It records the golden programs anew, and shows what moved.
+golden: .venv/ready
+	.venv/bin/python tests/golden_programs.py
 
 lint: .venv/ready
 	.venv/bin/ruff check .

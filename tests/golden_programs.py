@@ -1,8 +1,6 @@
 """Small programs whose bytes, cycles and energy are on record. A refactor changes none of them.
 
-    python tests/golden_programs.py
-
-That records them anew, and shows what moved.
+`make golden` records them anew, and shows what moved.
 
 Weights and samples are small multiples of a power of two. Sums of those are exact in float32, so
 calibration gives the same ranges on every processor.

@@ -56,9 +56,9 @@ def per_vector(program: Decoded) -> Array:
             fetched = sum(settings.high_count(rect) * rect.columns for rect in split)
             looked_at = sum(rows for _, rows in {(rect.input, rect.rows) for rect in split})
             terms = len(settings.digital_terms) + fetched + looked_at
-            vector, shared = chip.vector.cost, chip.memory.shared.cost
-            each["cycles"] += vector.cycles(terms)
-            each["terms_pj"] = vector.energy(terms) + shared.energy(fetched)
+            vector_unit, shared = chip.vector.cost, chip.memory.shared.cost
+            each["cycles"] += vector_unit.cycles(terms)
+            each["terms_pj"] = vector_unit.energy(terms) + shared.energy(fetched)
     return result
 
 

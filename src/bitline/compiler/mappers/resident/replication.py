@@ -25,7 +25,7 @@ class Candidate:
     layers: dict[str, LayerPlacement]
     cut: Cut
     interval_cycles: float  # of the slowest layer
-    latency_cycles: float  # by the cost model
+    first_result_cycles: float  # by the cost model
 
 
 def usual_rules(most_blocks: int, interval_cycles: float) -> list[Rules]:

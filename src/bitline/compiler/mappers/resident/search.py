@@ -19,8 +19,8 @@ class Search(Mapper):
     def placements(self, problem: MappingProblem) -> Iterator[Placement]:
         found = candidates(problem, _LATENCY_WEIGHTS, usual_rules)
         if problem.goal == "throughput":
-            found.sort(key=lambda x: (x.interval_cycles, x.latency_cycles))
+            found.sort(key=lambda x: (x.interval_cycles, x.first_result_cycles))
         else:
-            found.sort(key=lambda x: x.latency_cycles)
+            found.sort(key=lambda x: x.first_result_cycles)
         for candidate in then_without_copies(found, problem):
             yield Placement(candidate.layers, candidate.cut, may_move_cores=True)
