@@ -2,6 +2,14 @@
 PYTHON ?= python3
 WORKLOADS ?= ../shared/workloads
 
+QUICK_TESTS = tests/test_golden.py tests/test_api.py tests/test_docs.py tests/hardware tests/sim \
+	tests/compiler/passes tests/compiler/test_codegen.py \
+	$(addprefix tests/compiler/quant/test_,formulas.py precision.py products.py) \
+	$(addprefix tests/compiler/plan/test_,edited_plans.py plans.py) \
+	$(addprefix tests/compiler/frontend/onnx/test_,cases.py reader.py) \
+	$(addprefix tests/analog/test_,devices.py reading.py) \
+	$(addprefix tests/cli/test_,commands.py errors.py) tests/kernel/test_builder.py
+
 # The tests that lean most on other packages, and need no framework.
 VERSION_TESTS = tests/test_installs.py tests/runtime/test_images.py \
 	$(addprefix tests/cli/test_,commands.py errors.py start.py) \
@@ -11,7 +19,7 @@ VERSION_TESTS = tests/test_installs.py tests/runtime/test_images.py \
 	tests/macro/test_build.py::test_every_cell_passes_every_check[rram-mesh-rram-size0] \
 	tests/sweep/test_local.py::test_every_port_asks_for_the_cluster_s_certificate
 
-.PHONY: demo golden test lint versions oldest newest benchmark
+.PHONY: demo golden quick test lint versions oldest newest benchmark
 
 demo: .venv-demo/ready
 	.venv-demo/bin/bitline demo
@@ -20,6 +28,10 @@ demo: .venv-demo/ready
 test: .venv/ready
 	.venv/bin/bitline demo > /dev/null
 	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+# For each small change: no test here needs a download, a system tool or ../shared.
+quick: lint
+	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal $(QUICK_TESTS)
 
 # It records the golden programs anew, and shows what moved.
 golden: .venv/ready

@@ -13,6 +13,7 @@ from torch._dynamo.utils import counters
 
 import bitline
 from bitline._base.types import Array
+from bitline.compiler.driver.pipeline import is_random
 from bitline.compiler.quant.error import reference_for
 from bitline.compiler.quant.refine import DEFAULT_MAX_ERROR
 from bitline.compiler.quant.samples import is_blank
@@ -71,10 +72,13 @@ class _Frozen(torch.nn.Module):  # type: ignore[misc]
         return tuple(y for y in self.call(data) if isinstance(y, torch.Tensor))
 
 
+def _listed(calib: Any) -> Sequence[Any]:
+    return calib if isinstance(calib, list | tuple) else [calib]
+
+
 def _calibration(calib: Any, data: Sequence[Any]) -> list[Array]:
     """Samples of each input, in batches of the call's size."""
-    given = calib if isinstance(calib, list | tuple) else [calib]
-    arrays = [as_array(x, "calib") for x in given]
+    arrays = [as_array(x, "calib") for x in _listed(calib)]
     if [x.shape[1:] for x in arrays] != [tuple(x.shape[1:]) for x in data]:
         raise BitlineError(
             f"calib has the shapes {[list(x.shape) for x in arrays]}, and the captured graph takes "
@@ -98,7 +102,7 @@ def _export(frozen: _Frozen, data: Sequence[Any], names: list[str]) -> _Compiled
     return _Compiled(model, [y.dtype if isinstance(y, torch.Tensor) else y for y in results])
 
 
-def _program(model: Any, samples: Batch, options: Mapping[str, Any]) -> bitline.Program:
+def _program(model: Any, samples: Batch | str, options: Mapping[str, Any]) -> bitline.Program:
     chip, max_error = options["chip"], options.get("max_error")
     program = bitline.compile(model, chip, calib=samples, max_error=max_error)
     if on_host := program._debug.info.host_ops:
@@ -130,7 +134,11 @@ def _tolerated(compiled: _Compiled, bound: float) -> float:
     """While it has seen few calls, a program must do about as well as it did on those."""
     assert compiled.program is not None
     calibrated = compiled.program._debug.info.output_error
-    if calibrated is None or len(compiled.calls) == _CALLS_KEPT:
+    if calibrated is None:
+        return bound
+    if calibrated > bound:  # the user allowed that, and new ranges would not mend it
+        return 2 * calibrated
+    if len(compiled.calls) == _CALLS_KEPT:
         return bound
     return min(bound, max(2 * calibrated, bound / 10))
 
@@ -144,7 +152,8 @@ def _following(
     again on the latest calls, and if that is not enough, on this call alone.
     """
 
-    bound = float(options.get("max_error") or DEFAULT_MAX_ERROR)
+    # A loose bound saves precision, and is no reason to keep the ranges of a warm-up.
+    bound = min(float(options.get("max_error") or DEFAULT_MAX_ERROR), DEFAULT_MAX_ERROR)
 
     def error_of(program: bitline.Program) -> float:
         got = {name: y[None] for name, y in program.run(call, ideal=True).items()}
@@ -194,8 +203,10 @@ def backend(
     run_options = {name: given[name] for name in _RUN_OPTIONS if name in given}
     places = [place for place, x in enumerate(example_inputs) if _is_data(x)]
     names = [f"input_{place}" for place in places]
-    samples = () if calib is None else calib if isinstance(calib, list | tuple) else [calib]
-    digests = tuple(_digest(torch.as_tensor(x)) for x in samples)
+    is_named = calib is None or isinstance(calib, str)
+    if isinstance(calib, str) and not is_random(calib):
+        raise BitlineError(f'calib is a tensor, a list of them or "random", and not {calib!r:.60}')
+    digests = calib if is_named else tuple(_digest(torch.as_tensor(x)) for x in _listed(calib))
     fixed = graph.code, given["chip"], given.get("max_error"), digests
 
     def call(*args: Any) -> list[Any]:
@@ -212,7 +223,8 @@ def backend(
                 wanted = frozen(*(x.clone() for x in data))
             compiled = _following(compiled, batch, wanted, given)
         elif compiled.program is None:
-            program = _program(compiled.model, dict(zip(names, _calibration(calib, data))), given)
+            samples = calib if is_named else dict(zip(names, _calibration(calib, data)))
+            program = _program(compiled.model, samples, given)
             compiled = _Compiled(compiled.model, compiled.results, program)
         _compiled[key] = compiled
         _compiled.move_to_end(key)

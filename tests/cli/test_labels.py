@@ -60,6 +60,8 @@ def test_a_limit_does_not_hide_that_labels_are_missing(bitline, data):
         ("0.png,1,3\n1.png,2,4\n", "columns 2 and 3 could each hold the labels"),
         ("file,cat,dog\n0.png,1,0\n1.png,0,1\n", "columns 2 and 3 could each hold the labels"),
         ("file,fold\n0.png,1\n1.png,2\n", "no column of labels"),
+        ("file,cv_fold\n0.png,1\n1.png,2\n", "no column of labels"),
+        ("file,x,y\n0.png,1,1\n1.png,2,0\n", "no column of labels"),
         ("file,label,fold\n0.png,1,1\n1.png,,2\n", "line 3: this image has no label"),
         ("file,label\n0.png,1\n1.png,2,3\n", "line 3 has more numbers than headings"),
         ("file,label\n0.png,1\n1.png,2 3\n", "'2 3' is text"),

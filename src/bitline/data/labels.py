@@ -21,7 +21,7 @@ _LABEL = re.compile(
     r"(true|gt)?(labels?|class|target|category|y)(true|id|idx|index|no|number|name)?|gt|groundtruth"
 )
 _NO_LABEL = re.compile(
-    r"k?fold|split|(sub)?set|group|id|index|unnamed0|weight|width|height|size|date|source"
+    r".*fold.*|.*split|(sub)?set|group|id|index|unnamed0|weight|width|height|size|date|source"
     r"|notes?|comments?|remarks?|description|confidence|score|pred.*"
 )
 _NUMBER = re.compile(r"[-+]?[0-9]{1,9}([.,][0-9]*)?([eE][-+]?0?[0-9])?")
@@ -105,6 +105,8 @@ def _same_classes(a: _Column, b: _Column) -> bool:
 
 def _label_columns(others: Sequence[_Column], files: _Column) -> list[_Column]:
     """Return the columns that may hold the labels: by their headings, or else by what is left."""
+    if any(column.heading == "x" for column in others):  # then `y` is a coordinate too
+        others = [column for column in others if column.heading not in ("x", "y")]
     if headed := [column for column in others if _LABEL.fullmatch(column.heading)]:
         headed = [column for column in headed if _is_numbers(column)] or headed
         headed = [column for column in headed if column.heading == "label"] or headed

@@ -22,6 +22,7 @@ from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.passes import simplify
 from bitline.compiler.plan.work import from_kernel
 from bitline.compiler.quant.error import is_usual
+from bitline.compiler.quant.masks import MASKED, may_hold_masks
 from bitline.data.samples import Samples, to_real, to_steps
 from bitline.errors import BitlineError
 from bitline.explore.layer_values import WrittenValues, layer_values
@@ -165,17 +166,21 @@ def binary_against_graph(
 
 
 def _float_against_integer(
-    floats: Mapping[Node, Array], integer: Graph, samples: Samples
+    graph: Graph, floats: Mapping[Node, Array], integer: Graph, samples: Samples
 ) -> Iterator[LayerCheck]:
     """Indices and flags are left out: a near tie may fairly fall either way."""
+    masks = may_hold_masks(graph, samples.values)
     by_origin = {node.origin: (node, value) for node, value in floats.items() if node.origin}
     for node, value in trace(integer, samples.values):
         twin, reference = (
             by_origin.get(node.origin, (None, value)) if node.origin else (None, value)
         )
         if twin and twin.dtype == "float32" and twin.shape == node.shape and -1 not in node.shape:
+            value = real_value(node, value)
+            if twin in masks:  # any number this low hides a score, and integers cannot go far lower
+                value, reference = np.maximum(value, -MASKED), np.maximum(reference, -MASKED)
             error = _error_where_usual(
-                real_value(node, value), reference, 4 * max(node.grid.scale) if node.grid else 0
+                value, reference, 4 * max(node.grid.scale) if node.grid else 0
             )
             yield LayerCheck(node.name, error <= _QUANTIZED_ERROR, error)
 
@@ -216,7 +221,8 @@ def verify(chip: VirtualChip, debug: Debug, model: Any, samples: Samples) -> lis
     checks = [
         checked("source ~ float graph", _source_against_float(source, graph, floats, samples)),
         checked(
-            "float graph ~ integer graph", [*_float_against_integer(floats, debug.graph, samples)]
+            "float graph ~ integer graph",
+            [*_float_against_integer(graph, floats, debug.graph, samples)],
         ),
     ]
     if debug.info.compiler == version("bitline"):  # another may fold constants in another way

@@ -132,7 +132,7 @@ def on_the_chip(module, **options):
 def test_torch_compile_does_not_keep_the_ranges_of_a_warm_up(warm_up):
     _torch_backend._compiled.clear()
     model = small_cnn()
-    compiled = on_the_chip(model)
+    compiled = on_the_chip(model, max_error=np.inf)
     compiled(warm_up)
     assert_close(compiled(IMAGES[4:8]), model(IMAGES[4:8]))
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from hazard_networks import apply, hazard_network, in_float, layer, output_error
 from networks import Network, random_network
@@ -74,6 +75,42 @@ def test_a_mask_acts_though_calibration_never_masked_anything(is_additive, chip)
     y = only(program.run({"x": x, "mask": np.float32([[shown] * 3 + [hidden] * 3])}))
     assert y[..., 3:].max() < 1e-4
     assert np.allclose(y[..., :3].sum(-1), 1, atol=0.01)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("kind", ["LayerNormalization", "LpNormalization"])
+def test_a_norm_gives_zeros_for_silence(kind, chip):
+    net = Network((1, 16))
+    hidden = layer(net, net.input, 16, bias=False)
+    gains = [net.constant(np.ones(16, np.float32))] if kind == "LayerNormalization" else []
+    model = net.model(net.op(kind, [hidden, *gains], (1, 16)))
+    program = bitline.compile(model, chip, calib=np.abs(net.samples(32)))
+    assert np.abs(only(program.run(np.zeros((1, 16))))).max() < 0.01
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("number", [100, 1e9])
+def test_a_mask_before_a_maximum_acts_though_calibration_masked_nothing(number, chip):
+    net = Network((1, 8))
+    hidden = apply(net, "Mul", apply(net, "Sub", ("mask", (1, 6)), 1), number)
+    scores = apply(net, "Add", layer(net, net.input, 6), hidden)
+    model = net.model(layer(net, net.op("ReduceMax", [scores], (1, 1), axes=[1]), 3))
+    model.graph.input.append(onnx.helper.make_tensor_value_info("mask", 1, (1, 6)))
+    x, mask = net.samples(32), np.float32([[1, 0, 0, 0, 1, 0]])
+    program = bitline.compile(model, chip, calib={"x": x, "mask": np.ones((1, 6))})
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    wanted = np.stack([session.run(None, {"x": sample, "mask": mask})[0] for sample in x])
+    assert output_error(only(program.run({"x": x, "mask": mask})), wanted) < 0.15
+
+
+def test_a_state_of_zeros_may_come_before_the_signal_and_a_constant_signal_may_not():
+    net = Network((1, 8))
+    model = net.model(apply(net, "Add", layer(net, net.input, 8), layer(net, ("u", (1, 8)), 8)))
+    model.graph.input.append(onnx.helper.make_tensor_value_info("u", 1, (1, 8)))
+    signal = net.samples(8)
+    bitline.compile(model, "npu-edge", calib={"x": 0 * signal, "u": signal})
+    with pytest.raises(bitline.BitlineError, match="'u' is 2 everywhere"):
+        bitline.compile(model, "npu-edge", calib={"x": signal, "u": 0 * signal + 2})
 
 
 def unlike_branches(gain, pooled):

@@ -73,6 +73,15 @@ def test_an_audio_front_end_is_right_on_the_chip_for_new_sounds_and_silence(chip
     assert_binary_equals_graph(program, sounds, orders=["random"], limit=3)
 
 
+@pytest.mark.filterwarnings("ignore:the data for")
+@pytest.mark.parametrize("chip", CHIPS)
+def test_an_audio_front_end_that_met_one_level_is_right_30_decibels_down(chip):
+    model, _ = log_mel(1, seed=0)
+    noise = np.random.default_rng(0).standard_normal((64, 1, 128), np.float32) / 5
+    program = bitline.compile(model, chip, calib=noise[:48])
+    assert measured(program, model, noise[48:] / 32) < 0.05
+
+
 @pytest.mark.parametrize("chip", CHIPS)
 def test_a_tighter_bound_is_met_and_costs_cycles(chip):
     model, x = small_cnn()

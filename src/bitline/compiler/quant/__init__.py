@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from math import inf
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -11,16 +12,24 @@ from bitline._base.types import Array
 from bitline.compiler.graph.evaluate import evaluate
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.quant.balance import balance_concats
-from bitline.compiler.quant.error import is_usual, reference_for
+from bitline.compiler.quant.edges import (
+    QUIETER,
+    Edges,
+    at_level,
+    half_masked,
+    joined,
+    where_defined,
+)
+from bitline.compiler.quant.error import reference_for
 from bitline.compiler.quant.formats import Given, joins_unlike_bytes, lay_out
 from bitline.compiler.quant.groups import is_real, multiplies
-from bitline.compiler.quant.guards import nears_a_pole
+from bitline.compiler.quant.guards import asks_for_zero, poles_neared, silences_a_norm
 from bitline.compiler.quant.hosting import HostModel
 from bitline.compiler.quant.ladder import Ladder
 from bitline.compiler.quant.precision import pinned_layers, pinned_widths, widen
 from bitline.compiler.quant.ranges import METHODS, Method
 from bitline.compiler.quant.refine import Measured, Run, bound_for, describe, refine
-from bitline.compiler.quant.samples import refuse_constant, silence, states, with_extra
+from bitline.compiler.quant.samples import refuse_constant, states
 from bitline.compiler.quant.sensitivity import rounding_noise
 from bitline.compiler.quant.statistics import Calibration
 from bitline.compiler.quant.tokens import by_token
@@ -60,15 +69,13 @@ def quantize(
     named = {node.name for node in pinned_layers(graph, precision or {}, floats)}
     # Threads would change the order of float sums, and with it a rounding here and there.
     with threadpool_limits(1):
-        is_delicate, quiet = False, None
+        edges, is_delicate = Edges(), False
         if calib is not None:
-            quiet = silence(graph, calib)
-            is_delicate = nears_a_pole(graph, with_extra(calib, quiet))
-            quiet = quiet if is_delicate and _stays_finite(graph, quiet) else None
+            edges, is_delicate = _edges(graph, calib)
             graph = balance_concats(graph, calib)
         graph, given = by_token(graph, calib, named) if floats else (graph, Given())
         pinned = pinned_layers(graph, precision or {}, floats)
-        calibration = Calibration(graph, calib, frozenset(() if pinned else given.floats), quiet)
+        calibration = Calibration(graph, calib, frozenset(() if pinned else given.floats), edges)
         layout = lay_out(graph, calibration, floats, ranges, pinned.keys(), given)
         widths = fixed = pinned_widths(layout, pinned)
         noise, notes = {}, list[str]()
@@ -95,6 +102,9 @@ def within_bound(
     """
     ladder, data = quantized.ladder, quantized.calibration.data
     if data is None:
+        if max_error is not None and max_error < inf:
+            message = "--max-error has no effect without samples to measure on: give --calib DATA"
+            warnings.warn(message, BitlineWarning, stacklevel=2)
         return quantized
 
     def with_numpy(graph: Graph) -> dict[str, Array]:
@@ -130,9 +140,21 @@ def _report_miss(ladder: Ladder, best: Measured, max_error: float | None) -> Non
     warnings.warn(f"{found}: {hint}", BitlineWarning, stacklevel=3)
 
 
-def _stays_finite(graph: Graph, sample: Mapping[str, Array]) -> bool:
-    outputs = evaluate(graph, sample).values()
-    return all(y.dtype == object or is_usual(y).all() for y in outputs)
+def _edges(graph: Graph, calib: Mapping[str, Array]) -> tuple[Edges, bool]:
+    """Return the samples to add to the user's, and whether the model comes near a pole."""
+    if not calib:
+        return Edges(), False
+    first, silence = at_level(calib, 1), at_level(calib, 0)
+    poles, quiet = poles_neared(graph, joined([calib, silence])), []
+    can_be_silent = any(not np.array_equal(x, silence[name]) for name, x in first.items())
+    if poles or (
+        can_be_silent and (asks_for_zero(graph) or silences_a_norm(graph, first, silence))
+    ):
+        quiet.append(silence)
+    if "log" in poles:  # a logarithm is there to make faint inputs count
+        quiet += [at_level(calib, gain) for gain in QUIETER]
+    edges = Edges(where_defined(graph, quiet), where_defined(graph, [half_masked(calib)]))
+    return edges, bool(poles)
 
 
 def _refuse_non_finite_weights(graph: Graph) -> None:

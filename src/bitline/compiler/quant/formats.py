@@ -122,7 +122,7 @@ def lay_out(
             groups[node] = Group((node,), "int16", (0, 1), (0, 1))
         else:
             groups[node] = _alone(graph, node, calibration, method, floats, tail, recurrent)
-            if node in masks and groups[node].hull[0] > -MASKED:
+            if node in masks and (groups[node].hull[0] > -MASKED or isinstance(node.op, Input)):
                 hull = -MASKED, max(groups[node].hull[1], MASKED)
                 groups[node] = Group((node,), widest(floats), hull, hull)
             if node in given.precise:

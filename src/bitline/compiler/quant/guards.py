@@ -18,9 +18,9 @@ from bitline._base.types import Array
 from bitline.compiler.graph.evaluate import chunks, trace
 from bitline.compiler.graph.expr import Expr, Term, call, is_float, walk
 from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Node, Port
-from bitline.compiler.graph.op import Map
+from bitline.compiler.graph.op import Map, Normalize
+from bitline.compiler.quant.edges import joined
 from bitline.compiler.quant.intervals import Interval, formula_intervals, node_intervals
-from bitline.compiler.quant.samples import with_extra
 from bitline.compiler.quant.statistics import Calibration
 
 _TINY = 1e-30  # its inverse and its logarithm are finite in float32
@@ -88,11 +88,36 @@ def _varies(node: Node, term: Term) -> bool:
     return any(not node.inputs[leaf.index].is_constant for leaf in leaves)
 
 
-def nears_a_pole(graph: Graph, samples: Mapping[str, Array]) -> bool:
-    """Tell whether the samples bring a logarithm's argument, or a divisor, close to zero."""
+def poles_neared(graph: Graph, samples: Mapping[str, Array]) -> set[str]:
+    """Return the functions, such as "log" and "div", that the samples bring close to a pole."""
     found = [hazard for hazard in hazards(graph) if hazard.domain != "not negative"]
-    seen = _extremes_seen(graph, found, samples).values() if found else ()
-    return any(x.nearest_zero < _NEAR * x.farthest for x in seen)
+    seen = _extremes_seen(graph, found, samples) if found else {}
+    return {x.function.fn for x, ends in seen.items() if ends.nearest_zero < _NEAR * ends.farthest}
+
+
+def asks_for_zero(graph: Graph) -> bool:
+    """Tell whether the model treats an exact zero apart, as a guard before a division may."""
+    functions = (x for node in graph.nodes if node.epilogue for x in walk(node.epilogue))
+    comparisons = (x.args for x in functions if x.fn == "eq")
+    return any(
+        0 in args and any(isinstance(x, Expr) and is_float(x) for x in args) for args in comparisons
+    )
+
+
+def silences_a_norm(
+    graph: Graph, sample: Mapping[str, Array], silence: Mapping[str, Array]
+) -> bool:
+    """Tell whether silence leaves a norm little to divide by but its epsilon."""
+    norms = {x.inputs[0]: x.op for x in graph.nodes if isinstance(x.op, Normalize) and x.size}
+    if not norms:
+        return False
+    for node, value in trace(graph, joined([sample, silence])):
+        if node in norms:
+            axes = tuple(axis + 1 for axis in norms[node].axes)
+            power = value.var(axes) if norms[node].centre else np.square(value).mean(axes)
+            if power[-1].min() < _NEAR * power[0].min():
+                return True
+    return False
 
 
 def _interval(hazard: Hazard, intervals: Mapping[Node, Interval]) -> Interval:
@@ -118,7 +143,7 @@ class Guards:
     @cached_property
     def _extremes(self) -> dict[Hazard, Extremes]:
         calibration = self.calibration
-        samples = with_extra(calibration.samples, calibration.silence)
+        samples = joined([x for x in (calibration.samples, calibration.edges.samples) if x])
         return _extremes_seen(calibration.graph, self._hazards, samples)
 
     def formulas(self, rounded: Collection[Node]) -> dict[Node, Expr]:

@@ -14,7 +14,7 @@ MASKED = 2.0**12  # a score this far below 0 is a mask
 def may_hold_masks(graph: Graph, samples: Mapping[str, Array]) -> set[Node]:
     """Return the elementwise steps from a mask's large number to the softmax that it acts on.
 
-    A float input that is added to the scores, and is all zeros in the samples, is such a mask.
+    A float input that is added to the scores, and holds only zeros and such numbers, is a mask.
     """
     before_softmax: set[Node] = set()
     for node in reversed(graph.nodes):
@@ -24,12 +24,16 @@ def may_hold_masks(graph: Graph, samples: Mapping[str, Array]) -> set[Node]:
     found = {
         port.node
         for port in graph.inputs
-        if port.node in before_softmax and not samples[port.name].any()
+        if port.node in before_softmax and _is_additive_mask(samples[port.name])
     }
     for node in graph.nodes:
         if node in before_softmax and (_has_large_number(node) or found.intersection(node.inputs)):
             found.add(node)
     return found
+
+
+def _is_additive_mask(samples: Array) -> bool:
+    return bool(((samples == 0) | (samples <= -MASKED)).all())
 
 
 def _has_large_number(node: Node) -> bool:

@@ -193,7 +193,7 @@ def _with_weights(ctx: Lowering, old: Node) -> Node:
         return _as_tflite(ctx, old, op, operands, total, step, weights)
     value = total.times(step * weights.scale)
     corrects = not weights.from_source and not ctx.calibration.would_reveal(old)
-    keeps_silence = ctx.calibration.silence is not None  # which must give the bias and no more
+    keeps_silence = ctx.calibration.edges.quiet is not None  # it must give the bias alone
     if corrects and not keeps_silence and (mean := ctx.calibration.mean(old.inputs[0])) is not None:
         # Rounding the weights moves the mean of each output, and the bias can move it back.
         drift = old.op.evaluate(

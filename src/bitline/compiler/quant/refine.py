@@ -30,6 +30,7 @@ DEFAULT_MAX_ERROR = 0.15
 
 _DELICATE_MARGIN = 5
 _LEAST_MARGIN = 1.1  # since a few samples only estimate the error on all
+_EDGE_AIM = DEFAULT_MAX_ERROR / _DELICATE_MARGIN  # a tighter bound is for the user's data alone
 _TIGHTENING = 3  # of the aim, after a search whose result was beyond the bound all the same
 _ROUNDS = 3  # of searching and measuring, before all steps are taken
 # Work is counted in multiplications, so that the search does not depend on the clock.
@@ -79,21 +80,21 @@ class Measured:
 
 @dataclass(frozen=True)
 class _Trials:
-    """Errors of integer graphs on a few samples, and on silence."""
+    """Errors of integer graphs on a few samples, and on the edge samples."""
 
     ladder: Ladder
     host_model: HostModel
     samples: Mapping[str, Array]
     reference: Reference
     weights: Array  # how many samples each stands for
-    on_silence: Reference | None
+    on_edges: Sequence[Reference]
     _known: dict[Steps, tuple[float, float]] = field(default_factory=dict)
 
     def errors(self, steps: Steps) -> tuple[float, float]:
         if steps not in self._known:
             graph = self.ladder.lower(steps, self.host_model)
             error = self.reference.error(evaluate(graph, self.samples), self.weights)
-            self._known[steps] = error, _silence_error(self.ladder, graph, self.on_silence)
+            self._known[steps] = error, _edge_error(self.ladder, graph, self.on_edges)
         return self._known[steps]
 
 
@@ -117,13 +118,14 @@ def refine(
 
     start = best = last = measure(first, frozenset())
     with threadpool_limits(1):
-        on_silence = _silence_reference(ladder, reference)
-        if max(start.error, _silence_error(ladder, first, on_silence)) <= bound.tolerated:
+        on_edges = _edge_references(ladder, reference)
+        are_edges_right = _edge_error(ladder, first, on_edges) <= max(bound.tolerated, _EDGE_AIM)
+        if start.error <= bound.tolerated and are_edges_right:
             return start, start
     rungs, aim, max_error = ladder.rungs(host_model), bound.aim(start.error), bound.max_error
     for _ in range(_ROUNDS):
         with threadpool_limits(1):
-            trials = _trials(ladder, host_model, reference, last.worst_squares, on_silence)
+            trials = _trials(ladder, host_model, reference, last.worst_squares, on_edges)
             steps, hoped = _search(trials, rungs, aim, max_error)
             graph = ladder.lower(steps, host_model) if steps else first
         try:
@@ -148,19 +150,29 @@ def refine(
     return start, min(best, measure(graph, everything), key=lambda measured: measured.error)
 
 
-def _silence_reference(ladder: Ladder, reference: Reference) -> Reference | None:
-    """Where silence gives an output far from the usual ones, that is judged by its own size."""
-    if ladder.calibration.silence is None:
-        return None
-    quiet = reference_for(evaluate(ladder.graph, ladder.calibration.silence))
-    spreads = {name: max(x, reference.spreads.get(name, 0)) for name, x in quiet.spreads.items()}
-    return replace(quiet, spreads=spreads)
+def _edge_references(ladder: Ladder, reference: Reference) -> list[Reference]:
+    """Where an edge gives an output far from the usual ones, that is judged by its own size."""
+    if (samples := ladder.calibration.edges.samples) is None:
+        return []
+    outputs, references = evaluate(ladder.graph, samples), []
+    for number in range(max(map(len, samples.values()))):
+        edge = reference_for(
+            {name: outputs[name][number : number + 1] for name in reference.outputs}
+        )
+        spreads = {name: max(x, reference.spreads[name]) for name, x in edge.spreads.items()}
+        references.append(replace(edge, spreads=spreads))
+    return references
 
 
-def _silence_error(ladder: Ladder, graph: Graph, on_silence: Reference | None) -> float:
-    if on_silence is None or ladder.calibration.silence is None:
+def _edge_error(ladder: Ladder, graph: Graph, on_edges: Sequence[Reference]) -> float:
+    """Return the error of the worst edge sample."""
+    if (samples := ladder.calibration.edges.samples) is None:
         return 0.0
-    return on_silence.error(evaluate(graph, ladder.calibration.silence))
+    outputs = evaluate(graph, samples)
+    return max(
+        edge.error({name: y[number : number + 1] for name, y in outputs.items()})
+        for number, edge in enumerate(on_edges)
+    )
 
 
 def _trials(
@@ -168,7 +180,7 @@ def _trials(
     host_model: HostModel,
     reference: Reference,
     worst_squares: Array,
-    on_silence: Reference | None,
+    on_edges: Sequence[Reference],
 ) -> _Trials:
     """Half the samples are the worst so far. The others are spread out, and stand for the rest."""
     data, total = ladder.calibration.data, len(worst_squares)
@@ -183,7 +195,7 @@ def _trials(
         spaced = rest[(2 * np.arange(count) + 1) * len(rest) // (2 * count)]
         picks, weights = np.concatenate([worst, spaced]), np.repeat([1, len(rest) / count], count)
     samples = {name: x[picks] for name, x in data.items()}
-    return _Trials(ladder, host_model, samples, reference.pick(picks), weights, on_silence)
+    return _Trials(ladder, host_model, samples, reference.pick(picks), weights, on_edges)
 
 
 def _search(
@@ -195,7 +207,8 @@ def _search(
     for rung in rungs:
         # The host is for meeting the bound, and not for a margin within it.
         is_within = min(error for error, _ in climbed) <= max_error / _LEAST_MARGIN
-        if max(climbed[-1]) <= aim or (rung[0].kind == "host" and is_within):
+        meets_aim = climbed[-1][0] <= aim and climbed[-1][1] <= max(aim, _EDGE_AIM)
+        if meets_aim or (rung[0].kind == "host" and is_within):
             break
         steps |= set(rung)
         climbed.append(trials.errors(steps))
@@ -204,11 +217,11 @@ def _search(
         return frozenset(), least  # precision is not what the model lacks
     # Where the aim is out of reach, the search settles for a little more than the least.
     aim = max(aim, least * _LEAST_MARGIN if least > max_error else min(least * 2, max_error / 1.05))
-    least_on_silence = min(quiet for error, quiet in climbed if error <= aim)
-    silence_aim = max(aim, least_on_silence * _LEAST_MARGIN)
+    least_on_edges = min(on_edges for error, on_edges in climbed if error <= aim)
+    edge_aim = max(aim, _EDGE_AIM, least_on_edges * _LEAST_MARGIN)
 
     def is_enough(errors: tuple[float, float]) -> bool:
-        return errors[0] <= aim and errors[1] <= silence_aim
+        return errors[0] <= aim and errors[1] <= edge_aim
 
     needed = next(count for count, errors in enumerate(climbed) if is_enough(errors))
     graph = trials.ladder.graph
@@ -229,7 +242,7 @@ def describe(ladder: Ladder, start: Measured, end: Measured) -> str:
         names.setdefault(what, {})[step.name] = None
     changes = "; ".join(f"{what} for {listed(list(layers))}" for what, layers in names.items())
     if start.error <= end.error * _LEAST_MARGIN:
-        return f"used {changes}: without that, the outputs for silence were far off"
+        return f"used {changes}: without that, faint or masked inputs were far off"
     return f"used {changes}: without that, the outputs were {_off_by(start.error)}"
 
 

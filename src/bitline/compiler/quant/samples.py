@@ -31,28 +31,15 @@ def made_up(graph: Graph) -> dict[str, Array]:
     return {port.name: values(port.node) for port in graph.inputs}
 
 
-def silence(graph: Graph, data: Mapping[str, Array]) -> dict[str, Array]:
-    """Return one sample whose real inputs are all zero. Its other inputs are the first sample's."""
-    first = {port.name: data[port.name][:1] for port in graph.inputs}
-    return {name: np.zeros_like(x) if x.dtype.kind == "f" else x for name, x in first.items()}
-
-
-def with_extra(data: Mapping[str, Array], extra: Mapping[str, Array] | None) -> Mapping[str, Array]:
-    if extra is None:
-        return data
-    return {name: np.concatenate([data[name], x]) for name, x in extra.items()}
-
-
 def refuse_constant(graph: Graph, data: Mapping[str, Array]) -> None:
-    """Refuse data that shows nothing of the ranges that real inputs will have.
-
-    An input beside the signal, such as a mask, a state or a sample rate, may well be constant.
-    """
+    """Refuse data that shows nothing of the ranges that real inputs will have."""
     free = [port for port in graph.inputs if port.fixed is None and data[port.name].size > 1]
     blank = [port for port in free if is_blank(data[port.name])]
-    if blank and (blank == free or (blank[0] is free[0] and _is_signal(blank[0], data))):
+    if blank != free:
+        blank = [port for port in blank if not _may_be_constant(graph, port, data[port.name])]
+    if blank:
         name = blank[0].name
-        values = np.unique(data[name][0])
+        values = np.unique(data[name][0]) + 0  # without the sign of a zero
         found = f"is {values[0]:g} everywhere" if len(values) == 1 else "is one blank image"
         raise BitlineError(
             f"the calibration data for '{name}' {found}, which shows nothing of the ranges that "
@@ -60,9 +47,13 @@ def refuse_constant(graph: Graph, data: Mapping[str, Array]) -> None:
         )
 
 
-def _is_signal(port: Port, data: Mapping[str, Array]) -> bool:
-    """A float input that is 1 everywhere is taken for a mask."""
-    return port.node.dtype == "float32" and not (data[port.name] == 1).all()
+def _may_be_constant(graph: Graph, port: Port, samples: Array) -> bool:
+    """Tell whether a constant input beside others that vary is a setting, a mask or a state."""
+    if port.node.dtype != "float32" or port.node.size == 1 or (samples == 1).all():
+        return True
+    is_first = port is graph.inputs[0]  # which is the signal, unless an output can feed it
+    is_fed = any(output.node.shape == port.node.shape for output in graph.outputs)
+    return not samples.any() and (is_fed or not is_first)
 
 
 def is_blank(samples: Array) -> bool:

@@ -13,6 +13,7 @@ from bitline.compiler.graph.evaluate import chunks, evaluate, trace
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.graph.reduce import Reduce
+from bitline.compiler.quant.edges import Edges
 from bitline.compiler.quant.feedback import Moments, block_length, moments
 from bitline.compiler.quant.fixed import INFINITE
 from bitline.compiler.quant.groups import is_sum, keeps_format, pools_channels, probes
@@ -102,7 +103,7 @@ class Calibration:
     graph: Graph
     data: Mapping[str, Array] | None
     unranged: frozenset[Node] = frozenset()  # nobody will ask for their ranges
-    silence: Mapping[str, Array] | None = None  # a sample that counts for the ranges alone
+    edges: Edges = field(default_factory=Edges)  # samples that count for the ranges alone
     _seen: dict[Node, TensorStats] = field(default_factory=dict)
     _means: dict[Node, Array] = field(default_factory=dict)
     _powers: dict[Node, float] = field(default_factory=dict)
@@ -183,16 +184,20 @@ class Calibration:
                 if node in averaged and self.data is not None:
                     self._average(node, value, share, node in judged)
                     self._correlate(node, value, share, seed)
-        if self.silence is not None:
-            self._include_silence(self.silence)
+        if self.edges.quiet is not None:
+            self._stretch_ranges(self.edges.quiet, _SILENCE_REACH)
+        if self.edges.masked is not None:
+            self._stretch_ranges(self.edges.masked, None)
 
-    def _include_silence(self, silence: Mapping[str, Array]) -> None:
-        for node, value in trace(self.graph, silence):
+    def _stretch_ranges(self, samples: Mapping[str, Array], most_factor: float | None) -> None:
+        """Let more samples count for the ranges, which may grow by no more than `most_factor`."""
+        for node, value in trace(self.graph, samples):
             if node in self._seen and value.dtype != object:
                 seen = self._seen[node]
-                most = _SILENCE_REACH * max(-seen.low, seen.high)
-                held = np.clip(np.where(np.abs(value) < INFINITE, value, 0), -most, most)
-                self._seen[node] = summarise(held, _by_channel(node), seen)
+                if most_factor is not None:
+                    most = most_factor * max(-seen.low, seen.high)
+                    value = np.clip(np.where(np.abs(value) < INFINITE, value, 0), -most, most)
+                self._seen[node] = summarise(value, _by_channel(node), seen)
 
     def _correlate(self, node: Node, value: Array, share: float, seed: int) -> None:
         for user in self.graph.users[node] if value.size else ():
