@@ -78,6 +78,12 @@ def test_links_lead_somewhere():
     assert links and [link for link in links if not link.exists()] == []
 
 
+def test_the_architecture_names_files_that_exist():
+    text = (ROOT / "docs/architecture.md").read_text("utf-8")
+    paths = set(re.findall(r"`(?!src/)(\w+/[\w/.]*|\w+\.py)`", text))
+    assert paths and [path for path in paths if not (ROOT / "src/bitline" / path).exists()] == []
+
+
 if __name__ == "__main__":
     for page in TABLES:
         (ROOT / "docs" / page).write_text(current(page), "utf-8")
