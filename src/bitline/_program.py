@@ -80,7 +80,7 @@ class Program:
         threads: int = 1,
         order: str = "consumers",
     ) -> dict[str, Array]:
-        """The outputs by name, in the model's order, for an array or a dict of arrays.
+        """Return the outputs by name, in the model's order, for an array or a dict of arrays.
 
         On an analog chip, `seed` picks one manufactured chip, and `age` is the time since its cells
         were programmed: seconds, or text such as "1d". `ideal` bypasses noise and converters.
@@ -96,7 +96,10 @@ class Program:
         return {p.name: as_output(p, real[p.name], samples.form) for p in self._binary.outputs}
 
     def _samples(self, data: Any, limit: int | None = None) -> tuple[Samples, Any]:
-        """With their labels. By default, images are prepared as those for calibration were."""
+        """Return samples and labels.
+
+        By default, images are prepared as those for calibration were.
+        """
         data = opened(data)
         if isinstance(data, Folder):
             is_given = data.preparation != Preparation()
@@ -108,7 +111,7 @@ class Program:
     def _conditions(
         self, samples: Samples | None, ideal: bool, seed: int, age: str | float | None
     ) -> Conditions | None:
-        """None for a chip without errors. Warns of whatever makes the results mean less."""
+        """Return the chip's seed and age, or None if it has no errors. Warn of any caveat."""
         conditions = conditions_of(self._binary.chip, ideal, seed, age)
         warn_of_caveats(self._binary, samples, ideal, age)
         return conditions
@@ -116,7 +119,7 @@ class Program:
     def _run_monitored(
         self, x: Any, ideal: bool, seed: int, age: str | None, log: PathLike
     ) -> dict[str, Array]:
-        """As `run`, a sample at a time."""
+        """Do as `run` does, one sample at a time, and log each call to the driver."""
         from bitline.explore.monitored import monitored
         from bitline.runtime.generation.scores import fitting_tokens, scores_singly
         from bitline.runtime.session import run_singly
@@ -137,7 +140,10 @@ class Program:
         order: str = "consumers",
         seed: int = 0,
     ) -> dict[str, Array]:
-        """`seed` is that of a random order."""
+        """Return the real values of the outputs.
+
+        `seed` is that of a random order of the engines.
+        """
         from bitline.runtime.session import run
 
         threads, known = _how(threads, order)
@@ -153,14 +159,17 @@ class Program:
         )
 
     def profile(self) -> Profile:
-        """Cycles, energy and memory of one inference. A program with a fault has none."""
+        """Return the cycles, energy and memory of one inference.
+
+        A program with a fault has none.
+        """
         from bitline.explore.profile import profile
 
         return profile(self._chip, self._debug)
 
 
 def load(path: PathLike) -> Program:
-    """The program in a .blp file."""
+    """Return the program in a .blp file."""
     return read_file(path, Program)
 
 

@@ -44,7 +44,7 @@ _breaks_told: Counter[str] = Counter(counters["graph_break"])
 
 
 def _is_data(value: Any) -> bool:
-    """Dynamo passes parameters and buffers as inputs too, but marks them as static."""
+    """Tell data from parameters and buffers, which Dynamo passes too but marks as static."""
     static = isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
     return isinstance(value, torch.Tensor) and not static
 
@@ -77,7 +77,7 @@ def _listed(calib: Any) -> Sequence[Any]:
 
 
 def _calibration(calib: Any, data: Sequence[Any]) -> list[Array]:
-    """Samples of each input, in batches of the call's size."""
+    """Return the samples of each input, in batches of the call's size."""
     arrays = [as_array(x, "calib") for x in _listed(calib)]
     if [x.shape[1:] for x in arrays] != [tuple(x.shape[1:]) for x in data]:
         raise BitlineError(
@@ -131,7 +131,7 @@ def _stacked(calls: Sequence[Batch]) -> Batch:
 
 
 def _tolerated(compiled: _Compiled, bound: float) -> float:
-    """While it has seen few calls, a program must do about as well as it did on those."""
+    """Return the error beyond which a call leads to a new program. Early on, that is soon."""
     assert compiled.program is not None
     calibrated = compiled.program._debug.info.output_error
     if calibrated is None:
@@ -192,7 +192,7 @@ def _warn_of_breaks(graph: Any) -> None:
 def backend(
     graph: Any, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., list[Any]]:
-    """Each new graph, shape, chip or set of weights is compiled on its first call."""
+    """Return a captured graph as a function, which compiles for each new shape or weights."""
     given = dict(options or {})
     if unknown := [name for name in given if name not in _OPTIONS]:
         raise BitlineError(f"unknown option '{unknown[0]}': {nearest(unknown[0], _OPTIONS)}")

@@ -30,7 +30,7 @@ _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,]000")
 
 @dataclass(frozen=True)
 class UnclearLabels:
-    """Stands for labels that cannot be told. Only scoring needs them, and it gives the message."""
+    """Labels that cannot be told. Only scoring needs them, and it gives the message."""
 
     message: str
 

@@ -59,7 +59,10 @@ def checked(name: str, layers: list[LayerCheck]) -> Check:
 
 
 def relative_error(value: Array, reference: Array, least: float = 0) -> float:
-    """Elements of the size `least` are as small as tensors are taken to be."""
+    """Return the norm of the difference, over the larger of the two norms and a least one.
+
+    The least is that of a tensor whose elements all have the size `least`.
+    """
     if value.dtype == object or reference.dtype == object:
         return max(relative_error(a, b) for a, b in zip(value, reference))
     if value.size != reference.size:
@@ -88,6 +91,7 @@ def _as_source(node: Node, value: Array) -> Array:
 def _source_against_float(
     source: Source, graph: Graph, floats: Mapping[Node, Array], samples: Samples
 ) -> list[LayerCheck]:
+    """Compare each layer of the float graph with what the model's usual runtime makes of it."""
     ports = {port.name: signature(port) for port in graph.inputs + graph.outputs}
     given = {
         name: x if ports[name].scale is None else to_steps(ports[name], x)
@@ -108,8 +112,8 @@ def _source_against_float(
         elif node.grid and value.dtype.kind in "iu":
             value = node.grid.dequantize(value)
         error = _error_where_usual(_as_source(node, floats[node]), value)
-        own_limit = limit if node.dtype == "float32" else _INDEX_ERROR
-        checks.append(LayerCheck(node.name, error <= own_limit, error))
+        layer_limit = limit if node.dtype == "float32" else _INDEX_ERROR
+        checks.append(LayerCheck(node.name, error <= layer_limit, error))
     return checks
 
 
@@ -120,7 +124,7 @@ def _computes_in_floats(node: Node) -> bool:
 
 
 def _least(node: Node, inputs: list[Array]) -> float:
-    """The order of a sum of floats matters by the size of its terms, which may all but cancel."""
+    """Return the least size to judge a sum of floats by, since its terms may all but cancel."""
     if not (isinstance(node.op, Reduce) and node.op.fn == "sum" and node.dtype == "float32"):
         return 0
     sizes = np.abs(evaluate_node(node, [np.abs(inputs[0]), *inputs[1:]]))
@@ -130,7 +134,7 @@ def _least(node: Node, inputs: list[Array]) -> float:
 def _against_binary(
     node: Node, expected: Array, seen: WrittenValues, inputs: list[Array]
 ) -> tuple[LayerCheck, Array]:
-    """The verdict, and the binary's values wherever it wrote any."""
+    """Return the verdict, and the binary's values wherever it wrote any."""
     expected = np.broadcast_to(expected, (len(seen.values), *node.shape))
     value = np.where(seen.written, seen.values, expected)
     ok, error = np.array_equal(value, expected, equal_nan=True), relative_error(value, expected)
@@ -144,7 +148,10 @@ def _against_binary(
 def binary_against_graph(
     chip: VirtualChip, debug: Debug, samples: Samples, order: Order
 ) -> list[LayerCheck]:
-    """Each layer of the integer graph is given the binary's own inputs, so faults do not spread."""
+    """Compare each layer of the binary with the integer graph, given the binary's inputs to it.
+
+    So a fault shows in its layer, and does not spread.
+    """
     graph, checks = debug.graph, []
     seen, outputs = layer_values(chip, debug, samples.values, samples.count, order)
     values = {port.node: input_value(port.node, samples.values[port.name]) for port in graph.inputs}
@@ -161,14 +168,18 @@ def binary_against_graph(
         expected = real_value(port.node, values[port.node])
         expected = expected.repeat(samples.count // len(expected), axis=0)
         error = relative_error(outputs[port.name], expected)
-        checks.append(LayerCheck(f"output {port.name}", error <= _FLOAT_ERROR * unseen, error))
+        limit = _FLOAT_ERROR if unseen else 0
+        checks.append(LayerCheck(f"output {port.name}", error <= limit, error))
     return checks
 
 
 def _float_against_integer(
     graph: Graph, floats: Mapping[Node, Array], integer: Graph, samples: Samples
 ) -> Iterator[LayerCheck]:
-    """Indices and flags are left out: a near tie may fairly fall either way."""
+    """Compare each real layer.
+
+    Indices and flags are left out, since a near tie may fall either way.
+    """
     masks = may_hold_masks(graph, samples.values)
     by_origin = {node.origin: (node, value) for node, value in floats.items() if node.origin}
     for node, value in trace(integer, samples.values):
@@ -186,7 +197,7 @@ def _float_against_integer(
 
 
 def _same_weights(graph: Graph, info: DebugInfo) -> Iterator[LayerCheck]:
-    """A small change to a model would hide in the noise of quantization, and shows here."""
+    """Compare the constants with those compiled, since a small change would hide in rounding."""
     for name, found in fingerprints(graph).items():
         error = relative_error(np.array(found), np.array(info.fingerprints.get(name, ())))
         yield LayerCheck(name, error <= _FLOAT_ERROR, error)
@@ -211,6 +222,7 @@ def float_graph(binary: Binary, model: Any, samples: Samples) -> tuple[Source, G
 
 
 def verify(chip: VirtualChip, debug: Debug, model: Any, samples: Samples) -> list[Check]:
+    """Run all the checks, from the source model down to the binary."""
     source, graph = float_graph(chip.program.binary, model, samples)
     report("Evaluating the graphs")
     floats = {

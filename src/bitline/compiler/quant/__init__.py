@@ -58,7 +58,7 @@ def quantize(
     precision: Mapping[str, str] | None = None,
     ranges: Method = "least-error",
 ) -> Quantized:
-    """The integer graph for a simplified float graph, with widths that an estimate chooses.
+    """Return the integer graph for a simplified float graph, with widths that an estimate chooses.
 
     `calib` holds real samples by port name, `floats` says whether the vector unit has floats, and
     `precision` gives "int8", "int16" or "float" by layer name.
@@ -124,8 +124,10 @@ def within_bound(
 
 
 def _report_miss(ladder: Ladder, best: Measured, max_error: float | None) -> None:
-    """What no precision mends is not the quantizer's doing, so only a bound that was asked for
-    makes it an error."""
+    """Say that no precision met the bound.
+
+    That is an error only if the user asked for the bound.
+    """
     output = max(best.errors, key=lambda name: best.errors[name])
     if ladder.pinned:
         why = "with the precisions that --layers sets"

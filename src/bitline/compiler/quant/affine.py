@@ -19,7 +19,7 @@ _NEAR = 3e-7  # scales are float32, so ratios that should be whole are off by ab
 
 
 def bits(magnitude: float) -> int:
-    """The least n with magnitude < 2**n."""
+    """Return the least n with magnitude < 2**n."""
     return frexp(magnitude)[1]
 
 
@@ -37,7 +37,7 @@ def constant(name: str, data: Array, grid: QuantParams | None = None) -> Node:
 
 
 @dataclass(frozen=True)
-class Operands:
+class NodeOperands:
     """The inputs of a node whose formula is being written."""
 
     name: str
@@ -52,7 +52,7 @@ class Operands:
         return self.leaf(constant(f"{self.name}/{role}", data))
 
     def whole(self, values: Array, role: str, dtype: str | None = None) -> Term:
-        """Rounded values: a literal if they are all the same, and else a constant."""
+        """Return the values rounded: a literal if they are all the same, and else a constant."""
         values = np.rint(values)
         if values.min() == values.max():
             return int(values.flat[0])
@@ -79,28 +79,28 @@ class Part:
 
 
 @dataclass(frozen=True, eq=False)
-class Affine:
+class ScaledSum:
     """The sum of the parts and the offset. Gains and offset broadcast against the node."""
 
     parts: tuple[Part, ...]
     offset: Array = field(default_factory=lambda: np.asarray(0.0))
 
-    def __add__(self, other: Affine) -> Affine:
+    def __add__(self, other: ScaledSum) -> ScaledSum:
         parts = {part.expr: part for part in self.parts}
         for part in other.parts:
             twin = parts.get(part.expr)
             parts[part.expr] = replace(part, gain=part.gain + twin.gain) if twin else part
-        return Affine(tuple(parts.values()), np.asarray(self.offset + other.offset))
+        return ScaledSum(tuple(parts.values()), np.asarray(self.offset + other.offset))
 
-    def __sub__(self, other: Affine) -> Affine:
+    def __sub__(self, other: ScaledSum) -> ScaledSum:
         return self + other.times(-1.0)
 
-    def times(self, factor: Array | float) -> Affine:
+    def times(self, factor: Array | float) -> ScaledSum:
         parts = tuple(replace(p, gain=np.asarray(p.gain * factor)) for p in self.parts)
-        return Affine(parts, np.asarray(self.offset * factor))
+        return ScaledSum(parts, np.asarray(self.offset * factor))
 
     def ends(self) -> tuple[Array, Array]:
-        """The least and the greatest value that each element can have."""
+        """Return the least and the greatest value that each element can have."""
         low = high = self.offset
         for part in self.parts:
             a, b = part.gain * part.low, part.gain * part.high
@@ -112,18 +112,21 @@ class Affine:
         return max(float(np.abs(end).max()) for end in self.ends())
 
 
-def number(values: Array | float) -> Affine:
-    return Affine((), np.asarray(values, np.float64))
+def number(values: Array | float) -> ScaledSum:
+    return ScaledSum((), np.asarray(values, np.float64))
 
 
-def on_grid(expr: Expr, grid: QuantParams, low: int, high: int) -> Affine:
-    """The real value of stored integers. Scales, if there are several, are the last axis's."""
+def on_grid(expr: Expr, grid: QuantParams, low: int, high: int) -> ScaledSum:
+    """Return the real value of stored integers.
+
+    Scales, if there are several, are the last axis's.
+    """
     scale = np.squeeze(np.asarray(grid.scale))
-    return Affine((Part(expr, low, high, scale),), np.asarray(-grid.zero[0] * scale))
+    return ScaledSum((Part(expr, low, high, scale),), np.asarray(-grid.zero[0] * scale))
 
 
 @dataclass(frozen=True, eq=False)
-class Target:
+class RoundingTarget:
     """Integers to round to: real / scale + zero, held to low..high."""
 
     scale: Array
@@ -135,15 +138,15 @@ class Target:
     slack: float = 1 / 16  # the steps by which an offset may move to save an instruction
 
     @staticmethod
-    def of(grid: QuantParams, clamp: tuple[float, float] = NO_CLAMP) -> Target:
+    def of(grid: QuantParams, clamp: tuple[float, float] = NO_CLAMP) -> RoundingTarget:
         scale, limits = np.squeeze(np.asarray(grid.scale)), np.iinfo(grid.dtype)
-        free = Target(scale, grid.zero[0], limits.min, limits.max, grid.dtype)
+        free = RoundingTarget(scale, grid.zero[0], limits.min, limits.max, grid.dtype)
         free = replace(free, rounding=_ROUNDINGS[grid.style])
         low, high = (free.steps(np.asarray(end, np.float32)) for end in clamp)
         return replace(free, low=int(low.min()), high=int(high.max()))
 
     def steps(self, real: Array) -> Array:
-        """Known values, rounded in their own precision as the source runtimes do."""
+        """Round known values to the target, in their own precision, as the source runtimes do."""
         with np.errstate(all="ignore"):
             ratio = (real / self.scale.astype(real.dtype)).astype(np.float64)
         ratio = np.nan_to_num(ratio)
@@ -155,9 +158,9 @@ def is_whole(x: Array) -> bool:
     return bool(np.all(np.abs(x - np.rint(x)) <= _NEAR * np.maximum(np.abs(x), 1)))
 
 
-def weighted_sum(value: Affine, operands: Operands) -> Part:
-    """The value as one integer, once its gains and its offset are rounded."""
-    value = Affine(
+def weighted_sum(value: ScaledSum, operands: NodeOperands) -> Part:
+    """Return the value as one integer, once its gains and its offset are rounded."""
+    value = ScaledSum(
         tuple(replace(part, gain=np.rint(part.gain)) for part in value.parts), np.rint(value.offset)
     )
     dtype = int_type(_total(value.parts, value.offset))
@@ -180,7 +183,7 @@ def _total(parts: Sequence[Part], offset: Array) -> float:
 
 
 def narrowed(part: Part, width: int) -> Part:
-    """The part with its low bits dropped, until it has no more than `width`."""
+    """Return the part with its low bits dropped, until it has no more than `width`."""
     drop = bits(part.reach) - width
     if drop <= 0:
         return part
@@ -188,8 +191,8 @@ def narrowed(part: Part, width: int) -> Part:
     return Part(expr, part.low >> drop, part.high >> drop, np.asarray(part.gain * 2.0**drop))
 
 
-def _saturated(part: Part, offset: Array, target: Target) -> Part:
-    """A lone part that is too wide, held to the values that the target can tell apart."""
+def _saturated(part: Part, offset: Array, target: RoundingTarget) -> Part:
+    """Return a lone part that is too wide, held to the values that the target can tell apart."""
     gain = float(np.abs(part.gain).min())
     if bits(part.reach) <= _PART_BITS or not gain:
         return part
@@ -200,10 +203,10 @@ def _saturated(part: Part, offset: Array, target: Target) -> Part:
     return Part(expr, max(part.low, -limit), min(part.high, limit), part.gain)
 
 
-def rounded(value: Affine, target: Target, operands: Operands) -> Part:
-    """The target's integers nearest to the value, in as few functions as will do."""
+def rounded(value: ScaledSum, target: RoundingTarget, operands: NodeOperands) -> Part:
+    """Return the target's integers nearest to the value, in as few functions as will do."""
     value = value.times(1 / target.scale)
-    low, high = Affine(value.parts).ends()
+    low, high = ScaledSum(value.parts).ends()
     # An offset that saturates the result, as a mask does, need do no more than that.
     offset = np.clip(
         value.offset, target.low - target.zero - high - 1, target.high - target.zero - low + 1
@@ -212,7 +215,7 @@ def rounded(value: Affine, target: Target, operands: Operands) -> Part:
     if len(parts) == 1:
         parts = (_saturated(parts[0], offset, target),)
     parts = tuple(narrowed(part, _PART_BITS) for part in parts)
-    exact, value = Affine(parts, value.offset), Affine(parts, offset)
+    exact, value = ScaledSum(parts, value.offset), ScaledSum(parts, offset)
     least = int(np.clip(np.floor((low + offset).min()) + target.zero, target.low, target.high))
     most = int(np.clip(np.ceil((high + offset).max()) + target.zero, target.low, target.high))
     expr = (
@@ -224,13 +227,13 @@ def rounded(value: Affine, target: Target, operands: Operands) -> Part:
     return Part(expr, least, most)
 
 
-def _rescale(target: Target, x: Expr, bias: Term, multiplier: Term, shift: Term) -> Expr:
+def _rescale(target: RoundingTarget, x: Expr, bias: Term, multiplier: Term, shift: Term) -> Expr:
     ends = (target.zero, target.low, target.high)
     return call(target.rounding, x, bias, multiplier, shift, *ends, dtype=target.dtype)
 
 
-def _unscaled(value: Affine, target: Target) -> Expr | None:
-    """For a value that already has the target's step."""
+def _unscaled(value: ScaledSum, target: RoundingTarget) -> Expr | None:
+    """Return the rounding of a value that already has the target's step, and else None."""
     part, offset = value.parts[0], value.offset
     if len(value.parts) > 1 or np.abs(part.gain - 1).max() > min(_NEAR, 0.1 / part.reach):
         return None
@@ -243,8 +246,8 @@ def _unscaled(value: Affine, target: Target) -> Expr | None:
     return part.expr if same else call("cast", part.expr, dtype=target.dtype)
 
 
-def _scaled(value: Affine, target: Target, operands: Operands) -> Expr | None:
-    """For one part, if the offset can be added in that part's steps."""
+def _scaled(value: ScaledSum, target: RoundingTarget, operands: NodeOperands) -> Expr | None:
+    """Return one rescale for a value of one part, if that part's steps can take the offset."""
     part = value.parts[0]
     if len(value.parts) > 1 or part.gain.min() <= 0:
         return None
@@ -265,26 +268,26 @@ def _scaled(value: Affine, target: Target, operands: Operands) -> Expr | None:
     )
 
 
-def _summed(value: Affine, target: Target, operands: Operands) -> Expr:
-    """For any value: the parts are added with fraction bits, which are then rounded off."""
+def _summed(value: ScaledSum, target: RoundingTarget, operands: NodeOperands) -> Expr:
+    """Return a rounding for any value: its parts are added with fraction bits, which then go."""
     wanted = bits(max(part.reach for part in value.parts)) + 11
     shift = min(wanted, 61 - bits(_total(value.parts, value.offset)))
     value = value.times(2.0**shift)
-    total = weighted_sum(Affine(value.parts), operands)
+    total = weighted_sum(ScaledSum(value.parts), operands)
     return _rescale(target, total.expr, operands.whole(value.offset, "bias"), 1, max(shift, 0))
 
 
-def centred(value: Affine, width: int, operands: Operands) -> Part:
-    """The value as a single part with no offset, of at most `width` bits."""
+def centred(value: ScaledSum, width: int, operands: NodeOperands) -> Part:
+    """Return the value as a single part with no offset, of at most `width` bits."""
     part = value.parts[0]
     if len(value.parts) == 1 and np.all(part.gain) and is_whole(value.offset / part.gain):
-        steps = Affine((replace(part, gain=np.asarray(1.0)),), value.offset / part.gain)
+        steps = ScaledSum((replace(part, gain=np.asarray(1.0)),), value.offset / part.gain)
         return narrowed(replace(weighted_sum(steps, operands), gain=part.gain), width)
     return narrowed(aligned([value], operands)[0], width)
 
 
-def common_step(values: Sequence[Affine]) -> float:
-    """A step fine enough for all the values; their own, if they share one."""
+def common_step(values: Sequence[ScaledSum]) -> float:
+    """Return a step fine enough for all the values; their own, if they share one."""
     gains = [np.abs(part.gain) for value in values for part in value.parts]
     step = min((float(g[g > 0].min()) for g in gains if g.any()), default=1.0)
     if not all(is_whole(x / step) for x in gains + [value.offset for value in values]):
@@ -292,15 +295,17 @@ def common_step(values: Sequence[Affine]) -> float:
     return max(step, max(_total(value.parts, value.offset) for value in values) / 2**58)
 
 
-def aligned(values: Sequence[Affine], operands: Operands) -> list[Part]:
-    """Each value as one part, all with the same gain."""
+def aligned(values: Sequence[ScaledSum], operands: NodeOperands) -> list[Part]:
+    """Return each value as one part, all with the same gain."""
     step = common_step(values)
     parts = [weighted_sum(value.times(1 / step), operands) for value in values]
     return [replace(part, gain=np.asarray(step)) for part in parts]
 
 
-def in_floats(value: Affine, operands: Operands, clamp: tuple[float, float] = NO_CLAMP) -> Expr:
-    """The value as a float32 formula."""
+def in_floats(
+    value: ScaledSum, operands: NodeOperands, clamp: tuple[float, float] = NO_CLAMP
+) -> Expr:
+    """Return the value as a float32 formula."""
     first, *others = value.parts
     gain = operands.real(first.gain, "scale")
     bias = value.offset / np.where(first.gain, first.gain, np.nan)

@@ -32,6 +32,7 @@ _MOST_GAIN = 2.0**20
 
 
 def balance_concats(graph: Graph, calib: Mapping[str, Array]) -> Graph:
+    """Return the graph with its Concats' weak parts made stronger, where weights can undo it."""
     reach = {node: found for node in graph.nodes if (found := _reach(graph, node))}
     if not reach:
         return graph

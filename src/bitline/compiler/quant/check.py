@@ -14,12 +14,15 @@ from bitline.compiler.quant.groups import MOVES
 
 
 def violations(graph: Graph, floats: bool) -> list[str]:
-    """The rules that the graph breaks, each with the name of the node that breaks it."""
+    """Return the rules that the graph breaks, each with the name of the node that breaks it."""
     found = [f"{node.name}: {rule}" for node in graph.nodes for rule in _broken(node, floats)]
-    return found + ["names repeat"] * (len(graph.by_name) < len(graph.nodes))
+    if len(graph.by_name) < len(graph.nodes):
+        found.append("names repeat")
+    return found
 
 
 def _broken(node: Node, floats: bool) -> Iterator[str]:
+    """Yield each rule of integer graphs that one node breaks."""
     if isinstance(node.op, Softmax | Normalize) or node.clamp != NO_CLAMP:
         yield "is not lowered"
     if node.epilogue and not isinstance(node.op, Map | Contract | Product | Reduce):

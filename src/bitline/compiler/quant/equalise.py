@@ -24,7 +24,7 @@ def _absorbs(graph: Graph, reader: Node, node: Node) -> bool:
 
 
 def can_equalise(graph: Graph, node: Node) -> bool:
-    """Both sides must have a scale for each channel to spare, and a clamp must hold zero."""
+    """Tell whether a layer and all its readers can take a scale for each channel at no cost."""
     scales = isinstance(node.op, Contract) or is_sum(node)
     last = outlet(graph, node)
     absorbed = all(_absorbs(graph, reader, last) for reader in graph.users[last])
@@ -33,7 +33,7 @@ def can_equalise(graph: Graph, node: Node) -> bool:
 
 
 def channel_shares(graph: Graph, node: Node, seen: TensorStats, span: tuple[float, float]) -> Array:
-    """Each channel's step, as a share of the tensor's. A lone 1 if equalising does not pay.
+    """Return each channel's step as a share of the tensor's, or a lone 1 if that does not pay.
 
     It goes part of the way to filling the channel's range, which leaves room for values that
     calibration missed. Where the next layer's weights for the channel are small too, it goes less
@@ -47,8 +47,11 @@ def channel_shares(graph: Graph, node: Node, seen: TensorStats, span: tuple[floa
     rounding = seen.nonzero * ((high - low) / 255) ** 2 / 12
 
     def trial(power: float, floor: float) -> tuple[float, Array]:
-        """A channel that fires for few samples looks weak until one of them comes. So each is
-        judged on its strongest sample, with the share that it would have without that sample."""
+        """Return the error of one choice, and its shares.
+
+        A channel that fires for few samples looks weak until one of them comes. So each is judged
+        on its strongest sample, with the share that it would have without that sample.
+        """
         shares, blind = np.clip(used**power / np.maximum(strength, 1e-12) ** (1 - power), floor, 1)
         lost = (np.maximum(np.minimum(used[0], 1) - blind, 0) * max(-low, high)) ** 2
         return float(rounding * np.mean(shares**2) + _PEAK * lost.sum()), shares
@@ -58,6 +61,6 @@ def channel_shares(graph: Graph, node: Node, seen: TensorStats, span: tuple[floa
 
 
 def input_strengths(weights: Array) -> Array:
-    """For each input channel, its largest weight as a share of the largest for the same output."""
+    """Return each input channel's largest weight, as a share of the largest for the same output."""
     taps = np.abs(weights).reshape(*weights.shape[:2], -1, weights.shape[-1]).max(2)
     return np.asarray((taps / np.maximum(taps.max(2, keepdims=True), 1e-30)).max(1).ravel())

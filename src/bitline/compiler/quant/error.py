@@ -52,7 +52,7 @@ class Reference:
 
 
 def reference_for(outputs: Mapping[str, Array]) -> Reference:
-    """Outputs that are empty, or whose shape differs from sample to sample, are left out."""
+    """Return the reference for these outputs, less those that are empty or vary in shape."""
     kept = {name: _without_masks(y) for name, y in outputs.items() if y.dtype != object and y.size}
     return Reference(kept, {name: _spread(y) for name, y in kept.items()})
 

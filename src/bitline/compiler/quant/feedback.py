@@ -34,14 +34,14 @@ class Moments:
 
 
 def block_length(weights: Shape) -> int:
-    """0 if the taps of one channel are already too many."""
+    """Return how many weights make up for each other, or 0 if one channel has too many taps."""
     taps, inputs = prod(weights[2:-1]), weights[-1]
     most = _BLOCK if taps * inputs > 4 * _BLOCK else 2 * _BLOCK  # a narrow layer can afford more
     return taps * max((n for n in range(1, most // taps + 1) if inputs % n == 0), default=0)
 
 
 def moments(op: Contract, weights: Shape, x: Array, share: float, seed: int) -> Moments:
-    """Of `x`, which is `share` of all the samples."""
+    """Return sums over some windows of the input `x`, which holds `share` of all the samples."""
     windows = slide(x, x.ndim - len(op.windows) - 1, op.windows, op.fill)
     points = windows.shape[: x.ndim - 1]
     count = min(prod(points), int(_ROWS * share) + 1)
@@ -53,7 +53,7 @@ def moments(op: Contract, weights: Shape, x: Array, share: float, seed: int) -> 
 
 
 def round_with_feedback(steps: Array, seen: Moments, shares: Array, limit: int = 127) -> Array:
-    """Bytes near `steps`, which are real and have a Contract's layout of weights.
+    """Return bytes near `steps`, which are real and have a Contract's layout of weights.
 
     The weights meet inputs whose channels have been divided by `shares`.
     """
@@ -69,7 +69,7 @@ def round_with_feedback(steps: Array, seen: Moments, shares: Array, limit: int =
 
 
 def _feedback(seen: Moments, gains: Array) -> Array:
-    """[block, j, i] is how much of the error of weight i the later weight j should take on."""
+    """Return at [block, j, i] how much of weight i's error the later weight j should take on."""
     length = gains.shape[1]
     mean = seen.sums.astype(np.float64) / seen.count
     # The bias makes up for the mean, so only the spread about it counts.

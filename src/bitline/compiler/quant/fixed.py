@@ -18,10 +18,10 @@ from bitline.compiler.graph.expr import (
     walk,
 )
 from bitline.compiler.quant.affine import (
-    Affine,
-    Operands,
+    NodeOperands,
     Part,
-    Target,
+    RoundingTarget,
+    ScaledSum,
     bits,
     centred,
     common_step,
@@ -39,7 +39,7 @@ _CURVES = ("sqrt", "exp", "log", "tanh", "sigmoid", "erf", "sin", "cos", "atan",
 _STAIRS = ("floor", "ceil", "round", "rem")
 _LINEAR = ("add", "sub", "neg", "cast", *ROUNDINGS)
 
-Value = Affine | Expr  # a real value, or a formula of raw integers
+Value = ScaledSum | Expr  # a real value, or a formula of raw integers
 Leaves = Mapping[Expr, Value | Array]  # an array is a constant's data
 
 
@@ -52,19 +52,19 @@ def _finite(values: Array) -> Array:
     return np.where(np.abs(known) < INFINITE, known, np.sign(known) * _STAND_IN)
 
 
-def _raw(expr: Expr) -> Affine:
+def _raw(expr: Expr) -> ScaledSum:
     if expr.dtype == "bool":
-        return Affine((Part(expr, 0, 1),))
+        return ScaledSum((Part(expr, 0, 1),))
     limits = np.iinfo("int32" if expr.dtype == "int64" else expr.dtype)
-    return Affine((Part(expr, limits.min, limits.max),))
+    return ScaledSum((Part(expr, limits.min, limits.max),))
 
 
 @dataclass(frozen=True)
 class Fixed:
-    """Translates the formulas of one node."""
+    """A translator of one node's float formulas into integer arithmetic."""
 
     leaves: Leaves
-    operands: Operands
+    operands: NodeOperands
     _values: dict[Expr, Value] = field(default_factory=dict)
 
     def variables(self, term: Term) -> list[Expr]:
@@ -72,7 +72,7 @@ class Fixed:
         return [e for e in parts if e.is_leaf and not isinstance(self.leaves[e], np.ndarray)]
 
     def is_short(self, formula: Expr) -> bool:
-        """Whether integers do the formula as well as floats would, and no slower."""
+        """Tell whether integers do the formula as well as floats would, and no slower."""
         if (x := self._lone_input(formula)) and is_direct(x.parts[0]):
             return True
         return all(
@@ -84,19 +84,19 @@ class Fixed:
     def is_linear(self, formula: Expr) -> bool:
         return all(is_float(e) and self._is_linear(e) for e in walk(formula) if self.variables(e))
 
-    def round(self, formula: Expr, target: Target) -> Part:
+    def round(self, formula: Expr, target: RoundingTarget) -> Part:
         if target.scale.size == 1 and (table := self._table(formula, target)):
             return table
         if target.scale.size == 1 and formula.fn in _CURVES and formula.fn != "pow":
             return self._look_up(formula.fn, self.real(formula.args[0]), target)
         return rounded(self.real(formula), target, self.operands)
 
-    def real(self, term: Term) -> Affine:
+    def real(self, term: Term) -> ScaledSum:
         if not self.variables(term):
             return number(_finite(self._known(term)))
         assert isinstance(term, Expr)
         value = self.value(term)
-        return value if isinstance(value, Affine) else _raw(value)
+        return value if isinstance(value, ScaledSum) else _raw(value)
 
     def raw(self, term: Term) -> Term:
         if not self.variables(term):
@@ -113,7 +113,7 @@ class Fixed:
         return self._values[expr]
 
     def _known(self, term: Term, variable: Array | None = None) -> Array:
-        """The value of a formula of constants, and of one variable if that is given."""
+        """Return the value of a formula of constants, and of one variable if that is given."""
         if not isinstance(term, Expr):
             return np.asarray(term)
         used = [e for e in walk(term) if e.is_leaf]
@@ -128,17 +128,18 @@ class Fixed:
             return not self.variables(expr.args[1])
         return expr.is_leaf or expr.fn in _LINEAR
 
-    def _lone_input(self, expr: Expr) -> Affine | None:
-        """The input of a formula that is the same function of one integer at every element."""
+    def _lone_input(self, expr: Expr) -> ScaledSum | None:
+        """Return the input of a formula that is one function of one integer at all elements."""
         tables = {e.args[1] for e in walk(expr) if e.fn == "lookup"}
         used = [self.leaves[e] for e in walk(expr) if e.is_leaf and e not in tables]
         varying = [x for x in used if not isinstance(x, np.ndarray) or x.size > 1]
         if len(varying) != 1 or isinstance(x := varying[0], np.ndarray):
             return None
-        x = x if isinstance(x, Affine) else _raw(x)
+        x = x if isinstance(x, ScaledSum) else _raw(x)
         return x if len(x.parts) == x.parts[0].gain.size == x.offset.size == 1 else None
 
-    def _table(self, expr: Expr, target: Target | None) -> Part | None:
+    def _table(self, expr: Expr, target: RoundingTarget | None) -> Part | None:
+        """Return a function of one input as a look-up table, or None if that does not suit."""
         x = self._lone_input(expr)
         steps = [e for e in walk(expr) if not e.is_leaf and self.variables(e)]
         if x is None or all(is_float(e) and self._is_linear(e) for e in steps):
@@ -164,6 +165,7 @@ class Fixed:
         return tabulate(function, part, target, self.operands)
 
     def _translate(self, expr: Expr) -> Value:
+        """Return one function of a formula in integers, having translated its arguments."""
         if expr.is_leaf:
             leaf = self.leaves[expr]
             assert not isinstance(leaf, np.ndarray)
@@ -174,7 +176,7 @@ class Fixed:
                 terms[1] = self.operands.array(self._known(expr.args[1]), "table")
             return replace(expr, args=tuple(terms))
         if table := self._table(expr, None):
-            return Affine((table,)) if is_float(expr) else table.expr
+            return ScaledSum((table,)) if is_float(expr) else table.expr
         if expr.fn == "select":
             return self._select(expr)
         args = [self.real(a) for a in expr.args]
@@ -186,7 +188,8 @@ class Fixed:
         result = self._apply(expr.fn, args)
         return result if is_float(expr) else self._truncated(result, expr.dtype)
 
-    def _apply(self, fn: str, args: Sequence[Affine]) -> Affine:
+    def _apply(self, fn: str, args: Sequence[ScaledSum]) -> ScaledSum:
+        """Return a float function of real values, computed in integers."""
         x, y = args[0], args[-1]
         match fn:
             case "cast":
@@ -211,7 +214,7 @@ class Fixed:
                 return self._whole(fn, x)
         return self._curve(fn, x)
 
-    def _aligned(self, values: Sequence[Affine], step: float = 0) -> tuple[list[Term], float]:
+    def _aligned(self, values: Sequence[ScaledSum], step: float = 0) -> tuple[list[Term], float]:
         step = step or common_step(values)
         scaled = [value.times(1 / step) for value in values]
         return [
@@ -221,10 +224,11 @@ class Fixed:
             for x in scaled
         ], step
 
-    def _on_common_step(self, fn: str, args: Sequence[Affine]) -> Affine:
+    def _on_common_step(self, fn: str, args: Sequence[ScaledSum]) -> ScaledSum:
+        """Return a function that compares its arguments, which must first have the same step."""
         terms, step = self._aligned(args)
         if fn == "sign":
-            return Affine((Part(call(fn, *terms, dtype="int8"), -1, 1),))
+            return ScaledSum((Part(call(fn, *terms, dtype="int8"), -1, 1),))
         lows = [int(x.ends()[0].min() / step) - 1 for x in args]
         highs = [int(x.ends()[1].max() / step) + 1 for x in args]
         if fn in ("max", "min"):
@@ -233,7 +237,7 @@ class Fixed:
             high = max(-lows[-1], highs[-1])
             low = 0 if fn == "abs" else -high
         expr = call(fn, *terms, dtype=int_type(max(-low, high)))
-        return Affine((Part(expr, low, high, np.asarray(step)),))
+        return ScaledSum((Part(expr, low, high, np.asarray(step)),))
 
     def _select(self, expr: Expr) -> Value:
         flag, *choices = expr.args
@@ -242,10 +246,10 @@ class Fixed:
         terms, step = self._aligned(args)
         reach = int(max(x.magnitude for x in args) / step) + 1
         chosen = call("select", flag, *terms, dtype=int_type(reach))
-        result = Affine((Part(chosen, -reach, reach, np.asarray(step)),))
+        result = ScaledSum((Part(chosen, -reach, reach, np.asarray(step)),))
         return result if is_float(expr) else self._truncated(result, expr.dtype)
 
-    def _multiply(self, x: Affine, y: Affine) -> Affine:
+    def _multiply(self, x: ScaledSum, y: ScaledSum) -> ScaledSum:
         if not x.parts or not y.parts:
             return y.times(x.offset) if y.parts else x.times(y.offset)
         a = centred(x, 32, self.operands)
@@ -255,9 +259,13 @@ class Fixed:
         ends = [p * q for p in (a.low, a.high) for q in (b.low, b.high)]
         expr = call("mul", a.expr, b.expr, dtype=int_type(a.reach * b.reach))
         low = 0 if y is x else min(ends)
-        return Affine((Part(expr, low, max(ends), np.asarray(a.gain * b.gain)),))
+        return ScaledSum((Part(expr, low, max(ends), np.asarray(a.gain * b.gain)),))
 
-    def _divide(self, x: Affine, y: Affine) -> Affine:
+    def _divide(self, x: ScaledSum, y: ScaledSum) -> ScaledSum:
+        """Return a quotient.
+
+        The dividend is shifted up first, so that the result has fraction bits.
+        """
         if not y.parts:
             return x.times(np.clip(1 / np.where(y.offset, y.offset, 1 / _STAND_IN), -1e30, 1e30))
         b = centred(y, 32, self.operands)
@@ -272,9 +280,9 @@ class Fixed:
         if b.low > 0:
             reach = reach // b.low + 1
         expr = call("div", top, b.expr, dtype="int64")
-        return Affine((Part(expr, -reach, reach, np.asarray(gain / b.gain)),))
+        return ScaledSum((Part(expr, -reach, reach, np.asarray(gain / b.gain)),))
 
-    def _power(self, x: Affine, y: Affine) -> Affine:
+    def _power(self, x: ScaledSum, y: ScaledSum) -> ScaledSum:
         if not y.parts and y.offset.size == 1:
             exponent = y.offset.item()
             return self._multiply(x, x) if exponent == 2 else self._curve("pow", x, exponent)
@@ -283,15 +291,17 @@ class Fixed:
         ceiling = number(np.log(2.0**16))
         return self._curve("exp", self._apply("min", [self._multiply(y, logarithm), ceiling]))
 
-    def _curve(self, fn: str, x: Affine, *others: float) -> Affine:
-        return Affine((self._look_up(fn, x, None, *others),))
+    def _curve(self, fn: str, x: ScaledSum, *others: float) -> ScaledSum:
+        return ScaledSum((self._look_up(fn, x, None, *others),))
 
-    def _look_up(self, fn: str, x: Affine, target: Target | None, *others: float) -> Part:
+    def _look_up(
+        self, fn: str, x: ScaledSum, target: RoundingTarget | None, *others: float
+    ) -> Part:
         if any(part.gain.size > 1 for part in x.parts):
             (term,), step = self._aligned([x])
             assert isinstance(term, Expr)
             reach = int(x.magnitude / step) + 1
-            x = Affine((Part(term, -reach, reach, np.asarray(step)),))
+            x = ScaledSum((Part(term, -reach, reach, np.asarray(step)),))
         part = centred(x, 32, self.operands)
 
         def function(q: Array) -> Array:
@@ -299,8 +309,8 @@ class Fixed:
 
         return tabulate(function, part, target, self.operands)
 
-    def _fine(self, x: Affine) -> tuple[Expr, int]:
-        """The value with a number of fraction bits."""
+    def _fine(self, x: ScaledSum) -> tuple[Expr, int]:
+        """Return the value with a number of fraction bits."""
         shift = max(min(36, 60 - bits(x.magnitude)), 0)
         fine = weighted_sum(x.times(2.0**shift), self.operands).expr
         if is_whole(x.offset * 2**16) and all(is_whole(p.gain * 2**16) for p in x.parts):
@@ -309,17 +319,17 @@ class Fixed:
         drop = max(shift - 14, 0)
         return call("rescale_up", fine, 0, 1, drop, 0, -(2**62), 2**62, dtype="int64"), shift - drop
 
-    def _whole(self, fn: str, x: Affine) -> Affine:
+    def _whole(self, fn: str, x: ScaledSum) -> ScaledSum:
         reach = int(min(x.magnitude, 2**60)) + 1
         fine, shift = self._fine(x)
         half = (1 << shift) >> 1
         bias = {"floor": -half, "ceil": max(half - 1, 0), "round": 0}[fn]
         rounding = "rescale_even" if fn == "round" else "rescale_up"
         expr = call(rounding, fine, bias, 1, shift, 0, -reach, reach, dtype=int_type(reach))
-        return Affine((Part(expr, -reach, reach),))
+        return ScaledSum((Part(expr, -reach, reach),))
 
-    def _truncated(self, x: Affine, dtype: str) -> Expr:
-        """A real value cast to raw integers."""
+    def _truncated(self, x: ScaledSum, dtype: str) -> Expr:
+        """Return a real value cast to raw integers."""
         if dtype == "bool":
             return call("cast", self._aligned([x])[0][0], dtype=dtype)
         if is_whole(x.offset) and all(is_whole(p.gain) and p.gain.min() >= 1 for p in x.parts):
@@ -327,13 +337,13 @@ class Fixed:
         fine, shift = self._fine(x)
         return call("div", fine, 1 << shift, dtype=dtype)
 
-    def _rescale(self, expr: Expr, args: Sequence[Affine]) -> Value:
-        """A quantization or dequantization that the reader of the model has spelt out."""
+    def _rescale(self, expr: Expr, args: Sequence[ScaledSum]) -> Value:
+        """Translate a quantization or dequantization that the reader of the model has spelt out."""
         x = self._multiply(args[0] + args[1], args[2])
         zero, low, high = (float(self._known(a)) for a in expr.args[4:])
         if not is_float(expr):
             ends = (int(zero), int(low), int(high))
-            target = Target(np.asarray(1.0), *ends, expr.dtype, "rescale_even")
+            target = RoundingTarget(np.asarray(1.0), *ends, expr.dtype, "rescale_even")
             return rounded(x, target, self.operands).expr
         x += number(zero)
         x = self._apply("max", [x, number(low)]) if low > -INFINITE else x

@@ -40,7 +40,7 @@ _STATE_GROWTH = 8  # a state may keep rising for longer than calibration ran
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class GridGroup:
     """Tensors that share a grid, because they are only moved or joined to make each other."""
 
     members: tuple[Node, ...]
@@ -71,11 +71,11 @@ class Given:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TensorFormats:
     settled: dict[Node, Format]  # tensors that need no data
-    groups: dict[Node, Group]  # the others
+    groups: dict[Node, GridGroup]  # the others
 
-    def formats(self, widths: Mapping[Group, str]) -> dict[Node, Format]:
+    def formats(self, widths: Mapping[GridGroup, str]) -> dict[Node, Format]:
         chosen = {g: g.format(widths.get(g, g.width)) for g in dict.fromkeys(self.groups.values())}
         return self.settled | {node: chosen[group] for node, group in self.groups.items()}
 
@@ -91,14 +91,15 @@ def lay_out(
     method: str,
     pinned: Collection[Node],
     given: Given,
-) -> Layout:
+) -> TensorFormats:
+    """Give each real tensor its first format, and join into groups those that must share a grid."""
     grids, tail = source_grids(graph), tails(graph)
     known = bounded(graph, grids, tail)
     recurrent = _recurrent(graph)
     masks = may_hold_masks(graph, calibration.data or calibration.samples)
     asked = {producer(x) for layer in pinned for x in (layer, *layer.inputs)}
     settled: dict[Node, Format] = dict(grids)
-    groups: dict[Node, Group] = {}
+    groups: dict[Node, GridGroup] = {}
     private: set[Node] = set()  # nodes whose values go nowhere but to their one user
     for node in graph.nodes:
         if not is_real(node) or node.is_constant or node in grids:
@@ -113,18 +114,18 @@ def lay_out(
         elif node in given.floats and node not in asked:
             settled[node] = "float"
         elif node in given.ranges:
-            groups[node] = Group((node,), "int8", given.ranges[node], given.ranges[node])
+            groups[node] = GridGroup((node,), "int8", given.ranges[node], given.ranges[node])
         elif _stays_float(graph, node, floats, node in tail and node not in asked, node in known):
             settled[node] = "float"
         elif node in known and node not in asked:
             settled[node] = "fitted"
         elif isinstance(node.op, Softmax) and not node.op.log and node in tail:
-            groups[node] = Group((node,), "int16", (0, 1), (0, 1))
+            groups[node] = GridGroup((node,), "int16", (0, 1), (0, 1))
         else:
             groups[node] = _alone(graph, node, calibration, method, floats, tail, recurrent)
             if node in masks and (groups[node].hull[0] > -MASKED or isinstance(node.op, Input)):
                 hull = -MASKED, max(groups[node].hull[1], MASKED)
-                groups[node] = Group((node,), widest(floats), hull, hull)
+                groups[node] = GridGroup((node,), widest(floats), hull, hull)
             if node in given.precise:
                 groups[node] = replace(groups[node], width="int16")
             elif node in given.symmetric:
@@ -132,10 +133,10 @@ def lay_out(
                 groups[node] = replace(groups[node], range=(-reach * 128 / 127, reach))
             if isinstance(node.op, Concat):
                 _join(groups, node, private, floats, node in tail)
-    return Layout(settled, groups)
+    return TensorFormats(settled, groups)
 
 
-def joins_unlike_bytes(layout: Layout, calibration: Calibration) -> bool:
+def joins_unlike_bytes(layout: TensorFormats, calibration: Calibration) -> bool:
     """Tell whether a Concat in bytes leaves one of its parts only a few steps."""
     for node, group in layout.groups.items():
         if isinstance(node.op, Concat) and group.width == "int8":
@@ -151,7 +152,7 @@ def _moved(node: Node) -> list[Node]:
 
 
 def _recurrent(graph: Graph) -> set[Node]:
-    """State inputs and outputs, and the elementwise steps that carry one to the other."""
+    """Return the state inputs and outputs, and the elementwise steps from one to the other."""
     pairs = states(graph)
     after = {port.node for port in pairs}
     for node in graph.nodes:
@@ -182,7 +183,8 @@ def _alone(
     floats: bool,
     tail: set[Node],
     recurrent: set[Node],
-) -> Group:
+) -> GridGroup:
+    """Return a group of one tensor, with the width and the range that calibration suggests."""
     looks_up = isinstance(node.op, Gather) and node.inputs[0].is_constant
     # Calibration meets few of a table's rows.
     seen = calibration.seen(node.inputs[0] if looks_up else outlet(graph, node))
@@ -201,15 +203,15 @@ def _alone(
         span = METHODS[method](seen)
         equalises = can_equalise(graph, node) and not calibration.would_reveal(node)
         shares = channel_shares(graph, node, seen, span) if equalises else np.ones(1)
-        return Group((node,), width, span, (low, high), tuple(shares.tolist()))
-    return Group((node,), width, (low, high), (low, high))
+        return GridGroup((node,), width, span, (low, high), tuple(shares.tolist()))
+    return GridGroup((node,), width, (low, high), (low, high))
 
 
 def _hull(*ranges: Range) -> Range:
     return min(low for low, _ in ranges), max(high for _, high in ranges)
 
 
-def _extend(groups: dict[Node, Group], node: Node) -> None:
+def _extend(groups: dict[Node, GridGroup], node: Node) -> None:
     group = groups[node.inputs[0]]
     fill = float(node.op.fill) if isinstance(node.op, Slice) else 0.0
     edge = (fill, fill) if abs(fill) < INFINITE else (0.0, 0.0)
@@ -221,22 +223,22 @@ def _extend(groups: dict[Node, Group], node: Node) -> None:
 
 
 def _join(
-    groups: dict[Node, Group], node: Node, private: set[Node], floats: bool, is_tail: bool
+    groups: dict[Node, GridGroup], node: Node, private: set[Node], floats: bool, is_tail: bool
 ) -> None:
-    """Lets the parts of a Concat be made on its grid, which saves a copy and a rounding."""
-    own = groups[node]
+    """Let the parts of a Concat be made on its grid, which saves a copy and a rounding."""
+    whole = groups[node]
     parts = {x: groups[x] for x in node.inputs if x in groups}
-    span = np.ptp(_hull(own.range, *(part.range for part in parts.values())))
+    span = np.ptp(_hull(whole.range, *(part.range for part in parts.values())))
     spans = [np.ptp(part.hull) for part in parts.values() if np.ptp(part.hull)]
-    width = own.width
-    if is_tail and np.ptp(own.hull) > _UNLIKE * min(spans, default=np.inf):
+    width = whole.width
+    if is_tail and np.ptp(whole.hull) > _UNLIKE * min(spans, default=np.inf):
         width = widest(floats)
-    joined = {own: None}
+    joined = {whole: None}
     for x, part in parts.items():
         alike = part.width == width and span <= _ALIKE * np.ptp(part.range)
         if alike or (x in private and not any(isinstance(m.op, Input) for m in part.members)):
             joined[part] = None
-    group = Group(
+    group = GridGroup(
         tuple(member for part in joined for member in part.members),
         max(width, *(part.width for part in joined), key=WIDTHS.index),
         _hull(*(part.range for part in joined)),

@@ -20,7 +20,7 @@ _NUDGE = 2.0**-8  # relative, for slopes by finite differences: about the step o
 
 
 def pull_back(node: Node, index: int, inputs: Sequence[Array], value: Array, g: Array) -> Array:
-    """The gradient at input `index`, given `g` at the node, whose own value is `value`.
+    """Return the gradient at input `index`, given `g` at the node, whose own value is `value`.
 
     Rounding to a grid counts as no change, and nothing passes the host or computed weights.
     """
@@ -62,14 +62,17 @@ def _slope(node: Node, index: int, inputs: Sequence[Array]) -> Array:
 
 
 def _summed_to(g: Array, shape: Shape) -> Array:
-    """The opposite of broadcasting."""
+    """Sum a gradient over the axes along which an input of this shape was broadcast."""
     padded = (len(g), *(1,) * (g.ndim - 1 - len(shape)), *shape)
     axes = tuple(axis for axis, size in enumerate(padded) if size != g.shape[axis])
     return np.asarray(g.sum(axes) if axes else g).reshape(len(g), *shape)
 
 
 def _through_move(node: Node, inputs: Sequence[Array], g: Array) -> Array:
-    """Moving the elements' own numbers shows where each output came from."""
+    """Return the gradient before a move.
+
+    Moving the elements' numbers shows where each came from.
+    """
     shape, count = node.inputs[0].shape, node.inputs[0].size
     op = replace(node.op, fill=0) if hasattr(node.op, "fill") else node.op  # type: ignore[call-arg]
     origins = op.evaluate([np.arange(1, count + 1).reshape(1, *shape), *inputs[1:]])
@@ -85,7 +88,7 @@ def _padded(window: Window, length: int) -> int:
 
 
 def _tap(window: Window, tap: int, count: int) -> slice:
-    """What one tap reads of the padded axis."""
+    """Return what one tap of a window reads of the padded axis."""
     start = tap * window.dilation + max(-window.before, 0)
     return slice(start, start + (count - 1) * window.stride + 1, window.stride)
 
@@ -95,6 +98,7 @@ def _inside(window: Window, length: int) -> slice:
 
 
 def _through_contract(op: Contract, weights: Array, g: Array, shape: Shape) -> Array:
+    """Return the gradient at the input of a Contract, given `g` at its output."""
     groups, outputs, inputs = *weights.shape[:2], weights.shape[-1]
     rank = len(op.windows)
     lengths, counts = shape[-1 - rank : -1], g.shape[-1 - rank : -1]
@@ -114,7 +118,7 @@ def _through_contract(op: Contract, weights: Array, g: Array, shape: Shape) -> A
 
 
 def _through_reduce(op: Reduce, x: Array, g: Array) -> Array:
-    """One axis at a time, the last first. Equal extremes share the gradient."""
+    """Return the gradient before a reduction, an axis at a time. Equal extremes share theirs."""
     steps = []
     for axis, window in enumerate(op.windows, 1):
         if window != Window():

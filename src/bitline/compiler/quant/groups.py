@@ -16,7 +16,7 @@ _SIGNED = {"uint8": ("int8", 1 << 7), "uint16": ("int16", 1 << 15)}
 
 
 def is_real(node: Node) -> bool:
-    """Whether the node holds real values, and not raw integers."""
+    """Tell whether the node holds real values, and not raw integers."""
     return node.dtype == "float32" and not isinstance(node.op, Host)
 
 
@@ -25,13 +25,13 @@ def multiplies(node: Node) -> bool:
 
 
 def is_sum(node: Node) -> bool:
-    """Whether the node adds two tensors of its own shape, as a residual block does."""
+    """Tell whether the node adds two tensors of its own shape, as a residual block does."""
     adds = isinstance(node.op, Map) and node.epilogue in (arg(0) + arg(1), arg(1) + arg(0))
     return adds and bool(node.shape) and all(x.shape == node.shape for x in node.inputs)
 
 
 def keeps_format(node: Node) -> bool:
-    """Whether the node only picks among the values of its first input."""
+    """Tell whether the node only picks among the values of its first input."""
     picks = isinstance(node.op, Reduce) and node.op.fn != "sum"
     if not (picks or isinstance(node.op, MOVES)) or not is_real(node):
         return False
@@ -39,14 +39,17 @@ def keeps_format(node: Node) -> bool:
 
 
 def pools_channels(node: Node) -> bool:
-    """Whether the node is a plain max pool, which treats each channel apart."""
+    """Tell whether the node is a plain max pool, which treats each channel apart."""
     if not (isinstance(node.op, Reduce) and keeps_format(node) and node.clamp == NO_CLAMP):
         return False
     return node.op.fn == "max" and node.op.windows[-1:] == (Window(),)
 
 
 def outlet(graph: Graph, node: Node) -> Node:
-    """The max pool that alone reads a ReLU, if there is one. Only what it picks matters."""
+    """Return the max pool that alone reads a ReLU, and else the node.
+
+    Only what it picks matters.
+    """
     users = graph.users[node]
     pooled = node.clamp[0] == 0 and graph.has_one_use(node) and any(map(pools_channels, users))
     return users[0] if pooled else node
@@ -59,7 +62,7 @@ def producer(node: Node) -> Node:
 
 
 def signed(grid: QuantParams) -> QuantParams:
-    """The same real values in a signed type, as matrix units take them."""
+    """Return the same real values in a signed type, as matrix units take them."""
     dtype, shift = _SIGNED.get(grid.dtype, (grid.dtype, 0))
     return replace(grid, dtype=dtype, zero=tuple(zero - shift for zero in grid.zero))
 
@@ -69,7 +72,10 @@ def is_copy(node: Node) -> bool:
 
 
 def _awaited(graph: Graph) -> dict[Node, QuantParams]:
-    """Floats from outside that the model at once quantizes. They can arrive on that grid."""
+    """Return the grid of each float input that the model at once quantizes.
+
+    It can arrive on that.
+    """
     wanted: dict[Node, QuantParams | None] = {}
     for node in reversed(graph.nodes):
         fates = {
@@ -85,7 +91,7 @@ def _awaited(graph: Graph) -> dict[Node, QuantParams]:
 
 
 def source_grids(graph: Graph) -> dict[Node, QuantParams]:
-    """The grids that the source model fixes, carried through whatever only moves values."""
+    """Return the grids that the source model fixes, carried through whatever only moves values."""
     grids = _awaited(graph)
     for node in graph.nodes:
         sources = node.inputs if isinstance(node.op, Concat) else node.inputs[:1]
@@ -99,7 +105,7 @@ def source_grids(graph: Graph) -> dict[Node, QuantParams]:
 
 
 def tails(graph: Graph) -> set[Node]:
-    """Nodes that reach no matrix unit, unless by way of a softmax or a grid of the source's.
+    """Return the nodes that reach no matrix unit, unless by way of a softmax or a source's grid.
 
     Bytes would save them little and cost them much, since no later layer averages their errors.
     """
@@ -115,8 +121,11 @@ def tails(graph: Graph) -> set[Node]:
 
 
 def probes(graph: Graph) -> list[Node]:
-    """Where errors are judged: the outputs, but before any last softmax or function of one value,
-    whose flat ends would hide them, and apart for each part of a last Concat."""
+    """Return the nodes at which errors are estimated.
+
+    They are the outputs, but before any last softmax or function of one value, whose flat ends
+    would hide errors, and apart for each part of a last Concat.
+    """
     found, wanted = [], set(graph.results)
     for node in reversed(graph.nodes):
         if (
@@ -136,20 +145,21 @@ def probes(graph: Graph) -> list[Node]:
 
 
 def bounded(graph: Graph, grids: dict[Node, QuantParams], tail: set[Node]) -> set[Node]:
-    """Tails whose range follows from the source model's grids, so that they need no data."""
+    """Return the tails whose range follows from the source model's grids, and so needs no data."""
     found: set[Node] = set()
     for node in graph.nodes:
         known = (
             x in grids or x in found or x.is_constant or (x.itemsize == 1 and not is_real(x))
             for x in (node.inputs[:1] if isinstance(node.op, Gather) else node.inputs)
         )
-        if node in tail and is_real(node) and not isinstance(node.op, Input) and all(known):
-            found.update([] if _is_steep(node) else [node])
+        is_computed = node in tail and is_real(node) and not isinstance(node.op, Input)
+        if is_computed and all(known) and not _is_steep(node):
+            found.add(node)
     return found
 
 
 def _is_steep(node: Node) -> bool:
-    """Whether the formula's bounds can be far wider than its usual values."""
+    """Tell whether the formula's bounds can be far wider than its usual values."""
     return node.epilogue is not None and any(
         e.fn in ("exp", "pow") or (e.fn == "div" and isinstance(e.args[1], Expr))
         for e in walk(node.epilogue)

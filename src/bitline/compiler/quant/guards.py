@@ -172,6 +172,7 @@ class Guards:
         return new[node.epilogue]
 
     def _guarded(self, hazard: Hazard, x: Expr) -> Expr:
+        """Return the argument `x` of a hazard, held within the function's domain."""
         low, high = _interval(hazard, self._proven)
         if low >= _TINY:
             return call("max", x, low)

@@ -66,6 +66,7 @@ def _hull(*intervals: Interval) -> Interval:
 
 
 def _of_primitive(node: Node, inputs: Sequence[Interval]) -> Interval:
+    """Return the interval of a node's primitive, before its epilogue, given those of its inputs."""
     op = node.op
     if node.is_constant:
         if not node.size or node.data.dtype.kind not in "biuf":
@@ -128,6 +129,7 @@ def _power(base: Interval, exponent: Interval) -> Interval:
 
 
 def _of_function(expr: Expr, args: Sequence[Interval]) -> Interval:
+    """Return the interval of one function of a formula, given those of its arguments."""
     if expr.fn in COMPARISONS or expr.dtype == "bool":
         return 0.0, 1.0
     if not is_float(expr):

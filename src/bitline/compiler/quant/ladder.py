@@ -7,7 +7,7 @@ from typing import Literal
 
 from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.nodes import Graph, Node
-from bitline.compiler.quant.formats import WIDTHS, Format, Group, Layout, widest
+from bitline.compiler.quant.formats import WIDTHS, Format, GridGroup, TensorFormats, widest
 from bitline.compiler.quant.groups import is_real, multiplies
 from bitline.compiler.quant.guards import Guards
 from bitline.compiler.quant.hosting import HostModel, can_host, stays_on_host
@@ -23,13 +23,13 @@ Kind = Literal["int16", "widest", "wide weights", "exact", "host"]
 
 
 @dataclass(frozen=True)
-class Step:
+class Widening:
     kind: Kind
-    target: Group | Node
+    target: GridGroup | Node
 
     @property
     def name(self) -> str:
-        return group_name(self.target) if isinstance(self.target, Group) else self.target.name
+        return group_name(self.target) if isinstance(self.target, GridGroup) else self.target.name
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +39,10 @@ class Ladder:
     graph: Graph
     floats: bool
     calibration: Calibration
-    layout: Layout
-    widths: Mapping[Group, str]
+    layout: TensorFormats
+    widths: Mapping[GridGroup, str]
     pinned: dict[Node, str]  # layers whose precision the user chose
-    pinned_groups: Collection[Group]
+    pinned_groups: Collection[GridGroup]
     noise: Noise  # the estimate of what each group's rounding does to the outputs
     _weights: dict[Hashable, Weights] = field(default_factory=dict)
 
@@ -50,12 +50,12 @@ class Ladder:
     def _guards(self) -> Guards:
         return Guards(self.calibration, self.floats)
 
-    def width(self, group: Group, steps: Collection[Step]) -> str:
-        if Step("widest", group) in steps:
+    def width(self, group: GridGroup, steps: Collection[Widening]) -> str:
+        if Widening("widest", group) in steps:
             return widest(self.floats)
-        return "int16" if Step("int16", group) in steps else self.widths.get(group, group.width)
+        return "int16" if Widening("int16", group) in steps else self.widths.get(group, group.width)
 
-    def lower(self, steps: Collection[Step] = (), host_model: HostModel | None = None) -> Graph:
+    def lower(self, steps: Collection[Widening] = (), host_model: HostModel | None = None) -> Graph:
         """Return the integer graph with these steps taken. `host_model` is for the host's."""
 
         def layers(kind: Kind) -> set[Node]:
@@ -96,7 +96,7 @@ class Ladder:
                 rounded.add(node)
         return rounded
 
-    def rungs(self, host_model: HostModel) -> list[list[Step]]:
+    def rungs(self, host_model: HostModel) -> list[list[Widening]]:
         """Return all steps in lists, the cheapest kind first.
 
         Within a list, the step that seems to gain least for its cost comes first.
@@ -106,10 +106,12 @@ class Ladder:
         free = sorted((x for x in groups if x not in self.pinned_groups), key=self._worth)
         factors = {group for group in free if feeds_matrix(graph, group)}
 
-        def widen(kind: Literal["int16", "widest"], are_factors: bool) -> list[Step]:
+        def widen(kind: Literal["int16", "widest"], are_factors: bool) -> list[Widening]:
             width = WIDTHS.index("int16" if kind == "int16" else widest(self.floats))
             narrower = (group for group in free if WIDTHS.index(self.width(group, ())) < width)
-            return [Step(kind, group) for group in narrower if (group in factors) == are_factors]
+            return [
+                Widening(kind, group) for group in narrower if (group in factors) == are_factors
+            ]
 
         layers = [node for node in graph.nodes if node not in self.pinned and not node.grid]
         layers.sort(key=lambda node: -node.macs - node.size)
@@ -118,15 +120,15 @@ class Ladder:
             widen("int16", are_factors=False),
             widen("widest", are_factors=False),
             widen("int16", are_factors=True),
-            [Step("wide weights", node) for node in products if _has_float_factor(node)],
-            [Step("exact", node) for node in products if self.floats or _takes_32_bits(node)]
+            [Widening("wide weights", node) for node in products if _has_float_factor(node)],
+            [Widening("exact", node) for node in products if self.floats or _takes_32_bits(node)]
             + widen("widest", are_factors=True),
         ]
         if not self.floats:
-            rungs.append([Step("host", x) for x in layers if can_host(x) and host_model(x)])
+            rungs.append([Widening("host", x) for x in layers if can_host(x) and host_model(x)])
         return [rung for rung in rungs if rung]
 
-    def _worth(self, group: Group) -> float:
+    def _worth(self, group: GridGroup) -> float:
         noise = self.noise.get(group, {}).get(self.width(group, ()), 0.0)
         return noise / widening_cost(self.graph, group)
 
@@ -137,7 +139,7 @@ def _has_float_factor(node: Node) -> bool:
 
 
 def _takes_32_bits(node: Node) -> bool:
-    """Zero points and a second activation need sums of the input, which would overflow."""
+    """Tell whether a product can take a 32-bit input. One that needs sums of it would overflow."""
     weights = node.inputs[1]
     has_zero_point = weights.grid is not None and keeps_source_integers(weights)
     return isinstance(node.op, Contract) and weights.is_constant and not has_zero_point

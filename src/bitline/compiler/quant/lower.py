@@ -13,7 +13,14 @@ from bitline.compiler.graph.move import Concat, Slice
 from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Node, QuantParams, with_unique_names
 from bitline.compiler.graph.op import Input, Map, Normalize, Softmax
 from bitline.compiler.graph.reduce import Reduce
-from bitline.compiler.quant.affine import Affine, Operands, Part, Target, bits, weighted_sum
+from bitline.compiler.quant.affine import (
+    NodeOperands,
+    Part,
+    RoundingTarget,
+    ScaledSum,
+    bits,
+    weighted_sum,
+)
 from bitline.compiler.quant.formats import Format
 from bitline.compiler.quant.groups import (
     MOVES,
@@ -32,6 +39,7 @@ _LEAST_EPSILON = 1e-30
 
 
 def lower(graph: Graph, ctx: Lowering) -> Graph:
+    """Return the integer graph for a float graph, given the formats and choices in `ctx`."""
     for old in track("quantizing", [node for node in graph.nodes if not node.is_constant]):
         ctx.nodes[old] = _hosted(ctx, old) if old in ctx.hosted else _lower(ctx, old)
         if isinstance(old.op, Input | Result) and stays_on_host(graph, old, ctx.hosted):
@@ -47,7 +55,10 @@ def lower(graph: Graph, ctx: Lowering) -> Graph:
 
 
 def _hosted(ctx: Lowering, old: Node) -> Node:
-    """The chip's copy of what the host computes. It stays in the graph if the chip reads it."""
+    """Return the chip's copy of what the host computes.
+
+    It stays in the graph if the chip reads it.
+    """
     inputs = tuple(_for_host(ctx, x) for x in old.inputs if not x.is_constant)
     result = ctx.on_host[old] = on_host(old, inputs, ctx.hosted[old])
     if not is_real(old):
@@ -62,6 +73,7 @@ def _hosted(ctx: Lowering, old: Node) -> Node:
 
 
 def _lower(ctx: Lowering, old: Node) -> Node:
+    """Return the integer node that computes a float node, whose inputs are lowered already."""
     if isinstance(old.op, Host):
         return replace(old, inputs=tuple(_for_host(ctx, x) for x in old.inputs))
     if isinstance(old.op, Input | Result):
@@ -74,10 +86,10 @@ def _lower(ctx: Lowering, old: Node) -> Node:
         return lower_product(ctx, old)
     if isinstance(old.op, Reduce) and is_real(old.inputs[0]):
         return _reduce(ctx, old)
-    own = [ctx.get(x) for x in old.inputs[: old.op.arity]]
+    sources = [ctx.get(x) for x in old.inputs[: old.op.arity]]
     picks = isinstance(old.op, Reduce) and old.op.fn != "sum"
-    first = head(own[0].dtype if picks else "int32")
-    new = ctx.finish(old, old.op, Operands(old.name, own), first, ctx.guarded.get(old))
+    first = head(sources[0].dtype if picks else "int32")
+    new = ctx.finish(old, old.op, NodeOperands(old.name, sources), first, ctx.guarded.get(old))
     is_idle = is_copy(new) and (new.grid, new.shape) == (new.inputs[0].grid, new.inputs[0].shape)
     return new.inputs[0] if is_idle else new
 
@@ -89,17 +101,17 @@ def _for_host(ctx: Lowering, x: Node) -> Node:
 
 
 def _then(ctx: Lowering, old: Node, new: Node) -> Node:
-    """`new` has the value of a primitive that can have no formula. Adds the rest of `old`."""
+    """Add the clamp and the format of `old` to `new`, whose primitive can have no epilogue."""
     to = ctx.formats[old] if is_real(old) else None
     if old.clamp == NO_CLAMP and to in (None, "fitted", format_of(new)):
         return new
     plain = replace(new, name=f"{old.name}/plain", origin=None)
-    operands = Operands(old.name)
+    operands = NodeOperands(old.name)
     return ctx.finish(old, Map(), operands, ctx.real(plain, operands.leaf(plain)))
 
 
 def _arrival(ctx: Lowering, old: Node) -> Node:
-    """An input, or a result of the host: whoever hands it over also quantizes it."""
+    """Lower an input, or a result of the host. Whoever hands it over also quantizes it."""
     new = replace(old, inputs=tuple(ctx.nodes[x] for x in old.inputs), clamp=NO_CLAMP, grid=None)
     to = ctx.formats.get(old)
     if isinstance(to, QuantParams) and not (ctx.floats and isinstance(old.op, Result)):
@@ -108,6 +120,7 @@ def _arrival(ctx: Lowering, old: Node) -> Node:
 
 
 def _move(ctx: Lowering, old: Node) -> Node:
+    """Lower a node that only rearranges elements. Its parts must all have one format."""
     count = len(old.inputs) if isinstance(old.op, Concat) else 1
     sources, op = old.inputs[:count], old.op
     if not is_real(old):
@@ -129,55 +142,56 @@ def _move(ctx: Lowering, old: Node) -> Node:
 
 
 def _fill(real: float, grid: QuantParams) -> int:
-    return int(Target.of(grid).steps(np.asarray(real, np.float64)).min())
+    return int(RoundingTarget.of(grid).steps(np.asarray(real, np.float64)).min())
 
 
 def _reduce(ctx: Lowering, old: Node) -> Node:
+    """Lower a sum, a maximum or a minimum over windows."""
     x, op = ctx.get(old.inputs[0]), old.op
     assert isinstance(op, Reduce)
     if x.grid is None:
-        return ctx.finish(old, op, Operands(old.name, [x]), head())
+        return ctx.finish(old, op, NodeOperands(old.name, [x]), head())
     if op.fn != "sum":
         op = replace(op, fill=_fill(op.fill, x.grid))
         if pools_channels(old):
             return Node(old.name, op, (x,), old.shape, x.dtype, grid=x.grid, origin=old.origin)
         if keeps_format(old):
             ctx.formats[old] = x.grid
-        return ctx.finish(old, op, Operands(old.name, [x]), ctx.real(x, head(x.dtype)))
+        return ctx.finish(old, op, NodeOperands(old.name, [x]), ctx.real(x, head(x.dtype)))
     count, fill = prod(window.size for window in op.windows), _fill(op.fill, x.grid)
     low, high = min(ctx.span(x)[0], fill), max(ctx.span(x)[1], fill)
     if max(-low, high) * count < 2**31:
-        op, operands = replace(op, fill=fill), Operands(old.name, [x])
+        op, operands = replace(op, fill=fill), NodeOperands(old.name, [x])
         total = Part(head("int32"), low * count, high * count)
     else:
         op, operands, total = _long_sum(old, x, replace(op, fill=fill), max(-low, high), count)
-    value = Affine((total,), np.asarray(-float(x.grid.zero[0] * count)))
+    value = ScaledSum((total,), np.asarray(-float(x.grid.zero[0] * count)))
     return ctx.finish(old, op, operands, value.times(x.grid.scale[0]))
 
 
 def _long_sum(
     old: Node, x: Node, op: Reduce, reach: int, count: int
-) -> tuple[Reduce, Operands, Part]:
-    """A sum too large for 32 bits, as the sums of its terms' high and low bits."""
+) -> tuple[Reduce, NodeOperands, Part]:
+    """Lower a sum that is too large for 32 bits, as the sums of its terms' high and low bits."""
     room = 31 - bits(count)
     split = bits(reach) - room
     drop = max(split - room, 0)
     q, fill, mask = arg(0, x.dtype), int(op.fill), (1 << split) - 1
     high = Builder(f"{old.name}/high").node(Map(), x, epilogue=call("shr", q, split))
     rest = call("shr", call("and", q, mask), drop) if drop else call("and", q, mask)
-    operands = Operands(old.name, [Builder(f"{old.name}/low").node(Map(), x, epilogue=rest)])
+    operands = NodeOperands(old.name, [Builder(f"{old.name}/low").node(Map(), x, epilogue=rest)])
     sums = Node(f"{old.name}/sums", replace(op, fill=fill >> split), (high,), old.shape, "int32")
     limit = count << room
     parts = (
         Part(head("int32"), 0, limit),
         Part(operands.leaf(sums), -limit, limit, np.asarray(2.0 ** (split - drop))),
     )
-    total = replace(weighted_sum(Affine(parts), operands), gain=np.asarray(2.0**drop))
+    total = replace(weighted_sum(ScaledSum(parts), operands), gain=np.asarray(2.0**drop))
     return replace(op, fill=(fill & mask) >> drop), operands, total
 
 
 def _decomposed(ctx: Lowering, old: Node) -> Node:
-    """Softmax and Normalize, as reductions and maps that are then lowered like any others."""
+    """Lower a Softmax or a Normalize, as reductions and maps that are lowered like any others."""
     x, op = old.inputs[0], old.op
     formats: dict[Node, Format] = {}
 
@@ -220,7 +234,7 @@ def _decomposed(ctx: Lowering, old: Node) -> Node:
 
 
 def _new_nodes(last: Node, x: Node) -> list[Node]:
-    """The nodes between `x` and `last`, each after its inputs."""
+    """Return the nodes between `x` and `last`, each after its inputs."""
     if last is x or last.is_constant:
         return []
     earlier = [node for source in last.inputs for node in _new_nodes(source, x)]

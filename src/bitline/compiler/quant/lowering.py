@@ -10,10 +10,10 @@ from bitline.compiler.graph.expr import Expr, Term, arg, call, clip, head, subst
 from bitline.compiler.graph.nodes import NO_CLAMP, Node, QuantParams
 from bitline.compiler.graph.op import Map, Op
 from bitline.compiler.quant.affine import (
-    Affine,
-    Operands,
+    NodeOperands,
     Part,
-    Target,
+    RoundingTarget,
+    ScaledSum,
     bits,
     constant,
     in_floats,
@@ -60,24 +60,24 @@ class Lowering:
         return self.spans.get(new) or (int(np.iinfo(new.dtype).min), int(np.iinfo(new.dtype).max))
 
     def real(self, new: Node, leaf: Expr) -> Value:
-        """What a node of the integer graph stands for, given the leaf that reads it."""
+        """Return the real value that a node of the integer graph stands for, given its leaf."""
         return on_grid(leaf, new.grid, *self.span(new)) if new.grid else leaf
 
     def magnitude(self, old: Node) -> float:
         if old.is_constant:
             return float(np.abs(old.data[np.abs(old.data) < INFINITE]).max(initial=0))
         value = self.real(self.nodes[old], arg(0))
-        assert isinstance(value, Affine)
+        assert isinstance(value, ScaledSum)
         return value.magnitude
 
     def get(self, old: Node) -> Node:
-        """The node that holds a float node's value. Constants are made when first wanted."""
+        """Return the node that holds a float node's value. Constants are made when first wanted."""
         if old.is_constant and is_real(old):
             return self.convert(old, "float" if self.floats else fitted(self.magnitude(old)))
         return old if old.is_constant else self.nodes[old]
 
     def convert(self, old: Node, to: Format) -> Node:
-        """A float node's value in a given format."""
+        """Return a float node's value in a given format."""
         if not old.is_constant and format_of(self.nodes[old]) == to:
             return self.nodes[old]
         if (old, to) not in self._converted:
@@ -86,28 +86,31 @@ class Lowering:
 
     def _conversion(self, old: Node, to: Format) -> Node:
         if old.is_constant and isinstance(to, QuantParams):
-            steps = Target.of(to).steps(old.data.astype(np.float64))
+            steps = RoundingTarget.of(to).steps(old.data.astype(np.float64))
             return constant(f"{old.name}/{to.dtype}", steps, to)
         if old.is_constant:
             return replace(constant(old.name, old.data.astype(np.float32)), origin=old.origin)
         name = f"{old.name}/{to.dtype if isinstance(to, QuantParams) else to}"
         copy = Node(name, Map(), (old,), old.shape, epilogue=arg(0))
         self.formats[copy] = to
-        return self.finish(copy, Map(), Operands(name))
+        return self.finish(copy, Map(), NodeOperands(name))
 
     def finish(
         self,
         old: Node,
         op: Op,
-        operands: Operands,
+        operands: NodeOperands,
         first: Value | None = None,
         formula: Expr | None = None,
         *,
         rounding: str | None = None,
-        slack: float = Target.slack,
+        slack: float = RoundingTarget.slack,
     ) -> Node:
-        """The node for `old`: the primitive `op` on the operands so far, whose result stands for
-        `first`, then the formula (`old`'s by default), the clamp and the rounding to a grid."""
+        """Return the integer node for `old`.
+
+        It is the primitive `op` on the operands so far, whose result stands for `first`, then the
+        formula (by default the epilogue of `old`), the clamp and the rounding to a grid.
+        """
         formula = formula or old.epilogue or head(old.dtype)
         leaves: dict[Expr, Value | Array] = {}
         for leaf in (e for e in walk(formula) if e.is_leaf):
@@ -132,7 +135,7 @@ class Lowering:
             result = _stored(_float_formula(formula, leaves, operands), old, None, operands)
         else:
             grid = grid or _fit(fixed.real(formula), old.clamp)
-            target = Target.of(grid, old.clamp)
+            target = RoundingTarget.of(grid, old.clamp)
             target = replace(target, rounding=rounding or target.rounding, slack=slack)
             part = fixed.round(formula, target)
             result = part.expr
@@ -142,14 +145,17 @@ class Lowering:
         self,
         old: Node,
         op: Op,
-        operands: Operands,
+        operands: NodeOperands,
         expr: Expr,
         grid: QuantParams | None,
         part: Part | None,
     ) -> Node:
-        own = min(op.arity, len(operands.nodes))
-        extra = sorted({e.index for e in walk(expr) if e.fn == "arg" and e.index >= own})
-        kept = [*range(own), *extra]
+        """Return the finished node, with only the operands that its primitive or formula reads."""
+        primitive_inputs = min(op.arity, len(operands.nodes))
+        extra = sorted(
+            {e.index for e in walk(expr) if e.fn == "arg" and e.index >= primitive_inputs}
+        )
+        kept = [*range(primitive_inputs), *extra]
         expr = substitute(expr, lambda e: arg(kept.index(e.index), e.dtype) if e.args else e)
         formula = call("cast", expr) if expr.fn == "arg" else None if expr.is_leaf else expr
         inputs = tuple(operands.nodes[index] for index in kept)
@@ -164,8 +170,8 @@ def _as_formula(term: Term, dtype: str) -> Expr:
     return term if same and isinstance(term, Expr) else call("cast", term, dtype=dtype)
 
 
-def _fit(value: Affine, clamp: tuple[float, float]) -> QuantParams:
-    """A 32-bit grid for whatever the value can be; its own step, if that loses nothing."""
+def _fit(value: ScaledSum, clamp: tuple[float, float]) -> QuantParams:
+    """Return a 32-bit grid for whatever the value can be; its own step, if that loses nothing."""
     part = value.parts[0]
     if len(value.parts) == part.gain.size == 1 and part.gain > 0:
         step = float(part.gain.item())
@@ -174,22 +180,26 @@ def _fit(value: Affine, clamp: tuple[float, float]) -> QuantParams:
     return fitted(min(value.magnitude, max(-clamp[0], clamp[1])))
 
 
-def _float_formula(formula: Expr, leaves: dict[Expr, Value | Array], operands: Operands) -> Expr:
+def _float_formula(
+    formula: Expr, leaves: dict[Expr, Value | Array], operands: NodeOperands
+) -> Expr:
     def term(leaf: Expr) -> Term:
         value = leaves[leaf]
         if isinstance(value, np.ndarray):
             return operands.array(value.astype(leaf.dtype), "constant")
-        return in_floats(value, operands) if isinstance(value, Affine) else value
+        return in_floats(value, operands) if isinstance(value, ScaledSum) else value
 
     return substitute(formula, term)
 
 
-def _stored(expr: Expr, old: Node, grid: QuantParams | None, operands: Operands) -> Expr:
-    """A float or raw formula with the node's clamp, and its rounding to the grid if it has one."""
+def _stored(expr: Expr, old: Node, grid: QuantParams | None, operands: NodeOperands) -> Expr:
+    """Return a float or raw formula with the node's clamp, and its rounding to the grid if it has
+    one.
+    """
     if grid is None:
         low, high = (end if is_real(old) or np.isinf(end) else int(end) for end in old.clamp)
         return _as_formula(clip(expr, low, high), old.dtype)
-    target = Target.of(grid, old.clamp)
+    target = RoundingTarget.of(grid, old.clamp)
     ends = (target.zero, target.low, target.high)
     inverse = operands.real(1 / target.scale, "multiplier")
     return call("rescale_even", expr, 0, inverse, 0, *ends, dtype=grid.dtype)

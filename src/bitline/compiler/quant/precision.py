@@ -7,7 +7,7 @@ from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.graph.reduce import Reduce
-from bitline.compiler.quant.formats import WIDTHS, Group, Layout, widest
+from bitline.compiler.quant.formats import WIDTHS, GridGroup, TensorFormats, widest
 from bitline.compiler.quant.groups import is_real, multiplies, probes
 from bitline.compiler.quant.sensitivity import Noise
 from bitline.errors import BitlineError, nearest
@@ -23,6 +23,7 @@ _NAMES_SHOWN = 4
 
 
 def pinned_layers(graph: Graph, precision: Mapping[str, str], floats: bool) -> dict[Node, str]:
+    """Return the layers whose precision the user chose, having checked each choice."""
     layers = {
         node.name: node
         for node in graph.nodes
@@ -43,9 +44,9 @@ def pinned_layers(graph: Graph, precision: Mapping[str, str], floats: bool) -> d
     return {layers[name]: wanted for name, wanted in precision.items()}
 
 
-def pinned_widths(layout: Layout, pinned: Mapping[Node, str]) -> dict[Group, str]:
-    """A layer's precision is that of its inputs and its output. The wider of two claims wins."""
-    widths: dict[Group, str] = {}
+def pinned_widths(layout: TensorFormats, pinned: Mapping[Node, str]) -> dict[GridGroup, str]:
+    """Return the widths of pinned layers' inputs and outputs. The wider of two claims wins."""
+    widths: dict[GridGroup, str] = {}
     for layer, width in pinned.items():
         for node in filter(is_real, (layer, *layer.inputs)):
             if group := layout.groups.get(node):
@@ -54,12 +55,15 @@ def pinned_widths(layout: Layout, pinned: Mapping[Node, str]) -> dict[Group, str
 
 
 def widen(
-    graph: Graph, noise: Noise, fixed: Mapping[Group, str], floats: bool
-) -> tuple[dict[Group, str], list[str]]:
-    """The widths to use, and notes on them. Tensors that repay the most for their cost go first."""
+    graph: Graph, noise: Noise, fixed: Mapping[GridGroup, str], floats: bool
+) -> tuple[dict[GridGroup, str], list[str]]:
+    """Return the widths to use, and notes on them.
+
+    Tensors that repay the most for their cost go first.
+    """
     widths = {group: fixed.get(group, group.width) for group in noise}
 
-    def power(group: Group) -> float:
+    def power(group: GridGroup) -> float:
         return noise[group].get(widths[group], 0.0)
 
     free = [group for group in noise if group not in fixed]
@@ -84,7 +88,7 @@ def widen(
 
 
 def _is_classifier(graph: Graph) -> bool:
-    """Whether its one result is a vector that a layer of weights makes, or a mean of such."""
+    """Tell whether its one result is a vector that a layer of weights makes, or a mean of such."""
     judged = probes(graph)
     return len(judged) == 1 and all(
         isinstance(x.op, Contract | Reduce) and 1 < x.size == max(x.shape) for x in judged
@@ -96,7 +100,7 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
-def group_name(group: Group) -> str:
+def group_name(group: GridGroup) -> str:
     return max(group.members, key=multiplies).name
 
 
@@ -104,15 +108,15 @@ def _decibels(power: float) -> str:
     return f"{-10 * log10(max(power, 1e-12)):.0f} dB"
 
 
-def _readers(graph: Graph, group: Group) -> list[Node]:
+def _readers(graph: Graph, group: GridGroup) -> list[Node]:
     users = dict.fromkeys(user for member in group.members for user in graph.users[member])
     return [user for user in users if multiplies(user)]
 
 
-def feeds_matrix(graph: Graph, group: Group) -> bool:
+def feeds_matrix(graph: Graph, group: GridGroup) -> bool:
     return bool(_readers(graph, group))
 
 
-def widening_cost(graph: Graph, group: Group) -> float:
-    """A second pass for each product that reads it, and its own bytes at some 32 products each."""
+def widening_cost(graph: Graph, group: GridGroup) -> float:
+    """Return the price of 16 bits: a second pass of each product, and 32 products a byte."""
     return 1 + sum(x.macs for x in _readers(graph, group)) + 32 * sum(x.size for x in group.members)

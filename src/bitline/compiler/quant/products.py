@@ -14,7 +14,7 @@ from bitline.compiler.graph.nodes import Node, QuantParams
 from bitline.compiler.graph.op import Map, Op
 from bitline.compiler.graph.reduce import Reduce
 from bitline.compiler.graph.window import Window
-from bitline.compiler.quant.affine import Affine, Operands, Part, number, weighted_sum
+from bitline.compiler.quant.affine import NodeOperands, Part, ScaledSum, number, weighted_sum
 from bitline.compiler.quant.groups import signed
 from bitline.compiler.quant.lowering import Lowering
 from bitline.compiler.quant.ranges import grid_for
@@ -32,13 +32,13 @@ def lower_product(ctx: Lowering, old: Node) -> Node:
     x, w = old.inputs[:2]
     has_weights = isinstance(old.op, Contract) and w.is_constant
     if ctx.pinned.get(old) == "float" or (ctx.floats and old in ctx.exact):
-        operands = Operands(old.name, [ctx.convert(x, "float"), ctx.convert(w, "float")])
+        operands = NodeOperands(old.name, [ctx.convert(x, "float"), ctx.convert(w, "float")])
         return ctx.finish(old, old.op, operands, head())
     return _with_weights(ctx, old) if has_weights else _of_activations(ctx, old)
 
 
 def _factor(ctx: Lowering, old: Node, x: Node) -> Node:
-    """An input of `old` in 8 or 16 bits, or in 32 if it is to be exact."""
+    """Return an input of `old` in 8 or 16 bits, or in 32 if it is to be exact."""
     pinned = ctx.pinned.get(old)
     if x.is_constant:
         if x.grid and len(x.grid.scale) == 1 and x.grid.dtype != "int32":
@@ -57,7 +57,7 @@ def _factor(ctx: Lowering, old: Node, x: Node) -> Node:
 
 
 def _bytes(ctx: Lowering, x: Node) -> list[tuple[Node, int]]:
-    """Signed bytes and their worth, the highest first. They add up to the whole less `_excess`."""
+    """Return a tensor's signed bytes with their worth. They add up to the whole less `_excess`."""
     if x.dtype == "int8":
         return [(x, 1)]
     if x not in ctx.pieces:
@@ -75,12 +75,12 @@ def _bytes(ctx: Lowering, x: Node) -> list[tuple[Node, int]]:
 
 
 def _excess(x: Node) -> int:
-    """What is taken off all bytes but the highest, to make them signed."""
+    """Return what is taken off all bytes but the highest, to make them signed."""
     return sum(_BYTE << 8 * byte for byte in range(x.itemsize - 1))
 
 
 def _byte_of_zero(x: Node, worth: int) -> int:
-    """What the byte of that worth holds where the tensor is zero, as it is in padding."""
+    """Return what the byte of that worth holds where the tensor is zero, as it is in padding."""
     shifted = _zero(x) // worth
     return shifted if worth == 1 << 8 * (x.itemsize - 1) else shifted % 256 - _BYTE
 
@@ -92,8 +92,8 @@ def _zero(x: Node) -> int:
 
 def _passes(
     ctx: Lowering, old: Node, x: Node, weights: Sequence[tuple[Node, int]], reach: int
-) -> tuple[Op, Operands, Affine]:
-    """The products of all the bytes: the last pass, and the sum that its formula can form."""
+) -> tuple[Op, NodeOperands, ScaledSum]:
+    """Return the products of all the bytes: the last pass, and the sum that it can form."""
     passes = []
     for a, worth in _bytes(ctx, x):
         op = old.op
@@ -101,12 +101,12 @@ def _passes(
             op = replace(op, fill=_byte_of_zero(x, worth))
         passes += [(op, a, b, worth * other) for b, other in weights]
     op, a, b, _ = passes.pop()
-    operands = Operands(old.name, [a, b])
+    operands = NodeOperands(old.name, [a, b])
     parts = [Part(head("int32"), -reach, reach)]
     for index, (earlier, a, b, worth) in enumerate(passes):
         node = Node(f"{old.name}/pass{index}", earlier, (a, b), old.shape, "int32")
         parts.append(Part(operands.leaf(node), -reach, reach, np.asarray(float(worth))))
-    return op, operands, Affine(tuple(parts))
+    return op, operands, ScaledSum(tuple(parts))
 
 
 def _sum(name: str, x: Node, windows: list[Window], fill: int = 0) -> Node:
@@ -115,7 +115,7 @@ def _sum(name: str, x: Node, windows: list[Window], fill: int = 0) -> Node:
 
 
 def _window_sums(old: Node, x: Node) -> Node:
-    """For each output of a Contract, the sum of the inputs that it reads."""
+    """Return, for each output of a Contract, the sum of the inputs that it reads."""
     assert isinstance(old.op, Contract)
     groups, outputs, inputs = *old.inputs[1].shape[:2], old.inputs[1].shape[-1]
     lead = [Window()] * (len(x.shape) - len(old.op.windows) - 1)
@@ -130,19 +130,22 @@ def _sums_along(name: str, x: Node, axes: range | list[int]) -> Node:
     return _sum(name, x, [Window(n if axis in axes else 1) for axis, n in enumerate(x.shape)])
 
 
-def _term(sums: Node, of: Node, depth: int, gain: Array | float, operands: Operands) -> Affine:
+def _term(
+    sums: Node, of: Node, depth: int, gain: Array | float, operands: NodeOperands
+) -> ScaledSum:
     if sums.inputs[0].is_constant and isinstance(sums.op, Reduce):
         return number(sums.op.evaluate([sums.inputs[0].data[None]])[0] * gain)
     reach = depth << (8 * of.itemsize - 1)
-    return Affine((Part(operands.leaf(sums), -reach, reach, np.asarray(gain, float)),))
+    return ScaledSum((Part(operands.leaf(sums), -reach, reach, np.asarray(gain, float)),))
 
 
-def _joined(total: Affine, operands: Operands) -> Affine:
-    """The parts as one integer, so that a single rescale rounds them."""
-    return Affine((weighted_sum(Affine(total.parts), operands),), total.offset)
+def _joined(total: ScaledSum, operands: NodeOperands) -> ScaledSum:
+    """Return the parts as one integer, so that a single rescale rounds them."""
+    return ScaledSum((weighted_sum(ScaledSum(total.parts), operands),), total.offset)
 
 
 def _of_activations(ctx: Lowering, old: Node) -> Node:
+    """Lower a product whose two factors both have zero points, such as attention's scores."""
     a, b = (_factor(ctx, old, x) for x in old.inputs[:2])
     assert a.grid and b.grid
     rank, is_product = len(b.shape), isinstance(old.op, Product)
@@ -164,12 +167,13 @@ def _of_activations(ctx: Lowering, old: Node) -> Node:
 
 
 def _source_rounding(old: Node) -> str | None:
-    """LiteRT's dense kernel rounds once, as its grids do. Its other products round twice."""
+    """Return LiteRT's rounding for a product. All but its dense kernel round twice."""
     is_dense = isinstance(old.op, Contract) and not old.op.windows
     return "rescale_twice" if old.grid and old.grid.style == "tflite" and not is_dense else None
 
 
 def _with_weights(ctx: Lowering, old: Node) -> Node:
+    """Lower a convolution or a dense layer, whose weights are constant."""
     x, source = _factor(ctx, old, old.inputs[0]), old.inputs[1]
     assert x.grid is not None
     step = max(x.grid.scale)
@@ -207,9 +211,15 @@ def _with_weights(ctx: Lowering, old: Node) -> Node:
 
 
 def _as_tflite(
-    ctx: Lowering, old: Node, op: Op, operands: Operands, total: Affine, step: float, w: Weights
+    ctx: Lowering,
+    old: Node,
+    op: Op,
+    operands: NodeOperands,
+    total: ScaledSum,
+    step: float,
+    w: Weights,
 ) -> Node:
-    """The source's own integer bias, and the rounding of its reference kernels."""
+    """Finish a layer with the source's integer bias, and the rounding of its reference kernels."""
     formula: Expr | None = None
     if old.epilogue == head() + arg(2) and old.inputs[2].is_constant and old.inputs[2].grid:
         bias = old.inputs[2]

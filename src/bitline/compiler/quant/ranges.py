@@ -34,7 +34,7 @@ def _percentile(seen: TensorStats) -> Range:
 
 
 def _least_error(seen: TensorStats) -> Range:
-    """The range with the least sum of squared errors, from rounding and from clipping."""
+    """Return the range with the least sum of squared errors, from rounding and from clipping."""
     values, counts = seen.histogram()
     # New data goes further than calibration did, so one value beyond each end is counted too.
     ends = [2 * seen.low - seen.lows[1].min(), 2 * seen.high - seen.highs[1].max()]
@@ -58,8 +58,11 @@ METHODS: dict[str, Callable[[TensorStats], Range]] = {
 
 
 def grid_for(low: float, high: float, dtype: str) -> QuantParams:
-    """Bytes span the range exactly. Wider types have bits to spare for values beyond it, and
-    steps that are powers of two, on which whole numbers stay whole."""
+    """Return the grid for a range.
+
+    Bytes span it exactly. Wider types have bits to spare for values beyond it, and steps that are
+    powers of two, on which whole numbers stay whole.
+    """
     if high - low < _SMALLEST:
         low, high = -1.0, 1.0
     if dtype == "int8":

@@ -17,9 +17,9 @@ from bitline._base.types import Array
 from bitline.compiler.graph.evaluate import evaluate
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.quant.error import Reference, reference_for
-from bitline.compiler.quant.formats import Group
+from bitline.compiler.quant.formats import GridGroup
 from bitline.compiler.quant.hosting import HostModel
-from bitline.compiler.quant.ladder import Ladder, Step
+from bitline.compiler.quant.ladder import Ladder, Widening
 from bitline.compiler.quant.precision import listed
 from bitline.compiler.quant.search import Steps, pruned
 from bitline.compiler.quant.sensitivity import sample_work
@@ -55,7 +55,7 @@ class Bound:
 
 
 def bound_for(max_error: float | None, is_delicate: bool) -> Bound:
-    """A bound that the user gives is met as cheaply as may be. The default leaves a margin.
+    """Return what to aim for. A given bound is met cheaply, and the default leaves a margin.
 
     Near a pole a few elements hold most of the error, and new data can be far worse than the
     calibration data was. So a delicate model gets the whole margin, however it starts.
@@ -151,7 +151,7 @@ def refine(
 
 
 def _edge_references(ladder: Ladder, reference: Reference) -> list[Reference]:
-    """Where an edge gives an output far from the usual ones, that is judged by its own size."""
+    """Return a reference for each edge sample. An unusually large output is judged by its size."""
     if (samples := ladder.calibration.edges.samples) is None:
         return []
     outputs, references = evaluate(ladder.graph, samples), []
@@ -182,7 +182,10 @@ def _trials(
     worst_squares: Array,
     on_edges: Sequence[Reference],
 ) -> _Trials:
-    """Half the samples are the worst so far. The others are spread out, and stand for the rest."""
+    """Choose the samples for trials.
+
+    Half are the worst so far, and the others stand for the rest.
+    """
     data, total = ladder.calibration.data, len(worst_squares)
     assert data is not None
     affordable = int(
@@ -199,7 +202,7 @@ def _trials(
 
 
 def _search(
-    trials: _Trials, rungs: Sequence[Sequence[Step]], aim: float, max_error: float
+    trials: _Trials, rungs: Sequence[Sequence[Widening]], aim: float, max_error: float
 ) -> tuple[Steps, float]:
     """Return the steps to take, and the least error that the trials have shown."""
     steps: Steps = frozenset()
@@ -235,7 +238,7 @@ def describe(ladder: Ladder, start: Measured, end: Measured) -> str:
     wide = "floats" if ladder.floats else "32 bits"
     names: dict[str, dict[str, None]] = {}
     for step in sorted(end.steps, key=lambda step: (step.kind, step.name)):
-        if isinstance(step.target, Group):
+        if isinstance(step.target, GridGroup):
             what = "16 bits" if ladder.width(step.target, end.steps) == "int16" else wide
         else:
             what = {"wide weights": "16-bit weights", "exact": wide, "host": "the host"}[step.kind]

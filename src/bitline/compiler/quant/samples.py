@@ -15,6 +15,7 @@ _MOST_COLOURS = 4
 
 
 def made_up(graph: Graph) -> dict[str, Array]:
+    """Return random samples of each input, for a model that was given no calibration data."""
     random = np.random.default_rng(0)
 
     def values(node: Node) -> Array:
@@ -69,7 +70,7 @@ def is_blank(samples: Array) -> bool:
 
 
 def states(graph: Graph) -> dict[Port, Port]:
-    """Inputs that look like a recurrent state, each with the output that would feed it.
+    """Return the inputs that look like a recurrent state, each with the output that would feed it.
 
     The first float input is taken for the signal itself.
     """
@@ -83,7 +84,8 @@ def states(graph: Graph) -> dict[Port, Port]:
 
 
 def with_states(graph: Graph, data: Mapping[str, Array]) -> Mapping[str, Array]:
-    """The data, with states that are all zeros replaced by what the model makes of the samples.
+    """Return the data, with states that are all zeros replaced by what the model makes of the
+    samples.
 
     Each sample gets the state that the few before it leave, as if they were frames of a stream.
     """

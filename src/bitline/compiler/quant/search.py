@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Callable, Sequence, Set
 
 from bitline._base.progress import report
-from bitline.compiler.quant.ladder import Step
+from bitline.compiler.quant.ladder import Widening
 
-Steps = frozenset[Step]
+Steps = frozenset[Widening]
 
 
 def pruned(
-    rungs: Sequence[Sequence[Step]], is_enough: Callable[[Steps], bool], trials: int
+    rungs: Sequence[Sequence[Widening]], is_enough: Callable[[Steps], bool], trials: int
 ) -> Steps:
     """Return what is left of the rungs' steps, which together are enough, once some are dropped.
 
@@ -28,7 +28,7 @@ def pruned(
 
 
 def _thinned(
-    kept: Set[Step], rung: Sequence[Step], is_enough: Callable[[Steps], bool], trials: int
+    kept: Set[Widening], rung: Sequence[Widening], is_enough: Callable[[Steps], bool], trials: int
 ) -> tuple[Steps, int]:
     """Return the steps that stay, and the number of trials that it took."""
     waiting, used = deque([rung]), 0

@@ -14,7 +14,7 @@ from bitline._base.types import Array
 from bitline.compiler.graph.evaluate import trace
 from bitline.compiler.graph.move import Concat
 from bitline.compiler.graph.nodes import Graph, Node, QuantParams
-from bitline.compiler.quant.formats import Group, Layout
+from bitline.compiler.quant.formats import GridGroup, TensorFormats
 from bitline.compiler.quant.gradients import pull_back
 from bitline.compiler.quant.groups import is_real, keeps_format, probes
 from bitline.compiler.quant.samples import states
@@ -26,10 +26,11 @@ _MOST_SAMPLES = 512
 _REMEMBERED_STEPS = 200
 _HELD_ELEMENTS = 1 << 24  # a backward pass needs every tensor of its samples at once
 
-Noise = dict[Group, dict[str, float]]  # for each width, a share of the outputs' variance
+Noise = dict[GridGroup, dict[str, float]]  # for each width, a share of the outputs' variance
 
 
-def rounding_noise(graph: Graph, layout: Layout, calibration: Calibration) -> Noise:
+def rounding_noise(graph: Graph, layout: TensorFormats, calibration: Calibration) -> Noise:
+    """Estimate what rounding each group of tensors to 8 and to 16 bits does to the outputs."""
     grids = {
         group: {width: group.format(width) for width in ("int8", "int16")}
         for group in dict.fromkeys(layout.groups.values())
@@ -63,7 +64,7 @@ def sample_work(graph: Graph) -> int:
 def sample_parts(
     graph: Graph, samples: Mapping[str, Array], most: int, budget: float = _WORK
 ) -> list[dict[str, Array]]:
-    """Evenly spaced samples, as many as the model's size allows, in parts that fit memory."""
+    """Return evenly spaced samples, as many as the budget allows, in parts that fit memory."""
     elements, work = _elements(graph), sample_work(graph)
     total = max(len(x) for x in samples.values())
     count = int(np.clip(budget / work, 1, min(total, most)))
@@ -71,7 +72,7 @@ def sample_parts(
     return [{k: x[picks[i : i + step]] for k, x in samples.items()} for i in range(0, count, step)]
 
 
-def _rounds(node: Node, layout: Layout) -> bool:
+def _rounds(node: Node, layout: TensorFormats) -> bool:
     if isinstance(node.op, Concat):
         return any(layout.groups.get(x) is not layout.groups[node] for x in node.inputs)
     return not keeps_format(node)
@@ -93,7 +94,7 @@ def gradients(
     calibration: Calibration,
     random: np.random.Generator,
 ) -> Iterator[tuple[Node, Array]]:
-    """Each real node that the outputs depend on, last first, with its gradient."""
+    """Yield each real node that the outputs depend on, last first, with its gradient."""
     count = max(len(x) for x in values.values())
     pending: dict[Node, Array] = {}
     judged = probes(graph)

@@ -13,7 +13,7 @@ TINY = 1e-20  # in place of a largest magnitude of 0
 
 
 def centred(x: Array) -> tuple[Array, Array]:
-    """The mean of inputs [tokens, channels], and the rest.
+    """Return the mean of inputs [tokens, channels], and the rest.
 
     A few tokens, such as a text's first, are huge. With their own scales, they count as others.
     """
@@ -24,7 +24,8 @@ def centred(x: Array) -> tuple[Array, Array]:
 
 
 def balancing_gains(w: Array, x: Array) -> Array:
-    """For centred inputs. They leave a channel's inputs and its weights equally far out.
+    """Return a gain for each channel that leaves its centred inputs and its weights equally far
+    out.
 
     Sizes are taken from fourth powers: a largest value is chance, and a deviation misses the peaks.
     """

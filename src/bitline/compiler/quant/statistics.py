@@ -57,11 +57,11 @@ class TensorStats:
 
     @property
     def nonzero(self) -> int:
-        """How many values were not 0, which is on every grid and so is never rounded."""
+        """Return how many values were not 0, which is on every grid and so is never rounded."""
         return int(self.counts[self.bins % (_BINS // 2) > 0].sum())
 
     def histogram(self) -> tuple[Array, Array]:
-        """Values in rising order, and how often each was seen."""
+        """Return the values in rising order, and how often each was seen."""
         values = np.clip(_CENTRES[self.bins], self.low, self.high)
         order = np.argsort(values, kind="stable")
         return values[order], self.counts[order]
@@ -74,7 +74,7 @@ def _two_highest(rows: Array) -> Array:
 def summarise(
     value: Array, by_channel: bool = False, earlier: TensorStats | None = None
 ) -> TensorStats:
-    """`value` has a leading axis of samples."""
+    """Return the statistics of `value`, whose first axis is the samples, and of `earlier` ones."""
     channels = value.shape[-1] if by_channel and value.size and value.ndim > 1 else 1
     rows = np.ascontiguousarray(value, np.float32).reshape(len(value), -1, channels)
     lows, highs = rows.min(1, initial=0), rows.max(1, initial=0)
@@ -135,26 +135,28 @@ class Calibration:
         return self._seen[node]
 
     def mean(self, node: Node) -> Array | None:
-        """The mean sample of a Contract's input, unless the samples are made up."""
+        """Return the mean sample of a Contract's input, unless the samples are made up."""
         if self.data is not None:
             self._run()
         return self._means.get(node)
 
     def moments(self, weights: Node) -> Moments | None:
-        """Of the inputs that float weights meet, unless the samples are made up."""
+        """Return the moments of the inputs that these weights meet, if the samples are real."""
         if self.data is not None:
             self._run()
         return self._moments.get(weights)
 
     def variance(self, node: Node) -> float:
-        """Of a probe's elements from sample to sample; their power, if the samples are alike."""
+        """Return how a probe's elements vary over the samples, or their power if they do not."""
         self._run()
         power = self._powers[node]
         variance = power - float(np.mean(np.square(self._means[node], dtype=np.float64)))
         return variance if variance > power * 1e-5 else power
 
     def outputs(self) -> dict[str, Array]:
-        """The float outputs for the user's data, but for those whose shape depends on the data."""
+        """Return the float outputs for the user's data, but for those whose shape depends on the
+        data.
+        """
         assert self.data is not None
         ports = [port for port in self.graph.outputs if -1 not in port.node.shape]
         if self.has_run and self.samples is self.data:
@@ -162,6 +164,7 @@ class Calibration:
         return evaluate(Graph(self.graph.inputs, tuple(ports)), self.data)
 
     def _run(self) -> None:
+        """Run all samples through the float graph, once, and gather every statistic."""
         if self.has_run:
             return
         graph = self.graph

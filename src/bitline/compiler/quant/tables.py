@@ -7,7 +7,7 @@ import numpy as np
 
 from bitline._base.types import Array
 from bitline.compiler.graph.expr import Expr, call
-from bitline.compiler.quant.affine import Operands, Part, Target, bits, int_type
+from bitline.compiler.quant.affine import NodeOperands, Part, RoundingTarget, bits, int_type
 
 DIRECT_ENTRIES = 512  # enough for the difference of two bytes
 _KEPT_BITS = 7  # of a wide input, which gives 64 straight pieces for each doubling
@@ -20,9 +20,12 @@ def is_direct(x: Part) -> bool:
 
 
 def tabulate(
-    function: Callable[[Array], Array], x: Part, target: Target | None, operands: Operands
+    function: Callable[[Array], Array],
+    x: Part,
+    target: RoundingTarget | None,
+    operands: NodeOperands,
 ) -> Part:
-    """`function` of the integers of `x`, on the target or else on a fine step of its own.
+    """Return `function` of the integers of `x` as a table, on the target or else on a fine step.
 
     A wide input is interpolated between knots that crowd towards 0, as floats do, so that roots
     and logarithms keep their relative precision.
@@ -52,17 +55,17 @@ def tabulate(
     return replace(part, gain=target.scale) if target else part
 
 
-def _fitted(values: Array) -> Target:
+def _fitted(values: Array) -> RoundingTarget:
     limit = 2**30
     largest = float(np.abs(values[np.isfinite(values)]).max(initial=0)) or 1.0
-    return Target(np.asarray(2.0 ** bits(largest) / limit), 0, -limit, limit, "int32")
+    return RoundingTarget(np.asarray(2.0 ** bits(largest) / limit), 0, -limit, limit, "int32")
 
 
-def _finer(target: Target, fraction: int) -> Target:
+def _finer(target: RoundingTarget, fraction: int) -> RoundingTarget:
     if not fraction:
         return target
     zero, low, high = (end << fraction for end in (target.zero, target.low, target.high))
-    return Target(target.scale / 2**fraction, zero, low, high, "int32")
+    return RoundingTarget(target.scale / 2**fraction, zero, low, high, "int32")
 
 
 def _piece(x: int) -> int:
@@ -71,13 +74,13 @@ def _piece(x: int) -> int:
 
 
 def _knots(pieces: Array) -> Array:
-    """Where each piece starts: the inverse of `_piece`."""
+    """Return where each piece of a table starts. This is the inverse of `_piece`."""
     dropped = np.maximum(np.abs(pieces) // _PIECES - 1, 0)
     return np.asarray(np.sign(pieces) * ((np.abs(pieces) - dropped * _PIECES) << dropped))
 
 
 def _interpolated(x: Part, table: Expr, offset: int) -> tuple[Expr, Expr]:
-    """The value at the knot before `x`, and the rise from there."""
+    """Return the value at the knot before `x`, and the rise from there."""
 
     def fn(name: str, *args: Expr | int) -> Expr:
         return call(name, *args, dtype=int_type(2 * x.reach))

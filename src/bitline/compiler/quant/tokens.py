@@ -38,7 +38,7 @@ def _last(x: Node) -> tuple[int]:
 
 
 def _passed_on(node: Node) -> Node | None:
-    """The input of which each element comes out as it is, or as 0."""
+    """Return the input of which each element comes out as it is, or as 0."""
     formula = node.epilogue
     if isinstance(node.op, Reshape) or formula == _NAN_GUARD:
         return node.inputs[0]
@@ -54,7 +54,7 @@ def _passed_on(node: Node) -> Node | None:
 
 
 def _weighing(node: Node) -> list[Node]:
-    """The softmax whose rows weigh a Product's other factor, and the steps between them."""
+    """Return the softmax whose rows weigh a Product's other factor, and the steps between them."""
     if not isinstance(node.op, Product) or not is_real(x := node.inputs[0]) or node.epilogue:
         return []
     steps = [x]
@@ -69,7 +69,7 @@ def _is_lookup(node: Node) -> bool:
 
 
 def _body(graph: Graph, softmaxes: Collection[Node]) -> set[Node]:
-    """What follows a norm or a softmax up to a convolution, and leads to one from a product."""
+    """Return the transformer's nodes: those around its norms and softmaxes, up to convolutions."""
     norms = (x for x in graph.nodes if isinstance(x.op, Normalize) and x.op.axes == _last(x))
     after = {*norms, *softmaxes}
     before = set(after)
@@ -103,7 +103,7 @@ def _is_sparse(tokens: Array) -> bool:
 def _smoothings(
     graph: Graph, readers: Mapping[Node, list[Node]], samples: Mapping[str, Array]
 ) -> Iterator[tuple[Node, tuple[Array, Array]]]:
-    """The mean and the gains of each input of dense layers."""
+    """Yield each input of dense layers, with the mean and the gains of its channels."""
     total, tokens = max(map(len, samples.values())), max(x.size // x.shape[-1] for x in readers)
     count = min(-(-_TOKENS // tokens), total)
     some = {name: x[np.arange(count) * total // count] for name, x in samples.items()}
@@ -113,7 +113,8 @@ def _smoothings(
             rows = np.nan_to_num(value.reshape(-1, x.shape[-1]), posinf=0, neginf=0)
             mean, rest = centred(rows)
             # Bytes hold zeros exactly. Less a mean, each would add a rounding error.
-            mean *= not (_is_rectified(x) or _is_sparse(rows))
+            if _is_rectified(x) or _is_sparse(rows):
+                mean *= 0
             # Weights that the model has quantized, or that it uses twice, must stay as they are.
             free = all(not w.grid and graph.has_one_use(w) for w in weights)
             gains = balancing_gains(np.vstack([w.data[0] for w in weights]), rest) if free else 1
@@ -131,7 +132,7 @@ class _Rewriter:
         return node
 
     def _by_token(self, x: Node, mean: Array, gains: Array) -> tuple[Node, Node]:
-        """The smoothed inputs over each token's largest, and that."""
+        """Return the smoothed inputs over each token's largest value, and that largest value."""
         if x not in self._scaled:
             b, axis = Builder(f"{x.name}/smoothed"), len(x.shape) - 1
             constants = b.constant(gains), b.constant(-mean * gains)
@@ -154,15 +155,16 @@ class _Rewriter:
     def dense(self, node: Node, mean: Array, gains: Array) -> Node:
         (x, weights, *bias), b = node.inputs, Builder(node.name)
         share, peak = self._by_token(x, mean, gains)
-        offset = weights.data[0] @ mean + sum(own.data for own in bias)
+        offset = weights.data[0] @ mean + sum(vector.data for vector in bias)
         if (gains != 1).any():
             weights = Builder(weights.name).constant(weights.data / gains)
         self.body.add(sums := b.contract(share, weights))
-        own = Builder(f"{node.name}/bias").constant(offset)
-        y = self._map(f"{node.name}/result", call("mad", _X, arg(1), arg(2)), sums, peak, own)
+        new_bias = Builder(f"{node.name}/bias").constant(offset)
+        y = self._map(f"{node.name}/result", call("mad", _X, arg(1), arg(2)), sums, peak, new_bias)
         return replace(y, clamp=node.clamp, origin=node.origin)
 
     def attention(self, node: Node) -> Node:
+        """Return a softmax and its product, with the division moved after the product."""
         (softmax, *steps), (weights, values) = _weighing(node), node.inputs
         scores, name = softmax.inputs[0], softmax.name
         top = Builder(f"{name}/max").reduce("max", scores, _last(scores))
@@ -189,7 +191,10 @@ class _Rewriter:
 def by_token(
     graph: Graph, calib: Mapping[str, Array] | None, pinned: Collection[str]
 ) -> tuple[Graph, Given]:
-    """A graph with no attention, or one that the model itself quantizes, is left as it is."""
+    """Give each token of a transformer its own scale, and return the formats that this settles.
+
+    A graph with no attention, or one that the model itself quantizes, is left as it is.
+    """
     attentions = {node: steps[0] for node in graph.nodes if (steps := _weighing(node))}
     if not attentions or any(node.grid for node in graph.nodes if not node.is_constant):
         return graph, Given()
@@ -206,7 +211,8 @@ def by_token(
             node = rewriter.attention(node)
         elif old.inputs and old in readers.get(old.inputs[0], ()):
             node = rewriter.dense(node, *found[old.inputs[0]])
-        rewriter.body.update([node] * (old in body))
+        if old in body:
+            rewriter.body.add(node)
         return node
 
     graph = graph.rebuild(change)

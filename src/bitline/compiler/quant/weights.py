@@ -25,7 +25,7 @@ class Weights:
     from_source: bool
 
     def error(self, real: Array) -> Array:
-        """What rounding has added to the real weights."""
+        """Return what rounding has added to the real weights."""
         steps = sum(
             (node.data * np.float32(worth) for node, worth in self.bytes), np.zeros((), "f")
         )
@@ -34,7 +34,7 @@ class Weights:
 
 
 def with_input_scales(real: Array, scales: Array) -> Array:
-    """Weights for an input whose channels have been divided by `scales`."""
+    """Return the weights for an input whose channels have been divided by `scales`."""
     if scales.size == 1:
         return real
     along = (len(real), *(1,) * (real.ndim - 2), real.shape[-1])
@@ -50,7 +50,7 @@ def keeps_source_integers(node: Node) -> bool:
 
 
 def quantize_weights(node: Node, real: Array, seen: Moments | None, shares: Array) -> Weights:
-    """The source's own integers if it has them, and else a symmetric grid for each channel."""
+    """Return the source's integers if it has them, and else a symmetric grid for each channel."""
     groups, outputs = node.shape[:2]
     kept = keeps_source_integers(node)
     if node.grid and kept:
