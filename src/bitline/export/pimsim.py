@@ -19,7 +19,7 @@ from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.validate import peak_bytes
 from bitline.sim.chip import VirtualChip
 from bitline.sim.timing.single_issue.moves import Operation
-from bitline.sim.timing.single_issue.operations import Lowering
+from bitline.sim.timing.single_issue.operations import EventLowering
 from bitline.sim.timing.single_issue.timeline import timeline
 
 # A function that pimsim-nn lacks is timed as one with as many operands.
@@ -112,7 +112,7 @@ def _refusal(reason: str) -> BitlineError:
     return BitlineError(f"cannot export this program to pimsim-nn: {reason}")
 
 
-def _translate(lowering: Lowering) -> dict[int, _Core]:
+def _translate(lowering: EventLowering) -> dict[int, _Core]:
     line = timeline(lowering)
     cores: dict[int, _Core] = defaultdict(_Core)
     note = lowering.working_address  # no value lives there between events
@@ -141,7 +141,7 @@ def write_pimsim(path: PathLike, virtual: VirtualChip) -> int:
         raise _refusal(reason)
     virtual.checked  # noqa: B018
     report("Translating the program")
-    lowering = Lowering(virtual.program, virtual.events)
+    lowering = EventLowering(virtual.program, virtual.events)
     groups = {core: list(map(len, lowering.array_groups[core])) for core in range(chip.cores)}
     if (arrays := max(map(sum, groups.values()))) > chip.matrix.arrays:
         raise _refusal(

@@ -23,9 +23,10 @@ from bitline.sim.chip import ExecutionOrder, VirtualChip
 from bitline.sim.decode.order import Order
 from bitline.sim.driver import VirtualDriver
 from bitline.sim.native import sgemm_address
-from bitline.sim.values.batch import Analog
+from bitline.sim.values.batch import AnalogArrays
 from bitline.sim.values.watch import Watch
 
+# A lane is one sample of a batch. These sizes are tuned guesses, and change no result.
 _LANES, _MAX_LANES = 16, 192
 _CACHED_BYTES = 512 << 10  # a small program takes more lanes, while they stay in a core's cache
 _BATCH_BYTES = 256 << 20
@@ -34,13 +35,16 @@ Tap = Callable[[Driver], Driver]  # puts itself between the runtime and a driver
 
 
 def connect(
-    link: Link, analog: Analog | None, watch: Watch | None = None, tap: Tap | None = None
+    link: Link, analog: AnalogArrays | None, watch: Watch | None = None, tap: Tap | None = None
 ) -> Driver:
-    """To a virtual chip with the program on it. For a tap, that is a new one: it sees the load."""
+    """Return a driver of a virtual chip with the program on it.
+
+    For a tap, the chip is a new one, so that the tap sees the load.
+    """
     board = DeviceMemory() if tap else link.chip.board
-    own = VirtualDriver(board, link.pace, lambda _: analog, watch)
-    own.known = link.chip
-    driver = tap(own) if tap else own
+    virtual = VirtualDriver(board, link.pace, lambda _: analog, watch)
+    virtual.known = link.chip
+    driver = tap(virtual) if tap else virtual
     with board.loading:
         if link.address not in board.programs:
             link.load(driver)
@@ -48,21 +52,27 @@ def connect(
 
 
 def _picked(values: Array, row: Array) -> Array:
-    """Only the last row repeats a sample, so the others need no copy."""
+    """Return the samples of a row. Only the last row repeats one, so the others need no copy."""
     return values[row[0] : row[-1] + 1] if row[-1] - row[0] + 1 == len(row) else values[row]
 
 
 def _run_batch(
     link: Link, driver: Driver, inputs: Mapping[str, Array], samples: Array
 ) -> list[Slots]:
-    """`samples` has a row for each inference, and a column for each lane."""
+    """Run one batch, and return each inference's output tensors.
+
+    `samples` has a row for each inference, and a column for each lane.
+    """
     binary = link.chip.program.binary
     slots = [{p.slot: _picked(inputs[p.name], row) for p in binary.inputs} for row in samples]
     link.play(driver, slots, samples)
-    return [{p.slot: slot(own, p.slot, f"'{p.name}'") for p in binary.outputs} for own in slots]
+    return [
+        {p.slot: slot(tensors, p.slot, f"'{p.name}'") for p in binary.outputs} for tensors in slots
+    ]
 
 
 def _gathered(link: Link, done: Iterable[list[Slots]], count: int) -> dict[str, Array]:
+    """Collect the batches' results by output, and report progress as they come."""
     results, finished = defaultdict[int, list[Array]](list), 0
     report("Running", 0, count)
     for slots in chain.from_iterable(done):
@@ -77,7 +87,7 @@ def _gathered(link: Link, done: Iterable[list[Slots]], count: int) -> dict[str, 
 def run_singly(
     link: Link, driver: Driver, inputs: Mapping[str, Array], count: int
 ) -> dict[str, Array]:
-    """As `run`, and as hardware goes about it: one sample at a time."""
+    """Return the same as `run`, but go about it as hardware does: one sample at a time."""
     done = (_run_batch(link, driver, inputs, np.array([[n]])) for n in range(count))
     return _gathered(link, done, count)
 
@@ -90,7 +100,7 @@ def _libraries() -> ThreadpoolController:
 
 @contextmanager
 def workers(threads: int) -> Iterator[ThreadPoolExecutor]:
-    """Threads take separate batches, so BLAS must start none of its own."""
+    """Open a pool of threads. They take separate batches, so BLAS must start none of its own."""
     with _libraries().limit(limits=1, user_api="blas"):
         pool = ThreadPoolExecutor(threads, initializer=inherited())
         try:
@@ -100,7 +110,7 @@ def workers(threads: int) -> Iterator[ThreadPoolExecutor]:
 
 
 def _even(total: int, most: int, multiple: int = 1) -> int:
-    """The size of equal parts of at most `most`, whose number is a multiple of `multiple`."""
+    """Return the size of equal parts of at most `most`, whose count is a multiple of `multiple`."""
     return -(-total // (-(-total // (most * multiple)) * multiple))
 
 
@@ -116,7 +126,7 @@ def run(
     watch: Watch | None = None,
     conditions: Conditions | None = None,
 ) -> dict[str, Array]:
-    """The real values of the outputs, [count, *shape], for real values of the inputs.
+    """Return the real values of the outputs, [count, *shape], for real values of the inputs.
 
     Without `conditions`, the chip is ideal.
     """
@@ -127,19 +137,19 @@ def run(
     rows = np.minimum(np.arange(count + -count % lanes), count - 1).reshape(-1, lanes)
     together = _even(len(rows), _BACK_TO_BACK, threads)
     batches = [rows[first : first + together] for first in range(0, len(rows), together)]
-    link = Link(chip, ExecutionOrder(order, seed * (order == "random")))
+    link = Link(chip, ExecutionOrder(order, seed if order == "random" else 0))
     for inferences in set(map(len, batches)):  # before the threads, which would each make it
         chip.schedule(inferences, link.pace)
     with workers(threads) as pool:
         analog = chip.analog(conditions) if conditions else None
         done = pool.map(
-            lambda own: _run_batch(link, connect(link, analog, watch), inputs, own), batches
+            lambda batch: _run_batch(link, connect(link, analog, watch), inputs, batch), batches
         )
         return _gathered(link, done, count)
 
 
 def _joined(port: Port, parts: list[Array], count: int) -> Array:
-    """The first `count` samples of the parts, each of which has a row for each lane."""
+    """Join the first `count` samples of the parts, each of which has a row for each lane."""
     if -1 in port.shape or any(part.dtype == object for part in parts):
         samples = [np.asarray(sample) for part in parts for sample in part][:count]
         return stack_samples([_shaped(port, sample[None])[0, ...] for sample in samples])

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 class DeviceMemory:
-    """Memory is kept as it was written, so a large chip costs no more than what is put into it."""
+    """The bytes written to a chip, and its programs.
+
+    Only what was written is kept, so a large chip costs no more than what is put into it.
+    """
 
     def __init__(self) -> None:
         self._starts: list[int] = []
@@ -34,7 +37,7 @@ class DeviceMemory:
                 parts += [(start, old[: max(address - start, 0)]), (stop, old[stop - start :])]
             parts = sorted(part for part in parts if part[1])
             starts[first:last] = [start for start, _ in parts]
-            self._data[first:last] = [own for _, own in parts]
+            self._data[first:last] = [piece for _, piece in parts]
 
     def read(self, address: int, size_bytes: int) -> bytes:
         parts, stop = [], address + size_bytes
@@ -49,6 +52,6 @@ class DeviceMemory:
         return b"".join(parts)
 
     def holds(self, known: VirtualChip, outline: bytes, base: int) -> bool:
-        """Whether memory has just the bytes of a program that is decoded and checked already."""
+        """Return whether memory has exactly the bytes of a program that is already decoded."""
         pieces = bus.contents(known.program.binary, base)
         return outline == known.outline and all(self.read(a, len(x)) == x for a, x in pieces)

@@ -20,14 +20,14 @@ from bitline.sim.decode.tables import decode
 from bitline.sim.hazards import Sharing, check
 from bitline.sim.timing.timer import Timer, Timing, Trace
 from bitline.sim.values.arrays import images_read, read_panels
-from bitline.sim.values.batch import Analog, Loaded, load_constants
+from bitline.sim.values.batch import AnalogArrays, Loaded, load_constants
 
 _KEPT_SCHEDULES = 4
 
 
 @dataclass(frozen=True)
 class ExecutionOrder:
-    """Which events go first. `timed` is as the timing pass has them, and `seed` is for `random`."""
+    """Says which events go first. `timed` follows the timing pass, and `seed` is for `random`."""
 
     order: Order | Literal["timed"] = "consumers"
     seed: int = 0
@@ -39,13 +39,13 @@ class Schedule(NamedTuple):
 
 
 class VirtualChip:
-    """Each pass is prepared when it is first needed. The binary must have been validated."""
+    """A chip with a validated binary on it. Each pass is prepared when it is first needed."""
 
     @collector_paused()
     def __init__(self, binary: Binary) -> None:
         self.program = decode(binary)
         self.events = unroll(self.program)
-        self._analog: tuple[Conditions, Analog] | None = None
+        self._analog: tuple[Conditions, AnalogArrays] | None = None
         self._schedules: dict[tuple[int, ExecutionOrder], Schedule] = {}
         # A turn of the host is known by its place among these.
         self.host_events = np.flatnonzero(self.program.host_steps[self.events.step])
@@ -57,6 +57,7 @@ class VirtualChip:
         return bus.outline(self.program.binary)
 
     def schedule(self, inferences: int, pace: ExecutionOrder) -> Schedule:
+        """Return the order of events for back-to-back inferences. The last few are cached."""
         if known := self._schedules.get((inferences, pace)):
             return known
         if pace.order == "timed":
@@ -66,13 +67,14 @@ class VirtualChip:
         inference, event = np.divmod(order, max(len(self.events.step), 1))
         hosts = self.program.host_steps[self.events.step[event]]
         turns = np.searchsorted(self.host_events, event[hosts])
-        found = Schedule(order, list(zip(inference[hosts].tolist(), turns.tolist())))
+        result = Schedule(order, list(zip(inference[hosts].tolist(), turns.tolist())))
         kept = list(self._schedules.items())[1 - _KEPT_SCHEDULES :]
-        self._schedules = dict([*kept, ((inferences, pace), found)])
-        return found
+        self._schedules = dict([*kept, ((inferences, pace), result)])
+        return result
 
     @cached_property
     def checked(self) -> Sharing:
+        """Check the program for faults, and return what the samples of a batch share."""
         report("Checking the program")
         return check(self.program, self.events)
 
@@ -85,8 +87,8 @@ class VirtualChip:
         panels = read_panels(self.program, images)
         return Loaded(self.program, self.events, self.checked, images, panels, constants)
 
-    def analog(self, conditions: Conditions) -> Analog:
-        """Programmed and trimmed. The last is kept, since that and its wires take time."""
+    def analog(self, conditions: Conditions) -> AnalogArrays:
+        """Return the arrays, programmed and trimmed. That is slow, so the last result is cached."""
         from bitline.sim.analog.programming import program_arrays  # which compiles a kernel
 
         last = self._analog

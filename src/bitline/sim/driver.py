@@ -11,7 +11,7 @@ from bitline.hardware.isa import bus
 from bitline.hardware.isa.instructions import Call
 from bitline.sim.board import DeviceMemory
 from bitline.sim.chip import ExecutionOrder, VirtualChip
-from bitline.sim.values.batch import Analog, Batch, Turn
+from bitline.sim.values.batch import AnalogArrays, Batch, Turn
 from bitline.sim.values.watch import Watch
 
 
@@ -21,14 +21,16 @@ class _Running:
 
     chip: VirtualChip
     base: int
-    analog: Analog | None
+    analog: AnalogArrays | None
     batch: Batch | None = None
     turns: Iterator[Turn] = field(default_factory=lambda: iter(()))
     launches: list[tuple[Sequence[int], Sequence[int]]] = field(default_factory=list)
 
 
 class VirtualDriver:
-    """Unlike hardware, it takes several `samples` side by side, and their tensors end to end.
+    """The driver of a virtual chip.
+
+    Unlike hardware, it takes several `samples` side by side, and their tensors end to end.
 
     Launches that come before a wait run `back_to_back`, or else the host gave up on all but the
     last. The host must take its turns in the order of `pace`. Drivers of one board share its
@@ -39,7 +41,7 @@ class VirtualDriver:
         self,
         board: DeviceMemory,
         pace: ExecutionOrder,
-        programmed: Callable[[VirtualChip], Analog | None] = lambda _: None,
+        programmed: Callable[[VirtualChip], AnalogArrays | None] = lambda _: None,
         watch: Watch | None = None,
         back_to_back: bool = True,
     ) -> None:
@@ -52,7 +54,8 @@ class VirtualDriver:
 
     def write(self, address: int, data: bytes) -> None:
         if opened := self._open.pop(address, None):
-            opened[0].write(opened[1], data)
+            batch, turn = opened
+            batch.write(turn, data)
         elif bus.place_of(address)[0] == "program":
             self._install(address, data)
         else:
@@ -60,17 +63,19 @@ class VirtualDriver:
 
     def read(self, address: int, size_bytes: int) -> bytes:
         if opened := self._open.pop(address, None):
-            return opened[0].read(opened[1]).tobytes()[:size_bytes]
+            batch, turn = opened
+            return batch.read(turn).tobytes()[:size_bytes]
         return self._board.read(address, size_bytes)
 
     def _install(self, address: int, block: bytes) -> None:
-        """An empty block removes a program."""
+        """Load and check the program that a block describes. An empty block removes a program."""
         if old := self._running.pop(address, None):
             self._abandon(old)
         self._board.programs.pop(address, None)
         if not block:
             return
-        (base, outline), chip, self.known = bus.split_block(block), self.known, None
+        base, outline = bus.split_block(block)
+        chip, self.known = self.known, None
         if chip is None or not self._board.holds(chip, outline, base):
             chip = VirtualChip(bus.filled_in(outline, base, self._board.read))
         chip.loaded  # noqa: B018  # which finds its faults
@@ -86,32 +91,35 @@ class VirtualDriver:
         return self._running[address]
 
     def launch(self, program: int, parameters: Sequence[int], samples: Sequence[int]) -> None:
-        own = self._program(program)
-        own.launches = [*own.launches * self._back_to_back, (parameters, samples)]
+        running = self._program(program)
+        earlier = running.launches if self._back_to_back else []
+        running.launches = [*earlier, (parameters, samples)]
 
-    def _abandon(self, own: _Running) -> None:
-        """The turn of a launch that the host gave up on must not take a later transfer."""
+    def _abandon(self, running: _Running) -> None:
+        """Close the turns of a launch that the host gave up on, lest they take a later transfer."""
         for address, (batch, _) in self._open.copy().items():
-            if batch is own.batch:
+            if batch is running.batch:
                 del self._open[address]
 
-    def _start(self, own: _Running) -> None:
-        (parameters, _), samples = own.launches[0], np.array([row for _, row in own.launches])
-        own.launches.clear()
-        self._abandon(own)
-        if own.batch is None or own.batch.samples.shape != samples.shape:
-            own.batch = Batch(own.chip.loaded, samples, own.analog, self._watch)
-        own.batch.launch(parameters, samples)
-        own.turns = own.batch.run(own.chip.schedule(len(samples), self._pace).events)
+    def _start(self, running: _Running) -> None:
+        """Begin the launches that are waiting, as one batch."""
+        parameters, _ = running.launches[0]
+        samples = np.array([row for _, row in running.launches])
+        running.launches.clear()
+        self._abandon(running)
+        if running.batch is None or running.batch.samples.shape != samples.shape:
+            running.batch = Batch(running.chip.loaded, samples, running.analog, self._watch)
+        running.batch.launch(parameters, samples)
+        running.turns = running.batch.run(running.chip.schedule(len(samples), self._pace).events)
 
     def wait(self, program: int, turn: int) -> None:
-        own, reached = self._program(program), bus.DONE
-        if own.launches:
-            self._start(own)
-        if stop := next(own.turns, None):
-            assert own.batch is not None
-            reached = int(np.searchsorted(own.chip.host_events, stop.event))
+        running, reached = self._program(program), bus.DONE
+        if running.launches:
+            self._start(running)
+        if stop := next(running.turns, None):
+            assert running.batch is not None
+            reached = int(np.searchsorted(running.chip.host_events, stop.event))
             if reached == turn and not isinstance(step := stop.step.instruction, Call):
-                self._open[bus.tensor_address(step, own.base)] = own.batch, stop
+                self._open[bus.tensor_address(step, running.base)] = running.batch, stop
         if reached != turn:
             raise Fault(f"the host waits for its turn {turn}, and the chip is at turn {reached}")

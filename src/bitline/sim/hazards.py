@@ -33,15 +33,21 @@ from bitline.sim.decode.tables import (
 from bitline.sim.decode.walk import COUNT, OUTSIDE, RUNS, STRAYED, STRIDE, affine, run_list, walk
 from bitline.sim.native import entry, kernel, pointer
 
-_MAX_INFERENCES = 8
+_MAX_INFERENCES = 8  # bounds the time of the check
 _KNOWN_SLOTS = 1 << 16
 _FINE, _FULL, _STRAY, _UNWRITTEN, _RACE = range(5)
 # Each byte has a state: its last writer and the reads since. Bytes with one history share one.
 _WRITER, _READER, _EARLIER, _STAMP, _NEXT = range(5)
 _BLANK, _LOADED = range(2)  # the states of a byte before any event
+_STATES_USED, _FLOWS_USED = range(2)  # the items of _Shadow.used
+_PAIR, _FOLLOWED = range(2)  # the columns of _Shadow.known
+_PRECEDES, _SEARCHED = range(2)  # the columns of _Shadow.reached
+_HASH_FACTOR = 40503  # 2**16 over the golden ratio, which spreads pairs over the slots
 
 
 class _Shadow(NamedTuple):
+    """What the check remembers of each byte of memory, and of the order of events."""
+
     cells: Array  # the state of each byte of the working arena
     states: Array
     flows: Array  # pairs of a view, and a step that wrote what it read
@@ -53,49 +59,56 @@ class _Shadow(NamedTuple):
 
 @kernel
 def _remember(known: Array, pair: int, number: int) -> None:
-    slot = pair * 40503 % _KNOWN_SLOTS
-    known[slot, 1] = max(known[slot, 1], number) if known[slot, 0] == pair else number
-    known[slot, 0] = pair
+    """Note in the cache that one queue of a pair follows the other's event `number`."""
+    slot = pair * _HASH_FACTOR % _KNOWN_SLOTS
+    if known[slot, _PAIR] == pair:
+        number = max(known[slot, _FOLLOWED], number)
+    known[slot, _FOLLOWED] = number
+    known[slot, _PAIR] = pair
 
 
 @kernel
 def _follows(events: Events, shadow: _Shadow, later: int, earlier: int) -> bool:
-    """Whether queue order and waits put one event after the other."""
+    """Return whether queue order and waits put one event after the other."""
     count, reached = len(events.step), shadow.reached
-    own, other = events.queue[later % count], events.queue[earlier % count]
-    pair = own * len(reached) + other
-    slot = pair * 40503 % _KNOWN_SLOTS
-    if own == other or (shadow.known[slot, 0] == pair and shadow.known[slot, 1] >= earlier):
+    later_queue, earlier_queue = events.queue[later % count], events.queue[earlier % count]
+    pair = later_queue * len(reached) + earlier_queue
+    slot = pair * _HASH_FACTOR % _KNOWN_SLOTS
+    is_cached = shadow.known[slot, _PAIR] == pair and shadow.known[slot, _FOLLOWED] >= earlier
+    if later_queue == earlier_queue or is_cached:
         return True
     reached[:] = -1
-    reached[own, 0] = later
-    pending = [own]
-    while pending and reached[other, 0] < earlier:
+    reached[later_queue, _PRECEDES] = later
+    pending = [later_queue]
+    while pending and reached[earlier_queue, _PRECEDES] < earlier:
         queue = pending.pop()
-        number, searched = reached[queue, 0], reached[queue, 1]
-        reached[queue, 1] = number
+        number, searched = reached[queue, _PRECEDES], reached[queue, _SEARCHED]
+        reached[queue, _SEARCHED] = number
         while number > searched and shadow.time[number] > shadow.time[earlier]:
             inference, event = divmod(number, count)
             for wait in range(events.wait_start[event], events.wait_start[event + 1]):
                 source = (inference - events.wait_lag[wait]) * count + events.wait_event[wait]
                 signaller = events.queue[events.wait_event[wait]]
-                if source > reached[signaller, 0]:
-                    reached[signaller, 0] = source
+                if source > reached[signaller, _PRECEDES]:
+                    reached[signaller, _PRECEDES] = source
                     pending.append(signaller)
             if event == events.queue_start[queue]:
                 number += events.queue_start[queue + 1] - event - count
             number -= 1
-    _remember(shadow.known, pair, reached[other, 0])
-    return bool(reached[other, 0] >= earlier)
+    _remember(shadow.known, pair, reached[earlier_queue, _PRECEDES])
+    return bool(reached[earlier_queue, _PRECEDES] >= earlier)
 
 
 @kernel
 def _advance(
     events: Events, shadow: _Shadow, old: int, number: int, view: int, writes: bool
 ) -> tuple[int, int]:
-    """A verdict on an access to bytes in a state, with their new state or the event it races."""
+    """Judge an access to bytes in a state.
+
+    Returns a verdict, with their new state or the event that the access races.
+    """
     states, used, count = shadow.states, shadow.used, len(events.step)
-    if max(used[0], used[1]) >= len(states):
+    if max(used[_STATES_USED], used[_FLOWS_USED]) >= len(states):
         return _FULL, 0
     if old == _BLANK and not writes:
         return _UNWRITTEN, 0
@@ -104,8 +117,9 @@ def _advance(
         if not _follows(events, shadow, number, writer):
             return _RACE, writer
         if not writes:
-            shadow.flows[used[1], 0], shadow.flows[used[1], 1] = view, events.step[writer % count]
-            used[1] += 1
+            shadow.flows[used[_FLOWS_USED], 0] = view
+            shadow.flows[used[_FLOWS_USED], 1] = events.step[writer % count]
+            used[_FLOWS_USED] += 1
     state = old
     while writes and states[state, _READER] >= 0:
         if not _follows(events, shadow, number, states[state, _READER]):
@@ -113,8 +127,8 @@ def _advance(
         state = states[state, _EARLIER]
     if reader >= 0 and events.queue[reader % count] == events.queue[number % count]:
         state = states[old, _EARLIER]  # a queue's last read stands for its earlier ones
-    new = used[0]
-    used[0] += 1
+    new = used[_STATES_USED]
+    used[_STATES_USED] += 1
     states[new, _WRITER], states[new, _READER] = (number, -1) if writes else (writer, number)
     states[new, _EARLIER] = state
     return _FINE, new
@@ -125,15 +139,15 @@ def _touch(
     events: Events, shadow: _Shadow, runs: int, item: int, number: int, view: int, stamp: int
 ) -> tuple[int, int, int]:
     """Check and record an access, which is a write if its `stamp` is negative."""
-    r, states = pointer(runs, np.int64), shadow.states
-    first_new, written = shadow.used[0], -1
-    dense = r[STRIDE] == item
-    for run in range(RUNS, RUNS + 2 * r[COUNT], 2):
-        if r[run] == OUTSIDE:
+    listing, states = pointer(runs, np.int64), shadow.states
+    first_new, written = shadow.used[_STATES_USED], -1
+    dense = listing[STRIDE] == item
+    for run in range(RUNS, RUNS + 2 * listing[COUNT], 2):
+        if listing[run] == OUTSIDE:
             continue
-        length = r[run + 1] * item if dense else item
-        for piece in range(1 if dense else r[run + 1]):
-            offset = r[run] + piece * r[STRIDE]
+        length = listing[run + 1] * item if dense else item
+        for piece in range(1 if dense else listing[run + 1]):
+            offset = listing[run] + piece * listing[STRIDE]
             cells = pointer(shadow.cells.ctypes.data + 4 * offset, np.int32)
             first = 0
             while first < length:
@@ -159,7 +173,10 @@ def _touch(
 def _check(
     tables: Tables, events: Events, order: Array, shadow: _Shadow, runs: int
 ) -> tuple[int, int, int, int]:
-    """A verdict, the event at fault, the event that it races, and the byte."""
+    """Walk all accesses in order.
+
+    Returns a verdict, the event at fault, the event that it races, and the byte.
+    """
     count, stamp = len(events.step), 0
     for number in order:
         inference, event = divmod(number, count)
@@ -196,7 +213,7 @@ class Sharing:
 
 
 def _inferences_to_check(program: Decoded) -> int:
-    """Enough for every ring to wrap from one inference into another."""
+    """Return enough inferences for every ring to wrap from one inference into another."""
     rings = (view for step in program.steps for view in views(step.instruction) if view.ring)
     laps = max((-(-view.ring // view.shape[view.ring_axis]) for view in rings), default=1)
     return min(1 + laps, _MAX_INFERENCES)
@@ -233,13 +250,15 @@ def check(program: Decoded, events: Events) -> Sharing:
 
 
 def _flows(program: Decoded, events: Events, order: Array) -> Array:
+    """Raise the first fault, or return pairs of a view and a step that wrote what it read."""
     runs = run_list(program.largest_view)
     verdict, capacity = _FULL, 4 * len(order) + 1024
     while verdict == _FULL:
         capacity *= 4
         shadow = _new_shadow(program, order, capacity)
-        found = _check(program.tables, events, order, shadow, runs.ctypes.data)
-        verdict, number, other, offset = found
+        verdict, number, other, offset = _check(
+            program.tables, events, order, shadow, runs.ctypes.data
+        )
 
     def name(number: int) -> str:
         inference, event = divmod(number, len(events.step))
@@ -256,20 +275,23 @@ def _flows(program: Decoded, events: Events, order: Array) -> Array:
         if verdict == _UNWRITTEN:
             raise Fault(f"read of unwritten memory: {name(number)} reads {byte}")
         raise Fault(f"race on {byte}: no wait puts {name(number)} after {name(other)}")
-    return shadow.flows[: shadow.used[1]]
+    return shadow.flows[: shadow.used[_FLOWS_USED]]
 
 
 def _in_state(program: Decoded) -> Array:
-    """Whether each view looks into state."""
-    places = (program.layout.working.place(own) for own in program.binary.state)
-    spans = np.array([(own.start, own.stop) for own in places if own], np.int64).reshape(-1, 2)
+    """Return whether each view looks into state."""
+    places = (program.layout.working.place(state) for state in program.binary.state)
+    bounds = [(place.start, place.stop) for place in places if place]
+    spans = np.array(bounds, np.int64).reshape(-1, 2)
     views = program.tables.views
     begun, ended = (np.searchsorted(np.sort(ends), views[:, BASE], "right") for ends in spans.T)
     return np.asarray((views[:, ARENA] == WORKING) & (begun > ended))
 
 
 def _sharing(program: Decoded, view: Array, writer: Array) -> Sharing:
-    """Data varies with the sample if it comes, by any path, from the host or from state.
+    """Find what samples share.
+
+    Data varies with the sample if it comes, by any path, from the host or from state.
 
     State may have been written by a launch with any parameters, which the check does not see.
     """

@@ -23,11 +23,12 @@ def _private_folder() -> str | None:
     try:
         folder = Path(tempfile.gettempdir(), f"bitline-kernels-{os.geteuid()}")
         folder.mkdir(mode=0o700, exist_ok=True)
-        found = folder.lstat()
+        status = folder.lstat()
     except OSError:
         return None
-    is_private = found.st_uid == os.geteuid() and not found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    return str(folder) if is_private and stat.S_ISDIR(found.st_mode) else None
+    others_may_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    is_private = status.st_uid == os.geteuid() and not others_may_write
+    return str(folder) if is_private and stat.S_ISDIR(status.st_mode) else None
 
 
 def prepare_cache(function: Callable[..., Any]) -> bool:

@@ -24,7 +24,10 @@ Pointer = Any
 
 @cache
 def _checksum(package: str) -> int:
-    """Numba checks a cached kernel against its own file alone, though it holds others' code too."""
+    """Return a checksum of the sources that a package's kernels may call.
+
+    Numba checks a cached kernel against its own file alone, though it holds others' code too.
+    """
     sim = Path(__file__).parent
     folders = sim, sim / "decode", sim / "values", sim.joinpath(*package.split(".")[2:])
     files = [path for folder in folders for path in sorted(folder.glob("*.py"))]
@@ -32,6 +35,7 @@ def _checksum(package: str) -> int:
 
 
 def _versioned(function: Function) -> Function:
+    """Put the checksum into a function's name, under which Numba caches it."""
     function.__qualname__ += f"_{_checksum(function.__module__.rpartition('.')[0]):08x}"
     return function
 
@@ -48,12 +52,12 @@ event.register("numba:compile", _Notice())
 
 
 def kernel(function: Function) -> Function:
-    """Compiled into each entry that calls it. From Python it is the plain function."""
+    """Mark a function to be compiled into each entry that calls it. Python calls it as it is."""
     return cast(Function, register_jitable(error_model="numpy", no_cfunc_wrapper=True)(function))
 
 
 def entry(function: Function) -> Function:
-    """Compiled on first use and kept on disk. It runs without the GIL.
+    """Compile a function on first use and keep it on disk. It runs without the GIL.
 
     It must return no array. Numba runs Python code to hand one over, and crashes the process if
     Ctrl-C interrupts that.
@@ -63,7 +67,10 @@ def entry(function: Function) -> Function:
 
 
 def subroutine(function: Callable[..., None]) -> Any:
-    """Of int64s. Compiled now, for `call` by its `address` and for Python by its `ctypes`."""
+    """Compile a function of int64s now.
+
+    `call` takes its `address`, and Python calls its `ctypes`.
+    """
     signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
     jit = numba.cfunc(signature, cache=prepare_cache(function), error_model="numpy")
     return jit(_versioned(function))

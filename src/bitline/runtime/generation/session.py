@@ -10,7 +10,7 @@ from bitline.hardware.isa.bus import Driver
 from bitline.runtime.link import Link, Slots
 from bitline.runtime.session import connect
 from bitline.sim.chip import ExecutionOrder, VirtualChip
-from bitline.sim.values.batch import Analog
+from bitline.sim.values.batch import AnalogArrays
 
 Launch = tuple[int, int, int]  # the position, the tokens less one, and whether scores are wanted
 
@@ -26,12 +26,13 @@ def tokenizer_of(binary: Binary) -> Tokenizer:
 
 
 def launches(binary: Binary, position: int, count: int, with_scores: bool) -> list[Launch]:
+    """Return the launches that feed `count` tokens from `position` on."""
     most, stop = binary.inputs[0].shape[0], position + count
     return [(at, min(most, stop - at) - 1, int(with_scores)) for at in range(position, stop, most)]
 
 
 class Session:
-    """Several texts side by side. `numbers` tell them apart, for read noise."""
+    """Runs several texts side by side. `numbers` tell them apart, for read noise."""
 
     def __init__(self, link: Link, driver: Driver, numbers: Array) -> None:
         self.binary, self.position = link.chip.program.binary, 0
@@ -39,19 +40,26 @@ class Session:
         self._numbers = numbers[None] * language_of(self.binary).context
 
     def feed(self, tokens: Array, with_scores: bool) -> Iterator[Array]:
-        """For each launch that [texts, count] tokens take: the scores, or the likeliest tokens."""
-        (given,), outputs, first = self.binary.inputs, self.binary.outputs, self.position
+        """Feed [texts, count] tokens, and yield each launch's scores, or its likeliest tokens."""
+        (given,) = self.binary.inputs
+        scores, likeliest = self.binary.outputs
+        output = scores if with_scores else likeliest
+        first = self.position
         for launch in launches(self.binary, first, tokens.shape[1], with_scores):
-            slots: Slots = {given.slot: tokens[:, self.position - first :][:, : launch[1] + 1]}
+            count = launch[1] + 1
+            slots: Slots = {given.slot: tokens[:, self.position - first :][:, :count]}
             self._link.play(self._driver, [slots], self._numbers + self.position, launch)
-            self.position += launch[1] + 1
-            if (result := slots.get(outputs[not with_scores].slot)) is None:
+            self.position += count
+            if (result := slots.get(output.slot)) is None:
                 raise BitlineError("the program gives the host none of its outputs")
             yield result
 
 
 def open_session(
-    chip: VirtualChip, numbers: Array, analog: Analog | None, pace: ExecutionOrder | None = None
+    chip: VirtualChip,
+    numbers: Array,
+    analog: AnalogArrays | None,
+    pace: ExecutionOrder | None = None,
 ) -> Session:
     link = Link(chip, pace or ExecutionOrder())
     return Session(link, connect(link, analog), numbers)

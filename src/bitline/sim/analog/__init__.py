@@ -8,7 +8,11 @@ from bitline.hardware.analog.devices import Source
 
 @dataclass(frozen=True)
 class Conditions:
-    """A seed is one manufactured chip. Errors can be confined, to see what each one costs."""
+    """The state of the analog arrays in a run.
+
+    A seed stands for one manufactured chip. Errors can be confined to some sources or layers, to
+    see what each one costs.
+    """
 
     seed: int = 0
     age_s: float = 0

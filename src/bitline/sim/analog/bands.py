@@ -17,12 +17,12 @@ from bitline.sim.analog import reading
 from bitline.sim.analog.product import packed
 
 _MAX_CONVERTERS = 512  # of a band of several rectangles, so that its currents stay in cache
-_FINE_STEP = 2.0**-10  # stands for no converter at all
+_FINE_STEP = 2.0**-10  # an ADC step so fine that it stands for no converter at all
 
 
 @dataclass(frozen=True)
 class Held:
-    """One array."""
+    """What one programmed array holds."""
 
     weights: Array  # that its image stands for
     conductances: Array  # in levels
@@ -31,7 +31,12 @@ class Held:
 
 @dataclass(frozen=True)
 class Band:
-    """A trim may change `worths` and `offsets`."""
+    """Rectangles that take the same inputs, prepared for `reading`.
+
+    A trim may change `worths` and `offsets`.
+
+    A trim may change `worths` and `offsets`.
+    """
 
     words: Array
     rect: Rect  # the first, with the columns of all
@@ -42,23 +47,25 @@ class Band:
 
 
 def plain_settings(matrix: Matrix, step: Matmul) -> Settings:
-    """For a MATMUL without any: no gains, and converters that span the worst case."""
+    """Return settings for a MATMUL that has none: no gains, and ADCs that span the worst case."""
     top = ((1 << matrix.cell_bits) - 1) * ((1 << min(matrix.input_bits, matrix.dac.bits)) - 1)
     worst = np.repeat([r.height * top for r in step.rects], [r.columns for r in step.rects])
     steps = allowed_steps(matrix, worst / max(adc_range(matrix, False)[1], 1)).repeat(matrix.slices)
-    zero, gain = -128 * (step.x.dtype == "int8"), ((1 << matrix.dac.bits) - 1) / 255
+    zero = -128 if step.x.dtype == "int8" else 0
+    gain = ((1 << matrix.dac.bits) - 1) / 255
     return Settings(zero, gain, False, words(np.ones_like(worst)), words(steps), b"", b"")
 
 
 def banded(matrix: Matrix, rects: Sequence[Rect]) -> Iterator[list[int]]:
-    """The numbers of the rectangles of each band."""
+    """Group rectangles into bands, and yield the numbers of each band's rectangles."""
 
     def form(rect: Rect) -> tuple[int, ...]:
         return rect.input, rect.rows, rect.down, rect.across, rect.signs
 
     band: list[int] = []
     for number in sorted(range(len(rects)), key=lambda n: (form(rects[n]), rects[n].output)):
-        rect, last = rects[number], rects[(band or [number])[-1]]
+        rect = rects[number]
+        last = rects[band[-1]] if band else rect
         converters = matrix.slices * sum(rects[n].width for n in (*band, number))
         follows = form(last) == form(rect) and last.output + last.columns == rect.output
         if band and not (follows and converters <= _MAX_CONVERTERS):
@@ -69,9 +76,12 @@ def banded(matrix: Matrix, rects: Sequence[Rect]) -> Iterator[list[int]]:
 
 
 def _at_converters(matrix: Matrix, cells: Array, rect: Rect, pair: Callable[..., Array]) -> Array:
-    """[inputs, copies across, slices, columns]. Copies down a column add up in its current."""
-    each = matrix.cells_per_weight
-    part = cells[rect.row :, rect.column * each :][: rect.height, : rect.width * each]
+    """Return a rectangle's cells as its ADCs see them: [inputs, copies across, slices, columns].
+
+    Copies down a column add up in its current. `pair` combines the two cells of a pair.
+    """
+    left, width = rect.column * matrix.cells_per_weight, rect.width * matrix.cells_per_weight
+    part = cells[rect.row :, left:][: rect.height, :width]
     part = pair(part[:, ::2], part[:, 1::2]) if matrix.paired else part
     part = part.reshape(rect.down, -1, rect.across, rect.columns, matrix.slices)
     return np.asarray(part.sum(axis=0) if rect.down > 1 else part[0]).swapaxes(2, 3)
@@ -80,17 +90,23 @@ def _at_converters(matrix: Matrix, cells: Array, rect: Rect, pair: Callable[...,
 def _noise(
     matrix: Matrix, parts: Sequence[tuple[Rect, Held]], steps: Array, converts: bool
 ) -> tuple[Array | None, Array | None]:
-    """What `reading` calls VARIANCES and NOISES."""
+    """Return the two tables of a band that `reading` calls VARIANCES and NOISES."""
     rect, uniform = parts[0][0], parts[0][1].read_variances
     full_scale = ((1 << matrix.cell_bits) - 1) * (
         (1 << min(matrix.input_bits, matrix.dac.bits)) - 1
     )
-    floor, variances = (converts * matrix.adc.noise * full_scale) ** 2, None
+    floor = (matrix.adc.noise * full_scale) ** 2 if converts else 0.0
+    variances = None
     if not isinstance(uniform, float):
-        own = [_at_converters(matrix, np.asarray(h.read_variances), r, np.add) for r, h in parts]
-        variances = packed(np.concatenate(own, axis=3).reshape(len(own[0]), -1) / steps**2)
+        per_rect = [
+            _at_converters(matrix, np.asarray(h.read_variances), r, np.add) for r, h in parts
+        ]
+        variances = packed(
+            np.concatenate(per_rect, axis=3).reshape(len(per_rect[0]), -1) / steps**2
+        )
         uniform = 0.0
-    noises = np.outer([uniform * rect.down * (1 + matrix.paired), floor], steps**-2.0)
+    cells_per_input = 2 if matrix.paired else 1
+    noises = np.outer([uniform * rect.down * cells_per_input, floor], steps**-2.0)
     return variances, noises.astype(np.float32) if noises.any() or variances is not None else None
 
 
@@ -103,20 +119,25 @@ def make_band(
     key: tuple[int, ...],
     converts: bool,
 ) -> Band:
-    """`columns` are the band's places in the settings, and `weights` those that were meant."""
+    """Build a band from its rectangles and the arrays that they lie in.
+
+    `columns` are the band's places in the settings, and `weights` those that were meant.
+    """
     first = parts[0][0]
     shape = first.across, matrix.slices, len(columns)
     fitted = settings.adc_steps(matrix)[columns].T if converts else _FINE_STEP
     steps = np.broadcast_to(fitted, shape).astype(np.float32).ravel()
-    own = [_at_converters(matrix, held.conductances, rect, np.subtract) for rect, held in parts]
-    currents = packed(np.concatenate(own, axis=3).reshape(len(own[0]), -1) / steps)
+    per_rect = [
+        _at_converters(matrix, held.conductances, rect, np.subtract) for rect, held in parts
+    ]
+    currents = packed(np.concatenate(per_rect, axis=3).reshape(len(per_rect[0]), -1) / steps)
     variances, noises = _noise(matrix, parts, steps, converts)
 
     scale = 1 / (settings.input_gain * settings.column_gains[columns])
     worths = (
         steps.reshape(shape) * slice_worths(matrix)[:, None] * scale / (first.down * first.across)
     )
-    of_sum = -OFFSET * scale * (not matrix.paired)
+    of_sum = np.zeros_like(scale) if matrix.paired else -OFFSET * scale
     offsets = settings.zero * weights.sum(axis=0, dtype=np.float64)
     sums = np.vstack([worths.reshape(-1, len(columns)), of_sum, offsets])
     signed = settings.signed and first.signs == 1
@@ -138,7 +159,7 @@ def make_band(
 
 
 def matmul_record(bands: Sequence[Band], terms: Array, inputs: int, outputs: int) -> list[Array]:
-    """The record, and then what it leads to."""
+    """Return a MATMUL's record for `reading.read`, and then the arrays that it points to."""
     table = np.stack([band.words for band in bands])
     kept = [table, np.ascontiguousarray(terms, np.int32), reading.normals()]
     sizes = len(bands), len(terms), inputs, outputs

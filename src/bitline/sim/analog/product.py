@@ -24,7 +24,7 @@ TILE_ROWS = 12 if _LANES == 16 else 6
 
 
 def packed(matrix: Array) -> Array:
-    """[depth, columns] as strips of columns, each contiguous, and aligned to a cache line."""
+    """Lay a [depth, columns] matrix out as contiguous strips of columns, cache-line aligned."""
     (depth, columns), strips = matrix.shape, -(-matrix.shape[1] // STRIP)
     memory = np.zeros(strips * depth * STRIP + 16, np.float32)
     result = memory[-memory.ctypes.data % 64 // 4 :][: strips * depth * STRIP]
@@ -36,6 +36,7 @@ def packed(matrix: Array) -> Array:
 
 
 def _generate_tile(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """Emit the LLVM code that multiplies TILE_ROWS rows of x by one strip, in registers."""
     x, strip, out, depth, pitch, ahead = args
     real, whole = ir.FloatType(), ir.IntType(64)
     vector, lane = ir.VectorType(real, _LANES), ir.VectorType(ir.IntType(32), _LANES)
@@ -57,17 +58,19 @@ def _generate_tile(context: Any, builder: Any, signature: Any, args: Any) -> Any
     with cgutils.for_range(builder, depth) as loop:
         line = at(ahead, loop.index, whole(_LANES), whole(0), ir.IntType(8))
         builder.call(prefetch, [line, flag(0), flag(2), flag(1)])  # to read data, into L2
-        w = [builder.load(at(strip, loop.index, whole(STRIP), h, vector), align=4) for h in halves]
-        for row, own in enumerate(sums):
+        weights = [
+            builder.load(at(strip, loop.index, whole(STRIP), h, vector), align=4) for h in halves
+        ]
+        for row, row_sums in enumerate(sums):
             value = builder.load(at(x, whole(row), depth, loop.index, real))
             one = builder.insert_element(vector(None), value, ir.IntType(32)(0))
             spread = builder.shuffle_vector(one, one, lane(None))
-            for total, factor in zip(own, w):
+            for total, factor in zip(row_sums, weights):
                 builder.store(
                     builder.call(multiply_add, [spread, factor, builder.load(total)]), total
                 )
-    for row, own in enumerate(sums):
-        for total, half in zip(own, halves):
+    for row, row_sums in enumerate(sums):
+        for total, half in zip(row_sums, halves):
             builder.store(builder.load(total), at(out, whole(row), pitch, half, vector), align=4)
     return context.get_dummy_value()
 
@@ -81,7 +84,10 @@ _tile: Callable[[int, int, int, int, int, int], None] = intrinsic(_type_tile)
 
 @kernel
 def multiply(x: int, rows: int, depth: int, strips: int, pitch: int, out: int) -> None:
-    """x[rows, depth] times a packed matrix, into out[rows, pitch]. Rows go up to a whole tile."""
+    """Multiply x[rows, depth] by a packed matrix, into out[rows, pitch].
+
+    The rows are rounded up to a whole tile.
+    """
     for column in range(0, pitch, STRIP):
         strip = strips + 4 * column * depth
         for row in range(0, rows, TILE_ROWS):

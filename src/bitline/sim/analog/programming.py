@@ -26,12 +26,13 @@ from bitline.sim.analog.bands import (
 )
 from bitline.sim.analog.trim import trim
 from bitline.sim.values.arrays import column_spans, held_weights, rect_weights
-from bitline.sim.values.batch import Analog, Loaded
+from bitline.sim.values.batch import AnalogArrays, Loaded
 
 _KEPT_CELLS = 1 << 25  # of arrays that several MATMULs share
 
 
 def _array_maker(loaded: Loaded, conditions: Conditions) -> Callable[[int, int, bytes], Held]:
+    """Return a cached function that programs an image into one array, with the device's errors."""
     binary, matrix = loaded.program.binary, loaded.program.binary.chip.matrix
     aged, fresh = (
         Cells(matrix.device, matrix.cell_bits, age_s, conditions.sources)
@@ -50,14 +51,14 @@ def _array_maker(loaded: Loaded, conditions: Conditions) -> Callable[[int, int, 
             from bitline.sim.analog.wires import through_wires
 
             conductances = through_wires(conductances, unit, arrays)
-        own = variances.take(levels) if np.ptp(variances) else float(variances[0])
-        return Held(meant(image), conductances, own)
+        read_variances = variances.take(levels) if np.ptp(variances) else float(variances[0])
+        return Held(meant(image), conductances, read_variances)
 
     return made
 
 
 def _sizes(step: Matmul) -> tuple[int, int]:
-    """The inputs and the outputs of one vector."""
+    """Return how many inputs and outputs one vector of a MATMUL has."""
     rows = len(step.x.dims) - step.groups - step.depth
     inputs, outputs = (prod(d.size.at(()) for d in view.dims[rows:]) for view in (step.x, step.dst))
     return inputs, outputs
@@ -71,6 +72,7 @@ def _bands(
     key: tuple[int, ...],
     converts: bool,
 ) -> list[Band]:
+    """Build the bands of a MATMUL, and trim them if its settings have probes."""
     spans, bands = column_spans(step.rects), []
     probes = settings.probe_vectors(_sizes(step)[0], step.x.dtype).astype(np.float32)
     for numbers in banded(matrix, step.rects):
@@ -84,7 +86,8 @@ def _bands(
     return bands
 
 
-def program_arrays(loaded: Loaded, conditions: Conditions) -> Analog:
+def program_arrays(loaded: Loaded, conditions: Conditions) -> AnalogArrays:
+    """Program the arrays of every MATMUL that errs under these conditions."""
     program, made = loaded.program, _array_maker(loaded, conditions)
     matrix, converts = program.binary.chip.matrix, "converters" in conditions.sources
     if not converts:
@@ -107,4 +110,4 @@ def program_arrays(loaded: Loaded, conditions: Conditions) -> Analog:
             known[same] = matmul_record(bands, settings.digital_terms, *_sizes(step)), bands
         addresses[number] = known[same][0][0].ctypes.data
     size = max((scratch_bytes(bands) for _, bands in known.values()), default=0)
-    return Analog(reading.read.address, addresses, size, known)
+    return AnalogArrays(reading.read.address, addresses, size, known)

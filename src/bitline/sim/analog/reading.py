@@ -32,7 +32,7 @@ _MAX_CONVERTERS = 8192 + STRIP
 
 @cache
 def normals() -> Array:
-    """The quantiles of a Gaussian of variance 1/2, shuffled, and then round again.
+    """Return the shuffled quantiles of a Gaussian of variance 1/2, with their start repeated.
 
     The noise of one read is the sum of two stretches of this, so no converter needs its own draw.
     """
@@ -47,7 +47,7 @@ def scratch_bytes(depth: int, converters: int) -> int:
 
 @kernel
 def _mixed(state: int, value: int) -> int:
-    """SplitMix64's finaliser."""
+    """Hash a value into a state, with the finaliser of SplitMix64."""
     z = np.uint64(state) + np.uint64(value) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -57,45 +57,43 @@ def _mixed(state: int, value: int) -> int:
 @kernel
 def _split(band: int, x: int, to: int, low_parts: int) -> None:
     """Add the products of a vector's high parts to its totals, and write what they leave."""
-    b, inputs, low = pointer(band, np.int64), pointer(x, np.float32), pointer(low_parts, np.float32)
-    rows, columns, zero = b[ROWS], b[COLUMNS], pointer(b[REALS], np.float32)[0]
+    fields = pointer(band, np.int64)
+    inputs, low = pointer(x, np.float32), pointer(low_parts, np.float32)
+    rows, columns, zero = fields[ROWS], fields[COLUMNS], pointer(fields[REALS], np.float32)[0]
     too_near, totals = -1, pointer(to, np.float64)
     for bit in range(8, -1, -1):  # the least reach that few enough inputs exceed, by halving
         trial, beyond = np.float32(too_near + (1 << bit)), 0
         for k in range(rows):
             beyond += abs(inputs[k] - zero) > trial
-        too_near += (beyond > b[HIGH]) << bit
+        if beyond > fields[HIGH]:
+            too_near += 1 << bit
     reach = np.float32(too_near + 1)
     for k in range(rows):
         low[k] = min(max(inputs[k], zero - reach), zero + reach)
-        high, weights = inputs[k] - low[k], pointer(b[DIGITAL] + 4 * k * columns, np.float32)
-        for n in range(columns if high else 0):
-            totals[n] += high * weights[n]
+        high, weights = inputs[k] - low[k], pointer(fields[DIGITAL] + 4 * k * columns, np.float32)
+        if high:
+            for n in range(columns):
+                totals[n] += high * weights[n]
 
 
 @kernel
 def _drive(band: int, x: int, drive: int, powers: int) -> float:
     """Write each step of one vector, and its sum of squares. Returns the sum of the codes."""
     widest_vectors()
-    b, inputs = pointer(band, np.int64), pointer(x, np.float32)
-    rows, depth, bits, reals = (
-        b[ROWS],
-        b[ROWS] * b[SIGNS],
-        b[STEP_BITS],
-        pointer(b[REALS], np.float32),
-    )
+    fields, inputs = pointer(band, np.int64), pointer(x, np.float32)
+    rows, depth, bits = fields[ROWS], fields[ROWS] * fields[SIGNS], fields[STEP_BITS]
+    reals = pointer(fields[REALS], np.float32)
     zero, gain, low, high = reals[0], reals[1], reals[2], reals[3]
-    codes = pointer(
-        drive + 4 * (b[STEPS] - 1) * depth, np.float32
-    )  # the last step takes their place
+    # The codes lie where the last step goes, which overwrites them.
+    codes = pointer(drive + 4 * (fields[STEPS] - 1) * depth, np.float32)
     for k in range(rows):
         codes[k] = min(max(np.rint((inputs[k] - zero) * gain), low), high)
     for k in range(depth - rows):
         codes[rows + k], codes[k] = max(-codes[k], np.float32(0)), max(codes[k], np.float32(0))
     total, mask = 0.0, np.int32((1 << bits) - 1)
-    for step in range(b[STEPS]):
+    for step in range(fields[STEPS]):
         out, shift = pointer(drive + 4 * step * depth, np.float32), np.int32(step * bits)
-        if b[STEPS] > 1:
+        if fields[STEPS] > 1:
             for k in range(depth):
                 part = np.float32(np.int32(np.int32(np.int32(abs(codes[k])) >> shift) & mask))
                 out[k] = -part if codes[k] < 0 else part
@@ -114,19 +112,19 @@ def _convert(
     currents: int,
     variances: int,
     power: float,
-    z: tuple[int, int],
+    normals_at: tuple[int, int],
     worth: float,
     to: int,
 ) -> None:
     """Add one step's readings to the sums of its converters."""
     widest_vectors()
-    b, current = pointer(band, np.int64), pointer(currents, np.float32)
-    count, sums = b[PLANES] * b[COLUMNS], pointer(to, np.float32)
-    low, high = pointer(b[REALS], np.float32)[4], pointer(b[REALS], np.float32)[5]
-    if b[NOISES]:
-        noises, spread = pointer(b[NOISES], np.float32), pointer(variances, np.float32)
-        first, second = pointer(z[0], np.float32), pointer(z[1], np.float32)
-        if not b[VARIANCES]:
+    fields, current = pointer(band, np.int64), pointer(currents, np.float32)
+    count, sums = fields[PLANES] * fields[COLUMNS], pointer(to, np.float32)
+    low, high = pointer(fields[REALS], np.float32)[4], pointer(fields[REALS], np.float32)[5]
+    if fields[NOISES]:
+        noises, spread = pointer(fields[NOISES], np.float32), pointer(variances, np.float32)
+        first, second = pointer(normals_at[0], np.float32), pointer(normals_at[1], np.float32)
+        if not fields[VARIANCES]:
             for n in range(count):
                 spread[n] = power * noises[n]
         for n in range(count):
@@ -139,13 +137,14 @@ def _convert(
 
 @kernel
 def _join(band: int, readings: int, codes_sum: float, to: int) -> None:
+    """Add the readings of a band's planes, each times its worth, to the totals of its outputs."""
     widest_vectors()
-    b, totals = pointer(band, np.int64), pointer(to, np.float64)
-    columns, planes = b[COLUMNS], b[PLANES]
-    rest = pointer(b[WORTHS] + 8 * planes * columns, np.float64)
+    fields, totals = pointer(band, np.int64), pointer(to, np.float64)
+    columns, planes = fields[COLUMNS], fields[PLANES]
+    rest = pointer(fields[WORTHS] + 8 * planes * columns, np.float64)
     for plane in range(planes):
         reading = pointer(readings + 4 * plane * columns, np.float32)
-        worth = pointer(b[WORTHS] + 8 * plane * columns, np.float64)
+        worth = pointer(fields[WORTHS] + 8 * plane * columns, np.float64)
         if plane < planes - 1:
             for n in range(columns):
                 totals[n] += worth[n] * reading[n]
@@ -159,65 +158,73 @@ def _join(band: int, readings: int, codes_sum: float, to: int) -> None:
 def _read_band(
     record: int, band: int, scratch: int, x: int, to: int, samples: int, sizes: tuple[int, int, int]
 ) -> None:
-    r, b, (lanes, vectors, event) = pointer(record, np.int64), pointer(band, np.int64), sizes
-    steps, depth, converters = b[STEPS], b[ROWS] * b[SIGNS], b[PLANES] * b[COLUMNS]
+    """Add one band's share to the totals of all vectors, a block of vectors at a time."""
+    header, fields = pointer(record, np.int64), pointer(band, np.int64)
+    lanes, vectors, event = sizes
+    steps, depth = fields[STEPS], fields[ROWS] * fields[SIGNS]
+    converters = fields[PLANES] * fields[COLUMNS]
     pitch, together = converters + -converters % STRIP, _BLOCK_ROWS // steps
     currents = scratch + -scratch % 64
     variances, readings = currents + 4 * _BLOCK_ROWS * pitch, currents + 8 * _BLOCK_ROWS * pitch
     drive = readings + 4 * pitch
     powers = drive + 4 * _BLOCK_ROWS * depth
-    codes_sums, key = pointer(powers + 4 * _BLOCK_ROWS, np.float32), _mixed(b[KEY], event)
+    codes_sums, key = pointer(powers + 4 * _BLOCK_ROWS, np.float32), _mixed(fields[KEY], event)
     low_parts = powers + 8 * _BLOCK_ROWS
     for first in range(0, lanes * vectors, together):
         count = min(together, lanes * vectors - first)
         for v in range(count):
-            own = x + 4 * ((first + v) * r[INPUTS] + b[INPUT])
-            if b[HIGH]:
-                _split(band, own, to + 8 * ((first + v) * r[OUTPUTS] + b[OUTPUT]), low_parts)
-                own = low_parts
-            codes_sums[v] = _drive(band, own, drive + 4 * v * steps * depth, powers + 4 * v * steps)
+            vector_address = x + 4 * ((first + v) * header[INPUTS] + fields[INPUT])
+            if fields[HIGH]:
+                totals = to + 8 * ((first + v) * header[OUTPUTS] + fields[OUTPUT])
+                _split(band, vector_address, totals, low_parts)
+                vector_address = low_parts
+            codes_sums[v] = _drive(
+                band, vector_address, drive + 4 * v * steps * depth, powers + 4 * v * steps
+            )
         levels = pointer(drive, np.float32)
         for k in range(count * steps * depth, (count * steps + -count * steps % TILE_ROWS) * depth):
             levels[k] = 0  # what is left there from other bands might be slow to multiply
-        multiply(drive, count * steps, depth, b[CURRENTS], pitch, currents)
-        if b[VARIANCES]:
+        multiply(drive, count * steps, depth, fields[CURRENTS], pitch, currents)
+        if fields[VARIANCES]:
             for k in range(count * steps * depth):
                 levels[k] *= levels[k]
-            multiply(drive, count * steps, depth, b[VARIANCES], pitch, variances)
+            multiply(drive, count * steps, depth, fields[VARIANCES], pitch, variances)
         for v in range(count):
             lane, vector = divmod(first + v, vectors)
-            own_key = _mixed(key, pointer(samples, np.int64)[lane] if samples else -1)
+            sample_key = _mixed(key, pointer(samples, np.int64)[lane] if samples else -1)
             sums = pointer(readings, np.float32)
             for n in range(converters):
                 sums[n] = 0
             for step in range(steps):
-                draw, row = _mixed(own_key, vector * steps + step), v * steps + step
+                draw, row = _mixed(sample_key, vector * steps + step), v * steps + step
                 places = draw & (_NORMAL_COUNT - 1), (draw >> 32) & (_NORMAL_COUNT - 1)
-                z = r[NORMALS] + 4 * places[0], r[NORMALS] + 4 * places[1]
-                spread = variances + 4 * row * pitch * (b[VARIANCES] != 0)
-                power, worth = (
-                    pointer(powers, np.float32)[row],
-                    np.float32(1 << step * b[STEP_BITS]),
-                )
-                _convert(band, currents + 4 * row * pitch, spread, power, z, worth, readings)  # type: ignore[arg-type]
-            _join(band, readings, codes_sums[v], to + 8 * ((first + v) * r[OUTPUTS] + b[OUTPUT]))
+                normals_at = header[NORMALS] + 4 * places[0], header[NORMALS] + 4 * places[1]
+                spread = variances + 4 * row * pitch if fields[VARIANCES] else variances
+                power = pointer(powers, np.float32)[row]
+                worth = np.float32(1 << step * fields[STEP_BITS])
+                row_currents = currents + 4 * row * pitch
+                _convert(band, row_currents, spread, power, normals_at, worth, readings)  # type: ignore[arg-type]
+            totals = to + 8 * ((first + v) * header[OUTPUTS] + fields[OUTPUT])
+            _join(band, readings, codes_sums[v], totals)
 
 
 @subroutine
 def read(
     record: int, scratch: int, x: int, to: int, samples: int, lanes: int, vectors: int, event: int
 ) -> None:
-    """From float32 x[lanes, vectors, inputs] to float64 to[lanes, vectors, outputs].
+    """Multiply float32 x[lanes, vectors, inputs] into float64 to[lanes, vectors, outputs].
 
     Noise depends on the band, the event, the vector and each lane's number in `samples` alone.
     """
-    r, totals, inputs = pointer(record, np.int64), pointer(to, np.float64), pointer(x, np.float32)
-    for n in range(lanes * vectors * r[OUTPUTS]):
+    header = pointer(record, np.int64)
+    totals, inputs = pointer(to, np.float64), pointer(x, np.float32)
+    for n in range(lanes * vectors * header[OUTPUTS]):
         totals[n] = 0
-    for number in range(r[BAND_COUNT]):
-        band = r[BANDS] + 8 * BAND_WORDS * number
+    for number in range(header[BAND_COUNT]):
+        band = header[BANDS] + 8 * BAND_WORDS * number
         _read_band(record, band, scratch, x, to, samples, (lanes, vectors, event))
-    terms = pointer(r[TERMS], np.int32)
+    terms = pointer(header[TERMS], np.int32)  # three numbers each: an input, an output and a weight
     for v in range(lanes * vectors):
-        for t in range(0, 3 * r[TERM_COUNT], 3):
-            totals[v * r[OUTPUTS] + terms[t + 1]] += inputs[v * r[INPUTS] + terms[t]] * terms[t + 2]
+        for t in range(0, 3 * header[TERM_COUNT], 3):
+            source, target, weight = terms[t], terms[t + 1], terms[t + 2]
+            totals[v * header[OUTPUTS] + target] += inputs[v * header[INPUTS] + source] * weight

@@ -15,11 +15,12 @@ from bitline.sim.analog.bands import Band, matmul_record, scratch_bytes
 
 _LOAD_EVENT = -1
 _GAIN_SPREAD = 0.03  # by which the gains of neighbouring columns are expected to differ
-_MAX_GAIN = 16.0
+_MAX_GAIN = 16.0  # a guess at the most that a trim could make up for
 _NO_CURRENT = 1e-6  # what rounding leaves of none, from which no gain can be told
 
 
 def _measured(band: Band, probes: Array) -> Array:
+    """Return what the band's noisy converters read for the probes."""
     rect = band.rect
     record = matmul_record([band], np.zeros((0, 3)), probes.shape[1], rect.output + rect.columns)
     scratch = np.zeros(scratch_bytes([band]), np.uint8)
@@ -30,7 +31,10 @@ def _measured(band: Band, probes: Array) -> Array:
 
 
 def _slopes(wanted: Array, read: Array) -> Array:
-    """Of each column. Where probes say little of one, it takes the slope of all together."""
+    """Return each column's slope of `read` against `wanted`.
+
+    Where the probes say little of a column, it takes the slope of all columns together.
+    """
     x, y = wanted - wanted.mean(axis=0), read - read.mean(axis=0)
     xx, xy = (x * x).sum(axis=0), (x * y).sum(axis=0)
     if not np.ptp(wanted, axis=0).any():  # the probes are all alike, as after a single sample
@@ -43,7 +47,10 @@ def _slopes(wanted: Array, read: Array) -> Array:
 
 
 def trim(band: Band, matrix: Matrix, settings: Settings, probes: Array, weights: Array) -> None:
-    """`probes` are float32 inputs of the whole MATMUL, and `weights` the band's own."""
+    """Correct a band's gains and offsets in place, from what it reads for the probes.
+
+    `probes` are float32 inputs of the whole MATMUL, and `weights` are those of this band.
+    """
     rect = band.rect
     x = probes[:, rect.input : rect.input + rect.rows]
     limits = dac_range(matrix, settings.signed, rect.signs)

@@ -12,6 +12,7 @@ from bitline._base.types import Array
 from bitline.sim.native import entry, kernel, pointer
 
 TOLERANCE = 1e-4  # of `iterated`, relative to the largest result
+# The exact method is slow, so it serves only a few small arrays. Both limits are tuned guesses.
 _EXACT_CELLS = 128 * 128
 _EXACT_ARRAYS = 256  # in a program
 _MAX_ROUNDS = 200
@@ -19,7 +20,10 @@ _LANES = 32  # rows that are driven side by side
 
 
 def exact(g: Array) -> Array:
-    """From the farthest row to the nearest, all beyond it is one source and one admittance."""
+    """Return the effective conductances, by eliminating rows from the farthest to the nearest.
+
+    All that lies beyond a row acts on it as one source and one admittance.
+    """
     rows, columns = g.shape
     if columns > rows:  # by reciprocity; the work is cubic in the columns
         return exact(g.T).T
@@ -37,35 +41,36 @@ def exact(g: Array) -> Array:
 
 
 @kernel
-def _relax(g: int, pivots: int, other: int, own: int, lines: tuple[int, int, int, int]) -> None:
+def _relax(
+    g: int, pivots: int, crossing_volts: int, volts: int, lines: tuple[int, int, int, int]
+) -> None:
     """Solve each wire of one direction, given the voltages of the others and of its own end."""
     count, length, pitch, stride = lines
     cells, inverse = pointer(g, np.float32), pointer(pivots, np.float32)
     for line in range(count):
         for i in range(length):
             at = line * pitch + i * stride
-            here, across = (
-                pointer(own + 4 * _LANES * at, np.float32),
-                pointer(other + 4 * _LANES * at, np.float32),
-            )
-            before, cell, pivot = (
-                pointer(own + 4 * _LANES * (at - stride), np.float32),
-                cells[at],
-                inverse[at],
-            )
+            here = pointer(volts + 4 * _LANES * at, np.float32)
+            across = pointer(crossing_volts + 4 * _LANES * at, np.float32)
+            before = pointer(volts + 4 * _LANES * (at - stride), np.float32)
+            cell, pivot = cells[at], inverse[at]
             for lane in range(_LANES):
                 here[lane] = (cell * across[lane] + before[lane]) * pivot
         for i in range(length - 2, -1, -1):
             at = line * pitch + i * stride
-            here, pivot = pointer(own + 4 * _LANES * at, np.float32), inverse[at]
-            after = pointer(own + 4 * _LANES * (at + stride), np.float32)
+            here, pivot = pointer(volts + 4 * _LANES * at, np.float32), inverse[at]
+            after = pointer(volts + 4 * _LANES * (at + stride), np.float32)
             for lane in range(_LANES):
                 here[lane] += pivot * after[lane]
 
 
 @entry
 def _round(g: Array, row_pivots: Array, column_pivots: Array, u: Array, v: Array) -> None:
-    """Each array has a first row and column more, for the wires' ends."""
+    """Solve all row wires and then all column wires, once.
+
+    `u` and `v` are their voltages. Each array has an extra first row and column, for the wires'
+    ends.
+    """
     rows, columns = g.shape[0] - 1, g.shape[1] - 1
     pitch, corner = columns + 1, 4 * (columns + 2)
     cells = np.int64(g.ctypes.data) + corner
@@ -77,15 +82,20 @@ def _round(g: Array, row_pivots: Array, column_pivots: Array, u: Array, v: Array
 
 
 def _pivots(g: Array) -> Array:
-    """The inverse pivots of each column's tridiagonal system."""
+    """Return the inverse pivots of each column's tridiagonal system."""
     result = np.zeros(g.shape)
     for i in range(len(g)):
-        result[i] = 1 / (g[i].astype(np.float64) + 1 + (i < len(g) - 1) - result[i - 1] * (i > 0))
+        wire_beyond = 1 if i < len(g) - 1 else 0
+        eliminated = result[i - 1] if i > 0 else 0
+        result[i] = 1 / (g[i].astype(np.float64) + 1 + wire_beyond - eliminated)
     return result
 
 
 def iterated(g: Array) -> Array | None:
-    """Solves rows and columns in turn. None if the wires are so poor that this would take long."""
+    """Return the effective conductances, by solving rows and columns in turn.
+
+    The result is None if the wires are so poor that this would take long.
+    """
     cells, along, down = (
         np.pad(x, (1, 0)).astype(np.float32, order="C") for x in (g, _pivots(g.T).T, _pivots(g))
     )
@@ -93,7 +103,8 @@ def iterated(g: Array) -> Array | None:
     u, v = np.empty((2, *cells.shape, _LANES), np.float32)
     for first in range(0, len(g), _LANES):
         driven = np.arange(first, min(first + _LANES, len(g)))
-        u[:, 0], v[:], last, change = 0, 0, np.zeros(()), np.inf
+        u[:, 0] = v[:] = 0
+        last, change = np.zeros(()), np.inf
         u[1 + driven, 0, driven - first] = 1
         for _ in range(_MAX_ROUNDS):
             _round(cells, along, down, u, v)
@@ -109,7 +120,11 @@ def iterated(g: Array) -> Array | None:
 
 
 def through_wires(conductances: Array, unit: float, arrays: int) -> Array:
-    """`unit` is a conductance of 1 times the wire's resistance, and `arrays` how many there are."""
+    """Return the conductances that an array seems to have through its wires.
+
+    `unit` is a conductance of 1 times the wire's resistance. `arrays` is how many the program has,
+    since the exact method is too slow for many.
+    """
     g = conductances.astype(np.float64) * unit
     few = g.size <= _EXACT_CELLS and arrays <= _EXACT_ARRAYS
     seen = None if few else iterated(g)

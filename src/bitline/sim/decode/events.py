@@ -12,13 +12,16 @@ from bitline._base.types import Array
 from bitline.errors import Fault
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.operands import Signal, Wait
-from bitline.sim.decode.tables import AffineTable, Decoded
+from bitline.sim.decode.tables import CAP, FIRST_LOOP, OFFSET, AffineTable, Decoded
 
 NEVER = -(1 << 40)  # the lag of a wait that no signal ends
 
 
 class Events(NamedTuple):
-    """Numbered queue by queue, in order. Event e of inference n is also known as n * E + e."""
+    """The events of one inference, numbered queue by queue.
+
+    With E events in all, event e of inference n is also known as n * E + e.
+    """
 
     step: Array
     rounds: Array  # of each loop around it
@@ -32,13 +35,13 @@ class Events(NamedTuple):
 
 
 def _ranges(starts: Array, lengths: Array) -> tuple[Array, Array]:
-    """Which range each element is from, and the elements of all the ranges in a row."""
+    """Lay ranges end to end, and return each element's range and its value."""
     owner = np.repeat(np.arange(len(lengths)), lengths)
     return owner, np.arange(len(owner)) + (starts - np.cumsum(lengths) + lengths)[owner]
 
 
 def _positions(queue: isa.Queue, depth: int) -> tuple[list[tuple[int, list[int]]], int]:
-    """Each step's first place in the unrolled queue and its period in each loop; the length."""
+    """Return each step's first place and loop periods in the unrolled queue, and its length."""
     placed: list[tuple[int, list[int]]] = []
     loops: list[tuple[int, int, int]] = []
     length = 0
@@ -67,7 +70,8 @@ class _Unrolled(NamedTuple):
 
 
 def unroll(program: Decoded) -> Events:
-    depth = program.tables.affines.shape[1] - 2
+    """Unroll every loop into events, and find the signal that ends each wait."""
+    depth = program.tables.affines.shape[1] - FIRST_LOOP
     queue_start, starts, periods = [0], [], []
     for queue in program.binary.code.queues:
         placed, length = _positions(queue, depth)
@@ -97,7 +101,7 @@ def unroll(program: Decoded) -> Events:
 
 
 def _instances(syncs: list[tuple[int, Wait | Signal]], unrolled: _Unrolled) -> list[Array]:
-    """The sync, event, counter and value of each time that a wait or signal acts."""
+    """Return the sync, event, counter and value of each time that a wait or a signal acts."""
     depth = unrolled.rounds.shape[1]
     affines = AffineTable(depth)
     rows = [(step, sync.counter, affines.add(sync.value)) for step, sync in syncs]
@@ -107,20 +111,24 @@ def _instances(syncs: list[tuple[int, Wait | Signal]], unrolled: _Unrolled) -> l
     for row, (_, sync) in zip(last, syncs):
         row[list(getattr(sync, "last", ()))] = True
     # A wait that no loop changes need only be met the first time.
-    once = ~table[:, 2:].any(axis=1) & np.array([isinstance(s, Wait) for _, s in syncs], bool)
+    is_wait = np.array([isinstance(sync, Wait) for _, sync in syncs], bool)
+    once = is_wait & ~table[:, FIRST_LOOP:].any(axis=1)
     owner, place = _ranges(unrolled.first[step], np.where(once, 1, unrolled.total[step]))
     acts = np.ones(len(owner), bool)
-    value = table[owner, 0]
+    value = table[owner, OFFSET]
     for loop in range(depth):
         index = unrolled.rounds[place, loop]
-        value += table[owner, 2 + loop] * index
+        value += table[owner, FIRST_LOOP + loop] * index
         acts &= ~last[owner, loop] | (index == unrolled.counts[step[owner], loop] - 1)
-    value = np.minimum(value, table[owner, 1])
+    value = np.minimum(value, table[owner, CAP])
     return [column[acts] for column in (owner, unrolled.event[place], counter[owner], value)]
 
 
 def _resolve(program: Decoded, unrolled: _Unrolled) -> list[Array]:
-    """The waiting event, then the columns of Events that describe a wait."""
+    """Trace waits to signals.
+
+    Returns the waiting events, and then the columns of Events that describe a wait.
+    """
     steps = list(enumerate(step.instruction for step in program.steps))
     counters = program.binary.code.counters
     period, start = np.array([(c.period, c.start) for c in counters], np.int64).reshape(-1, 2).T

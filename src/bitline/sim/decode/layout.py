@@ -21,11 +21,13 @@ Range = tuple[int, int, int]  # start, stop, offset in the arena
 
 @dataclass(frozen=True)
 class Arena:
+    """One block of the simulator's memory, which holds ranges of the chip's memories."""
+
     ranges: dict[Memory, list[Range]]
     size_bytes: int
 
     def offset(self, memory: Memory, start: int, stop: int) -> int | None:
-        """Of an address, if the arena holds all bytes from it up to `stop`."""
+        """Return the offset of address `start`, or None unless all bytes up to `stop` are here."""
         ranges = self.ranges.get(memory, [])
         index = bisect_right(ranges, start, key=lambda r: r[0]) - 1
         if index < 0 or stop > ranges[index][1]:
@@ -33,11 +35,13 @@ class Arena:
         return ranges[index][2] + start - ranges[index][0]
 
     def place(self, part: Segment | State) -> slice | None:
+        """Return where a constant or a piece of state lies, or None if it is not here."""
         size = len(part.data) if isinstance(part, Segment) else part.size_bytes
         offset = self.offset((part.scope, part.core), part.address, part.address + size)
         return None if offset is None else slice(offset, offset + size)
 
     def describe(self, offset: int) -> str:
+        """Return the chip's address of an offset, in words for a fault's message."""
         (scope, core), address = next(
             (memory, start + offset - first)
             for memory, ranges in self.ranges.items()
@@ -48,27 +52,28 @@ class Arena:
 
 
 def _arena(spans: Iterable[tuple[Memory, int, int]]) -> Arena:
+    """Merge the spans that touch, and lay them end to end."""
     ranges: dict[Memory, list[Range]] = defaultdict(list)
     size = 0
     for memory, start, stop in sorted(set(spans)):
-        own = ranges[memory]
-        if own and start <= own[-1][1]:
-            first, last, offset = own.pop()
+        merged = ranges[memory]
+        if merged and start <= merged[-1][1]:
+            first, last, offset = merged.pop()
             start, stop = first, max(last, stop)
         else:
             offset = size + (start - size) % _LINE_BYTES  # keeps the address's alignment
-        own.append((start, stop, offset))
+        merged.append((start, stop, offset))
         size = offset + stop - start
     return Arena(dict(ranges), size + -size % _LINE_BYTES)
 
 
 @dataclass(frozen=True)
-class Layout:
+class Arenas:
     constants: Arena
     working: Arena
 
     def locate(self, view: View) -> tuple[bool, int]:
-        """Whether a view's buffer is among the constants, and its offset in that arena."""
+        """Return whether a view's buffer is among the constants, and its offset in that arena."""
         span = (view.scope, view.core), view.base, end_address(view)
         if (offset := self.working.offset(*span)) is not None:
             return False, offset
@@ -77,7 +82,8 @@ class Layout:
         return True, offset
 
 
-def lay_out(binary: Binary, views: Iterable[View]) -> Layout:
+def lay_out(binary: Binary, views: Iterable[View]) -> Arenas:
+    """Return arenas that hold the binary's constants and state, and all that the views reach."""
     loaded = [((s.scope, s.core), s.address, s.address + len(s.data)) for s in binary.constants]
     fixed = [span for span in loaded if span[0][0] == "global"]
     fixed_end = max((stop for _, _, stop in fixed), default=0)
@@ -87,7 +93,7 @@ def lay_out(binary: Binary, views: Iterable[View]) -> Layout:
         for view in views
         if view.scope != "global" or view.base >= fixed_end
     ]
-    return Layout(
+    return Arenas(
         _arena(fixed),
         _arena([*used, *(s for s in loaded if s[0][0] != "global" or s[1] >= fixed_end)]),
     )

@@ -14,11 +14,13 @@ from bitline.sim.native import entry, kernel
 
 Order = Literal["producers", "consumers", "random"]
 _SHOWN_WAITS = 6
+# The first columns of an event's costs.
+ENGINE, CYCLES, LATENCY = range(3)
 
 
 @kernel
 def head(events: Events, queue: int, progress: int) -> tuple[int, int]:
-    """The inference and the event that come after `progress` events of a queue."""
+    """Return the inference and the event that come after `progress` events of a queue."""
     first = events.queue_start[queue]
     inference, place = divmod(progress, events.queue_start[queue + 1] - first)
     return inference, first + place
@@ -26,7 +28,7 @@ def head(events: Events, queue: int, progress: int) -> tuple[int, int]:
 
 @kernel
 def ready_time(events: Events, done: Array, inference: int, event: int) -> tuple[int, int]:
-    """When an event's waits end, and -1; or the wait that has not ended, and the event it needs.
+    """Return when an event's waits end, and -1; or an open wait, and the event that it needs.
 
     `done` is each event's time, or -1 so far. Its last item stands for those that never happen.
     """
@@ -78,7 +80,7 @@ def _event_loop(
     queue_free, queue_done = np.zeros((2, queues), np.int64)
     free = np.zeros(use_start[-1], np.int64)
     woken = list(range(queues))
-    heap = [(0, 0, 0) for _ in range(0)]
+    heap = [(0, 0, 0) for _ in range(0)]  # empty, with a type that Numba can infer
     finished = 0
     while True:
         while woken:
@@ -100,17 +102,17 @@ def _event_loop(
         inference, event = head(events, queue, progress[queue])
         number = inference * count + event
         if not len(priority):
-            engine, step = costs[event, 0], events.step[event]
+            engine, step = costs[event, ENGINE], events.step[event]
             if free[engine] > time:  # whoever has waited longest gets the engine
                 heapq.heappush(heap, (free[engine], since, queue))
                 continue
-            end = time + costs[event, 1]
+            end = time + costs[event, CYCLES]
             for use in range(use_start[step], use_start[step + 1]):
-                resource = uses[use, 0]
-                free[resource] = max(free[resource], time) + costs[event, uses[use, 1]]
+                resource, column = uses[use, 0], uses[use, 1]
+                free[resource] = max(free[resource], time) + costs[event, column]
                 end = max(end, free[resource])
             start[number], free[engine], queue_free[queue] = time, end, end
-            queue_done[queue] = max(queue_done[queue], end + costs[event, 2])
+            queue_done[queue] = max(queue_done[queue], end + costs[event, LATENCY])
         done[number], order[finished] = queue_done[queue], number
         finished += 1
         progress[queue] += 1
@@ -141,12 +143,14 @@ def check_finished(program: Decoded, events: Events, done: Array, progress: Arra
     while (queue := blocked[chain[-1]][1]) not in chain:
         chain.append(queue)
     circle = [blocked[member][0] for member in chain[chain.index(queue) :]]
-    more = [f"and {len(circle) - _SHOWN_WAITS} more"] * (len(circle) > _SHOWN_WAITS)
-    raise Fault("\n  ".join(["deadlock, in a circle of waits:", *circle[:_SHOWN_WAITS], *more]))
+    lines = ["deadlock, in a circle of waits:", *circle[:_SHOWN_WAITS]]
+    if len(circle) > _SHOWN_WAITS:
+        lines.append(f"and {len(circle) - _SHOWN_WAITS} more")
+    raise Fault("\n  ".join(lines))
 
 
 def priorities(program: Decoded, events: Events, inferences: int, order: Order, seed: int) -> Array:
-    """Producers or consumers run ahead where they may."""
+    """Return each event's priority, which lets producers or consumers run ahead where they may."""
     if order == "random":
         random = np.random.default_rng(seed)
         # Slow queues as well as slow events: an even shuffle keeps all queues in step.
@@ -162,7 +166,7 @@ def priorities(program: Decoded, events: Events, inferences: int, order: Order, 
 
 
 def by_priority(events: Events, inferences: int, priority: Array) -> tuple[Array, Array, Array]:
-    """The events up to any deadlock, in order; and what `check_finished` takes."""
+    """Return the events in order up to any deadlock, and the arguments of `check_finished`."""
     none = np.zeros((0, 0), np.int64)
     ordered, _, done, progress = run_queues(
         events, inferences, priority, none, none, np.zeros(1, np.int64)
@@ -171,7 +175,7 @@ def by_priority(events: Events, inferences: int, priority: Array) -> tuple[Array
 
 
 def schedule(program: Decoded, events: Events, inferences: int, order: Order, seed: int) -> Array:
-    """All events of back-to-back inferences."""
+    """Return all events of back-to-back inferences in order, or raise their deadlock."""
     priority = priorities(program, events, inferences, order, seed)
     ordered, done, progress = by_priority(events, inferences, priority)
     check_finished(program, events, done, progress)

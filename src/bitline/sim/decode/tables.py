@@ -14,7 +14,7 @@ from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Dim, View
 from bitline.hardware.isa.validate import arrays_written, is_rewritten, span, uses_floats
-from bitline.sim.decode.layout import Layout, lay_out
+from bitline.sim.decode.layout import Arenas, lay_out
 
 CELLS = cast(Scope, "arrays")
 NO_CAP = np.iinfo(np.int64).max
@@ -22,6 +22,11 @@ UINT8, INT8, INT16, INT32, INT64, FLOAT32, BOOL = range(7)
 TYPES = ("uint8", "int8", "int16", "int32", "int64", "float32", "bool")
 WORKING, CONSTANT, IMMEDIATE = range(3)
 
+# The columns of Tables.affines, which has one more for each further loop.
+OFFSET, CAP, FIRST_LOOP = range(3)
+# The columns of Tables.axes, and those of Tables.dims.
+AXIS_LENGTH, AXIS_STRIDE, AXIS_START = range(3)
+DIM_SIZE, DIM_AXIS, DIM_STEP = range(3)
 # The columns of Tables.views. An immediate operand has only its fill.
 ARENA, TYPE, ITEM, BASE, AXES, RANK, DIMS, DIM_COUNT, HAS_FILL, FILL, RING, RING_AXIS = range(12)
 RING_START = RING_AXIS + 1
@@ -31,6 +36,8 @@ OPERANDS = 5
 
 
 class Tables(NamedTuple):
+    """The program as arrays, which compiled kernels can read."""
+
     affines: Array  # constant, cap, then a step for each loop
     axes: Array  # length, stride in bytes, affine of the start
     dims: Array  # affine of the size, axis, step
@@ -56,27 +63,31 @@ class Step:
 
 @dataclass(frozen=True)
 class Decoded:
+    """A binary with its steps, its tables and its place in the simulator's memory."""
+
     binary: Binary
     steps: list[Step]
     tables: Tables
-    layout: Layout
+    layout: Arenas
     largest_view: int  # in elements
     by_launch: dict[int, Affine]  # the rows of the affines that a launch's parameters change
     host_steps: Array  # whether each step is the host's
 
 
 def launched(program: Decoded, parameters: Sequence[int]) -> Decoded:
-    """`decode` gives the program as it is with all parameters 0."""
+    """Return the program with a launch's parameters filled in. `decode` takes them all as 0."""
     limits = program.binary.code.launch
     if len(parameters) != len(limits) or not all(0 <= p < n for p, n in zip(parameters, limits)):
         raise Fault(f"a launch's parameters are {list(parameters)}, and stay below {list(limits)}")
     affines = program.tables.affines.copy()
     for row, value in program.by_launch.items():
-        affines[row, 0] = value.base(parameters)
+        affines[row, OFFSET] = value.base(parameters)
     return replace(program, tables=program.tables._replace(affines=affines))
 
 
 class AffineTable:
+    """Numbers each distinct affine expression, to make a table of them."""
+
     def __init__(self, depth: int) -> None:
         self.depth = depth
         self.rows: dict[Affine, int] = {}
@@ -85,10 +96,10 @@ class AffineTable:
         return self.rows.setdefault(value, len(self.rows))
 
     def array(self) -> Array:
-        table = np.zeros((len(self.rows), 2 + self.depth), np.int64)
+        table = np.zeros((len(self.rows), FIRST_LOOP + self.depth), np.int64)
         for row, value in zip(table, self.rows):
             cap = NO_CAP if value.cap is None else value.cap
-            row[: 2 + len(value.steps)] = value.base(()), cap, *value.steps
+            row[: FIRST_LOOP + len(value.steps)] = value.base(()), cap, *value.steps
         return table
 
 
@@ -97,30 +108,37 @@ def _whole(number: float | None) -> int:
 
 
 def _cells(core: int, first: int, stop: int) -> View:
-    """Arrays that are rewritten count as a byte each, so that the checks for races cover them."""
+    """Return a view of rewritten arrays, a byte for each, so that the race check covers them."""
     dims = (Dim(Affine(stop - first), 0, 1),)
     return View(CELLS, core, "uint8", first, (stop - first,), (1,), (Affine(),), dims)
 
 
-def _in_working_order(own: Step, binary: Binary) -> list[isa.Operand | None]:
-    """The operands. A reduction's dims go first, so that it adds up whole rows of outputs."""
-    step = own.instruction
-    operands: list[isa.Operand | None] = [step.writes, *step.reads]
-    if isinstance(step, isa.Setw):
-        written = arrays_written(binary.chip, step)
-        operands[0] = _cells(own.queue.core, written.start, written.stop)
-    if isinstance(step, isa.Matmul) and step.rects and is_rewritten(binary, own.queue.core, step):
-        arrays = [rect.array for rect in step.rects]
-        operands += [None, _cells(own.queue.core, min(arrays), max(arrays) + 1)]
-    if isinstance(step, isa.Reduce):
-        kept = len(step.dst.dims)
-        sources = (view for view in (step.src, step.times) if view)
+def _in_working_order(step: Step, binary: Binary) -> list[isa.Operand | None]:
+    """Return a step's operands, padded with None.
+
+    A reduction's dims go first, so that it adds up whole rows of outputs.
+    """
+    instruction = step.instruction
+    operands: list[isa.Operand | None] = [instruction.writes, *instruction.reads]
+    if isinstance(instruction, isa.Setw):
+        written = arrays_written(binary.chip, instruction)
+        operands[0] = _cells(step.queue.core, written.start, written.stop)
+    if (
+        isinstance(instruction, isa.Matmul)
+        and instruction.rects
+        and is_rewritten(binary, step.queue.core, instruction)
+    ):
+        arrays = [rect.array for rect in instruction.rects]
+        operands += [None, _cells(step.queue.core, min(arrays), max(arrays) + 1)]
+    if isinstance(instruction, isa.Reduce):
+        kept = len(instruction.dst.dims)
+        sources = (view for view in (instruction.src, instruction.times) if view)
         operands[1:] = [replace(x, dims=x.dims[kept:] + x.dims[:kept]) for x in sources]
     return operands + [None] * (OPERANDS - len(operands))
 
 
 def _attributes(step: isa.Instruction) -> tuple[int, tuple[float, float, float]]:
-    """Its function's number, and its zero, low and high."""
+    """Return the number of an instruction's function, and its zero, low and high."""
     match step:
         case isa.Vec():
             return get_args(isa.Function).index(step.fn), (0, 0, 0)
@@ -140,7 +158,7 @@ def decode(binary: Binary) -> Decoded:
         for position, (instruction, counts) in enumerate(queue.nested())
     ]
     operands = [_in_working_order(step, binary) for step in steps]
-    layout = lay_out(binary, (x for own in operands for x in own if isinstance(x, View)))
+    layout = lay_out(binary, (x for row in operands for x in row if isinstance(x, View)))
     affines = AffineTable(max([1, *(len(step.counts) for step in steps)]))
     axes: list[tuple[int, ...]] = []
     dims: list[tuple[int, ...]] = []
@@ -148,6 +166,7 @@ def decode(binary: Binary) -> Decoded:
     fills: list[float] = []
 
     def add(x: isa.Operand | None) -> int:
+        """Add an operand to the tables, and return its row among the views."""
         if x is None:
             return -1
         if isinstance(x, View):
@@ -166,11 +185,22 @@ def decode(binary: Binary) -> Decoded:
 
     rows, limits, largest = [], [], 1
     for step, its_operands in zip(steps, operands):
-        own = step.instruction
-        function, numbers = _attributes(own)
-        keep = affines.add(getattr(own, "keep", Affine()))
-        product = (own.groups, own.depth) if isinstance(own, isa.Matmul) else (0, 0)
-        head = (own.opcode, function, uses_floats(own), keep, *product, *map(_whole, numbers))
+        instruction = step.instruction
+        function, numbers = _attributes(instruction)
+        keep = affines.add(getattr(instruction, "keep", Affine()))
+        product = (
+            (instruction.groups, instruction.depth)
+            if isinstance(instruction, isa.Matmul)
+            else (0, 0)
+        )
+        head = (
+            instruction.opcode,
+            function,
+            uses_floats(instruction),
+            keep,
+            *product,
+            *map(_whole, numbers),
+        )
         rows.append(head + tuple(map(add, its_operands)))
         limits.append(numbers)
         for view in (x for x in its_operands if isinstance(x, View)):

@@ -6,10 +6,19 @@ from bitline._base.types import Array
 from bitline.hardware.isa.validate import MAX_DIMS
 from bitline.sim.decode.tables import (
     AXES,
+    AXIS_LENGTH,
+    AXIS_START,
+    AXIS_STRIDE,
     BASE,
+    CAP,
+    DIM_AXIS,
     DIM_COUNT,
+    DIM_SIZE,
+    DIM_STEP,
     DIMS,
+    FIRST_LOOP,
     HAS_FILL,
+    OFFSET,
     RANK,
     RING,
     RING_AXIS,
@@ -26,72 +35,81 @@ RUNS = 4 + 5 * MAX_DIMS
 
 
 def run_list(elements: int) -> Array:
-    """Room for the runs of any view of at most so many elements."""
+    """Allocate room for the runs of any view of at most so many elements."""
     return np.empty(RUNS + 2 * elements, np.int64)
 
 
 @kernel
 def affine(tables: Tables, row: int, index: Array) -> int:
-    value: int = tables.affines[row, 0]
+    """Evaluate a row of the affine table at the loop indices `index`."""
+    value: int = tables.affines[row, OFFSET]
     for loop in range(len(index)):
-        value += tables.affines[row, 2 + loop] * index[loop]
-    return int(min(value, tables.affines[row, 1]))
+        value += tables.affines[row, FIRST_LOOP + loop] * index[loop]
+    return int(min(value, tables.affines[row, CAP]))
 
 
 @kernel
 def elements(tables: Tables, view: int, first: int, stop: int, index: Array) -> int:
-    """In the dims of a view from `first` up to `stop`."""
+    """Return the product of the sizes of a view's dims from `first` up to `stop`."""
     total = 1
     for dim in range(first, stop):
-        total *= affine(tables, tables.dims[tables.views[view, DIMS] + dim, 0], index)
+        total *= affine(tables, tables.dims[tables.views[view, DIMS] + dim, DIM_SIZE], index)
     return total
 
 
 @kernel
 def _as_footprint(tables: Tables, view: int, dims: int, runs: int) -> int:
     """Rewrite the dims to touch the same bytes in the order of memory, once where possible."""
-    r, axes = pointer(runs, np.int64), tables.views[view, AXES]
+    listing, axes = pointer(runs, np.int64), tables.views[view, AXES]
     for dim in range(dims):
-        if r[_STEP + dim] < 0:
-            r[_AT + r[_AXIS + dim]] += r[_STEP + dim] * (r[_SIZE + dim] - 1)
-            r[_STEP + dim] *= -1
-        r[_INDEX + dim] = r[_STEP + dim] * tables.axes[axes + r[_AXIS + dim], 1]
+        if listing[_STEP + dim] < 0:
+            listing[_AT + listing[_AXIS + dim]] += listing[_STEP + dim] * (listing[_SIZE + dim] - 1)
+            listing[_STEP + dim] *= -1
+        listing[_INDEX + dim] = (
+            listing[_STEP + dim] * tables.axes[axes + listing[_AXIS + dim], AXIS_STRIDE]
+        )
         for place in range(dim, 0, -1):
-            if r[_INDEX + place - 1] < r[_INDEX + place]:
+            if listing[_INDEX + place - 1] < listing[_INDEX + place]:
                 for field in (_SIZE + place, _AXIS + place, _STEP + place, _INDEX + place):
-                    r[field - 1], r[field] = r[field], r[field - 1]
+                    listing[field - 1], listing[field] = listing[field], listing[field - 1]
     kept = 0
     for dim in range(dims):
-        size, axis, step = r[_SIZE + dim], r[_AXIS + dim], r[_STEP + dim]
-        if step and kept and r[_AXIS + kept - 1] == axis:
-            apart = r[_STEP + kept - 1] // step
-            if 0 < apart <= size and apart * step == r[_STEP + kept - 1]:  # windows that touch
+        size, axis, step = listing[_SIZE + dim], listing[_AXIS + dim], listing[_STEP + dim]
+        if step and kept and listing[_AXIS + kept - 1] == axis:
+            apart = listing[_STEP + kept - 1] // step
+            windows_touch = 0 < apart <= size and apart * step == listing[_STEP + kept - 1]
+            if windows_touch:
                 kept -= 1
-                size += (r[_SIZE + kept] - 1) * apart
+                size += (listing[_SIZE + kept] - 1) * apart
         if step:
-            r[_SIZE + kept], r[_AXIS + kept], r[_STEP + kept] = size, axis, step
+            listing[_SIZE + kept], listing[_AXIS + kept], listing[_STEP + kept] = size, axis, step
             kept += 1
     return kept
 
 
 @kernel
 def _append(runs: int, offset: int, length: int) -> None:
-    r = pointer(runs, np.int64)
-    last = RUNS + 2 * r[COUNT] - 2
+    """Add a run to a list, or lengthen the last run if this one continues it."""
+    listing = pointer(runs, np.int64)
+    last = RUNS + 2 * listing[COUNT] - 2
     if offset == OUTSIDE:
-        joins = r[COUNT] > 0 and r[last] == OUTSIDE
+        joins = listing[COUNT] > 0 and listing[last] == OUTSIDE
     else:
-        joins = r[COUNT] > 0 and r[last] != OUTSIDE and r[last] + r[last + 1] * r[STRIDE] == offset
+        joins = (
+            listing[COUNT] > 0
+            and listing[last] != OUTSIDE
+            and listing[last] + listing[last + 1] * listing[STRIDE] == offset
+        )
     if joins:
-        r[last + 1] += length
+        listing[last + 1] += length
     elif length:
-        r[last + 2], r[last + 3] = offset, length
-        r[COUNT] += 1
+        listing[last + 2], listing[last + 3] = offset, length
+        listing[COUNT] += 1
 
 
 @kernel
 def _inside(at: int, step: int, size: int, length: int) -> tuple[int, int]:
-    """The range of i for which at + i * step is a coordinate of an axis of that length."""
+    """Return the range of i for which at + i * step is a coordinate of an axis of that length."""
     if step < 0:
         at, step = length - 1 - at, -step
     first = min(size, (step - 1 - at) // step) if at < 0 else 0
@@ -104,68 +122,71 @@ def walk(
     tables: Tables, view: int, index: Array, inference: int, skip: int, footprint: bool, runs: int
 ) -> None:
     """List the elements of a view in order, without its first `skip` dims; or its `footprint`."""
-    r, views, axes = pointer(runs, np.int64), tables.views, tables.axes
+    listing, views, axes = pointer(runs, np.int64), tables.views, tables.axes
     first_axis, rank, ring = views[view, AXES], views[view, RANK], views[view, RING]
     for axis in range(rank):
-        r[_AT + axis] = affine(tables, axes[first_axis + axis, 2], index)
+        listing[_AT + axis] = affine(tables, axes[first_axis + axis, AXIS_START], index)
     dims, total = 0, 1
     for dim in range(views[view, DIMS] + skip, views[view, DIMS] + views[view, DIM_COUNT]):
-        size = affine(tables, tables.dims[dim, 0], index)
+        size = affine(tables, tables.dims[dim, DIM_SIZE], index)
         if size > 1:
-            r[_SIZE + dims], total = size, total * size
-            r[_AXIS + dims], r[_STEP + dims] = tables.dims[dim, 1], tables.dims[dim, 2]
+            total *= size
+            listing[_SIZE + dims] = size
+            listing[_AXIS + dims] = tables.dims[dim, DIM_AXIS]
+            listing[_STEP + dims] = tables.dims[dim, DIM_STEP]
             dims += 1
     if footprint and rank:
         dims = _as_footprint(tables, view, dims, runs)
     size, moving, step = 1, -1, 0
     if dims:
         dims -= 1
-        size, step = r[_SIZE + dims], r[_STEP + dims]
-        moving = r[_AXIS + dims] if step else -1
-    r[COUNT], r[ELEMENTS], r[STRAYED] = 0, total, 0
-    r[STRIDE] = step * axes[first_axis + moving, 1] if step else 0
+        size, step = listing[_SIZE + dims], listing[_STEP + dims]
+        moving = listing[_AXIS + dims] if step else -1
+    listing[COUNT], listing[ELEMENTS], listing[STRAYED] = 0, total, 0
+    listing[STRIDE] = step * axes[first_axis + moving, AXIS_STRIDE] if step else 0
     for dim in range(dims):
-        r[_INDEX + dim] = 0
+        listing[_INDEX + dim] = 0
     ring_axis = views[view, RING_AXIS]
-    turned = (
-        (inference * axes[first_axis + ring_axis, 0] + views[view, RING_START]) % ring
-        if ring
-        else 0
-    )
+    turned = 0  # how far the ring has moved on by this inference
+    if ring:
+        per_inference = axes[first_axis + ring_axis, AXIS_LENGTH]
+        turned = (inference * per_inference + views[view, RING_START]) % ring
     while True:
         offset, first, stop = views[view, BASE], 0, size
         for axis in range(rank):
-            at = r[_AT + axis]
+            at = listing[_AT + axis]
             if axis != moving:
-                if at < 0 or at >= axes[first_axis + axis, 0]:
+                if at < 0 or at >= axes[first_axis + axis, AXIS_LENGTH]:
                     stop = 0
-                offset += ((at + turned) % ring if axis == ring_axis else at) * axes[
-                    first_axis + axis, 1
-                ]
+                if axis == ring_axis:
+                    at = (at + turned) % ring
+                offset += at * axes[first_axis + axis, AXIS_STRIDE]
         if stop and step:
-            first, stop = _inside(r[_AT + moving], step, size, axes[first_axis + moving, 0])
+            first, stop = _inside(
+                listing[_AT + moving], step, size, axes[first_axis + moving, AXIS_LENGTH]
+            )
         if stop - first < size and not views[view, HAS_FILL]:
-            r[STRAYED] = 1
+            listing[STRAYED] = 1
         if first:
             _append(runs, OUTSIDE, first)
         while first < stop:
             length, moved = stop - first, 0
             if step:
-                at = r[_AT + moving] + first * step
+                at = listing[_AT + moving] + first * step
                 if moving == ring_axis:
                     at = (at + turned) % ring
                     length = min(length, (ring - 1 - at if step > 0 else at) // abs(step) + 1)
-                moved = at * axes[first_axis + moving, 1]
+                moved = at * axes[first_axis + moving, AXIS_STRIDE]
             _append(runs, offset + moved, length)
             first += length
         if stop < size:
             _append(runs, OUTSIDE, size - stop)
         dim = dims - 1
-        while dim >= 0 and r[_INDEX + dim] == r[_SIZE + dim] - 1:
-            r[_AT + r[_AXIS + dim]] -= r[_STEP + dim] * r[_INDEX + dim]
-            r[_INDEX + dim] = 0
+        while dim >= 0 and listing[_INDEX + dim] == listing[_SIZE + dim] - 1:
+            listing[_AT + listing[_AXIS + dim]] -= listing[_STEP + dim] * listing[_INDEX + dim]
+            listing[_INDEX + dim] = 0
             dim -= 1
         if dim < 0:
             return
-        r[_INDEX + dim] += 1
-        r[_AT + r[_AXIS + dim]] += r[_STEP + dim]
+        listing[_INDEX + dim] += 1
+        listing[_AT + listing[_AXIS + dim]] += listing[_STEP + dim]

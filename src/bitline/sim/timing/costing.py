@@ -44,12 +44,12 @@ def per_vector(program: Decoded) -> Array:
         return busiest, cells_pj.sum(), adc_pj.sum()
 
     result = np.zeros(len(program.steps), _PASS)
-    for each, step in zip(result, program.steps):
+    for costs, step in zip(result, program.steps):
         if not (isinstance(matmul := step.instruction, Matmul) and matmul.rects):
             continue
         sizes = tuple((rect.array, rect.height, rect.width) for rect in matmul.rects)
-        each["cycles"], each["cells_pj"], each["adc_pj"] = on_arrays(sizes)
-        each["macs"] = sum(rect.rows * rect.columns for rect in matmul.rects)
+        costs["cycles"], costs["cells_pj"], costs["adc_pj"] = on_arrays(sizes)
+        costs["macs"] = sum(rect.rows * rect.columns for rect in matmul.rects)
         if matmul.settings is not None:
             settings = program.binary.settings[matmul.settings]
             split = [rect for rect in matmul.rects if settings.high_count(rect)]
@@ -57,13 +57,13 @@ def per_vector(program: Decoded) -> Array:
             looked_at = sum(rows for _, rows in {(rect.input, rect.rows) for rect in split})
             terms = len(settings.digital_terms) + fetched + looked_at
             vector_unit, shared = chip.vector.cost, chip.memory.shared.cost
-            each["cycles"] += vector_unit.cycles(terms)
-            each["terms_pj"] = vector_unit.energy(terms) + shared.energy(fetched)
+            costs["cycles"] += vector_unit.cycles(terms)
+            costs["terms_pj"] = vector_unit.energy(terms) + shared.energy(fetched)
     return result
 
 
 def cost(program: Decoded, events: Events, resources: r.Resources, passes: Array) -> Costs:
-    """`passes` is the result of `per_vector`."""
+    """Return the costs of all events. `passes` is the result of `per_vector`."""
     chip, step, work = program.binary.chip, events.step, m.measure(program, events)
     engine = np.array([s.queue.engine for s in program.steps], str)
     on_matrix, on_vector, on_host = ((engine == x)[step] for x in ("matrix", "vector", "host"))
@@ -81,7 +81,9 @@ def cost(program: Decoded, events: Events, resources: r.Resources, passes: Array
     matrix_cycles = cycles.astype(np.int64)
     matrix_cycles[streams] = chip.matrix.cost.streamed_cycles(*shape)
     cells_pj[streams] = chip.matrix.cost.streamed_energy(shape[1], shape[[0, 2, 3]].prod(axis=0))
-    energy |= {"matrix": cells_pj} | ({"adc": adc_pj} if chip.matrix.holds_weights else {})
+    energy["matrix"] = cells_pj
+    if chip.matrix.holds_weights:
+        energy["adc"] = adc_pj
     size_bytes[streams, 1] = chip.matrix.cost.streamed_read_bytes(*shape) - size_bytes[streams, 2]
     # Each tile of rows after the first reads the accumulators and writes them back.
     size_bytes[streams, 0] *= 2 * ceil_div(work[streams, m.DEPTH], chip.matrix.rows) - 1

@@ -22,59 +22,59 @@ _TRANSFERS = (isa.Copy.opcode, isa.Write.opcode, isa.Read.opcode, _GATHER, _SETW
 
 @kernel
 def _moved(runs: int, item: int, burst_bytes: float) -> tuple[int, int]:
-    """A footprint's bytes, and its bursts: a cycle serves one stretch of adjacent bytes."""
-    r, size, bursts = pointer(runs, np.int64), 0, 0
-    for run in range(RUNS, RUNS + 2 * r[COUNT], 2):
-        if r[run] != OUTSIDE:
-            size += r[run + 1] * item
-            if r[STRIDE] == item:
-                bursts += ceil(r[run + 1] * item / burst_bytes)
+    """Return a footprint's bytes and bursts. A cycle serves one stretch of adjacent bytes."""
+    listing, size, bursts = pointer(runs, np.int64), 0, 0
+    for run in range(RUNS, RUNS + 2 * listing[COUNT], 2):
+        if listing[run] != OUTSIDE:
+            size += listing[run + 1] * item
+            if listing[STRIDE] == item:
+                bursts += ceil(listing[run + 1] * item / burst_bytes)
             else:
-                bursts += r[run + 1] * ceil(item / burst_bytes)
+                bursts += listing[run + 1] * ceil(item / burst_bytes)
     return size, bursts
 
 
 @entry
 def _measure(tables: Tables, events: Events, burst_bytes: float, runs: int, out: Array) -> None:
     for event in range(len(events.step)):
-        own, index, row = tables.steps[events.step[event]], events.rounds[event], out[event]
-        transfers = own[t.OPCODE] in _TRANSFERS
+        fields, index, row = tables.steps[events.step[event]], events.rounds[event], out[event]
+        transfers = fields[t.OPCODE] in _TRANSFERS
         for operand in range(OPERANDS):
-            view = own[DST + operand]
+            view = fields[DST + operand]
             if view < 0 or tables.views[view, t.ARENA] == t.IMMEDIATE:
                 continue
             rank, item = tables.views[view, t.DIM_COUNT], tables.views[view, t.ITEM]
             count = elements(tables, view, 0, rank, index)
             if transfers:
-                skip = int(own[t.OPCODE] == _GATHER and operand == 1)
+                skip = int(fields[t.OPCODE] == _GATHER and operand == 1)
                 walk(tables, view, index, 0, skip, True, runs)
                 size, bursts = _moved(runs, item, burst_bytes)
-                picks, times = own[DST + 2], 1
+                picks, times = fields[DST + 2], 1
                 if skip:
                     times = elements(tables, picks, 0, tables.views[picks, t.DIM_COUNT], index)
                 row[BYTES + operand], row[BURSTS + operand] = size * times, bursts * times
             else:
                 row[BYTES + operand] = item
                 for dim in range(tables.views[view, t.DIMS], tables.views[view, t.DIMS] + rank):
-                    if tables.dims[dim, 2]:  # what is broadcast is read once
-                        row[BYTES + operand] *= affine(tables, tables.dims[dim, 0], index)
+                    if tables.dims[dim, t.DIM_STEP]:  # what is broadcast is read once
+                        row[BYTES + operand] *= affine(tables, tables.dims[dim, t.DIM_SIZE], index)
             if operand < 2:
                 row[VECTORS] = max(row[VECTORS], count)
-        if (
-            transfers and own[t.OPCODE] != _SETW and own[DST] >= 0 and row[BYTES] < row[BYTES + 1]
-        ):  # nor read if not written
+        copies = transfers and fields[t.OPCODE] != _SETW and fields[DST] >= 0
+        if copies and row[BYTES] < row[BYTES + 1]:  # what is not written is not read either
             row[BURSTS + 1] = ceil(row[BURSTS + 1] * row[BYTES] / row[BYTES + 1])
             row[BYTES + 1] = row[BYTES]
-        if own[t.OPCODE] == _MATMUL:
-            x = own[DST + 1]
-            depth = tables.views[x, t.DIM_COUNT] - own[t.DEPTH]
-            row[VECTORS] = elements(tables, x, 0, depth - own[t.GROUPS], index)
-            row[GROUPS] = elements(tables, x, depth - own[t.GROUPS], depth, index)
-            row[DEPTH] = elements(tables, x, depth, depth + own[t.DEPTH], index)
-            row[COLUMNS] = elements(tables, own[DST], depth, depth + 1, index)
+        if fields[t.OPCODE] == _MATMUL:
+            x = fields[DST + 1]
+            depth = tables.views[x, t.DIM_COUNT] - fields[t.DEPTH]
+            row[VECTORS] = elements(tables, x, 0, depth - fields[t.GROUPS], index)
+            row[GROUPS] = elements(tables, x, depth - fields[t.GROUPS], depth, index)
+            row[DEPTH] = elements(tables, x, depth, depth + fields[t.DEPTH], index)
+            row[COLUMNS] = elements(tables, fields[DST], depth, depth + 1, index)
 
 
 def measure(program: Decoded, events: Events) -> Array:
+    """Return a row for each event, with the columns that are named above."""
     out = np.zeros((len(events.step), BURSTS + OPERANDS), np.int64)
     runs = run_list(program.largest_view)
     burst_bytes = program.binary.chip.memory.global_.cost.burst_bytes

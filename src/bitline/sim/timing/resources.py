@@ -10,10 +10,12 @@ from bitline._base.types import Array
 from bitline.hardware.chip.schema import SCOPES, Chip
 from bitline.hardware.isa.instructions import Matmul
 from bitline.hardware.isa.operands import View
+from bitline.sim.decode import order
 from bitline.sim.decode.tables import OPERANDS, Decoded, Step
 
 # The columns of an event's costs. From PORT on, each is the cycles that it demands of a resource.
-ENGINE, CYCLES, LATENCY, PORT = range(4)
+ENGINE, CYCLES, LATENCY = order.ENGINE, order.CYCLES, order.LATENCY
+PORT = LATENCY + 1
 MESH, CHIPS, BUS = range(PORT + OPERANDS, PORT + OPERANDS + 3)
 Name = tuple[str, *tuple[int, ...]]  # the kind of a resource, and which one
 
@@ -35,7 +37,7 @@ def _between(a: int, b: int) -> range:
 
 
 def _route(chip: Chip, source: View, target: View) -> Iterator[tuple[Name, int]]:
-    """Along the chain of chips, then across the mesh, then down it.
+    """Yield the links of a copy: along the chain of chips, then across the mesh, then down it.
 
     Global memory is on the first chip, and has its own bus to every core there.
     """
@@ -49,7 +51,10 @@ def _route(chip: Chip, source: View, target: View) -> Iterator[tuple[Name, int]]
 
 
 def _matrix_units(steps: list[Step]) -> dict[int, Name]:
-    """MATMULs that share no array run at once. Those joined by shared arrays take turns."""
+    """Return the unit of each MATMUL on arrays.
+
+    Those that share no array run at once, and those joined by shared arrays take turns on one unit.
+    """
     unit_of: dict[tuple[int, int], set[tuple[int, int]]] = {}
     first: dict[int, tuple[int, int]] = {}
     for number, step in enumerate(steps):
@@ -62,6 +67,7 @@ def _matrix_units(steps: list[Step]) -> dict[int, Name]:
 
 
 def assign(program: Decoded) -> Resources:
+    """Number the resources, and list those that each step occupies."""
     chip, units = program.binary.chip, _matrix_units(program.steps)
     ids: dict[Name, int] = {}
     uses: list[tuple[int, int]] = []
@@ -69,30 +75,33 @@ def assign(program: Decoded) -> Resources:
     for number, step in enumerate(program.steps):
         operands = [step.instruction.writes, *step.instruction.reads]
         views = {i: x for i, x in enumerate(operands) if isinstance(x, View)}
-        own: list[tuple[Name, int]] = [((x.scope, x.core), PORT + i) for i, x in views.items()]
+        occupied: list[tuple[Name, int]] = [((x.scope, x.core), PORT + i) for i, x in views.items()]
         engine: Name = step.queue.engine, step.queue.core
         if step.queue.engine in ("load", "store"):
             engine = "dma" if step.instruction.writes else "rewrite", step.queue.core
             target = views.get(0) or replace(views[1], core=step.queue.core)  # SETW has no dst
-            own += _route(chip, views[1], target)
+            occupied += _route(chip, views[1], target)
         for view in views.values() if step.queue.engine == "host" else ():
             chain = pairwise(range(chip.locate(view.core)[0] + 1))
-            own += [(("chip link", *(link if 0 in views else link[::-1])), CHIPS) for link in chain]
+            occupied += [
+                (("chip link", *(link if 0 in views else link[::-1])), CHIPS) for link in chain
+            ]
             if view.scope != "global" and not chip.memory.global_.read_only:
-                own.append((("global", 0), BUS))  # the host and global memory share the pins
+                occupied.append((("global", 0), BUS))  # the host and global memory share the pins
         levels = [SCOPES.index(views[i].scope) if i in views else -1 for i in range(OPERANDS)]
-        hops = [sum(column == kind for _, column in own) for kind in (MESH, CHIPS)]
+        hops = [sum(column == kind for _, column in occupied) for kind in (MESH, CHIPS)]
         rows.append(
             [len(uses), ids.setdefault(units.get(number, engine), len(ids)), *hops, *levels]
         )
-        uses += [(ids.setdefault(name, len(ids)), column) for name, column in own]
+        uses += [(ids.setdefault(name, len(ids)), column) for name, column in occupied]
     table = np.array(rows, np.int64).reshape(-1, 4 + OPERANDS)
+    first_use, engines, mesh_hops, chip_hops = table[:, :4].T
     return Resources(
-        list(ids),
-        np.array(uses, np.int64).reshape(-1, 2),
-        np.append(table[:, 0], len(uses)),
-        table[:, 1],
-        table[:, 4:],
-        table[:, 2],
-        table[:, 3],
+        names=list(ids),
+        uses=np.array(uses, np.int64).reshape(-1, 2),
+        use_start=np.append(first_use, len(uses)),
+        engine=engines,
+        scope=table[:, 4:],
+        mesh_hops=mesh_hops,
+        chip_hops=chip_hops,
     )

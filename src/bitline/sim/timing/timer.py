@@ -14,7 +14,7 @@ from bitline.sim.decode.order import check_finished, run_queues
 from bitline.sim.decode.tables import Decoded, launched
 from bitline.sim.timing import resources as r
 from bitline.sim.timing.costing import Costs, cost, per_vector
-from bitline.sim.timing.single_issue.operations import Lowering
+from bitline.sim.timing.single_issue.operations import EventLowering
 from bitline.sim.timing.single_issue.timeline import timeline
 
 _WARM_UP, _MEASURED = 3, 4  # inferences, for the steady state
@@ -52,7 +52,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Trace:
-    """For each event of one inference on an idle chip."""
+    """The times and the work of each event of one inference on an idle chip."""
 
     start: Array
     stop: Array  # when its queue may go on, which is before its result has arrived
@@ -64,7 +64,7 @@ class Trace:
 def _run(
     program: Decoded, events: Events, resources: r.Resources, costs: Costs, inferences: int
 ) -> tuple[Array, Array]:
-    """When each event of each inference starts, and when it is done."""
+    """Return when each event of each inference starts, and when it is done."""
     use_start = np.append(resources.use_start, len(resources.names))
     _, start, done, progress = run_queues(
         events, inferences, np.zeros(0, np.int64), costs.table, resources.uses, use_start
@@ -74,7 +74,7 @@ def _run(
 
 
 def _busiest_cycles(events: Events, resources: r.Resources, costs: Costs) -> float:
-    """The work of one inference for the engine, port or link that has most."""
+    """Return the cycles of one inference on the engine, port or link that has most work."""
     steps = len(resources.engine)
     totals = np.stack([np.bincount(events.step, column, steps) for column in costs.table.T], 1)
     user = np.repeat(np.arange(steps), np.diff(resources.use_start))
@@ -83,11 +83,13 @@ def _busiest_cycles(events: Events, resources: r.Resources, costs: Costs) -> flo
     return float(max([*shared, *np.bincount(resources.engine, totals[:, r.CYCLES]), 1]))
 
 
-def _limits(resources: r.Resources, costs: Costs, steps: Array, own: Array) -> tuple[str, float]:
-    """The engine, port or link that these events keep busiest, and for how long."""
+def _limits(
+    resources: r.Resources, costs: Costs, steps: Array, layer_events: Array
+) -> tuple[str, float]:
+    """Return the engine, port or link that these events keep busiest, and for how long."""
     demands: Counter[int] = Counter()
-    numbers, inverse = np.unique(steps[own], return_inverse=True)
-    totals = np.stack([np.bincount(inverse, column) for column in costs.table[own].T], 1)
+    numbers, inverse = np.unique(steps[layer_events], return_inverse=True)
+    totals = np.stack([np.bincount(inverse, column) for column in costs.table[layer_events].T], 1)
     for step, total in zip(numbers.tolist(), totals.tolist()):
         demands[resources.engine[step]] += total[r.CYCLES]
         for resource, column in resources.uses[
@@ -112,18 +114,21 @@ def _layers(
     order = np.argsort(tag, kind="stable")
     tags, firsts = np.unique(tag[order], return_index=True)
     layers = {}
-    for layer, own in zip(tags.tolist(), np.split(order, firsts[1:])):
+    for layer, layer_events in zip(tags.tolist(), np.split(order, firsts[1:])):
         # Loads may run far ahead of their layer, so they do not mark its start.
-        working = own if loads[own].all() else own[~loads[own]]
-        busy = np.bincount(costs.table[own, r.ENGINE], costs.matrix_cycles[own]).max()
-        span = int(start[working].min()), int(done[own].max())
-        part, cycles = _limits(resources, costs, events.step, own)
+        working = layer_events if loads[layer_events].all() else layer_events[~loads[layer_events]]
+        busy = np.bincount(
+            costs.table[layer_events, r.ENGINE], costs.matrix_cycles[layer_events]
+        ).max()
+        span = int(start[working].min()), int(done[layer_events].max())
+        part, cycles = _limits(resources, costs, events.step, layer_events)
         limit = part if 2 * cycles >= span[1] - span[0] else "waiting"
-        layers[layer] = LayerTiming(*span, int(busy), float(energy[own].sum()), limit)
+        layers[layer] = LayerTiming(*span, int(busy), float(energy[layer_events].sum()), limit)
     return layers
 
 
 def _steady_cycles(program: Decoded, events: Events, resources: r.Resources, costs: Costs) -> float:
+    """Return the cycles between back-to-back inferences, once the pipeline is full."""
     ends = _run(program, events, resources, costs, _WARM_UP + _MEASURED)[1].max(axis=1, initial=0)
     # The last inferences of a run meet less contention than those of an endless one.
     mean = float(ends[-1] - ends[_WARM_UP - 1]) / _MEASURED
@@ -133,7 +138,9 @@ def _steady_cycles(program: Decoded, events: Events, resources: r.Resources, cos
 def _energy_pj(program: Decoded, costs: Costs, cycles: int) -> dict[str, float]:
     chip, cores = program.binary.chip, program.binary.code.cores_used
     static = chip.cost.static_energy(cores, cycles)
-    return {part: float(each.sum()) for part, each in costs.energy_pj.items()} | {"static": static}
+    return {part: float(per_event.sum()) for part, per_event in costs.energy_pj.items()} | {
+        "static": static
+    }
 
 
 class Timer:
@@ -148,7 +155,7 @@ class Timer:
         if not program.binary.chip.single_issue:
             (start,), (done,) = _run(program, self.events, self._resources, costs, 1)
             return costs, start, done
-        line = timeline(Lowering(program, self.events))
+        line = timeline(EventLowering(program, self.events))
         costs.table[:, r.CYCLES] = line.busy_cycles
         return replace(costs, matrix_cycles=line.matrix_cycles), line.start, line.done
 
@@ -158,13 +165,11 @@ class Timer:
         return cycles, sum(_energy_pj(self.program, costs, cycles).values())
 
     def cycles_on(self, chip: Chip, parameters: Sequence[int]) -> int:
-        """Of the same code, on a chip whose units are faster or slower."""
+        """Return the cycles of the same code on a chip whose units are faster or slower."""
         other = copy(self)
         other.program = replace(self.program, binary=replace(self.program.binary, chip=chip))
-        if (chip.matrix, chip.vector) != (
-            (own := self.program.binary.chip).matrix,
-            own.vector,
-        ):
+        original = self.program.binary.chip
+        if (chip.matrix, chip.vector) != (original.matrix, original.vector):
             other._passes = per_vector(other.program)
         return other.cycles_and_pj(parameters)[0]
 
@@ -176,11 +181,8 @@ class Timer:
         return Trace(start, stop, done, costs.macs, costs.scope_bytes)
 
     def timing(self, parameters: Sequence[int]) -> Timing:
-        program, events, resources = (
-            launched(self.program, parameters),
-            self.events,
-            self._resources,
-        )
+        program = launched(self.program, parameters)
+        events, resources = self.events, self._resources
         costs, start, done = self._once(program)
         cycles = int(done.max(initial=1))
         # A language model's next launch needs the token that this one gives.

@@ -12,11 +12,11 @@ from bitline.sim.native import Pointer, kernel, pointer, widest_vectors
 @kernel
 def _load(runs: int, arena: int, dtype: Any, item: int, fill: float, row: int, work: Any) -> None:
     widest_vectors()
-    r, out, done = pointer(runs, np.int64), pointer(row, work), 0
-    stride = r[STRIDE] // item
-    for run in range(RUNS, RUNS + 2 * r[COUNT], 2):
-        source, length = pointer(arena + r[run], dtype), r[run + 1]
-        if r[run] == OUTSIDE:
+    listing, out, done = pointer(runs, np.int64), pointer(row, work), 0
+    stride = listing[STRIDE] // item
+    for run in range(RUNS, RUNS + 2 * listing[COUNT], 2):
+        source, length = pointer(arena + listing[run], dtype), listing[run + 1]
+        if listing[run] == OUTSIDE:
             for i in range(length):
                 out[done + i] = fill
         elif stride == 1:
@@ -30,7 +30,7 @@ def _load(runs: int, arena: int, dtype: Any, item: int, fill: float, row: int, w
 
 @kernel
 def load(runs: int, arena: int, kind: int, fill: float, row: int, work: Any) -> None:
-    """From the arena at that address, whose elements are of `kind`, into a row of type `work`."""
+    """Load runs of type `kind` from the arena at that address, into a row of type `work`."""
     if kind == INT8:
         _load(runs, arena, np.int8, 1, fill, row, work)
     elif kind == INT16:
@@ -48,14 +48,14 @@ def load(runs: int, arena: int, kind: int, fill: float, row: int, work: Any) -> 
 @kernel
 def _store(runs: int, arena: int, dtype: Any, item: int, values: Pointer) -> None:
     widest_vectors()
-    r, done = pointer(runs, np.int64), 0
-    stride = r[STRIDE] // item
-    for run in range(RUNS, RUNS + 2 * r[COUNT], 2):
-        target, length = pointer(arena + r[run], dtype), r[run + 1]
-        if r[run] != OUTSIDE and stride == 1:
+    listing, done = pointer(runs, np.int64), 0
+    stride = listing[STRIDE] // item
+    for run in range(RUNS, RUNS + 2 * listing[COUNT], 2):
+        target, length = pointer(arena + listing[run], dtype), listing[run + 1]
+        if listing[run] != OUTSIDE and stride == 1:
             for i in range(length):
                 target[i] = values[done + i]
-        elif r[run] != OUTSIDE:
+        elif listing[run] != OUTSIDE:
             for i in range(length):
                 target[i * stride] = values[done + i]
         done += length
@@ -63,7 +63,9 @@ def _store(runs: int, arena: int, dtype: Any, item: int, values: Pointer) -> Non
 
 @kernel
 def store(runs: int, arena: int, kind: int, row: int, floats: bool) -> None:
-    """Floats go to integers towards zero, and integers wrap. This uses the row up.
+    """Store a row into runs, which uses the row up.
+
+    Floats go to integers towards zero, and integers wrap.
 
     A row of floats must have room for as many int64s.
     """

@@ -30,13 +30,14 @@ class Panels(NamedTuple):
 
 
 def _bounds(rects: list[Rect]) -> tuple[int, int, int, int]:
+    """Return the first input, the rows, the first output and the columns that `rects` span."""
     first, left = min(r.input for r in rects), min(r.output for r in rects)
     rows = max(r.input + r.rows for r in rects) - first
     return first, rows, left, max(r.output + r.columns for r in rects) - left
 
 
 def _grouped(parts: list[tuple[Rect, Array]]) -> list[list[tuple[Rect, Array]]]:
-    """All in one panel, unless that would be mostly zeros, as for a depthwise layer."""
+    """Put all parts into one panel, unless that would be mostly zeros, as for a depthwise layer."""
     _, rows, _, columns = _bounds([rect for rect, _ in parts])
     if 2 * sum(weights.size for _, weights in parts) > rows * columns:
         return [parts]
@@ -47,7 +48,7 @@ def _grouped(parts: list[tuple[Rect, Array]]) -> list[list[tuple[Rect, Array]]]:
 
 
 def images_read(program: Decoded, constants: Array, feeds: Mapping[int, list[int]]) -> Images:
-    """For each MATMUL on arrays, what they got at load or from SETW."""
+    """Return the images that each MATMUL's arrays got, at load or from SETW."""
     chip, images = program.binary.chip, defaultdict[int, dict[int, bytes]](dict)
     size = image_bytes(chip.matrix)
     for number, step in enumerate(program.steps):
@@ -72,7 +73,7 @@ def held_weights(matrix: Matrix, image: bytes) -> Array:
 
 
 def rect_weights(held: Array, rect: Rect, gains: Array | None) -> Array:
-    """[rows, columns]: the whole numbers nearest to the mean of a rectangle's copies."""
+    """Return a rectangle's [rows, columns]: the whole numbers nearest to the mean of its copies."""
     part = held[rect.row :, rect.column :][: rect.height, : rect.width]
     if part.shape != (rect.rows, rect.columns):
         shape = rect.down, rect.signs, rect.rows, rect.across, rect.columns
@@ -82,7 +83,7 @@ def rect_weights(held: Array, rect: Rect, gains: Array | None) -> Array:
 
 
 def column_spans(rects: tuple[Rect, ...]) -> list[slice]:
-    """Where each rectangle's columns are in its settings."""
+    """Return where each rectangle's columns are in the MATMUL's settings."""
     ends = np.cumsum([rect.columns for rect in rects]).tolist()
     return [slice(end - rect.columns, end) for rect, end in zip(rects, ends)]
 
@@ -90,12 +91,12 @@ def column_spans(rects: tuple[Rect, ...]) -> list[slice]:
 def _panels(
     parts: list[tuple[Rect, Array]], settings: Settings | None
 ) -> Iterator[tuple[int, int, Array]]:
-    """Each panel's first input and output, and its weights [columns, rows]."""
+    """Yield each panel's first input and output, and its weights [columns, rows]."""
     terms = settings.digital_terms if settings else np.zeros((0, 3), int)
-    for own in _grouped(parts):
-        first, rows, left, columns = _bounds([rect for rect, _ in own])
+    for group in _grouped(parts):
+        first, rows, left, columns = _bounds([rect for rect, _ in group])
         panel = np.zeros((columns, rows), np.float32)
-        for r, weights in own:
+        for r, weights in group:
             panel[r.output - left :, r.input - first :][: r.columns, : r.rows] += weights.T
         if len(terms):
             places = terms[:, 1::-1] - (left, first)
@@ -108,23 +109,25 @@ def _panels(
 
 
 def read_panels(program: Decoded, images: Images) -> Panels:
-    """Copies of a block of weights share their panels."""
+    """Build the panels of all MATMULs on arrays. Copies of a block of weights share theirs."""
     binary = program.binary
     held = lru_cache(maxsize=256)(partial(held_weights, binary.chip.matrix))
     ranges = np.zeros((len(program.steps), 2), np.int64)
     known: dict[Hashable, tuple[int, int]] = {}
     table: list[tuple[int, ...]] = []
     weights, used = [np.zeros(0, np.float32)], 0
-    for number, own in images.items():
+    for number, by_array in images.items():
         step = program.steps[number].instruction
         assert isinstance(step, Matmul)
-        key = step.settings, *((own[r.array], *[*vars(r).values()][1:]) for r in step.rects)
+        key = step.settings, *((by_array[r.array], *[*vars(r).values()][1:]) for r in step.rects)
         if key not in known:
             settings = None if step.settings is None else binary.settings[step.settings]
             gains = (
                 settings.column_gains[s] if settings else None for s in column_spans(step.rects)
             )
-            parts = [(r, rect_weights(held(own[r.array]), r, g)) for r, g in zip(step.rects, gains)]
+            parts = [
+                (r, rect_weights(held(by_array[r.array]), r, g)) for r, g in zip(step.rects, gains)
+            ]
             start = len(table)
             for first, left, panel in _panels(parts, settings):
                 columns, rows = panel.shape

@@ -44,7 +44,7 @@ def load_constants(program: Decoded) -> Array:
 
 
 @dataclass(frozen=True)
-class Analog:
+class AnalogArrays:
     """The arrays of one manufactured chip at one age, as `kernel` reads them."""
 
     kernel: int
@@ -74,7 +74,7 @@ class Batch:
         self,
         loaded: Loaded,
         samples: Array,
-        analog: Analog | None = None,
+        analog: AnalogArrays | None = None,
         watch: Watch | None = None,
     ) -> None:
         if watch:
@@ -83,7 +83,7 @@ class Batch:
         program, working, lanes = loaded.program, loaded.program.layout.working, samples.shape[1]
         self.loaded, self.lanes = loaded, lanes
         self._parameters: Sequence[int] = ()
-        self._analog = analog or Analog(0, np.zeros(len(program.steps), np.int64), 0)
+        self._analog = analog or AnalogArrays(0, np.zeros(len(program.steps), np.int64), 0)
         self._scratch = np.zeros(self._analog.scratch_bytes, np.uint8)
         self._memory = np.zeros((lanes, working.size_bytes), np.uint8)
         for segment in program.binary.constants:
@@ -117,7 +117,10 @@ class Batch:
         return self._machine.samples
 
     def launch(self, parameters: Sequence[int], samples: Array) -> None:
-        """For what runs next, on the memory as it is. Read noise goes by `samples`."""
+        """Set the parameters of what runs next, and keep the memory.
+
+        Read noise goes by `samples`.
+        """
         if len(parameters):
             self.loaded = replace(self.loaded, program=launched(self.loaded.program, parameters))
         self._machine.samples[:], self._parameters = samples, parameters
@@ -145,7 +148,7 @@ class Batch:
         return ran
 
     def _view(self, turn: Turn) -> tuple[View, list[int]]:
-        """The view that the turn writes, or else reads, and its sizes."""
+        """Return the view that the turn writes, or else reads, and its sizes."""
         view = turn.step.instruction.writes or turn.step.instruction.reads[0]
         assert isinstance(view, View)
         return view, [dim.size.at(turn.index.tolist(), self._parameters) for dim in view.dims]
@@ -157,7 +160,7 @@ class Batch:
         return values
 
     def write(self, turn: Turn, data: bytes) -> None:
-        """The packed tensor of each lane in turn."""
+        """Write the host's data, which is the packed tensor of each lane in turn."""
         view, sizes = self._view(turn)
         if len(data) != (size := self.lanes * prod(sizes) * ITEM_BYTES[view.dtype]):
             raise Fault(f"{turn.step} takes {size:,} bytes, and the host wrote {len(data):,}")
@@ -168,6 +171,6 @@ class Batch:
         transfer(tables, self._machine, turn.number, turn.index, turn.inference, writes, at)
 
     def memory(self, view: View) -> Array:
-        """The first lane's bytes from a view's base on, as they are now."""
+        """Return the first lane's bytes from a view's base on, as they are now."""
         is_constant, offset = self.loaded.program.layout.locate(view)
         return (self.loaded.constants if is_constant else self._memory[0])[offset:]

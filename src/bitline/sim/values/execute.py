@@ -23,21 +23,24 @@ VEC, REDUCE, LUT, RESCALE = isa.Vec.opcode, isa.Reduce.opcode, isa.Lut.opcode, i
 @kernel
 def _entries(table: int, picks: int, count: int, offset: int, runs: int) -> None:
     """List the entries that a row of indices picks from a table, which is one run."""
-    whole, index, r = pointer(table, np.int64), pointer(picks, np.int64), pointer(runs, np.int64)
-    r[COUNT], r[STRIDE], r[ELEMENTS] = count, 0, count
+    whole, listing = pointer(table, np.int64), pointer(runs, np.int64)
+    index = pointer(picks, np.int64)
+    listing[COUNT], listing[STRIDE], listing[ELEMENTS] = count, 0, count
     for i in range(count):
         entry = min(max(index[i] + offset, 0), whole[ELEMENTS] - 1)
-        r[RUNS + 2 * i], r[RUNS + 2 * i + 1] = whole[RUNS] + entry * whole[STRIDE], 1
+        listing[RUNS + 2 * i], listing[RUNS + 2 * i + 1] = whole[RUNS] + entry * whole[STRIDE], 1
 
 
 @kernel
 def _elementwise(tables: Tables, machine: Machine, step: int, index: Array, lanes: int) -> None:
-    own, runs, rows = tables.steps[step], machine.runs, machine.rows
-    opcode, fn, dst, floats = own[t.OPCODE], own[t.FUNCTION], own[DST], own[t.FLOATS] != 0
+    """Execute a COPY, VEC, RESCALE, LUT or REDUCE for each lane."""
+    fields, runs, rows = tables.steps[step], machine.runs, machine.rows
+    opcode, fn, dst = fields[t.OPCODE], fields[t.FUNCTION], fields[DST]
+    floats = fields[t.FLOATS] != 0
     count = pointer(runs[0], np.int64)[ELEMENTS]
     for lane in range(lanes):
         for operand in range(1, 2 if opcode == LUT else OPERANDS):
-            view = own[DST + operand]
+            view = fields[DST + operand]
             # COPY and REDUCE use their first row up; other rows last, if all samples share them.
             spent = operand == 1 and opcode in (COPY, REDUCE)
             if view >= 0 and (lane == 0 or spent or not machine.shared_views[view]):
@@ -52,16 +55,16 @@ def _elementwise(tables: Tables, machine: Machine, step: int, index: Array, lane
                 tables.views[dst, t.TYPE] != t.FLOAT32, count, rows, zero, low, high
             )
         elif opcode == RESCALE:
-            vector.rescale_integers(fn, count, rows, own[t.ZERO], own[t.LOW], own[t.HIGH])
+            vector.rescale_integers(fn, count, rows, fields[t.ZERO], fields[t.LOW], fields[t.HIGH])
         elif opcode == LUT:
-            _entries(runs[2], rows[1], count, own[t.ZERO], runs[3])
-            table = own[DST + 2]
+            _entries(runs[2], rows[1], count, fields[t.ZERO], runs[3])
+            table = fields[DST + 2]
             fetch(tables, table, runs[3], arena(tables, machine, table, lane), floats, rows[0])
         elif opcode == REDUCE:
             total = pointer(runs[1], np.int64)[ELEMENTS]
-            if own[DST + 2] >= 0:
+            if fields[DST + 2] >= 0:
                 vector.vec(vector.MUL, floats, total, (rows[1], rows[1], rows[2], 0, 0))
-            keep = affine(tables, own[t.KEEP], index) > 0
+            keep = affine(tables, fields[t.KEEP], index) > 0
             if keep:
                 fetch(tables, dst, runs[0], arena(tables, machine, dst, lane), floats, rows[0])
             vector.reduce(fn, floats, keep, count, total // count, rows)
@@ -70,11 +73,11 @@ def _elementwise(tables: Tables, machine: Machine, step: int, index: Array, lane
 
 @kernel
 def _gather(tables: Tables, machine: Machine, step: int, index: Array, lanes: int) -> bool:
-    """False if an index is out of range."""
-    own, runs, rows = tables.steps[step], machine.runs, machine.rows
-    src, indices, floats = own[DST + 1], own[DST + 2], own[t.FLOATS] != 0
+    """Execute a GATHER for each lane. Returns False if an index is out of range."""
+    fields, runs, rows = tables.steps[step], machine.runs, machine.rows
+    src, indices, floats = fields[DST + 1], fields[DST + 2], fields[t.FLOATS] != 0
     length = elements(tables, src, 0, 1, index)
-    axis = tables.views[src, t.AXES] + tables.dims[tables.views[src, t.DIMS], 1]
+    axis = tables.views[src, t.AXES] + tables.dims[tables.views[src, t.DIMS], t.DIM_AXIS]
     row_bytes = pointer(runs[1], np.int64)[ELEMENTS] * (4 if floats else 8)
     picks = pointer(rows[2], np.int64)
     for lane in range(lanes):
@@ -82,9 +85,12 @@ def _gather(tables: Tables, machine: Machine, step: int, index: Array, lanes: in
         for i in range(pointer(runs[2], np.int64)[ELEMENTS]):
             if not -length <= picks[i] < length:
                 return False
-            address = arena(tables, machine, src, lane) + picks[i] % length * tables.axes[axis, 1]
+            address = (
+                arena(tables, machine, src, lane)
+                + picks[i] % length * tables.axes[axis, t.AXIS_STRIDE]
+            )
             fetch(tables, src, runs[1], address, floats, rows[0] + i * row_bytes)
-        put(tables, machine, own[DST], lane, floats, rows[0])
+        put(tables, machine, fields[DST], lane, floats, rows[0])
     return True
 
 

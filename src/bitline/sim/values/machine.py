@@ -14,7 +14,7 @@ BLOCK_ELEMENTS = 1 << 18  # the float32s of a product's inputs that stay in a co
 
 
 class Machine(NamedTuple):
-    """Addresses. Whoever makes one keeps the arrays behind them alive."""
+    """The addresses that kernels work on. Whoever makes one keeps the arrays behind them alive."""
 
     constants: int
     working: int
@@ -35,6 +35,7 @@ class Machine(NamedTuple):
 
 @kernel
 def arena(tables: Tables, machine: Machine, view: int, lane: int) -> int:
+    """Return the address of the arena in which a lane finds a view."""
     if tables.views[view, ARENA] == CONSTANT:
         return machine.constants
     return machine.working + (0 if machine.shared_views[view] else lane * machine.lane_bytes)
@@ -46,10 +47,12 @@ def fetch(tables: Tables, view: int, runs: int, address: int, floats: bool, row:
     if tables.views[view, ARENA] == IMMEDIATE:
         count = pointer(runs, np.int64)[ELEMENTS]
         reals, wholes = pointer(row, np.float32), pointer(row, np.int64)
-        for i in range(count if floats else 0):
-            reals[i] = tables.real_fills[view]
-        for i in range(0 if floats else count):
-            wholes[i] = tables.views[view, FILL]
+        if floats:
+            for i in range(count):
+                reals[i] = tables.real_fills[view]
+        else:
+            for i in range(count):
+                wholes[i] = tables.views[view, FILL]
     elif floats:
         load(runs, address, tables.views[view, TYPE], tables.real_fills[view], row, np.float32)
     else:

@@ -17,7 +17,7 @@ _SMALL_PANEL = 64  # weights; for fewer, calling BLAS costs more than it saves
 def _multiply(
     machine: Machine, x: int, x_pitch: int, w: int, w_pitch: int, sizes: tuple[int, int, int]
 ) -> None:
-    """x[vectors, depth] times w[columns, depth] transposed, into the fourth row."""
+    """Multiply x[vectors, depth] by w[columns, depth] transposed, into the fourth row."""
     vectors, depth, columns = sizes
     if depth * columns < _SMALL_PANEL:
         a, b = pointer(x, np.float32), pointer(w, np.float32)
@@ -29,6 +29,7 @@ def _multiply(
                     total += a[m * x_pitch + k] * b[n * w_pitch + k]
                 out[m * columns + n] = total
         return
+    # Fortran takes all by address: five int32 sizes, float32 alpha and beta, and two letters.
     at = machine.blas_arguments
     words, reals = pointer(at, np.int32), pointer(at + 20, np.float32)
     letters = pointer(at + 28, np.uint8)
@@ -51,10 +52,8 @@ def _add_panel(
     pieces = -(-rows // max(1, _EXACT // largest_product))
     length = -(-rows // pieces)
     for start in range(0, rows, length):
-        x, sizes = (
-            machine.rows[1] + 4 * (first + start),
-            (vectors, min(length, rows - start), columns),
-        )
+        x = machine.rows[1] + 4 * (first + start)
+        sizes = vectors, min(length, rows - start), columns
         _multiply(machine, x, inputs, weights + 4 * start, rows, sizes)
         for m in range(vectors):
             sums = pointer(machine.rows[0] + 8 * (m * outputs + left), np.int64)
@@ -67,6 +66,7 @@ def _add_panel(
 def _add_analog(
     machine: Machine, step: int, event: int, samples: int, lanes: int, vectors: int, outputs: int
 ) -> None:
+    """Add what the analog arrays read for a block of vectors to its sums."""
     rows, record = machine.rows, machine.analog_steps[step]
     where = record, machine.analog_scratch, rows[1], rows[3], samples, lanes, vectors, event
     call(machine.analog_kernel, where)
@@ -86,6 +86,7 @@ def matmul(
     inference: int,
     event: int,
 ) -> None:
+    """Execute a MATMUL, for as many lanes at a time as fit the cache."""
     dst, x, w = tables.steps[step, DST], tables.steps[step, DST + 1], tables.steps[step, DST + 2]
     rank = tables.views[x, DIM_COUNT]
     first_depth = rank - tables.steps[step, DEPTH]
@@ -97,12 +98,12 @@ def matmul(
     inputs, outputs = groups * depth, groups * columns
     keep = affine(tables, tables.steps[step, KEEP], index) > 0
     largest_x = 128 if tables.views[x, TYPE] == INT8 else 255
-    own_weights = w >= 0 and not machine.shared_views[w]
-    together = 1 if own_weights else max(1, BLOCK_ELEMENTS // (vectors * max(inputs, outputs)))
+    weights_vary = w >= 0 and not machine.shared_views[w]
+    together = 1 if weights_vary else max(1, BLOCK_ELEMENTS // (vectors * max(inputs, outputs)))
     runs, rows = machine.runs, machine.rows
     for first in range(0, lanes, together):
         count = min(together, lanes - first)
-        if w >= 0 and (own_weights or first == 0):
+        if w >= 0 and (weights_vary or first == 0):
             fetch(tables, w, runs[2], arena(tables, machine, w, first), True, rows[2])
         for i in range(count):
             address = arena(tables, machine, x, first + i)
@@ -122,8 +123,9 @@ def matmul(
         first_panel, last_panel = panels.ranges[step, 0], panels.ranges[step, 1]
         if machine.analog_steps[step]:
             # What all samples of a batch share must not take the noise of the first among them.
-            own = np.int64(machine.samples.ctypes.data) + 8 * (inference * machine.lanes + first)
-            samples = 0 if machine.shared_steps[step] else int(own)
+            place = inference * machine.lanes + first
+            numbers_at = np.int64(machine.samples.ctypes.data) + 8 * place
+            samples = 0 if machine.shared_steps[step] else int(numbers_at)
             _add_analog(machine, step, event, samples, count, vectors, outputs)
             last_panel = first_panel
         for p in panels.table[first_panel:last_panel]:

@@ -15,23 +15,25 @@ from bitline.sim.values.watch import copy_out
 def transfer(
     tables: Tables, machine: Machine, step: int, index: Array, inference: int, writes: bool, at: int
 ) -> None:
-    """Of the view that a step writes, or else reads. `at` leads to its [lanes, elements]."""
+    """Move the view that a step writes, or else reads, from or to the [lanes, elements] `at`."""
     view = tables.steps[step, DST if writes else DST + 1]
     runs, packed, row = machine.runs[0], machine.runs[1], machine.rows[0]
     walk(tables, view, index, inference, 0, False, runs)
     kind, item = tables.views[view, TYPE], tables.views[view, ITEM]
-    floats, count, r = kind == FLOAT32, pointer(runs, np.int64)[ELEMENTS], pointer(packed, np.int64)
-    r[COUNT], r[STRIDE], r[ELEMENTS], r[RUNS], r[RUNS + 1] = 1, item, count, 0, count
+    floats = kind == FLOAT32
+    count, listing = pointer(runs, np.int64)[ELEMENTS], pointer(packed, np.int64)
+    listing[COUNT], listing[STRIDE], listing[ELEMENTS] = 1, item, count
+    listing[RUNS], listing[RUNS + 1] = 0, count  # the packed tensor is one run
     for lane in range(machine.lanes):
-        own = at + lane * count * item
+        tensor = at + lane * count * item
         if not writes:
             fetch(tables, view, runs, arena(tables, machine, view, lane), floats, row)
-            store(packed, own, kind, row, floats)
+            store(packed, tensor, kind, row, floats)
             continue
         if floats:
-            load(packed, own, kind, np.float32(0), row, np.float32)  # type: ignore[arg-type]
+            load(packed, tensor, kind, np.float32(0), row, np.float32)  # type: ignore[arg-type]
         else:
-            load(packed, own, kind, np.int64(0), row, np.int64)  # type: ignore[arg-type]
+            load(packed, tensor, kind, np.int64(0), row, np.int64)  # type: ignore[arg-type]
         put(tables, machine, view, lane, floats, row)
     if writes:
         copy_out(tables, machine, step, index, inference)

@@ -16,7 +16,7 @@ from bitline.sim.native import kernel, pointer
 SUM, LARGEST, SMALLEST = range(len(get_args(Reduction)))
 UP, AWAY, EVEN, TWICE = range(len(get_args(Rounding)))
 Rows = tuple[int, int, int, int, int]
-_SHORT_ROW = 8
+_SHORT_ROW = 8  # elements; a tuned guess at where a call costs more than the row
 
 
 @kernel
@@ -65,7 +65,9 @@ def _integer(fn: int, a: int, b: int) -> int:
     if fn == POW:
         result, rest = int(b >= 0 or abs(a) == 1), abs(b)
         while rest > 0:
-            result, a, rest = result * a if rest & 1 else result, a * a, rest >> 1
+            if rest & 1:
+                result *= a
+            a, rest = a * a, rest >> 1
         return result
     if fn == SHL:
         return a << b if 0 <= b < 64 else 0
@@ -101,10 +103,12 @@ def vec(fn: int, floats: bool, count: int, rows: Rows) -> None:
     if floats and not _on_either(fn, count, rows, np.float32):
         out = pointer(rows[0], np.float32)
         a, b = pointer(rows[1], np.float32), pointer(rows[2], np.float32)
-        for i in range(count * (fn == DIV)):
-            out[i] = a[i] / b[i]
-        for i in range(count * (fn != DIV)):
-            out[i] = _real(fn, a[i], b[i])
+        if fn == DIV:
+            for i in range(count):
+                out[i] = a[i] / b[i]
+        else:
+            for i in range(count):
+                out[i] = _real(fn, a[i], b[i])
     elif not floats and not _on_either(fn, count, rows, np.int64):
         whole = pointer(rows[0], np.int64)
         p, q = pointer(rows[1], np.int64), pointer(rows[2], np.int64)
@@ -114,6 +118,7 @@ def vec(fn: int, floats: bool, count: int, rows: Rows) -> None:
 
 @kernel
 def _fold(fn: int, first: int, count: int, terms: int, rows: Rows, work: Any) -> None:
+    """Fold the terms from `first` on into out, one output at a time, which suits short rows."""
     out, a = pointer(rows[0], work), pointer(rows[1], work)
     for i in range(count):
         total = out[i]
@@ -144,11 +149,9 @@ def reduce(fn: int, floats: bool, keep: bool, count: int, terms: int, rows: Rows
 
 @kernel
 def rescale_integers(rounding: int, count: int, rows: Rows, zero: int, low: int, high: int) -> None:
-    out, x, bias = (
-        pointer(rows[0], np.int64),
-        pointer(rows[1], np.int64),
-        pointer(rows[2], np.int64),
-    )
+    """Compute (x + bias) * multiplier, shift it right with rounding, add `zero`, and clip."""
+    out = pointer(rows[0], np.int64)
+    x, bias = pointer(rows[1], np.int64), pointer(rows[2], np.int64)
     multiplier, shift = pointer(rows[3], np.int64), pointer(rows[4], np.int64)
     for i in range(count):
         value, bits = (x[i] + bias[i]) * multiplier[i], min(max(shift[i], 0), 62)

@@ -26,7 +26,9 @@ class Watch:
 
 
 def watch(program: t.Decoded, copies: Mapping[int, Array]) -> Watch:
-    """`copies` has, by the step's number, an array with a row for each sample, and one more.
+    """Return a Watch that copies what some steps write.
+
+    `copies` has, by the step's number, an array with a row for each sample, and one more.
 
     A row has the axes of the view that the step writes. The last gets a 1 wherever it wrote.
     """
@@ -46,23 +48,23 @@ def watch(program: t.Decoded, copies: Mapping[int, Array]) -> Watch:
 
 @kernel
 def copy_out(tables: t.Tables, machine: Machine, step: int, index: Array, inference: int) -> None:
-    """Once a step has executed."""
+    """Copy what a step has just written, if the step is watched."""
     if step >= len(machine.watched) or not machine.watched[step, _ADDRESS]:
         return
-    own, view = machine.watched[step], tables.steps[step, t.DST]
+    watched, view = machine.watched[step], tables.steps[step, t.DST]
     runs, copied, row = machine.runs[0], machine.runs[1], machine.rows[0]
     walk(tables, view, index, inference, 0, False, runs)
-    walk(tables, own[_VIEW], index, inference, 0, False, copied)
-    kind = tables.views[own[_VIEW], t.TYPE]
+    walk(tables, watched[_VIEW], index, inference, 0, False, copied)
+    kind = tables.views[watched[_VIEW], t.TYPE]
     floats = kind == t.FLOAT32 or tables.views[view, t.TYPE] == t.FLOAT32
     for lane in range(machine.lanes):
         fetch(tables, view, runs, arena(tables, machine, view, lane), floats, row)
         sample = machine.samples[inference, lane]
-        store(copied, own[_ADDRESS] + sample * own[_SAMPLE_BYTES], kind, row, floats)
+        store(copied, watched[_ADDRESS] + sample * watched[_SAMPLE_BYTES], kind, row, floats)
     reals, wholes = pointer(row, np.float32), pointer(row, np.int64)
     for i in range(pointer(runs, np.int64)[ELEMENTS]):
         if floats:
             reals[i] = 1
         else:
             wholes[i] = 1
-    store(copied, own[_ADDRESS] + own[_MARKS] * own[_SAMPLE_BYTES], kind, row, floats)
+    store(copied, watched[_ADDRESS] + watched[_MARKS] * watched[_SAMPLE_BYTES], kind, row, floats)

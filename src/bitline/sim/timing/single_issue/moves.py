@@ -25,7 +25,7 @@ class Operation(NamedTuple):
 
 
 class Elements(NamedTuple):
-    """Of a view, in order."""
+    """The elements of a view, in order, as runs of addresses."""
 
     runs: list[tuple[int, int]]  # an address or OUTSIDE, and a number of elements
     stride_bytes: int
@@ -37,13 +37,13 @@ class Elements(NamedTuple):
 
     @property
     def address(self) -> int | None:
-        """If all are side by side."""
+        """The first element's address if all lie side by side, and otherwise None."""
         address, length = self.runs[0]
         adjacent = length == 1 or self.stride_bytes == self.item_bytes
         return address if len(self.runs) == 1 and adjacent and address != OUTSIDE else None
 
     def stretches(self) -> Iterator[tuple[int, int]]:
-        """The address and size of each stretch of adjacent bytes."""
+        """Yield the address and size of each stretch of adjacent bytes."""
         for address, length in self.runs:
             if address == OUTSIDE or self.stride_bytes == self.item_bytes:
                 yield address, length * self.item_bytes
@@ -60,7 +60,10 @@ def side_by_side(address: int, count: int, item_bytes: int) -> Elements:
 
 
 def spans(dst: Elements, src: Elements) -> Iterator[Span]:
-    """A copy, in stretches that are adjacent at both ends. What falls outside `dst` is dropped."""
+    """Cut a copy into stretches that are adjacent at both ends.
+
+    What falls outside `dst` is dropped.
+    """
     sources, source, left = src.stretches(), 0, 0
     for target, wanted in dst.stretches():
         while wanted:
@@ -70,22 +73,25 @@ def spans(dst: Elements, src: Elements) -> Iterator[Span]:
             if target != OUTSIDE:
                 yield target, source, size
                 target += size
-            source += size * (source != OUTSIDE)
+            if source != OUTSIDE:
+                source += size
             wanted, left = wanted - size, left - size
 
 
-def moves(name: str, own: list[Span]) -> list[Operation]:
+def moves(name: str, copy: list[Span]) -> list[Operation]:
+    """Return an operation called `name` for each span, or a fill where it has no source."""
     return [
         Operation("fill", to, 0, None, size)
         if source == OUTSIDE
         else Operation(name, to, source, None, size)
-        for to, source, size in own
+        for to, source, size in copy
     ]
 
 
-def _joined(own: list[Span]) -> list[Span]:
-    result = own[:1]
-    for to, source, size in own[1:]:
+def _joined(copy: list[Span]) -> list[Span]:
+    """Merge the spans that continue each other at both ends."""
+    result = copy[:1]
+    for to, source, size in copy[1:]:
         last_to, last_source, last_size = result[-1]
         follows = OUTSIDE if last_source == OUTSIDE else last_source + last_size
         if (to, source) == (last_to + last_size, follows):
@@ -95,40 +101,47 @@ def _joined(own: list[Span]) -> list[Span]:
     return result
 
 
-def through(own: list[Span], address: int) -> tuple[list[Span], list[Span], int]:
-    """A copy as two, by way of adjacent bytes from `address` on; and how many bytes those are."""
+def through(copy: list[Span], address: int) -> tuple[list[Span], list[Span], int]:
+    """Split a copy in two, by way of adjacent bytes from `address` on.
+
+    Returns the spans into those bytes, the spans out of them, and how many bytes they are.
+    """
     inward, outward, at = [], [], address
-    for to, source, size in own:
+    for to, source, size in copy:
         inward.append((at, source, size))
         outward.append((to, at, size))
         at += size
     return _joined(inward), _joined(outward), at - address
 
 
-def in_pieces(own: list[Span]) -> Iterator[list[Span]]:
+def in_pieces(copy: list[Span]) -> Iterator[list[Span]]:
+    """Cut a copy into pieces that are small enough to pass through a core."""
     piece: list[Span] = []
     room = _PIECE_BYTES
-    for to, source, size in own:
+    for to, source, size in copy:
         while size:
             if not room:
                 yield piece
                 piece, room = [], _PIECE_BYTES
             part = min(size, room)
             piece.append((to, source, part))
-            source += part * (source != OUTSIDE)
+            if source != OUTSIDE:
+                source += part
             to, size, room = to + part, size - part, room - part
     yield piece
 
 
 def gathered(src: Elements, address: int) -> list[Operation]:
-    """What puts the elements side by side from `address` on."""
-    found, item = [], src.item_bytes
+    """Return the operations that put the elements side by side from `address` on."""
+    operations, item = [], src.item_bytes
     for source, length in src.runs:
         if source == OUTSIDE:
-            found.append(Operation("fill", address, 0, None, length * item))
+            operations.append(Operation("fill", address, 0, None, length * item))
         elif length == 1 or src.stride_bytes == item:
-            found.append(Operation("move", address, source, None, length * item))
+            operations.append(Operation("move", address, source, None, length * item))
         else:
-            found.append(Operation("pick", address, source, src.stride_bytes // item, length, item))
+            operations.append(
+                Operation("pick", address, source, src.stride_bytes // item, length, item)
+            )
         address += length * item
-    return found
+    return operations

@@ -23,7 +23,7 @@ _SUM_BYTES = 4
 
 
 @dataclass(frozen=True)
-class Group:
+class RectGroup:
     """Rectangles that take the same inputs, and so work at once. Their outputs are adjacent."""
 
     number: int  # among those of its core
@@ -33,30 +33,38 @@ class Group:
     adds: bool  # an earlier group of its instruction gave some of these outputs
 
 
+def _continues(group: tuple[Rect, ...], rect: Rect) -> bool:
+    """Return whether `rect` gives the group's next outputs from its inputs, in another array."""
+    last = group[-1]
+    same_inputs = (last.input, last.rows) == (rect.input, rect.rows)
+    adjacent = last.output + last.columns == rect.output
+    return same_inputs and adjacent and all(other.array != rect.array for other in group)
+
+
 def _sharing_inputs(rects: tuple[Rect, ...]) -> list[tuple[Rect, ...]]:
-    found: list[tuple[Rect, ...]] = []
+    groups: list[tuple[Rect, ...]] = []
     for rect in sorted(rects, key=lambda rect: (rect.input, rect.rows, rect.output)):
-        own = found[-1] if found else ()
-        follows = [(r.input, r.rows, r.output + r.columns) for r in own[-1:]]
-        apart = all(r.array != rect.array for r in own)
-        if apart and follows == [(rect.input, rect.rows, rect.output)]:
-            found[-1] = (*own, rect)
+        group = groups[-1] if groups else ()
+        if group and _continues(group, rect):
+            groups[-1] = (*group, rect)
         else:
-            found.append((rect,))
-    return found
+            groups.append((rect,))
+    return groups
 
 
 def _cores(step: Step) -> tuple[int, int]:
-    """The core that starts a step, and the one that receives from it."""
-    own = step.instruction
-    views = [x for x in (*own.reads[:1], own.writes) if isinstance(x, View)]
+    """Return the core that starts a step, and the one that receives from it."""
+    instruction = step.instruction
+    views = [x for x in (*instruction.reads[:1], instruction.writes) if isinstance(x, View)]
     local = [view.core for view in views if view.scope != "global"]
     if not local:
         return NO_CORE if step.queue.engine == "host" else step.queue.core, NO_CORE
     return local[0], local[-1] if local[-1] != local[0] else NO_CORE
 
 
-class Lowering:
+class EventLowering:
+    """Turns the events of a program into the operations of single-issue cores."""
+
     def __init__(self, program: Decoded, events: Events) -> None:
         self.program, self.events = program, events
         self.cores = [_cores(step) for step in program.steps]
@@ -69,18 +77,18 @@ class Lowering:
         self._event = self._free = 0
         self._done: list[Operation] = []
 
-    def _grouped(self, step: Step) -> list[Group]:
-        found: list[Group] = []
+    def _grouped(self, step: Step) -> list[RectGroup]:
+        groups: list[RectGroup] = []
         for rects in _sharing_inputs(getattr(step.instruction, "rects", ())):
             known = self.array_groups[step.queue.core]
             first, columns = rects[0], sum(rect.columns for rect in rects)
-            adds = any(-columns < first.output - g.output < g.columns for g in found)
+            adds = any(-columns < first.output - g.output < g.columns for g in groups)
             number = known.setdefault(rects, len(known))
-            found.append(Group(number, first.input, first.output, columns, adds))
-        return found
+            groups.append(RectGroup(number, first.input, first.output, columns, adds))
+        return groups
 
     def operations(self, event: int) -> list[Operation]:
-        """Those after a `send` are the receiver's."""
+        """Return the operations of an event. Those after a `send` are the receiver's."""
         number = self.events.step[event]
         step, index = self.program.steps[number].instruction, self.events.rounds[event].tolist()
         self._event, self._free, self._done = event, self.working_address, []
@@ -104,11 +112,12 @@ class Lowering:
 
     def _elements(self, operand: int, view: View) -> Elements:
         number, base = self._event * OPERANDS + operand, self._floor[view.scope] + view.base
-        own = self._runs.runs[self._runs.first[number] : self._runs.first[number + 1]].tolist()
-        runs = [(at if at == OUTSIDE else base + at, length) for at, length in own]
+        relative = self._runs.runs[self._runs.first[number] : self._runs.first[number + 1]].tolist()
+        runs = [(at if at == OUTSIDE else base + at, length) for at, length in relative]
         return Elements(runs, int(self._runs.stride_bytes[number]), ITEM_BYTES[view.dtype])
 
     def _room(self, size_bytes: int) -> int:
+        """Allocate working space until the end of this event, and return its address."""
         self._free += size_bytes
         return self._free - size_bytes
 
@@ -116,13 +125,14 @@ class Lowering:
         self._done.append(Operation(name, to, a, b, length, item))
 
     def _adjacent(self, src: Elements) -> int:
+        """Return an address at which the elements lie side by side, gathering them if need be."""
         if (address := src.address) is None:
             address = self._room(src.total * src.item_bytes)
             self._done += m.gathered(src, address)
         return address
 
     def _result(self, dst: Elements, keep: bool) -> int:
-        """Where to compute the elements of `dst`. `_deliver` takes them from there."""
+        """Return where to compute the elements of `dst`. `_deliver` takes them from there."""
         if keep or dst.address is not None:
             return self._adjacent(dst)
         return self._room(dst.total * dst.item_bytes)
@@ -160,12 +170,15 @@ class Lowering:
         elif spans:
             inward, outward, size = m.through(spans, self._free)
             packs, unpacks = len(inward) > 1 or inward[0][1] == OUTSIDE, len(outward) > 1
-            source, to = inward[0][1 - packs], outward[0][unpacks]
-            self._done += m.moves("move", inward * packs)
+            source = self._free if packs else inward[0][1]
+            to = self._free if unpacks else outward[0][0]
+            if packs:
+                self._done += m.moves("move", inward)
             self._emit("send", to, source, None, size, 1)
-            self._done += m.moves("move", outward * unpacks)
+            if unpacks:
+                self._done += m.moves("move", outward)
 
-    def _multiply(self, step: isa.Matmul, groups: list[Group], index: list[int]) -> None:
+    def _multiply(self, step: isa.Matmul, groups: list[RectGroup], index: list[int]) -> None:
         dst, x, keep = self._elements(0, step.dst), self._elements(1, step.x), step.keep.at(index)
         outer = step.x.dims[: len(step.x.dims) - step.groups - step.depth]
         vectors = prod(dim.size.at(index) for dim in outer)
@@ -183,7 +196,7 @@ class Lowering:
         self._deliver(dst, sums)
 
     def _reduce(self, step: isa.Reduce, keep: bool) -> None:
-        """The terms lie one after another, each a row of results, and are folded in halves."""
+        """Lay the terms one after another, each a row of results, and fold them in halves."""
         dst, src = self._elements(0, step.dst), self._elements(1, step.src)
         name, item = "add" if step.fn == "sum" else step.fn, max(dst.item_bytes, src.item_bytes)
         terms, row_bytes = src.total // dst.total, dst.total * item
@@ -200,6 +213,7 @@ class Lowering:
         self._deliver(dst, room)
 
     def _map(self, step: isa.Vec | isa.Lut | isa.Rescale) -> None:
+        """Lower an elementwise instruction to a chain of operations on two operands each."""
         dst = self._elements(0, step.dst)
         count, reads = dst.total, step.reads[:1] if isinstance(step, isa.Lut) else step.reads
         item = max(ITEM_BYTES[x.dtype] for x in (step.dst, *reads) if isinstance(x, View))
@@ -213,7 +227,8 @@ class Lowering:
         elif isinstance(step, isa.Vec):
             names = ("mul", "add") if step.fn == "mad" else (step.fn,) * (len(reads) - 1)
             chain = [(name, place) for place, name in enumerate(names, 1)]
-        result, running = self._result(dst, keep=False), self._room(count * item * (len(chain) > 1))
+        result = self._result(dst, keep=False)
+        running = self._room(count * item if len(chain) > 1 else 0)
 
         def operand(place: int | None) -> int:
             if place is not None and isinstance(view := reads[place], View):

@@ -16,7 +16,7 @@ _GATHER = Gather.opcode
 
 
 class Runs(NamedTuple):
-    """Operand i of event e is number e * OPERANDS + i."""
+    """The runs of all operands of all events. Operand i of event e is number e * OPERANDS + i."""
 
     first: Array  # each operand's first run, and then the number of runs
     stride_bytes: Array  # between the elements of each operand's runs
@@ -26,29 +26,30 @@ class Runs(NamedTuple):
 @entry
 def _list(tables: Tables, events: Events, room: int, out: Runs) -> None:
     """Counts the runs, and writes as many as there is space for."""
-    r, total = pointer(room, np.int64), 0
+    listing, total = pointer(room, np.int64), 0
     for number in range(len(events.step) * OPERANDS):
         event, operand = divmod(number, OPERANDS)
-        own = tables.steps[events.step[event]]
-        view = own[DST + operand]
+        fields = tables.steps[events.step[event]]
+        view = fields[DST + operand]
         if view >= 0 and tables.views[view, t.ARENA] != t.IMMEDIATE:
-            skip = int(own[t.OPCODE] == _GATHER and operand == 1)
+            skip = int(fields[t.OPCODE] == _GATHER and operand == 1)
             walk(tables, view, events.rounds[event], 0, skip, False, room)
-            out.stride_bytes[number] = r[STRIDE]
-            for run in range(RUNS, RUNS + 2 * r[COUNT], 2):
+            out.stride_bytes[number] = listing[STRIDE]
+            for run in range(RUNS, RUNS + 2 * listing[COUNT], 2):
                 if total < len(out.runs):
-                    base = 0 if r[run] == OUTSIDE else tables.views[view, t.BASE]
-                    out.runs[total, 0], out.runs[total, 1] = r[run] - base, r[run + 1]
+                    base = 0 if listing[run] == OUTSIDE else tables.views[view, t.BASE]
+                    out.runs[total, 0], out.runs[total, 1] = listing[run] - base, listing[run + 1]
                 total += 1
         out.first[number + 1] = total
 
 
 def list_runs(program: Decoded, events: Events) -> Runs:
+    """List all runs, with one pass to count them and another to write them."""
     room, operands = run_list(program.largest_view), len(events.step) * OPERANDS
-    found = Runs(
+    runs = Runs(
         np.zeros(operands + 1, np.int64), np.zeros(operands, np.int64), np.zeros((0, 2), np.int64)
     )
-    _list(program.tables, events, room.ctypes.data, found)
-    found = found._replace(runs=np.zeros((found.first[-1], 2), np.int64))
-    _list(program.tables, events, room.ctypes.data, found)
-    return found
+    _list(program.tables, events, room.ctypes.data, runs)
+    runs = runs._replace(runs=np.zeros((runs.first[-1], 2), np.int64))
+    _list(program.tables, events, room.ctypes.data, runs)
+    return runs

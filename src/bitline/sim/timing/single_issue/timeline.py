@@ -18,7 +18,7 @@ from bitline.hardware.isa.instructions import Instruction
 from bitline.hardware.isa.operands import ITEM_BYTES, View
 from bitline.sim.decode.order import check_finished
 from bitline.sim.timing.single_issue.moves import Operation
-from bitline.sim.timing.single_issue.operations import NO_CORE, Lowering
+from bitline.sim.timing.single_issue.operations import NO_CORE, EventLowering
 
 _PRECEDENCE = {"store": 0, "vector": 1, "load": 2, "matrix": 3, "host": 4}  # others wait for stores
 
@@ -36,7 +36,7 @@ class Timeline:
 class _Work(NamedTuple):
     """The cycles of an event's operations, before any waiting."""
 
-    own: int
+    cycles: int
     matrix: int
     global_port: int
     sent_bytes: int
@@ -57,7 +57,8 @@ def _work(chip: Chip, operations: list[Operation], pass_cycles: dict[int, int]) 
             way = far.delay_cycles if name == "load" else ceil(flit.to_global_cycles(flits))
             cycles, global_port = cycles + way + bursts, global_port + bursts
         elif name == "send":
-            sent_bytes, sender, cycles = length, cycles, port
+            sent_bytes, sender = length, cycles
+            cycles = port  # from here on, they are the receiver's
         elif name == "pass":
             matrix += pass_cycles[min(length, len(pass_cycles))]
             cycles += ceil(near.cycles(chip.matrix.rows))
@@ -70,7 +71,7 @@ def _work(chip: Chip, operations: list[Operation], pass_cycles: dict[int, int]) 
 
 
 class _Cores:
-    """When each is free, and how far each knows the others to have come."""
+    """Tracks when each core is free, and how far each knows the others to have come."""
 
     def __init__(self, chip: Chip, used: set[int]) -> None:
         self.chip, self.row = chip, {core: row for row, core in enumerate(sorted(used))}
@@ -85,13 +86,16 @@ class _Cores:
         self.known[self.row[core], self.row[core]] = place
 
     def transfer(self, sender: int, receiver: int, time: int, work: _Work) -> int:
-        """A flit each way finds both ready. The sender goes on once it has read its bytes."""
+        """Time a transfer, and return when the receiver is done.
+
+        A flit each way finds both cores ready. The sender goes on once it has read its bytes.
+        """
         chip, ends = self.chip, (sender, receiver)
         hops = sum(abs(a - b) for a, b in zip(*map(chip.locate, ends)))
         flit = chip.flit.cost.to_core_cycles(hops)
         asked = max(time, self.free[sender], self.link_free[sender]) + flit
         met = max(asked, self.free[receiver], self.link_free[receiver]) + flit
-        self.free[sender] = ceil(met) + work.own
+        self.free[sender] = ceil(met) + work.cycles
         flits = chip.flit.cost.count(work.sent_bytes)
         self.link_free[sender] = self.free[sender] + ceil(flits * flit)
         self.free[receiver] = self.link_free[sender] + work.receiver
@@ -101,7 +105,7 @@ class _Cores:
 
 
 def _host_cycles(chip: Chip, step: Instruction) -> int:
-    """The host and global memory share the pins."""
+    """Return the cycles of a host's instruction. The host and global memory share the pins."""
     views = [x for x in (step.writes, *step.reads) if isinstance(x, View)]
     size_bytes = sum(prod(d.size.at(()) for d in x.dims) * ITEM_BYTES[x.dtype] for x in views)
     link = chip.host_link.cost
@@ -109,7 +113,7 @@ def _host_cycles(chip: Chip, step: Instruction) -> int:
     return chip.cost.instruction_cycles + int(link.delay_cycles(1)) + ceil(moving)
 
 
-def timeline(lowering: Lowering) -> Timeline:
+def timeline(lowering: EventLowering) -> Timeline:
     program, events, chip = lowering.program, lowering.events, lowering.program.binary.chip
     count, steps, queue_of = len(events.step), events.step.tolist(), events.queue.tolist()
     columns = np.arange(1, chip.matrix.weights_per_row + 1)
@@ -117,7 +121,7 @@ def timeline(lowering: Lowering) -> Timeline:
     message = _Work(chip.cost.instruction_cycles + 1, 0, 0, 1, 1)
     cores = _Cores(chip, {core for pair in lowering.cores for core in pair} - {NO_CORE})
     wait_start, sources, lags = (
-        each.tolist() for each in (events.wait_start, events.wait_event, events.wait_lag)
+        column.tolist() for column in (events.wait_start, events.wait_event, events.wait_lag)
     )
     heads, stops = events.queue_start[:-1].tolist(), events.queue_start[1:].tolist()
     start, busy, matrix = np.zeros((3, count), np.int64)
@@ -129,13 +133,19 @@ def timeline(lowering: Lowering) -> Timeline:
     global_free = 0
 
     def needs(event: int) -> list[int]:
-        """A wait on a later inference never ends; the last item of `done` stands for it."""
-        own = range(wait_start[event], wait_start[event + 1])
-        return [count if lags[w] else sources[w] for w in own if lags[w] <= 0]
+        """Return the events that this one waits for.
+
+        A wait on a later inference never ends; the last item of `done` stands for it.
+        """
+        waits = range(wait_start[event], wait_start[event + 1])
+        return [count if lags[w] else sources[w] for w in waits if lags[w] <= 0]
 
     def wake(queue: int) -> None:
+        """Put a queue's next event on the heap, or let the queue sleep on what the event lacks."""
         if (event := heads[queue]) < stops[queue]:
-            earlier = needs(event) + [event - 1] * (event > 0 and queue_of[event - 1] == queue)
+            earlier = needs(event)
+            if event > 0 and queue_of[event - 1] == queue:
+                earlier.append(event - 1)
             if (missing := next((e for e in reversed(earlier) if done[e] < 0), None)) is not None:
                 sleepers[missing].append(queue)
                 return
@@ -144,6 +154,7 @@ def timeline(lowering: Lowering) -> Timeline:
             heapq.heappush(heap, (time, time, rank, event))
 
     def unheard(core: int, receiver: int, event: int) -> list[int]:
+        """Send the messages that an event's waits on other cores need, and return their senders."""
         latest: dict[int, int] = {}
         for source in needs(event):
             others = [c for c in lowering.cores[steps[source]] if c != NO_CORE]
@@ -168,23 +179,23 @@ def timeline(lowering: Lowering) -> Timeline:
         place[event], work = len(order), _work(chip, lowering.operations(event), pass_cycles)
         if (step := program.steps[steps[event]]).queue.engine == "host":
             time = max(time, cores.free[NO_CORE])
-            work = work._replace(own=max(work.own, _host_cycles(chip, step.instruction)))
-            cores.free[NO_CORE] = time + work.own
+            work = work._replace(cycles=max(work.cycles, _host_cycles(chip, step.instruction)))
+            cores.free[NO_CORE] = time + work.cycles
         if core != NO_CORE:
             if heard := unheard(core, receiver if work.sent_bytes else NO_CORE, event):
                 messages[event] = heard
-            for own in {core, receiver} - {NO_CORE}:
-                cores.mark(own, place[event])
+            for involved in {core, receiver} - {NO_CORE}:
+                cores.mark(involved, place[event])
         start[event] = begin = time if core == NO_CORE else max(time, cores.free[core])
-        busy[event], matrix[event] = work.own, work.matrix
+        busy[event], matrix[event] = work.cycles, work.matrix
         if work.sent_bytes:
             done[event] = cores.transfer(core, receiver, begin, work)
         elif work.global_port:
             global_free = max(global_free, time) + work.global_port
-            end = max(max(begin, cores.link_free[core]) + work.own, global_free)
+            end = max(max(begin, cores.link_free[core]) + work.cycles, global_free)
             done[event] = cores.free[core] = end
         else:
-            done[event] = cores.free[core] = begin + work.own
+            done[event] = cores.free[core] = begin + work.cycles
         heads[queue_of[event]] += 1
         for queue in [queue_of[event], *sleepers.pop(event, [])]:
             wake(queue)

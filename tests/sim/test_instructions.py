@@ -1,0 +1,174 @@
+"""Short programs in assembly give the values that NumPy gives."""
+
+from math import prod
+
+import numpy as np
+import pytest
+
+import bitline
+from bitline.errors import Fault
+from bitline.hardware.isa.assemble import assemble
+from bitline.hardware.isa.binary import Binary, Port
+from bitline.hardware.isa.container import pack
+
+SAMPLES = 5
+SPACING_BYTES = 1024  # between the buffers of a program
+
+
+class Tensor:
+    """A dense buffer in a core's memory, which prints as a view of all of it."""
+
+    def __init__(self, number, dtype, *shape, scope="shared"):
+        self.base, self.dtype, self.shape, self.scope = number * SPACING_BYTES, dtype, shape, scope
+
+    def view(self, at, size, more=""):
+        item_bytes = np.dtype(self.dtype).itemsize
+        strides = [item_bytes * prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+        buffer = f"base={self.base}, shape={list(self.shape)}, strides={strides}"
+        return f"{self.scope}.{self.dtype}({buffer}, at=[{at}], size=[{size}]{more})"
+
+    def __str__(self):
+        dims = ", ".join(f"d{axis}" for axis in range(len(self.shape)))
+        return self.view(dims, ", ".join(map(str, self.shape)))
+
+
+def run(engine, lines, inputs, output):
+    """Write the inputs, run the lines on one engine, and read the output.
+
+    `inputs` maps each Tensor to its samples. The last instruction signals the host, in the last
+    round of the loop if there is one.
+    """
+    writes = [
+        f"WRITE dst={tensor}, slot={slot}, waits=[c2 >= 0], signals=[c0({slot + 1})]"
+        for slot, tensor in enumerate(inputs)
+    ]
+    body = [
+        line if line.startswith(("LOOP", "END")) else f"{line}, waits=[c0 >= {len(inputs)}]"
+        for line in lines
+    ]
+    if body[-1] == "END":
+        body[-2] += ", signals=[c1(1, last=[i0])]"
+    else:
+        body[-1] += ", signals=[c1(1)]"
+    text = [
+        f"COUNTER c0, period={len(inputs)}",
+        "COUNTER c1, period=1",
+        "COUNTER c2, period=1",
+        "QUEUE engine='host'",
+        *writes,
+        f"READ src={output}, slot={len(inputs)}, waits=[c1 >= 1], signals=[c2(1)]",
+        f"QUEUE engine='{engine}'",
+        *body,
+    ]
+    given = tuple(Port(f"x{n}", tensor.shape, tensor.dtype, n) for n, tensor in enumerate(inputs))
+    wanted = (Port("y", output.shape, output.dtype, len(inputs)),)
+    binary = Binary(bitline.load_chip("npu-edge"), assemble("\n".join(text)), given, wanted)
+    data = {port.name: samples for port, samples in zip(given, inputs.values())}
+    return bitline.Program(pack(binary, [])).run(data)["y"]
+
+
+def integers(tensor, low, high):
+    """Return random samples for a tensor, from `low` to `high` inclusive."""
+    random = np.random.default_rng(tensor.base)
+    return random.integers(low, high, (SAMPLES, *tensor.shape), tensor.dtype, endpoint=True)
+
+
+def test_a_copy_transposes_and_reverses():
+    src, dst = Tensor(0, "int16", 3, 4), Tensor(1, "int16", 4, 3)
+    x = integers(src, -999, 999)
+    got = run("load", [f"COPY dst={dst}, src={src.view('2-d1, d0', '4, 3')}"], {src: x}, dst)
+    assert np.array_equal(got, x[:, ::-1].transpose(0, 2, 1))
+
+
+def test_overlapping_windows_read_the_fill_outside_their_buffer():
+    src, dst = Tensor(0, "int8", 7), Tensor(1, "int8", 4, 3)
+    x, windows = integers(src, -128, 127), src.view("2*d0+d1-1", "4, 3", ", fill=-5")
+    padded = np.pad(x, [(0, 0), (1, 1)], constant_values=-5)
+    wanted = np.lib.stride_tricks.sliding_window_view(padded, 3, axis=1)[:, ::2]
+    assert np.array_equal(run("load", [f"COPY dst={dst}, src={windows}"], {src: x}, dst), wanted)
+
+
+def test_a_gather_counts_negative_indices_from_the_end_and_refuses_others():
+    table, indices, dst = Tensor(0, "int8", 6, 2), Tensor(1, "int32", 9), Tensor(2, "int8", 9, 2)
+    lines = [f"GATHER dst={dst}, src={table}, indices={indices}"]
+    x, picks = integers(table, -128, 127), integers(indices, -6, 5)
+    wanted = np.stack([rows[chosen] for rows, chosen in zip(x, picks)])
+    assert np.array_equal(run("load", lines, {table: x, indices: picks}, dst), wanted)
+    picks[-1, -1] = 6
+    with pytest.raises(Fault, match="an index beyond its table"):
+        run("load", lines, {table: x, indices: picks}, dst)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "reference"),
+    [
+        ("sub", "int32", np.subtract),
+        ("min", "int32", np.minimum),
+        ("le", "int32", np.less_equal),
+        ("xor", "int32", np.bitwise_xor),
+        ("shr", "int32", np.right_shift),
+        ("pow", "int32", np.power),
+        ("div", "int32", lambda a, b: np.trunc(a / b)),
+        ("rem", "int32", np.fmod),
+        ("mul", "int8", lambda a, b: (a * b).astype(np.int8)),  # which wraps
+        ("div", "float32", lambda a, b: a.astype(np.float32) / b.astype(np.float32)),
+        ("rem", "float32", np.fmod),
+    ],
+)
+def test_a_vector_function_of_two_operands(function, dtype, reference):
+    left, right, dst = Tensor(0, "int32", 40), Tensor(1, "int32", 40), Tensor(2, dtype, 40)
+    a, b = integers(left, -50, 50), integers(right, 1, 5)
+    lines = [f"VEC dst={dst}, fn='{function}', args=[{left}, {right}]"]
+    assert np.array_equal(run("vector", lines, {left: a, right: b}, dst), reference(a, b))
+
+
+def test_a_loop_shrinks_its_last_tile():
+    src, dst = Tensor(0, "int32", 10), Tensor(1, "int32", 10)
+    x, tile = integers(src, -99, 99), ("4*i0+d0", "min(10-4*i0, 4)")
+    add = f"VEC dst={dst.view(*tile)}, fn='mad', args=[{src.view(*tile)}, 3, 7]"
+    assert np.array_equal(run("vector", ["LOOP count=3", add, "END"], {src: x}, dst), 3 * x + 7)
+
+
+@pytest.mark.parametrize("rows", [3, 12])  # short and long rows take different paths
+@pytest.mark.parametrize("function", ["sum", "max", "min"])
+def test_a_reduction_carries_on_from_round_to_round(function, rows):
+    src, dst = Tensor(0, "int16", rows, 8), Tensor(1, "int32", rows)
+    x, half = integers(src, -999, 999), src.view("d0, 4*i0+d1", f"{rows}, 4")
+    lines = ["LOOP count=2", f"REDUCE dst={dst}, fn='{function}', src={half}, keep=i0", "END"]
+    assert np.array_equal(run("vector", lines, {src: x}, dst), getattr(np, function)(x, axis=2))
+
+
+def test_a_lookup_holds_its_index_to_the_table():
+    src, table, dst = Tensor(0, "int8", 30), Tensor(1, "int16", 16), Tensor(2, "int16", 30)
+    x, entries = integers(src, -12, 12), integers(table, -999, 999)
+    lines = [f"LUT dst={dst}, src={src}, table={table}, offset=8"]
+    wanted = np.take_along_axis(entries, np.clip(x + 8, 0, 15), axis=1)
+    assert np.array_equal(run("vector", lines, {src: x, table: entries}, dst), wanted)
+
+
+@pytest.mark.parametrize(
+    ("rounding", "reference"),
+    [
+        ("up", lambda exact: np.floor(exact + 0.5)),
+        ("away", lambda exact: np.sign(exact) * np.floor(np.abs(exact) + 0.5)),
+        ("even", np.rint),
+    ],
+)
+def test_a_rescale_breaks_ties_as_it_is_told(rounding, reference):
+    src, dst = Tensor(0, "int32", 200), Tensor(1, "int8", 200)
+    x = integers(src, -200, 200)
+    scaling = "bias=5, multiplier=3, shift=2, zero=-3, low=-100, high=90"
+    lines = [f"RESCALE dst={dst}, src={src}, {scaling}, rounding='{rounding}'"]
+    wanted = np.clip(reference((x + 5) * 3 / 4) - 3, -100, 90)
+    assert np.array_equal(run("vector", lines, {src: x}, dst), wanted)
+
+
+def test_a_matmul_accumulates_over_the_tiles_of_its_depth():
+    inputs, weights = Tensor(0, "uint8", 3, 40), Tensor(1, "int8", 5, 40)
+    dst = Tensor(0, "int32", 3, 5, scope="register")
+    x, w = integers(inputs, 0, 255), integers(weights, -128, 127)
+    at = "d0, 20*i0+d1"
+    operands = f"x={inputs.view(at, '3, 20')}, w={weights.view(at, '5, 20')}"
+    lines = ["LOOP count=2", f"MATMUL dst={dst}, {operands}, groups=0, depth=1, keep=i0", "END"]
+    wanted = np.einsum("smk,snk->smn", x.astype(int), w.astype(int))
+    assert np.array_equal(run("matrix", lines, {inputs: x, weights: w}, dst), wanted)
