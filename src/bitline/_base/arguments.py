@@ -10,6 +10,7 @@ Name = TypeVar("Name", bound=str)
 
 
 def whole(name: str, value: Any, least: int, most: int) -> int:
+    """Return the argument as an int, or refuse it unless it is a whole number in the range."""
     try:
         if least <= operator.index(value) <= most:
             return operator.index(value)
@@ -19,6 +20,7 @@ def whole(name: str, value: Any, least: int, most: int) -> int:
 
 
 def one_of(what: str, name: str, known: Sequence[Name]) -> Name:
+    """Return `name` if it is known, or refuse it and suggest the nearest that is."""
     if name not in known:
         raise BitlineError(f"unknown {what} '{name}': {nearest(str(name), known)}")
     return known[known.index(name)]

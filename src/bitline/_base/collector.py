@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For work that keeps most of what it makes. It also serves as a decorator."""
+    """Pause the collector for work that keeps most of what it makes. It is also a decorator."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

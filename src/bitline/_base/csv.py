@@ -53,7 +53,7 @@ def read_rows(path: PathLike, limit_bytes: int, is_expected: Callable[[Row], boo
 
 
 def _cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula, and shows it after a quote."""
+    """Put a quote before text that starts like a formula, which a spreadsheet would run."""
     if not isinstance(value, str):
         return value
     is_formula = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
@@ -62,7 +62,7 @@ def _cell(value: object) -> object:
 
 @contextmanager
 def csv_rows(path: PathLike) -> Iterator[Callable[[Sequence[object]], object]]:
-    """A function that writes a row. The file is replaced once it is complete."""
+    """Yield a function that writes a row. The file is replaced once it is complete."""
     with replacing(path) as file:
         text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="", write_through=True)
         writer = csv.writer(text)

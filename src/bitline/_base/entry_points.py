@@ -47,13 +47,13 @@ class Registry(Generic[Base]):
             )
         ((target, entry),) = entries.items()
         with self.blaming(name):
-            found = entry.load()
-        if not (isinstance(found, type) and issubclass(found, self.base)):
+            plugin = entry.load()
+        if not (isinstance(plugin, type) and issubclass(plugin, self.base)):
             raise BitlineError(
                 f"the {self.what} '{name}' is {target}, which is no subclass of "
                 f"bitline.plugins.{self.base.__name__}"
             )
-        return cast(type[Base], found)
+        return cast(type[Base], plugin)
 
     @contextmanager
     def blaming(self, name: str) -> Iterator[None]:
@@ -65,8 +65,10 @@ class Registry(Generic[Base]):
                 raise
             frames = traceback.extract_tb(error.__traceback__)
             package = Path(__file__).parents[1]
-            theirs = [frame for frame in frames if package not in Path(frame.filename).parents]
-            last = (theirs or frames)[-1]
+            plugin_frames = [
+                frame for frame in frames if package not in Path(frame.filename).parents
+            ]
+            last = (plugin_frames or frames)[-1]
             raise BitlineError(
                 f"the {self.what} '{name}' failed at {last.filename}, line {last.lineno}: {error!r}"
             ) from error
@@ -75,9 +77,9 @@ class Registry(Generic[Base]):
 def plugin_sources() -> list[Path]:
     """Return the folder, or the lone file, of each installed plug-in. None of them is imported."""
     entries = (entry for group in (MAPPERS, DEVICES) for entry in entry_points(group=group))
-    found = []
+    sources = []
     for package in sorted({entry.module.partition(".")[0] for entry in entries}):
         if (spec := find_spec(package)) and spec.origin:
             origin = Path(spec.origin)
-            found.append(origin.parent if spec.submodule_search_locations else origin)
-    return found
+            sources.append(origin.parent if spec.submodule_search_locations else origin)
+    return sources

@@ -18,7 +18,7 @@ def install_hint(name: str) -> str:
 
 
 def extra(module: str, name: str) -> Any:
-    """The module, which the extra of that name installs."""
+    """Import a module, or tell the user to install the extra called `name`."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:

@@ -88,7 +88,7 @@ def check_writable(path: PathLike) -> None:
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is complete, so a failure loses nothing.
+    """Yield a file that takes the place of `path` once it is complete, so failure loses nothing.
 
     It keeps the permissions of the file that it replaces, and a read-only one is refused.
     """

@@ -22,17 +22,18 @@ def watching(watcher: Watcher) -> Iterator[None]:
 
 
 def inherited() -> Callable[[], object]:
-    """What a new thread calls to report to this thread's watcher."""
+    """Return a function that a new thread calls to report to this thread's watcher."""
     return partial(_watcher.set, _watcher.get())
 
 
 def report(step: str, done: int = 0, total: int = 0) -> None:
-    """A total of 0 means that the step's length is unknown."""
+    """Tell the watcher how far a step is. A total of 0 means that its length is unknown."""
     if watcher := _watcher.get():
         watcher(step, done, total)
 
 
 def track(step: str, items: Sequence[Item]) -> Iterator[Item]:
+    """Yield the items, and report each as progress of `step`."""
     for done, item in enumerate(items):
         report(step, done, len(items))
         yield item

@@ -47,7 +47,7 @@ def show_shortage(needed_bytes: int, present_bytes: int) -> tuple[str, str]:
 
 
 def show_seconds(time_s: float) -> str:
-    """As `parse_seconds` reads it."""
+    """Show a time in a form that `parse_seconds` reads."""
     unit = next((u for u in ("y", "d", "h", "min") if time_s >= _SECONDS[u]), "s")
     return f"{time_s / _SECONDS[unit]:.6g}{unit}"
 
@@ -57,8 +57,10 @@ def show_figure(value: float) -> str:
 
 
 def _prefixed(micros: float, unit: str) -> str:
+    """Show millionths of a unit with the largest SI prefix that keeps the number at 1 or more."""
     prefixes = ("", 1e6), ("m", 1e3), ("\N{MICRO SIGN}", 1), ("n", 1e-3)
-    prefix, size = next((own for own in prefixes if micros >= own[1]), ("p", 1e-6))
+    fitting = ((prefix, size) for prefix, size in prefixes if micros >= size)
+    prefix, size = next(fitting, ("p", 1e-6))
     return f"{show_figure(micros / size)} {prefix}{unit}"
 
 

@@ -34,7 +34,7 @@ def check_segment(model: bytes, input_count: int) -> int:
 
 
 def run_segment(model: bytes, inputs: Sequence[Array]) -> list[Array]:
-    """A segment's outputs for one sample of its inputs, both in the segment's order."""
+    """Return a segment's outputs for one sample of its inputs, both in the segment's order."""
     try:
         session = _session(model)
         feed = {port.name: np.array(x, order="C") for port, x in zip(session.get_inputs(), inputs)}
@@ -44,7 +44,7 @@ def run_segment(model: bytes, inputs: Sequence[Array]) -> list[Array]:
 
 
 def stack_samples(samples: Sequence[Array]) -> Array:
-    """One array with a leading axis of samples; of objects, if the samples' shapes differ."""
+    """Stack samples on a leading axis, in an array of objects if their shapes differ."""
     if len({sample.shape for sample in samples}) == 1:
         return np.stack(samples)
     ragged = np.empty(len(samples), object)

@@ -26,6 +26,8 @@ _CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 @stored_as("image preparation")
 @dataclass(frozen=True)
 class Preparation:
+    """How images are resized and normalised before the model gets them."""
+
     resize: tuple[int, ...] = ()  # the short side before a centre crop; or a height and a width
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
@@ -55,6 +57,7 @@ def _first_image_below(entries: Sequence[Path]) -> Path | None:
 
 
 def _listing(folder: Path) -> tuple[list[Path], Array | UnclearLabels | None]:
+    """Return a folder's images, and their labels if it has a labels.csv."""
     entries = _entries(folder)
     images = [path for path in entries if is_image(path)]
     for path in images:
@@ -80,7 +83,7 @@ def _listing(folder: Path) -> tuple[list[Path], Array | UnclearLabels | None]:
 
 
 def _geometry(port: Port) -> tuple[int, int, int, bool]:
-    """Height, width, channels, and whether the channels come first."""
+    """Return an input's height, width and channels, and whether the channels come first."""
     shape = port.shape[1:] if len(port.shape) == 4 and port.shape[0] == 1 else port.shape
     if len(shape) == 3 and shape[-1] in _CHANNELS and (shape[0] != 3 or shape[-1] == 3):
         return shape[0], shape[1], shape[2], False
@@ -90,6 +93,7 @@ def _geometry(port: Port) -> tuple[int, int, int, bool]:
 
 
 def _cropped(image: "Image", path: Path, height: int, width: int, resize: Sequence[int]) -> Array:
+    """Resize an image, and return the [height, width, channels] pixels at its centre."""
     from PIL import Image
 
     scale = (
@@ -108,6 +112,7 @@ def _cropped(image: "Image", path: Path, height: int, width: int, resize: Sequen
 
 
 def _normalised(pixels: Array, port: Port, how: Preparation) -> Array:
+    """Apply the mean and std. An integer input without either takes the pixels themselves."""
     if not how.mean and not how.std and np.dtype(port.dtype).kind != "f":
         return (pixels ^ 0x80).view(np.int8) if port.dtype == "int8" else pixels
     for name, values in ("--mean", how.mean), ("--std", how.std):
@@ -121,7 +126,7 @@ def _normalised(pixels: Array, port: Port, how: Preparation) -> Array:
 def read_folder(
     folder: Path, ports: Sequence[Port], how: Preparation, limit: int | None
 ) -> dict[str, Any]:
-    """In the order of labels.csv, or else of their names. Labels are under `y`."""
+    """Read images in the order of labels.csv, or else of their names. Labels go under `y`."""
     free = [port for port in ports if port.fixed is None]
     if len(free) != 1:
         raise BitlineError(f"images serve a model with one input, and this one has {len(free)}")

@@ -23,22 +23,23 @@ from bitline.hardware.isa.binary import Port
 
 @dataclass(frozen=True)
 class Folder:
-    """Images can be read only once the input that they are for is known."""
+    """A folder of images, which can be read only once the input that they are for is known."""
 
     path: Path
     preparation: Preparation = field(default_factory=Preparation)
 
 
 def read_arrays(path: PathLike) -> dict[str, Array]:
-    """The arrays of a .npz file, or that of a .npy file under the name `x`."""
+    """Return the arrays of a .npz file, or that of a .npy file under the name `x`."""
     try:
         with open(path, "rb") as file:
             if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
-                text = ": only a language model takes text" * str(path).lower().endswith(".txt")
-                raise BitlineError(f"{path} is no .npy or .npz file, and no folder of images{text}")
+                is_text = str(path).lower().endswith(".txt")
+                hint = ": only a language model takes text" if is_text else ""
+                raise BitlineError(f"{path} is no .npy or .npz file, and no folder of images{hint}")
             file.seek(0)
             loaded = np.load(file, allow_pickle=False)
-            found = {"x": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+            arrays = {"x": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
     except OSError as error:
         raise BitlineError(f"cannot read {path}: {error.strerror or error}") from None
     except MemoryError:
@@ -51,11 +52,11 @@ def read_arrays(path: PathLike) -> dict[str, Array]:
                 f"{path} holds pickled objects, which are never loaded: save plain arrays"
             ) from None
         raise BitlineError(f"{path} is cut short or corrupt: {error}") from None
-    return {name: x for name, x in found.items() if isinstance(x, np.ndarray)}
+    return {name: x for name, x in arrays.items() if isinstance(x, np.ndarray)}
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
-    """A .npz file. np.savez would take some names, such as `file`, for its own arguments."""
+    """Write a .npz file. np.savez would take some names, such as `file`, for its own arguments."""
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
@@ -63,7 +64,10 @@ def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
 
 
 def opened(data: Any, preparation: Preparation | None = None) -> Any:
-    """Arrays in place of a file's path, and a Folder in place of a folder's."""
+    """Turn a file's path into its arrays, and a folder's into a Folder.
+
+    Other data stays as it is.
+    """
     if not isinstance(data, str | os.PathLike):
         return data
     if os.path.isdir(data):
@@ -79,7 +83,7 @@ def opened(data: Any, preparation: Preparation | None = None) -> Any:
 def load_samples(
     ports: Sequence[Port], data: Any, limit: int | None = None
 ) -> tuple[Samples, Any | None]:
-    """The first `limit` samples, and all labels if there are any."""
+    """Return the first `limit` samples, and all labels if there are any."""
     data = opened(data)
     if isinstance(data, Folder):
         data = read_folder(data.path, ports, data.preparation, limit)

@@ -26,7 +26,7 @@ class Samples:
 
 
 def _plain(value: Any) -> Any:
-    """PyTorch's tensors, alone or in a list, as NumPy can take them."""
+    """Make PyTorch's tensors, alone or in a list, into something that NumPy can take."""
     if hasattr(value, "detach"):
         tensor = value.detach().cpu()
         return tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor
@@ -46,6 +46,7 @@ def as_array(value: Any, what: str) -> Array:
 
 
 def _by_name(ports: Sequence[Port], data: Any) -> dict[str, Any]:
+    """Return the data for each input by its name. A lone input also answers to `x`."""
     names = [port.name for port in ports]
     if not isinstance(data, Mapping):
         if len(ports) != 1:
@@ -60,12 +61,15 @@ def _by_name(ports: Sequence[Port], data: Any) -> dict[str, Any]:
             given.setdefault(port.name, np.full(port.shape, port.fixed))
         elif port.name not in given:
             others = [str(key) for key in data if key != "y" and key not in names]
-            hint = " (or 'x')" * (len(free) == 1) + f", but it has {others}" * bool(others)
+            hint = " (or 'x')" if len(free) == 1 else ""
+            if others:
+                hint += f", but it has {others}"
             raise BitlineError(f"the data has no array for the input '{port.name}'{hint}")
     return given
 
 
 def _form(port: Port, shape: Shape) -> Form:
+    """Return how an array of this shape holds the port's samples, or refuse the shape."""
     if shape == port.shape:
         return "single"
     if shape[1:] == port.shape and shape:
@@ -73,22 +77,22 @@ def _form(port: Port, shape: Shape) -> Form:
     folds = port.shape[:1] == (1,)
     if folds and len(shape) == len(port.shape) and shape[1:] == port.shape[1:]:
         return "folded"
-    many = ["N", *port.shape[folds:]]
+    sample = port.shape[1:] if folds else port.shape
+    many = ["N", *sample]
     message = (
         f"the input '{port.name}' has shape {list(port.shape)}, so it takes that or "
         f"[{', '.join(map(str, many))}], and the data has shape {list(shape)}"
     )
-    own = port.shape[folds:]
-    given = shape[-len(own) :]
-    if len(own) > 1 and given != own and given == (own[-1], *own[:-1]):
+    given = shape[-len(sample) :]
+    if len(sample) > 1 and given != sample and given == (sample[-1], *sample[:-1]):
         message += ": the data has its channels first, and the model takes them last"
-    elif len(own) > 1 and given != own and given == (*own[1:], own[0]):
+    elif len(sample) > 1 and given != sample and given == (*sample[1:], sample[0]):
         message += ": the data has its channels last, and the model takes them first"
     raise BitlineError(message)
 
 
 def to_steps(port: Port, real: Array) -> Array:
-    """The integers of a quantized port."""
+    """Quantize real values to the integers of a quantized port."""
     assert port.scale is not None
     limits = np.iinfo(port.dtype)
     with np.errstate(over="ignore"):
@@ -97,24 +101,29 @@ def to_steps(port: Port, real: Array) -> Array:
 
 
 def to_real(port: Port, steps: Array) -> Array:
+    """Dequantize the integers of a quantized port."""
     assert port.scale is not None
     return np.asarray((steps.astype(np.float64) - port.zero) * port.scale, np.float32)
 
 
 def _real(port: Port, array: Array) -> Array:
+    """Check the data for a port, and return the real values that the model would see."""
     kind = np.dtype(port.dtype).kind
     if port.scale is not None and array.dtype == port.dtype:
         return to_real(port, array)
     is_real = kind == "f" or port.scale is not None
     with np.errstate(over="ignore", invalid="ignore"):
         value = array.astype(np.float32 if is_real else port.dtype, copy=False)
-    if not (good := np.isfinite(value) if is_real else value == array).all():
+    good = np.isfinite(value) if is_real else value == array
+    if not good.all():
         at = np.unravel_index(np.argmin(good), good.shape)
-        found = "NaN" if np.isnan(array[at]) else str(array[at])
+        culprit = "NaN" if np.isnan(array[at]) else str(array[at])
+        wanted = "finite float32 values" if is_real else f"{port.dtype} values"
+        if is_real and array[at] == -np.inf:
+            wanted += ": in a mask, -1e9 does as well"
         raise BitlineError(
-            f"the data for '{port.name}' holds {found} in sample {at[0]}, and the input takes "
-            + ("finite float32 values" if is_real else f"{port.dtype} values")
-            + ": in a mask, -1e9 does as well" * bool(is_real and array[at] == -np.inf)
+            f"the data for '{port.name}' holds {culprit} in sample {at[0]}, "
+            f"and the input takes {wanted}"
         )
     if port.fixed is not None and (value != port.fixed).any():
         raise BitlineError(
@@ -124,7 +133,10 @@ def _real(port: Port, array: Array) -> Array:
 
 
 def as_samples(ports: Sequence[Port], data: Any) -> Samples:
-    """An input that is given once serves every sample of the others."""
+    """Check the data and return its samples.
+
+    An input that is given once serves every sample of the others.
+    """
     given = _by_name(ports, data)
     arrays = {p.name: as_array(given[p.name], f"the data for '{p.name}'") for p in ports}
     forms = {port.name: _form(port, arrays[port.name].shape) for port in ports}
@@ -142,7 +154,10 @@ def as_samples(ports: Sequence[Port], data: Any) -> Samples:
 
 
 def as_output(port: Port, real: Array, form: Form) -> Array:
-    """Results whose shapes differ from sample to sample are an array of arrays."""
+    """Give results the port's type, and the form that the input had.
+
+    Results whose shapes differ from sample to sample are an array of arrays.
+    """
     if real.dtype == object:
         result = np.empty(len(real), object)
         for sample, value in enumerate(real):

@@ -31,7 +31,7 @@ def _refusing(message: str) -> Iterator[None]:
 
 
 class Tokenizer:
-    """Made from its JSON when it is first needed."""
+    """A model's tokenizer, which is made from its JSON when it is first needed."""
 
     def __init__(self, data: bytes, vocabulary: int) -> None:
         self._data, self.vocabulary = data, vocabulary
@@ -54,7 +54,7 @@ class Tokenizer:
         return made
 
     def encode(self, text: str, marked: bool) -> Array:
-        """`marked` adds whatever the model expects at the start of a text."""
+        """Return a text's tokens. `marked` adds what the model expects at the start of a text."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -65,7 +65,7 @@ class Tokenizer:
         return as_tokens(np.array(tokens, np.int64), self.vocabulary)
 
     def pieces(self, prompt: Array, tokens: Iterable[int]) -> Iterator[str]:
-        """The text that the tokens add, as it comes. A character may take several tokens."""
+        """Yield the text that the tokens add, as it comes. A character may take several tokens."""
         if hasattr(self._loaded, "decode_stream"):  # since version 1
             step = self._loaded.decode_stream(prompt.tolist(), skip_special_tokens=True).step
         else:
@@ -89,7 +89,7 @@ def as_tokens(value: Any, vocabulary: int) -> Array:
 
 
 def read_tokens(data: Any, tokenizer: Tokenizer) -> Array:
-    """From a text file, or from numbers in any form that data takes."""
+    """Read tokens from a text file, or from numbers in any form that data takes."""
     if isinstance(data, str | os.PathLike) and Path(data).suffix.lower() not in (".npy", ".npz"):
         text = read_text(data, _MAX_TEXT_BYTES)
         return tokenizer.encode(text.replace("\r\n", "\n").replace("\r", "\n"), marked=False)

@@ -13,7 +13,7 @@ __all__ = ["Buffer", "Device", "Driver", "Event", "LoadedProgram", "Stream", "op
 
 
 def __getattr__(name: str) -> Any:
-    """The compiler uses this package's readers of data, and need not import Numba for them."""
+    """Import the runtime on first use, since it imports Numba, which is slow."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module("bitline.runtime.device"), name)

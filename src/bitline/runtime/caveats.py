@@ -10,13 +10,15 @@ from bitline.hardware.analog.devices import YEAR_S, sources_of
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.instructions import Write
 
-_FEW_STEPS = 4
+# These three are guesses at what tells wrongly scaled data from unusual data.
+_FEW_STEPS = 4  # quantization steps that the data spans
 _FEW_SAMPLES = 3  # fewer may just be quiet
 _FAR = 4  # times the calibrated range
 RANDOM_TOKENS = "it is calibrated on random tokens, which may cost accuracy"
 
 
 def _out_of_scale(name: str, values: Array, write: Write) -> Iterator[str]:
+    """Yield a caveat if an input's values are far from the range that it was calibrated for."""
     assert write.scale is not None
     limits = np.iinfo(write.dst.dtype)
     low, high = ((end - write.zero) * write.scale for end in (limits.min, limits.max))
@@ -31,6 +33,7 @@ def _out_of_scale(name: str, values: Array, write: Write) -> Iterator[str]:
 
 
 def _of_age(binary: Binary, age_s: float) -> Iterator[str]:
+    """Yield the reasons why the age may not do what the user expects."""
     chip, device = binary.chip, binary.chip.matrix.device
     if not chip.matrix.is_analog:
         yield f"the age changes nothing, because {chip.name} is not analog"
@@ -49,6 +52,7 @@ def _of_age(binary: Binary, age_s: float) -> Iterator[str]:
 
 
 def caveats(binary: Binary, samples: Samples | None, ideal: bool, age_s: float) -> Iterator[str]:
+    """Yield each caveat that applies to this program and these samples, as a message."""
     if age_s and not ideal:
         yield from _of_age(binary, age_s)
     if binary.uncalibrated and not (ideal or binary.synthetic):

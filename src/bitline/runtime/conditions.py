@@ -28,7 +28,7 @@ def _age_seconds(age: Age) -> float:
 
 
 def conditions_of(chip: Chip, ideal: bool, seed: int, age: Age) -> Conditions | None:
-    """None for a chip without errors."""
+    """Check a user's arguments and return their Conditions, or None for a chip without errors."""
     seed, age_s = whole("seed", seed, 0, 1 << 63), _age_seconds(age)
     if ideal or not chip.matrix.is_analog:
         return None

@@ -33,23 +33,29 @@ _SHOWN = 4  # keys or cores, in a message
 
 
 def _some(items: Sequence[str]) -> str:
-    return ", ".join(items[:_SHOWN]) + f" and {len(items) - _SHOWN} more" * (len(items) > _SHOWN)
+    """Join the first few items for a message, and count the rest."""
+    shown = ", ".join(items[:_SHOWN])
+    return f"{shown} and {len(items) - _SHOWN} more" if len(items) > _SHOWN else shown
 
 
 def _check_chip(name: str, binary: Binary, chip: Chip) -> None:
-    theirs, ours = (dict(flatten(describe(own))) for own in (binary.chip, chip))
-    apart = [k for k in ours if k != "name" and theirs[k] != ours[k]]
-    if apart:
-        shown = _some([f"{key} = {theirs[key]!s:.40} and not {ours[key]!s:.40}" for key in apart])
+    compiled_for = dict(flatten(describe(binary.chip)))
+    present = dict(flatten(describe(chip)))
+    differing = [k for k in present if k != "name" and compiled_for[k] != present[k]]
+    if differing:
+        shown = _some(
+            [f"{key} = {compiled_for[key]!s:.40} and not {present[key]!s:.40}" for key in differing]
+        )
         raise DoesNotFit(f"{name} was compiled for {binary.chip.name}, which has {shown}")
 
 
 class Device:
-    """Get one from `open_device`, and close it, or use it in a `with` block."""
+    """An open chip. Get one from `open_device`, and close it, or use it in a `with` block."""
 
     def __init__(self, chip: Chip, driver: Driver, warn: Callable[[Binary], None]) -> None:
         self._chip, self._driver, self._warn = chip, driver, warn
-        self._lock, self._is_closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._is_closed = False
         self._pool = Pool(chip.memory.global_.size)
         self._loaded: dict[int, tuple[str, set[int]]] = {}  # the name and the cores, by number
         self._streams: WeakSet[Stream] = WeakSet()
@@ -65,7 +71,7 @@ class Device:
 
     @property
     def free_bytes(self) -> int:
-        """Of `global` memory, which programs and buffers share."""
+        """The free bytes of `global` memory, which programs and buffers share."""
         with self._lock:
             return self._pool.free_bytes
 
@@ -77,7 +83,9 @@ class Device:
         for other, taken in self._loaded.values():
             if both := sorted(cores & taken):
                 places = _some([f"({x}, {y})" for _, x, y in map(self._chip.locate, both)])
-                how = "compile each for its own --cores, or " * (self._chip.cores_per_chip > 1)
+                how = (
+                    "compile each for its own --cores, or " if self._chip.cores_per_chip > 1 else ""
+                )
                 raise DoesNotFit(
                     f"{name} needs the cores at {places}, which {other} has: {how}unload that one"
                 )
@@ -117,7 +125,7 @@ class Device:
         return LoadedProgram(self._driver, unload, link, name)
 
     def allocate(self, shape: int | Sequence[int], dtype: Any = "float32") -> Buffer:
-        """A buffer from the pool of `global` memory."""
+        """Return a new buffer from the pool of `global` memory."""
         lengths = shape if isinstance(shape, Sequence) else [shape]
         shape = tuple(whole("each length of a buffer", n, 1, 1 << 44) for n in lengths)
         try:
@@ -138,24 +146,28 @@ class Device:
         return Buffer(self._driver, free, start, shape, dtype)
 
     def stream(self) -> Stream:
-        """A new stream. Streams run at the same time, but for requests to one program."""
+        """Return a new stream. Streams run at the same time, but for requests to one program."""
         with self._lock:
             self._check_open()
-            self._streams.add(stream := Stream(self._driver))
+            stream = Stream(self._driver)
+            self._streams.add(stream)
         return stream
 
     def close(self, cancel: bool = False) -> None:
         """Take no more work, and wait for what there is. `cancel` drops what has not begun."""
         with self._lock:
-            self._is_closed, streams = True, list(self._streams)
+            self._is_closed = True
+            streams = list(self._streams)
         for stream in streams:
             stream._worker.shutdown(wait=False)
-        for stream in streams if cancel else ():
-            stream._cancel()
+        if cancel:
+            for stream in streams:
+                stream._cancel()
         try:
             # In a future's callback, the wait would be for this very thread.
-            for stream in () if hasattr(on_stream, "stream") else streams:
-                stream._worker.shutdown()
+            if not hasattr(on_stream, "stream"):
+                for stream in streams:
+                    stream._worker.shutdown()
         except KeyboardInterrupt:  # else Python would do all the work before it exits
             for stream in streams:
                 stream._cancel()
@@ -170,7 +182,7 @@ def open_device(
     age: Age = None,
     driver: Driver | Callable[[Driver], Driver] | None = None,
 ) -> Device:
-    """A virtual chip, with `ideal`, `seed` and `age` as in `Program.run`.
+    """Open a virtual chip, with `ideal`, `seed` and `age` as in `Program.run`.
 
     A `driver` takes its place. A function in place of one gets the virtual chip's driver, and gives
     the driver to use, which may pass calls on.
@@ -180,10 +192,13 @@ def open_device(
     virtual = VirtualDriver(
         DeviceMemory(),
         _PACE,
-        lambda own: own.analog(conditions) if conditions else None,
+        lambda virtual_chip: virtual_chip.analog(conditions) if conditions else None,
         back_to_back=False,
     )
-    used = virtual if driver is None else driver(virtual) if callable(driver) else driver
+    if driver is None:
+        used: Driver = virtual
+    else:
+        used = driver(virtual) if callable(driver) else driver
     if missing := [c for c in ("write", "read", "launch", "wait") if not hasattr(used, c)]:
         raise BitlineError(f"the driver lacks {', '.join(missing)}")
     return Device(described, used, lambda binary: warn_of_caveats(binary, None, ideal, age))

@@ -21,17 +21,19 @@ Slots = dict[int, Array]  # the host's tensors, each with a row for each sample
 
 
 def slot(slots: Slots, number: int, who: object) -> Array:
+    """Return one of the host's tensors. If it is missing, the fault names `who` wanted it."""
     if number not in slots:
         raise Fault(f"{who} takes the host's tensor {number}, which nothing has made")
     return slots[number]
 
 
 def sizes_of(view: View, parameters: Sequence[int] = ()) -> Shape:
-    """Of a host instruction's view, which no loop changes."""
+    """Return the sizes of a host instruction's view, which no loop changes."""
     return tuple(dim.size.at((), parameters) for dim in view.dims)
 
 
 def _packed(step: Step, write: isa.Write, values: Array, sizes: Shape) -> bytes:
+    """Return the bytes that a WRITE sends for these values, quantized if it has a scale."""
     if values[0].size != prod(sizes):
         raise Fault(f"{step} takes {sizes}, and the host's tensor is {values.shape[1:]}")
     if write.scale is not None:
@@ -49,13 +51,19 @@ def host_turn(
     base: int = 0,
     parameters: Sequence[int] = (),
 ) -> None:
-    match own := step.instruction:
+    """Carry out one instruction of the host: a WRITE, a READ or a CALL."""
+    instruction = step.instruction
+    match instruction:
         case isa.Write(dst):
-            data = _packed(step, own, slot(slots, own.slot, step), sizes_of(dst, parameters))
-            driver.write(bus.tensor_address(own, base), data)
+            data = _packed(
+                step, instruction, slot(slots, instruction.slot, step), sizes_of(dst, parameters)
+            )
+            driver.write(bus.tensor_address(instruction, base), data)
         case isa.Read(src, number, scale, zero):
             shape = lanes, *sizes_of(src, parameters)
-            data = driver.read(bus.tensor_address(own, base), prod(shape) * ITEM_BYTES[src.dtype])
+            data = driver.read(
+                bus.tensor_address(instruction, base), prod(shape) * ITEM_BYTES[src.dtype]
+            )
             values = np.frombuffer(data, src.dtype).reshape(shape)
             slots[number] = values if scale is None else dequantized(values, scale, zero)
         case isa.Call(segment, inputs, outputs):
@@ -66,7 +74,10 @@ def host_turn(
 
 @dataclass(frozen=True)
 class Link:
-    """`number` tells the programs on one chip apart, and `base` is this one's start in `global`."""
+    """The host's connection to one program on a chip.
+
+    `number` tells the programs on one chip apart, and `base` is this one's start in `global`.
+    """
 
     chip: VirtualChip
     pace: ExecutionOrder
@@ -78,6 +89,7 @@ class Link:
         return bus.address_of("program", self.number, 0)
 
     def pieces(self) -> Iterator[bus.Piece]:
+        """Yield the writes that load the program: its contents, and then its command block."""
         yield from bus.contents(self.chip.program.binary, self.base)
         yield bus.Piece(self.address, bus.command_block(self.chip.outline, self.base))
 
@@ -96,13 +108,13 @@ class Link:
         samples: Array,
         parameters: Sequence[int] | None = None,
     ) -> None:
-        """Inferences back to back: each has its `slots`, and a row of `samples`."""
+        """Run inferences back to back. Each has its `slots`, and a row of `samples`."""
         binary, lanes = self.chip.program.binary, samples.shape[1]
         parameters = [0] * len(binary.code.launch) if parameters is None else parameters
         for row in samples:
             driver.launch(self.address, parameters, row.tolist())
         for inference, turn in self.chip.schedule(len(samples), self.pace).turns:
             driver.wait(self.address, turn)
-            step, own = self.step(turn), slots[inference]
-            host_turn(binary, driver, step, own, lanes, self.base, parameters)
+            step, tensors = self.step(turn), slots[inference]
+            host_turn(binary, driver, step, tensors, lanes, self.base, parameters)
         driver.wait(self.address, bus.DONE)

@@ -12,7 +12,10 @@ Name = Callable[[int, int | None], str]  # of an address, in the host's turn of 
 
 
 class Monitor:
-    """Loading takes the host link's time. A launch's turns come when the timing pass has them."""
+    """Logs each call to a driver with its simulated time.
+
+    Loading takes the host link's time, and a launch's turns come when the timing pass has them.
+    """
 
     def __init__(
         self, driver: bus.Driver, link: Link, name: Name, log: Callable[[Sequence[object]], object]

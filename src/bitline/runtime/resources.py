@@ -20,7 +20,7 @@ on_stream = threading.local()  # has `stream` in a stream's own thread
 
 
 class Pool:
-    """First fit. Its owner holds a lock around each call."""
+    """A first-fit allocator of `global` memory. Its owner holds a lock around each call."""
 
     def __init__(self, size_bytes: int) -> None:
         self._size_bytes = size_bytes
@@ -31,6 +31,7 @@ class Pool:
         return self._size_bytes - sum(stop - start for start, stop in self._taken.items())
 
     def take(self, size_bytes: int, what: str) -> int:
+        """Allocate a range and return its start. `what` names it in the error if none is free."""
         free_from = largest = 0
         for start, stop in [*sorted(self._taken.items()), (self._size_bytes, 0)]:
             if start - free_from >= max(size_bytes, 1):
@@ -48,11 +49,13 @@ class Pool:
 
 
 class Resource:
-    """It is released only once the work that was submitted with it is done."""
+    """Something of a device's, which is released only once the work that uses it is done."""
 
     def __init__(self, driver: bus.Driver, release: Callable[[], None]) -> None:
         self._driver, self._on_release = driver, release
-        self._idle, self._users, self._is_released = threading.Condition(), 0, False
+        self._idle = threading.Condition()
+        self._users = 0
+        self._is_released = False
 
     def _hold(self, driver: bus.Driver) -> None:
         with self._idle:
@@ -85,7 +88,8 @@ class Buffer(Resource):
     ) -> None:
         super().__init__(driver, release)
         self.shape, self.dtype = shape, np.dtype(dtype)
-        self._address, self._is_written = bus.address_of("global", 0, start), False
+        self._address = bus.address_of("global", 0, start)
+        self._is_written = False
 
     def __repr__(self) -> str:
         return f"<buffer {self.dtype}{list(self.shape)}>"

@@ -23,14 +23,17 @@ def _dequantize(steps: Array, scale: float, zero: int, out: Array) -> None:
 
 
 def _read_only(values: Array) -> Array:
-    """Flat. Numba would compile a kernel again for arrays that may be written."""
+    """Return a flat, read-only view.
+
+    Numba would compile a kernel again for arrays that may be written.
+    """
     flat = values.ravel().view()
     flat.flags.writeable = False
     return flat
 
 
 def quantized(values: Array, dtype: str, scale: float, zero: int) -> Array:
-    """Flat. NaN counts as 0."""
+    """Return the values as flat integers of `dtype`. NaN counts as 0."""
     with np.errstate(over="ignore"):
         reals = _read_only(np.asarray(values, np.float32))
     limits, out = np.iinfo(dtype), np.empty(reals.size, dtype)

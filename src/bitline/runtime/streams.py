@@ -34,12 +34,15 @@ def _expect(value: object, kind: type[Kind], source: str) -> Kind:
 
 
 def _snapshot(value: Any, name: str) -> Buffer | Array:
-    """The caller may fill its array again as soon as `submit` returns."""
+    """Copy an array, since the caller may fill it again as soon as `submit` returns."""
     return value if isinstance(value, Buffer) else as_array(value, f"the data{name}").copy()
 
 
 def _inputs(program: LoadedProgram, x: Any) -> dict[str | None, Any]:
-    """Of what else a file holds, such as labels, only the names are kept, for a message."""
+    """Copy a request's inputs.
+
+    Of other entries, such as labels, only the names are kept, for a message.
+    """
     if not isinstance(x, Mapping):
         return {None: _snapshot(x, "")}
     used = {"x", *(port.name for port in program._binary.inputs)}
@@ -47,13 +50,14 @@ def _inputs(program: LoadedProgram, x: Any) -> dict[str | None, Any]:
 
 
 def _targets(program: LoadedProgram, out: object) -> dict[str, Buffer]:
+    """Check `out`, and return the buffer for each output that it names."""
     binary = program._binary
     names = ["logits"] if binary.language else [port.name for port in binary.outputs]
     given = {} if out is None else out if isinstance(out, Mapping) else {names[0]: out}
     for name in given:
         if name not in names:
             raise BitlineError(f"the program has no output '{name}': {nearest(str(name), names)}")
-    return {name: _expect(own, Buffer, "Device.allocate") for name, own in given.items()}
+    return {name: _expect(buffer, Buffer, "Device.allocate") for name, buffer in given.items()}
 
 
 def _value(given: Buffer | Array) -> Array:
@@ -82,15 +86,18 @@ class Stream:
             raise _Closed("the device is closed") from None
 
     def _empty(self, buffers: Iterable[object]) -> None:
-        """So that no later request takes stale values for those of work that was not done."""
-        for own in buffers:
-            if isinstance(own, Buffer) and own._driver is self._driver:
-                own._is_written = False
+        """Mark buffers as unwritten, so that no later request takes their stale values."""
+        for buffer in buffers:
+            if isinstance(buffer, Buffer) and buffer._driver is self._driver:
+                buffer._is_written = False
 
     def _enqueue(
         self, work: Callable[[], Result], uses: Iterable[object] = (), fills: Sequence[object] = ()
     ) -> Future[Result]:
-        """The future is not the worker's own, so that cancelled work still has its turn."""
+        """Queue work, and hold the resources that it uses and fills until it has ended.
+
+        The future is not the worker's own, so that cancelled work still has its turn.
+        """
         future: Future[Result] = Future()
 
         def turn() -> None:
@@ -105,10 +112,10 @@ class Stream:
                 future.set_result(result)
 
         with ExitStack() as held:
-            for own in *uses, *fills:
-                if isinstance(own, Resource):
-                    own._hold(self._driver)
-                    held.callback(own._let_go)
+            for resource in *uses, *fills:
+                if isinstance(resource, Resource):
+                    resource._hold(self._driver)
+                    held.callback(resource._let_go)
             self._pending[future] = None
             held.callback(self._pending.pop, future, None)
             self._in_turn(turn)
@@ -119,6 +126,7 @@ class Stream:
     def _or_failed(
         self, enqueue: Callable[[], Future[Result]], fills: Sequence[object] = ()
     ) -> Future[Result]:
+        """Return the future that `enqueue` gives, or a failed one if it refuses its arguments."""
         try:
             return enqueue()
         except _Closed:
@@ -130,12 +138,15 @@ class Stream:
             return failed
 
     def _cancel(self) -> None:
-        """Under no lock, and the newest first, since a callback may submit, close or free."""
+        """Cancel all pending work.
+
+        This holds no lock and takes the newest first, since a callback may submit, close or free.
+        """
         for future in reversed(self._pending.copy()):
             future.cancel()
 
     def submit(self, program: LoadedProgram, x: Any, out: Any = None) -> Future[dict[str, Array]]:
-        """The future of `Program.run`'s outputs, for an array, a buffer, or a dict of them.
+        """Return a future of `Program.run`'s outputs, for an array, a buffer or a dict of them.
 
         `out` is a buffer for the first output, or a dict of buffers by output, to be filled too.
         """
@@ -146,7 +157,7 @@ class Stream:
             given = _inputs(program, x)
 
             def work() -> dict[str, Array]:
-                values = {name: _value(own) for name, own in given.items()}
+                values = {name: _value(value) for name, value in given.items()}
                 outputs = program._run(values.get(None, values))
                 for name, buffer in targets.items():
                     buffer._write(outputs[name])
@@ -160,8 +171,8 @@ class Stream:
         """Copy an array of the buffer's shape to the chip."""
 
         def enqueue() -> Future[None]:
-            own, array = _expect(buffer, Buffer, "Device.allocate"), _snapshot(values, "")
-            return self._enqueue(lambda: own._write(_value(array)), [array], [own])
+            target, array = _expect(buffer, Buffer, "Device.allocate"), _snapshot(values, "")
+            return self._enqueue(lambda: target._write(_value(array)), [array], [target])
 
         return self._or_failed(enqueue, [buffer])
 
@@ -172,15 +183,15 @@ class Stream:
         )
 
     def record(self) -> Event:
-        """An event that is reached when all work so far has ended, well or badly."""
+        """Return an event that is reached when all work so far has ended, well or badly."""
         event = Event()
         self._in_turn(event._reached.set)
         return event
 
     def wait(self, event: Event) -> None:
-        """Later work on this stream waits for the event. The caller does not."""
+        """Make later work on this stream wait for the event. The caller does not wait."""
         self._in_turn(_expect(event, Event, "Stream.record").wait)
 
 
 class _Closed(BitlineError):
-    """There is no work to fail, so this is raised at once."""
+    """The device is closed. No future can carry this error, so it is raised at once."""

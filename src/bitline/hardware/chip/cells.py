@@ -16,18 +16,19 @@ OFFSET = 128
 
 
 def largest_weight(matrix: Matrix) -> int:
-    """That the cells of one weight can hold, with either sign."""
+    """Return the largest magnitude that the cells of one weight can hold, with either sign."""
     bits = matrix.slices * matrix.cell_bits if matrix.paired else matrix.weight_bits - 1
     return (1 << bits) - 1
 
 
 def slice_worths(matrix: Matrix) -> Array:
+    """Return what one level is worth in each slice of a weight, lowest first."""
     return np.asarray(2.0 ** (matrix.cell_bits * np.arange(matrix.slices)))
 
 
 @cache
 def _levels(matrix: Matrix) -> Array:
-    """For each weight, with the negative ones counted from the end."""
+    """Return a table of each weight's cell levels, where negative weights index from the end."""
     count = largest_weight(matrix) + 1
     values = np.roll(np.arange(-count, count), count)
     if matrix.paired:
@@ -39,12 +40,12 @@ def _levels(matrix: Matrix) -> Array:
 
 
 def to_cells(matrix: Matrix, weights: Array) -> Array:
-    """Levels [rows, columns * cells_per_weight] for weights [rows, columns]."""
+    """Return the levels [rows, columns * cells_per_weight] for weights [rows, columns]."""
     return np.asarray(_levels(matrix).take(weights, axis=0).reshape(len(weights), -1))
 
 
 def to_weights(matrix: Matrix, cells: Array) -> Array:
-    """The weights, as float32, that error-free cells of these levels multiply by."""
+    """Return the weights, as float32, that error-free cells of these levels multiply by."""
     worth = np.outer(slice_worths(matrix), [1, -1] if matrix.paired else [1]).ravel()
     sums = cells.reshape(-1, len(worth)).astype(np.float32) @ worth.astype(np.float32)
     if not matrix.is_analog:
@@ -54,5 +55,5 @@ def to_weights(matrix: Matrix, cells: Array) -> Array:
 
 
 def sensed(matrix: Matrix, cells: Array) -> Array:
-    """What each converter sees of [rows, cells]: a cell, or the difference of a pair."""
+    """Return what each converter sees of [rows, cells]: a cell, or the difference of a pair."""
     return np.subtract(cells[:, ::2], cells[:, 1::2], dtype=np.float32) if matrix.paired else cells

@@ -33,6 +33,7 @@ _VIEW: Fields = [
 
 
 def assemble(text: str) -> Code:
+    """Parse assembly into code. An error names its line."""
     counters: list[Counter] = []
     launch: list[int] = []
     queues: list[tuple[dict[str, Any], list[Instruction]]] = []
@@ -83,6 +84,7 @@ def _parse(arguments: str) -> ast.Call:
 
 
 def _fields(args: list[ast.expr], keywords: list[ast.keyword], declared: Fields) -> dict[str, Any]:
+    """Return the values of a line's `field=value` pairs, with defaults for those left out."""
     if args:
         raise ValueError(f"expected field=value, not '{_quote(args[0])}'")
     kinds = {name: kind for name, kind, _ in declared}
@@ -104,6 +106,7 @@ def _quote(node: ast.expr) -> str:
 
 
 def _value(node: ast.expr, kind: Any) -> Any:
+    """Convert a field's syntax tree to a value of its declared type."""
     kinds = alternatives(kind) or (kind,)
     match node:
         case ast.Constant(None) if NoneType in kinds:
@@ -167,13 +170,14 @@ def _in_range(value: int) -> int:
 
 
 def _numbered(node: ast.expr, letter: str) -> int:
+    """Return the number in a name such as c3, which must start with `letter`."""
     if isinstance(node, ast.Name) and re.fullmatch(letter + "[0-9]{1,9}", node.id):
         return int(node.id[1:])
     raise ValueError(f"expected {letter}0, {letter}1 or the like, not '{_quote(node)}'")
 
 
 def _terms(node: ast.expr) -> dict[str, int]:
-    """A sum's multiple of each name. The constant is under the empty name."""
+    """Return a sum's multiple of each name. The constant is under the empty name."""
     match node:
         case ast.Constant(int(value)):
             return {"": value}
@@ -203,6 +207,7 @@ def _affine(terms: dict[str, int]) -> Affine:
 
 
 def _view(scope: str, dtype: str, values: dict[str, Any]) -> View:
+    """Build a view from its fields. The multiples of d0, d1, ... in `at` become its dims' steps."""
     dims = [Dim(size) for size in values.pop("size")]
     start = []
     for axis, terms in enumerate(values.pop("at")):

@@ -68,8 +68,11 @@ class TokenRules:
 
 @dataclass(frozen=True)
 class Language:
-    """A language model's launch takes p1 + 1 tokens at position p0, and gives the likeliest after
-    each; if p2 is 1, all their scores too. Its ports have room for the most tokens of a launch."""
+    """What the runtime must know of a language model.
+
+    A launch takes p1 + 1 tokens at position p0, and gives the likeliest token after each; if p2 is
+    1, it gives all their scores too. The ports have room for the most tokens of a launch.
+    """
 
     context: int
     end_tokens: tuple[int, ...]
@@ -79,6 +82,8 @@ class Language:
 
 @dataclass(frozen=True)
 class Binary:
+    """A compiled program: its chip, its code, and all that is loaded before it runs."""
+
     chip: Chip
     code: Code = field(repr=False)
     inputs: tuple[Port, ...]
@@ -107,7 +112,7 @@ class Binary:
 
     @cached_property
     def constants_end(self) -> int:
-        """In `global`."""
+        """The address just past the last constant in `global`."""
         return max(
             (s.address + len(s.data) for s in self.constants if s.scope == "global"), default=0
         )
@@ -122,7 +127,7 @@ def image_bytes(matrix: Matrix) -> int:
 
 
 def pack_image(matrix: Matrix, levels: Array) -> bytes:
-    """Row after row, at 1, 2, 4 or 8 bits a cell, with the first cell in a byte's low bits."""
+    """Pack cells row after row, at 1, 2, 4 or 8 bits each, the first in a byte's low bits."""
     bits = _stored_bits(matrix)
     cells = np.zeros((image_bytes(matrix), 8 // bits), np.uint8)
     cells.reshape(-1)[: levels.size] = levels.reshape(-1)
@@ -133,7 +138,7 @@ def pack_image(matrix: Matrix, levels: Array) -> bytes:
 
 
 def unpack_image(matrix: Matrix, image: bytes) -> Array:
-    """The level of each cell, as uint8 [rows, cols]."""
+    """Return the level of each cell, as uint8 [rows, cols]."""
     shifts = np.arange(0, 8, _stored_bits(matrix))
     table = ((np.arange(256)[:, None] >> shifts) & ((1 << matrix.cell_bits) - 1)).astype(np.uint8)
     cells = table.take(np.frombuffer(image, np.uint8), axis=0).reshape(-1)

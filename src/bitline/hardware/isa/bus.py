@@ -23,10 +23,16 @@ class Driver(Protocol):
     """
 
     def write(self, address: int, data: bytes) -> None:
-        """To memory; or, straight after the `wait` for a WRITE, that instruction's tensor."""
+        """Write to memory.
+
+        Straight after the `wait` for a WRITE, this gives that instruction its tensor.
+        """
 
     def read(self, address: int, size_bytes: int) -> bytes:
-        """From memory; or, straight after the `wait` for a READ, that instruction's tensor."""
+        """Read from memory.
+
+        Straight after the `wait` for a READ, this returns that instruction's tensor.
+        """
 
     def launch(self, program: int, parameters: Sequence[int], samples: Sequence[int]) -> None:
         """Start an inference of the program whose command block is at that address.
@@ -35,23 +41,26 @@ class Driver(Protocol):
         """
 
     def wait(self, program: int, turn: int) -> None:
-        """Until the host's instruction of that number may go; for -1, until the program ends."""
+        """Block until the host's instruction of that number may go; for -1, until the end."""
 
 
 def address_of(region: Region, core: int, offset: int, base: int = 0) -> int:
-    """`base` is where the program's part of `global` starts."""
+    """Return the bus address of a byte. `base` is where the program's part of `global` starts."""
     start = get_args(Region).index(region) << _REGION_SHIFT | core << _CORE_SHIFT
-    return start + offset + base * (region == "global")
+    return start + offset + (base if region == "global" else 0)
 
 
 def place_of(address: int) -> tuple[Region, int, int]:
-    """The region, the core and the offset."""
+    """Return the region, the core and the offset of a bus address."""
     region, rest = divmod(address, 1 << _REGION_SHIFT)
     return get_args(Region)[region], *divmod(rest, 1 << _CORE_SHIFT)
 
 
 def tensor_address(step: Instruction, base: int) -> int:
-    """Of a WRITE's or a READ's buffer. The chip's end of the link does the view's strides."""
+    """Return the bus address of a WRITE's or a READ's buffer.
+
+    The chip's end of the link does the view's strides.
+    """
     view = step.writes or step.reads[0]
     assert isinstance(view, View)
     return address_of(view.scope, view.core, view.base, base)
@@ -63,14 +72,14 @@ class Piece(NamedTuple):
 
 
 def outline(binary: Binary) -> bytes:
-    """The code and the converters' settings, and where the rest lies: a .blp without its bulk."""
+    """Return a .blp without its bulk: the code, the settings, and where the rest lies."""
     sizes = (replace(s, data=_word(len(s.data))) for s in binary.constants)
     bare = replace(
         binary,
         constants=tuple(sizes),
         images=dict.fromkeys(binary.images, b""),
         host_models=(b"",) * len(binary.host_models),
-        language=binary.language and replace(binary.language, tokenizer=b""),
+        language=replace(binary.language, tokenizer=b"") if binary.language else None,
     )
     return pack(bare, ())
 
@@ -80,16 +89,17 @@ def _word(number: int) -> bytes:
 
 
 def command_block(outlined: bytes, base: int) -> bytes:
+    """Return the bytes whose writing installs a program: its base, and then its outline."""
     return _word(base) + outlined
 
 
 def split_block(block: bytes) -> tuple[int, bytes]:
-    """The base in `global`, and the outline."""
+    """Return a command block's base in `global`, and its outline."""
     return int.from_bytes(block[:_WORD_BYTES], "little"), block[_WORD_BYTES:]
 
 
 def contents(binary: Binary, base: int) -> Iterator[Piece]:
-    """What must be in place before the command block is written."""
+    """Yield the writes that must be done before the command block is written."""
     for segment in binary.constants:
         yield Piece(address_of(segment.scope, segment.core, segment.address, base), segment.data)
     size = image_bytes(binary.chip.matrix)
@@ -98,13 +108,13 @@ def contents(binary: Binary, base: int) -> Iterator[Piece]:
 
 
 def filled_in(outlined: bytes, base: int, read: Callable[[int, int], bytes]) -> Binary:
-    """The program that an outline and the contents of memory make."""
+    """Rebuild and validate a program from its outline and the contents of memory."""
     bare = parse(outlined)[0]
-    constants = (
-        replace(s, data=read(address_of(s.scope, s.core, s.address, base), size))
-        for s in bare.constants
-        for size in [int.from_bytes(s.data, "little")]
-    )
+    constants = []
+    for segment in bare.constants:
+        address = address_of(segment.scope, segment.core, segment.address, base)
+        size_bytes = int.from_bytes(segment.data, "little")  # which is all that an outline keeps
+        constants.append(replace(segment, data=read(address, size_bytes)))
     size = image_bytes(bare.chip.matrix)
     images = {(c, a): read(address_of("arrays", c, a * size), size) for c, a in bare.images}
     binary = replace(bare, constants=tuple(constants), images=images)

@@ -40,7 +40,7 @@ def decode(data: bytes | memoryview) -> Code:
 
 
 def typed_fields(record: Any) -> list[tuple[str, Any, Any]]:
-    """The name, type and default of each field. MISSING stands for no default."""
+    """Return the name, type and default of each field. MISSING stands for no default."""
     return _typed_fields(record)
 
 
@@ -58,6 +58,7 @@ def is_default(value: Any, default: Any) -> bool:
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:
+    """Return the members of a union, or nothing for any other type."""
     return get_args(kind) if get_origin(kind) in (Union, UnionType) else ()
 
 
@@ -90,6 +91,7 @@ def _read_count(stream: Iterator[int]) -> int:
 
 @cache
 def _codec(kind: Any) -> tuple[Writer, Reader]:
+    """Return the functions that write and read values of a type."""
     if kind is int:
         return _write_int, _read_int
     if kind is float:
@@ -137,7 +139,10 @@ def _tagged_codec(kinds: dict[int, Any]) -> tuple[Writer, Reader]:
 
 
 def _is_whole(kind: Any) -> bool:
-    """Made of integers alone, so that equal values have equal bytes, as 1 and 1.0 have not."""
+    """Return whether a type has only integers, so that equal values have equal bytes.
+
+    That does not hold once floats are allowed: 1 equals 1.0.
+    """
     parts = [part for part in get_args(kind) if part is not ...]
     return all(map(_is_whole, parts)) if parts else kind in (int, NoneType)
 
@@ -147,11 +152,11 @@ def _record_codec(record: type) -> tuple[Writer, Reader]:
     writers, readers = zip(*map(_codec, kinds))
 
     def write(value: Any, out: bytearray) -> None:
-        own = [getattr(value, name) for name in names]
-        while own and is_default(own[-1], defaults[len(own) - 1]):
-            own.pop()
-        _write_int(len(own), out)
-        for write_field, field in zip(writers, own):
+        field_values = [getattr(value, name) for name in names]
+        while field_values and is_default(field_values[-1], defaults[len(field_values) - 1]):
+            field_values.pop()
+        _write_int(len(field_values), out)
+        for write_field, field in zip(writers, field_values):
             write_field(field, out)
 
     def by_name(*values: Any) -> Any:
@@ -171,7 +176,8 @@ def _record_codec(record: type) -> tuple[Writer, Reader]:
 
     @lru_cache(_KEPT_RECORDS)
     def written(value: Any) -> bytes:
-        write(value, out := bytearray())
+        out = bytearray()
+        write(value, out)
         return bytes(out)
 
     return lambda value, out: out.extend(written(value)), read

@@ -47,9 +47,8 @@ class _Header:
     host_models: tuple[int, ...]
     debug: tuple[int, ...]
     blob_bytes: tuple[int, ...]
-    settings: tuple[
-        tuple[int, float, bool, int, int, int, int], ...
-    ] = ()  # the last four are blobs
+    # The zero, the input gain and `signed`, and then four blobs.
+    settings: tuple[tuple[int, float, bool, int, int, int, int], ...] = ()
     uncalibrated: bool = False
     state: tuple[State, ...] = ()
     language: tuple[int, tuple[int, ...], int] | None = None  # context, end tokens, blob
@@ -59,7 +58,10 @@ class _Header:
 
 
 def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
-    """`debug` is kept for the tools that explain a program. The chip never gets it."""
+    """Return the bytes of a .blp file.
+
+    `debug` is kept for the tools that explain a program. The chip never gets it.
+    """
     blobs: dict[bytes, int] = {}
 
     def blob(data: bytes) -> int:
@@ -69,8 +71,9 @@ def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
         (s.zero, s.input_gain, s.signed, *map(blob, (s.gains, s.steps, s.probes, s.terms)))
         for s in binary.settings
     )
-    own = binary.language
-    language = (own.context, own.end_tokens, blob(own.tokenizer)) if own else None
+    language = None
+    if model := binary.language:
+        language = model.context, model.end_tokens, blob(model.tokenizer)
     header = _Header(
         describe(binary.chip),
         binary.inputs,
@@ -100,7 +103,7 @@ def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
 
 
 def read_file(path: PathLike, make: Callable[[bytes], Made]) -> Made:
-    """What `make` makes of a .blp file's bytes. Its errors name the file."""
+    """Read a .blp file, and return what `make` makes of its bytes. Errors name the file."""
     data = read_bytes(path, MAX_FILE_BYTES)
     try:
         return make(data)
@@ -110,7 +113,7 @@ def read_file(path: PathLike, make: Callable[[bytes], Made]) -> Made:
 
 @collector_paused()
 def unpack(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
-    """The binary, checked against its own chip, and the debug section."""
+    """Return a file's binary, checked against its own chip, and its debug section."""
     binary, debug = parse(data)
     validate(binary)
     return binary, debug
@@ -122,6 +125,7 @@ def _header_reader() -> TypeAdapter[_Header]:
 
 
 def parse(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
+    """Return a file's binary and its debug section, without validating the code."""
     if not data or not _MAGIC.startswith(data[: len(_MAGIC)]):
         raise BitlineError("it is not a Bitline program" if data else "it is empty")
     if len(data) < _PREFIX.size:

@@ -10,9 +10,10 @@ from bitline.hardware.isa.operands import Affine, Rect, Signal, View, Wait
 
 
 def disassemble(code: Code, layer_names: Sequence[str] = ()) -> str:
-    """`layer_names`, by tag, go into comments."""
+    """Return the code as assembly. `layer_names`, by tag, go into comments."""
     limits = ", ".join(f"p{number} < {limit}" for number, limit in enumerate(code.launch))
-    lines = [f"LAUNCH {limits}"] * bool(limits) + [
+    lines = [f"LAUNCH {limits}"] if limits else []
+    lines += [
         f"COUNTER c{i}, period={c.period}, start={c.start}" for i, c in enumerate(code.counters)
     ]
     for queue in code.queues:
@@ -24,16 +25,19 @@ def disassemble(code: Code, layer_names: Sequence[str] = ()) -> str:
 def _body(body: Sequence[Instruction], layer_names: Sequence[str]) -> Iterator[str]:
     depth, layer = 1, None
     for step in body:
-        depth -= isinstance(step, End)
+        if isinstance(step, End):
+            depth -= 1
         if not isinstance(step, Loop | End) and step.layer != layer:
             layer = step.layer
             if 0 <= layer < len(layer_names):
                 yield f"{'  ' * depth}# {layer_names[layer]!r}"
         yield "  " * depth + line(step)
-        depth += isinstance(step, Loop)
+        if isinstance(step, Loop):
+            depth += 1
 
 
 def line(step: Instruction) -> str:
+    """Return one instruction as a line of assembly."""
     shared = len(typed_fields(Instruction))
     declared = typed_fields(type(step))
     pairs = [

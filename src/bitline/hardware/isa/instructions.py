@@ -251,7 +251,7 @@ class Queue:
         return f"{owner} queue {self.context}"
 
     def nested(self) -> Iterator[tuple[Instruction, tuple[int, ...]]]:
-        """Each instruction that does work, with the counts of the loops around it."""
+        """Yield each instruction that does work, with the counts of the loops around it."""
         counts: list[int] = []
         for step in self.body:
             if isinstance(step, Loop):

@@ -21,9 +21,10 @@ ITEM_BYTES: dict[str, int] = {
 
 @dataclass(frozen=True)
 class Affine:
-    """min(cap, constant + steps[0] * i0 + steps[1] * i1 + ...), where i0 is the outermost loop.
+    """A number that depends on the loops: min(cap, constant + steps[0] * i0 + ...).
 
-    Multiples of the launch's parameters p0, p1, ... join the constant, which then has a `floor`.
+    i0 is the outermost loop. Multiples of the launch's parameters p0, p1, ... join the constant,
+    which then has a `floor`.
     """
 
     constant: int = 0
@@ -44,11 +45,12 @@ class Affine:
         return bool(self.steps or self.launch)
 
     def base(self, launch: Sequence[int]) -> int:
-        """Before the loops and the cap."""
+        """Return the value for a launch's parameters, before the loops and the cap apply."""
         value = self.constant + sum(step * p for step, p in zip(self.launch, launch))
         return value if self.floor is None else max(value, self.floor)
 
     def at(self, index: Sequence[int], launch: Sequence[int] = ()) -> int:
+        """Return the value at these loop indices and launch parameters."""
         value = self.base(launch) + sum(step * i for step, i in zip(self.steps, index))
         return value if self.cap is None else min(value, self.cap)
 
@@ -123,7 +125,10 @@ class Rect:
 
 @dataclass(frozen=True)
 class Counter:
-    """It has one writer and only rises. In inference n, a value v means n * period + v."""
+    """A number by which queues synchronize.
+
+    It has one writer and only rises. In inference n, a value v means n * period + v.
+    """
 
     period: int
     start: int = 0

@@ -32,6 +32,7 @@ class Settings:
     high_inputs: int = 0
 
     def high_count(self, rect: Rect) -> int:
+        """Return how many inputs of a rectangle may leave their high part to the vector unit."""
         return rect.rows // self.high_inputs if self.high_inputs else 0
 
     @property
@@ -39,7 +40,7 @@ class Settings:
         return np.frombuffer(self.gains, _WORD)
 
     def adc_steps(self, matrix: Matrix) -> Array:
-        """[columns, slices], in levels of a cell times levels of input."""
+        """Return the ADC's steps [columns, slices], in levels of a cell times levels of input."""
         return np.frombuffer(self.steps, _WORD).reshape(-1, matrix.slices)
 
     def probe_vectors(self, inputs: int, dtype: str) -> Array:
@@ -50,6 +51,7 @@ class Settings:
         return np.frombuffer(self.terms, _WORD).reshape(-1, 3)
 
     def suit(self, matrix: Matrix, rects: Sequence[Rect], inputs: int, outputs: int) -> bool:
+        """Return whether these settings are valid for a MATMUL with these rectangles and sizes."""
         size = sum(rect.columns for rect in rects) * _WORD.itemsize
         probes, rest = divmod(len(self.probes), inputs)
         if (len(self.gains), len(self.steps)) != (size, size * matrix.slices):
@@ -68,4 +70,5 @@ class Settings:
 
 
 def words(values: Array) -> bytes:
+    """Pack values as the little-endian int32s that settings hold."""
     return np.asarray(values, _WORD).tobytes()

@@ -40,6 +40,7 @@ def _need(condition: object, problem: str) -> None:
 
 
 def validate(binary: Binary) -> None:
+    """Raise a Fault for the first rule that the binary breaks."""
     _check_contents(binary)
     _check_work_arrays(binary)
     places = [(q.core, q.context, q.engine) for q in binary.code.queues]
@@ -77,10 +78,15 @@ def _check_contents(binary: Binary) -> None:
     for (core, array), image in binary.images.items():
         exists = 0 <= core < chip.cores and 0 <= array < chip.matrix.arrays
         _need(exists and len(image) == image_bytes(chip.matrix), "an image suits no array")
-    for own in binary.state:
-        first = binary.constants_end if own.scope == "global" else 0
-        inside = first <= own.address < own.address + own.size_bytes <= chip.memory[own.scope].size
-        _need(inside and 0 <= own.core < chip.cores, "a state lies outside its memory")
+    for state in binary.state:
+        first = binary.constants_end if state.scope == "global" else 0
+        inside = (
+            first
+            <= state.address
+            < state.address + state.size_bytes
+            <= chip.memory[state.scope].size
+        )
+        _need(inside and 0 <= state.core < chip.cores, "a state lies outside its memory")
     launch = binary.code.launch
     _need(len(launch) <= MAX_PARAMETERS, f"a launch has at most {MAX_PARAMETERS} parameters")
     _need(all(0 < count < _MAX_NUMBER for count in launch), "a parameter's limit must be positive")
@@ -97,7 +103,8 @@ def _check_port(port: Port, is_output: bool) -> None:
     kind = np.dtype(port.dtype).kind if port.dtype in np.sctypeDict else "?"
     _need(kind in "biuf", f"{port.name} has the unknown type {port.dtype}")
     # An output's length is -1 if it depends on the data.
-    sized = len(port.shape) <= _MAX_PORT_AXES and min(port.shape, default=0) >= -is_output
+    least = -1 if is_output else 0
+    sized = len(port.shape) <= _MAX_PORT_AXES and min(port.shape, default=0) >= least
     elements = prod(max(length, 1) for length in port.shape) if sized else _MAX_NUMBER
     _need(elements < _MAX_NUMBER, f"{port.name} has an impossible shape")
     if port.scale is not None:
@@ -107,7 +114,7 @@ def _check_port(port: Port, is_output: bool) -> None:
 
 
 def _check_work_arrays(binary: Binary) -> None:
-    """A core that writes `w` into them keeps nothing else there."""
+    """Check that a core which writes `w` into its work arrays keeps nothing else there."""
     matrix, queues = binary.chip.matrix, binary.code.queues
     if not matrix.work_arrays:
         return
@@ -137,7 +144,7 @@ def _check_queue(chip: Chip, queue: isa.Queue) -> None:
 
 
 def span(value: Affine, counts: Counts, launch: Counts = ()) -> tuple[int, int]:
-    """The least and the greatest that an affine number is, in loops of these counts."""
+    """Return the least and the greatest value of an affine number, in loops of these counts."""
     low = high = value.constant
     if value.launch:
         _need(len(value.launch) <= len(launch), f"p{len(value.launch) - 1} cannot be used here")
@@ -161,14 +168,14 @@ def views(step: isa.Instruction) -> Iterator[View]:
 
 
 def end_address(view: View) -> int:
-    """Just past the buffer that a view looks into."""
+    """Return the address just past the buffer that a view looks into."""
     kept = [view.ring if view.ring and a == view.ring_axis else n for a, n in enumerate(view.shape)]
     last = sum((length - 1) * stride for length, stride in zip(kept, view.strides))
     return view.base + last + ITEM_BYTES[view.dtype]
 
 
 def peak_bytes(binary: Binary) -> dict[str, int]:
-    """The highest address in use in each scope, in the fullest core."""
+    """Return the highest address in use in each scope, in the fullest core."""
     peaks: dict[str, int] = dict.fromkeys(SCOPES, 0)
     ends = [(s.scope, s.address + len(s.data)) for s in binary.constants]
     steps = (step for queue in binary.code.queues for step in queue.body)
@@ -178,7 +185,7 @@ def peak_bytes(binary: Binary) -> dict[str, int]:
 
 
 def cores_taken(binary: Binary) -> set[int]:
-    """Those whose engines, memories or arrays the program uses."""
+    """Return the cores whose engines, memories or arrays the program uses."""
     queues = binary.code.queues
     used = [view for queue in queues for step in queue.body for view in views(step)]
     local = {x.core for x in (*used, *binary.constants, *binary.state) if x.scope != "global"}  # type: ignore[attr-defined]
@@ -307,7 +314,7 @@ def arrays_written(chip: Chip, step: isa.Setw) -> range:
 
 
 def is_rewritten(binary: Binary, core: int, step: isa.Matmul) -> bool:
-    """Whether SETW fills the arrays of a MATMUL that has rectangles."""
+    """Return whether SETW fills the arrays of a MATMUL that has rectangles."""
     return (core, step.rects[0].array) not in binary.images
 
 

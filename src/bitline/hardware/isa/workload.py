@@ -22,7 +22,7 @@ class Products:
 
     @property
     def counted(self) -> float:
-        """Those that the model has, and not only this way of computing it."""
+        """The MACs that the model itself has, without those that only this mapping adds."""
         return self.executed * self.step.share
 
 
@@ -63,7 +63,7 @@ def products(binary: Binary) -> Iterator[Products]:
 
 def macs_on_chip(binary: Binary) -> int:
     """Return the multiply-accumulates of the matrix and vector units, as the model counts them."""
-    return round(sum(each.counted for each in products(binary)))
+    return round(sum(product.counted for product in products(binary)))
 
 
 def host_steps(binary: Binary) -> Iterator[tuple[isa.Instruction, int]]:

@@ -20,7 +20,8 @@ from bitline.sim.chip import ExecutionOrder, VirtualChip
 from bitline.sim.decode.order import Order
 
 _MAX_LANES = 8
-_BATCH_BYTES = 1 << 30
+_BATCH_BYTES = 1 << 30  # of working memory for one thread's texts
+_MAX_LOG_PERPLEXITY = 700  # exp() overflows float64 just above this
 
 
 def _each_token(
@@ -30,14 +31,20 @@ def _each_token(
     how: tuple[int, Order, int],
     keep: Callable[[Array, Array], Array],
 ) -> Array:
-    """`keep` takes scores [texts, count, vocabulary] and the tokens that come next."""
-    (threads, order, seed), size = how, chip.loaded.program.layout.working.size_bytes
+    """Run all windows in batches, and return what `keep` makes of each token's scores.
+
+    `keep` takes scores [texts, count, vocabulary] and the tokens that come next.
+    """
+    threads, order, seed = how
+    size = chip.loaded.program.layout.working.size_bytes
     lanes = max(min(_MAX_LANES, _BATCH_BYTES // max(size, 1), -(-len(windows) // threads)), 1)
     batches = np.split(np.arange(len(windows)), range(lanes, len(windows), lanes))
-    following, done = np.roll(windows, -1, axis=1), list[int]()
+    following = np.roll(windows, -1, axis=1)
+    done: list[int] = []
 
     def run(numbers: Array) -> Array:
-        session, parts = open_session(chip, numbers, analog, ExecutionOrder(order, seed)), []
+        session = open_session(chip, numbers, analog, ExecutionOrder(order, seed))
+        parts = []
         for scores in session.feed(windows[numbers], with_scores=True):
             parts.append(
                 keep(scores, following[numbers, : session.position][:, -scores.shape[1] :])
@@ -59,6 +66,7 @@ def all_scores(
     order: Order,
     seed: int,
 ) -> Array:
+    """Return the scores of the whole vocabulary after each token of the data."""
     chip.loaded  # noqa: B018  # which refuses a program without weights
     tokens = fitting_tokens(chip.program.binary, data)
     how, windows = (threads, order, seed), np.atleast_2d(tokens)
@@ -66,7 +74,7 @@ def all_scores(
 
 
 def scores_singly(link: Link, driver: Driver, tokens: Array) -> Array:
-    """As `all_scores`, one text at a time."""
+    """Return the same as `all_scores`, but run one text at a time through a driver."""
     texts = [
         np.hstack([*Session(link, driver, np.array([number])).feed(text[None], with_scores=True)])
         for number, text in enumerate(np.atleast_2d(tokens))
@@ -75,6 +83,7 @@ def scores_singly(link: Link, driver: Driver, tokens: Array) -> Array:
 
 
 def fitting_tokens(binary: Binary, data: Any) -> Array:
+    """Read the data's tokens, and refuse them if they do not fit the program's context."""
     tokens, context = read_tokens(data, tokenizer_of(binary)), language_of(binary).context
     if not tokens.size or tokens.shape[-1] > context:
         raise BitlineError(
@@ -86,7 +95,7 @@ def fitting_tokens(binary: Binary, data: Any) -> Array:
 
 
 def windows_of(chip: VirtualChip, data: Any, limit: int | None) -> Array:
-    """Whole windows of the context's length, or one of all the tokens if they fill none."""
+    """Cut the tokens into whole windows of the context's length, or one if they fill none."""
     binary = chip.program.binary
     chip.loaded  # noqa: B018
     tokens = read_tokens(data, tokenizer_of(binary))
@@ -99,11 +108,14 @@ def windows_of(chip: VirtualChip, data: Any, limit: int | None) -> Array:
 def perplexity(
     chip: VirtualChip, windows: Array, conditions: Conditions | None, threads: int
 ) -> float:
-    """Each window starts afresh, and all but its first token are predicted."""
+    """Return the perplexity of the windows.
+
+    Each starts afresh, and all but its first token are predicted.
+    """
 
     def surprise(scores: Array, following: Array) -> Array:
         chosen = np.take_along_axis(scores, following[..., None], axis=2)[..., 0]
         return np.asarray(logsumexp(scores, axis=2) - chosen, np.float64)
 
     losses = _each_token(chip, windows, conditions, (threads, "consumers", 0), surprise)
-    return float(np.exp(min(losses[:, :-1].mean(), 700)))
+    return float(np.exp(min(losses[:, :-1].mean(), _MAX_LOG_PERPLEXITY)))

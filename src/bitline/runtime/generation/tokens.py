@@ -17,7 +17,10 @@ from bitline.sim.chip import VirtualChip
 
 @dataclass(frozen=True)
 class Speed:
-    """Simulated. The last two are for the tokens after the first, or one that would follow it."""
+    """The simulated speed of generation.
+
+    The last two figures are for the tokens after the first, or for one that would follow it.
+    """
 
     first_token_ms: float
     tokens_per_s: float
@@ -25,7 +28,10 @@ class Speed:
 
 
 def room_for(chip: VirtualChip, prompt_tokens: int, wanted: int) -> int:
-    """The tokens that can follow a prompt. The last one is never fed back, so it takes no room."""
+    """Return how many of the wanted tokens fit after a prompt.
+
+    The last one is never fed back, so it takes no room.
+    """
     context = language_of(chip.program.binary).context
     if not prompt_tokens:
         raise BitlineError("the prompt is empty")
@@ -43,7 +49,7 @@ def room_for(chip: VirtualChip, prompt_tokens: int, wanted: int) -> int:
 def new_tokens(
     chip: VirtualChip, prompt: Array, most: int, conditions: Conditions | None
 ) -> Iterator[int]:
-    """They end with the model's token for the end of a text, if that comes."""
+    """Yield up to `most` tokens that continue the prompt, and stop after an end token."""
     language, text = language_of(chip.program.binary), prompt.tolist()
     rules, tokens = language.rules, prompt[None]
     with workers(1):
@@ -60,7 +66,7 @@ def new_tokens(
 
 
 def speed(chip: VirtualChip, prompt_tokens: int, new: int) -> Speed:
-    """Each launch is timed with its own parameters."""
+    """Time a prompt and `new` tokens after it. Each launch is timed with its own parameters."""
     binary, timed = chip.program.binary, chip.timer.cycles_and_pj
     with_scores = language_of(binary).rules is not None  # which the host needs to apply them
     first = sum(timed(launch)[0] for launch in launches(binary, 0, prompt_tokens, with_scores))
