@@ -3,7 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from bitline._base.arguments import whole
 from bitline._base.files import PathLike
+from bitline._base.types import Array
 from bitline.compiler.driver.request import first_variant, read_request
 from bitline.compiler.mappers.completion import complete
 from bitline.compiler.mappers.interface import (
@@ -15,18 +19,27 @@ from bitline.compiler.mappers.interface import (
     Placement,
 )
 from bitline.compiler.mappers.problem import mapping_problem, recut
+from bitline.errors import BitlineError
+from bitline.hardware.analog.device_model import DeviceKeys, DeviceModel, ProgrammedCells
+from bitline.hardware.analog.devices import Cells
+from bitline.hardware.chip.load import load_chip
 from bitline.hardware.chip.schema import Chip
+from bitline.runtime.conditions import conditions_of
 
 __all__ = [
     "Cut",
+    "DeviceKeys",
+    "DeviceModel",
     "Layer",
     "LayerPlacement",
     "Mapper",
     "MappingProblem",
     "Placement",
+    "ProgrammedCells",
     "complete",
     "problem_for",
     "recut",
+    "sample_cells",
 ]
 
 
@@ -41,3 +54,27 @@ def problem_for(
     """Return what a mapper is given for a model, so that it can be tried without a compile."""
     request = read_request(model, chip, goal=goal, shapes=shapes, disable=["multi-point"])
     return mapping_problem(first_variant(model, calib, request), request.chip, goal)
+
+
+def sample_cells(
+    chip: Chip | PathLike,
+    target: float,
+    *,
+    age: str | float | None = None,
+    count: int = 10_000,
+    seed: int = 0,
+) -> Array:
+    """Program so many cells to the level nearest `target`, and return one read of each.
+
+    The target and the reads are fractions of the largest conductance. This tries a device model
+    as the virtual chip uses it, without a compile.
+    """
+    chip = load_chip(chip)
+    if (conditions := conditions_of(chip, False, seed, age)) is None:
+        raise BitlineError(f"{chip.name} is not analog, so it has no device model")
+    if not 0 <= target <= 1:
+        raise BitlineError(f"a target is a fraction of the largest conductance, and not {target}")
+    cells = Cells(chip.matrix.device, chip.matrix.cell_bits, conditions.age_s, conditions.sources)
+    levels = np.full(whole("count", count, 1, 1 << 28), round(target * cells.top))
+    noise = np.random.default_rng(seed).normal(0, np.sqrt(cells.read_variance[levels]))
+    return np.asarray((cells.conductances(levels, (seed,)) + noise) / cells.top)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import bitline
-from bitline.hardware.analog.devices import DAY_S, YEAR_S, Cells, Source
+from bitline.hardware.analog.device_model import DAY_S, YEAR_S
+from bitline.hardware.analog.devices import Cells, Source
 from bitline.sim.analog import Conditions
 
 AGES_S = 0, 3600, DAY_S, YEAR_S

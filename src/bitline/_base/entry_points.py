@@ -7,7 +7,7 @@ that the user has not installed.
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,12 +21,14 @@ Base = TypeVar("Base")
 
 @dataclass(frozen=True)
 class Registry(Generic[Base]):
-    """The classes of one kind of plug-in: Bitline's own, and those of an entry-point group."""
+    """A registry finds one kind of plug-in: a built-in class, or one of an entry-point group."""
 
     what: str  # as messages name it
     group: str
     base: type
     built_in: Mapping[str, type[Base]]
+    # Each search reads every installed package's metadata, and a sweep asks for each point.
+    _found: dict[str, type[Base]] = field(default_factory=dict)
 
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.built_in, *sorted(entry_points(group=self.group).names)]))
@@ -34,6 +36,11 @@ class Registry(Generic[Base]):
     def find(self, name: str) -> type[Base]:
         if name in self.built_in:
             return self.built_in[name]
+        if name not in self._found:
+            self._found[name] = self._load(name)
+        return self._found[name]
+
+    def _load(self, name: str) -> type[Base]:
         entries = {entry.value: entry for entry in entry_points(group=self.group, name=name)}
         if not entries:
             raise BitlineError(

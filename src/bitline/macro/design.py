@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from bitline.errors import BitlineError
+from bitline.hardware.analog.models import MODELS
 from bitline.hardware.chip.schema import Chip, Matrix
 from bitline.macro.cell import COLUMN_LINES, ROW_LINES, SUPPLIES, Cell
 from bitline.macro.technology import Technology
@@ -26,7 +27,7 @@ class Run(NamedTuple):
 def supplied_cell(matrix: Matrix) -> str:
     if not matrix.is_analog:
         return "sram"
-    return matrix.device.model if matrix.device.model in ("pcm", "flash") else "rram"
+    return MODELS.find(matrix.device.model).macro_cell
 
 
 def _cuts(length: int, step: int) -> list[tuple[int, int, int]]:

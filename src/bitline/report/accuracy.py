@@ -16,7 +16,8 @@ from bitline.errors import BitlineError
 from bitline.explore.evaluate import Score, reconstructs
 from bitline.explore.layer_values import WrittenValues, layer_values, real_values
 from bitline.explore.verify import float_graph, relative_error
-from bitline.hardware.analog.devices import oldest_s, sources_of, youngest_s
+from bitline.hardware.analog.checked_model import CheckedModel
+from bitline.hardware.analog.devices import sources_of
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.workload import macs_on_chip
 from bitline.report.charts import BLUE, GREEN, ORANGE, Axis, Chart, Point, Series, linear
@@ -58,7 +59,8 @@ def _ages_s(binary: Binary, first_s: float) -> list[float]:
     device = binary.chip.matrix.device
     if not binary.chip.matrix.is_analog or not binary.images:
         return [first_s]
-    youngest, oldest = youngest_s(device), oldest_s(device)
+    model = CheckedModel(device)
+    youngest, oldest = model.youngest_s, model.oldest_s
     ages = [age for age in (*_AGES_S, oldest) if youngest < age <= oldest and age < np.inf]
     drifts = ages and "drift" in sources_of(device, ages[-1])
     return sorted({0, first_s, *ages}) if drifts else [first_s]

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from bitline._base.types import Array
+from bitline._base.units import show_seconds
 from bitline.data.samples import Samples
-from bitline.hardware.analog.devices import YEAR_S, sources_of
+from bitline.hardware.analog.checked_model import CheckedModel
+from bitline.hardware.analog.devices import sources_of
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.instructions import Write
 
@@ -47,8 +49,11 @@ def _of_age(binary: Binary, age_s: float) -> Iterator[str]:
     else:
         if len(binary.images) < binary.code.arrays_used:
             yield "the age changes only the arrays that are programmed at load, and not the others"
-        if device.model == "pcm" and age_s > YEAR_S:
-            yield "the device model 'pcm' is checked up to an age of 1y, and extrapolated beyond"
+        if age_s > (checked_s := CheckedModel(device).checked_s):
+            yield (
+                f"the device model '{device.model}' is checked up to an age of "
+                f"{show_seconds(checked_s)}, and extrapolated beyond"
+            )
 
 
 def caveats(binary: Binary, samples: Samples | None, ideal: bool, age_s: float) -> Iterator[str]:

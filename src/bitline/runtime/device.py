@@ -41,10 +41,10 @@ def _some(items: Sequence[str]) -> str:
 def _check_chip(name: str, binary: Binary, chip: Chip) -> None:
     compiled_for = dict(flatten(describe(binary.chip)))
     present = dict(flatten(describe(chip)))
-    differing = [k for k in present if k != "name" and compiled_for[k] != present[k]]
+    differing = [k for k in present if k != "name" and compiled_for.get(k) != present[k]]
     if differing:
         shown = _some(
-            [f"{key} = {compiled_for[key]!s:.40} and not {present[key]!s:.40}" for key in differing]
+            [f"{k} = {compiled_for.get(k)!s:.40} and not {present[k]!s:.40}" for k in differing]
         )
         raise DoesNotFit(f"{name} was compiled for {binary.chip.name}, which has {shown}")
 

@@ -20,6 +20,7 @@ from bitline.hardware.chip.load import (
     documented_keys,
     flatten,
     load_chip,
+    may_be_plugin_key,
     nearest_key,
     preset_names,
 )
@@ -130,12 +131,12 @@ def _grid(given: _File) -> dict[str, list[Any]]:
     if not grid or len(grid) < len([*flatten(given.grid)]):
         raise BitlineError("[grid] names a key twice" if grid else "[grid] has no keys")
     for key, _ in flatten(given.set):
-        if key not in keys:
+        if key not in keys and not may_be_plugin_key(key):
             raise BitlineError(f"[set] has the unknown chip key '{key}': {nearest_key(key, keys)}")
     for key, values in grid.items():
         if key in _File.model_fields and key not in Options.model_fields:
             raise BitlineError(f"`{key}` cannot vary: put it above [grid]")
-        if key not in keys and key not in Options.model_fields:
+        if key not in keys and key not in Options.model_fields and not may_be_plugin_key(key):
             hint = nearest_key(key, [*keys, *Options.model_fields])
             raise BitlineError(f"[grid] has the unknown key '{key}': {hint}")
         if not isinstance(values, list) or not values:

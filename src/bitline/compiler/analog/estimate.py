@@ -18,7 +18,9 @@ from bitline.compiler.analog.fit import (
 )
 from bitline.compiler.analog.inputs import Inputs
 from bitline.compiler.analog.sensitivity import Sensitivity
-from bitline.hardware.analog.devices import DAY_S, Cells, Source, oldest_s, youngest_s
+from bitline.hardware.analog.checked_model import CheckedModel
+from bitline.hardware.analog.device_model import DAY_S
+from bitline.hardware.analog.devices import Cells, Source
 from bitline.hardware.chip import cells
 from bitline.hardware.chip.schema import Matrix
 from bitline.hardware.isa.operands import Rect
@@ -29,7 +31,8 @@ _TRIAL_CELLS = 1 << 14
 
 def planned_age_s(matrix: Matrix) -> float:
     """Most of a power law's drift comes within a day."""
-    return min(max(DAY_S, youngest_s(matrix.device)), oldest_s(matrix.device))
+    model = CheckedModel(matrix.device)
+    return min(max(DAY_S, model.youngest_s), model.oldest_s)
 
 
 @cache

@@ -7,7 +7,7 @@ from bitline.hardware.chip.schema import Matrix
 
 
 def dac_range(matrix: Matrix, signed: bool, signs: int) -> tuple[int, int]:
-    """With two signs, each has a row of its own, and so the whole unsigned range."""
+    """Return the lowest and highest code. With two signs, each has a row and the whole range."""
     top = (1 << matrix.dac.bits) - 1
     if signs == 2:
         return -top, top
@@ -15,13 +15,16 @@ def dac_range(matrix: Matrix, signed: bool, signs: int) -> tuple[int, int]:
 
 
 def adc_range(matrix: Matrix, signed: bool) -> tuple[int, int]:
-    """In steps. A current can be negative only in a pair of columns, or under signed inputs."""
+    """Return the lowest and the highest reading, in steps.
+
+    A current can be negative only in a pair of columns, or under signed inputs.
+    """
     top = (1 << matrix.adc.bits) - 1
     return (-1 - top // 2, top // 2) if matrix.paired or signed else (0, top)
 
 
 def low_inputs(x: Array, zero: int, count: int) -> Array:
-    """Each vector, held to the distance from `zero` that all but `count` of its inputs keep."""
+    """Clip each vector to the distance from `zero` that all but `count` of its inputs keep."""
     if not count:
         return x
     centred = x.astype(np.int16) - np.int16(zero)
@@ -30,13 +33,13 @@ def low_inputs(x: Array, zero: int, count: int) -> Array:
 
 
 def dac_codes(x: Array, zero: int, gain: float, limits: tuple[int, int], signs: int) -> Array:
-    """[vectors, rows * signs], as float32."""
+    """Return the code that drives each row, as float32 [vectors, rows * signs]."""
     codes = np.rint((x.astype(np.float32) - zero) * np.float32(gain)).clip(*limits)
     return np.hstack([codes.clip(0), (-codes).clip(0)]) if signs == 2 else np.asarray(codes)
 
 
 def input_steps(matrix: Matrix, codes: Array) -> Array:
-    """[steps, vectors, rows]: slices of each code's magnitude, lowest first, with its sign."""
+    """Cut each code into signed slices, lowest first. The result is [steps, vectors, rows]."""
     if matrix.input_steps == 1:
         return codes[None]
     shifts = matrix.input_bits * np.arange(matrix.input_steps, dtype=np.uint8)[:, None, None]
@@ -45,6 +48,6 @@ def input_steps(matrix: Matrix, codes: Array) -> Array:
 
 
 def allowed_steps(matrix: Matrix, least: Array) -> Array:
-    """The finest steps that the ADC has, of those that are no finer than these."""
+    """Return the finest steps that the ADC has, of those that are no finer than `least`."""
     steps = np.ceil(np.maximum(least, 1))
     return np.asarray(2 ** np.ceil(np.log2(steps)) if matrix.adc.power_of_two else steps, np.int64)

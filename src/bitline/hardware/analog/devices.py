@@ -1,206 +1,112 @@
-"""What becomes of a cell's conductance. docs/analog.md gives the equations and their sources.
+"""What becomes of a cell's conductance, under its device model and the keys that add to any model.
 
-Conductances here are fractions of the largest. A model is evaluated once for each level that a
-cell can have, and cells then look their level up.
+A model is evaluated once for each level that a cell can have, and cells then look their level up.
 """
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Collection
+from itertools import chain, count
 from typing import Literal
 
 import numpy as np
-from numpy.polynomial.polynomial import polyval
 
 from bitline._base.types import Array
 from bitline._base.units import show_seconds
 from bitline.errors import BitlineError
+from bitline.hardware.analog.checked_model import CheckedModel
+from bitline.hardware.analog.device_model import YEAR_S, ProgrammedCells
 from bitline.hardware.chip.schema import Device
 
 Source = Literal["programming", "drift", "read noise", "stuck cells", "wires", "converters"]
-DAY_S = 86400.0
-YEAR_S = 365 * DAY_S
-_DRIFT_START_S = 20.0
-_PCM_READ_S = 250e-9
-_RRAM_SIGMA_US = {
-    1.0: (0.348, 16.03, -43.853, 45.393, -16.815),
-    DAY_S: (0.701, 22.086, -50.773, 47.095, -16.458),
-    2 * DAY_S: (0.782, 20.274, -43.507, 37.062, -11.934),
-}
-_FLASH_NA = (  # A and B of each day
-    (19.887, 176.31), (25.591, 186.86), (28.728, 193.57),
-    (31.043, 198.90), (33.762, 204.77), (34.579, 207.34),
-)  # fmt: skip
-_FLASH_READ_NA = 12.580, 215.37
-_FLASH_NA_PER_US = 100.0  # assumed: cells are read at 0.1 V
-_MEASURED_US = {"pcm": 25.0, "rram": 40.0, "flash": 16.0}
-
-
-@dataclass(frozen=True)
-class _Curves:
-    """For each measured age and each level."""
-
-    ages_s: Array
-    mean: Array
-    sigma: Array
-    read_sigma: Array
-
-    def at(self, age_s: float) -> list[Array]:
-        """Between two measurements, linear in the logarithm of time."""
-        place = np.interp(np.log1p(age_s), np.log1p(self.ages_s), np.arange(len(self.ages_s)))
-        below, above, share = int(place), int(np.ceil(place)), place % 1
-        rows = (self.mean, self.sigma, self.read_sigma)
-        return [(1 - share) * row[below] + share * row[above] for row in rows]
-
-
-def _filled(device: Device) -> float:
-    """How much of its measured range a cell uses. A larger cell is that range scaled up."""
-    return min(device.g_max_us / _MEASURED_US[device.model], 1)
-
-
-def _exact(device: Device, target: Array) -> _Curves:
-    return _Curves(np.zeros(1), target[None], 0 * target[None], 0 * target[None])
-
-
-def _pcm(device: Device, target: Array) -> _Curves:
-    filled = _filled(device)
-    sigma = polyval(target * filled, (0.26348, 1.965, -1.1731)) / (filled * _MEASURED_US["pcm"])
-    return _Curves(np.zeros(1), target[None], sigma[None], 0 * target[None])
-
-
-def _rram(device: Device, target: Array) -> _Curves:
-    filled = _filled(device)
-    sigma_us = np.array([polyval(target * filled, each) for each in _RRAM_SIGMA_US.values()])
-    sigma = sigma_us / (filled * _MEASURED_US["rram"])
-    return _Curves(np.array([*_RRAM_SIGMA_US]), target + 0 * sigma, sigma, 0 * sigma)
-
-
-def _flash(device: Device, target: Array) -> _Curves:
-    top_na = _filled(device) * _MEASURED_US["flash"] * _FLASH_NA_PER_US
-    *sigma, read = (
-        a * -np.expm1(-target * top_na / b) / top_na for a, b in (*_FLASH_NA, _FLASH_READ_NA)
-    )
-    days = np.ones((len(sigma), 1))
-    return _Curves(np.arange(len(sigma)) * DAY_S, target * days, np.array(sigma), read * days)
-
-
-def _table(device: Device, target: Array) -> _Curves:
-    """Below its lowest target, a cell is programmed to that."""
-    rows = np.array(sorted(device.table))
-    ages_s, firsts = np.unique(rows[:, 0], return_index=True)
-    curves = [
-        [np.interp(target, own[:, 1], own[:, column]) for column in (2, 3, 4)]
-        for own in np.split(rows / device.g_max_us, firsts[1:])
-    ]
-    return _Curves(ages_s, *np.swapaxes(curves, 0, 1))
-
-
-_MODELS: dict[str, Callable[[Device, Array], _Curves]] = {
-    "generic": _exact,
-    "pcm": _pcm,
-    "rram": _rram,
-    "flash": _flash,
-    "table": _table,
-}
-
-
-def oldest_s(device: Device) -> float:
-    """The end of the measurements. A power law has none."""
-    if device.model in ("generic", "pcm"):
-        return np.inf
-    return float(_MODELS[device.model](device, np.zeros(1)).ages_s[-1])
-
-
-def youngest_s(device: Device) -> float:
-    """Where a table's measurements start. An age of 0 stands for that."""
-    return min((row[0] for row in device.table), default=0.0)
+_DRIFT_START_S = 20.0  # of the law that `drift_exponent` sets
+# Each kind of error draws from a random stream of its own, so that none moves another.
+_SIGMA_STREAMS, _DRIFT_STREAMS, _STUCK_STREAM = (0, 1), (2, 3), 4
 
 
 def check_age(device: Device, age_s: float) -> None:
-    if 0 < age_s < (youngest := youngest_s(device)):
-        raise BitlineError(
-            f"the device model '{device.model}' was measured from an age of "
-            f"{show_seconds(youngest)} on, so it cannot tell what happens at {show_seconds(age_s)}"
-        )
-    if age_s > (oldest := oldest_s(device)):
-        reach = f"up to an age of {show_seconds(oldest)}" if oldest else "when new alone"
-        raise BitlineError(
-            f"the device model '{device.model}' was measured {reach}, so it cannot tell what "
-            f"happens at {show_seconds(age_s)}"
-        )
+    """Refuse an age of which the device model can tell nothing."""
+    model = CheckedModel(device)
+    if 0 < age_s < model.youngest_s:
+        reach = f"from an age of {show_seconds(model.youngest_s)} on"
+    elif age_s > model.oldest_s > 0:
+        reach = f"up to an age of {show_seconds(model.oldest_s)}"
+    elif age_s > model.oldest_s:
+        reach = "when new alone"
+    else:
+        return
+    raise BitlineError(
+        f"the device model '{device.model}' was measured {reach}, so it cannot tell what happens "
+        f"at {show_seconds(age_s)}"
+    )
 
 
 def sources_of(device: Device, age_s: float) -> list[Source]:
-    """The errors that these cells have at this age."""
-    curves = _MODELS[device.model](device, target := np.linspace(0, 1, 256))
-    (mean, sigma, _), (*_, read_sigma) = curves.at(0), curves.at(age_s)
-    ages = device.model == "pcm" or len(curves.ages_s) > 1 or device.drift_exponent
+    """Return the kinds of error that these cells have at this age."""
+    model, target = CheckedModel(device), np.linspace(0, 1, 256)
+    new, aged = model.statistics(target, 0), model.statistics(target, age_s)
+    old = model.statistics(target, min(model.oldest_s, max(model.youngest_s, YEAR_S)))
+    changes = not (np.array_equal(new, aged) and np.array_equal(new, old))
     present: dict[Source, object] = {
-        "programming": device.programming_sigma or sigma.any() or (mean != target).any(),
-        "drift": age_s and ages,
-        "read noise": device.read_sigma or read_sigma.any() or device.model == "pcm",
+        "programming": device.programming_sigma or new.sigma.any() or (new.mean != target).any(),
+        "drift": age_s and (changes or model.drifts_by_cell or device.drift_exponent),
+        "read noise": device.read_sigma or aged.read_sigma.any(),
         "stuck cells": device.stuck_on or device.stuck_off,
         "wires": device.wire_ohms,
     }
-    return [source for source, has in present.items() if has]
+    return [source for source, is_present in present.items() if is_present]
 
 
 class Cells:
-    """Cells of so many bits at one age, with the errors of `sources` alone."""
+    """These are cells of so many bits at one age, with the errors of `sources` alone."""
 
     def __init__(self, device: Device, bits: int, age_s: float, sources: Collection[Source]):
         check_age(device, age_s)
-        self.device, self.top = device, (1 << bits) - 1
+        self.device, self.top, self._model = device, (1 << bits) - 1, CheckedModel(device)
         self.sources = set(sources) & set(sources_of(device, age_s))
         self.age_s = age_s if "drift" in self.sources else 0.0
-        self._target = np.arange(self.top + 1) / self.top
-        curves = _MODELS[device.model](device, self._target)
-        new_mean, new_sigma, _ = curves.at(0)
-        mean, sigma, _ = curves.at(self.age_s)
+        target = np.arange(self.top + 1) / self.top
+        new, aged = self._model.statistics(target, 0), self._model.statistics(target, self.age_s)
         # A cell keeps its programming error as it ages, and whatever more spread there is adds.
-        first = np.hypot(np.minimum(new_sigma, sigma), device.programming_sigma)
-        later = np.sqrt(np.maximum(sigma**2 - new_sigma**2, 0))
+        first_sigma = np.hypot(np.minimum(new.sigma, aged.sigma), device.programming_sigma)
+        later_sigma = np.sqrt(np.maximum(aged.sigma**2 - new.sigma**2, 0))
+        mean = aged.mean
         if "programming" not in self.sources:
-            mean, first = self._target + mean - new_mean, 0 * first
-        self._mean, self._sigmas = self._in_levels(mean), [*map(self._in_levels, (first, later))]
-        variance = curves.at(age_s)[2] ** 2 + device.read_sigma**2
-        if device.model == "pcm":
-            variance = variance + 0.0175**2 * self._target / _filled(device)
-        # Of one read of a cell at each level.
-        self.read_variance = self._in_levels(variance * self.top * ("read noise" in self.sources))
+            mean, first_sigma = target + aged.mean - new.mean, np.zeros_like(target)
+        self._mean = self._in_levels(mean)
+        self._sigmas = self._in_levels(first_sigma), self._in_levels(later_sigma)
+        variance = self._model.statistics(target, age_s).read_sigma ** 2 + device.read_sigma**2
+        if "read noise" not in self.sources:
+            variance = np.zeros_like(target)
+        # For each level, the variance of one read of a cell, in levels squared.
+        self.read_variance = self._in_levels(variance * self.top)
 
     def _in_levels(self, fractions: Array) -> Array:
         return np.asarray(fractions * self.top, np.float32)
 
     def conductances(self, levels: Array, key: tuple[int, ...]) -> Array:
-        """In levels. Equal keys give the same cells, at any age and with any other errors."""
+        """Return the conductances, in levels, of cells that were programmed to these levels.
 
-        def random(purpose: int) -> np.random.Generator:
-            return np.random.Generator(np.random.SFC64((purpose, *key)))
+        Equal keys give the same cells, at any age and with any other errors.
+        """
 
-        def normal(purpose: int) -> Array:
-            return random(purpose).standard_normal(levels.shape, np.float32)
+        def random(stream: int) -> np.random.Generator:
+            return np.random.Generator(np.random.SFC64((stream, *key)))
+
+        def normal(stream: int) -> Array:
+            return random(stream).standard_normal(levels.shape, np.float32)
 
         g = self._mean.take(levels)
-        for purpose, sigma in enumerate(self._sigmas):
+        for stream, sigma in zip(_SIGMA_STREAMS, self._sigmas):
             if sigma.any():
-                g += normal(purpose) * (sigma.take(levels) if np.ptp(sigma) else sigma[0])
+                g += normal(stream) * (sigma.take(levels) if np.ptp(sigma) else sigma[0])
         np.maximum(g, 0, out=g)
-        if self.age_s and self.device.model == "pcm":
-            g = self._drifted_pcm(g, levels, normal(2), normal(3))
+        if self.age_s and self._model.drifts_by_cell:
+            streams = chain(_DRIFT_STREAMS, count(_STUCK_STREAM + 1))
+            cells = ProgrammedCells(g, levels.copy(), self.top, lambda: normal(next(streams)))
+            g = self._model.drift(cells, self.age_s)
         if self.age_s and self.device.drift_exponent:
             g *= np.float32((1 + self.age_s / _DRIFT_START_S) ** -self.device.drift_exponent)
         if "stuck cells" in self.sources:
-            chance = random(4).random(levels.shape, np.float32)
+            chance = random(_STUCK_STREAM).random(levels.shape, np.float32)
             g[chance < self.device.stuck_on] = self.top
             g[chance >= 1 - self.device.stuck_off] = 0
         return np.asarray(g)
-
-    def _drifted_pcm(self, g: Array, levels: Array, z_drift: Array, z_noise: Array) -> Array:
-        filled, time_s = _filled(self.device), self.age_s + _DRIFT_START_S
-        log = np.log(np.maximum(self._target * filled, 1e-7), dtype=np.float32)
-        mean = np.clip(0.0244 - 0.0155 * log, 0.049, 0.1).take(levels)
-        spread = np.clip(-0.0059 - 0.0125 * log, 0.008, 0.045).take(levels)
-        left = np.exp(np.abs(mean + spread * z_drift) * -float(np.log(time_s / _DRIFT_START_S)))
-        q = np.minimum(0.0088 / np.maximum((g * (filled / self.top)) ** 0.65, 0.001), 0.2)
-        flicker = float(np.sqrt(np.log((time_s + _PCM_READ_S) / (2 * _PCM_READ_S))))
-        return np.asarray(np.maximum(g * left * (1 + q * z_noise * flicker), 0))

@@ -23,11 +23,11 @@ def _name(cell: str) -> str:
 
 
 def _names(heading: list[str], rows: list[list[str]], path: PathLike) -> list[str]:
-    """A column of remarks gets no name. An unknown one of numbers may be a misspelt one."""
+    """Name the columns. Remarks get no name, and an unknown column of numbers is refused."""
     names = [_name(cell) for cell in heading]
     for place, name in enumerate(names):
-        own = [row[place] for row in rows if place < len(row)]
-        if name and name not in COLUMNS and not any(map(_NUMBER.fullmatch, own)):
+        cells = [row[place] for row in rows if place < len(row)]
+        if name and name not in COLUMNS and not any(map(_NUMBER.fullmatch, cells)):
             names[place] = _REMARKS
     for name in (name for name in names if name not in ("", _REMARKS)):
         if name not in COLUMNS:
@@ -84,11 +84,11 @@ def check_measurements(rows: Sequence[Row], g_max_us: float) -> None:
     targets = defaultdict(list)
     for age_s, target_us, *_ in rows:
         targets[age_s].append(target_us)
-    for age_s, own in targets.items():
-        if len(set(own)) < len(own):
+    for age_s, measured in targets.items():
+        if len(set(measured)) < len(measured):
             raise ValueError(f"the table gives one target twice at the age of {age_s:g} s")
-        if max(own) < g_max_us:
+        if max(measured) < g_max_us:
             raise ValueError(
-                f"g_max_us is {g_max_us:g}, and the table's targets end at {max(own):g} at the age "
-                f"of {age_s:g} s: measure more, or lower g_max_us"
+                f"g_max_us is {g_max_us:g}, and the table's targets end at {max(measured):g} at "
+                f"the age of {age_s:g} s: measure more, or lower g_max_us"
             )

@@ -108,8 +108,11 @@ class Adc(_Section):
 
 
 class Device(_Section):
-    model: Literal["generic", "pcm", "rram", "flash", "table"]
-    """The equations of a cell's errors. The keys below add to them; `generic` has no others."""
+    # A plug-in's model adds keys, which `load.py` checks against that model's schema.
+    model_config = ConfigDict(extra="allow")
+
+    model: Annotated[str, Field(max_length=255)]
+    """A cell's errors: `generic` (none), `pcm`, `rram`, `flash`, `table` or a plug-in's name."""
     table: Annotated[
         tuple[Measured, ...],
         Field(max_length=MAX_ROWS),
@@ -196,7 +199,7 @@ class Matrix(_Section):
 
     @property
     def slices(self) -> int:
-        """The parts into which a weight is cut, so that each fits a cell."""
+        """Count the parts into which a weight is cut, so that each fits a cell."""
         return -(-self.weight_bits // self.cell_bits)
 
     @property
@@ -213,7 +216,7 @@ class Matrix(_Section):
 
     @property
     def input_steps(self) -> int:
-        """The steps in which an array takes an 8-bit input."""
+        """Count the steps in which an array takes an 8-bit input."""
         return -(-(self.dac.bits if self.is_analog else 8) // self.input_bits)
 
     @model_validator(mode="after")
@@ -290,7 +293,7 @@ class Area(_Section):
 
 
 class Chip(_Section):
-    """A mesh of cores, each with a matrix unit, a vector unit, a DMA engine and two memories."""
+    """A chip is a mesh of cores. Each has matrix and vector units, DMA and two memories."""
 
     name: Annotated[str, Field(max_length=255)]
     """A label for reports. The default is the file's name."""
@@ -330,7 +333,7 @@ class Chip(_Section):
         return self.cores_per_chip * self.chips
 
     def locate(self, core: int) -> tuple[int, int, int]:
-        """A core's chip, x and y. Cores are numbered along each row of each chip in turn."""
+        """Return a core's chip, x and y. Cores are numbered along each row of each chip in turn."""
         chip, rest = divmod(core, self.cores_per_chip)
         return chip, rest % self.mesh[0], rest // self.mesh[0]
 

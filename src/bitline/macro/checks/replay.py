@@ -40,7 +40,7 @@ def _check_same_arrays(program: Chip, macro: Chip, path: Path) -> None:
     differences = [
         f"matrix.{key} is {theirs[key]}, not {value}"
         for key, value in ours.items()
-        if theirs[key] != value and not key.startswith(ignored)
+        if not key.startswith(ignored) and theirs[key] != value
     ]
     if differences:
         raise BitlineError(
