@@ -20,7 +20,7 @@ _INTERRUPTED = 130  # the status that a shell gives a program which Ctrl-C ended
 COMMANDS = {
     "demo": "Compile a digit classifier for two chips, and compare them.",
     "chips": "List the presets, or print every key of one chip as TOML.",
-    "new": "Start a chip file, a study or an operator.",
+    "new": "Start a chip file, a study, an operator or a plug-in.",
     "compile": "Compile a model for a chip.",
     "run": "Run a program on the virtual chip, and write its outputs.",
     "generate": "Continue a text with a language model, and time that.",

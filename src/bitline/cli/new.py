@@ -1,20 +1,25 @@
+"""`bitline new` writes a first chip file, study, operator or plug-in from a template."""
+
 import json
 import os
+import re
 import shlex
 import sys
 from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
 from string import Template
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from bitline._base.arguments import one_of
-from bitline._base.files import replacing
+from bitline._base.entry_points import Registry
+from bitline._base.files import make_folder, replacing
 from bitline._base.units import show_bytes
 from bitline.cli import terminal
 from bitline.errors import BitlineError
+from bitline.hardware.analog.models import MODELS
 from bitline.hardware.chip import load
 
 _SCHEMA = "bitline-chip.schema.json"
@@ -25,6 +30,8 @@ _KEYS_BY_KIND = {
     "digital": _KEYS_OF_CELLS,
     "analog": f"{_KEYS_OF_CELLS} matrix.adc.bits matrix.adc.count matrix.device.programming_sigma",
 }
+# Such a name is valid for a package and an entry point, and needs no quotes in a shell.
+_PLUGIN_NAME = re.compile(r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*")
 
 app = typer.Typer(no_args_is_help=True)
 
@@ -62,7 +69,7 @@ def chip(
     name: Annotated[Path, typer.Argument(help="The file, with or without .toml.")],
     preset: Annotated[str, typer.Option("--from", help="The preset to start from.")] = "rram-mesh",
 ) -> None:
-    """A chip file, and the JSON Schema by which editors complete and check it."""
+    """Write a chip file, and the JSON Schema by which editors complete and check it."""
     head = Template(_template("chip.toml")).substitute(
         preset=one_of("preset", preset, load.preset_names())
     )
@@ -74,7 +81,7 @@ def chip(
 
 @app.command()
 def study(name: Annotated[Path, typer.Argument(help="The file, with or without .toml.")]) -> None:
-    """A study file for `bitline sweep`."""
+    """Write a study file for `bitline sweep`."""
     path = _create(name, _template("study.toml"))
     line = shlex.join(["bitline", "sweep", str(path), "-o", "results"])
     terminal.say(f"\nName your model and data in it, and then: {line}")
@@ -82,9 +89,61 @@ def study(name: Annotated[Path, typer.Argument(help="The file, with or without .
 
 @app.command()
 def op(name: Annotated[Path, typer.Argument(help="The operator's name, and its folder.")]) -> None:
-    """An operator: its file, tiling source, kernel and test."""
+    """Write an operator: its file, tiling source, kernel and test."""
     from bitline.kernel._project import create
 
     for path in create(name):
         terminal.say(f"Wrote {path}")
     terminal.say(f"\nTest it with: {shlex.join([sys.executable, str(name / 'test_op.py')])}")
+
+
+def _create_plugin(folder: Path, kind: str, registry: Registry[Any]) -> None:
+    """Write a package that registers the folder's name, and say how to install and test it."""
+    name = folder.name
+    if not _PLUGIN_NAME.fullmatch(name):
+        raise BitlineError(
+            f"'{name}' cannot name a plug-in: use ASCII letters and digits, joined by - or _"
+        )
+    if name in registry.built_in:
+        raise BitlineError(f"the {registry.what} '{name}' is built in: choose another name")
+    if os.path.lexists(folder) and not (folder.is_dir() and not any(folder.iterdir())):
+        raise BitlineError(f"{folder} is there already: choose another name")
+    # With this prefix, the module can hide no other, whatever the plug-in is called.
+    module = f"bitline_{kind}_{name.lower().replace('-', '_')}"
+    words = {"name": name, "kind": kind, "group": registry.group, "module": module}
+    templates = {
+        folder / "pyproject.toml": "pyproject.toml",
+        folder / "src" / module / "__init__.py": f"{kind}.py",
+        folder / "tests" / f"test_{module}.py": f"test_{kind}.py",
+    }
+    for path, template_name in templates.items():
+        template = Template(_template(f"plugin/{template_name}.in"))
+        make_folder(path.parent)
+        with replacing(path) as file:
+            file.write(template.substitute(words, class_name=f"My{kind.title()}").encode())
+        terminal.say(f"Wrote {path}")
+    # pip would take a bare name for a package to download.
+    local = os.path.join(os.curdir, folder)
+    install = shlex.join([sys.executable, "-m", "pip", "install", "-e", local])
+    test = shlex.join([sys.executable, "-m", "pytest", local])
+    terminal.say(f"\nInstall it with: {install}\nTest it with: {test}")
+
+
+@app.command()
+def mapper(
+    name: Annotated[Path, typer.Argument(help="The mapper's name, and its folder.")],
+) -> None:
+    """Write a package with a mapping algorithm for `--strategy`, and its test."""
+    from bitline.compiler.mappers import STRATEGIES
+
+    _create_plugin(name, "mapper", STRATEGIES)
+    terminal.say(f"Use it with: --strategy {name.name}")
+
+
+@app.command()
+def device(
+    name: Annotated[Path, typer.Argument(help="The device model's name, and its folder.")],
+) -> None:
+    """Write a package with a model of an analog memory cell, and its test."""
+    _create_plugin(name, "device", MODELS)
+    terminal.say(f"Use it with: --set matrix.device.model={name.name}")
