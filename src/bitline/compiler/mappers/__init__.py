@@ -7,6 +7,7 @@ from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.mappers.common import sequential
 from bitline.compiler.mappers.completion import completions
 from bitline.compiler.mappers.interface import Mapper, MappingProblem, Placement
+from bitline.compiler.mappers.placement_check import WrongPlacement
 from bitline.compiler.mappers.problem import mapping_problem
 from bitline.compiler.mappers.resident import swapping
 from bitline.compiler.mappers.resident.capacity import fits, too_large
@@ -17,7 +18,7 @@ from bitline.compiler.mappers.streamed import streaming
 from bitline.compiler.plan import work
 from bitline.compiler.plan.options import CompileOptions
 from bitline.compiler.plan.plan import Plan
-from bitline.errors import BitlineError
+from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.schema import Chip
 
 STRATEGIES = Registry[Mapper]("strategy", MAPPERS, Mapper, {"search": Search, "puma": Puma})
@@ -34,7 +35,17 @@ def plans(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Plan]:
     layers, for_weights = work.on_matrix(graph, chip), work.for_weights(graph, chip)
     if fits(layers, for_weights, share_arrays=True):
         problem = mapping_problem(graph, chip, options.goal)
-        yield from completions(problem, _placements(options.strategy, problem))
+        try:
+            yield from completions(problem, _placements(options.strategy, problem))
+        except WrongPlacement as error:
+            raise BitlineError(
+                f"the strategy '{options.strategy}' placed wrongly: {error}"
+            ) from None
+    elif chip.matrix.can_rewrite and options.strategy not in STRATEGIES.built_in:
+        # Swapping asks no mapper, so its figures would be taken for those of the plug-in.
+        refusal = too_large(layers, chip)
+        reason = f"the strategy '{options.strategy}' can place only weights that stay in arrays"
+        raise DoesNotFit(f"{reason}: {refusal}", refusal.wanted)
     elif chip.matrix.can_rewrite:
         yield from sequential.plans(graph, swapping.groups(graph, chip), chip)
     else:
@@ -47,5 +58,5 @@ def _placements(strategy: str, problem: MappingProblem) -> Iterator[Placement]:
         for placement in mapper().placements(problem):
             count += 1
             yield placement
-    if not count:
-        raise BitlineError(f"the strategy '{strategy}' found no placement on {problem.chip.name}")
+    if not count:  # the compiler may then ask again, with a smaller form of the model
+        raise DoesNotFit(f"the strategy '{strategy}' found no placement on {problem.chip.name}")

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
-from numbers import Integral
 
 from bitline.compiler.graph.nodes import Node
 from bitline.compiler.mappers.common import sequential
 from bitline.compiler.mappers.common.split import spread
 from bitline.compiler.mappers.interface import LayerPlacement, MappingProblem, Placement
+from bitline.compiler.mappers.placement_check import WrongPlacement, check_form
 from bitline.compiler.mappers.resident import copies, pipelined
 from bitline.compiler.mappers.resident.packing import Block, Spot
 from bitline.compiler.mappers.resident.pipelined import Style
@@ -18,7 +18,7 @@ from bitline.compiler.mappers.resident.weights import WeightBlocks, copied, stag
 from bitline.compiler.plan import work
 from bitline.compiler.plan.check import problems
 from bitline.compiler.plan.plan import Plan, Stage
-from bitline.errors import BitlineError, DoesNotFit, nearest
+from bitline.errors import DoesNotFit
 
 # From the fastest to the one that needs the least memory.
 _STYLES = (Style(), Style(slack="overlapped"), Style(share=0.4, slack="overlapped"))
@@ -32,7 +32,7 @@ def complete(problem: MappingProblem, placement: Placement) -> Plan:
     """
     plan = next(completions(problem, [placement]))
     if wrong := problems(problem.graph, plan, problem.chip):
-        raise BitlineError(f"the placement is wrong: {wrong[0]}")
+        raise WrongPlacement(f"the placement is wrong: {wrong[0]}")
     return plan
 
 
@@ -73,40 +73,15 @@ def _group_starts(problem: MappingProblem, placement: Placement) -> set[str]:
     ]
     for (before, earlier), (name, group) in pairwise(groups):
         if group < earlier:
-            raise BitlineError(
+            raise WrongPlacement(
                 f"layer '{name}' is in group {group}, and follows '{before}' in group {earlier}: "
                 "groups must rise in the order of the layers"
             )
     return {name for (_, earlier), (name, group) in pairwise(groups) if group > earlier}
 
 
-def _check_layers(problem: MappingProblem, placement: Placement) -> None:
-    if not isinstance(placement, Placement):
-        raise BitlineError(f"a mapper must yield Placements, and not {placement!r:.60}")
-    layers = {layer.name: layer for layer in problem.layers}
-    for name, placed in placement.layers.items():
-        if name not in layers:
-            raise BitlineError(f"there is no layer '{name}' to place: {nearest(name, layers)}")
-        cores = range(problem.chip.cores)
-        if not len(placed.cores) or not all(
-            isinstance(core, Integral) and core in cores for core in placed.cores
-        ):
-            raise BitlineError(
-                f"layer '{name}' is placed on the cores {list(placed.cores)}, and the chip has the "
-                f"cores 0 to {cores[-1]}"
-            )
-        if placed.copies not in range(1, layers[name].most_copies + 1):
-            raise BitlineError(
-                f"layer '{name}' has {placed.copies} copies, and can have from 1 to "
-                f"{layers[name].most_copies}"
-            )
-    for layer in problem.layers:
-        if layer.blocks and layer.name not in placement.layers:
-            raise BitlineError(f"layer '{layer.name}' has weights for arrays, and is not placed")
-
-
 def _stages(problem: MappingProblem, placement: Placement) -> Stages:
-    _check_layers(problem, placement)
+    check_form(problem, placement)
     graph, chip = problem.graph, problem.chip
     stages, interval_cycles = _on_arrays(problem, placement)
     for node in work.layers(graph):
@@ -149,7 +124,7 @@ def _free_arrays(problem: MappingProblem, placement: Placement) -> dict[int, lis
     """Return for each core the arrays that the placement does not name."""
     named = defaultdict[int, set[int]](set)
     for placed in placement.layers.values():
-        for core, arrays in zip(placed.cores, placed.arrays or ()):
+        for core, arrays in zip(placed.cores, () if placed.arrays is None else placed.arrays):
             named[core].update(arrays)
     cores = {core for placed in placement.layers.values() for core in placed.cores}
     numbers = range(problem.arrays_per_core)
@@ -166,7 +141,7 @@ def _spots(
         ("corners", placed.corners),
     ):
         if given is not None and len(given) != len(blocks):
-            raise BitlineError(
+            raise WrongPlacement(
                 f"layer '{name}' has {len(blocks)} blocks in its {placed.copies} copies, and its "
                 f"`{what}` has {len(given)} items: it needs one for each block"
             )
@@ -176,15 +151,14 @@ def _spots(
             arrays, free[core] = free[core][:count], free[core][count:]
         else:
             arrays = list(placed.arrays[number])
-        corners = placed.corners[number] if placed.corners else [(0, 0)] * count
-        if len(arrays) != count or len(corners) != count:
-            raise BitlineError(
-                f"a block of layer '{name}' needs {count} arrays, and has {len(arrays)} in core "
-                f"{core}, with {len(corners)} corners"
-                if placed.arrays or placed.corners
-                else f"a block of layer '{name}' needs {count} arrays, and core {core} has "
-                f"{len(arrays)} left"
-            )
+        corners = [(0, 0)] * count if placed.corners is None else placed.corners[number]
+        needs = f"a block of layer '{name}' needs {count} arrays"
+        if len(arrays) != count and placed.arrays is None:
+            raise WrongPlacement(f"{needs}, and core {core} has {len(arrays)} left")
+        if len(arrays) != count:
+            raise WrongPlacement(f"{needs}, and `arrays` gives it {len(arrays)}")
+        if len(corners) != count:
+            raise WrongPlacement(f"{needs}, and `corners` gives it {len(corners)}")
         rects = (
             replace(piece, array=int(array), row=int(row), column=int(column))
             for piece, array, (row, column) in zip(block.pieces, arrays, corners)

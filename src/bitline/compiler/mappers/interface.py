@@ -10,7 +10,7 @@ from bitline.hardware.chip.schema import Chip
 
 @dataclass(frozen=True)
 class Cut:
-    """How a layer's weights are cut into blocks. A block is as much as one core holds."""
+    """This says how a layer's weights are cut into blocks. A block lies in one core."""
 
     most_arrays: int | None = None  # in a block; by default, all that a core has
     tight: bool = False  # use the fewest arrays, and not a few more that save traffic
@@ -24,11 +24,13 @@ class Layer:
     blocks: tuple[int, ...] = ()  # the arrays that each block needs; none if it uses no arrays
     cycles: float = 0  # an estimate for one inference, with one copy on arrays or else one core
     most_copies: int = 1  # each copy takes a strip of the output, which has only so many columns
+    # For each array of each block, the rows and the columns of weights that the layer takes in it.
+    shapes: tuple[tuple[tuple[int, int], ...], ...] = ()
 
 
 @dataclass(frozen=True)
 class MappingProblem:
-    """A model and a chip. Of layers that share their weights, only the first is listed."""
+    """This is a model and a chip. Of layers that share their weights, only the first is listed."""
 
     layers: tuple[Layer, ...]  # each after those that it reads
     chip: Chip
@@ -40,7 +42,7 @@ class MappingProblem:
 
 @dataclass(frozen=True)
 class LayerPlacement:
-    """Where one layer runs.
+    """This says where one layer runs.
 
     A layer on arrays has one core for each of its blocks, and then the same again for each further
     copy. Any other layer shares its work among its cores.
@@ -64,7 +66,7 @@ class Placement:
 
 
 class Mapper(ABC):
-    """A mapping algorithm, which `--strategy` chooses by its name."""
+    """A mapper is an algorithm that places layers. `--strategy` chooses it by its name."""
 
     # Whether convolutions may first be rewritten to compute several outputs in one pass.
     takes_multi_point: bool = False

@@ -6,6 +6,7 @@ from dataclasses import replace
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.mappers.common.split import one_core_cycles
 from bitline.compiler.mappers.interface import Cut, Layer, MappingProblem
+from bitline.compiler.mappers.placement_check import check_cut
 from bitline.compiler.mappers.resident.weights import demand_of, layer_blocks, owners
 from bitline.compiler.plan import work
 from bitline.hardware.chip.schema import Chip
@@ -18,6 +19,7 @@ def mapping_problem(graph: Graph, chip: Chip, goal: str) -> MappingProblem:
 
 def recut(problem: MappingProblem, cut: Cut) -> MappingProblem:
     """Return the problem with its layers cut into other blocks. A Placement must name that cut."""
+    check_cut(problem, cut)
     graph, chip = problem.graph, work.for_weights(problem.graph, problem.chip)
     on_arrays = work.on_matrix(graph, chip)
     uses = Counter(node.inputs[1] for node in on_arrays)
@@ -33,7 +35,8 @@ def recut(problem: MappingProblem, cut: Cut) -> MappingProblem:
         blocks = layer_blocks(node, chip, cut.most_arrays or chip.matrix.arrays, cut.tight)
         demand = demand_of(blocks, chip, is_shared=uses[node.inputs[1]] > 1)
         arrays = tuple(len(block.pieces) for block in blocks)
-        return Layer(node.name, reads, node.macs, arrays, demand.cycles, demand.width)
+        shapes = tuple(tuple((x.height, x.width) for x in block.pieces) for block in blocks)
+        return Layer(node.name, reads, node.macs, arrays, demand.cycles, demand.width, shapes)
 
     layers = tuple(describe(node) for node, listed in listed_as.items() if node is listed)
     return replace(problem, layers=layers, cut=cut)
