@@ -8,7 +8,7 @@ import pytest
 from decoders import CONTEXT, decoder, tokens
 
 import bitline
-from bitline.compiler.llm import planner, slabs
+from bitline.compiler.llm import planner, shards
 from bitline.compiler.llm.source import open_source
 from bitline.hardware.isa.instructions import Setw
 from bitline.runtime.generation.session import open_session
@@ -190,7 +190,7 @@ def test_layers_are_packed_where_they_cannot_be_spread(tmp_path):
     decoder(tmp_path, "gpt2", n_embd=48, n_inner=500, vocab_size=1000)
     config = open_source(tmp_path, with_weights=False).config
     small = {"mesh": [1, 1], "matrix.arrays": 3, "matrix.cols": 64}
-    least = slabs.least_chips(config, bitline.load_chip("sram-cim", small), 8)
+    least = shards.least_chips(config, bitline.load_chip("sram-cim", small), 8)
     layout = next(
         planner.layouts(config, bitline.load_chip("sram-cim", small | {"chips": least}), 8)
     )

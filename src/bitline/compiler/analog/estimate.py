@@ -25,19 +25,20 @@ from bitline.hardware.chip import cells
 from bitline.hardware.chip.schema import Matrix
 from bitline.hardware.isa.operands import Rect
 
+# Sizes of the trials, which trade the estimate's noise for compile time. Both are tuned guesses.
 _MOST_COLUMNS = 64
 _TRIAL_CELLS = 1 << 14
 
 
 def planned_age_s(matrix: Matrix) -> float:
-    """Most of a power law's drift comes within a day."""
+    """Return the age that the layout is planned for. Most of a power law's drift takes a day."""
     model = CheckedModel(matrix.device)
     return min(max(DAY_S, model.youngest_s), model.oldest_s)
 
 
 @cache
 def _level_variance(matrix: Matrix) -> float:
-    """Of a cell's reading, in levels, over all its levels."""
+    """Return the variance of a cell's reading, in levels, averaged over all its levels."""
     device = Cells(matrix.device, matrix.cell_bits, planned_age_s(matrix), get_args(Source))
     levels = np.arange(_TRIAL_CELLS) % (device.top + 1)
     errors = device.conductances(levels, (0,)) - levels
@@ -45,14 +46,14 @@ def _level_variance(matrix: Matrix) -> float:
 
 
 def rounds_away(matrix: Matrix, rows: int) -> bool:
-    """Whether the errors of so many rows, half of them driven, stay within half a level.
+    """Return whether the errors of so many rows, half of them driven, stay within half a level.
 
     An ADC that resolves levels then removes most of them, which it could not do for copies.
     """
     strongest = (1 << min(matrix.input_bits, matrix.dac.bits)) - 1
-    cells_read = rows / 2 * (1 + matrix.paired)
-    own = (matrix.adc.noise * ((1 << matrix.cell_bits) - 1)) ** 2
-    return bool((cells_read * _level_variance(matrix) + own) * strongest**2 < 0.5**2)
+    cells_read = rows if matrix.paired else rows / 2
+    adc_variance = (matrix.adc.noise * ((1 << matrix.cell_bits) - 1)) ** 2
+    return bool((cells_read * _level_variance(matrix) + adc_variance) * strongest**2 < 0.5**2)
 
 
 @dataclass(frozen=True)
@@ -67,25 +68,27 @@ class _CellErrors:
 
 
 def _cell_errors(matrix: Matrix, weights: Array, high_bit: bool) -> _CellErrors:
-    """Of a trial programming of weights [depth, columns]."""
+    """Measure the errors of a trial programming of weights [depth, columns]."""
     device = Cells(matrix.device, matrix.cell_bits, planned_age_s(matrix), get_args(Source))
-    gains = column_gains(matrix, weights, len(weights) // HIGH_ONE_IN * high_bit)
+    gains = column_gains(matrix, weights, len(weights) // HIGH_ONE_IN if high_bit else 0)
     low = low_part(matrix, weights, gains, 1)
     largest = np.maximum(np.abs(weights).max(axis=0), 1) * gains.astype(np.float64)
     worths, wanted = cells.slice_worths(matrix), np.vstack([low * gains, 0 * low])
     levels = cells.to_cells(matrix, wanted)
     sensed = cells.sensed(matrix, device.conductances(levels, (0,)))
     got = sensed.reshape(*wanted.shape, -1) @ worths
-    meant = wanted + float(cells.OFFSET * (not matrix.paired))
+    meant = wanted + (0.0 if matrix.paired else float(cells.OFFSET))
     drift = float(np.clip(np.vdot(got, meant) / max(np.vdot(meant, meant), 1), 1 / 16, 16))
-    own, zeros = np.square((got / drift - meant) / largest).reshape(2, -1).mean(axis=1)
+    lasting, zeros = np.square((got / drift - meant) / largest).reshape(2, -1).mean(axis=1)
     reads = device.read_variance[levels[: len(low)]].reshape(*low.shape, matrix.slices, -1)
     read = (reads.sum(axis=3) @ worths**2 / (drift * largest) ** 2).mean()
     power = np.square(meant[: len(low)] / largest).mean() / drift**2
-    return _CellErrors(own, zeros, read, power, float((low != weights).mean()))
+    return _CellErrors(lasting, zeros, read, power, float((low != weights).mean()))
 
 
 class Estimate:
+    """Estimates one layer's error at the model's outputs, for any layout of its weights."""
+
     def __init__(
         self, matrix: Matrix, weights: Array, seen: Inputs, sensitivity: Sensitivity, trim: bool
     ) -> None:
@@ -102,7 +105,7 @@ class Estimate:
         self._splits: dict[object, float] = {}
 
     def _left(self, pieces: Sequence[Rect], high_bit: bool) -> float:
-        """The share of the inputs' power that goes into the rows."""
+        """Return the share of the inputs' power that still goes into the rows after a split."""
         if not high_bit:
             return 1.0
         signs = pieces[0].signs
@@ -114,19 +117,20 @@ class Estimate:
         return self._splits[key]
 
     def terms(self, pieces: Sequence[Rect], high_bit: bool) -> float:
-        """The share of the products that are digital."""
-        return self.cells[high_bit].terms + (self._left(pieces, high_bit) < 1) / HIGH_ONE_IN
+        """Return the share of the products that are digital."""
+        splits_inputs = self._left(pieces, high_bit) < 1
+        return self.cells[high_bit].terms + (1 / HIGH_ONE_IN if splits_inputs else 0.0)
 
     def variance(self, pieces: Sequence[Rect], high_bit: bool) -> float:
-        """As a share of the outputs' own."""
-        rect, own, s = pieces[0], self.cells[high_bit], self.sensitivity
+        """Return the variance of the error, as a share of the variance of the outputs."""
+        rect, errors, reach = pieces[0], self.cells[high_bit], self.sensitivity
         copies, driven = rect.down * rect.across, self._driven[rect.signs]
-        lasting = own.lasting + own.lasting_at_zero * max(rect.rows / self.depth - 1, 0)
-        offset = 0 if self.trim else s.at_mean + s.lasting * (driven - self._driven[2])
+        lasting = errors.lasting + errors.lasting_at_zero * max(rect.rows / self.depth - 1, 0)
+        offset = 0 if self.trim else reach.at_mean + reach.lasting * (driven - self._driven[2])
         adc = self.matrix.adc
-        rounding = (
-            (SPREADS_A_BIT * adc.bits / 2 ** (adc.bits - 1)) ** 2 / 12 * (1 + adc.power_of_two)
-        )
-        fresh = own.read / copies + rounding * own.power / rect.across
-        total = (s.lasting + max(offset, 0)) * lasting / copies + s.fresh * fresh * driven
+        rounding = (SPREADS_A_BIT * adc.bits / 2 ** (adc.bits - 1)) ** 2 / 12
+        if adc.power_of_two:  # such steps are coarser than they need be
+            rounding *= 2
+        fresh = errors.read / copies + rounding * errors.power / rect.across
+        total = (reach.lasting + max(offset, 0)) * lasting / copies + reach.fresh * fresh * driven
         return float(total * self._left(pieces, high_bit))

@@ -21,13 +21,16 @@ from bitline.hardware.isa.settings import Settings, words
 HIGH_ONE_IN = 32  # of a column's weights or a vector's inputs, at most, has a digital high part
 _WORTH_SPLITTING = 2  # times less power in the rows, or more gain at the DAC
 SPREADS_A_BIT = 0.7  # the range that best trades rounding for clipping grows so with the bits
-_DAC_HEADROOM = 1.25
+_DAC_HEADROOM = 1.25  # over the largest input of calibration; a tuned guess
+_DAC_GAINS = 1.2 ** np.arange(12)  # to try on a narrow DAC, over the gain that clips nothing
 _LEAST_VECTORS, _FEW_VECTORS = 24, 64
 _WORK = 1e10  # multiplications, for all a model's converters
 
 
 @dataclass(frozen=True)
 class Treatment:
+    """The techniques that one layer gets, apart from copies of its weights."""
+
     amplify: bool = True
     high_bit: bool = False
     trim: bool = True
@@ -54,16 +57,21 @@ class Drive:
 
 
 def fit_dac(matrix: Matrix, inputs: Inputs, signs: int, amplify: bool) -> Drive:
-    """Errors grow with the inputs, so those should lie as near to 0 as the DAC allows."""
-    (low, high), x = inputs.limits, inputs.vectors[:_FEW_VECTORS].astype(np.float32)
+    """Choose the DAC's settings.
+
+    Errors grow with the inputs, so those should lie as near to 0 as the DAC allows.
+    """
+    low, high = inputs.limits
+    x = inputs.vectors[:_FEW_VECTORS].astype(np.float32)
     middle = (low + high + 1) // 2
     nearer = np.square(x - middle).sum() < np.square(x - low).sum()
     signed = bool(signs == 1 and matrix.dac.signed and nearer)
     zero = inputs.zero if signs == 2 else middle if signed else low
-    limits, x = converters.dac_range(matrix, signed, signs), x - zero
+    limits = converters.dac_range(matrix, signed, signs)
+    x = x - zero
     peak = max(int(inputs.vectors.max()) - zero, zero - int(inputs.vectors.min()), 1)
     if matrix.dac.bits < 8:
-        gains = np.minimum(max(limits[1], 1) / peak * 1.2 ** np.arange(12), 1).astype(np.float32)
+        gains = np.minimum(max(limits[1], 1) / peak * _DAC_GAINS, 1).astype(np.float32)
         errors = [np.square(np.rint(x * gain).clip(*limits) / gain - x).sum() for gain in gains]
         return Drive(zero, float(gains[np.argmin(errors)]), signed, signs)
     # Larger inputs help against the ADC's own noise alone, and they might clip.
@@ -72,7 +80,7 @@ def fit_dac(matrix: Matrix, inputs: Inputs, signs: int, amplify: bool) -> Drive:
 
 
 def driven_power(matrix: Matrix, inputs: Inputs, signs: int) -> float:
-    """The mean square of what goes into a row, before any gain."""
+    """Return the mean square of what goes into a row, before any gain."""
     zero = fit_dac(matrix, inputs, signs, amplify=False).zero
     return float(np.square(inputs.vectors[:_FEW_VECTORS].astype(np.float32) - zero).mean())
 
@@ -80,7 +88,7 @@ def driven_power(matrix: Matrix, inputs: Inputs, signs: int) -> float:
 def split_inputs(
     matrix: Matrix, seen: Inputs, rects: Sequence[Rect], amplify: bool
 ) -> Inputs | None:
-    """The low parts of the inputs, if outliers make those worth having."""
+    """Return the low parts of the inputs, or None unless outliers make a split worth having."""
     signs, low = rects[0].signs, seen.vectors.copy()
     whole = fit_dac(matrix, seen, signs, amplify)
     for first, rows in {(rect.input, rect.rows) for rect in rects}:
@@ -94,7 +102,7 @@ def split_inputs(
 
 
 def column_gains(matrix: Matrix, weights: Array, outliers: int) -> Array:
-    """The largest whole numbers at which all but so many weights of each column fit their cells."""
+    """Return each column's largest whole gain at which all but `outliers` weights fit the cells."""
     sizes = np.abs(weights)
     largest = (
         np.partition(sizes, -1 - outliers, axis=0)[-1 - outliers] if outliers else sizes.max(0)
@@ -103,6 +111,7 @@ def column_gains(matrix: Matrix, weights: Array, outliers: int) -> Array:
 
 
 def low_part(matrix: Matrix, weights: Array, gains: Array, signs: int) -> Array:
+    """Return the part of each weight that fits its cells. The rest is multiplied digitally."""
     top = cells.largest_weight(matrix)
     bottom = cells.OFFSET if signs == 1 and not matrix.paired else top
     return np.asarray(weights.clip(-(bottom // gains), top // gains))
@@ -111,22 +120,23 @@ def low_part(matrix: Matrix, weights: Array, gains: Array, signs: int) -> Array:
 def _gains(
     matrix: Matrix, rects: Sequence[Rect], weights: Sequence[Array], depth: int, how: Treatment
 ) -> list[Array]:
+    """Return each rectangle's column gains. Without `amplify`, an output has one gain in all."""
     gains = [
-        column_gains(matrix, own, min(len(own), depth) // HIGH_ONE_IN * how.high_bit)
-        for own in weights
+        column_gains(matrix, part, min(len(part), depth) // HIGH_ONE_IN if how.high_bit else 0)
+        for part in weights
     ]
     if how.amplify:
         return gains
     least = np.full(
         max(r.output + r.columns for r in rects), cells.largest_weight(matrix), np.int16
     )
-    for rect, own in zip(rects, gains):
-        np.minimum.at(least, np.arange(rect.columns) + rect.output, own)
+    for rect, rect_gains in zip(rects, gains):
+        np.minimum.at(least, np.arange(rect.columns) + rect.output, rect_gains)
     return [least[rect.output :][: rect.columns] for rect in rects]
 
 
 def _reaches(matrix: Matrix, drives: Array, sensed: Array) -> Array:
-    """How far each converter's range should go, for drives [steps, vectors, rows]."""
+    """Return how far each converter's range should go, for drives [steps, vectors, rows]."""
     count, bits = drives.shape[1], matrix.adc.bits
     currents = (drives.reshape(-1, len(sensed)) @ sensed).reshape(len(drives), count, -1)
     mean = currents.mean(axis=1)
@@ -152,8 +162,12 @@ def _adc_steps(
     probes: Array,
     by_column: bool,
 ) -> Array:
-    """[columns of all the rectangles, slices]. No probe may clip, or it would mislead the trim."""
-    bands, found = defaultdict[tuple[int, int], list[int]](list), dict[int, Array]()
+    """Return the ADC's steps, as [columns of all the rectangles, slices].
+
+    No probe may clip, or it would mislead the trim.
+    """
+    bands: dict[tuple[int, int], list[int]] = defaultdict(list)
+    by_rect: dict[int, Array] = {}
     for number, rect in enumerate(rects):
         bands[rect.input, rect.rows].append(number)
     for (first, rows), numbers in bands.items():
@@ -168,8 +182,8 @@ def _adc_steps(
         reaches = np.maximum(_reaches(matrix, drives, sensed), probe_peaks)
         reaches = rect.down * reaches.reshape(-1, matrix.slices)
         ends = np.cumsum([rects[n].columns for n in numbers])
-        found |= dict(zip(numbers, np.split(reaches, ends[:-1])))
-    ordered = (found[number] for number in range(len(rects)))
+        by_rect |= dict(zip(numbers, np.split(reaches, ends[:-1])))
+    ordered = (by_rect[number] for number in range(len(rects)))
     reach = np.vstack([x if by_column else np.broadcast_to(x.max(0), x.shape) for x in ordered])
     top = converters.adc_range(matrix, drive.signed)[1]
     return converters.allowed_steps(matrix, reach / max(top, 1))
@@ -184,13 +198,16 @@ def fit_block(
     how: Treatment,
     count: int,
 ) -> Fitted:
-    """`parts` has each rectangle's weights, `depth` is a group's, and `count` vectors are tried."""
-    weights, signs = [own.astype(np.int16) for own in parts], rects[0].signs
+    """Return what a block's cells hold, and the settings of its converters.
+
+    `parts` has each rectangle's weights, `depth` is a group's, and `count` vectors are tried.
+    """
+    weights, signs = [part.astype(np.int16) for part in parts], rects[0].signs
     gains = _gains(matrix, rects, weights, depth, how)
-    lows = [low_part(matrix, own, gain, signs) for own, gain in zip(weights, gains)]
+    lows = [low_part(matrix, part, gain, signs) for part, gain in zip(weights, gains)]
     terms = [np.zeros((0, 3), int)]
-    for rect, own, low in zip(rects, weights, lows):
-        if (high := own - low).any():
+    for rect, part, low in zip(rects, weights, lows):
+        if (high := part - low).any():
             row, column = np.nonzero(high)
             terms.append(np.stack([row + rect.input, column + rect.output, high[row, column]], 1))
     held = [low * gain for low, gain in zip(lows, gains)]
@@ -209,10 +226,15 @@ def fit_block(
 def fitter(
     matrix: Matrix, inputs: Mapping[InputsKey, Inputs], treatments: Mapping[Node, Treatment]
 ) -> Fit:
-    """`treatments` goes by the node of the weights. Copies of a block are fitted once."""
+    """Return the function that fits each block for code generation.
+
+    `treatments` goes by the node of the weights. Copies of a block are fitted once.
+    """
     known: dict[Hashable, Fitted] = {}
-    each = sum(weights.size for weights in treatments) * matrix.slices * matrix.input_steps
-    count = max(int(_WORK / max(each, 1)), _LEAST_VECTORS)
+    work_per_vector = (
+        sum(weights.size for weights in treatments) * matrix.slices * matrix.input_steps
+    )
+    count = max(int(_WORK / max(work_per_vector, 1)), _LEAST_VECTORS)
 
     def fit(node: Node, stage: Stage) -> Fitted:
         key = block_key(node, stage), inputs_key(node), stage.rewrites

@@ -27,6 +27,8 @@ InputsKey = tuple[str, int]
 
 @dataclass(frozen=True)
 class Inputs:
+    """What calibration saw of one layer's input vectors."""
+
     vectors: Array  # a random few, as [vectors, groups, taps..., channels]
     mean: Array  # of all
     zero: int  # the integer that stands for 0
@@ -42,7 +44,7 @@ class Inputs:
         return self.zero > self.limits[0]
 
     def of_block(self, box: Sequence[tuple[int, int]]) -> "Inputs":
-        """As flat vectors, for a box of weights [groups, outputs, taps..., channels]."""
+        """Return the inputs of a box of weights [groups, outputs, taps..., channels], flattened."""
         part = tuple(slice(*ends) for ends in (box[0], *box[2:]))
         vectors = self.vectors[:, *part].reshape(len(self.vectors), -1)
         probes = self.probes[:, *part].reshape(len(self.probes), -1)
@@ -57,13 +59,16 @@ def describe_inputs(vectors: Array, sample_means: Array, places: int, zero: int)
 
 
 def inputs_key(node: Node) -> InputsKey:
-    """Layers that share weights, such as the steps of a recurrent one, pool their vectors."""
+    """Return the key of a layer's inputs.
+
+    Layers that share weights, such as the steps of a recurrent one, pool their vectors.
+    """
     assert isinstance(node.op, Contract)
     return node.inputs[1].name, int(node.op.fill)
 
 
 def _patches(node: Node, x: Array) -> Array:
-    """A view [samples, points..., groups, taps..., channels]."""
+    """Return a layer's input windows, as [samples, points..., groups, taps..., channels]."""
     assert isinstance(node.op, Contract)
     windows, groups = node.op.windows, node.inputs[1].shape[0]
     grouped = x.reshape(*x.shape[:-1], groups, -1)
@@ -74,7 +79,7 @@ def _patches(node: Node, x: Array) -> Array:
 def gather_inputs(
     graph: Graph, layers: Sequence[Node], samples: Mapping[str, Array]
 ) -> dict[InputsKey, Inputs]:
-    """`graph` is the integer graph, and `layers` those of its nodes that go on arrays."""
+    """Run the integer graph on the samples, and collect the inputs of the layers on arrays."""
     readers, uses = defaultdict[Node, list[Node]](list), defaultdict[InputsKey, int](int)
     places = defaultdict[InputsKey, int](int)
     for node in layers:
@@ -103,22 +108,23 @@ def gather_inputs(
             means[key].append(mean)
     return {
         key: describe_inputs(
-            random.permutation(np.concatenate(found)),
+            random.permutation(np.concatenate(picked)),
             np.concatenate(means[key]),
             places[key],
             key[1],
         )
-        for key, found in vectors.items()
+        for key, picked in vectors.items()
     }
 
 
 def _saturated(seen: Mapping[InputsKey, Inputs]) -> float:
-    shares = [(own.vectors == own.limits[1]).mean() for own in seen.values()]
+    """Return the mean share of the layers' inputs that lie at the top of their range."""
+    shares = [(inputs.vectors == inputs.limits[1]).mean() for inputs in seen.values()]
     return float(sum(shares) / max(len(shares), 1))
 
 
 def _quieter(x: Array, level: float) -> Array:
-    """Towards 0 if that lies well within the values, as for a signal; else towards grey."""
+    """Scale values towards 0 if that lies well within them, as for a signal; else towards grey."""
     if x.dtype.kind != "f" or not x.size:
         return x
     low, high = x.min(), x.max()
@@ -129,12 +135,15 @@ def _quieter(x: Array, level: float) -> Array:
 def guess_inputs(
     graph: Graph, layers: Sequence[Node], made_up: Mapping[str, Array]
 ) -> dict[InputsKey, Inputs]:
-    """A model that arrives quantized has ranges that real data seldom overflows.
+    """Collect the layers' inputs from made-up samples.
 
-    Made-up samples that overflow them are too loud, and are turned down if that cures it.
+    A model that arrives quantized has ranges that real data seldom overflows. Made-up samples that
+    overflow them are too loud, and are turned down if that cures it.
     """
     loud = gather_inputs(graph, layers, made_up)
-    for level in _LEVELS if _saturated(loud) > _TOO_LOUD else ():
+    if _saturated(loud) <= _TOO_LOUD:
+        return loud
+    for level in _LEVELS:
         seen = gather_inputs(graph, layers, {k: _quieter(x, level) for k, x in made_up.items()})
         if _saturated(seen) < _QUIET:
             return seen

@@ -34,7 +34,7 @@ _ENOUGH = 0.01  # an error at the outputs below this, of their deviation, is not
 _PRICES = 1.07 ** np.arange(150, -450, -1)  # of an array, in variance at the outputs
 _TERM_CELLS = 8  # weights in cells that are as dear as one digital product
 _PASS_ARRAYS = 0.02  # where layers share arrays, one more pass is as dear as this much of one
-_RETREATS = 4
+_RETREATS = 4  # cheaper choices to try, if the best one finds no room in `shared`
 Chosen = dict[Node, Option]  # by the node of the weights
 
 
@@ -48,15 +48,18 @@ class Mapped:
 
 
 def idle_choices(chip: Chip, options: CompileOptions) -> tuple[str, ...]:
-    """On a chip that is not analog."""
+    """Return a note on the analog options that were given for a chip that is not analog."""
     idle = [name for name in options.switches.enabled if name != "multi-point"]
-    idle += ["the goal accuracy"] * (options.goal == "accuracy")
-    return (f"{chip.name} has no analog errors, so nothing comes of {', '.join(idle)}",) * bool(
-        idle
-    )
+    if options.goal == "accuracy":
+        idle.append("the goal accuracy")
+    if not idle:
+        return ()
+    return (f"{chip.name} has no analog errors, so nothing comes of {', '.join(idle)}",)
 
 
 class _Mapper:
+    """Weighs each layer's options against the chip's spare cells."""
+
     def __init__(
         self, graph: Graph, calibration: Calibration, chip: Chip, options: CompileOptions
     ) -> None:
@@ -69,15 +72,20 @@ class _Mapper:
             self.users[node.inputs[1]].append(node)
         # Layers that share weights share their cells too, so one that is named speaks for all.
         self.owners = {
-            weights: max(own, key=lambda n: bool(by_source_name(options.switches.by_layer, n.name)))
-            for weights, own in self.users.items()
+            weights: max(
+                nodes, key=lambda n: bool(by_source_name(options.switches.by_layer, n.name))
+            )
+            for weights, nodes in self.users.items()
         }
 
     def _pn_gain(self, weights: Node) -> float | None:
+        """Return how many times less power PN would drive, or None if no input is negative."""
         seen = [self.inputs[key] for key in {inputs_key(node) for node in self.users[weights]}]
-        if not any(own.has_signs for own in seen):
+        if not any(inputs.has_signs for inputs in seen):
             return None
-        one, two = (sum(driven_power(self.chip.matrix, own, n) for own in seen) for n in (1, 2))
+        one, two = (
+            sum(driven_power(self.chip.matrix, inputs, n) for inputs in seen) for n in (1, 2)
+        )
         return one / max(two, 1)
 
     def offers(self, room: Room) -> dict[Node, list[Option]]:
@@ -93,19 +101,23 @@ class _Mapper:
 
     @cached_property
     def estimates(self) -> dict[Node, Estimate]:
-        """A layer through which no gradient passes, as before a host segment, counts as typical."""
+        """Each set of weights' error estimate.
+
+        A layer through which no gradient passes, as before a host segment, counts as typical.
+        """
         known = sensitivities(self.calibration)
         typical = Sensitivity(*map(median, zip(*known.values() or [(1, 1, 1)])))
-        found = {}
-        for weights, own in self.users.items():
-            each = [by_source_name(known, node.name) or typical for node in own]
-            seen, total = self.inputs[inputs_key(own[-1])], Sensitivity(*np.sum(each, axis=0))
+        estimates = {}
+        for weights, nodes in self.users.items():
+            per_use = [by_source_name(known, node.name) or typical for node in nodes]
+            seen, total = self.inputs[inputs_key(nodes[-1])], Sensitivity(*np.sum(per_use, axis=0))
             trim = self.treatment(weights).trim
-            found[weights] = Estimate(self.chip.matrix, weights.data, seen, total, trim)
-        return found
+            estimates[weights] = Estimate(self.chip.matrix, weights.data, seen, total, trim)
+        return estimates
 
     def spread(self, chosen: Chosen) -> Graph:
-        spreads = {node: chosen[w].spread for w, own in self.users.items() for node in own}
+        """Return the graph with the chosen replication on each layer."""
+        spreads = {node: chosen[w].spread for w, nodes in self.users.items() for node in nodes}
 
         def change(old: Node, node: Node) -> Node:
             plain = spreads.get(old, PLAIN) == PLAIN
@@ -119,45 +131,57 @@ class _Mapper:
         )
 
     def _ladder(self, offered: Mapping[Node, Sequence[Option]], share_arrays: bool) -> list[Chosen]:
-        """Ever dearer choices, each the least error for its cost, up to one that is enough."""
-        matrix, errors, costs = self.chip.matrix, [], []
+        """Return ever dearer choices, each with least error for its cost, until one is enough."""
+        matrix = self.chip.matrix
+        errors, costs = [], []
         size = matrix.rows * matrix.weights_per_row
-        for weights, own in offered.items():
+        for weights, offers in offered.items():
             estimate = self.estimates[weights]
-            errors.append(np.array([estimate.variance(o.pieces, o.high_bit) for o in own]))
-            terms = [estimate.terms(o.pieces, o.high_bit) * weights.size + o.high_bit for o in own]
-            passes, area = np.array([(len(o.pieces), o.area / size) for o in own]).T
+            errors.append(np.array([estimate.variance(o.pieces, o.high_bit) for o in offers]))
+            terms = [
+                estimate.terms(o.pieces, o.high_bit) * weights.size + o.high_bit for o in offers
+            ]
+            passes, area = np.array([(len(o.pieces), o.area / size) for o in offers]).T
             room = area + _PASS_ARRAYS * passes if share_arrays else passes + _PASS_ARRAYS * area
             costs.append(room + np.array(terms) * _TERM_CELLS / size)
         picks = np.array([(e + _PRICES[:, None] * c).argmin(axis=1) for e, c in zip(errors, costs)])
-        totals = sum(own[pick] for own, pick in zip(errors, picks))
+        totals = sum(error[pick] for error, pick in zip(errors, picks))
         steps = picks.T[: 1 + int(np.sum(totals > _ENOUGH**2))].tolist()
         return [
-            {weights: own[pick] for (weights, own), pick in zip(offered.items(), step)}
+            {weights: offers[pick] for (weights, offers), pick in zip(offered.items(), step)}
             for step in dict.fromkeys(map(tuple, steps))
         ]
 
     def _affordable(self, room: Room) -> tuple[list[Chosen], bool]:
-        """The choices that fit, cheapest first; and whether more cells would have been taken."""
+        """Return the choices that fit, cheapest first, and whether more cells would have helped."""
         offered, spare = self.offers(room), room != "none"
-        if all(len(own) == 1 for own in offered.values()):
-            only = {weights: own[0] for weights, own in offered.items()}
-            return [only] * (not spare or self._costs_nothing(only)), False
+        if all(len(offers) == 1 for offers in offered.values()):
+            only = {weights: offers[0] for weights, offers in offered.items()}
+            is_affordable = not spare or self._costs_nothing(only)
+            return [only] if is_affordable else [], False
         for share_arrays in False, True:
             ladder = self._ladder(offered, share_arrays)
             count = bisect_left(ladder, True, key=lambda c: not self.fits(c, share_arrays))
             if count:
                 break
-        return ladder[: max(count, not spare)], count < len(ladder)
+        least = 0 if spare else 1  # the cheapest choice is tried even if it seems not to fit
+        return ladder[: max(count, least)], count < len(ladder)
 
     def _costs_nothing(self, chosen: Chosen) -> bool:
-        """Rows to spare are free where each rectangle has an array to itself."""
-        arrays = sum(len(own.pieces) for own in chosen.values())
+        """Return whether a choice fits.
+
+        Rows to spare are free where each rectangle has an array to itself.
+        """
+        arrays = sum(len(choice.pieces) for choice in chosen.values())
         return 2 * arrays <= self.chip.cores * self.chip.matrix.arrays or self.fits(chosen, True)
 
     def candidates(self) -> Iterator[tuple[Chosen, bool]]:
-        """The best first. Copies take `shared` too, for which the cheaper ones may leave room."""
-        for room in get_args(Room)[-1 if self.chip.single_issue else 0 :]:
+        """Yield choices, the best first, each with whether lack of room limited it.
+
+        Copies take `shared` too, for which the cheaper choices may leave room.
+        """
+        rooms: tuple[Room, ...] = ("none",) if self.chip.single_issue else get_args(Room)
+        for room in rooms:
             ladder, limited = self._affordable(room)
             places = {(len(ladder) - 1) * n // _RETREATS for n in range(_RETREATS + 1) if ladder}
             for place in sorted(places, reverse=True):
@@ -165,13 +189,20 @@ class _Mapper:
 
     def reports(self, chosen: Chosen) -> Iterator[LayerReport]:
         matrix = self.chip.matrix
-        for weights, own in chosen.items():
+        for weights, choice in chosen.items():
             node, estimate = self.owners[weights], self.estimates[weights]
             before = estimate.variance(option(node, matrix, PLAIN, False).pieces, False) ** 0.5
-            after = estimate.variance(own.pieces, own.high_bit) ** 0.5
-            high_bit = estimate.terms(own.pieces, own.high_bit) > 0
-            used = own.copies, high_bit, own.spread.signs == 2, own.area * matrix.cells_per_weight
-            yield LayerReport(node.name, *used, float(before), float(after))
+            after = estimate.variance(choice.pieces, choice.high_bit) ** 0.5
+            high_bit = estimate.terms(choice.pieces, choice.high_bit) > 0
+            yield LayerReport(
+                name=node.name,
+                copies=choice.copies,
+                high_bit=high_bit,
+                pn=choice.spread.signs == 2,
+                cells=choice.area * matrix.cells_per_weight,
+                error_before=float(before),
+                error_after=float(after),
+            )
 
 
 def _summary(layers: Sequence[LayerReport], chip: Chip, limited: bool) -> str:
@@ -186,19 +217,21 @@ def _summary(layers: Sequence[LayerReport], chip: Chip, limited: bool) -> str:
 def map_onto_analog(
     graph: Graph, calibration: Calibration, chip: Chip, options: CompileOptions
 ) -> Mapped:
+    """Map and generate a graph with the best choice of techniques that fits the chip."""
     if chip.single_issue and {"replicate", "high-bit", "pn"} & {*options.switches.enabled}:
         raise BitlineError("replicate, high-bit and pn are not modelled on single-issue cores")
-    mapper, failure = _Mapper(graph, calibration, chip, options), None
+    mapper = _Mapper(graph, calibration, chip, options)
+    failure = None
     for chosen, limited in mapper.candidates():
         spread = mapper.spread(chosen)
-        treatments = {w: mapper.treatment(w, own.high_bit) for w, own in chosen.items()}
+        treatments = {w: mapper.treatment(w, choice.high_bit) for w, choice in chosen.items()}
         try:
             plan, generated = best(
                 spread, chip, options, fitter(chip.matrix, mapper.inputs, treatments)
             )
         except DoesNotFit as error:
             failure = error
-            if all(own.spread == PLAIN for own in chosen.values()):
+            if all(choice.spread == PLAIN for choice in chosen.values()):
                 break
             continue
         explains = (

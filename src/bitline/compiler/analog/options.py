@@ -24,6 +24,8 @@ Room = Literal["all", "signs", "none"]
 
 @dataclass(frozen=True)
 class Option:
+    """One way to lay out a set of weights, with the rectangles that it takes."""
+
     spread: Replication
     high_bit: bool
     pieces: tuple[Rect, ...]
@@ -34,7 +36,7 @@ class Option:
 
     @property
     def area(self) -> int:
-        """In weights."""
+        """The room that it takes in arrays, counted in weights."""
         return sum(piece.height * piece.width for piece in self.pieces)
 
 
@@ -44,7 +46,10 @@ def option(node: Node, matrix: Matrix, spread: Replication, high_bit: bool) -> O
 
 
 def _downs(node: Node, matrix: Matrix, across: int, signs: int) -> list[int]:
-    """Copies down a column that take no more arrays. Their currents would load long wires."""
+    """Return the numbers of copies down a column that take no more arrays.
+
+    With wire resistance there are no copies, since their currents would load the wires.
+    """
     tallest = max(
         p.height for p in option(node, matrix, Replication(1, across, signs), False).pieces
     )
@@ -54,13 +59,14 @@ def _downs(node: Node, matrix: Matrix, across: int, signs: int) -> list[int]:
 
 
 def _in_spare_rows(node: Node, matrix: Matrix, signs: int) -> Replication:
+    """Return the replication that fills the rows which a layer's arrays have to spare."""
     tallest = max(piece.rows for piece in option(node, matrix, PLAIN, False).pieces)
     down = 1 if rounds_away(matrix, tallest) else _downs(node, matrix, 1, signs)[-1]
     return Replication(down, 1, signs)
 
 
 def _exactly(node: Node, matrix: Matrix, copies: int, signs: int) -> Replication:
-    """With the fewest arrays, and then the most converters to average over."""
+    """Arrange so many copies in the fewest arrays, and then over the most converters."""
     spreads = [
         Replication(copies // across, across, signs)
         for across in range(min(copies, matrix.weights_per_row), 0, -1)
@@ -72,6 +78,7 @@ def _exactly(node: Node, matrix: Matrix, copies: int, signs: int) -> Replication
 
 
 def _spreads(node: Node, matrix: Matrix, signs: int) -> Iterator[Replication]:
+    """Yield each replication that the compiler may choose by itself."""
     arrays = len(option(node, matrix, PLAIN, False).pieces)
     for across in _COUNTS:
         if across == 1 or across <= min(matrix.weights_per_row, _MOST_ARRAYS / arrays):
@@ -82,6 +89,7 @@ def _spreads(node: Node, matrix: Matrix, signs: int) -> Iterator[Replication]:
 def _signs(
     node: Node, matrix: Matrix, options: CompileOptions, pn_gain: float | None, room: Room
 ) -> list[int]:
+    """Return the numbers of rows for each input to consider: 1, or 2 for PN."""
     pn = options.switches.flag("pn", node.name)
     if pn_gain is None or matrix.rows < 2 or pn is False:
         return [1]
@@ -96,26 +104,26 @@ def _signs(
 def options_for(
     node: Node, matrix: Matrix, options: CompileOptions, pn_gain: float | None, room: Room
 ) -> list[Option]:
-    """`pn_gain` is how many times less power PN would drive; None if no input is negative.
+    """Return the options that the user's switches and the room allow a layer.
+
+    `pn_gain` is how many times less power PN would drive, or None if no input is negative.
 
     Unless accuracy is the goal, a layer gets what the user names, and what takes no more arrays,
     cycles or conversions.
     """
     careful = options.goal == "accuracy" and room != "none"
-    copies, high_bit = (
-        options.switches.choice("replicate", node.name),
-        options.switches.flag("high-bit", node.name),
-    )
+    copies = options.switches.choice("replicate", node.name)
+    high_bit = options.switches.flag("high-bit", node.name)
     high_bits = [False, True] if high_bit is None and careful else [bool(high_bit)]
     signs = _signs(node, matrix, options, pn_gain, room)
     if not isinstance(copies, bool | None):
-        spreads = [_exactly(node, matrix, copies, own) for own in signs]
+        spreads = [_exactly(node, matrix, copies, sign_rows) for sign_rows in signs]
     elif (copies and room != "none") or (copies is None and careful):
-        spreads = [spread for own in signs for spread in _spreads(node, matrix, own)]
+        spreads = [spread for sign_rows in signs for spread in _spreads(node, matrix, sign_rows)]
         several = [spread for spread in spreads if spread.down * spread.across > 1]
         spreads = several if copies and room == "all" and several else spreads
     elif copies is None and room == "all" and options.goal != "energy":
-        spreads = [_in_spare_rows(node, matrix, own) for own in signs]
+        spreads = [_in_spare_rows(node, matrix, sign_rows) for sign_rows in signs]
     else:
-        spreads = [Replication(1, 1, own) for own in signs]
+        spreads = [Replication(1, 1, sign_rows) for sign_rows in signs]
     return [option(node, matrix, *pair) for pair in product(spreads, high_bits)]

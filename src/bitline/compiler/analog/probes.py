@@ -109,7 +109,8 @@ def make_probes(vectors: Array, sample_means: Array, places: int) -> Array:
     digest = hashlib.sha256(vectors.tobytes()).digest()
     random = np.random.default_rng(int.from_bytes(digest))
     low, high = int(vectors.min()), int(vectors.max())
-    mean, has_covariance = np.full(vectors.shape[1:], sample_means.mean(dtype=np.float64)), False
+    mean = np.full(vectors.shape[1:], sample_means.mean(dtype=np.float64))
+    has_covariance = False
     if len(different := distinct(sample_means)) >= ENOUGH_TO_HIDE_AMONG:
         has_covariance = places >= _MANY_PLACES and len(distinct(vectors)) >= _MANY_VECTORS
         mean = different.mean(axis=0) if has_covariance else _hidden_mean(different, random)

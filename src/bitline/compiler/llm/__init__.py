@@ -12,7 +12,7 @@ _MODEL_FILES = (".onnx", ".tflite", ".lite", ".pt2", ".keras", ".h5", ".pt", ".p
 
 
 def is_language_model(model: object) -> bool:
-    """A name on the hub, a folder with a config.json, or such a file."""
+    """Return whether this is a name on the hub, a folder with a config.json, or such a file."""
     if not isinstance(model, str | os.PathLike):
         return False
     named = str(model).startswith("hf:") or Path(model).suffix.lower() == ".json"
@@ -20,7 +20,7 @@ def is_language_model(model: object) -> bool:
 
 
 def refuse_near_misses(model: object) -> None:
-    """Of what is no language model, but was probably meant as one."""
+    """Refuse, with advice, what is no language model but was probably meant as one."""
     if not isinstance(model, str | os.PathLike):
         return
     name, suffix = str(model), Path(model).suffix.lower()
@@ -40,7 +40,7 @@ def refuse_near_misses(model: object) -> None:
 
 
 def files_beside(model: str) -> list[Path]:
-    """Those that a language model in a folder may be read from."""
+    """Return the files that a language model in a folder may be read from."""
     folder = Path(model) if os.path.isdir(model) else Path(model).parent
     patterns = () if model.startswith("hf:") else ("*.json", "*.safetensors", "merges.txt")
     return [path for pattern in patterns for path in folder.glob(pattern)]

@@ -46,7 +46,7 @@ class Config:
 
     @property
     def centres(self) -> bool:
-        """LayerNorm does, and RMSNorm does not."""
+        """Whether the norm subtracts the mean. LayerNorm does, and RMSNorm does not."""
         return self.family == "gpt2"
 
     @property
@@ -55,23 +55,24 @@ class Config:
 
     @property
     def group(self) -> int:
-        """The query heads that share one head of keys and values."""
+        """The number of query heads that share one head of keys and values."""
         return self.heads // self.kv_heads
 
     def shape(self, matrix: str) -> tuple[int, int]:
-        """Its outputs and inputs."""
+        """Return the outputs and the inputs of a matrix, given its name."""
         return {
             "qkv": ((self.heads + 2 * self.kv_heads) * self.head_width, self.width),
             "out": (self.width, self.heads * self.head_width),
-            "up": (self.hidden * (1 + self.gated), self.width),
+            "up": (2 * self.hidden if self.gated else self.hidden, self.width),
             "down": (self.width, self.hidden),
             "head": (self.vocabulary, self.width),
         }[matrix.rpartition(".")[2]]
 
     @property
     def matrices(self) -> list[str]:
-        """In the order of their use."""
-        return [*(f"layer{n}.{own}" for n in range(self.layers) for own in MATRICES), "head"]
+        """The names of all matrices, in the order of their use."""
+        in_layers = [f"layer{n}.{kind}" for n in range(self.layers) for kind in MATRICES]
+        return [*in_layers, "head"]
 
     @property
     def weights(self) -> int:
@@ -105,6 +106,7 @@ def _flag(table: Mapping[str, Any], key: str, usual: bool) -> bool:
 
 
 def _frequencies(table: Mapping[str, Any], head_width: int, positions: int) -> tuple[float, ...]:
+    """Return the frequencies of rotary positions, with the model's rope scaling applied."""
     # Where a file has both tables, transformers takes the older one, and nothing from the other.
     key = "rope_scaling" if table.get("rope_scaling") else "rope_parameters"
     given = table.get(key) or {}
@@ -153,7 +155,7 @@ def _gpt2(given: Mapping[str, Any]) -> Config:
         _count(table, "n_inner", 4 * width),
         _activation(table.get("activation_function", "gelu_new")),
         _real(table, "layer_norm_epsilon", 1e-5),
-        tuple(gain / (1 + layer * by_layer) for layer in range(layers)),
+        tuple(gain / (1 + layer) if by_layer else gain for layer in range(layers)),
         (),
         tied=_flag(table, "tie_word_embeddings", True),
         attention_bias=True,
@@ -186,7 +188,10 @@ def _llama(table: Mapping[str, Any]) -> Config:
 
 
 def read_config(table: Mapping[str, Any]) -> Config:
-    """Keys that are left out have the defaults of the transformers library."""
+    """Check and read a config.json.
+
+    Keys that are left out have the defaults of the transformers library.
+    """
     family, classes = table.get("model_type"), table.get("architectures") or []
     if not isinstance(family, str) or family not in FAMILIES:
         remark = ", and a model's own code is never run" if "auto_map" in table else ""

@@ -9,7 +9,7 @@ Split = Literal["by layer", "within layers"]
 
 
 @dataclass(frozen=True)
-class Block:
+class WeightBlock:
     """The weights that one MATMUL multiplies by."""
 
     core: int
@@ -19,15 +19,15 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Slab:
+class WeightShard:
     """Some outputs of a matrix. The core of its last block adds up the blocks' sums."""
 
     outputs: Range
-    blocks: tuple[Block, ...]
+    blocks: tuple[WeightBlock, ...]
 
 
 @dataclass(frozen=True)
-class Stretch:
+class KvShard:
     """Some positions of one head's keys and values, and the core that attends to them."""
 
     core: int
@@ -36,21 +36,23 @@ class Stretch:
 
 
 @dataclass(frozen=True)
-class Layout:
+class DecoderLayout:
+    """Where each shard of a decoder lies. Its fields' names are the keys of its JSON."""
+
     split: Split
     context: int
     tokens: int  # in one launch, at most
-    slabs: dict[str, list[Slab]]  # by matrix
+    slabs: dict[str, list[WeightShard]]  # by matrix
     homes: list[int]  # the core that keeps the residual stream in each layer, and for the head
-    caches: list[list[list[Stretch]]]  # by layer and head of keys
+    caches: list[list[list[KvShard]]]  # by layer and head of keys
 
     @property
     def streamed_weights(self) -> int:
         return sum(
-            length(slab.outputs) * length(block.inputs)
-            for slabs in self.slabs.values()
-            for slab in slabs
-            for block in slab.blocks
+            length(shard.outputs) * length(block.inputs)
+            for shards in self.slabs.values()
+            for shard in shards
+            for block in shard.blocks
             if block.streamed
         )
 

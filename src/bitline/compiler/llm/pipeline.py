@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
+from itertools import chain
 from math import ceil, prod
 from typing import Any
 
@@ -16,13 +17,13 @@ from bitline._base.progress import report
 from bitline._base.types import Array
 from bitline._base.units import show_bytes, show_shortage
 from bitline.compiler.debug import DebugInfo, identity, info_text
-from bitline.compiler.llm import weights
+from bitline.compiler.llm import shards, weights
 from bitline.compiler.llm.config import Config
-from bitline.compiler.llm.layout import Layout, length
+from bitline.compiler.llm.layout import DecoderLayout, length
 from bitline.compiler.llm.lower import Numbers, lower
 from bitline.compiler.llm.planner import cache_bytes, layouts
 from bitline.compiler.llm.quantize import quantize_model, to_steps
-from bitline.compiler.llm.source import Source, open_source
+from bitline.compiler.llm.source import ModelFiles, open_source
 from bitline.compiler.plan.options import CompileOptions
 from bitline.data.text import Tokenizer, read_tokens
 from bitline.errors import BitlineError, DoesNotFit
@@ -61,8 +62,11 @@ def _context(config: Config, given: int | None) -> int:
     return int(context)
 
 
-def _calibration_windows(source: Source, calib: Any, context: int) -> Array:
-    """Spread over the text. Random tokens stand in for none: they too show the large channels."""
+def _calibration_windows(source: ModelFiles, calib: Any, context: int) -> Array:
+    """Return windows of tokens that are spread over the calibration text.
+
+    Without a text, random tokens stand in, since they too show the large channels.
+    """
     vocabulary = source.config.vocabulary
     if calib is None:
         tokens = np.random.default_rng(0).integers(vocabulary, size=_CALIBRATION_TOKENS)
@@ -81,7 +85,7 @@ def _calibration_windows(source: Source, calib: Any, context: int) -> Array:
     return np.asarray(tokens[starts[:, None] + np.arange(window)])
 
 
-def _numbers(source: Source, windows: Array, context: int, bits: int) -> Numbers:
+def _numbers(source: ModelFiles, windows: Array, context: int, bits: int) -> Numbers:
     config = source.config
     steps, scales = to_steps(weights.embeddings(source))
     steps = steps.astype(np.int8)
@@ -92,16 +96,17 @@ def _numbers(source: Source, windows: Array, context: int, bits: int) -> Numbers
     return Numbers(quantize_model(source, windows, bits), steps, scales, positions)
 
 
-def _notes(config: Config, chip: Chip, layout: Layout) -> Iterator[str]:
-    blocks = [block for own in layout.slabs.values() for slab in own for block in slab.blocks]
+def _notes(config: Config, chip: Chip, layout: DecoderLayout) -> Iterator[str]:
+    weight_shards = chain.from_iterable(layout.slabs.values())
+    blocks = [block for shard in weight_shards for block in shard.blocks]
     chips = len({block.core // chip.cores_per_chip for block in blocks})
-    split = f"on {chips} of {chip.chips} chips, split {layout.split}; " * (chip.chips > 1)
+    split = f"on {chips} of {chip.chips} chips, split {layout.split}; " if chip.chips > 1 else ""
     share = layout.streamed_weights / config.weights
     how = f"{share:.0%} stream from global for each launch" if share else "all stay in arrays"
     yield f"{config.weights:,} weights of {chip.matrix.weight_bits} bits: {split}{how}"
-    stretches = [stretch for heads in layout.caches for own in heads for stretch in own]
+    kv_shards = [kv_shard for heads in layout.caches for head in heads for kv_shard in head]
     sizes = {
-        scope: sum(cache_bytes(config, length(s.positions)) for s in stretches if s.scope == scope)
+        scope: sum(cache_bytes(config, length(s.positions)) for s in kv_shards if s.scope == scope)
         for scope in ("shared", "global")
     }
     where = " and ".join(f"{show_bytes(size)} of {scope}" for scope, size in sizes.items() if size)
@@ -110,9 +115,10 @@ def _notes(config: Config, chip: Chip, layout: Layout) -> Iterator[str]:
 
 
 def _streamed_bytes(config: Config, chip: Chip) -> int:
-    """In each launch, at the least: the weights that no array can keep."""
+    """Return the bytes of weights that no array can keep, which stream in each launch."""
     matrix = chip.matrix
-    held = chip.cores * matrix.arrays * matrix.rows * matrix.weights_per_row * matrix.holds_weights
+    arrays = chip.cores * matrix.arrays if matrix.holds_weights else 0
+    held = arrays * matrix.rows * matrix.weights_per_row
     return max(config.weights - held, 0) * matrix.weight_bits // 8
 
 
@@ -126,10 +132,12 @@ def _description(config: Config, numbers: Numbers | None) -> str:
 
 
 def _check_size(config: Config, chip: Chip, context: int) -> None:
-    """Before anything is laid out, so that a model past all reason is refused at once."""
+    """Refuse a model that is far too large, before any time goes into laying it out."""
     matrix, shared = chip.matrix, chip.memory.shared.size
     streams = matrix.can_rewrite or not matrix.holds_weights
-    least = config.vocabulary * config.width + streams * _streamed_bytes(config, chip)
+    least = config.vocabulary * config.width
+    if streams:
+        least += _streamed_bytes(config, chip)
     if least > (size := chip.memory.global_.size):
         needed, present = show_shortage(least, size)
         raise DoesNotFit(
@@ -139,7 +147,7 @@ def _check_size(config: Config, chip: Chip, context: int) -> None:
     core = (
         prod((matrix.arrays, matrix.rows, matrix.weights_per_row))
         if matrix.holds_weights
-        else shared / 8
+        else shared * shards.TILE_SHARE
     )
     cache = config.layers * config.kv_heads * cache_bytes(config, context)
     if (blocks := ceil(config.weights / core + 2 * cache / shared)) > _MAX_BLOCKS:
@@ -164,7 +172,7 @@ class Decoder:
 
     @cached_property
     def weights(self) -> tuple[Numbers, bytes] | None:
-        """Quantized, and with them the tokenizer."""
+        """The quantized weights and the tokenizer, or None if the program is only for timing."""
         if self.timing_only:
             return None
         source = open_source(self.model, with_weights=True)
@@ -186,6 +194,7 @@ def open_decoder(
 def compile_decoder(
     decoder: Decoder, chip: Chip, options: CompileOptions
 ) -> tuple[Binary, list[bytes]]:
+    """Return the binary and the debug section of the fastest layout that fits the chip."""
     config, context = decoder.config, decoder.context
     _check_size(config, chip, context)
     report("Planning")

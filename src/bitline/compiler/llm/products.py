@@ -11,8 +11,8 @@ from bitline.compiler.analog.fit import Treatment, fit_block
 from bitline.compiler.analog.inputs import Inputs, describe_inputs
 from bitline.compiler.codegen.builder import Builder, Tile
 from bitline.compiler.codegen.tasks import CELLS, Store
-from bitline.compiler.llm.layout import Block, Range, Slab, length
-from bitline.compiler.llm.quantize import Quantized
+from bitline.compiler.llm.layout import Range, WeightBlock, WeightShard, length
+from bitline.compiler.llm.quantize import QuantizedMatrix
 from bitline.compiler.quant.smoothing import TINY
 from bitline.hardware.chip.cells import to_cells
 from bitline.hardware.chip.schema import Matrix, Scope
@@ -24,18 +24,18 @@ from bitline.hardware.isa.settings import Settings
 _FAN_OUT = 3  # cores that fetch their inputs from one
 _CONSTANTS_SHARE = 1 / 6  # of `shared`; the constants past it are loaded in each launch
 _FITTED_TOKENS = 32
-Values = Callable[[Quantized], Array]
+Values = Callable[[QuantizedMatrix], Array]
 
 
 def quantized(b: Builder, x: Tile) -> tuple[Tile, Tile]:
-    """As bytes, with a scale for each run along the last dim."""
+    """Quantize a tile to int8, and return it with a scale for each run along the last dim."""
     high, low = (b.reduce(fn, x.names[:-1], x) for fn in ("max", "min"))
     scale = b.update(b.update(high, "max", b.update(low, "neg")), "mad", 1 / 127, TINY)
     return b.to_bytes(x, b.vec("div", 1.0, scale)), scale
 
 
 class _Broadcast:
-    """A tile spreads from core to core along a tree, and crosses each link between chips once."""
+    """Spreads a tile from core to core along a tree, which crosses each chip link once."""
 
     def __init__(self, b: Builder, tile: Tile) -> None:
         self.b, self.held = b, {tile.core: tile}
@@ -44,8 +44,8 @@ class _Broadcast:
     def at(self, core: int) -> Tile:
         if core not in self.held:
             chip = core // self.b.chip.cores_per_chip
-            if own := self.by_chip.get(chip):
-                source = own[(len(own) - 1) // _FAN_OUT]
+            if holders := self.by_chip.get(chip):
+                source = holders[(len(holders) - 1) // _FAN_OUT]
             else:
                 source = self.by_chip[min(self.by_chip, key=lambda other: abs(other - chip))][0]
             self.held[core] = self.b.fetch(source, core)
@@ -55,6 +55,7 @@ class _Broadcast:
 
 @cache
 def _rects(rows: int, width: int, first: int, inputs: int, outputs: int) -> tuple[Rect, ...]:
+    """Cut a block into rectangles that fill an array each, from the array `first` on."""
     corners = ((k, n) for n in range(0, outputs, width) for k in range(0, inputs, rows))
     return tuple(
         Rect(array, 0, 0, min(rows, inputs - k), min(width, outputs - n), k, n)
@@ -63,15 +64,21 @@ def _rects(rows: int, width: int, first: int, inputs: int, outputs: int) -> tupl
 
 
 def _image(matrix: Matrix, weights: Array) -> bytes:
-    levels, own = np.zeros((matrix.rows, matrix.cols), np.uint8), to_cells(matrix, weights)
-    levels[: len(own), : own.shape[1]] = own
+    levels = np.zeros((matrix.rows, matrix.cols), np.uint8)
+    cells = to_cells(matrix, weights)
+    levels[: len(cells), : cells.shape[1]] = cells
     return pack_image(matrix, levels)
 
 
-class Products:
-    """Without `matrices`, the program gets the same instructions and no weights."""
+class WeightProducts:
+    """Emits the products with a decoder's weights.
 
-    def __init__(self, b: Builder, matrices: Mapping[str, Quantized] | None, trim: bool) -> None:
+    Without `matrices`, the program gets the same instructions and no weights.
+    """
+
+    def __init__(
+        self, b: Builder, matrices: Mapping[str, QuantizedMatrix] | None, trim: bool
+    ) -> None:
         self.b, self.matrices, self.trim = b, matrices, trim
         self._seen: dict[str, Inputs] = {}
         self.images: dict[tuple[int, int], bytes] = {}
@@ -88,28 +95,31 @@ class Products:
     def floats(
         self, core: int, names: str, shape: Shape, matrix: str, values: Values, stays: bool = True
     ) -> Tile:
-        """Constants that follow from one matrix, in a core's own memory."""
-        size, data = (
-            4 * int(np.prod(shape)),
-            values(self.matrices[matrix]) if self.matrices else None,
-        )
+        """Return a tile of constants that follow from one matrix, in a core's own memory."""
+        size = 4 * int(np.prod(shape))
+        data = values(self.matrices[matrix]) if self.matrices else None
         room = _CONSTANTS_SHARE * self.b.chip.memory.shared.size - self._constant_bytes[core]
         scope: Scope = "shared" if stays and size <= room else "global"
-        self._constant_bytes[core] += size * (scope == "shared")
+        if scope == "shared":
+            self._constant_bytes[core] += size
         tile = self.b.constant(scope, core, "float32", names, shape, data)
         return tile if scope == "shared" else self._prefetched(tile, core)
 
     def smooth(self, x: Tile, matrix: str, inputs: Range, stays: bool = True) -> Tile:
-        """In place, some inputs [t, n] of a matrix."""
+        """Apply a matrix's smoothing to some of its inputs [t, n], in place."""
         part, shape = slice(*inputs), (2, length(inputs))
-        own = self.floats(
+        smoothing = self.floats(
             x.core, "cn", shape, matrix, lambda q: np.stack([q.gains[part], q.shifts[part]]), stays
         )
-        return self.b.update(x, "mad", own.at("c", 0), own.at("c", 1))
+        return self.b.update(x, "mad", smoothing.at("c", 0), smoothing.at("c", 1))
 
     def _tile_of_weights(self, core: int, shape: tuple[int, int], weights: Array | None) -> Tile:
-        """4-bit weights travel two to a byte, and are unpacked to 16 times their value."""
-        b, (outputs, inputs) = self.b, shape
+        """Fetch weights for a systolic array.
+
+        4-bit weights travel two to a byte, and are unpacked to 16 times their value.
+        """
+        b = self.b
+        outputs, inputs = shape
         if b.chip.matrix.weight_bits == 8:
             return self._prefetched(b.constant("global", 0, "int8", "nk", shape, weights), core)
         half = -(-inputs // 2)
@@ -133,23 +143,24 @@ class Products:
             self._seen[name] = describe_inputs(vectors, mean, len(vectors), 0)
         return self._seen[name]
 
-    def _on_arrays(self, name: str, block: Block, outputs: Range) -> dict[str, object]:
-        """The fields of its MATMUL."""
+    def _on_arrays(self, name: str, block: WeightBlock, outputs: Range) -> dict[str, object]:
+        """Put a block's weights into arrays, at load or by SETW, and return its MATMUL's fields."""
         b, matrix, inputs = self.b, self.b.chip.matrix, length(block.inputs)
         rects = _rects(matrix.rows, matrix.weights_per_row, block.array, inputs, length(outputs))
         fields: dict[str, object] = {"w": None, "rects": rects}
         images: list[bytes] = []
         if self.matrices:
-            own, part = self.matrices[name], slice(*block.inputs)
-            weights = own.weights[slice(*outputs), part].T
+            numbers, part = self.matrices[name], slice(*block.inputs)
+            weights = numbers.weights[slice(*outputs), part].T
             held = [weights[r.input :, r.output :][: r.rows, : r.columns] for r in rects]
             if matrix.is_analog:
                 seen = self._inputs(name).of_block(((0, 1), outputs, block.inputs))
                 how = Treatment(trim=self.trim and not block.streamed)
                 fitted = fit_block(matrix, rects, held, inputs, seen, how, _FITTED_TOKENS)
-                held, fields["settings"] = list(fitted.weights), len(self.settings)
+                held = list(fitted.weights)
+                fields["settings"] = len(self.settings)
                 self.settings.append(fitted.settings)
-            images = [_image(matrix, each) for each in held]
+            images = [_image(matrix, piece) for piece in held]
         if not block.streamed:
             self.images |= {(block.core, r.array): image for r, image in zip(rects, images)}
             return fields
@@ -162,16 +173,15 @@ class Products:
         )
         return fields | {"cells": cells}
 
-    def _sums(self, name: str, block: Block, outputs: Range, x: Tile) -> Tile:
+    def _sums(self, name: str, block: WeightBlock, outputs: Range, x: Tile) -> Tile:
+        """Emit one block's MATMUL, and return its int32 sums."""
         b, core = self.b, block.core
         self._starts[core] = [self._starts[core][-1], len(b.tasks)]
         if b.chip.matrix.holds_weights:
             fields = self._on_arrays(name, block, outputs)
         else:
-            part, shape = (
-                (slice(*outputs), slice(*block.inputs)),
-                (length(outputs), length(block.inputs)),
-            )
+            part = slice(*outputs), slice(*block.inputs)
+            shape = length(outputs), length(block.inputs)
             weights = self.matrices[name].weights[part] if self.matrices else None
             fields = {"w": self._tile_of_weights(core, shape, weights).use()}
         sums = b.buffer("register", core, "int32", t=x.sizes["t"], n=length(outputs))
@@ -179,29 +189,35 @@ class Products:
         b.emit((core, 0, "matrix"), isa.Matmul, **fields)  # type: ignore[arg-type]
         return sums
 
-    def multiply(self, name: str, slabs: list[Slab], x: Tile) -> Iterator[tuple[Slab, Tile]]:
-        """Each slab's outputs [t, n] as floats, in its last core, for smoothed inputs x[t, n]."""
+    def multiply(
+        self, name: str, shards: list[WeightShard], x: Tile
+    ) -> Iterator[tuple[WeightShard, Tile]]:
+        """Multiply smoothed inputs x[t, n], and yield each shard with its float outputs [t, n].
+
+        The outputs lie in the shard's last core.
+        """
         b, matrix = self.b, self.b.chip.matrix
         steps, scale = quantized(b, x)
         parts, scales = dict[Range, _Broadcast](), _Broadcast(b, scale)
         worth = 1 if matrix.holds_weights else 2.0 ** (matrix.weight_bits - 8)
-        for slab in slabs:
-            last, found = slab.blocks[-1], []
-            for block in slab.blocks:
+        for shard in shards:
+            last = shard.blocks[-1]
+            partial_sums = []
+            for block in shard.blocks:
                 if block.inputs not in parts:
-                    own = steps.cut("n", block.inputs[0], length(block.inputs))
-                    parts[block.inputs] = _Broadcast(b, own)
-                sums = self._sums(name, block, slab.outputs, parts[block.inputs].at(block.core))
+                    inputs = steps.cut("n", block.inputs[0], length(block.inputs))
+                    parts[block.inputs] = _Broadcast(b, inputs)
+                sums = self._sums(name, block, shard.outputs, parts[block.inputs].at(block.core))
                 if block is not last:  # `register` is wanted for the core's next block
-                    found.append(b.like(sums, last.core))
-                    b.send(found[-1], sums)
-            for earlier in found:
+                    partial_sums.append(b.like(sums, last.core))
+                    b.send(partial_sums[-1], sums)
+            for earlier in partial_sums:
                 b.update(sums, "add", earlier)
 
-            def values(own: Quantized, part: slice = slice(*slab.outputs)) -> Array:
-                return np.stack([own.scales[part] * worth, own.bias[part]])
+            def values(numbers: QuantizedMatrix, part: slice = slice(*shard.outputs)) -> Array:
+                return np.stack([numbers.scales[part] * worth, numbers.bias[part]])
 
-            shape = 2, length(slab.outputs)
+            shape = 2, length(shard.outputs)
             columns = self.floats(last.core, "cn", shape, name, values, not last.streamed)
             y = b.vec("mul", sums, columns.at("c", 0), to=sums.changed(dtype="float32"))
-            yield slab, b.update(y, "mad", scales.at(last.core), columns.at("c", 1))
+            yield shard, b.update(y, "mad", scales.at(last.core), columns.at("c", 1))

@@ -8,7 +8,7 @@ from scipy.special import erf, expit
 from bitline._base.types import Array
 from bitline.compiler.llm import weights
 from bitline.compiler.llm.config import Config
-from bitline.compiler.llm.source import Source
+from bitline.compiler.llm.source import ModelFiles
 
 Apply = Callable[[str, Array], Array]  # a matrix by its name, to inputs [..., inputs]
 GELU_LINEAR = 2 * (2 / np.pi) ** 0.5  # x times the sigmoid of a cubic is GELU's tanh form
@@ -27,6 +27,7 @@ def _normalised(config: Config, x: Array) -> Array:
 
 
 def _attended(config: Config, qkv: Array) -> Array:
+    """Return causal self-attention's results, given the outputs of the matrix `qkv`."""
     windows, count = qkv.shape[:2]
     heads = qkv.reshape(windows, count, config.kv_heads, -1, config.head_width).transpose(
         0, 2, 3, 1, 4
@@ -42,8 +43,8 @@ def _attended(config: Config, qkv: Array) -> Array:
     return np.asarray(mixed.transpose(0, 3, 1, 2, 4).reshape(windows, count, -1))
 
 
-def forward(source: Source, tokens: Array, apply: Apply) -> Array:
-    """The scores [windows, tokens, vocabulary], for tokens [windows, tokens]."""
+def forward(source: ModelFiles, tokens: Array, apply: Apply) -> Array:
+    """Return the scores [windows, tokens, vocabulary] for tokens [windows, tokens]."""
     config, x = source.config, weights.embeddings(source)[tokens]
     if not config.frequencies:
         x = x + weights.learned_positions(source, tokens.shape[1])
@@ -57,7 +58,9 @@ def forward(source: Source, tokens: Array, apply: Apply) -> Array:
     return apply("head", _normalised(config, x))
 
 
-def in_floats(source: Source) -> Apply:
+def in_floats(source: ModelFiles) -> Apply:
+    """Return the function that applies the model's matrices as they are, unquantized."""
+
     def apply(name: str, x: Array) -> Array:
         dense = weights.matrix(source, name)
         y = x.reshape(-1, x.shape[-1]) @ dense.weights.T + dense.bias

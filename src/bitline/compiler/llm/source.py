@@ -47,7 +47,9 @@ def _download(name: str, patterns: Sequence[str]) -> Path:
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelFiles:
+    """A language model's folder, whose tensors are read when they are asked for."""
+
     config: Config
     config_file: Path
     end_tokens: tuple[int, ...]
@@ -60,31 +62,30 @@ class Source:
 
     @cached_property
     def tokenizer(self) -> bytes:
-        """Its JSON; empty if the model comes without one."""
+        """The tokenizer's JSON, which is empty if the model comes without one."""
         return tokenizer_files.tokenizer_json(self.folder, self.config.family, self.tokenizer_class)
 
     @cached_property
     def _files(self) -> dict[str, tuple[Path, str]]:
         """Each tensor's file and its name there, by its name without the wrapper's prefix."""
         prefix = "transformer." if self.config.family == "gpt2" else "model."
-        found: dict[str, tuple[Path, str]] = {}
+        files: dict[str, tuple[Path, str]] = {}
         for path in _weight_files(self.folder):
             for key in _opened(path).keys():  # noqa: SIM118
-                if (name := key.removeprefix(prefix)) in found:
-                    first = f"'{found[name][1]}' in {found[name][0].name}"
+                if (name := key.removeprefix(prefix)) in files:
+                    first = f"'{files[name][1]}' in {files[name][0].name}"
                     raise BitlineError(
                         f"the model's weights hold a tensor twice: {first}, and '{key}' in "
                         f"{path.name}"
                     )
-                found[name] = path, key
-        if unused := [
-            key for name, (_, key) in found.items() if not is_expected(self.config, name)
-        ]:
+                files[name] = path, key
+        unused = [key for name, (_, key) in files.items() if not is_expected(self.config, name)]
+        if unused:
             raise BitlineError(
                 f"the model's weights hold {listed(unused)}, for which the {self.config.family} "
                 "of its config.json has no use. Without them it would be another model"
             )
-        return found
+        return files
 
     def has(self, name: str) -> bool:
         return name in self._files
@@ -94,11 +95,12 @@ class Source:
             raise BitlineError(f"the model's weights lack '{name}'")
         path, key = self._files[name]
         file = _opened(path)
-        kind, found = (part := file.get_slice(key)).get_dtype(), tuple(part.get_shape())
-        if found != shape or kind not in ("F16", "BF16", "F32", "F64"):
+        part = file.get_slice(key)
+        kind, stored_shape = part.get_dtype(), tuple(part.get_shape())
+        if stored_shape != shape or kind not in ("F16", "BF16", "F32", "F64"):
             raise BitlineError(
                 f"config.json implies that '{name}' has floats of shape {list(shape)}, and it is "
-                f"{kind}{list(found)}"
+                f"{kind}{list(stored_shape)}"
             )
         value = np.asarray(file.get_tensor(key), np.float32)
         if not np.isfinite(value).all():
@@ -107,7 +109,10 @@ class Source:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """As in transformers, one file comes before an index, which an earlier save may have left."""
+    """Return the safetensors files.
+
+    As in transformers, one file comes before an index, which an earlier save may have left.
+    """
     if (folder / _ADAPTER).is_file():
         raise BitlineError(
             f"the model has an {_ADAPTER}, and adapters are not supported: merge it into the "
@@ -136,8 +141,11 @@ def _opened(path: Path) -> Any:
         raise BitlineError(f"cannot read {path}: {error}") from None
 
 
-def open_source(model: PathLike, with_weights: bool) -> Source:
-    """The architecture is checked before any weights are fetched."""
+def open_source(model: PathLike, with_weights: bool) -> ModelFiles:
+    """Open a folder or a model on the hub.
+
+    The architecture is checked before any weights are fetched.
+    """
     name, path = str(model).removeprefix("hf:").replace("\\", "/"), Path(model)
     is_remote = str(model).startswith("hf:")
     if is_remote:
@@ -159,4 +167,4 @@ def open_source(model: PathLike, with_weights: bool) -> Source:
     if is_remote and with_weights:
         patterns = ["config.json", "model*.safetensors", _INDEX, _ADAPTER, *tokenizer_files.FILES]
         file = _download(name, patterns) / "config.json"
-    return Source(config, file, ends, rules, table.get("tokenizer_class"))
+    return ModelFiles(config, file, ends, rules, table.get("tokenizer_class"))

@@ -56,7 +56,10 @@ class _Numbered(BaseModel):
 
 
 def tokenizer_json(folder: Path, family: str, declared_class: object) -> bytes:
-    """Return nothing if the model has no tokenizer. `declared_class` is from config.json."""
+    """Return the tokenizer's JSON, or nothing if there is none.
+
+    `declared_class` is from config.json.
+    """
     is_whole = (folder / "tokenizer.json").is_file()
     if not is_whole and not all((folder / name).is_file() for name in ("vocab.json", "merges.txt")):
         return b""
@@ -148,7 +151,7 @@ def _added_tokens(
     special = {token.content: token for token in _special_tokens(settings)}
 
     def add(token: _Token) -> int:
-        """A token that the vocabulary lacks takes the next number."""
+        """Add a token and return its number, which is the next one if the vocabulary lacks it."""
         known = entries.get(token.content, {}).get("id", vocabulary.get(token.content))
         number = len(vocabulary.keys() | entries.keys()) if known is None else known
         is_special = token.special or token.content in special
