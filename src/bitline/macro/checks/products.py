@@ -69,7 +69,7 @@ def products(binary: Binary, inputs: Mapping[str, Array], layer: int) -> list[Pr
             vectors = prod(x.shape[: x.ndim - own.groups - own.depth])
             added = operand_values(stepper, own.dst, place).astype(np.int64) - before
             seen[stepper.steps[place]].append((x.reshape(vectors, -1), added.reshape(vectors, -1)))
-    cycles, found = per_vector(program)[:, 0], []
+    cycles, found = per_vector(program)["cycles"], []
     for number, pairs in seen.items():
         own = program.steps[number].instruction
         assert isinstance(own, Matmul)
