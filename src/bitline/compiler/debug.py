@@ -27,7 +27,7 @@ json_reader = cache(TypeAdapter)  # making one takes longer than reading a small
 @stored_as("debug info")
 @dataclass(frozen=True)
 class DebugInfo:
-    """Names and reasons. No figure of a profile is among them: those come from the binary."""
+    """This holds a program's names and reasons. A profile's figures all come from the binary."""
 
     layer_names: tuple[str, ...]  # by the instructions' tag
     addresses: tuple[int, ...]  # of the Plan's buffers
@@ -79,7 +79,7 @@ def _parsing() -> Iterator[None]:
 
 
 class Debug:
-    """Each part is parsed when it is first needed."""
+    """This reads a debug section, and parses each part when it is first needed."""
 
     def __init__(self, blobs: Sequence[bytes], binary: Binary) -> None:
         self.blobs, self._binary = blobs, binary
@@ -96,14 +96,14 @@ class Debug:
 
     @cached_property
     def optional_facts(self) -> DebugInfo:
-        """For tools that can do without: blank if the section is missing, broken or another's."""
+        """Return the info, or a blank one if the section is missing, broken or another's."""
         try:
             return self.info
         except BitlineError:
             return _BLANK
 
     def text(self, stage: Literal["plan", "graph"]) -> str:
-        """Of a language model or a kernel, which keeps these as text alone."""
+        """Return the Plan or graph of a language model or kernel, which keep them only as text."""
         self.info  # noqa: B018  # which refuses another program's section
         with _parsing():
             return self.blobs[1 if stage == "plan" else 2].decode()

@@ -20,15 +20,17 @@ _PROBLEMS_SHOWN = 10
 
 
 class WrongPlan(BitlineError):
-    """Its arguments are the checker's findings."""
+    """A given Plan failed the checker, whose findings are this error's arguments."""
 
     @property
     def faults(self) -> int:
         return len(self.args)
 
     def __str__(self) -> str:
-        more = [f"and {self.faults - _PROBLEMS_SHOWN} more"] * (self.faults > _PROBLEMS_SHOWN)
-        return "\n  ".join(["the Plan is wrong:", *self.args[:_PROBLEMS_SHOWN], *more])
+        lines = ["the Plan is wrong:", *self.args[:_PROBLEMS_SHOWN]]
+        if self.faults > _PROBLEMS_SHOWN:
+            lines.append(f"and {self.faults - _PROBLEMS_SHOWN} more")
+        return "\n  ".join(lines)
 
 
 def effort(options: CompileOptions) -> int:
@@ -38,8 +40,10 @@ def effort(options: CompileOptions) -> int:
 def _fitting(
     graph: Graph, chip: Chip, options: CompileOptions, fit: Fit | None
 ) -> Iterator[tuple[Plan, Generated]]:
-    """Raises DoesNotFit if there is none."""
-    failure, seen, fitted = None, set(), False
+    """Yield each Plan that fits in memory, with its code. Raise DoesNotFit if none does."""
+    failure = None
+    seen = set()
+    fitted = False
     try:
         for plan in plans(graph, chip, options):
             if plan in seen:
@@ -67,6 +71,7 @@ def _fitting(
 
 
 def score(generated: Generated, goal: Goal) -> tuple[float, int]:
+    """Time a program, and return its figure for the goal and then its cycles. Less is better."""
     from bitline.sim.chip import VirtualChip
 
     validate(generated.binary)
@@ -82,7 +87,10 @@ def score(generated: Generated, goal: Goal) -> tuple[float, int]:
 
 
 def _as_given(graph: Graph, plan: Plan, chip: Chip, fit: Fit | None) -> Generated:
-    """What the checker cannot see, such as a ring too small, faults on the virtual chip."""
+    """Check and compile a user's Plan.
+
+    What the checker cannot see, such as a ring that is too small, faults on the virtual chip.
+    """
     from bitline.sim.chip import VirtualChip
 
     if wrong := problems(graph, plan, chip):
@@ -102,10 +110,11 @@ def _as_given(graph: Graph, plan: Plan, chip: Chip, fit: Fit | None) -> Generate
 def best(
     graph: Graph, chip: Chip, options: CompileOptions, fit: Fit | None = None
 ) -> tuple[Plan, Generated]:
+    """Return the user's Plan, or else the best of as many as the effort allows, with its code."""
     if options.plan:
         return options.plan, _as_given(graph, options.plan, chip, fit)
     report("Planning")
-    found = islice(_fitting(graph, chip, options, fit), effort(options))
+    fitting = islice(_fitting(graph, chip, options, fit), effort(options))
     if effort(options) == 1:
-        return next(found)
-    return min(found, key=lambda pair: score(pair[1], options.goal))
+        return next(fitting)
+    return min(fitting, key=lambda pair: score(pair[1], options.goal))

@@ -9,8 +9,8 @@ from bitline.compiler.codegen import custom
 from bitline.compiler.codegen.host import lower_host
 from bitline.compiler.codegen.images import Contents, Fit
 from bitline.compiler.codegen.link import link
+from bitline.compiler.codegen.pending import Allocation, PendingInstruction
 from bitline.compiler.codegen.stage import StageLowering
-from bitline.compiler.codegen.tasks import Store, Task
 from bitline.compiler.graph.nest import box_shape
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.plan import work
@@ -21,45 +21,58 @@ from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.operands import Counter
 
-_KERNEL_PARTS = (1, 2, 8, 32)
+_KERNEL_PARTS = (1, 2, 8, 32)  # a kernel is offered `shared` divided by each of these in turn
 
 
 @dataclass(frozen=True)
 class Generated:
+    """This is a binary, with what the debug section needs to explain it."""
+
     binary: Binary
     layer_names: tuple[str, ...]  # by the instructions' tag
     addresses: tuple[int, ...]  # of the Plan's buffers
 
 
-def _store(graph: Graph, buffer: Buffer) -> Store:
-    node, data = graph.by_name[buffer.tensor], None
+def _allocation(graph: Graph, buffer: Buffer) -> Allocation:
+    """Return the allocation for a buffer of the Plan, with its bytes if it is a constant."""
+    node = graph.by_name[buffer.tensor]
+    data = None
     if node.is_constant:
         data = np.asarray(node.data[tuple(slice(*e) for e in buffer.box)], node.dtype).tobytes()
-    shape, axis = box_shape(buffer.box) or (1,), work.row_axis(node.shape)
-    place = node.name, buffer.scope, buffer.core, node.dtype, shape, axis, buffer.ring
-    return Store(*place, data=data, barrier=buffer.barrier)
+    return Allocation(
+        node.name,
+        buffer.scope,
+        buffer.core,
+        node.dtype,
+        shape=box_shape(buffer.box) or (1,),
+        axis=work.row_axis(node.shape),
+        ring=buffer.ring,
+        data=data,
+        barrier=buffer.barrier,
+    )
 
 
-def _images(contents: Contents, stage: Stage, known: dict[bytes, Store]) -> Store:
-    """The constant from which a stage rewrites its arrays."""
+def _images(contents: Contents, stage: Stage, known: dict[bytes, Allocation]) -> Allocation:
+    """Return the constant from which a stage rewrites its arrays."""
     data = b"".join(image for _, image in sorted(contents.images([stage]).items()))
-    store = Store(f"{stage.layer}: images", "global", 0, "uint8", (len(data),), data=data)
-    return known.setdefault(data, store)
+    allocation = Allocation(f"{stage.layer}: images", "global", 0, "uint8", (len(data),), data=data)
+    return known.setdefault(data, allocation)
 
 
 def _lower_stages(
     graph: Graph,
     plan: Plan,
     chip: Chip,
-    buffers: list[Store],
+    buffers: list[Allocation],
     tags: dict[str, int],
     contents: Contents,
-) -> tuple[list[list[Task]], list[Store]]:
-    """The tasks of each group, and the stores that they add."""
-    held, numbers = list(zip(plan.buffers, buffers)), by_tensor(plan)
-    tasks: list[list[Task]] = [[] for _ in plan.groups]
-    slots: list[Store] = []
-    images: dict[bytes, Store] = {}
+) -> tuple[list[list[PendingInstruction]], list[Allocation]]:
+    """Return the instructions of each group, and the allocations that they add."""
+    held = list(zip(plan.buffers, buffers))
+    numbers = by_tensor(plan)
+    instructions: list[list[PendingInstruction]] = [[] for _ in plan.groups]
+    slots: list[Allocation] = []
+    images: dict[bytes, Allocation] = {}
     for index, group in enumerate(plan.groups):
         lowerings = [
             StageLowering(
@@ -72,42 +85,53 @@ def _lower_stages(
             )
             for stage in group
         ]
-        for stage, own in zip(group, lowerings):
+        for stage, lowering in zip(group, lowerings):
             if stage.rewrites:
-                own.rewrite(_images(contents, stage, images))
+                lowering.rewrite(_images(contents, stage, images))
             if stage.next is None:
-                box = work.writing(own.node, stage).box
-                own.lower([held[n] for n in target_buffers(plan, numbers[stage.layer], box)], None)
+                box = work.writing(lowering.node, stage).box
+                lowering.lower(
+                    [held[n] for n in target_buffers(plan, numbers[stage.layer], box)], None
+                )
             else:
-                own.lower([], lowerings[stage.next].receive())
-            for task in own.tasks:
-                task.keep_alive(index)
-            for store in own.prefetched:
-                store.born = max(index - stage.prefetch, 0)
-            tasks[index] += own.tasks
-            slots += own.stores
-    return tasks, [*slots, *images.values()]
+                lowering.lower([], lowerings[stage.next].receive())
+            for pending in lowering.instructions:
+                pending.keep_alive(index)
+            for allocation in lowering.prefetched:
+                allocation.first_group = max(index - stage.prefetch, 0)
+            instructions[index] += lowering.instructions
+            slots += lowering.allocations
+    return instructions, [*slots, *images.values()]
 
 
 def _with_kernels(
-    groups: list[list[Task]], stores: list[Store], kernels: list[tuple[int, list[Task]]]
-) -> tuple[list[Task], int]:
-    """All tasks, with each kernel's after its group at a time of their own; and the last time."""
+    groups: list[list[PendingInstruction]],
+    allocations: list[Allocation],
+    kernels: list[tuple[int, list[PendingInstruction]]],
+) -> tuple[list[PendingInstruction], int]:
+    """Put each kernel after its group. Return all instructions in order, and the last time.
+
+    Live ranges count groups, so they are stretched to give each kernel a time of its own.
+    """
     if not kernels:
-        return [task for own in groups for task in own], len(groups)
+        return [pending for batch in groups for pending in batch], len(groups)
     pace = len(kernels) + 1
-    for store in stores:
-        store.born, store.dies = (store.born + 1) * pace, (store.dies + 1) * pace
-    timed = {(index + 1) * pace: own for index, own in enumerate(groups)}
-    for turn, (after, own) in enumerate(kernels, 1):
-        timed[time := (after + 1) * pace + turn] = own
-        for task in own:
-            task.keep_alive(time)
-    return [task for time in sorted(timed) for task in timed[time]], (len(groups) + 1) * pace
+    for allocation in allocations:
+        allocation.first_group, allocation.last_group = (
+            (allocation.first_group + 1) * pace,
+            (allocation.last_group + 1) * pace,
+        )
+    timed = {(index + 1) * pace: batch for index, batch in enumerate(groups)}
+    for turn, (after, batch) in enumerate(kernels, 1):
+        time = (after + 1) * pace + turn
+        timed[time] = batch
+        for pending in batch:
+            pending.keep_alive(time)
+    return [pending for time in sorted(timed) for pending in timed[time]], (len(groups) + 1) * pace
 
 
 def generate(graph: Graph, plan: Plan, chip: Chip, fit: Fit | None = None) -> Generated:
-    """Raises DoesNotFit if the Plan's buffers and tiles find no room."""
+    """Return the binary for a Plan. Raise DoesNotFit if its buffers and tiles find no room."""
     # The Plan leaves no room for a kernel, so its tiling is offered less and less of `shared`.
     for part in _KERNEL_PARTS[:-1] if custom.kernels(graph) else ():
         with suppress(DoesNotFit):
@@ -118,36 +142,38 @@ def generate(graph: Graph, plan: Plan, chip: Chip, fit: Fit | None = None) -> Ge
 def _generate(
     graph: Graph, plan: Plan, chip: Chip, fit: Fit | None, kernel_bytes: int
 ) -> Generated:
+    """Lower the stages, the host's work and the kernels, and link them into a binary."""
     read = set(work.read_by_host(graph))
     names = tuple(n.name for n in graph.nodes if work.from_host(n) or n.nests or n in read)
     tags = {name: tag for tag, name in enumerate(names)}
-    buffers = [_store(graph, buffer) for buffer in plan.buffers]
-    for buffer, store in zip(plan.buffers, buffers):
-        store.overwrites = None if buffer.overwrites is None else buffers[buffer.overwrites]
+    buffers = [_allocation(graph, buffer) for buffer in plan.buffers]
+    for buffer, allocation in zip(plan.buffers, buffers):
+        allocation.overwrites = None if buffer.overwrites is None else buffers[buffer.overwrites]
     contents = Contents(graph, chip.matrix, fit)
     groups, slots = _lower_stages(graph, plan, chip, buffers, tags, contents)
-    of_tensor = {name: [buffers[n] for n in own] for name, own in by_tensor(plan).items()}
+    of_tensor = {name: [buffers[n] for n in numbers] for name, numbers in by_tensor(plan).items()}
     staging = custom.staging(graph, of_tensor, chip)
-    of_tensor |= {store.name: [store] for store in staging}
+    of_tensor |= {allocation.name: [allocation] for allocation in staging}
     done = work.completed_in(graph, plan.groups)
     host = lower_host(graph, of_tensor, done, tags)
-    kernels, counters = [], list[Counter]()
+    kernels = []
+    counters: list[Counter] = []
     for node in custom.kernels(graph):
-        own, memory = custom.lower_kernel(
+        lowered, memory = custom.lower_kernel(
             graph, node, chip, kernel_bytes, of_tensor, tags, counters
         )
-        kernels.append((done[node], own))
+        kernels.append((done[node], lowered))
         slots += memory
-    tasks, end = _with_kernels(groups, buffers + staging + slots, kernels)
-    tasks += host.tasks
-    far = [store for store in buffers + staging if store.scope == "global"]
+    instructions, end = _with_kernels(groups, buffers + staging + slots, kernels)
+    instructions += host.instructions
+    far = [allocation for allocation in buffers + staging if allocation.scope == "global"]
     # Reused bytes would have each single-issue core wait for a message from every other.
     apart = chip.single_issue and 2 * sum(s.size_bytes for s in far) <= chip.memory.global_.size
-    for store in far:
+    for allocation in far:
         # With bytes of their own, inputs and outputs can move while the chip is at work.
-        if apart or any(use.task.lane[2] == "host" for use in store.uses):
-            store.born, store.dies = 0, end
-    code, constants = link(buffers + staging + slots, tasks, chip, counters)
+        if apart or any(access.pending.queue_id.engine == "host" for access in allocation.accesses):
+            allocation.first_group, allocation.last_group = 0, end
+    code, constants = link(buffers + staging + slots, instructions, chip, counters)
     binary = Binary(
         chip,
         code,
@@ -158,4 +184,4 @@ def _generate(
         host.models,
         settings=tuple(contents.settings),
     )
-    return Generated(binary, names, tuple(store.address for store in buffers))
+    return Generated(binary, names, tuple(allocation.address for allocation in buffers))

@@ -1,7 +1,8 @@
-"""Writing tasks by hand, for programs that have no Plan. Waits and addresses are still derived.
+"""Writing instructions by hand, for programs that have no Plan. Waits and addresses are still
+derived.
 
-Operands name each of their dims with a letter, and broadcast against each other by those names.
-A buffer's readers wait for all its writers, so no other queue may read it between two writes.
+Operands name each of their dims with a letter, and broadcast against each other by those names. A
+buffer's readers wait for all its writers, so no other queue may read it between two writes.
 """
 
 from __future__ import annotations
@@ -16,7 +17,13 @@ import numpy as np
 
 from bitline._base.types import Array, Shape
 from bitline.compiler.codegen.link import link
-from bitline.compiler.codegen.tasks import Lane, Progress, Store, Task, Use
+from bitline.compiler.codegen.pending import (
+    Allocation,
+    MemoryAccess,
+    PendingInstruction,
+    Progress,
+    QueueId,
+)
 from bitline.compiler.codegen.views import whole
 from bitline.compiler.graph.nest import whole_box
 from bitline.hardware.chip.schema import Chip, Scope
@@ -33,10 +40,12 @@ def affine(value: Size) -> Affine:
 
 
 def most(size: Size) -> int:
+    """Return the largest value that a size can take."""
     return size if isinstance(size, int) else size.cap or size.constant
 
 
 def _moved(start: Affine, by: Size, times: int) -> Affine:
+    """Return `start + by * times`, where both may depend on the launch's arguments."""
     other = affine(by)
     launch = (a + times * b for a, b in zip_longest(start.launch, other.launch, fillvalue=0))
     return Affine(start.constant + times * other.constant, launch=tuple(launch))
@@ -44,130 +53,146 @@ def _moved(start: Affine, by: Size, times: int) -> Affine:
 
 @dataclass(frozen=True)
 class Tile:
-    """Some elements of a store."""
+    """A tile is some elements of an allocation, with a letter to name each of its dims."""
 
-    store: Store
+    allocation: Allocation
     names: str
     view: View
 
     @property
     def core(self) -> int:
-        return self.store.core
+        return self.allocation.core
 
     @property
     def sizes(self) -> dict[str, Affine]:
         return {name: dim.size for name, dim in zip(self.names, self.view.dims)}
 
     def _with(self, name: str, names: str, dims: Sequence[Dim], skipped: Size = 0) -> Tile:
-        """Other dims in place of one, from its element `skipped` on."""
+        """Return the tile with other dims in place of one, from its element `skipped` on."""
         place, view = self.names.index(name), self.view
         old, start = view.dims[place], list(view.start)
         if skipped:
             start[old.axis] = _moved(start[old.axis], skipped, old.step)
-        own = (*view.dims[:place], *dims, *view.dims[place + 1 :])
-        view = replace(view, start=tuple(start), dims=own)
-        return Tile(self.store, self.names.replace(name, names), view)
+        new_dims = (*view.dims[:place], *dims, *view.dims[place + 1 :])
+        view = replace(view, start=tuple(start), dims=new_dims)
+        return Tile(self.allocation, self.names.replace(name, names), view)
 
     def cut(self, name: str, start: Size, size: Size, step: int = 1) -> Tile:
+        """Return the tile with one dim narrowed to `size` elements from `start`."""
         old = self.view.dims[self.names.index(name)]
         return self._with(name, name, [Dim(affine(size), old.axis, old.step * step)], start)
 
     def at(self, name: str, index: int) -> Tile:
+        """Return the tile at one index of a dim, which it then lacks."""
         return self._with(name, "", [], index)
 
     def split(self, name: str, **sizes: int) -> Tile:
-        """One dim as several, the outermost first."""
+        """Return the tile with one dim split into several, the outermost first."""
         old, lengths = self.view.dims[self.names.index(name)], [*sizes.values()]
         steps = (old.step * prod(lengths[place + 1 :]) for place in range(len(lengths)))
         dims = [Dim(Affine(size), old.axis, step) for size, step in zip(lengths, steps)]
         return self._with(name, "".join(sizes), dims)
 
     def named(self, names: str) -> Tile:
-        return Tile(self.store, names, self.view)
+        return Tile(self.allocation, names, self.view)
 
     def changed(self, **fields: Any) -> Tile:
-        """With other fields of its view, such as a `fill`, or a `dtype` of the same size."""
-        return Tile(self.store, self.names, replace(self.view, **fields))
+        """Return the tile with other fields in its view, such as a `fill` or a `dtype`."""
+        return Tile(self.allocation, self.names, replace(self.view, **fields))
 
-    def use(self, sizes: Mapping[str, Affine] | None = None) -> Use:
-        """As an operand with these dims, along those of which it has none it repeats."""
-        view, store = self.view, self.store
+    def use(self, sizes: Mapping[str, Affine] | None = None) -> MemoryAccess:
+        """Return the tile as an operand with these dims. It repeats along those that it lacks."""
+        view, allocation = self.view, self.allocation
         if sizes is not None and "".join(sizes) != self.names:
-            own = dict(zip(self.names, view.dims))
-            view = replace(view, dims=tuple(own.get(n) or Dim(s) for n, s in sizes.items()))
-        return Use(store, view, Progress(whole_box(store.shape), Affine(store.rows)))
+            by_name = dict(zip(self.names, view.dims))
+            view = replace(view, dims=tuple(by_name.get(n) or Dim(s) for n, s in sizes.items()))
+        return MemoryAccess(
+            allocation, view, Progress(whole_box(allocation.shape), Affine(allocation.rows))
+        )
 
 
 Term = Tile | int | float
 
 
-def _operand(term: Term, sizes: Mapping[str, Affine]) -> Use | int | float:
+def _operand(term: Term, sizes: Mapping[str, Affine]) -> MemoryAccess | int | float:
     return term.use(sizes) if isinstance(term, Tile) else term
 
 
-class Builder:
-    """Tasks must be added in an order in which they could run one after another."""
+class ProgramBuilder:
+    """A builder collects instructions, in an order in which they could run one after another."""
 
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
-        self.tasks: list[Task] = []
-        self.stores: list[Store] = []
-        self._state: list[Store] = []
+        self.instructions: list[PendingInstruction] = []
+        self.allocations: list[Allocation] = []
+        self._state: list[Allocation] = []
         self._tags: dict[str, int] = {}
-        self.layer = ""  # to which the next tasks and stores belong
+        self.layer = ""  # to which the next instructions and allocations belong
 
     @property
     def layer_names(self) -> tuple[str, ...]:
         return tuple(self._tags)
 
     def buffer(self, scope: Scope, core: int, dtype: str, **sizes: Size) -> Tile:
+        """Return a new buffer, whose dims have the names and sizes given."""
         shape = tuple(map(most, sizes.values()))
-        store = Store(self.layer, scope, 0 if scope == "global" else core, dtype, shape)
-        self.stores.append(store)
+        allocation = Allocation(self.layer, scope, 0 if scope == "global" else core, dtype, shape)
+        self.allocations.append(allocation)
         dims = tuple(Dim(affine(size), axis, 1) for axis, size in enumerate(sizes.values()))
-        return Tile(store, "".join(sizes), store.view((Affine(),) * len(shape), dims))
+        return Tile(allocation, "".join(sizes), allocation.view((Affine(),) * len(shape), dims))
 
     def like(self, tile: Tile, core: int | None = None, dtype: str = "", names: str = "") -> Tile:
-        """A buffer in `shared` for a tile's elements, or for those of some of its dims."""
+        """Return a new buffer in `shared` for a tile's elements, or for some of its dims."""
         sizes = {name: tile.sizes[name] for name in names or tile.names}
         return self.buffer(
             "shared", tile.core if core is None else core, dtype or tile.view.dtype, **sizes
         )
 
     def state(self, scope: Scope, core: int, dtype: str, **sizes: Size) -> Tile:
+        """Return a new buffer that keeps its contents from one launch to the next."""
         tile = self.buffer(scope, core, dtype, **sizes)
-        tile.store.born, tile.store.dies = 0, FOREVER
-        self._state.append(tile.store)
+        tile.allocation.first_group, tile.allocation.last_group = 0, FOREVER
+        self._state.append(tile.allocation)
         return tile
 
     def constant(
         self, scope: Scope, core: int, dtype: str, names: str, shape: Shape, data: Array | None
     ) -> Tile:
-        """Without `data`, it takes its room and is left out of the program."""
+        """Return a new constant. Without `data`, it takes its room and the program leaves
+        it out.
+        """
         tile = self.buffer(scope, core, dtype, **dict(zip(names, shape)))
-        tile.store.data = b"" if data is None else np.asarray(data, dtype).tobytes()
+        tile.allocation.data = b"" if data is None else np.asarray(data, dtype).tobytes()
         return tile
 
     def emit(
-        self, lane: Lane, kind: type[isa.Instruction], cells: Store | None = None, **fields: Any
+        self,
+        queue_id: tuple[int, int, isa.Engine],
+        kind: type[isa.Instruction],
+        cells: Allocation | None = None,
+        **fields: Any,
     ) -> None:
+        """Add an instruction to the queue with this core, context and engine."""
         tag = self._tags.setdefault(self.layer, len(self._tags))
-        self.tasks.append(Task(lane, None, (), tag, kind, fields, whole(cells) if cells else None))
-        self.tasks[-1].keep_alive(len(self.tasks))
+        written = whole(cells) if cells else None
+        self.instructions.append(
+            PendingInstruction(QueueId(*queue_id), None, (), tag, kind, fields, written)
+        )
+        self.instructions[-1].keep_alive(len(self.instructions))
 
     def send(self, dst: Tile, src: Tile) -> None:
         self.emit((src.core, 0, "store"), isa.Copy, dst=dst.use(), src=src.use(dst.sizes))
 
     def fetch(self, src: Tile, core: int, context: int = 0) -> Tile:
-        """The tile in a core's own memory: a copy, unless it is there already."""
-        if src.store.scope != "global" and src.core == core:
+        """Return the tile in a core's memory: a copy, unless it is there already."""
+        if src.allocation.scope != "global" and src.core == core:
             return src
         dst = self.like(src, core)
         self.emit((core, context, "load"), isa.Copy, dst=dst.use(), src=src.use())
         return dst
 
     def vec(self, fn: str, *args: Term, to: Tile | None = None, dtype: str = "") -> Tile:
-        """Into `to`, or into a new buffer like the operand with the most dims."""
+        """Apply a vector function, into `to` or a new buffer like the operand with most dims."""
         tiles = (term for term in args if isinstance(term, Tile))
         to = to or self.like(max(tiles, key=lambda tile: len(tile.names)), dtype=dtype)
         sizes = to.sizes
@@ -176,12 +201,13 @@ class Builder:
         return to
 
     def update(self, tile: Tile, fn: str, *args: Term) -> Tile:
+        """Apply a vector function to a tile in place."""
         return self.vec(fn, tile, *args, to=tile)
 
     def reduce(
         self, fn: str, to: Tile | str, src: Tile, times: Tile | None = None, share: float = 1.0
     ) -> Tile:
-        """Over the dims that `to` lacks. Names in its place make a new buffer of floats.
+        """Reduce over the dims that `to` lacks. Names in its place make a new buffer of floats.
 
         `share` is 0 for products that do not count among the model's multiply-accumulates.
         """
@@ -196,7 +222,7 @@ class Builder:
         return to
 
     def to_bytes(self, src: Tile, multiplier: Term) -> Tile:
-        """Floats times a multiplier, rounded to int8."""
+        """Return floats times a multiplier, rounded to int8."""
         to = self.like(src, dtype="int8")
         operands = {"src": src.use(), "multiplier": _operand(multiplier, to.sizes)}
         limits = {"bias": 0.0, "shift": 0, "zero": 0, "low": -127, "high": 127, "rounding": "even"}
@@ -204,6 +230,7 @@ class Builder:
         return to
 
     def finish(self, launch: Shape) -> tuple[isa.Code, tuple[Segment, ...], tuple[State, ...]]:
-        code, constants = link(self.stores, self.tasks, self.chip)
+        """Link all that was added, and return the code, the constants and the state."""
+        code, constants = link(self.allocations, self.instructions, self.chip)
         state = tuple(State(s.scope, s.core, s.address, s.size_bytes) for s in self._state)
         return replace(code, launch=launch), constants, state

@@ -1,10 +1,10 @@
-"""The host's tasks: writing inputs, reading outputs, and running segments in between."""
+"""The host's instructions: writing inputs, reading outputs, and running segments in between."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from bitline.compiler.codegen.tasks import Store, Task
+from bitline.compiler.codegen.pending import Allocation, PendingInstruction, QueueId
 from bitline.compiler.codegen.views import whole
 from bitline.compiler.graph import nodes
 from bitline.compiler.graph.custom import Custom
@@ -21,18 +21,22 @@ _INPUTS, _OTHERS = 0, 1
 
 @dataclass(frozen=True)
 class HostSide:
-    tasks: list[Task]
+    """This is the host's part of a program: its instructions, its ports and its ONNX segments."""
+
+    instructions: list[PendingInstruction]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     models: tuple[bytes, ...]
 
 
 def signature(port: nodes.Port, slot: int = 0) -> Port:
+    """Return a port of the graph as the binary declares it."""
     scale, zero = (float(port.grid.scale[0]), int(port.grid.zero[0])) if port.grid else (None, 0)
     return Port(port.name, port.node.shape, port.dtype, slot, scale, zero, port.fixed)
 
 
 def _conversion(node: Node) -> dict[str, Any]:
+    """Return the fields with which the host converts between real values and integers."""
     if node.grid is None:
         return {}
     (scale,), (zero,) = node.grid.scale, node.grid.zero
@@ -41,18 +45,18 @@ def _conversion(node: Node) -> dict[str, Any]:
 
 def lower_host(
     graph: Graph,
-    stores: Mapping[str, list[Store]],
+    allocations: Mapping[str, list[Allocation]],
     done: Mapping[Node, int],
     tags: Mapping[str, int],
 ) -> HostSide:
-    """`done` gives the group after which each node exists."""
-    tasks: list[Task] = []
+    """Return the host's part of a program. `done` gives the group after which each node exists."""
+    instructions: list[PendingInstruction] = []
     models: list[bytes] = []
     slots: dict[tuple[Node, int], int] = {}
     read = set(work.sent_to_host(graph))
 
     def given(node: Node) -> int:
-        """The slot of what the user or a segment gave."""
+        """Return the slot of what the user or a segment gave."""
         key = (node.inputs[0], node.op.index) if isinstance(node.op, Result) else (node, 0)
         return slots.setdefault(key, len(slots))
 
@@ -60,8 +64,10 @@ def lower_host(
         return slots.setdefault((node, -1), len(slots)) if node in read else given(node)
 
     def emit(node: Node, context: int, kind: type[isa.Instruction], **fields: Any) -> None:
-        tasks.append(Task((0, context, "host"), node, (), tags[node.name], kind, fields))
-        tasks[-1].keep_alive(max(done[node], 0))
+        instructions.append(
+            PendingInstruction(QueueId(0, context, "host"), node, (), tags[node.name], kind, fields)
+        )
+        instructions[-1].keep_alive(max(done[node], 0))
 
     for node in sorted(graph.nodes, key=lambda node: done[node]):
         if isinstance(node.op, Host) and not isinstance(node.op, Custom):
@@ -71,16 +77,25 @@ def lower_host(
             emit(node, _OTHERS, isa.Call, segment=len(models), inputs=inputs, outputs=results)
             models.append(node.op.model)
         written = work.from_host(node) and not work.from_kernel(node)
-        for store in stores.get(node.name, []) if written else ():
+        for allocation in allocations.get(node.name, []) if written else ():
             context = _INPUTS if isinstance(node.op, Input) else _OTHERS
-            emit(node, context, isa.Write, dst=whole(store), slot=given(node), **_conversion(node))
+            emit(
+                node,
+                context,
+                isa.Write,
+                dst=whole(allocation),
+                slot=given(node),
+                **_conversion(node),
+            )
         if node in read:
             tensor = work.holder(node)
-            store = next(s for s in stores[tensor.name] if s.shape == (tensor.shape or (1,)))
-            src = whole(store, node.shape)
+            allocation = next(
+                s for s in allocations[tensor.name] if s.shape == (tensor.shape or (1,))
+            )
+            src = whole(allocation, node.shape)
             emit(node, _OTHERS, isa.Read, src=src, slot=slot(node), **_conversion(node))
     return HostSide(
-        tasks,
+        instructions,
         tuple(signature(port, given(port.node)) for port in graph.inputs),
         tuple(signature(port, slot(port.node)) for port in graph.outputs),
         tuple(models),

@@ -19,17 +19,19 @@ from bitline.hardware.isa.settings import Settings
 
 @dataclass(frozen=True)
 class Fitted:
-    """A stage's block of weights, as analog arrays are to hold and read it."""
+    """This is a stage's block of weights, as analog arrays are to hold and read it."""
 
     weights: Sequence[Array]  # of each rectangle, times their gains
     settings: Settings
 
 
 Fit = Callable[[Node, Stage], Fitted]
+_Corner = tuple[int, int]  # a row and a column of an array
+_Piece = tuple[int, int]  # the number of a block, and of one of its rectangles
 
 
 def _part(block: Array, rect: Rect) -> Array:
-    """Of the matrix that has each group of block[groups, columns, depth] on its diagonal."""
+    """Return a rectangle of the matrix that has block[groups, columns, depth] on its diagonal."""
     groups, columns, depth = block.shape
     if groups == 1:
         return np.ascontiguousarray(
@@ -41,7 +43,7 @@ def _part(block: Array, rect: Rect) -> Array:
 
 
 def block_weights(node: Node, stage: Stage) -> list[Array]:
-    """[rows, columns], for each of a stage's rectangles."""
+    """Return the weights of each of a stage's rectangles, as [rows, columns]."""
     weights = node.inputs[1]
     block = weights.data[tuple(slice(*ends) for ends in stage.box[-len(weights.shape) :])]
     block = block.reshape(*block.shape[:2], -1)
@@ -49,32 +51,37 @@ def block_weights(node: Node, stage: Stage) -> list[Array]:
 
 
 def block_key(node: Node, stage: Stage) -> Hashable:
-    """Equal for the copies of a block, wherever they lie."""
-    shapes = tuple(tuple(vars(rect).values())[3:] for rect in stage.rects)
+    """Return a key that is equal for the copies of a block, wherever they lie."""
+    shapes = tuple(
+        (r.rows, r.columns, r.input, r.output, r.down, r.across, r.signs) for r in stage.rects
+    )
     return node.inputs[1], stage.box[-len(node.inputs[1].shape) :], shapes
 
 
 def with_signs(weights: Array, rect: Rect) -> Array:
+    """Return the weights with their negation below them, if the rectangle has both signs."""
     return np.vstack([weights, -weights]) if rect.signs == 2 else weights
 
 
 class Contents:
-    """What one program puts in arrays and around them. Only analog arrays need a `fit`."""
+    """This works out one program's array images and settings. Only analog arrays need a `fit`."""
 
     def __init__(self, graph: Graph, matrix: Matrix, fit: Fit | None) -> None:
         self.graph, self.matrix, self.fit = graph, matrix, fit
         self.settings: dict[Settings, int] = {}
 
     def settings_number(self, stage: Stage) -> int | None:
+        """Return the number of a stage's analog settings in the binary, adding them if new."""
         if not self.fit or not stage.rects:
             return None
-        own = self.fit(self.graph.by_name[stage.layer], stage).settings
-        return self.settings.setdefault(own, len(self.settings))
+        settings = self.fit(self.graph.by_name[stage.layer], stage).settings
+        return self.settings.setdefault(settings, len(self.settings))
 
     def images(self, stages: Iterable[Stage]) -> dict[tuple[int, int], bytes]:
-        """By core and array."""
-        matrix, blocks = self.matrix, dict[Hashable, tuple[int, Stage]]()
-        parts = defaultdict[tuple[int, int], dict[tuple[int, int], tuple[int, int]]](dict)
+        """Return the packed cells of each array that these stages use, by core and array."""
+        matrix = self.matrix
+        blocks: dict[Hashable, tuple[int, Stage]] = {}  # a number, and the first stage that has it
+        parts: dict[tuple[int, int], dict[_Corner, _Piece]] = defaultdict(dict)
         for stage in (stage for stage in stages if stage.rects):
             key = block_key(self.graph.by_name[stage.layer], stage)
             block, _ = blocks.setdefault(key, (len(blocks), stage))
@@ -84,19 +91,19 @@ class Contents:
 
         @lru_cache(maxsize=8)
         def values(block: int) -> Sequence[Array]:
-            own = self.graph.by_name[firsts[block].layer], firsts[block]
-            return self.fit(*own).weights if self.fit else block_weights(*own)
+            stage = firsts[block]
+            node = self.graph.by_name[stage.layer]
+            return self.fit(node, stage).weights if self.fit else block_weights(node, stage)
 
         @cache  # copies of a block have equal images
-        def image(own: tuple[tuple[tuple[int, int], tuple[int, int]], ...]) -> bytes:
+        def image(pieces: tuple[tuple[_Corner, _Piece], ...]) -> bytes:
             cells = np.zeros((matrix.rows, matrix.cols), np.uint8)
-            for (row, column), (block, number) in own:
+            for (row, column), (block, number) in pieces:
                 rect = firsts[block].rects[number]
                 levels = to_cells(matrix, with_signs(values(block)[number], rect))
                 levels = np.tile(levels, (rect.down, rect.across))
-                cells[row:, column * matrix.cells_per_weight :][
-                    : rect.height, : levels.shape[1]
-                ] = levels
+                first = column * matrix.cells_per_weight
+                cells[row : row + rect.height, first : first + levels.shape[1]] = levels
             return pack_image(matrix, cells)
 
-        return {place: image(tuple(own.items())) for place, own in parts.items()}
+        return {place: image(tuple(pieces.items())) for place, pieces in parts.items()}

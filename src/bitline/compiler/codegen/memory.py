@@ -1,4 +1,4 @@
-"""Addresses: stores whose lifetimes do not overlap may take the same bytes."""
+"""Addresses: allocations whose lifetimes do not overlap may take the same bytes."""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -7,16 +7,16 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from bitline._base.units import show_bytes, show_shortage
-from bitline.compiler.codegen.tasks import CELLS, Store
+from bitline.compiler.codegen.pending import CELLS, Allocation
 from bitline.compiler.plan.work import ALIGNMENT_BYTES
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Chip
 
 
-def _by_memory(stores: Iterable[Store]) -> Iterable[list[Store]]:
+def _by_memory(allocations: Iterable[Allocation]) -> Iterable[list[Allocation]]:
     memories = defaultdict(list)
-    for store in stores:
-        memories[store.scope, store.core].append(store)
+    for allocation in allocations:
+        memories[allocation.scope, allocation.core].append(allocation)
     return memories.values()
 
 
@@ -24,18 +24,21 @@ def _aligned(size_bytes: int) -> int:
     return size_bytes + -size_bytes % ALIGNMENT_BYTES
 
 
-def _first(store: Store) -> Store:
-    while store.overwrites:
-        store = store.overwrites
-    return store
+def _first(allocation: Allocation) -> Allocation:
+    """Return the first of a chain of allocations that overwrite each other in one ring."""
+    while allocation.overwrites:
+        allocation = allocation.overwrites
+    return allocation
 
 
-def _first_fit(stores: list[Store], floor: int, ends: dict[Store, int]) -> list[int]:
-    """Each store at the lowest address that is free for all its life."""
-    born, dies, size = np.array([(s.born, ends[s], _aligned(s.size_bytes)) for s in stores]).T
-    address = np.zeros(len(stores), np.int64)
-    for i in range(len(stores)):
-        rivals = np.flatnonzero((born[:i] <= dies[i]) & (dies[:i] >= born[i]))
+def _first_fit(allocations: list[Allocation], floor: int, ends: dict[Allocation, int]) -> list[int]:
+    """Return for each allocation the lowest address that is free for all its live range."""
+    starts, stops, size = np.array(
+        [(s.first_group, ends[s], _aligned(s.size_bytes)) for s in allocations]
+    ).T
+    address = np.zeros(len(allocations), np.int64)
+    for i in range(len(allocations)):
+        rivals = np.flatnonzero((starts[:i] <= stops[i]) & (stops[:i] >= starts[i]))
         rivals = rivals[np.argsort(address[rivals])]
         free_from = np.maximum.accumulate(np.append(floor, address[rivals] + size[rivals]))
         fits = np.append(address[rivals] - free_from[:-1] >= size[i], True)
@@ -43,30 +46,46 @@ def _first_fit(stores: list[Store], floor: int, ends: dict[Store, int]) -> list[
     return list(address.tolist())
 
 
-def allocate(stores: Iterable[Store], chip: Chip) -> None:
-    """Constants go first. The rest go largest first, or longest-lived first if that fails."""
-    for own in _by_memory(store for store in stores if store.scope != CELLS):
-        scope, floor = own[0].scope, 0
-        for store in (store for store in own if store.data is not None):
-            store.address, floor = floor, floor + _aligned(store.size_bytes)
-        working, size = [store for store in own if store.data is None], chip.memory[scope].size
-        ends: dict[Store, int] = {}
-        for store in working:  # stores that share a ring are placed as one
-            ends[_first(store)] = max(ends.get(_first(store), 0), store.dies)
+def allocate(allocations: Iterable[Allocation], chip: Chip) -> None:
+    """Give every allocation its address, or raise DoesNotFit.
+
+    Constants go first. The rest go largest first, or longest-lived first if that fails.
+    """
+    for in_memory in _by_memory(
+        allocation for allocation in allocations if allocation.scope != CELLS
+    ):
+        scope = in_memory[0].scope
+        floor = 0
+        for allocation in (allocation for allocation in in_memory if allocation.data is not None):
+            allocation.address = floor
+            floor += _aligned(allocation.size_bytes)
+        working = [allocation for allocation in in_memory if allocation.data is None]
+        size = chip.memory[scope].size
+        ends: dict[Allocation, int] = {}
+        for allocation in working:  # allocations that share a ring are placed as one
+            ends[_first(allocation)] = max(ends.get(_first(allocation), 0), allocation.last_group)
         orders = (
-            sorted(ends, key=lambda store: -store.size_bytes),
-            sorted(ends, key=lambda store: (store.born - ends[store], store.born)),
+            sorted(ends, key=lambda allocation: -allocation.size_bytes),
+            sorted(
+                ends,
+                key=lambda allocation: (
+                    allocation.first_group - ends[allocation],
+                    allocation.first_group,
+                ),
+            ),
         )
         needs = []
         for order in orders:
             addresses = dict(zip(order, _first_fit(order, floor, ends) if order else ()))
-            for store in working:
-                store.address = addresses[_first(store)]
-            needs.append(max(store.address + store.size_bytes for store in own))
+            for allocation in working:
+                allocation.address = addresses[_first(allocation)]
+            needs.append(
+                max(allocation.address + allocation.size_bytes for allocation in in_memory)
+            )
             if needs[-1] <= size:
                 break
         else:
-            largest = max(own, key=lambda store: store.size_bytes)
+            largest = max(in_memory, key=lambda allocation: allocation.size_bytes)
             needed, present = show_shortage(min(needs), size)
             raise DoesNotFit(
                 f"the model needs {needed} of {scope} memory"
@@ -77,18 +96,20 @@ def allocate(stores: Iterable[Store], chip: Chip) -> None:
             )
 
 
-def successions(stores: Iterable[Store]) -> Iterator[tuple[Store, Store, bool]]:
-    """A store, one that had some of its bytes last, and whether that was an inference ago."""
-    for own in _by_memory(store for store in stores if store.data is None):
+def successions(allocations: Iterable[Allocation]) -> Iterator[tuple[Allocation, Allocation, bool]]:
+    """Yield an allocation, one that had its bytes last, and whether that was an inference ago."""
+    for in_memory in _by_memory(
+        allocation for allocation in allocations if allocation.data is None
+    ):
         edges: list[int] = [0]
-        owners: list[tuple[Store, int] | None] = [None]  # of the bytes from each edge on
+        owners: list[tuple[Allocation, int] | None] = [None]  # of the bytes from each edge on
         for lap in range(2):
-            for store in sorted(own, key=lambda store: store.born):
-                start, stop = store.address, store.address + store.size_bytes
+            for allocation in sorted(in_memory, key=lambda allocation: allocation.first_group):
+                start, stop = allocation.address, allocation.address + allocation.size_bytes
                 first, last = bisect_right(edges, start) - 1, bisect_right(edges, stop) - 1
                 for owner in dict.fromkeys(owners[first : bisect_left(edges, stop)]):
-                    if lap and owner and owner[0] is not store:
-                        yield store, owner[0], owner[1] == 0
-                kept = first + (edges[first] < start)
-                owners[kept : last + 1] = (store, lap), owners[last]
+                    if lap and owner and owner[0] is not allocation:
+                        yield allocation, owner[0], owner[1] == 0
+                kept = first + 1 if edges[first] < start else first
+                owners[kept : last + 1] = (allocation, lap), owners[last]
                 edges[kept : last + 1] = start, stop

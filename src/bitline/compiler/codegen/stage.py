@@ -1,11 +1,20 @@
-"""One stage as tasks: load tiles, multiply or reduce, apply the formula, and send the results."""
+"""One stage as instructions: load tiles, multiply or reduce, apply the formula, and send
+the results.
+"""
 
 from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from bitline.compiler.codegen.tasks import CELLS, Progress, Store, Task, Use
-from bitline.compiler.codegen.views import Frame, Narrowed, whole
+from bitline.compiler.codegen.pending import (
+    CELLS,
+    Allocation,
+    MemoryAccess,
+    PendingInstruction,
+    Progress,
+    QueueId,
+)
+from bitline.compiler.codegen.views import LoopFrame, Narrowed, whole
 from bitline.compiler.graph.arithmetic import ROUNDINGS
 from bitline.compiler.graph.expr import Expr, Term, walk
 from bitline.compiler.graph.nest import Index, along, whole_box
@@ -18,10 +27,12 @@ from bitline.hardware.chip.schema import Chip, Scope
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.operands import Affine, Dim
 
-Held = tuple[Buffer, Store]
+Held = tuple[Buffer, Allocation]
 
 
 class StageLowering:
+    """This turns one stage into instructions, and into the slots that its tiles need."""
+
     def __init__(
         self,
         node: Node,
@@ -33,14 +44,15 @@ class StageLowering:
     ) -> None:
         self.settings = settings
         self.node, self.stage, self.layer, self.sources = node, stage, layer, sources
-        self.nest, self.frame = node.nests[stage.part], Frame(stage)
+        self.nest = node.nests[stage.part]
+        self.frame = LoopFrame(stage)
         self.unit = work.unit_of(node, chip)
-        self.tasks: list[Task] = []
-        self.stores: list[Store] = []
-        self.prefetched: list[Store] = []
-        self.incoming: list[Store] = []
-        self._loaded: dict[int, Store] = {}
-        self._cells: Store | None = None
+        self.instructions: list[PendingInstruction] = []
+        self.allocations: list[Allocation] = []
+        self.prefetched: list[Allocation] = []
+        self.incoming: list[Allocation] = []
+        self._loaded: dict[int, Allocation] = {}
+        self._cells: Allocation | None = None
         self._inner = len(self.frame.axes)
         self._outer = sum(self.nest.roles[axis] != "depth" for axis in self.frame.axes)
         # MATMUL always has a dim for its columns. Other dims of one element would be clutter.
@@ -50,20 +62,21 @@ class StageLowering:
         )
         self._outputs = self._rows + self._groups + self.nest.axes("column")
 
-    def receive(self) -> Store:
-        """Slots for the partial sums of one more earlier stage."""
+    def receive(self) -> Allocation:
+        """Return new slots for the partial sums of one more earlier stage."""
         self.incoming.append(self._result_slots("partial sums", "shared", "int32"))
         return self.incoming[-1]
 
-    def rewrite(self, images: Store) -> None:
+    def rewrite(self, images: Allocation) -> None:
         """Start by writing the stage's arrays, which lie side by side."""
         arrays = sorted({rect.array for rect in self.stage.rects})
         name, core = f"{self.node.name}: arrays", self.stage.core
-        self._cells = Store(name, CELLS, core, "uint8", (len(arrays),), address=arrays[0])
-        self.stores.append(self._cells)
+        self._cells = Allocation(name, CELLS, core, "uint8", (len(arrays),), address=arrays[0])
+        self.allocations.append(self._cells)
         self._emit("load", 0, isa.Setw, array=arrays[0], src=whole(images))
 
-    def lower(self, targets: Sequence[Held], receiver: Store | None) -> None:
+    def lower(self, targets: Sequence[Held], receiver: Allocation | None) -> None:
+        """Emit the stage's work. Results go to `targets`, or as partial sums to `receiver`."""
         if self.unit == "dma":
             for target in targets:
                 self._move(target)
@@ -87,22 +100,28 @@ class StageLowering:
             self._send(dst, self._result(results, narrowed=narrowed))
 
     def _emit(self, engine: isa.Engine, at: int, kind: type[isa.Instruction], **rest: Any) -> None:
-        lane = self.stage.core, self.stage.context, engine
+        """Add an instruction inside the outer `at` loops."""
+        queue_id = QueueId(self.stage.core, self.stage.context, engine)
         cells = whole(self._cells) if self._cells and kind in (isa.Setw, isa.Matmul) else None
-        self.tasks.append(Task(lane, self, self.frame.counts[:at], self.layer, kind, rest, cells))
+        self.instructions.append(
+            PendingInstruction(
+                queue_id, self, self.frame.counts[:at], self.layer, kind, rest, cells
+            )
+        )
 
-    def _send(self, dst: Use, src: Use) -> None:
+    def _send(self, dst: MemoryAccess, src: MemoryAccess) -> None:
         self._emit("store", self._outer, isa.Copy, dst=dst, src=src)
 
-    def _result_slots(self, what: str, scope: Scope, dtype: str) -> Store:
+    def _result_slots(self, what: str, scope: Scope, dtype: str) -> Allocation:
         shape = tuple(self.stage.tile[axis] for axis in self._outputs)
         name = f"{self.node.name}: {what}"
-        self.stores.append(self.frame.slots(name, scope, dtype, shape, self._outer))
-        return self.stores[-1]
+        self.allocations.append(self.frame.slots(name, scope, dtype, shape, self._outer))
+        return self.allocations[-1]
 
     def _result(
-        self, slots: Store, depth: int | None = None, narrowed: Narrowed | None = None
-    ) -> Use:
+        self, slots: Allocation, depth: int | None = None, narrowed: Narrowed | None = None
+    ) -> MemoryAccess:
+        """Return the current tile of results in its slot."""
         narrowed = narrowed or {}
         dims = self.frame.dims([along(a) for a in self._outputs], self._outputs, narrowed, 1)
         skipped = [narrowed.get(axis, (0, 0))[0] for axis in self._outputs]
@@ -110,7 +129,9 @@ class StageLowering:
         return self.frame.in_slot(slots, self._outer, dims, depth, skipped)
 
     def _narrowed(self, buffer: Buffer) -> Narrowed:
-        """The points that fall in a buffer, on axes where that is the same for every tile."""
+        """Return the points that fall in a buffer, on axes where that is the same for
+        every tile.
+        """
         narrowed, box = {}, self.stage.box
         for index, (low, high) in zip(self.nest.output, buffer.box):
             moving = [(a, c) for a, c in index.terms if box[a][1] - box[a][0] > 1]
@@ -119,14 +140,20 @@ class StageLowering:
                 narrowed[moving[0][0]] = max(low - start, 0), min(stop, high) - max(start, low)
         return narrowed
 
-    def _target(self, target: Held, axes: list[int], narrowed: Narrowed) -> Use:
-        (buffer, store), output = target, self.nest.output
-        dims, touch = self.frame.dims(output, axes, narrowed), work.writing(self.node, self.stage)
+    def _target(self, target: Held, axes: list[int], narrowed: Narrowed) -> MemoryAccess:
+        """Return the current tile of results in one of the output's buffers."""
+        buffer, allocation = target
+        output = self.nest.output
+        dims = self.frame.dims(output, axes, narrowed)
+        touch = work.writing(self.node, self.stage)
         return self.frame.in_buffer(
-            store, buffer.box, output, dims, 0, touch, self._outer, narrowed
+            allocation, buffer.box, output, dims, 0, touch, self._outer, narrowed
         )
 
-    def _source(self, operand: int, dims: tuple[Dim, ...], depth: int, narrowed: Narrowed) -> Use:
+    def _source(
+        self, operand: int, dims: tuple[Dim, ...], depth: int, narrowed: Narrowed
+    ) -> MemoryAccess:
+        """Return the current tile of an operand in the buffer from which it is read."""
         held, access = self.sources[operand], self.nest.operands[operand]
         assert held is not None
         touch = work.reading(self.node, self.stage, operand)
@@ -136,7 +163,7 @@ class StageLowering:
         return self.frame.in_buffer(*place, touch, depth, narrowed)
 
     def _load_operands(self) -> None:
-        """Each operand from elsewhere is loaded in the innermost loop that changes it."""
+        """Load each operand from elsewhere in the innermost loop that changes it."""
         operands = self.nest.operands
         for operand in sorted(range(len(operands)), key=self._load_order):
             held, access = self.sources[operand], operands[operand]
@@ -153,20 +180,23 @@ class StageLowering:
             least = self._slots_ahead(depth) if source.is_constant else 0
             slots = self.frame.slots(name, "shared", source.dtype, shape, depth, least)
             self._loaded[operand] = slots
-            self.stores.append(slots)
-            self.prefetched += [slots] * source.is_constant
+            self.allocations.append(slots)
+            if source.is_constant:
+                self.prefetched.append(slots)
             dst = self.frame.in_slot(slots, depth, dims, depth)
             self._emit("load", depth, isa.Copy, dst=dst, src=src)
 
     def _slots_ahead(self, depth: int) -> int:
-        """All constants share one queue, so the others must run as far ahead as the weights."""
+        """Return the slots that a constant needs to run as far ahead as the weights in
+        its queue.
+        """
         if not self.stage.weight_slots or self.nest.kind != "product":
             return 0
         counts, weights = self.frame.counts, self.frame.depth(self.nest.operands[1].indices)
         return -(-self.stage.weight_slots * prod(counts[:depth]) // prod(counts[:weights]))
 
     def _load_order(self, operand: int) -> tuple[int, bool]:
-        """Constants go first, since they need not wait for the layer before."""
+        """Return a sort key. Constants go first, as they need not wait for the layer before."""
         access = self.nest.operands[operand]
         return self.frame.depth(access.indices), not self.node.inputs[access.input].is_constant
 
@@ -174,8 +204,8 @@ class StageLowering:
     def _table_dims(table: Node) -> tuple[Dim, ...]:
         return (Dim(Affine(table.size), 1, 1),)
 
-    def _operand(self, operand: int, axes: list[int], depth: int) -> Use:
-        """As the matrix or vector unit reads it: in its buffer, or in the slot it was loaded to."""
+    def _operand(self, operand: int, axes: list[int], depth: int) -> MemoryAccess:
+        """Return an operand as a unit reads it: in its buffer, or in the slot it was loaded to."""
         access, slots = self.nest.operands[operand], self._loaded.get(operand)
         if access.whole:
             held = self.sources[operand]
@@ -188,10 +218,12 @@ class StageLowering:
         return self.frame.in_slot(slots, self.frame.depth(access.indices), dims, depth)
 
     @property
-    def _keep(self) -> Affine:
+    def _accumulate(self) -> Affine:
+        """Return the `keep` operand, which adds to the sums in all but the first round of depth."""
         return Affine(0, (0,) * self._outer + (1,) * (self._inner - self._outer))
 
-    def _multiply(self) -> Store:
+    def _multiply(self) -> Allocation:
+        """Emit the matrix unit's product, and return the slots of its sums."""
         sums, inner = self._result_slots("sums", "register", "int32"), self._inner
         w_axes = self._groups + self._outputs[-1:] + self._depth
         self._emit(
@@ -203,13 +235,13 @@ class StageLowering:
             w=None if self.stage.rects else self._operand(1, w_axes, inner),
             groups=len(self._groups),
             depth=len(self._depth),
-            keep=self._keep,
+            keep=self._accumulate,
             rects=self.stage.rects,
             settings=self.settings,
         )
         return sums
 
-    def _reduce(self, dst: Use) -> None:
+    def _reduce(self, dst: MemoryAccess) -> None:
         op, axes = self.node.op, self._outputs + self._depth
         self._emit(
             "vector",
@@ -219,26 +251,27 @@ class StageLowering:
             fn=op.fn if isinstance(op, Reduce) else "sum",
             src=self._operand(0, axes, self._inner),
             times=None if isinstance(op, Reduce) else self._operand(1, axes, self._inner),
-            keep=self._keep,
+            keep=self._accumulate,
         )
 
-    def _compute(self, formula: Expr, sums: Store | None, dst: Use) -> None:
+    def _compute(self, formula: Expr, sums: Allocation | None, dst: MemoryAccess) -> None:
+        """Emit the vector unit's work: any reduction, and then each step of the formula."""
         if sums is None and not self.node.epilogue and self._inner == self._outer:
             self._reduce(dst)
             return
         slot_of, sizes = work.temporaries(formula, keeps_head=sums is None)
         shape = tuple(self.stage.tile[axis] for axis in self._outputs) or (1,)
-        name, types = (
-            f"{self.node.name}: temporary",
-            {1: "int8", 2: "int16", 4: "int32", 8: "int64"},
-        )
-        slots = [Store(name, "register", self.stage.core, types[size], shape) for size in sizes]
-        self.stores += slots
+        name = f"{self.node.name}: temporary"
+        types = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}
+        slots = [
+            Allocation(name, "register", self.stage.core, types[size], shape) for size in sizes
+        ]
+        self.allocations += slots
         dims = self.frame.dims([along(axis) for axis in self._outputs], self._outputs, {})
         by_input = {access.input: i for i, access in enumerate(self.nest.operands)}
         heads = [leaf for leaf in slot_of if leaf.fn == "head"]
 
-        def value(term: Term) -> Use | int | float:
+        def value(term: Term) -> MemoryAccess | int | float:
             if not isinstance(term, Expr):
                 return term
             if term.fn == "head" and sums:
@@ -247,13 +280,15 @@ class StageLowering:
                 return self._result(self.incoming[-1 - term.index])
             if term.fn == "arg":
                 return self._operand(by_input[term.index], self._outputs, self._outer)
-            store, dtype = slots[slot_of[term]], (heads[0] if term.is_leaf else term).dtype
-            view = store.view((Affine(),) * len(shape), dims, dtype=dtype)
-            return Use(store, view, Progress(whole_box(shape), Affine(store.rows)))
+            allocation, dtype = slots[slot_of[term]], (heads[0] if term.is_leaf else term).dtype
+            view = allocation.view((Affine(),) * len(shape), dims, dtype=dtype)
+            return MemoryAccess(
+                allocation, view, Progress(whole_box(shape), Affine(allocation.rows))
+            )
 
         if heads:
             total = value(heads[0])
-            assert isinstance(total, Use)
+            assert isinstance(total, MemoryAccess)
             self._reduce(total)
         for step in (step for step in walk(formula) if not step.is_leaf):
             kind, fields = _instruction(step.fn, [value(term) for term in step.args])
@@ -262,10 +297,12 @@ class StageLowering:
             )
 
     def _move(self, target: Held) -> None:
-        """DMA takes elements straight from their buffer to one of the result's."""
+        """Emit a copy or a gather, by which DMA takes elements straight to a buffer of
+        the result.
+        """
         narrowed, depth = self._narrowed(target[0]), self._outer
 
-        def source(operand: int, axes: list[int]) -> Use:
+        def source(operand: int, axes: list[int]) -> MemoryAccess:
             dims = self.frame.dims(self.nest.operands[operand].indices, axes, narrowed)
             return self._source(operand, dims, depth, narrowed)
 
@@ -285,6 +322,7 @@ def _axes_of(indices: Sequence[Index]) -> set[int]:
 
 
 def _instruction(fn: str, args: list[Any]) -> tuple[type[isa.Instruction], dict[str, Any]]:
+    """Return the instruction and the fields for one function of a formula."""
     if fn == "lookup":
         return isa.Lut, dict(zip(("src", "table", "offset"), args))
     if fn in ROUNDINGS:

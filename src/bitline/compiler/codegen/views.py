@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from math import prod
 
 from bitline._base.types import Shape
-from bitline.compiler.codegen.tasks import Progress, Store, Use
+from bitline.compiler.codegen.pending import Allocation, MemoryAccess, Progress
 from bitline.compiler.graph.nest import Box, Index, box_shape, intersect, region, whole_box
 from bitline.compiler.plan import work
 from bitline.compiler.plan.plan import Stage
@@ -14,16 +14,18 @@ from bitline.hardware.isa.operands import Affine, Dim
 Narrowed = Mapping[int, tuple[int, int]]  # for axes with no loop: points skipped, and points kept
 
 
-def whole(store: Store, shape: Shape = ()) -> Use:
-    """All of a store, in order."""
-    shape = shape if prod(shape) == prod(store.shape) and shape else store.shape
+def whole(allocation: Allocation, shape: Shape = ()) -> MemoryAccess:
+    """Return all of an allocation, in order."""
+    shape = shape if prod(shape) == prod(allocation.shape) and shape else allocation.shape
     dims = tuple(Dim(Affine(size), axis, 1) for axis, size in enumerate(shape))
-    view = store.view((Affine(),) * len(shape), dims, shape=shape)
-    return Use(store, view, Progress(whole_box(store.shape), Affine(store.rows)))
+    view = allocation.view((Affine(),) * len(shape), dims, shape=shape)
+    return MemoryAccess(
+        allocation, view, Progress(whole_box(allocation.shape), Affine(allocation.rows))
+    )
 
 
-class Frame:
-    """Coordinates in terms of a stage's loops."""
+class LoopFrame:
+    """A loop frame gives coordinates in terms of a stage's loops."""
 
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
@@ -32,12 +34,12 @@ class Frame:
         self.lengths = box_shape(stage.box)
 
     def depth(self, indices: Sequence[Index]) -> int:
-        """How many loops lie around a load of these coordinates."""
+        """Return how many loops lie around a load of these coordinates."""
         moving = {axis for index in indices for axis, _ in index.terms}
         return max((loop + 1 for loop, axis in enumerate(self.axes) if axis in moving), default=0)
 
     def extent(self, index: Index) -> Affine:
-        """Of a tile's coordinates. It shrinks in the last round of a loop that cuts unevenly."""
+        """Return a tile's extent, which shrinks in the last round of a loop that cuts unevenly."""
         tile = self.stage.tile
         full = int(index.extent(tile))
         for axis, coefficient in index.terms:
@@ -49,7 +51,7 @@ class Frame:
     def dims(
         self, indices: Sequence[Index], axes: Sequence[int], narrowed: Narrowed, first: int = 0
     ) -> tuple[Dim, ...]:
-        """A dim for each of the nest's `axes`. The indices are of the axes from `first` on."""
+        """Return a dim for each of the nest's `axes`. The indices are of the axes from `first`."""
         moves = {a: (i, c) for i, index in enumerate(indices, first) for a, c in index.terms}
         return tuple(
             Dim(
@@ -60,7 +62,7 @@ class Frame:
         )
 
     def hull_dims(self, indices: Sequence[Index], first: int = 0) -> tuple[Dim, ...]:
-        """A dim for each axis of the box around a tile's elements."""
+        """Return a dim for each axis of the box around a tile's elements."""
         return tuple(Dim(self.extent(index), i, 1) for i, index in enumerate(indices, first))
 
     def _start(self, index: Index, origin: int, narrowed: Narrowed) -> Affine:
@@ -71,7 +73,7 @@ class Frame:
 
     def in_buffer(
         self,
-        store: Store,
+        allocation: Allocation,
         box: Box,
         indices: Sequence[Index],
         dims: tuple[Dim, ...],
@@ -79,48 +81,57 @@ class Frame:
         touch: work.Touch,
         depth: int,
         narrowed: Narrowed,
-    ) -> Use:
-        """A tile of a store that holds `box` of the tensor that `indices` address."""
+    ) -> MemoryAccess:
+        """Return a tile of an allocation that holds `box` of the tensor that `indices` address."""
         box, indices = box or ((0, 1),), indices or (Index(),)
         start = tuple(self._start(i, low, narrowed) for i, (low, _) in zip(indices, box))
         touched = region(indices, self.stage.box)
         strays = intersect(touched, box) != touched
-        view = store.view(start, dims, fill if strays else None, box_shape(box))
-        origin = [low for low, _ in box] if view.shape == store.shape else [0] * len(store.shape)
-        return Use(store, view, self._progress(store, origin, touch, depth))
+        view = allocation.view(start, dims, fill if strays else None, box_shape(box))
+        origin = (
+            [low for low, _ in box]
+            if view.shape == allocation.shape
+            else [0] * len(allocation.shape)
+        )
+        return MemoryAccess(allocation, view, self._progress(allocation, origin, touch, depth))
 
-    def _progress(self, store: Store, origin: list[int], touch: work.Touch, depth: int) -> Progress:
+    def _progress(
+        self, allocation: Allocation, origin: list[int], touch: work.Touch, depth: int
+    ) -> Progress:
+        """Return how an access moves through an allocation's rows, inside `depth` loops."""
         box = tuple((a - low, b - low) for (a, b), low in zip(touch.box or ((0, 1),), origin))
-        first, stop = origin[store.axis], min(box[store.axis][1], store.rows)
+        first, stop = origin[allocation.axis], min(box[allocation.axis][1], allocation.rows)
         for loop, axis in enumerate(self.axes[:depth]):
             low, high, step = touch.sweep(self.stage, axis)
             if step:
                 steps = (0,) * loop + (step,)
                 others = tuple(other for other in range(depth) if other != loop)
-                passed = Affine(low - first + step, steps, store.rows)
+                passed = Affine(low - first + step, steps, allocation.rows)
                 return Progress(box, Affine(high - first, steps, stop), passed, others)
         return Progress(box, Affine(stop))
 
     def slots(
         self, name: str, scope: Scope, dtype: str, shape: Shape, depth: int, least: int = 0
-    ) -> Store:
-        """Room for the tiles in flight, where the outer `depth` loops each make a new one."""
+    ) -> Allocation:
+        """Return room for the tiles in flight. Each of the outer `depth` loops makes a new one."""
         tiles, kept = prod(self.counts[:depth]), max(self.stage.buffering, least)
         ring = kept if kept < tiles else 0
-        return Store(name, scope, self.stage.core, dtype, (tiles, *shape), ring=ring)
+        return Allocation(name, scope, self.stage.core, dtype, (tiles, *shape), ring=ring)
 
     def in_slot(
         self,
-        store: Store,
+        allocation: Allocation,
         made_at: int,
         dims: tuple[Dim, ...],
         depth: int,
         skipped: Sequence[int] = (),
-    ) -> Use:
-        """The current tile of slots made for `made_at` loops, seen from inside `depth` loops."""
+    ) -> MemoryAccess:
+        """Return the current tile of slots made for `made_at` loops, seen from inside `depth`
+        loops.
+        """
         steps = tuple(prod(self.counts[loop + 1 : made_at]) for loop in range(made_at))
-        inside = [Affine(n) for n in skipped] or [Affine()] * (len(store.shape) - 1)
-        view = store.view((Affine(0, steps), *inside), dims)
+        inside = [Affine(n) for n in skipped] or [Affine()] * (len(allocation.shape) - 1)
+        view = allocation.view((Affine(0, steps), *inside), dims)
         after = Affine(1, steps)
-        progress = Progress(whole_box(store.shape), after, after, tuple(range(made_at, depth)))
-        return Use(store, view, progress)
+        progress = Progress(whole_box(allocation.shape), after, after, tuple(range(made_at, depth)))
+        return MemoryAccess(allocation, view, progress)

@@ -27,9 +27,8 @@ def _read_plan(path: PathLike) -> Plan:
     except ValidationError as error:
         first = error.errors()[0]
         where = "".join(f"[{part!r}]" for part in first["loc"])
-        raise BitlineError(
-            f"{path} is no Plan: {where}{': ' * bool(where)}{first['msg']}"
-        ) from None
+        cause = f"{where}: {first['msg']}" if where else first["msg"]
+        raise BitlineError(f"{path} is no Plan: {cause}") from None
 
 
 def _switched(enable: Sequence[str], disable: Sequence[str]) -> dict[str, Choice]:
@@ -47,15 +46,16 @@ def _switch(key: str, value: Any, where: str) -> Choice:
         return value
     if key == "replicate" and isinstance(value, int):
         return whole(f"{where}: replicate", value, 1, MAX_COPIES)
-    also = ", or a number of copies" * (key == "replicate")
+    also = ", or a number of copies" if key == "replicate" else ""
     raise BitlineError(f"{where}: {key} is true or false{also}, not {value!r}")
 
 
 def _by_layer(layers: Layers) -> tuple[dict[str, str], dict[str, dict[str, Choice]]]:
-    """Precisions and switches. A name with dots in it may be written with or without quotes."""
+    """Return precisions and switches by layer. A name with dots may have quotes or none."""
     given = layers is None or isinstance(layers, Mapping)
     source, table = ("layers", layers or {}) if given else (layers, read_toml(layers))  # type: ignore[arg-type]
-    precisions, switches = {}, defaultdict[str, dict[str, Choice]](dict)
+    precisions = {}
+    switches: dict[str, dict[str, Choice]] = defaultdict(dict)
     for dotted, value in flatten(table):  # type: ignore[arg-type]
         layer, _, key = dotted.rpartition(".")
         if not layer:

@@ -19,6 +19,7 @@ Move = Callable[[int], int]
 
 
 def corners(chip: Chip, cores: Any) -> list[int]:
+    """Return the corners that `--cores` gives, once they are known to lie on the mesh."""
     form = "cores are X0,Y0,X1,Y1, the first and the last core of a rectangle"
     if not isinstance(cores, Sequence) or isinstance(cores, str) or len(cores) != 4:
         raise BitlineError(f"{form}, not {cores!r:.60}")
@@ -32,7 +33,7 @@ def corners(chip: Chip, cores: Any) -> list[int]:
 
 
 def _moved(value: Any, move: Move) -> Any:
-    """An operand, a constant or a buffer. Those in `global` belong to no core."""
+    """Return an operand, constant or buffer on its real core. Those in `global` have none."""
     if isinstance(value, tuple):
         return tuple(_moved(x, move) if isinstance(x, View) else x for x in value)
     local = getattr(value, "scope", "global") != "global"
@@ -58,7 +59,7 @@ def _moved_binary(binary: Binary, chip: Chip, move: Move) -> Binary:
         code=replace(binary.code, queues=queues),
         constants=tuple(_moved(segment, move) for segment in binary.constants),
         images={(move(core), array): image for (core, array), image in binary.images.items()},
-        state=tuple(_moved(own, move) for own in binary.state),
+        state=tuple(_moved(state, move) for state in binary.state),
     )
 
 
@@ -73,14 +74,14 @@ def confined(
     options: CompileOptions,
     cores: Sequence[int],
 ) -> Compiled:
-    """A chain of chips gives the same rectangle of each."""
+    """Compile for a rectangle of cores. A chain of chips gives the same rectangle of each."""
     x0, y0, x1, y1 = cores
     small = chip.model_copy(update={"mesh": (x1 - x0 + 1, y1 - y0 + 1)})
     places = map(small.locate, range(small.cores))
     real = [n * chip.cores_per_chip + (y0 + y) * chip.mesh[0] + x0 + x for n, x, y in places]
     numbers = {core: number for number, core in enumerate(real)}
     try:
-        given = options.plan and _moved_plan(options.plan, numbers.__getitem__)
+        given = _moved_plan(options.plan, numbers.__getitem__) if options.plan else None
     except KeyError as error:
         raise BitlineError(f"the Plan uses core {error}, which lies outside --cores") from None
     try:

@@ -37,13 +37,14 @@ def is_random(calib: Any) -> bool:
 
 
 def _joined(calib: Any) -> Any:
-    """A list of batches of one, as a data loader gives them, is that many samples."""
+    """Join a list of batches of one, as a data loader gives them, into that many samples."""
     shapes = [getattr(x, "shape", ()) for x in calib] if isinstance(calib, list | tuple) else []
     are_batches = shapes and all(len(shape) > 1 and shape[:1] == (1,) for shape in shapes)
     return as_array(calib, "the calibration data")[:, 0] if are_batches else calib
 
 
 def _raw_arrays(calib: Any) -> dict[str, Array] | None:
+    """Return the calibration data as arrays by name, if it is given as arrays."""
     if calib is None or isinstance(calib, Folder):
         return None
     named = calib if isinstance(calib, Mapping) else {"x": calib}
@@ -53,25 +54,29 @@ def _raw_arrays(calib: Any) -> dict[str, Array] | None:
 
 
 def _mapped(quantized: Quantized, chip: Chip, options: CompileOptions) -> Mapped:
-    """The first form that fits, or the best of all if schedules are being timed."""
-    found, failures = [], []
+    """Map the first graph variant that fits, or the best of all if Plans are being timed."""
+    mappings, failures = [], []
     if chip.matrix.is_analog and quantized.calibration.data is not None:
         refuse_constant(quantized.graph, quantized.calibration.data)  # converters are fitted to it
-    for form in variants(quantized.graph, chip, options):
+    for variant in variants(quantized.graph, chip, options):
         try:
             if chip.matrix.is_analog:
-                found.append(map_onto_analog(form, quantized.calibration, chip, options))
+                mappings.append(map_onto_analog(variant, quantized.calibration, chip, options))
             else:
-                found.append(
-                    Mapped(form, *best(form, chip, options), notes=idle_choices(chip, options))
+                mappings.append(
+                    Mapped(
+                        variant, *best(variant, chip, options), notes=idle_choices(chip, options)
+                    )
                 )
         except (DoesNotFit, WrongPlan) as error:
             failures.append(error)
-        if found and (options.plan or effort(options) == 1):
-            return found[0]
-    if not found:  # a Plan is for the form in which it has the fewest faults
+        if mappings and (options.plan or effort(options) == 1):
+            return mappings[0]
+    if not mappings:  # a Plan is for the variant in which it has the fewest faults
         raise min(reversed(failures), key=lambda error: getattr(error, "faults", 0))
-    return min(found, key=lambda own: score(own.generated, options.goal)) if found[1:] else found[0]
+    if len(mappings) == 1:
+        return mappings[0]
+    return min(mappings, key=lambda mapped: score(mapped.generated, options.goal))
 
 
 def build(
@@ -81,7 +86,7 @@ def build(
     options: CompileOptions,
     images: Preparation | None = None,
 ) -> tuple[Binary, list[bytes]]:
-    """The binary and its debug section, given the float graph and what became of it."""
+    """Return the binary and its debug section, given the float graph and what became of it."""
     mapped = _mapped(quantized, chip, options)
     integer, plan, generated = mapped.graph, mapped.plan, mapped.generated
     uncalibrated = bool(generated.binary.settings) and quantized.calibration.data is None
@@ -103,7 +108,7 @@ def build(
 
 @dataclass(frozen=True)
 class Network:
-    """A model that is read and quantized, for any chip that has floats or any that lacks them."""
+    """A network is a model read and quantized, for all chips with floats or all without."""
 
     graph: Graph
     quantized: Quantized
@@ -120,6 +125,7 @@ def read_network(
     ranges: Method,
     switches: Switches,
 ) -> Network:
+    """Read, simplify and quantize a model. This much does not depend on the chip's size."""
     wants_random = is_random(calib)
     calib = None if wants_random else _joined(opened(calib))
     raw = _raw_arrays(calib)

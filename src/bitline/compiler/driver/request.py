@@ -37,6 +37,8 @@ Execute = Callable[[Compiled, Mapping[str, Array]], Mapping[str, Array]]
 
 @dataclass(frozen=True)
 class Request:
+    """A request holds the checked arguments of one compile."""
+
     chip: Chip
     options: CompileOptions
     precisions: Mapping[str, str]
@@ -49,7 +51,7 @@ class Request:
 
     @property
     def preparation(self) -> str:
-        """Equal for requests that can share one prepared model."""
+        """Return a key that is equal for requests that can share one prepared model."""
         units = self.chip.vector.floats, self.chip.matrix.weight_bits
         given = sorted(self.precisions.items()), self.ranges, sorted(self.shapes.items())
         return repr((*units, *given, self.context, self.timing_only, self.max_error))
@@ -96,7 +98,7 @@ def read_request(
     cores: Sequence[int] | None = None,
     max_error: float | str | None = None,
 ) -> Request:
-    """The arguments of `bitline.compile`, checked."""
+    """Return the arguments of `bitline.compile`, checked."""
     options, precisions = read_choices(goal, strategy, effort, plan, enable, disable, layers)
     method: Method = one_of("way to choose ranges", ranges, get_args(Method))
     target = load_chip(chip, {} if weight_bits is None else {"matrix.weight_bits": weight_bits})
@@ -149,6 +151,8 @@ def first_variant(model: Any, calib: Any, request: Request) -> Graph:
 
 
 def finish(prepared: Prepared, request: Request) -> Compiled:
+    """Compile a prepared model for the request's chip."""
+
     def compile_for(chip: Chip, options: CompileOptions) -> Compiled:
         if isinstance(prepared, Decoder):
             return compile_decoder(prepared, chip, options)

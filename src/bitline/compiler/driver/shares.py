@@ -38,8 +38,8 @@ def with_shares(binary: Binary, graph: Graph, layer_names: Sequence[str]) -> Bin
     by_name = {node.name: node for node in graph.nodes if node.macs}
     sources = [_source(name, by_name) for name in layer_names]
     reuses, executed = _reuses(list(by_name.values())), Counter[Node | None]()
-    for each in products(binary):
-        executed[sources[each.step.layer]] += each.executed
+    for product in products(binary):
+        executed[sources[product.step.layer]] += product.executed
     shares = {node: min(node.macs / count, 1.0) for node, count in executed.items() if node}
 
     def tagged(step: isa.Instruction) -> isa.Instruction:

@@ -1,4 +1,4 @@
-"""Forms of the integer graph that suit a chip. All give the same results."""
+"""Variants of the integer graph that suit a chip. All give the same results."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,11 +22,11 @@ from bitline.compiler.quant.check import violations
 from bitline.errors import BitlineError
 from bitline.hardware.chip.schema import Chip
 
-_TILES_TO_FUSE = 8
+_TILES_TO_FUSE = 8  # a tuned guess: `register` must hold so many tiles of sums for fusing to pay
 
 
 def _with_signs(node: Node, chip: Chip, pn: bool | None) -> Node:
-    """As large as the layer would be with PN, if that is asked for or takes only spare rows."""
+    """Return the layer as large as PN makes it, if that is asked for or takes spare rows."""
     assert isinstance(node.op, Contract)
     has_signs = node.op.fill > np.iinfo(node.inputs[0].dtype).min
     is_short = 2 * prod(node.inputs[1].shape[2:]) <= chip.matrix.rows
@@ -35,12 +35,15 @@ def _with_signs(node: Node, chip: Chip, pn: bool | None) -> Node:
 
 
 def _with_points(graph: Graph, chip: Chip, options: CompileOptions, usual: bool | None) -> Graph:
-    """Shifted kernels leave the weights what they had: room for PN, their own arrays, a fit."""
+    """Apply multi-point convolution as far as the weights still fit as loosely as before.
 
-    def holds(own: Graph, signs: bool, share_arrays: bool) -> bool:
+    They keep what they had: room for PN, arrays of their own, or at least a fit.
+    """
+
+    def holds(variant: Graph, signs: bool, share_arrays: bool) -> bool:
         layers = [
             _with_signs(node, chip, options.switches.flag("pn", node.name)) if signs else node
-            for node in work.on_matrix(own, chip)
+            for node in work.on_matrix(variant, chip)
         ]
         return capacity.fits(layers, chip, share_arrays)
 
@@ -54,19 +57,21 @@ def _with_points(graph: Graph, chip: Chip, options: CompileOptions, usual: bool 
     share_arrays = [True] if asked else [False, True]
     ways = product(sign_rows, share_arrays)
     way = next((way for way in ways if chip.matrix.holds_weights and holds(graph, *way)), None)
-    return multi_point(graph, chip, wanted, lambda own: way is None or holds(own, *way))
+    return multi_point(graph, chip, wanted, lambda variant: way is None or holds(variant, *way))
 
 
 def _in_readers_shape(graph: Graph) -> Graph:
-    """A core keeps all of a tensor that it reads in another shape, and else only its part."""
+    """Let each transpose give its reader's shape, so that a core need keep only its part."""
 
     def change(old: Node, node: Node) -> Node:
         if not (isinstance(node.op, Reshape) and graph.has_one_use(old.inputs[0])):
             return node
-        moved, more = node.inputs[0], len(node.shape) - len(node.inputs[0].shape)
+        moved = node.inputs[0]
+        more = len(node.shape) - len(moved.shape)
         if not isinstance(moved.op, Permute) or node.shape != (1,) * more + moved.shape:
             return node
-        (x,), axes = moved.inputs, (*range(more), *(more + axis for axis in moved.op.axes))
+        (x,) = moved.inputs
+        axes = (*range(more), *(more + axis for axis in moved.op.axes))
         shape = (1,) * more + x.shape
         source = replace(moved, op=Reshape(shape), shape=shape, origin=None)
         return replace(node, op=Permute(axes), inputs=(source,))
@@ -75,6 +80,7 @@ def _in_readers_shape(graph: Graph) -> Graph:
 
 
 def _cheaper_written(node: Node, chip: Chip) -> bool:
+    """Return whether a product of activations is faster on work arrays than on the vector unit."""
     if not isinstance(node.op, Product) or {x.dtype for x in node.inputs[:2]} - {"int8", "uint8"}:
         return False
     nest = node.nests[0]
@@ -83,19 +89,19 @@ def _cheaper_written(node: Node, chip: Chip) -> bool:
 
 
 def _with_written_products(graph: Graph, chip: Chip) -> Graph:
-    """Unless the work arrays would take the room of weights that could all have stayed."""
+    """Move products to work arrays, unless that crowds out weights that could all have stayed."""
     if not chip.matrix.work_arrays or chip.single_issue:
         return graph
-    form = graph.rebuild(
+    variant = graph.rebuild(
         lambda _, node: replace(node, op=WrittenProduct()) if _cheaper_written(node, chip) else node
     )
-    layers, rest = work.on_matrix(form, chip), work.for_weights(form, chip)
+    layers, rest = work.on_matrix(variant, chip), work.for_weights(variant, chip)
     crowds = rest is not chip and not capacity.fits(layers, rest, True)
-    return graph if crowds and capacity.fits(layers, chip, True) else form
+    return graph if crowds and capacity.fits(layers, chip, True) else variant
 
 
 def variants(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Graph]:
-    """The integer graph in the forms that may suit the chip, the likeliest first."""
+    """Return the integer graph in the forms that may suit the chip, the likeliest first."""
     if broken := violations(graph, chip.vector.floats):
         raise AssertionError(f"the quantizer made a bad graph: {broken[0]}")
     for node in graph.nodes:
@@ -107,10 +113,11 @@ def variants(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Grap
     # A longer formula needs temporaries, for which a small `register` would pay with small tiles.
     tile_bytes = 4 * min(chip.matrix.rows, 32) * chip.matrix.weights_per_row
     roomy = chip.memory["register"].size >= _TILES_TO_FUSE * tile_bytes
-    takes_multi_point, sizes = STRATEGIES.find(options.strategy).takes_multi_point, set()
+    takes_multi_point = STRATEGIES.find(options.strategy).takes_multi_point
+    sizes = set()
     for usual in (False,) if frugal or careful or not takes_multi_point else (None, False):
-        form = _with_points(graph, chip, options, usual)
-        if len(form.nodes) not in sizes:
-            sizes.add(len(form.nodes))
-            form = _with_written_products(in_blocks(_in_readers_shape(form), chip), chip)
-            yield fuse_formulas(form) if roomy or frugal else form
+        variant = _with_points(graph, chip, options, usual)
+        if len(variant.nodes) not in sizes:
+            sizes.add(len(variant.nodes))
+            variant = _with_written_products(in_blocks(_in_readers_shape(variant), chip), chip)
+            yield fuse_formulas(variant) if roomy or frugal else variant

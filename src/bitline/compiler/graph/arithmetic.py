@@ -9,7 +9,7 @@ from bitline.compiler.graph.expr import Expr, is_float, walk
 
 
 def _divide(a: Array, b: Array) -> Array:
-    """Integers divide towards zero, and give 0 for a zero divisor."""
+    """Divide elementwise. Integers round towards zero, and give 0 for a zero divisor."""
     quotient: Array = a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
     return quotient
 
@@ -21,6 +21,8 @@ def _power(a: Array, b: Array) -> Array:
 
 
 def _special(name: str) -> Callable[[Array], Array]:
+    """Return a function of scipy.special, which is imported only when it is first called."""
+
     def apply(x: Array) -> Array:
         from scipy import special
 
@@ -123,7 +125,7 @@ def _apply(expr: Expr, args: Sequence[Array]) -> Array:
 
 
 def compute(formula: Expr, inputs: Sequence[Array], head: Array | None = None) -> Array:
-    """A formula's value. The arrays must already broadcast against each other."""
+    """Return a formula's value. The arrays must already broadcast against each other."""
     values: dict[Expr, Array] = {}
     with np.errstate(all="ignore"):
         for expr in walk(formula):

@@ -25,17 +25,19 @@ MAX_AXES = 32  # as many as NumPy broadcasts
 
 
 def check_size(shape: Sequence[int]) -> Shape:
-    """The shape, unless no tensor may have it."""
+    """Return the shape as a tuple, or raise ValueError if no tensor may be that large."""
     if len(shape) > MAX_AXES:
         raise ValueError(f"a tensor has {len(shape):,} axes, and the limit is {MAX_AXES}")
-    own = tuple(map(int, shape))
-    if prod(max(length, 1) for length in own) > MAX_ELEMENTS:
-        raise ValueError(f"a tensor of shape {own} is over the limit of {MAX_ELEMENTS:,} elements")
-    return own
+    lengths = tuple(map(int, shape))
+    if prod(max(length, 1) for length in lengths) > MAX_ELEMENTS:
+        raise ValueError(
+            f"a tensor of shape {lengths} is over the limit of {MAX_ELEMENTS:,} elements"
+        )
+    return lengths
 
 
 def folded(node: Node) -> Node:
-    """The node as a constant, if all its inputs are constants."""
+    """Return the node as a constant, if all its inputs are constants."""
     if not node.inputs or isinstance(node.op, Host) or not all(x.is_constant for x in node.inputs):
         return node
     if isinstance(node.op, Reshape | Permute) and not node.grid:
@@ -46,7 +48,7 @@ def folded(node: Node) -> Node:
 
 
 def _rearranged(node: Node, source: Node) -> Node:
-    """Quantized weights keep their grid when their axes are merely rearranged."""
+    """Reshape or transpose constant weights, keeping their quantization where that is possible."""
     grid = source.grid
     if grid and len(grid.scale) > 1:
         if isinstance(node.op, Permute):
@@ -60,13 +62,16 @@ def _rearranged(node: Node, source: Node) -> Node:
 
 
 def _permuted_grid(grid: QuantParams, old: Shape, axes: tuple[int, ...]) -> QuantParams | None:
+    """Return the grid after a transpose, or None if that parts the axes that have scales."""
     places = [axes.index(axis) for axis in grid.axes(old)]
     together = places == list(range(places[0], places[0] + len(places)))
     return replace(grid, axis=places[0]) if together else None
 
 
 def _reshaped_grid(grid: QuantParams, old: Shape, new: Shape) -> QuantParams | None:
-    lead, ends = prod(old[: grid.axis]), [prod(new[:axis]) for axis in range(len(new) + 1)]
+    """Return the grid after a reshape, or None if the scales no longer follow whole axes."""
+    lead = prod(old[: grid.axis])
+    ends = [prod(new[:axis]) for axis in range(len(new) + 1)]
     if lead not in ends or lead * len(grid.scale) not in ends:
         return None
     return replace(grid, axis=max(axis for axis, end in enumerate(ends) if end == lead))
@@ -74,7 +79,7 @@ def _reshaped_grid(grid: QuantParams, old: Shape, new: Shape) -> QuantParams | N
 
 @dataclass(frozen=True)
 class Builder:
-    """Makes nodes that carry the name of one source layer. Axes are counted from 0.
+    """A builder makes nodes that carry the name of one source layer. Axes are counted from 0.
 
     Methods raise ValueError for shapes that do not suit each other.
     """
@@ -82,6 +87,7 @@ class Builder:
     name: str
 
     def node(self, op: Op, *inputs: Node, epilogue: Expr | None = None) -> Node:
+        """Return a node of any primitive, with its shape and type inferred."""
         shapes = [x.shape for x in inputs]
         if isinstance(op, Map):
             whole = tables(epilogue)
@@ -98,7 +104,7 @@ class Builder:
             raise BitlineError(f"input '{self.name}': {error}") from None
 
     def constant(self, data: Any, grid: QuantParams | None = None) -> Node:
-        """Floats become float32. With a grid, `data` holds its integers."""
+        """Return a constant, with floats as float32. With a grid, `data` holds its integers."""
         array = np.asarray(data)
         if grid:  # float32 cannot tell every pair of 32-bit biases apart
             array = grid.dequantize(array, "float64" if grid.dtype == "int32" else "float32")
@@ -108,7 +114,7 @@ class Builder:
         return Node(self.name, Constant(array), (), array.shape, dtype, grid=grid)
 
     def map(self, formula: Callable[..., Expr], *inputs: Node) -> Node:
-        """An elementwise function of the inputs, which `formula` receives as leaves.
+        """Return an elementwise function of the inputs, which `formula` receives as leaves.
 
         Lone numbers among the inputs become part of the formula.
         """
@@ -126,18 +132,18 @@ class Builder:
         return self.expand(self.node(Map(), *kept, epilogue=substitute(expr, leaf)), shape)
 
     def apply(self, fn: str, *inputs: Node) -> Node:
-        """One function of `arithmetic.FUNCTIONS`, with broadcasting."""
+        """Apply one function of `arithmetic.FUNCTIONS`, with broadcasting."""
         return self.map(lambda *leaves: call(fn, *leaves), *inputs)
 
     def cast(self, x: Node, dtype: str) -> Node:
         return x if x.dtype == dtype else self.map(lambda v: call("cast", v, dtype=dtype), x)
 
     def clamp(self, x: Node, low: float, high: float) -> Node:
-        """ReLU and its kin, in the form that fuses into the layer before."""
+        """Limit `x` to a range, as ReLU does, in the form that fuses into the layer before."""
         return folded(replace(self._same(x), clamp=(float(low), float(high))))
 
     def snap(self, x: Node, grid: QuantParams) -> Node:
-        """`x` rounded to a grid of the source model, which the compiler then keeps."""
+        """Round `x` to a grid of the source model, which the compiler then keeps."""
         return x if x.grid == grid else folded(replace(self._same(x), grid=grid))
 
     def _same(self, x: Node) -> Node:
@@ -146,16 +152,20 @@ class Builder:
     def contract(
         self, x: Node, weights: Node, bias: Node | None = None, windows: Sequence[Window] = ()
     ) -> Node:
-        """See Contract for the layouts. The bias has one value for each output channel."""
+        """Return a convolution or dense layer. See `Contract` for the layouts.
+
+        The bias has one value for each output channel.
+        """
         op = Contract(tuple(windows))
         if bias is None:
             return self.node(op, x, weights)
-        if bias.shape != (channels := weights.shape[0] * weights.shape[1],):
+        channels = weights.shape[0] * weights.shape[1]
+        if bias.shape != (channels,):
             raise ValueError(f"a bias of shape {bias.shape} does not suit {channels} channels")
         return self.node(op, x, weights, bias, epilogue=head() + arg(2))
 
     def matmul(self, a: Node, b: Node) -> Node:
-        """np.matmul. A constant matrix on either side becomes a Contract's weights."""
+        """Multiply as np.matmul does. A constant matrix on either side becomes weights."""
         if len(a.shape) == 1 or len(b.shape) == 1:
             left = self.reshape(a, (1, *a.shape)) if len(a.shape) == 1 else a
             right = self.reshape(b, (*b.shape, 1)) if len(b.shape) == 1 else b
@@ -175,7 +185,7 @@ class Builder:
     def pool(
         self, fn: Reduction, x: Node, windows: Sequence[Window], gain: Array | float | None = None
     ) -> Node:
-        """Padding counts for nothing. An average is a sum with a `gain`, which may broadcast."""
+        """Reduce over windows, ignoring padding. An average is a sum times a `gain`."""
         op = Reduce(fn, tuple(windows), neutral(fn, x.dtype))
         if gain is None:
             return self.node(op, x)
@@ -184,7 +194,7 @@ class Builder:
     def reduce(
         self, fn: Reduction, x: Node, axes: Sequence[int], gain: float | None = None
     ) -> Node:
-        """Over whole axes, which stay with length 1."""
+        """Reduce over whole axes, which stay with length 1."""
         windows = [Window(size if axis in axes else 1) for axis, size in enumerate(x.shape)]
         return self.pool(fn, x, windows, gain)
 
@@ -213,7 +223,7 @@ class Builder:
         steps: Sequence[int] | None = None,
         fill: float = 0,
     ) -> Node:
-        """See Slice: it crops, pads, reverses and stretches."""
+        """Crop, pad, reverse or stretch `x`, as `Slice` describes."""
         first, to = tuple(map(int, starts)), tuple(map(int, shape))
         strides = (1,) * len(to) if steps is None else tuple(map(int, steps))
         if to == x.shape and not any(first) and all(s == 1 or n == 1 for s, n in zip(strides, to)):
@@ -221,7 +231,7 @@ class Builder:
         return self.node(Slice(first, strides, to, fill), x)
 
     def expand(self, x: Node, shape: Sequence[int]) -> Node:
-        """np.broadcast_to."""
+        """Broadcast `x` to a shape, as np.broadcast_to does."""
         x = self.reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
         if any(size not in (1, wanted) for size, wanted in zip(x.shape, shape)):
             raise ValueError(f"cannot broadcast shape {x.shape} to {tuple(shape)}")
@@ -246,7 +256,7 @@ def _number(node: Node) -> float:
 
 
 def neutral(fn: Reduction, dtype: str) -> float:
-    """The value that changes no result of a reduction."""
+    """Return the value that changes no result of a reduction."""
     if fn == "sum":
         return 0
     if dtype == "float32":

@@ -24,7 +24,7 @@ from bitline.compiler.graph.window import Window, slide
 
 
 def _exact(x: Array) -> Array:
-    """Integers as float64, in which BLAS sums their products without rounding."""
+    """Return integers as float64, in which BLAS sums their products without rounding."""
     return x if x.dtype == np.float32 else x.astype(np.float64)
 
 
@@ -35,9 +35,10 @@ def _result(y: Array, factor: Array) -> Array:
 @stored_as("Contract")
 @dataclass(frozen=True)
 class Contract(Op):
-    """x[..., spatial..., groups * inputs] with weights[groups, outputs, taps..., inputs].
+    """A convolution or a dense layer multiplies its input by weights and sums the products.
 
-    There is a window for each spatial axis, so a dense layer has none.
+    The input is x[..., spatial..., groups * inputs], and the weights are [groups, outputs, taps...,
+    inputs]. There is a window for each spatial axis, so a dense layer has none.
     """
 
     arity = 2
@@ -95,7 +96,7 @@ class Contract(Op):
 @stored_as("Product")
 @dataclass(frozen=True)
 class Product(Op):
-    """a[..., m, k] times b[..., k, n], with the leading axes broadcast as in NumPy."""
+    """A product is a[..., m, k] times b[..., k, n], with leading axes broadcast as in NumPy."""
 
     arity = 2
 
@@ -122,4 +123,4 @@ class Product(Op):
 @stored_as("WrittenProduct")
 @dataclass(frozen=True)
 class WrittenProduct(Product):
-    """One whose second factor is written into a core's work arrays."""
+    """This product writes its second factor into a core's work arrays at run time."""

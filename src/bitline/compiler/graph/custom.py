@@ -18,7 +18,7 @@ Signature = tuple[tuple[Shape, str], ...]  # the shape and the type of each tens
 @stored_as("Custom")
 @dataclass(frozen=True)
 class Custom(Host):
-    """To quantization and planning it is like a host segment: whole tensors go in and come out."""
+    """A custom operator is planned like a host segment: whole tensors go in and come out."""
 
     kind: str = ""
     attributes: str = "{}"  # as JSON
@@ -26,30 +26,33 @@ class Custom(Host):
     results: Signature = ()
 
     def arguments(self, inputs: Sequence[Any]) -> list[Any]:
+        """Return the inputs with None in the place of each optional one that is left out."""
         given = list(inputs)
         for place in self.absent:
             given.insert(place, None)
         return given
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        """For one sample, by the operator's reference."""
+        """Return the outputs for one sample, computed by the operator's NumPy reference."""
         return registered(self.kind).reference(self.arguments(inputs), json.loads(self.attributes))
 
 
 class Registered(Protocol):
+    """The compiler needs these two things of a registered kernel."""
+
     def reference(
         self, arguments: Sequence[Array | None], attrs: dict[str, Any]
     ) -> list[Array]: ...
 
     def binary(self, op: Custom, inputs: Signature, chip: Chip, shared_bytes: int) -> Binary:
-        """The kernel as a program of its own, tiled for so much of each core's `shared`."""
+        """Compile the kernel as a separate program that uses `shared_bytes` of each core."""
 
 
 KERNELS: dict[str, Registered] = {}
 
 
 def registered_name(domain: str, op_type: str) -> str | None:
-    """A name without a domain serves for any."""
+    """Return the name of the operator's kernel, if any. A name without a domain suits all."""
     return next((name for name in (f"{domain}.{op_type}", op_type) if name in KERNELS), None)
 
 

@@ -20,20 +20,25 @@ _CHUNK_ELEMENTS = 1 << 22  # of the largest tensor; a convolution's patches are 
 
 
 def _aligned(value: Array, rank: int) -> Array:
-    """With axes of length 1 after the samples, so that the rest line up with the output's."""
+    """Return with axes of length 1 after the samples, so that the rest line up with the
+    output's.
+    """
     return value.reshape(len(value), *(1,) * (rank + 1 - value.ndim), *value.shape[1:])
 
 
 def _evaluate_host(op: Host, inputs: Sequence[Array]) -> Array:
-    """An array of objects: for each sample, the list of the segment's outputs."""
+    """Run a host segment. The result holds, for each sample, the list of its outputs."""
     results = np.empty(max((len(x) for x in inputs), default=1), object)
     for sample in range(len(results)):
-        own = [x[sample % len(x), ...] for x in inputs]
-        results[sample] = op.run(own) if isinstance(op, Custom) else run_segment(op.model, own)
+        arguments = [x[sample % len(x), ...] for x in inputs]
+        results[sample] = (
+            op.run(arguments) if isinstance(op, Custom) else run_segment(op.model, arguments)
+        )
     return results
 
 
 def evaluate_node(node: Node, inputs: Sequence[Array]) -> Array:
+    """Return a node's value, given the values of its inputs."""
     if isinstance(node.op, Host):
         return _evaluate_host(node.op, [real_value(*pair) for pair in zip(node.inputs, inputs)])
     if isinstance(node.op, Result):
@@ -52,6 +57,7 @@ def evaluate_node(node: Node, inputs: Sequence[Array]) -> Array:
 
 
 def _finish(node: Node, value: Array) -> Array:
+    """Apply the node's clamp, its rounding and its type to a computed value."""
     if node.clamp != NO_CLAMP:
         value = np.clip(value, *node.clamp)
     if node.grid and node.dtype == "float32":
@@ -60,19 +66,21 @@ def _finish(node: Node, value: Array) -> Array:
 
 
 def input_value(node: Node, real: Array) -> Array:
-    """What an input node holds, given real values."""
+    """Return what an input node holds for these real values, quantizing them if need be."""
     return (
         node.grid.quantize(real) if node.grid and node.dtype != "float32" else _finish(node, real)
     )
 
 
 def real_value(node: Node, value: Array) -> Array:
-    grid = node.grid and replace(node.grid, axis=node.grid.axis + 1)  # past the samples
-    return grid.dequantize(value) if grid and node.dtype != "float32" else value
+    """Return the real numbers that a node's value stands for."""
+    if not node.grid or node.dtype == "float32":
+        return value
+    return replace(node.grid, axis=node.grid.axis + 1).dequantize(value)  # past the samples
 
 
 def trace(graph: Graph, inputs: Mapping[str, Array]) -> Iterator[tuple[Node, Array]]:
-    """Each node with its value, given real inputs. A value is dropped after its last use."""
+    """Return each node with its value, given real inputs. A value is dropped after its last use."""
     values = {port.node: input_value(port.node, inputs[port.name]) for port in graph.inputs}
     for node in graph.nodes:
         if not isinstance(node.op, Input):
@@ -84,7 +92,7 @@ def trace(graph: Graph, inputs: Mapping[str, Array]) -> Iterator[tuple[Node, Arr
 
 
 def chunks(graph: Graph, inputs: Mapping[str, Array]) -> list[dict[str, Array]]:
-    """The samples, cut into parts small enough to evaluate at once."""
+    """Return the samples, cut into parts small enough to evaluate at once."""
     largest = max((node.size for node in graph.nodes if not node.is_constant), default=1)
     step = max(1, _CHUNK_ELEMENTS // max(largest, 1))
     count = max((len(x) for x in inputs.values()), default=1)
@@ -92,7 +100,7 @@ def chunks(graph: Graph, inputs: Mapping[str, Array]) -> list[dict[str, Array]]:
 
 
 def evaluate(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    """The real values of the outputs, for real inputs by port name."""
+    """Return the real values of the outputs, for real inputs by port name."""
     parts: dict[str, list[Array]] = {port.name: [] for port in graph.outputs}
     for chunk in chunks(graph, inputs):
         count = max((len(x) for x in chunk.values()), default=1)

@@ -16,10 +16,10 @@ COMPARISONS = ("eq", "lt", "le")
 @stored_as("Expr")
 @dataclass(frozen=True)
 class Expr:
-    """A function of `arithmetic.FUNCTIONS` applied to formulas and numbers, or a leaf.
+    """An expression applies a function of `arithmetic.FUNCTIONS` to terms, or is a leaf.
 
-    The leaves are `arg(i)`, the node's input i, and `head()`, the result of the node's primitive.
-    A function computes in float32 if its result or an argument is a float, and else in int64.
+    The leaves are `arg(i)`, the node's input i, and `head()`, the result of the node's primitive. A
+    function computes in float32 if its result or an argument is a float, and else in int64.
     """
 
     fn: str
@@ -39,7 +39,7 @@ class Expr:
 
     @property
     def index(self) -> int:
-        """Which input an `arg` leaf reads."""
+        """Return which input an `arg` leaf reads."""
         assert self.fn == "arg" and isinstance(self.args[0], int)
         return self.args[0]
 
@@ -77,10 +77,12 @@ Term = Expr | int | float
 
 
 def arg(index: int, dtype: str = "float32") -> Expr:
+    """Return the leaf that stands for one of the node's inputs."""
     return Expr("arg", (index,), dtype)
 
 
 def head(dtype: str = "float32") -> Expr:
+    """Return the leaf that stands for the result of the node's primitive, the accumulator."""
     return Expr("head", (), dtype)
 
 
@@ -111,7 +113,7 @@ def clip(x: Expr, low: float, high: float) -> Expr:
 
 
 def walk(root: Expr) -> Iterator[Expr]:
-    """Each distinct part of a formula, arguments before their users."""
+    """Return each distinct part of a formula, arguments before their users."""
     seen: set[Expr] = set()
 
     def visit(expr: Expr) -> Iterator[Expr]:
@@ -126,7 +128,10 @@ def walk(root: Expr) -> Iterator[Expr]:
 
 
 def substitute(root: Expr, leaf: Callable[[Expr], Term]) -> Expr:
-    """The formula with each leaf replaced by `leaf` of it. A lone leaf must stay a formula."""
+    """Return the formula with each leaf replaced by `leaf` of it.
+
+    A lone leaf must stay a formula.
+    """
     done: dict[Expr, Term] = {}
     for expr in walk(root):
         done[expr] = leaf(expr) if expr.is_leaf else replace(expr, args=_mapped(expr.args, done))
@@ -140,6 +145,6 @@ def _mapped(args: tuple[Term, ...], done: Mapping[Expr, Term]) -> tuple[Term, ..
 
 
 def tables(root: Expr | None) -> set[int]:
-    """The inputs that a formula reads as look-up tables, and so whole and not by element."""
+    """Return the inputs that a formula reads as look-up tables, and so whole and not by element."""
     lookups = [e.args[1] for e in walk(root) if e.fn == "lookup"] if root else []
     return {table.index for table in lookups if isinstance(table, Expr)}

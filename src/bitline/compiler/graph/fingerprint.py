@@ -9,8 +9,11 @@ _BUCKETS = 4
 
 
 def fingerprints(graph: Graph) -> Fingerprints:
-    """Sums with seeded signs. Unlike a digest, they ignore the last bits of floats."""
-    found = {}
+    """Return sums of each layer's constants, taken with seeded random signs.
+
+    Unlike a digest, they hardly move when the last bits of floats do.
+    """
+    by_layer = {}
     for node in graph.nodes:
         sums: list[float] = []
         for x in (x for x in node.inputs if x.is_constant and x.size):
@@ -19,5 +22,5 @@ def fingerprints(graph: Graph) -> Fingerprints:
             parts = np.array_split(values * signs, _BUCKETS)
             sums += [float(part.sum(dtype=np.float64)) for part in parts]
         if sums:
-            found[node.name] = tuple(sums)
-    return found
+            by_layer[node.name] = tuple(sums)
+    return by_layer

@@ -9,7 +9,7 @@ from bitline.compiler.graph.op import Op
 @stored_as("HostOp")
 @dataclass(frozen=True)
 class HostOp:
-    """One operator of the source model that runs on the host, and why."""
+    """This records one operator of the source model that runs on the host, and why."""
 
     node: str
     op: str
@@ -19,7 +19,7 @@ class HostOp:
 @stored_as("Host")
 @dataclass(frozen=True)
 class Host(Op):
-    """Runs `model`, whose inputs are the node's inputs in order, once for each sample.
+    """The host runs `model` once for each sample, on the node's inputs in order.
 
     The node itself has no value: a Result node stands for each output of the model.
     """
@@ -33,10 +33,10 @@ class Host(Op):
 @stored_as("Result")
 @dataclass(frozen=True)
 class Result(Op):
-    """One output of a Host node.
+    """A result is one output of a Host node.
 
-    A length that depends on the data is -1 in the node's shape. Only the model's outputs may
-    have one, so whatever uses such a tensor belongs in the same Host node.
+    A length that depends on the data is -1 in the node's shape. Only the model's outputs may have
+    one, so whatever uses such a tensor belongs in the same Host node.
     """
 
     index: int

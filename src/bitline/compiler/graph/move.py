@@ -19,7 +19,7 @@ def _copy(shape: Shape, source: Access, output: tuple[Index, ...] | None = None)
 
 
 def keeps_order(shape: Shape, axes: Sequence[int]) -> bool:
-    """Whether a transpose moves only axes of length 1, and so no element."""
+    """Return whether a transpose moves only axes of length 1, and so no element."""
     moved = [axis for axis in axes if shape[axis] != 1]
     return moved == sorted(moved)
 
@@ -27,7 +27,7 @@ def keeps_order(shape: Shape, axes: Sequence[int]) -> bool:
 @stored_as("Reshape")
 @dataclass(frozen=True)
 class Reshape(Op):
-    """Costs nothing on the chip: users of it read its input's buffer."""
+    """A reshape costs nothing on the chip, since its users read its input's buffer."""
 
     to: Shape
 
@@ -63,7 +63,7 @@ class Permute(Op):
 @stored_as("Slice")
 @dataclass(frozen=True)
 class Slice(Op):
-    """output[i] = input[start + i * step] on each axis, and `fill` outside the input.
+    """A slice gives output[i] = input[start + i * step] on each axis, and `fill` outside.
 
     So it also pads (a negative start), reverses (a negative step) and stretches (a step of 0).
     """
@@ -86,7 +86,8 @@ class Slice(Op):
                 outside = (picks < 0) | (picks >= x.shape[axis])
                 if outside.any():
                     edge = np.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), self.fill, x.dtype)
-                    x, picks = np.concatenate([x, edge], axis), np.where(outside, -1, picks)
+                    x = np.concatenate([x, edge], axis)
+                    picks = np.where(outside, -1, picks)
                 x = x.take(picks, axis)
         return x
 
@@ -118,7 +119,7 @@ class Concat(Op):
             _copy(
                 shape,
                 Access(part, identity(len(shape))),
-                tuple(along(i, 1, offset * (i == self.axis)) for i in range(len(shape))),
+                tuple(along(i, 1, offset if i == self.axis else 0) for i in range(len(shape))),
             )
             for part, (shape, offset) in enumerate(zip(shapes, offsets))
         ]
@@ -127,7 +128,7 @@ class Concat(Op):
 @stored_as("Gather")
 @dataclass(frozen=True)
 class Gather(Op):
-    """np.take(data, indices, axis). Negative indices count from the end."""
+    """A gather is np.take(data, indices, axis). Negative indices count from the end."""
 
     arity = 2
     axis: int
@@ -146,7 +147,7 @@ class Gather(Op):
             raise BitlineError(f"a gather's {error}") from None
 
     def nests(self, shapes: Sequence[Shape]) -> list[Nest]:
-        """The gathered axis of the data is the nest's one `depth` axis."""
+        """Return one nest, whose only `depth` axis is the gathered axis of the data."""
         shape, picks = self.shape(shapes), len(shapes[1])
         out = identity(len(shape))
         data = Access(0, (*out[: self.axis], along(len(shape)), *out[self.axis + picks :]))

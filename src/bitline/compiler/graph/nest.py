@@ -21,18 +21,18 @@ Role = Literal["row", "group", "column", "depth"]
 
 @dataclass(frozen=True)
 class Index:
-    """A coordinate on one axis of a tensor: `offset` plus multiples of the nest's axes."""
+    """An index is a coordinate on a tensor's axis: `offset` plus multiples of the nest's axes."""
 
     terms: tuple[tuple[int, int], ...] = ()  # an axis of the nest, and its coefficient
     offset: int = 0
 
     def bounds(self, box: Box) -> tuple[int, int]:
-        """Start and stop of the coordinates that the points of `box` touch."""
+        """Return start and stop of the coordinates that the points of `box` touch."""
         ends = [sorted((c * box[axis][0], c * (box[axis][1] - 1))) for axis, c in self.terms]
         return self.offset + sum(e[0] for e in ends), self.offset + sum(e[1] for e in ends) + 1
 
     def extent(self, tile: Sequence[Size]) -> Size | int:
-        """How many coordinates lie between the first and last that a tile touches."""
+        """Return how many coordinates lie between the first and last that a tile touches."""
         total: Size | int = 1
         for axis, coefficient in self.terms:
             total = total + abs(coefficient) * (tile[axis] - 1)
@@ -41,6 +41,8 @@ class Index:
 
 @dataclass(frozen=True)
 class Access:
+    """An access says which element of one input each point of a nest reads."""
+
     input: int  # which of the node's inputs
     indices: tuple[Index, ...]
     fill: float = 0  # read in place of elements outside the tensor
@@ -50,7 +52,7 @@ class Access:
 @stored_as("Spread")
 @dataclass(frozen=True)
 class Replication:
-    """How a product's weights are to lie in analog arrays, in the terms of a `Rect`."""
+    """This says how a product's weights are copied in analog arrays, in the terms of a `Rect`."""
 
     down: int = 1
     across: int = 1
@@ -62,6 +64,8 @@ PLAIN = Replication()
 
 @dataclass(frozen=True)
 class Nest:
+    """A nest is a layer's loops, of lengths `shape`, and the elements that each point touches."""
+
     kind: Literal["product", "reduce", "map", "copy", "gather"]
     shape: Shape
     roles: tuple[Role, ...]
@@ -70,11 +74,13 @@ class Nest:
     spread: Replication = PLAIN
 
     def axes(self, *roles: Role) -> list[int]:
-        """The axes with each of the roles in turn."""
-        return [axis for role in roles for axis, own in enumerate(self.roles) if own == role]
+        """Return the axes with each of the roles in turn."""
+        return [
+            axis for role in roles for axis, axis_role in enumerate(self.roles) if axis_role == role
+        ]
 
     def product_shape(self, sizes: Shape) -> list[int]:
-        """The groups, vectors, depth and columns of a tile with these sizes."""
+        """Return the groups, vectors, depth and columns of a tile with these sizes."""
         roles: tuple[Role, ...] = "group", "row", "depth", "column"
         return [prod(sizes[axis] for axis in self.axes(role)) for role in roles]
 
@@ -84,6 +90,7 @@ class Nest:
 
 
 def along(axis: int, step: int = 1, offset: int = 0) -> Index:
+    """Return the index `offset + step * i`, where i runs along one axis of the nest."""
     return Index(((axis, step),) if step else (), offset)
 
 
@@ -92,13 +99,13 @@ def identity(rank: int) -> tuple[Index, ...]:
 
 
 def broadcast(shape: Shape, output: Sequence[Index]) -> tuple[Index, ...]:
-    """The indices of an operand that NumPy's rules stretch over the output."""
+    """Return the indices of an operand that NumPy's rules stretch over the output."""
     aligned = output[len(output) - len(shape) :]
     return tuple(index if size > 1 else Index() for size, index in zip(shape, aligned))
 
 
 def plain_roles(rank: int) -> tuple[Role, ...]:
-    """Output axes of a layer that is no product: channels are its columns."""
+    """Return the roles of the axes of a layer that is no product: channels are its columns."""
     return tuple("column" if axis == rank - 1 else "row" for axis in range(rank))
 
 
@@ -116,9 +123,12 @@ def intersect(a: Box, b: Box) -> Box | None:
 
 
 def hull(a: Box, b: Box) -> Box:
+    """Return the smallest box that holds both boxes."""
     return tuple((min(p[0], q[0]), max(p[1], q[1])) for p, q in zip(a, b))
 
 
 def region(indices: Sequence[Index], box: Box) -> Box:
-    """The box of a tensor that holds all that the points of `box` touch, padding included."""
+    """Return the box of a tensor that holds all that the points of `box` touch, padding
+    included.
+    """
     return tuple(index.bounds(box) for index in indices)

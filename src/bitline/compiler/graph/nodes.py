@@ -38,12 +38,13 @@ class QuantParams:
     style: Literal["bitline", "onnx", "tflite"] = "bitline"
 
     def axes(self, shape: Shape) -> range:
-        """The axes of a tensor over which the scales run."""
+        """Return the axes of a tensor over which the scales run."""
         ends = range(self.axis, len(shape) + 1)
         count = len(self.scale)
         return range(self.axis, next((i for i in ends if prod(shape[self.axis : i]) >= count), 0))
 
     def _along(self, values: tuple[float, ...], shape: Shape) -> Array:
+        """Return the scales or zero points, shaped to broadcast against a tensor."""
         array = np.asarray(values, np.float64)
         if len(array) == 1:
             return array.reshape(())
@@ -73,13 +74,13 @@ class Origin:
 @stored_as("Node")
 @dataclass(frozen=True, eq=False)
 class Node:
-    """A tensor and how to compute it: the primitive, then the epilogue, then the clamp.
+    """A node is a tensor and how to compute it: the primitive, the epilogue, then the clamp.
 
     The epilogue is a formula for each element, such as a bias, an activation or a rescale.
 
     In a float graph a `grid` marks a value that the source model quantizes: the node is still
-    float32, and is rounded to the grid last of all. In an integer graph the node holds the
-    grid's integers, and clamps are part of the epilogue.
+    float32, and is rounded to the grid last of all. In an integer graph the node holds the grid's
+    integers, and clamps are part of the epilogue.
     """
 
     name: str
@@ -111,9 +112,9 @@ class Node:
 
     @cached_property
     def nests(self) -> list[Nest]:
-        """The primitive's nests, with the operands of the formula added."""
+        """Return the primitive's nests, with the operands of the formula added."""
         shapes = [x.shape for x in self.inputs]
-        own = [map_nest(self.shape)] if isinstance(self.op, Map) else self.op.nests(shapes)
+        nests = [map_nest(self.shape)] if isinstance(self.op, Map) else self.op.nests(shapes)
         whole = tables(self.epilogue)
 
         def operand(index: int, nest: Nest) -> Access:
@@ -122,7 +123,7 @@ class Node:
             return Access(index, broadcast(shapes[index], nest.output))
 
         extra = range(self.op.arity, len(shapes))
-        return [replace(n, operands=(*n.operands, *(operand(i, n) for i in extra))) for n in own]
+        return [replace(n, operands=(*n.operands, *(operand(i, n) for i in extra))) for n in nests]
 
     @property
     def macs(self) -> int:
@@ -149,17 +150,19 @@ class Port:
 @stored_as("Graph")
 @dataclass(frozen=True)
 class Graph:
+    """A graph is its ports. Every node is reached from them, through the nodes' inputs."""
+
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
-        """The inputs and all that the outputs need, each node after its inputs."""
+        """Return the inputs and all that the outputs need, each node after its inputs."""
         return topological(port.node for port in self.inputs + self.outputs)
 
     @cached_property
     def users(self) -> dict[Node, list[Node]]:
-        """The nodes that read each node, once each."""
+        """Return the nodes that read each node, once each."""
         users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
         for node in self.nodes:
             for source in dict.fromkeys(node.inputs):
@@ -178,7 +181,9 @@ class Graph:
         return len(self.users[node]) + (node in self.results) == 1
 
     def rebuild(self, change: Callable[[Node, Node], Node]) -> Graph:
-        """A graph with `change(old, node)` for each node; `node` is `old` on its new inputs."""
+        """Return a graph with `change(old, node)` for each node; `node` is `old` on its new
+        inputs.
+        """
         new: dict[Node, Node] = {}
         for old in self.nodes:
             inputs = tuple(new[source] for source in old.inputs)
@@ -190,7 +195,10 @@ class Graph:
 
 
 def topological(roots: Iterable[Node]) -> tuple[Node, ...]:
-    """Depth first, with a stack of its own, since networks can be deeper than Python's."""
+    """Return the roots and all that they need, each node after its inputs.
+
+    The walk does not recurse, since networks can be deeper than Python's stack.
+    """
     order: dict[Node, None] = {}
     for root in roots:
         stack = [(root, iter(root.inputs))]
@@ -206,7 +214,10 @@ def topological(roots: Iterable[Node]) -> tuple[Node, ...]:
 
 
 def with_unique_names(graph: Graph) -> Graph:
-    """Plans refer to nodes by name. Layers that compute get the first claim on theirs."""
+    """Rename nodes that share a name, since Plans refer to nodes by name.
+
+    Layers that multiply get the first claim on theirs.
+    """
     taken = {node.name for node in graph.nodes}
     seen: Counter[str] = Counter()
     names: dict[Node, str] = {}

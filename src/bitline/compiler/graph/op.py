@@ -18,15 +18,17 @@ class Op:
     arity: ClassVar[int] = 1
 
     def shape(self, shapes: Sequence[Shape]) -> Shape:
-        """The output's shape. Raises ValueError if the inputs do not suit the primitive."""
+        """Return the output's shape, or raise ValueError if the inputs do not suit."""
         return shapes[0]
 
     def evaluate(self, values: Sequence[Array]) -> Array:
-        """The output. Every array has a leading axis of samples, of length 1 for a constant."""
+        """Compute the output. Every array has a leading axis of samples, 1 long for a constant."""
         raise NotImplementedError(type(self).__name__)
 
     def nests(self, shapes: Sequence[Shape]) -> list[Nest]:
-        """The loop nests that together write the output. Empty if the chip has no work to do."""
+        """Return the loop nests that together write the output. Empty if the chip has no work to
+        do.
+        """
         return []
 
 
@@ -58,7 +60,7 @@ class Constant(Op):
 @stored_as("Map")
 @dataclass(frozen=True)
 class Map(Op):
-    """Nothing but the node's formula, over inputs that broadcast against each other."""
+    """A map is only the node's epilogue, over inputs that broadcast against each other."""
 
     arity = 0
 
@@ -69,7 +71,7 @@ def map_nest(shape: Shape) -> Nest:
 
 @dataclass(frozen=True)
 class Softmax(Op):
-    """Stays whole until after calibration, which lowers it to reductions and maps."""
+    """A softmax stays whole until after calibration, which lowers it to reductions and maps."""
 
     axis: int
     log: bool = False
@@ -86,8 +88,11 @@ class Softmax(Op):
 
 @dataclass(frozen=True)
 class Normalize(Op):
-    """(x - mean) / sqrt(variance + epsilon) over `axes`; x / sqrt(mean square + epsilon) if not
-    `centre`. Like Softmax, it stays whole until after calibration."""
+    """A layer norm is (x - mean) / sqrt(variance + epsilon) over `axes`.
+
+    Without `centre` it is an RMS norm, x / sqrt(mean square + epsilon). Like Softmax, it stays
+    whole until after calibration.
+    """
 
     axes: tuple[int, ...]
     epsilon: float

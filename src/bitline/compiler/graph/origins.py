@@ -8,7 +8,7 @@ from bitline.compiler.graph.nodes import Graph, Node, Origin
 
 
 def note_origin(origins: dict[Node, Origin], node: Node, origin: Origin) -> None:
-    """Record it for the node and for the nodes that it merely rearranges. The first claim holds."""
+    """Record the origin of a node and of those that it merely rearranges. The first claim holds."""
     while not node.is_constant and node not in origins:
         if origin.axes is not None and keeps_order(node.shape, origin.axes):
             origin = Origin(origin.tensor)
@@ -24,5 +24,5 @@ def note_origin(origins: dict[Node, Origin], node: Node, origin: Origin) -> None
 
 
 def with_origins(graph: Graph, origins: Mapping[Node, Origin]) -> Graph:
-    """The graph with these origins and no others."""
+    """Return the graph with these origins and no others."""
     return graph.rebuild(lambda old, node: replace(node, origin=origins.get(old)))

@@ -15,12 +15,13 @@ from bitline.compiler.graph.window import Window, slide
 
 Reduction = Literal["sum", "max", "min"]
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+_SHORT_WINDOW = 8  # a tuned guess: NumPy reduces a last axis of up to this length slowly
 
 
 @stored_as("Reduce")
 @dataclass(frozen=True)
 class Reduce(Op):
-    """There is a window for every axis of the input, and the output keeps them all."""
+    """A reduction has a window for every axis of the input, and its output keeps all the axes."""
 
     fn: Reduction
     windows: tuple[Window, ...]
@@ -40,7 +41,7 @@ class Reduce(Op):
             if window == Window():
                 continue
             taps = slide(x, axis, [window], fill)
-            if window.size <= 8:  # NumPy reduces a short last axis slowly
+            if window.size <= _SHORT_WINDOW:
                 x = reduce(ufunc, (taps[..., tap] for tap in range(window.size)))
             else:
                 x = ufunc.reduce(taps, axis=-1)

@@ -38,7 +38,7 @@ _CLASSES = {
 
 
 def dump_graph(graph: Graph) -> list[bytes]:
-    """The JSON, then the blobs."""
+    """Serialize a graph. The first blob is the JSON, and the others are arrays and models."""
     records: dict[str, int] = {}
     known: dict[int, int] = {}
     blobs: list[bytes] = []
@@ -67,6 +67,7 @@ _hints = cache(get_type_hints)
 
 
 def _is_a(value: Any, kind: Any) -> bool:
+    """Return whether a decoded value has the type that its field is annotated with."""
     origin, parts = get_origin(kind), get_args(kind)
     if origin is tuple:
         kinds = parts[:1] * len(value) if parts[-1] is ... and type(value) is tuple else parts
@@ -83,7 +84,7 @@ def _is_a(value: Any, kind: Any) -> bool:
 
 
 def load_graph(blobs: Sequence[bytes]) -> Graph:
-    """Raises ValueError, TypeError or LookupError for what no compiler wrote."""
+    """Read a stored graph. Raise ValueError, TypeError or LookupError if it is malformed."""
     made: list[Any] = []
 
     def decoded(value: Any) -> Any:

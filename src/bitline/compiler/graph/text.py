@@ -33,7 +33,7 @@ def _operation(node: Node) -> str:
 
 
 def _formula(root: Expr) -> str:
-    """A part that is used twice gets a name, or the text could grow exponentially."""
+    """Return a formula as text, naming each part used twice so that the text stays short."""
     uses = Counter(part for expr in walk(root) for part in expr.args if isinstance(part, Expr))
     texts: dict[Expr, str] = {}
     lines: list[str] = []
@@ -53,7 +53,10 @@ def _grid(grid: QuantParams) -> str:
 
 
 def graph_text(graph: Graph) -> str:
-    """A window reads size/stride/dilation/padding. In a formula, x0 is the node's first input."""
+    """Return the graph as text, with a line for each node.
+
+    A window reads size/stride/dilation/padding. In a formula, x0 is the node's first input.
+    """
     lines = [f"input {port.name!r}: {port.dtype} = {port.node.name!r}" for port in graph.inputs]
     for node in graph.nodes:
         line = f"{node.name!r}: {node.dtype}{list(node.shape)} = {_operation(node)}"

@@ -1,4 +1,4 @@
-"""What any reader of a stored graph relies on, and a file need not keep."""
+"""Checks that a graph read from a file keeps the rules on which its readers rely."""
 
 from math import inf, prod
 
@@ -28,7 +28,7 @@ def _need(condition: object, rule: str) -> None:
 
 
 def check_graph(graph: Graph) -> None:
-    """Raises ValueError or IndexError. The types of all fields must be right already."""
+    """Raise ValueError or IndexError for a malformed graph whose fields have the right types."""
     given = {node for node in graph.nodes if isinstance(node.op, Input)}
     _need(given == {port.node for port in graph.inputs}, "inputs and their ports differ")
     for node in graph.nodes:

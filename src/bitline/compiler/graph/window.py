@@ -14,7 +14,7 @@ from bitline.compiler.graph.nest import Index
 @stored_as("Window")
 @dataclass(frozen=True)
 class Window:
-    """A window's geometry on one axis. The default leaves the axis as it is."""
+    """This is a window's geometry on one axis. The default leaves the axis as it is."""
 
     size: int = 1
     stride: int = 1
@@ -24,9 +24,11 @@ class Window:
 
     @property
     def reach(self) -> int:
+        """Return the length of input that one window spans, with dilation."""
         return (self.size - 1) * self.dilation + 1
 
     def outputs(self, length: int) -> int:
+        """Return how many positions the window takes on an axis of this length."""
         if min(self.size, self.stride, self.dilation) < 1:
             raise ValueError("window sizes, strides and dilations must be positive")
         padded = length + self.before + self.after
@@ -39,7 +41,9 @@ class Window:
 
 
 def slide(x: Array, first_axis: int, windows: Sequence[Window], fill: float) -> Array:
-    """A view of `x` with each window's positions on its axis, and its taps on a new last axis."""
+    """Return a view of `x` with each window's positions on its axis, and its taps on a new last
+    axis.
+    """
     pads = [(0, 0)] * x.ndim
     crop = [slice(None)] * x.ndim
     positions = [slice(None)] * x.ndim

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bitline.compiler.codegen.builder import Builder, Tile, most
+from bitline.compiler.codegen.builder import ProgramBuilder, Tile, most
 from bitline.compiler.llm.config import Config
 from bitline.compiler.llm.layout import KvShard, length
 from bitline.compiler.llm.products import quantized
@@ -22,7 +22,7 @@ def first_token_position(offset: int = 0) -> Affine:
     return Affine(offset, launch=(1,))
 
 
-def _rotate(b: Builder, heads: Tile, angles: Tile, width: int) -> None:
+def _rotate(b: ProgramBuilder, heads: Tile, angles: Tile, width: int) -> None:
     """Apply rotary position embeddings to the heads, in place."""
     halves = {"a": 2, "e": width // 2}
     heads, angles = heads.split("d", **halves), angles.split("d", **halves)
@@ -30,7 +30,7 @@ def _rotate(b: Builder, heads: Tile, angles: Tile, width: int) -> None:
     b.update(heads, "mad", angles.at("c", 0), crossed)
 
 
-def _mask(b: Builder, scores: Tile, first: int, context: int) -> Tile:
+def _mask(b: ProgramBuilder, scores: Tile, first: int, context: int) -> Tile:
     """Return the causal mask, as a view that takes no memory.
 
     Every distance back to a key reads one stored 0. The future lies outside that axis, and so reads
@@ -47,7 +47,7 @@ def _mask(b: Builder, scores: Tile, first: int, context: int) -> Tile:
 
 
 def _over_shard(
-    b: Builder, kv_shard: KvShard, queries: Tile, new: list[Tile], context: int
+    b: ProgramBuilder, kv_shard: KvShard, queries: Tile, new: list[Tile], context: int
 ) -> Tile:
     """Add the new keys and values to one shard of the cache, and attend to that shard.
 
@@ -76,7 +76,7 @@ def _over_shard(
 
 
 def attend(
-    b: Builder,
+    b: ProgramBuilder,
     config: Config,
     kv_shards: list[KvShard],
     qkv: Tile,

@@ -8,7 +8,7 @@ import numpy as np
 from bitline._base.collector import collector_paused
 from bitline._base.progress import track
 from bitline._base.types import Array
-from bitline.compiler.codegen.builder import Builder, Tile
+from bitline.compiler.codegen.builder import ProgramBuilder, Tile
 from bitline.compiler.llm.attention import attend, first_token_position
 from bitline.compiler.llm.config import Config
 from bitline.compiler.llm.layout import DecoderLayout, length
@@ -39,7 +39,7 @@ def _if_wanted(size: int) -> Affine:
     return Affine(0, cap=size, launch=(0, 0, size), floor=1)
 
 
-def _activate(b: Builder, name: str, x: Tile) -> Tile:
+def _activate(b: ProgramBuilder, name: str, x: Tile) -> Tile:
     if name == "relu":
         return b.update(x, "max", 0.0)
     if name == "gelu":
@@ -59,7 +59,7 @@ class _Decoder:
         self, config: Config, chip: Chip, layout: DecoderLayout, numbers: Numbers | None, trim: bool
     ) -> None:
         self.config, self.layout, self.numbers = config, layout, numbers
-        self.b = Builder(chip)
+        self.b = ProgramBuilder(chip)
         self.products = WeightProducts(self.b, numbers.matrices if numbers else None, trim)
         self.tokens = Affine(1, cap=layout.tokens, launch=(0, 1))
 

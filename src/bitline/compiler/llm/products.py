@@ -9,8 +9,8 @@ import numpy as np
 from bitline._base.types import Array, Shape
 from bitline.compiler.analog.fit import Treatment, fit_block
 from bitline.compiler.analog.inputs import Inputs, describe_inputs
-from bitline.compiler.codegen.builder import Builder, Tile
-from bitline.compiler.codegen.tasks import CELLS, Store
+from bitline.compiler.codegen.builder import ProgramBuilder, Tile
+from bitline.compiler.codegen.pending import CELLS, Allocation
 from bitline.compiler.llm.layout import Range, WeightBlock, WeightShard, length
 from bitline.compiler.llm.quantize import QuantizedMatrix
 from bitline.compiler.quant.smoothing import TINY
@@ -27,7 +27,7 @@ _FITTED_TOKENS = 32
 Values = Callable[[QuantizedMatrix], Array]
 
 
-def quantized(b: Builder, x: Tile) -> tuple[Tile, Tile]:
+def quantized(b: ProgramBuilder, x: Tile) -> tuple[Tile, Tile]:
     """Quantize a tile to int8, and return it with a scale for each run along the last dim."""
     high, low = (b.reduce(fn, x.names[:-1], x) for fn in ("max", "min"))
     scale = b.update(b.update(high, "max", b.update(low, "neg")), "mad", 1 / 127, TINY)
@@ -37,7 +37,7 @@ def quantized(b: Builder, x: Tile) -> tuple[Tile, Tile]:
 class _Broadcast:
     """Spreads a tile from core to core along a tree, which crosses each chip link once."""
 
-    def __init__(self, b: Builder, tile: Tile) -> None:
+    def __init__(self, b: ProgramBuilder, tile: Tile) -> None:
         self.b, self.held = b, {tile.core: tile}
         self.by_chip = {tile.core // b.chip.cores_per_chip: [tile]}
 
@@ -77,7 +77,7 @@ class WeightProducts:
     """
 
     def __init__(
-        self, b: Builder, matrices: Mapping[str, QuantizedMatrix] | None, trim: bool
+        self, b: ProgramBuilder, matrices: Mapping[str, QuantizedMatrix] | None, trim: bool
     ) -> None:
         self.b, self.matrices, self.trim = b, matrices, trim
         self._seen: dict[str, Inputs] = {}
@@ -89,7 +89,7 @@ class WeightProducts:
 
     def _prefetched(self, source: Tile, core: int) -> Tile:
         tile = self.b.fetch(source, core, self._ahead)
-        tile.store.born = self._starts[core][-2]
+        tile.allocation.first_group = self._starts[core][-2]
         return tile
 
     def floats(
@@ -166,8 +166,8 @@ class WeightProducts:
             return fields
         data = np.frombuffer(b"".join(images), np.uint8) if images else None
         source = b.constant("global", 0, "uint8", "n", (len(rects) * image_bytes(matrix),), data)
-        cells = Store(name, CELLS, block.core, "uint8", (len(rects),), address=block.array)
-        b.stores.append(cells)
+        cells = Allocation(name, CELLS, block.core, "uint8", (len(rects),), address=block.array)
+        b.allocations.append(cells)
         b.emit(
             (block.core, self._ahead, "load"), isa.Setw, cells, array=block.array, src=source.use()
         )
@@ -176,7 +176,7 @@ class WeightProducts:
     def _sums(self, name: str, block: WeightBlock, outputs: Range, x: Tile) -> Tile:
         """Emit one block's MATMUL, and return its int32 sums."""
         b, core = self.b, block.core
-        self._starts[core] = [self._starts[core][-1], len(b.tasks)]
+        self._starts[core] = [self._starts[core][-1], len(b.instructions)]
         if b.chip.matrix.holds_weights:
             fields = self._on_arrays(name, block, outputs)
         else:

@@ -53,7 +53,8 @@ def plans(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Plan]:
 
 
 def _placements(strategy: str, problem: MappingProblem) -> Iterator[Placement]:
-    mapper, count = STRATEGIES.find(strategy), 0
+    mapper = STRATEGIES.find(strategy)
+    count = 0
     with STRATEGIES.blaming(strategy):
         for placement in mapper().placements(problem):
             count += 1

@@ -81,6 +81,7 @@ def _group_starts(problem: MappingProblem, placement: Placement) -> set[str]:
 
 
 def _stages(problem: MappingProblem, placement: Placement) -> Stages:
+    """Return every layer's stages for a placement, not yet tiled."""
     check_form(problem, placement)
     graph, chip = problem.graph, problem.chip
     stages, interval_cycles = _on_arrays(problem, placement)
@@ -93,7 +94,10 @@ def _stages(problem: MappingProblem, placement: Placement) -> Stages:
 
 
 def _shared_out(problem: MappingProblem, node: Node, cores: Sequence[int]) -> list[Stage]:
-    """Beside arrays, all cores work on the same row at once. Elsewhere the cheapest cut is used."""
+    """Share a layer without arrays among these cores.
+
+    Beside arrays, all cores work on the same row at once. Elsewhere the cheapest cut is used.
+    """
     if not problem.chip.matrix.holds_weights:
         stages = spread(node, problem.chip, len(cores))
         return [replace(stage, core=cores[stage.core]) for stage in stages]
@@ -113,8 +117,8 @@ def _on_arrays(problem: MappingProblem, placement: Placement) -> tuple[Stages, f
     spots: dict[Node, list[tuple[Block, Spot]]] = {}
     for name, one_copy in weights.blocks.items():
         blocks = copied(one_copy, int(placement.layers[name].copies))
-        found = _spots(name, blocks, placement.layers[name], free)
-        spots[one_copy[0].layer.inputs[1]] = list(zip(blocks, found))
+        block_spots = _spots(name, blocks, placement.layers[name], free)
+        spots[one_copy[0].layer.inputs[1]] = list(zip(blocks, block_spots))
     counts = {name: placement.layers[name].copies for name in weights.blocks}
     stages = {node: stages_of(node, spots[node.inputs[1]]) for node in layers}
     return stages, copies.interval(weights.demands, counts)

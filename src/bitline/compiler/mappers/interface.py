@@ -18,6 +18,8 @@ class Cut:
 
 @dataclass(frozen=True)
 class Layer:
+    """This is what a mapper knows of one layer."""
+
     name: str
     reads: tuple[str, ...]  # the layers whose results it takes
     macs: int  # its multiply-accumulates in one inference

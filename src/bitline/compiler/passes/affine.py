@@ -16,21 +16,22 @@ _SMALL_WEIGHTS = 64  # elements; so few are shared by chance, and a second copy 
 
 
 @dataclass(frozen=True)
-class Affine:
-    """x * scale + shift. With no scale it is a constant."""
+class ScaleShift:
+    """This is the function x * scale + shift. With no scale it is a constant."""
 
     scale: Array | None
     shift: Array
 
-    def plus(self, other: "Affine") -> "Affine":
+    def plus(self, other: "ScaleShift") -> "ScaleShift":
         scales = [part.scale for part in (self, other) if part.scale is not None]
-        return Affine(sum(scales[1:], scales[0]) if scales else None, self.shift + other.shift)
+        return ScaleShift(sum(scales[1:], scales[0]) if scales else None, self.shift + other.shift)
 
-    def times(self, factor: Array | float) -> "Affine":
-        return Affine(None if self.scale is None else self.scale * factor, self.shift * factor)
+    def times(self, factor: Array | float) -> "ScaleShift":
+        return ScaleShift(None if self.scale is None else self.scale * factor, self.shift * factor)
 
 
-def _applied(fn: str, args: list[Affine]) -> Affine | None:
+def _applied(fn: str, args: list[ScaleShift]) -> ScaleShift | None:
+    """Return a function of scales and shifts as one scale and shift, or None if it is not one."""
     match fn, args:
         case "cast", [a]:
             return a
@@ -40,35 +41,36 @@ def _applied(fn: str, args: list[Affine]) -> Affine | None:
             return a.plus(b)
         case "sub", [a, b]:
             return a.plus(b.times(-1.0))
-        case ("mul", [a, Affine(None, factor)]) | ("mul", [Affine(None, factor), a]):
+        case ("mul", [a, ScaleShift(None, factor)]) | ("mul", [ScaleShift(None, factor), a]):
             return a.times(factor)
-        case "div", [a, Affine(None, divisor)]:
+        case "div", [a, ScaleShift(None, divisor)]:
             return a.times(1 / divisor)
         case "mad", [a, b, c]:
             product = _applied("mul", [a, b])
-            return product and product.plus(c)
+            return product.plus(c) if product else None
     return None
 
 
 def as_affine(node: Node) -> tuple[Node, Array, Array] | None:
-    """The input, scale and shift of a Map that is no more than that before its clamp."""
+    """Return the input, scale and shift of a Map that is no more than that before its clamp."""
     variables = {x for x in node.inputs if not x.is_constant}
     if not isinstance(node.op, Map) or node.epilogue is None or len(variables) != 1:
         return None
     (x,) = variables
     if x.shape != node.shape or any(c.grid for c in node.inputs if c.is_constant):
         return None
-    forms: dict[Expr, Affine] = {}
+    forms: dict[Expr, ScaleShift] = {}
     for expr in walk(node.epilogue):
         if expr.dtype != "float32":
             return None
         if expr.fn == "arg":
             source = node.inputs[expr.index]
-            identity = Affine(np.ones(()), np.zeros(()))
-            forms[expr] = identity if source is x else Affine(None, source.data.astype(float))
+            identity = ScaleShift(np.ones(()), np.zeros(()))
+            forms[expr] = identity if source is x else ScaleShift(None, source.data.astype(float))
             continue
         args = [
-            forms[a] if isinstance(a, Expr) else Affine(None, np.array(a, float)) for a in expr.args
+            forms[a] if isinstance(a, Expr) else ScaleShift(None, np.array(a, float))
+            for a in expr.args
         ]
         with np.errstate(all="ignore"):
             if not (form := _applied(expr.fn, args)):
@@ -81,14 +83,15 @@ def as_affine(node: Node) -> tuple[Node, Array, Array] | None:
 
 
 def drop_unit_affine(node: Node, context: RewriteContext) -> Node | None:
-    """A scale of one and a shift of zero."""
-    if node.grid or node.clamp != NO_CLAMP or not (found := as_affine(node)):
+    """Remove a layer that scales by one and shifts by zero."""
+    if node.grid or node.clamp != NO_CLAMP or not (affine := as_affine(node)):
         return None
-    x, scale, shift = found
+    x, scale, shift = affine
     return x if (scale == 1).all() and not shift.any() else None
 
 
 def _is_open_contract(x: Node, context: RewriteContext) -> bool:
+    """Return whether `x` is a Contract that may still change: unquantized, and with one reader."""
     return isinstance(x.op, Contract) and not x.grid and context.has_one_use(x)
 
 
@@ -114,9 +117,10 @@ def fuse_bias(node: Node, context: RewriteContext) -> Node | None:
 
 
 def fold_into_contract(node: Node, context: RewriteContext) -> Node | None:
-    if not (found := as_affine(node)):
+    """Fold a scale and shift for each channel into the weights and bias of the layer before."""
+    if not (affine := as_affine(node)):
         return None
-    x, scale, shift = found
+    x, scale, shift = affine
     if not (_is_open_contract(x, context) and _is_per_channel(scale) and _is_per_channel(shift)):
         return None
     data, weights, *bias = x.inputs
@@ -142,7 +146,7 @@ def fold_into_contract(node: Node, context: RewriteContext) -> Node | None:
 
 
 def merge_affine_maps(node: Node, context: RewriteContext) -> Node | None:
-    """Two scales and shifts in a row are one, unless that takes larger constants."""
+    """Merge two scales and shifts in a row, unless that takes larger constants."""
     if not (outer := as_affine(node)):
         return None
     middle, scale, shift = outer

@@ -24,17 +24,21 @@ Range = tuple[int, int]
 
 
 def _along_rows(node: Node) -> list[int]:
-    """The inputs of which each row of the result reads just its own row, if that holds for all."""
+    """Return the inputs of which each row of the result reads just its own row, if that holds for
+    all.
+    """
     pools = isinstance(node.op, Reduce) and set(node.op.windows[:-1]) <= {Window()}
     if not (pools or isinstance(node.op, Map | Product)) or len(node.shape) < 2:
         return []
-    whole = {*tables(node.epilogue), *[1] * isinstance(node.op, Product)}
+    whole = tables(node.epilogue)
+    if isinstance(node.op, Product):
+        whole.add(1)  # every row reads all of the second factor
     rows = node.shape[-2:-1]
     return [i for i, x in enumerate(node.inputs) if i not in whole and x.shape[-2:-1] == rows]
 
 
 def _attentions(graph: Graph) -> Iterator[set[Node]]:
-    """The layers from one Product to another, and those that read nothing else."""
+    """Return the layers from one Product to another, and those that read nothing else."""
     sources = {node: [node.inputs[i] for i in _along_rows(node)] for node in graph.nodes}
     family: dict[Node, set[Node]] = {}
     for node in graph.nodes:
@@ -42,21 +46,27 @@ def _attentions(graph: Graph) -> Iterator[set[Node]]:
         if known or isinstance(node.op, Product):
             joined = {node}.union(*known)
             family |= dict.fromkeys(joined, joined)
-    for own in {id(own): own for own in family.values()}.values():
-        order = [node for node in graph.nodes if node in own]
-        layers = {x for x in order if isinstance(x.op, Product) and x.inputs[0] in own}
+    for members in {id(members): members for members in family.values()}.values():
+        order = [node for node in graph.nodes if node in members]
+        layers = {x for x in order if isinstance(x.op, Product) and x.inputs[0] in members}
         for node in reversed(order):
-            layers.update(own.intersection(sources[node]) if node in layers else ())
+            if node in layers:
+                layers.update(members.intersection(sources[node]))
         for node in order:
-            layers.update([node] * (bool(sources[node]) and layers.issuperset(sources[node])))
+            if sources[node] and layers.issuperset(sources[node]):
+                layers.add(node)
         if layers:
             yield layers
 
 
 def _blocks(layers: set[Node], chip: Chip) -> list[Range]:
-    """Cores share out the heads, or the queries if there is one head."""
+    """Return ranges of queries whose scores fit in the cores.
+
+    Cores share out the heads, or the queries if there is one head.
+    """
     scores = max(layers, key=lambda node: (node.size * node.itemsize, node.name))
-    shared_out, queries = next((n for n in scores.shape if n > 1), 1), scores.shape[-2]
+    shared_out = next((length for length in scores.shape if length > 1), 1)
+    queries = scores.shape[-2]
     size_bytes = scores.size * scores.itemsize * ceil(shared_out / chip.cores) / max(shared_out, 1)
     wanted = ceil(size_bytes / (_SHARE * chip.memory.shared.size))
     count = max(min(wanted, _MAX_BLOCKS, queries // _LEAST_QUERIES), 1)
@@ -68,6 +78,7 @@ def _rows(shape: tuple[int, ...], rows: Range) -> tuple[int, ...]:
 
 
 def in_blocks(graph: Graph, chip: Chip) -> Graph:
+    """Return the graph with each large attention cut into blocks of queries."""
     cuts: dict[Node, list[Range]] = {}
     for layers in _attentions(graph):
         if len(blocks := _blocks(layers, chip)) > 1:
@@ -78,7 +89,8 @@ def in_blocks(graph: Graph, chip: Chip) -> Graph:
     def part(x: Node, rows: Range) -> Node:
         if (x, rows) in parts:
             return parts[x, rows]
-        name, rank, shape = f"{x.name}/rows{rows[0]}", len(x.shape), _rows(x.shape, rows)
+        name = f"{x.name}/rows{rows[0]}"
+        rank, shape = len(x.shape), _rows(x.shape, rows)
         if x.is_constant:
             op: Op = Constant(x.data[..., slice(*rows), :])
         else:
@@ -94,9 +106,9 @@ def in_blocks(graph: Graph, chip: Chip) -> Graph:
     def change(old: Node, node: Node) -> Node:
         if old not in cuts:
             return node
-        own = tuple(block(node, rows) for rows in cuts[old])
-        whole = replace(node, op=Concat(len(node.shape) - 2), inputs=own, epilogue=None)
-        parts.update({(whole, rows): x for rows, x in zip(cuts[old], own)})
+        pieces = tuple(block(node, rows) for rows in cuts[old])
+        whole = replace(node, op=Concat(len(node.shape) - 2), inputs=pieces, epilogue=None)
+        parts.update({(whole, rows): x for rows, x in zip(cuts[old], pieces)})
         return whole
 
     return with_unique_names(graph.rebuild(change)) if cuts else graph

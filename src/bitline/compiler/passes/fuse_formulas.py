@@ -20,13 +20,14 @@ def _operations(node: Node) -> int:
 
 
 def _merged(node: Node, source: Node) -> Node:
+    """Return `source` with the elementwise `node` appended to its epilogue."""
     assert node.epilogue and source.epilogue
-    own = source.epilogue
+    inner = source.epilogue
     others = [x for x in dict.fromkeys(node.inputs) if x is not source]
 
     def leaf(old: Expr) -> Expr:
         x = node.inputs[old.index]
-        return own if x is source else arg(len(source.inputs) + others.index(x), x.dtype)
+        return inner if x is source else arg(len(source.inputs) + others.index(x), x.dtype)
 
     return replace(
         node,
@@ -38,7 +39,10 @@ def _merged(node: Node, source: Node) -> Node:
 
 
 def fuse_formulas(graph: Graph) -> Graph:
-    """A merged layer has the name of its product or reduction, and the origin of its result."""
+    """Merge each elementwise layer into the one that feeds it, where the formula stays short.
+
+    A merged layer has the name of its product or reduction, and the origin of its result.
+    """
 
     def change(old: Node, node: Node) -> Node:
         if not isinstance(node.op, Map):

@@ -20,12 +20,12 @@ _MAX_FORMULA_PARTS = 96  # written out as a tree; it keeps a long chain of funct
 
 
 def _is_copy(node: Node) -> bool:
-    """Whether the node is nothing but its clamp and its grid."""
+    """Return whether the node is nothing but its clamp and its grid."""
     return isinstance(node.op, Map) and node.epilogue == call("cast", arg(0, node.dtype))
 
 
 def _grid_of(x: Node) -> QuantParams | None:
-    """The grid on which all elements are known to lie. Every grid holds zero."""
+    """Return the grid on which all elements are known to lie. Every grid holds zero."""
     while not x.grid and isinstance(x.op, Reshape | Permute | Slice | Gather):
         if isinstance(x.op, Slice) and x.op.fill != 0:
             return None
@@ -34,13 +34,14 @@ def _grid_of(x: Node) -> QuantParams | None:
 
 
 def drop_idle_map(node: Node, context: RewriteContext) -> Node | None:
-    """A copy, or a rounding to the grid that the values are on already."""
+    """Remove a copy, or a rounding to the grid that the values are on already."""
     if _is_copy(node) and node.clamp == NO_CLAMP and node.grid in (None, _grid_of(node.inputs[0])):
         return node.inputs[0]
     return None
 
 
 def fuse_clamp_and_grid(node: Node, context: RewriteContext) -> Node | None:
+    """Move a lone clamp or rounding into the layer before."""
     if not _is_copy(node):
         return None
     x = node.inputs[0]
@@ -55,7 +56,7 @@ def fuse_clamp_and_grid(node: Node, context: RewriteContext) -> Node | None:
 
 
 def fuse_log_of_softmax(node: Node, context: RewriteContext) -> Node | None:
-    """Small probabilities round to zero, and their logarithms are what such a model is after."""
+    """Fuse log(softmax(x)), since small probabilities would round to zero before the log."""
     if not isinstance(node.op, Map) or node.epilogue != call("log", arg(0)):
         return None
     x = node.inputs[0]
@@ -75,7 +76,7 @@ def _tree_size(formula: Expr) -> int:
 
 
 def merge_functions(node: Node, context: RewriteContext) -> Node | None:
-    """Functions of one and the same tensor become one formula, and so one table."""
+    """Merge functions of one and the same tensor into one formula, and so into one table."""
     if not isinstance(node.op, Map) or node.epilogue is None:
         return None
     roots, formulas = [], []
@@ -96,7 +97,9 @@ def merge_functions(node: Node, context: RewriteContext) -> Node | None:
 
 
 def _padding(x: Node, fill: float) -> tuple[Node, list[tuple[int, int]]] | None:
-    """A tensor of the same rank of which `x` is a padded copy, and the padding of each axis."""
+    """Return a tensor of the same rank of which `x` is a padded copy, and the padding of
+    each axis.
+    """
     padded = source_of(x, Reshape) or x
     op = padded.op
     if not isinstance(op, Slice) or padded.grid or op.fill != fill:
@@ -120,10 +123,10 @@ def _padding(x: Node, fill: float) -> tuple[Node, list[tuple[int, int]]] | None:
 def fold_padding(node: Node, context: RewriteContext) -> Node | None:
     """Explicit padding becomes the padding of a convolution's or a pool's windows."""
     op = node.op
-    if not isinstance(op, Contract | Reduce) or not (found := _padding(node.inputs[0], op.fill)):
+    if not isinstance(op, Contract | Reduce) or not (padding := _padding(node.inputs[0], op.fill)):
         return None
-    x, pads = found
-    stop = len(pads) - isinstance(op, Contract)
+    x, pads = padding
+    stop = len(pads) - 1 if isinstance(op, Contract) else len(pads)  # channels have no window
     start = stop - len(op.windows)
     if any(pad != (0, 0) for pad in pads[:start] + pads[stop:]):
         return None

@@ -24,7 +24,9 @@ _MAX_CROP = 2  # times as many elements before it as after
 
 
 def _laid_out_inputs(node: Node) -> tuple[Node, ...]:
-    """The inputs whose axes are the node's own. There are none if it needs them in this order."""
+    """Return the inputs whose axes are the node's own. There are none if it needs them in this
+    order.
+    """
     if isinstance(node.op, Gather):
         return node.inputs[:1] if len(node.inputs[1].shape) == 1 else ()
     free = isinstance(node.op, Map | Reduce | Concat | Slice | Softmax | Normalize)
@@ -48,7 +50,7 @@ def _to_channels_last(rank: int) -> tuple[int, ...]:
 
 
 def _transposed_op(op: Op, order: tuple[int, ...]) -> Op:
-    """The primitive that does the same to inputs that were transposed by `order`."""
+    """Return the primitive that does the same to inputs that were transposed by `order`."""
     match op:
         case Reduce():
             return replace(op, windows=_picked(op.windows, order))
@@ -63,7 +65,7 @@ def _transposed_op(op: Op, order: tuple[int, ...]) -> Op:
 
 
 def _computed_in(node: Node, order: tuple[int, ...]) -> Node:
-    """The same value: the inputs are transposed by `order`, and the result is transposed back."""
+    """Return the same value, computed on inputs transposed by `order` and transposed back."""
     b, count = Builder(node.name), len(_laid_out_inputs(node))
     moved = [
         Builder(x.name).permute(b.reshape(x, _aligned(x.shape, len(order))), order)
@@ -79,14 +81,14 @@ def _computed_in(node: Node, order: tuple[int, ...]) -> Node:
 
 
 def _moves_for_free(x: Node, order: tuple[int, ...]) -> bool:
-    """Whether transposing `x` by `order` leaves no transpose to run."""
+    """Return whether transposing `x` by `order` leaves no transpose to run."""
     if isinstance(x.op, Permute) and not x.grid and len(x.shape) == len(order):
         return keeps_order(x.inputs[0].shape, _picked(x.op.axes, order))
     return x.is_constant or keeps_order(_aligned(x.shape, len(order)), order)
 
 
 def sink_permute(node: Node, context: RewriteContext) -> Node | None:
-    """Transposes the result in place of the inputs, if that moves no more elements."""
+    """Transpose a layer's result in place of its inputs, if that moves no more elements."""
     inputs = _laid_out_inputs(node)
     permutes = [x for x in inputs if source_of(x, Permute) and len(x.shape) == len(node.shape)]
     if not permutes:
@@ -105,21 +107,23 @@ def sink_permute(node: Node, context: RewriteContext) -> Node | None:
 
 
 def feeding_convolutions(graph: Graph) -> frozenset[Node]:
-    """The nodes whose values reach a transpose to channels last without any product between."""
+    """Return the nodes whose values reach a transpose to channels last without any product
+    between.
+    """
     ranks: dict[Node, set[int]] = defaultdict(set)
     for node in reversed(graph.nodes):
-        found, rank = ranks[node], len(node.shape)
+        reached, rank = ranks[node], len(node.shape)
         if isinstance(node.op, Permute):
             wanted = rank > 2 and node.op.axes == _to_channels_last(rank)
-            found = found | {rank} if wanted else found - {rank}
+            reached = reached | {rank} if wanted else reached - {rank}
         moves = isinstance(node.op, Permute | Reshape)
         for x in node.inputs if moves else _laid_out_inputs(node):
-            ranks[x] |= found
+            ranks[x] |= reached
     return frozenset(node for node in graph.nodes if len(node.shape) in ranks[node])
 
 
 def follow_convolutions(node: Node, context: RewriteContext) -> Node | None:
-    """What lies between a transpose and a convolution is computed channels last."""
+    """Compute the layers between a transpose and a convolution with channels last."""
     if node not in context.feeds_convolution:
         return None
     sources = (source_of(x, Reshape) or x for x in _laid_out_inputs(node))
@@ -129,7 +133,7 @@ def follow_convolutions(node: Node, context: RewriteContext) -> Node | None:
 
 
 def hoist_permute_over_concat(node: Node, context: RewriteContext) -> Node | None:
-    """Joins parts in the wanted order at once, if they have it already, as single channels do."""
+    """Join parts in the wanted order at once, if they have it already, as single channels do."""
     match node:
         case Node(op=Permute(order), inputs=[Node(op=Concat()) as x], grid=None):
             if context.has_one_use(x) and all(_moves_for_free(part, order) for part in x.inputs):
@@ -138,17 +142,18 @@ def hoist_permute_over_concat(node: Node, context: RewriteContext) -> Node | Non
 
 
 def normalise_before_moving(node: Node, context: RewriteContext) -> Node | None:
-    """A group norm reshapes its input, and can do so as well before a transpose as after it."""
-    if not isinstance(node.op, Normalize) or not (found := finer_axes(node.inputs[0])):
+    """Run a group norm before the transpose and reshape that feed it, so that those can sink."""
+    if not isinstance(node.op, Normalize) or not (refined := finer_axes(node.inputs[0])):
         return None
-    b, (fine, groups) = Builder(node.name), found
+    b = Builder(node.name)
+    fine, groups = refined
     op = replace(node.op, axes=tuple(sorted(a for axis in node.op.axes for a in groups[axis])))
     inner = replace(node, op=op, inputs=(fine,), shape=fine.shape)
     return b.reshape(b.permute(inner, [axis for group in groups for axis in group]), node.shape)
 
 
 def sink_crop(node: Node, context: RewriteContext) -> Node | None:
-    """Applies a formula before a small crop, such as a transposed convolution ends with."""
+    """Apply a formula before a small crop, such as a transposed convolution ends with."""
     variables = [x for x in _laid_out_inputs(node) if not x.is_constant]
     if not isinstance(node.op, Map) or len(variables) != 1:
         return None
@@ -169,14 +174,14 @@ def sink_crop(node: Node, context: RewriteContext) -> Node | None:
 
 
 def _is_fresh_product(x: Node, context: RewriteContext) -> bool:
-    """Whether it is a Contract's result, at most rearranged, that nothing else reads."""
+    """Return whether it is a Contract's result, at most rearranged, that nothing else reads."""
     while context.has_one_use(x) and not x.grid and isinstance(x.op, Reshape | Permute):
         x = x.inputs[0]
     return isinstance(x.op, Contract) and context.has_one_use(x)
 
 
 def sink_reshape(node: Node, context: RewriteContext) -> Node | None:
-    """Applies a formula before a reshape, where it meets the layer that it can fuse with."""
+    """Apply a formula before a reshape, where it meets the layer that it can fuse with."""
     if not isinstance(node.op, Map) or not _laid_out_inputs(node):
         return None
     variables = [x for x in node.inputs if not x.is_constant]
@@ -199,7 +204,7 @@ def sink_reshape(node: Node, context: RewriteContext) -> Node | None:
 
 
 def _constant_for(constant: Node, old: Shape, new: Shape) -> Node | None:
-    """The constant that broadcasts over shape `new` as this one does over shape `old`."""
+    """Return the constant that broadcasts over shape `new` as this one does over shape `old`."""
     b, shape = Builder(constant.name), _aligned(constant.shape, len(old))
     varying = [axis for axis, size in enumerate(shape) if size > 1]
     if not varying:

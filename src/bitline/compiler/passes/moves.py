@@ -12,7 +12,7 @@ Run = tuple[int, int]  # the length of an axis, and its stride in the source's e
 
 
 def source_of(node: Node, kind: type) -> Node | None:
-    """The input of a node of this kind that does nothing but move it."""
+    """Return the input of a node of this kind that does nothing but move it."""
     return node.inputs[0] if isinstance(node.op, kind) and not node.grid else None
 
 
@@ -39,8 +39,10 @@ def permute_to_reshape(node: Node, context: RewriteContext) -> Node | None:
 
 
 def finer_axes(reshaped: Node) -> tuple[Node, list[list[int]]] | None:
-    """For a reshape of a transpose: the transpose's input, cut into axes so fine that both shapes
-    are made of them, and those that make up each axis of the reshape."""
+    """Cut the input of a reshaped transpose into axes so fine that both shapes consist of them.
+
+    Return that input, and the fine axes that make up each axis of the reshape.
+    """
     inner = source_of(reshaped, Reshape)
     if not (inner and isinstance(inner.op, Permute) and not inner.grid and inner.size):
         return None
@@ -55,15 +57,17 @@ def finer_axes(reshaped: Node) -> tuple[Node, list[list[int]]] | None:
 
 
 def merge_permutes_across_reshape(node: Node, context: RewriteContext) -> Node | None:
-    """So a channel shuffle and its changes of layout are one move."""
+    """Merge two transposes around a reshape, so that a channel shuffle is one move."""
     match node:
-        case Node(op=Permute(outer), inputs=[middle], grid=None) if found := finer_axes(middle):
-            b, (fine, groups) = Builder(node.name), found
+        case Node(op=Permute(outer), inputs=[middle], grid=None) if refined := finer_axes(middle):
+            b = Builder(node.name)
+            fine, groups = refined
             return b.reshape(b.permute(fine, [a for i in outer for a in groups[i]]), node.shape)
     return None
 
 
 def _joined(runs: list[Run]) -> list[Run]:
+    """Merge neighbouring runs that are contiguous in the source."""
     joined: list[Run] = []
     for length, stride in runs:
         if joined and joined[-1][1] == length * stride:
@@ -73,7 +77,7 @@ def _joined(runs: list[Run]) -> list[Run]:
 
 
 def _regrouped(runs: list[Run], shape: Shape) -> list[list[Run]] | None:
-    """The runs that make up each axis of `shape`, cut where need be."""
+    """Return the runs that make up each axis of `shape`, cut where need be."""
     pending = runs[::-1]
     groups: list[list[Run]] = []
     for missing in shape:
@@ -91,11 +95,12 @@ def _regrouped(runs: list[Run], shape: Shape) -> list[list[Run]] | None:
 
 
 def is_whole(op: Slice, axis: int, size: int) -> bool:
-    """Whether a slice leaves an axis of this size as it is."""
+    """Return whether a slice leaves an axis of this size as it is."""
     return (op.starts[axis], op.to[axis]) == (0, size) and (op.steps[axis] == 1 or size == 1)
 
 
 def stays_inside(op: Slice, shape: Shape) -> bool:
+    """Return whether a slice reads no padding."""
     spans = zip(op.starts, op.steps, op.to, shape)
     return all(0 <= i < size and 0 <= i + step * (n - 1) < size for i, step, n, size in spans)
 
@@ -124,7 +129,7 @@ def slice_of_concat(node: Node, context: RewriteContext) -> Node | None:
 
 
 def slice_before_reshape(node: Node, context: RewriteContext) -> Node | None:
-    """Slices one axis of a reshape's input, which brings it next to any transpose above."""
+    """Slice one axis of a reshape's input, which brings the slice next to any transpose above."""
     op = node.op
     if not isinstance(op, Slice) or node.grid or not (x := source_of(node.inputs[0], Reshape)):
         return None

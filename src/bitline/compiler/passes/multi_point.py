@@ -32,14 +32,17 @@ def _widened(window: Window, points: int) -> Window:
 
 
 def _cycles(node: Node, points: int, chip: Chip) -> float:
-    """Of one systolic array, or summed over all arrays of cells."""
+    """Estimate a layer's cycles with so many points a pass.
+
+    On a chip with arrays of cells, they are summed over all the arrays.
+    """
     assert isinstance(node.op, Contract)
     matrix, (groups, columns, *taps, channels) = chip.matrix, node.inputs[1].shape
     last = taps[-1] if points == 1 else _widened(node.op.windows[-1], points).size
     depth, columns = prod(taps[:-1]) * last * channels, columns * points
     vectors = prod(node.shape[:-1]) // points
-    shuffle = (groups > 1 and points > 1) * 2 * node.size * node.itemsize
-    moving = chip.memory.shared.cost.cycles(shuffle)
+    needs_shuffle = groups > 1 and points > 1  # the results are read and written once more
+    moving = chip.memory.shared.cost.cycles(2 * node.size * node.itemsize if needs_shuffle else 0)
     if not matrix.holds_weights:
         loading = chip.memory.global_.cost.cycles(groups * columns * (depth + _RESCALE_BYTES))
         busy = int(matrix.cost.streamed_cycles(groups, vectors, depth, columns))
@@ -51,6 +54,7 @@ def _cycles(node: Node, points: int, chip: Chip) -> float:
 
 
 def _choices(node: Node, graph: Graph) -> list[int]:
+    """Return the numbers of points, above one, that a layer could compute in a pass."""
     if not isinstance(node.op, Contract) or not node.op.windows:
         return []
     weights, whole = node.inputs[1], tables(node.epilogue)
@@ -68,6 +72,7 @@ def _constant(old: Node, data: np.ndarray) -> Node:
 
 
 def _rewritten(node: Node, points: int) -> Node:
+    """Return the convolution with `points` shifted kernels, and its results put back in order."""
     assert isinstance(node.op, Contract)
     x, weights, *rest = node.inputs
     window, (groups, columns, *taps, channels) = node.op.windows[-1], weights.shape
@@ -77,10 +82,12 @@ def _rewritten(node: Node, points: int) -> Node:
         first = point * window.stride
         kernel[:, point, ..., first : first + window.reach : window.dilation, :] = weights.data
     operands = [x, _constant(weights, kernel.reshape(groups, -1, *kernel.shape[3:]))]
-    for index, each in enumerate(rest, 2):
-        if index not in tables(node.epilogue) and each.size > 1:
-            each = _constant(each, each.data.reshape(groups, 1, columns).repeat(points, 1).ravel())
-        operands.append(each)
+    for index, operand in enumerate(rest, 2):
+        if index not in tables(node.epilogue) and operand.size > 1:
+            operand = _constant(
+                operand, operand.data.reshape(groups, 1, columns).repeat(points, 1).ravel()
+            )
+        operands.append(operand)
     lead = (*node.shape[:-2], node.shape[-2] // points)
     op = replace(node.op, windows=(*node.op.windows[:-1], wide))
     # A scale for each channel would be in the wrong order until the end.
@@ -97,8 +104,9 @@ def _rewritten(node: Node, points: int) -> Node:
 
 
 def _steps(node: Node, graph: Graph, chip: Chip, wanted: bool | None) -> list[int]:
-    """The best number of points, then the best of those that are fewer, and so on."""
-    choices, steps = [] if wanted is False else _choices(node, graph), []
+    """Return the best number of points, then the best of those that are fewer, and so on."""
+    choices = [] if wanted is False else _choices(node, graph)
+    steps = []
     limit = _WORTHWHILE * _cycles(node, 1, chip) if choices and not wanted else inf
     while choices := [p for p in choices if _cycles(node, p, chip) < limit]:
         steps.append(min(choices, key=lambda p: _cycles(node, p, chip)))
@@ -107,22 +115,24 @@ def _steps(node: Node, graph: Graph, chip: Chip, wanted: bool | None) -> list[in
 
 
 def _size(node: Node, points: int) -> int:
+    """Return the number of weights that a layer has with so many points."""
     assert isinstance(node.op, Contract)
     window = node.op.windows[-1]
     return node.inputs[1].size // window.size * _widened(window, points).size * points
 
 
 def multi_point(graph: Graph, chip: Chip, wanted: Wanted, fits: Callable[[Graph], bool]) -> Graph:
-    """Each convolution takes its best number of points. With None, that is one unless more pay.
+    """Give each convolution its best number of points.
 
-    Shifted kernels are more weights, so the largest take fewer points until all fit.
+    `wanted` forces that on or off for a layer, and None leaves it to the estimate. Shifted kernels
+    are more weights, so the largest layers take fewer points until the graph `fits`.
     """
     steps = {node: _steps(node, graph, chip, wanted(node)) for node in graph.nodes}
     # A layer that was asked to have several points gives up the last of them last.
     retreats = [
-        (bool(wanted(node)) and p == own[-2], -_size(node, p), node)
-        for node, own in steps.items()
-        for p in own[:-1]
+        (bool(wanted(node)) and p == options[-2], -_size(node, p), node)
+        for node, options in steps.items()
+        for p in options[:-1]
     ]
     order = [node for *_, node in sorted(retreats, key=lambda retreat: retreat[:2])]
 

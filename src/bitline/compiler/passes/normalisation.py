@@ -21,13 +21,13 @@ def _is_bare(node: Node) -> bool:
 
 
 def _operands(node: Node, formula: Expr) -> tuple[Node, ...]:
-    """The inputs of a Map that is this formula and no more."""
+    """Return the inputs of a Map that is this formula and no more."""
     is_it = isinstance(node.op, Map) and node.epilogue == formula and _is_bare(node)
     return node.inputs if is_it else ()
 
 
 def _mean(node: Node) -> tuple[Node, list[int]] | None:
-    """The input and the axes of a mean over whole axes."""
+    """Return the input and the axes of a mean over whole axes."""
     op = node.op
     if not (isinstance(op, Reduce) and op.fn == "sum" and node.epilogue == head() * _Y):
         return None
@@ -41,6 +41,7 @@ def _mean(node: Node) -> tuple[Node, list[int]] | None:
 
 
 def _quotient(node: Node) -> tuple[Node, ...]:
+    """Return the dividend and the divisor if the node is a division, and else nothing."""
     factors = _operands(node, _X * _Y)
     for x, other in zip(factors, factors[::-1]):
         if divisor := _operands(other, 1.0 / _X):
@@ -49,21 +50,22 @@ def _quotient(node: Node) -> tuple[Node, ...]:
 
 
 def _shifted(node: Node) -> tuple[Node, float]:
-    """A tensor and a number whose sum the node is."""
+    """Return a tensor and a number whose sum the node is."""
     numbers = [a for a in node.epilogue.args if isinstance(a, float)] if node.epilogue else []
     for number in numbers:
-        if found := _operands(node, _X + number) or _operands(node, call("add", number, _X)):
-            return found[0], number
+        if operands := _operands(node, _X + number) or _operands(node, call("add", number, _X)):
+            return operands[0], number
     return node, 0.0
 
 
 def recognise_normalisation(node: Node, context: RewriteContext) -> Node | None:
-    """x / sqrt(mean(x * x) + epsilon), where x may be some tensor less its mean."""
+    """Replace x / sqrt(mean(x * x) + epsilon), where x may be a tensor less its mean."""
     if not (pair := _quotient(node)) or not (root := _operands(pair[1], call("sqrt", _X))):
         return None
-    x, (variance, epsilon) = pair[0], _shifted(root[0])
-    if not (found := _mean(variance)) or _operands(found[0], _X * _X) != (x,):
+    x = pair[0]
+    variance, epsilon = _shifted(root[0])
+    if not (mean := _mean(variance)) or _operands(mean[0], _X * _X) != (x,):
         return None
-    axes, parts = found[1], _operands(x, _X - _Y)
+    axes, parts = mean[1], _operands(x, _X - _Y)
     centre = bool(parts) and _mean(parts[1]) == (parts[0], axes)
     return Builder(node.name).normalize(parts[0] if centre else x, axes, epsilon, centre)

@@ -51,7 +51,7 @@ FUSION_RULES: tuple[Rule, ...] = (
 
 
 def simplify(graph: Graph) -> Graph:
-    """The same values from fewer and larger layers, channels last, with unique names."""
+    """Return an equal graph of fewer and larger layers, channels last, with unique names."""
     start = Draft(graph, {node: node.origin for node in graph.nodes if node.origin})
     start = sweep(start, [recognise_normalisation])
     # Following the convolutions' layout may add a transpose in the hope of losing two later, so it
@@ -65,6 +65,7 @@ def simplify(graph: Graph) -> Graph:
 
 
 def _fixed_point(draft: Draft) -> Draft:
+    """Apply all the rules until nothing changes."""
     for _ in range(_MAX_ROUNDS):
         previous, draft = draft, sweep(sweep(draft, MOVE_RULES, share=True), FUSION_RULES)
         if draft is previous:
@@ -73,13 +74,13 @@ def _fixed_point(draft: Draft) -> Draft:
 
 
 def _transposed_elements(draft: Draft) -> int:
-    """Of tensors inside the network: a transpose of its input is the price of its layout."""
+    """Count the elements that are transposed, leaving out the network's inputs."""
     permutes = (node for node in draft.graph.nodes if isinstance(node.op, Permute))
     return sum(node.size for node in permutes if node.inputs[0].inputs)
 
 
 def _compact(old: Node, node: Node) -> Node:
-    """Weights are transposed views until here, and every later stage reads them many times."""
+    """Make a transposed constant contiguous, since later stages read weights many times."""
     if node.is_constant and not node.data.flags.c_contiguous:
         return replace(node, op=Constant(np.ascontiguousarray(node.data)))
     return node

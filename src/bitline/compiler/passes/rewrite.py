@@ -9,12 +9,12 @@ from bitline.compiler.graph.nodes import Graph, Node, Origin
 from bitline.compiler.graph.op import Input
 from bitline.compiler.graph.origins import note_origin
 
-_SMALL_BYTES = 256
+_SMALL_BYTES = 256  # constants up to this size are compared by value
 
 
 @dataclass
 class RewriteContext:
-    """What a rule may know beyond its node."""
+    """The context holds what a rule may know beyond its node."""
 
     uses: Counter[Node] = field(default_factory=Counter)
     feeds_convolution: set[Node] = field(default_factory=set)
@@ -29,7 +29,10 @@ Rule = Callable[[Node, RewriteContext], Node | None]
 
 @dataclass(frozen=True)
 class Draft:
-    """A graph under change. Its nodes' own origins are stale; the table holds the true ones."""
+    """A draft is a graph under change.
+
+    Its nodes' origins are stale; `origins` has the true ones.
+    """
 
     graph: Graph
     origins: dict[Node, Origin]
@@ -77,7 +80,7 @@ def sweep(
 
 
 def _identity(node: Node) -> Hashable:
-    """Equal for nodes that are sure to have equal values."""
+    """Return a key that is equal for nodes that are sure to have equal values."""
     if isinstance(node.op, Input | Host):  # a host segment may draw random numbers
         return node
     if not node.is_constant:

@@ -7,6 +7,7 @@ from bitline.compiler.plan.plan import Buffer, Plan, Stage
 
 
 def by_tensor(plan: Plan) -> dict[str, list[int]]:
+    """Return the numbers of each tensor's buffers."""
     numbers: dict[str, list[int]] = defaultdict(list)
     for number, buffer in enumerate(plan.buffers):
         numbers[buffer.tensor].append(number)
@@ -14,7 +15,7 @@ def by_tensor(plan: Plan) -> dict[str, list[int]]:
 
 
 def target_buffers(plan: Plan, candidates: list[int], box: Box) -> list[int]:
-    """Those of a tensor's buffers to which the stage that computes `box` sends something."""
+    """Return those of a tensor's buffers to which the stage that computes `box` sends something."""
     return [n for n in candidates if intersect(plan.buffers[n].box, box) is not None]
 
 
@@ -23,6 +24,6 @@ def is_local(buffer: Buffer, stage: Stage) -> bool:
 
 
 def writes_in_place(buffers: list[Buffer], stage: Stage, box: Box) -> bool:
-    """Whether results need no DMA: their only buffer is in its core and holds them all."""
+    """Return whether results need no DMA: their only buffer is in the core and holds them all."""
     alone = len(buffers) == 1 and is_local(buffers[0], stage)
     return alone and intersect(buffers[0].box, box) == box

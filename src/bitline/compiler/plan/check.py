@@ -19,42 +19,45 @@ _MAX_NUMBER = 1 << 31
 
 
 def problems(graph: Graph, plan: Plan, chip: Chip) -> list[str]:
-    """Each kind of check relies on those before it, so only the first that fails is reported."""
+    """Return a message for each thing that is wrong with a Plan.
+
+    Each kind of check relies on those before it, so only the first kind that fails is reported.
+    """
     stages = [
         (f"stage {i} of group {g} ({stage.layer})", (g, i), stage)
         for g, group in enumerate(plan.groups)
         for i, stage in enumerate(group)
     ]
-    found = [
+    messages = [
         f"buffer {number} ({buffer.tensor}) {problem}"
         for number, buffer in enumerate(plan.buffers)
         for problem in _buffer(buffer, graph, plan, chip)
     ]
-    found += [
+    messages += [
         f"{name} {problem}" for name, _, stage in stages for problem in _form(stage, graph, chip)
     ]
-    if found:
-        return found
+    if messages:
+        return messages
     for_weights = work.for_weights(graph, chip)
     last = {stage.layer: place for _, place, stage in stages}
     for name, place, stage in stages:
         node = graph.by_name[stage.layer]
-        own = [
+        faults = [
             *_tiles(stage, node),
             *_sources(stage, node, plan),
             *rect_problems(stage, node, for_weights),
         ]
-        own += _sums(place[1], plan.groups[place[0]], node.nests[stage.part])
+        faults += _sums(place[1], plan.groups[place[0]], node.nests[stage.part])
         if any(last.get(work.holder(x).name, (-1, 0)) >= place for x in node.inputs):
-            own.append("comes before a stage that computes its input")
-        found += [f"{name} {problem}" for problem in own]
-    if found:
-        return found
-    found = [*_coverage(graph, plan), *_for_host(graph, plan), *array_problems(graph, plan)]
+            faults.append("comes before a stage that computes its input")
+        messages += [f"{name} {problem}" for problem in faults]
+    if messages:
+        return messages
+    messages = [*_coverage(graph, plan), *_for_host(graph, plan), *array_problems(graph, plan)]
     rings = defaultdict(list)
     for buffer in (buffer for buffer in plan.buffers if buffer.ring):
         rings[buffer.tensor].append(buffer)
-    return found or [
+    return messages or [
         f"{name} {problem}"
         for name, _, stage in stages
         if stage.next is None
@@ -67,6 +70,7 @@ def _within(box: Box, whole: Box) -> bool:
 
 
 def _buffer(buffer: Buffer, graph: Graph, plan: Plan, chip: Chip) -> Iterator[str]:
+    """Yield what is wrong with one buffer."""
     if (node := graph.by_name.get(buffer.tensor)) is None:
         yield f"names no tensor of the graph: {nearest(buffer.tensor, graph.by_name)}"
         return
@@ -89,7 +93,7 @@ def _buffer(buffer: Buffer, graph: Graph, plan: Plan, chip: Chip) -> Iterator[st
     if buffer.overwrites is not None:
         old = dict(enumerate(plan.buffers)).get(buffer.overwrites)
         writers = [s for group in plan.groups for s in group if s.layer == buffer.tensor]
-        source = old and graph.by_name.get(old.tensor)
+        source = graph.by_name.get(old.tensor) if old else None
         if not old or source not in node.inputs or len(writers) != 1 or not buffer.ring:
             yield "can overwrite only an input of its layer, in a ring, if that layer is one stage"
         elif source and _ring_layout(old, source) != _ring_layout(buffer, node):
@@ -102,6 +106,7 @@ def _ring_layout(buffer: Buffer, node: Node) -> tuple[object, ...]:
 
 
 def _form(stage: Stage, graph: Graph, chip: Chip) -> Iterator[str]:
+    """Yield what is wrong with a stage's names, numbers and box."""
     node = graph.by_name.get(stage.layer)
     if node is None or not 0 <= stage.part < len(node.nests):
         names = [x.name for x in graph.nodes if x.nests]
@@ -123,15 +128,15 @@ def _form(stage: Stage, graph: Graph, chip: Chip) -> Iterator[str]:
 
 
 def _tiles(stage: Stage, node: Node) -> Iterator[str]:
+    """Yield what is wrong with a stage's tile and loop order."""
     nest, sizes = node.nests[stage.part], box_shape(stage.box)
     sums = [nest.roles[axis] == "depth" for axis in stage.order]
     if sums != sorted(sums):
         yield f"must have its loops over depth innermost: those are the axes {nest.axes('depth')}"
-    held = (
-        nest.axes("group", "column", "depth")
-        if stage.rects
-        else nest.axes("depth") * (nest.kind == "gather")
-    )
+    if stage.rects:
+        held = nest.axes("group", "column", "depth")
+    else:
+        held = nest.axes("depth") if nest.kind == "gather" else []
     if any(stage.tile[axis] < sizes[axis] for axis in held):
         yield f"cannot tile the axes {held}"
     if prod(box_shape(region(nest.output, stage.box))) != prod(
@@ -141,6 +146,7 @@ def _tiles(stage: Stage, node: Node) -> Iterator[str]:
 
 
 def _sources(stage: Stage, node: Node, plan: Plan) -> Iterator[str]:
+    """Yield what is wrong with the buffers that a stage reads."""
     nest = node.nests[stage.part]
     wanted = work.operands_read(stage, nest)
     given = [operand for operand, number in enumerate(stage.sources) if number is not None]
@@ -170,15 +176,18 @@ def _sources(stage: Stage, node: Node, plan: Plan) -> Iterator[str]:
             uneven = (
                 [a for a, _ in index.terms if sizes[a] % stage.tile[a]] for index in access.indices
             )
-            if axes := next((own for own in uneven if len(own) > 1), None):
+            if axes := next((ragged for ragged in uneven if len(ragged) > 1), None):
                 yield f"loads {source.name} by tiles, so it must cut one of the axes {axes} evenly"
 
 
 def _rings(stage: Stage, node: Node, rings: list[Buffer]) -> Iterator[str]:
-    """A tile that overwrites itself is one instruction, in which the virtual chip sees no race."""
+    """Yield a problem for each ring that is shorter than one of the stage's tiles.
+
+    A tile that overwrites itself is one instruction, in which the virtual chip sees no race.
+    """
     output, axis = node.nests[stage.part].output, work.row_axis(node.shape)
     written = region(output, stage.box)
-    for buffer in (own for own in rings if node.shape and intersect(written, own.box)):
+    for buffer in (ring for ring in rings if node.shape and intersect(written, ring.box)):
         (first, stop), rows = written[axis], output[axis].extent(stage.tile)
         low, high = max(first, buffer.box[axis][0]), min(stop, buffer.box[axis][1])
         to_edge = rows - (low - first) % rows  # the buffer may begin within a tile
@@ -188,6 +197,7 @@ def _rings(stage: Stage, node: Node, rings: list[Buffer]) -> Iterator[str]:
 
 
 def _sums(place: int, group: tuple[Stage, ...], nest: Nest) -> Iterator[str]:
+    """Yield what is wrong with the way that a stage hands on its partial sums."""
     stage, outputs = group[place], nest.axes("row", "group", "column")
     if stage.next is None:
         return
@@ -209,20 +219,22 @@ def _exactly(boxes: list[Box], elements: int) -> bool:
 
 
 def _coverage(graph: Graph, plan: Plan) -> Iterator[str]:
+    """Yield a problem for each layer whose stages do not compute every point exactly once."""
     stages = defaultdict(list)
     for stage in (stage for group in plan.groups for stage in group):
         stages[stage.layer, stage.part].append(stage)
     for node in graph.nodes:
         for part, nest in enumerate(node.nests):
-            own, outputs = stages[node.name, part], nest.axes("row", "group", "column")
-            results = [tuple(s.box[axis] for axis in outputs) for s in own if s.next is None]
-            if not _exactly([stage.box for stage in own], prod(nest.shape)):
+            shares, outputs = stages[node.name, part], nest.axes("row", "group", "column")
+            results = [tuple(s.box[axis] for axis in outputs) for s in shares if s.next is None]
+            if not _exactly([stage.box for stage in shares], prod(nest.shape)):
                 yield f"the stages of {node.name} do not cover it exactly once"
             elif not _exactly(results, prod(nest.shape[axis] for axis in outputs)):
                 yield f"stages of {node.name} share outputs, and do not join their sums with `next`"
 
 
 def _for_host(graph: Graph, plan: Plan) -> Iterator[str]:
+    """Yield a problem for each tensor that the host reads and that no buffer holds whole."""
     kept = {(buffer.tensor, buffer.box) for buffer in plan.buffers if not buffer.ring}
     for node in map(work.holder, work.read_by_host(graph)):
         if (node.name, whole_box(node.shape)) not in kept:

@@ -25,23 +25,27 @@ def _weights(rect: Rect) -> Box:
 
 
 def overlap(boxes: Sequence[Box]) -> bool:
+    """Return whether any two of the boxes meet."""
     if len(boxes) < 2:
         return False
     low, high = np.array(boxes, np.int64).reshape(len(boxes), -1, 2).transpose(2, 0, 1)
     step = max(_PAIRS_AT_ONCE // len(boxes), 1)
-    some = (slice(first, first + step) for first in range(0, len(boxes), step))
-    meetings = (((low[own, None] < high) & (low < high[own, None])).all(axis=2) for own in some)
+    chunks = (slice(first, first + step) for first in range(0, len(boxes), step))
+    meetings = (
+        ((low[chunk, None] < high) & (low < high[chunk, None])).all(axis=2) for chunk in chunks
+    )
     return any(np.any(np.sum(pairs, axis=1) > 1) for pairs in meetings)
 
 
 def _on_diagonal(box: Box, depth: int, columns: int) -> int:
-    """How many of a rectangle's cells hold a weight of some group."""
+    """Return how many of a rectangle's cells hold a weight of some group."""
     groups = range(box[0][0] // depth, (box[0][1] - 1) // depth + 1)
     blocks = (((g * depth, (g + 1) * depth), (g * columns, (g + 1) * columns)) for g in groups)
     return sum(prod(box_shape(part)) for block in blocks if (part := intersect(box, block)))
 
 
 def rect_problems(stage: Stage, node: Node, chip: Chip) -> Iterator[str]:
+    """Yield what is wrong with the rectangles of cells that hold one stage's weights."""
     matrix, nest, sizes = chip.matrix, node.nests[stage.part], box_shape(stage.box)
     if not work.has_rects(node, chip):
         if stage.rects or stage.rewrites:
@@ -50,10 +54,8 @@ def rect_problems(stage: Stage, node: Node, chip: Chip) -> Iterator[str]:
     groups, columns, depth = (
         prod(sizes[axis] for axis in nest.axes(role)) for role in ("group", "column", "depth")
     )
-    array, block = (
-        ((0, matrix.rows), (0, matrix.weights_per_row)),
-        ((0, groups * depth), (0, groups * columns)),
-    )
+    array = (0, matrix.rows), (0, matrix.weights_per_row)
+    block = (0, groups * depth), (0, groups * columns)
     forms = {(rect.down, rect.across, rect.signs) for rect in stage.rects}
     if not matrix.is_analog and forms - {(1, 1, 1)}:
         yield "has rects with copies or two signs, which only analog arrays take"
@@ -78,7 +80,7 @@ def rect_problems(stage: Stage, node: Node, chip: Chip) -> Iterator[str]:
 
 
 def array_problems(graph: Graph, plan: Plan) -> Iterator[str]:
-    """Stages may share cells only for the same weights, or if they rewrite them in turn."""
+    """Yield clashes: stages may share cells only for equal weights, or by rewriting in turn."""
     held: dict[tuple[int, int, int], dict[tuple[object, ...], Box]] = defaultdict(dict)
     writers: dict[tuple[int, int, int], Stage] = {}
     stages = [(g, stage) for g, group in enumerate(plan.groups) for stage in group if stage.rects]
@@ -87,7 +89,7 @@ def array_problems(graph: Graph, plan: Plan) -> Iterator[str]:
     for group, stage in stages:
         weights = graph.by_name[stage.layer].inputs[1]
         for rect in stage.rects:
-            place = stage.core, rect.array, group * stage.rewrites
+            place = stage.core, rect.array, group if stage.rewrites else 0
             held[place][weights, stage.box[-len(weights.shape) :], rect] = _cells(rect)
             if stage.rewrites and writers.setdefault(place, stage) is not stage:
                 yield f"two stages of group {group} rewrite array {rect.array} of core {stage.core}"

@@ -16,7 +16,7 @@ from bitline.hardware.isa.operands import Rect
 @stored_as("buffer", refuses_others=True)
 @dataclass(frozen=True)
 class Buffer:
-    """A box of a tensor in one memory. Whatever computes part of that box sends it here."""
+    """A buffer is a box of a tensor in one memory. Stages that compute part of it send it here."""
 
     tensor: str
     scope: Literal["global", "shared"]
@@ -30,7 +30,7 @@ class Buffer:
 @stored_as("stage", refuses_others=True)
 @dataclass(frozen=True)
 class Stage:
-    """One core's share of a layer: a box of one of the layer's loop nests."""
+    """A stage is one core's share of a layer: a box of one of the layer's loop nests."""
 
     layer: str
     part: int  # which nest
@@ -60,7 +60,7 @@ class Plan:
     groups: Groups
 
     def __str__(self) -> str:
-        """JSON, with a line for each buffer and stage."""
+        """Return the Plan as JSON, with a line for each buffer and stage."""
 
         def lines(items: tuple[Buffer | Stage, ...], indent: str) -> str:
             return ",\n".join(indent + json.dumps(item, default=stored_fields) for item in items)

@@ -16,14 +16,14 @@ Value = TypeVar("Value")
 
 
 def by_source_name(table: Mapping[str, Value], layer: str) -> Value | None:
-    """A product of 16-bit values is several passes of bytes, each named after it."""
+    """Return a layer's entry, also if the layer is one byte-wide pass of a 16-bit product."""
     names = layer, re.sub(r"(/pass[0-9]+)?(#[0-9]+)?$", "", layer)
     return next((table[name] for name in names if name in table), None)
 
 
 @dataclass(frozen=True)
 class Switches:
-    """What is named in neither is left to the compiler."""
+    """Switches hold the user's choices. What neither table names is left to the compiler."""
 
     everywhere: Mapping[str, Choice] = field(default_factory=dict)
     by_layer: Mapping[str, Mapping[str, Choice]] = field(default_factory=dict)
@@ -40,11 +40,11 @@ class Switches:
         return [name for name in NAMES if any(table.get(name) for table in tables)]
 
     def check_layers(self, graph: Graph) -> None:
-        """Against the float graph."""
+        """Raise BitlineError if a switch names a layer that the float graph lacks."""
         known = [node.name for node in graph.nodes if isinstance(node.op, Contract)]
-        for layer, own in self.by_layer.items():
+        for layer, chosen in self.by_layer.items():
             if layer not in known:
                 raise BitlineError(
-                    f"{next(iter(own))} is for convolutions and dense layers, and the model has "
+                    f"{next(iter(chosen))} is for convolutions and dense layers, and the model has "
                     f"none named '{layer}': {nearest(layer, known)}"
                 )

@@ -19,9 +19,11 @@ from bitline.hardware.isa.operands import ITEM_BYTES
 
 Unit = Literal["matrix", "vector", "dma"]
 ALIGNMENT_BYTES = 8
+SUM_BYTES = 4  # sums of products are int32
 
 
 def unit_of(node: Node, chip: Chip) -> Unit:
+    """Return the unit that does a layer's main work."""
     kind = node.nests[0].kind
     if kind in ("copy", "gather"):
         return "dma"
@@ -33,32 +35,34 @@ def unit_of(node: Node, chip: Chip) -> Unit:
 
 
 def is_written(node: Node) -> bool:
+    """Return whether a product writes its second factor into work arrays."""
     return isinstance(node.op, WrittenProduct)
 
 
 def has_rects(node: Node, chip: Chip) -> bool:
+    """Return whether a layer's weights are constants that lie in arrays of cells."""
     return chip.matrix.holds_weights and unit_of(node, chip) == "matrix" and not is_written(node)
 
 
 def for_weights(graph: Graph, chip: Chip) -> Chip:
-    """The chip without the work arrays that the graph needs."""
-    spare = chip.matrix.work_arrays * any(map(is_written, graph.nodes))
+    """Return the chip without the work arrays that the graph needs."""
+    spare = chip.matrix.work_arrays if any(map(is_written, graph.nodes)) else 0
     matrix = chip.matrix.model_copy(update={"arrays": chip.matrix.arrays - spare})
     return chip.model_copy(update={"matrix": matrix}) if spare else chip
 
 
 def layers(graph: Graph) -> list[Node]:
-    """The nodes that give the chip work."""
+    """Return the nodes that give the chip work."""
     return [node for node in graph.nodes if not from_host(node) and node.nests]
 
 
 def on_matrix(graph: Graph, chip: Chip) -> list[Node]:
-    """The layers whose weights lie in arrays of cells."""
+    """Return the layers whose weights lie in arrays of cells."""
     return [node for node in layers(graph) if has_rects(node, chip)]
 
 
 def holder(node: Node) -> Node:
-    """The tensor whose buffers hold a node's elements."""
+    """Return the tensor whose buffers hold a node's elements."""
     while isinstance(node.op, Reshape):
         node = node.inputs[0]
     return node
@@ -69,19 +73,22 @@ def from_host(node: Node) -> bool:
 
 
 def read_by_host(graph: Graph) -> list[Node]:
-    """What the host reads from the chip. It has no need to, for what it wrote there unchanged."""
+    """Return the tensors that the host reads from the chip, less those it wrote there itself."""
     wanted = [x for node in graph.nodes if isinstance(node.op, Host) for x in node.inputs]
     wanted += [port.node for port in graph.outputs]
     return [x for x in dict.fromkeys(wanted) if not from_host(x) or (x.grid and -1 not in x.shape)]
 
 
 def from_kernel(node: Node) -> bool:
-    """Plans treat a kernel as they do the host, though its tensors never leave the chip."""
+    """Return whether a custom kernel computes the node.
+
+    Plans treat a kernel as they do the host, though its tensors never leave the chip.
+    """
     return isinstance(node.op, Result) and isinstance(node.inputs[0].op, Custom)
 
 
 def sent_to_host(graph: Graph) -> list[Node]:
-    """Like `read_by_host`, with kernels counted as part of the chip."""
+    """Return what `read_by_host` does, with kernels counted as part of the chip."""
     hosts = (x for x in graph.nodes if isinstance(x.op, Host) and not isinstance(x.op, Custom))
     wanted = [x for node in hosts for x in node.inputs] + [port.node for port in graph.outputs]
     kept = set(read_by_host(graph))
@@ -89,7 +96,7 @@ def sent_to_host(graph: Graph) -> list[Node]:
 
 
 def completed_in(graph: Graph, groups: Groups) -> dict[Node, int]:
-    """The group by whose end each node exists. The host takes its turns between groups."""
+    """Return the group by whose end each node exists. The host takes its turns between groups."""
     last = {stage.layer: number for number, group in enumerate(groups) for stage in group}
     done: dict[Node, int] = {}
     for node in graph.nodes:
@@ -98,32 +105,37 @@ def completed_in(graph: Graph, groups: Groups) -> dict[Node, int]:
 
 
 def row_axis(shape: Shape) -> int:
-    """The axis along which a tensor is streamed, and kept in rings."""
+    """Return the axis along which a tensor is streamed, and kept in rings."""
     return next((axis for axis, size in enumerate(shape) if size > 1), 0)
 
 
 def operands_read(stage: Stage, nest: Nest) -> list[int]:
-    """Weights on arrays are not read, and only the last of a chain of sums runs the formula."""
+    """Return the numbers of the operands that a stage reads from buffers.
+
+    Weights on arrays are not read, and only the last of a chain of sums runs the epilogue.
+    """
     count = len(nest.operands) if stage.next is None else 2
     return [operand for operand in range(count) if not (stage.rects and operand == 1)]
 
 
 def loops(stage: Stage) -> list[tuple[int, int]]:
-    """The axis and the count of each loop, outermost first."""
+    """Return the axis and the count of each loop, outermost first."""
     counts = [-((start - stop) // size) for (start, stop), size in zip(stage.box, stage.tile)]
     return [(axis, counts[axis]) for axis in stage.order if counts[axis] > 1]
 
 
 @dataclass(frozen=True)
 class Touch:
-    """A stage's access to a tensor: the box, padding included, and the coordinate of its rows."""
+    """A touch is a stage's access to a tensor: the box, with padding, and the index of its rows."""
 
     tensor: Node
     box: Box
     rows: Index | None
 
     def sweep(self, stage: Stage, axis: int) -> tuple[int, int, int]:
-        """The rows of the first round of the loop over `axis`, and how far each round moves on."""
+        """Return the rows of the first round of the loop over `axis`, and how far each round moves
+        on.
+        """
         step = dict(self.rows.terms).get(axis, 0) if self.rows else 0
         if self.rows is None or step <= 0:
             return *(self.box or ((0, 1),))[row_axis(self.tensor.shape)], 0
@@ -133,38 +145,40 @@ class Touch:
 
 
 def reading(node: Node, stage: Stage, operand: int) -> Touch:
+    """Return the part of a tensor that a stage reads as one operand."""
     access = node.nests[stage.part].operands[operand]
     source = node.inputs[access.input]
     tensor = holder(source)
     axis, box = row_axis(tensor.shape), whole_box(tensor.shape)
     if access.whole or not box or source.shape[: axis + 1] != tensor.shape[: axis + 1]:
         return Touch(tensor, box, None)
-    own = region(access.indices, stage.box)
-    box = own if source.shape == tensor.shape else (*own[: axis + 1], *box[axis + 1 :])
+    touched = region(access.indices, stage.box)
+    box = touched if source.shape == tensor.shape else (*touched[: axis + 1], *box[axis + 1 :])
     return Touch(tensor, box, access.indices[axis])
 
 
 def writing(node: Node, stage: Stage) -> Touch:
+    """Return the part of its layer's output that a stage writes."""
     output = node.nests[stage.part].output
     return Touch(node, region(output, stage.box), output[row_axis(node.shape)] if output else None)
 
 
 def touches(graph: Graph, stage: Stage) -> Iterator[tuple[int, Touch]]:
-    """Each operand that a stage reads."""
+    """Yield the number of each operand that a stage reads, with the part that it reads."""
     node = graph.by_name[stage.layer]
     for operand in operands_read(stage, node.nests[stage.part]):
         yield operand, reading(node, stage, operand)
 
 
 def partial_sum(number: int) -> Expr:
-    """The leaf that stands for the sums that an earlier stage sends."""
+    """Return the leaf that stands for the sums that an earlier stage sends."""
     return Expr("arg", (-1 - number,), "int32")
 
 
 def stage_formula(node: Node, senders: int, is_last: bool) -> Expr:
-    """What the vector unit does to each result. A lone head means nothing."""
-    own = node.epilogue if is_last else head("int32")
-    formula = own or head(node.dtype)
+    """Return what the vector unit does to each result. A lone head means that it does nothing."""
+    epilogue = node.epilogue if is_last else head("int32")
+    formula = epilogue or head(node.dtype)
     total = head("int32")
     for number in range(senders):
         total = call("add", total, partial_sum(number))
@@ -176,7 +190,7 @@ def stage_formula(node: Node, senders: int, is_last: bool) -> Expr:
 
 
 def temporaries(formula: Expr, keeps_head: bool) -> tuple[dict[Expr, int], list[int]]:
-    """The slot of each value within a formula, and the bytes an element of each slot."""
+    """Return the slot of each value within a formula, and the bytes an element of each slot."""
     steps = [e for e in walk(formula) if not e.is_leaf]
     last_use = {part: step for step in steps for part in step.args if isinstance(part, Expr)}
     heads = [e for e in walk(formula) if e.fn == "head" and keeps_head]

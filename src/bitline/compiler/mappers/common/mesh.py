@@ -14,18 +14,19 @@ from bitline.compiler.plan.plan import Plan
 from bitline.hardware.chip.schema import Chip
 
 _MAX_CORES = 512  # beyond this, swaps cost more time than they are worth
-_MAX_SWAPS = 256
+_MAX_SWAPS = 256  # a tuned guess that bounds the time of the search
 
 
 def traffic_bytes(graph: Graph, plan: Plan, cores: int) -> Array:
-    """Between each pair of cores, in one inference and both directions."""
-    numbers, traffic = by_tensor(plan), np.zeros((cores, cores))
+    """Return the bytes between each pair of cores, in one inference and both directions."""
+    numbers = by_tensor(plan)
+    traffic = np.zeros((cores, cores))
     for group in plan.groups:
         for stage in group:
             node = graph.by_name[stage.layer]
             box = work.writing(node, stage).box
             if stage.next is not None:
-                traffic[stage.core, group[stage.next].core] += 4 * prod(box_shape(box))
+                traffic[stage.core, group[stage.next].core] += work.SUM_BYTES * prod(box_shape(box))
                 continue
             for buffer in (plan.buffers[number] for number in numbers[node.name]):
                 if buffer.scope == "shared" and (sent := intersect(box, buffer.box)):
@@ -35,13 +36,13 @@ def traffic_bytes(graph: Graph, plan: Plan, cores: int) -> Array:
 
 
 def distances(chip: Chip) -> Array:
-    """In hops. A link between chips counts as crossing the mesh twice."""
+    """Return the hops between each pair of cores. A chip link counts as two mesh crossings."""
     position = np.array([chip.locate(core) for core in range(chip.cores)])
     return np.asarray(np.abs(position[:, None] - position) @ [2.0 * sum(chip.mesh), 1, 1])
 
 
 def shorten_routes(graph: Graph, plan: Plan, chip: Chip) -> Plan:
-    """Makes the swap of two cores that saves most byte-hops, again and again."""
+    """Swap the two cores whose exchange saves most byte-hops, until no swap saves any."""
     if chip.cores > _MAX_CORES:
         return plan
     traffic, hops = traffic_bytes(graph, plan, chip.cores), distances(chip)

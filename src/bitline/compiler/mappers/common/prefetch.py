@@ -6,17 +6,21 @@ from dataclasses import replace
 import numpy as np
 
 from bitline._base.types import Array
-from bitline.compiler.mappers.common.jobs import Tiled
+from bitline.compiler.mappers.common.tile_plan import Tiled
 from bitline.compiler.plan.plan import Plan
 from bitline.hardware.chip.schema import Chip
 
-_MAX_GROUPS_AHEAD = 32
+_MAX_GROUPS_AHEAD = 32  # a tuned guess that bounds the time of the search
 _MARGIN = 0.03  # of `shared`, for the gaps between buffers
 
 
 def look_ahead(tiled: Tiled, live: dict[int, Array], chip: Chip, size_bytes: float) -> Tiled:
-    """`live` has the bytes of tensors in each core, in each group."""
-    groups, port = [list(group) for group in tiled.plan.groups], chip.memory.global_.cost
+    """Return the Plan with weights loaded early, where `shared` has room and DMA is idle.
+
+    `live` has the bytes of tensors in each core, in each group.
+    """
+    groups = [list(group) for group in tiled.plan.groups]
+    port = chip.memory.global_.cost
     size = size_bytes * (1 - _MARGIN)
     room: dict[int, Array] = defaultdict(lambda: np.full(len(groups), size))
     for number, (group, choices) in enumerate(zip(groups, tiled.choices)):
@@ -26,11 +30,17 @@ def look_ahead(tiled: Tiled, live: dict[int, Array], chip: Chip, size_bytes: flo
         room[core][: len(live[core])] -= live[core][: len(groups)]
     # The cycles for which the port of `global` rests in each group; if negative, it is the limit.
     idle = np.array(
-        [max(c.busy_cycles for c in own) - sum(c.load_cycles for c in own) for own in tiled.choices]
+        [
+            max(c.busy_cycles for c in configs) - sum(c.load_cycles for c in configs)
+            for configs in tiled.choices
+        ]
     )
     # Queues take turns at DMA, so a layer that needs over half of it would be slowed down.
-    reserved = np.array([sum(choice.load_cycles for choice in own) for own in tiled.choices])
-    cycles, ahead = tiled.cycles, 0
+    reserved = np.array(
+        [sum(choice.load_cycles for choice in configs) for configs in tiled.choices]
+    )
+    cycles = tiled.cycles
+    ahead = 0
     for number in np.flatnonzero(idle < 0).tolist():
         first = max(number - _MAX_GROUPS_AHEAD, 0)
         wanted = port.bytes_in(-idle[number]) / len(groups[number])

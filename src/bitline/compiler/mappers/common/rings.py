@@ -24,11 +24,12 @@ Slack = Literal["tight", "overlapped", "steady"]
 _MAX_INFERENCES = 5  # that a ring may hold
 _MOMENT = 1 / 64  # of a step: for partial sums to move on, or for a stage to take its turn
 _BURST = 0.2  # the pace of a stage that takes turns, as a part of that of the stage after it
+_PAST_ALL_ROWS = 1 << 40  # a reader behind a barrier needs every row before its first step
 
 
 @dataclass(frozen=True)
 class _Visit:
-    """The rows of a buffer that each step of a stage touches."""
+    """A visit lists the rows of a buffer that each step of a stage touches."""
 
     place: int  # of the stage in its group
     low: Array
@@ -41,12 +42,12 @@ def _visit(place: int, stage: Stage, touch: work.Touch, buffer: Buffer) -> _Visi
     axis, steps = next(iter(work.loops(stage)), (-1, 1))
     rows = work.row_axis(touch.tensor.shape)
     first, stop = (buffer.box or ((0, 1),))[rows]
-    own = (touch.box or ((0, 1),))[rows]
+    touched = (touch.box or ((0, 1),))[rows]
     low, high, step = touch.sweep(stage, axis)
     moved = step * np.arange(steps) - first
     height = stop - first
-    high_rows = np.clip(high + moved, 0, min(own[1] - first, height))
-    all_rows = own[0] <= first < stop <= own[1]
+    high_rows = np.clip(high + moved, 0, min(touched[1] - first, height))
+    all_rows = touched[0] <= first < stop <= touched[1]
     return _Visit(
         place, np.clip(low + moved, 0, height), high_rows, all_rows, touch.rows is not None
     )
@@ -54,7 +55,7 @@ def _visit(place: int, stage: Stage, touch: work.Touch, buffer: Buffer) -> _Visi
 
 @dataclass(frozen=True)
 class _Times:
-    """When each step of a stage ends, and how long one takes."""
+    """This says when each step of a stage ends, and how long one takes."""
 
     ends: Array
     length: float
@@ -66,7 +67,10 @@ def _timetable(
     reads: dict[int, list[_Visit]],
     tight: bool,
 ) -> dict[int, _Times]:
-    """Unless it is `tight`, each stage works without rest for one unit of time."""
+    """Return each stage's times, with every step as late as its readers allow.
+
+    Unless it is `tight`, each stage works without rest for one unit of time.
+    """
     written = defaultdict(list)
     for number, visits in writes.items():
         for visit in visits:
@@ -79,10 +83,10 @@ def _timetable(
             due = times[stage.next].ends - _MOMENT / steps
         for visit, readers in written[place]:
             for reader in readers:
-                own = times[reader.place]
-                starts = np.append(own.ends - own.length, np.inf)
+                reading = times[reader.place]
+                starts = np.append(reading.ends - reading.length, np.inf)
                 due = np.minimum(due, starts[np.searchsorted(reader.high, visit.low, "right")])
-                pace = min(pace, own.length / _MOMENT * _BURST) if tight else pace
+                pace = min(pace, reading.length / _MOMENT * _BURST) if tight else pace
         elapsed = np.arange(steps) * pace
         origin = np.minimum.accumulate((due - elapsed)[::-1])[::-1]
         needed = origin[np.isfinite(origin)]
@@ -94,11 +98,16 @@ def _timetable(
 def _rows_kept(
     writers: list[_Visit], readers: list[_Visit], times: dict[int, _Times], laps: int
 ) -> int:
-    """Readers may still be at work on so many `laps` of earlier inferences."""
-    rows, ago = 1, np.arange(laps, -1, -1)[:, None]
+    """Return the most rows that a buffer holds at once, by the timetable.
+
+    Readers may still be at work on so many `laps` of earlier inferences.
+    """
+    rows = 1
+    ago = np.arange(laps, -1, -1)[:, None]
     for writer in writers:
-        own, height = times[writer.place], writer.high[-1]
-        starts = own.ends - own.length * (1 - _MOMENT**2)  # so that rounding decides no tie
+        writing = times[writer.place]
+        height = writer.high[-1]
+        starts = writing.ends - writing.length * (1 - _MOMENT**2)  # so that rounding decides no tie
         rows = max(rows, (writer.high - writer.low).max())
         for reader in readers:
             oldest = np.append(reader.low - ago * height, height)
@@ -108,7 +117,7 @@ def _rows_kept(
 
 
 def with_rings(graph: Graph, plan: Plan, slack: Slack) -> Plan:
-    """Rings for the buffers that one group both fills and uses up."""
+    """Return the Plan with rings for the buffers that one group both fills and uses up."""
     numbers, buffers = by_tensor(plan), list(plan.buffers)
     last_read = {n: g for g, group in enumerate(plan.groups) for s in group for n in s.sources}
     begun = {s.layer: g for g, group in reversed([*enumerate(plan.groups)]) for s in group}
@@ -122,23 +131,23 @@ def with_rings(graph: Graph, plan: Plan, slack: Slack) -> Plan:
                 assert number is not None
                 visit = _visit(place, stage, touch, buffers[number])
                 if buffers[number].barrier:
-                    visit = replace(visit, high=np.full_like(visit.high, 1 << 40))
+                    visit = replace(visit, high=np.full_like(visit.high, _PAST_ALL_ROWS))
                 if isinstance(graph.by_name[stage.layer].op, Gather):
                     visit = replace(visit, by_rows=False)
                 reads[number].append(visit)
             touch = work.writing(graph.by_name[stage.layer], stage)
-            own = numbers[stage.layer] if stage.next is None else []
-            for number in target_buffers(plan, own, touch.box):
+            candidates = numbers[stage.layer] if stage.next is None else []
+            for number in target_buffers(plan, candidates, touch.box):
                 writes[number].append(_visit(place, stage, touch, buffers[number]))
         times = _timetable(group, writes, reads, slack == "tight")
         for number, writers in writes.items():
             buffer = buffers[number]
             passing = last_read.get(number) == index and buffer.tensor not in for_host
             if passing and begun[buffer.tensor] == index and all(w.all_rows for w in writers):
-                laps = (_MAX_INFERENCES - 1) * (
-                    slack == "steady" and all(r.by_rows for r in reads[number])
-                )
-                rows, height = _rows_kept(writers, reads[number], times, laps), writers[0].high[-1]
+                overlaps = slack == "steady" and all(r.by_rows for r in reads[number])
+                laps = _MAX_INFERENCES - 1 if overlaps else 0
+                rows = _rows_kept(writers, reads[number], times, laps)
+                height = writers[0].high[-1]
                 whole = rows == height or (rows < height and buffer.scope == "global")
                 buffers[number] = replace(buffer, ring=0 if whole else rows)
     return replace(plan, buffers=tuple(buffers))

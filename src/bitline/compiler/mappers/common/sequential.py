@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.mappers.common import wiring
-from bitline.compiler.mappers.common.jobs import Tiled, tiled
 from bitline.compiler.mappers.common.prefetch import look_ahead
+from bitline.compiler.mappers.common.tile_plan import Tiled, tiled
 from bitline.compiler.plan.plan import Groups, Plan, Stage
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Chip
@@ -20,6 +20,7 @@ class _Budget:
     prefetch: int = 0
 
 
+# These are tuned guesses. All are tried, and the cost model ranks the Plans that fit.
 _BUDGETS = (
     _Budget(0.75, 0.45, prefetch=1),
     _Budget(0.9, 0.9),
@@ -30,18 +31,23 @@ _BUDGETS = (
 
 
 def _in_contexts(stages: Sequence[Stage]) -> tuple[Stage, ...]:
-    """Blocks of weights in one core run at once. The parts of a join can take turns."""
+    """Give each block of weights in a core a context, so that they run at once.
+
+    The parts of a join share one, and take turns.
+    """
     used: Counter[int] = Counter()
     result = []
     for stage in stages:
         result.append(replace(stage, context=stage.context + used[stage.core]))
-        used[stage.core] += bool(stage.rects)
+        if stage.rects:
+            used[stage.core] += 1
     return tuple(result)
 
 
 def _tiled(
     graph: Graph, groups: Groups, chip: Chip, size_bytes: float, budget: _Budget, load_price: float
 ) -> list[Tiled]:
+    """Return the Plan for one budget, and a second with early loads where weights stream."""
     groups = tuple(tuple(replace(s, prefetch=budget.prefetch) for s in group) for group in groups)
     wanted = wiring.needs(graph, groups)
     remote = wiring.best_in_global(wanted, chip)
@@ -70,20 +76,22 @@ def candidates(
     size_bytes: float,
     load_price: float = 0,
 ) -> list[Tiled]:
-    """For so much of `shared`. `layers` has the stages of each group."""
+    """Return Plans that fit in so much of `shared`. `layers` has the stages of each group."""
     groups = tuple(map(_in_contexts, layers))
-    found: list[Tiled] = []
+    fitting: list[Tiled] = []
     for budget in _BUDGETS:
         try:
-            found += _tiled(graph, groups, chip, size_bytes, budget, load_price)
+            fitting += _tiled(graph, groups, chip, size_bytes, budget, load_price)
         except DoesNotFit:
-            if not found and budget is _BUDGETS[-1]:
+            if not fitting and budget is _BUDGETS[-1]:
                 raise
-    return found
+    return fitting
 
 
-def fastest_first(found: list[Tiled]) -> Iterator[Plan]:
-    return (each.plan for each in sorted(found, key=lambda each: each.cycles))
+def fastest_first(tiled_plans: list[Tiled]) -> Iterator[Plan]:
+    return (
+        candidate.plan for candidate in sorted(tiled_plans, key=lambda candidate: candidate.cycles)
+    )
 
 
 def plans(graph: Graph, layers: Sequence[Sequence[Stage]], chip: Chip) -> Iterator[Plan]:

@@ -10,19 +10,21 @@ from bitline.compiler.plan.plan import Stage
 from bitline.compiler.plan.work import unit_of
 from bitline.hardware.chip.schema import Chip
 
-_MAX_CORES = 64
+# These three are tuned guesses.
+_MAX_CORES = 64  # over which one layer is shared out
 _MANY = 8  # rows or heads, which are then enough to share out
 _CORE_CYCLES = 32  # what one more core costs in transfers and waits
 
 
 def cut(length: int, parts: int, unit: int = 1) -> list[tuple[int, int]]:
-    """At most `parts` even ranges, in whole units."""
+    """Cut a length into at most `parts` even ranges, of whole units."""
     units = -(-length // unit)
     parts = min(parts, units)
     return list(pairwise(min(length, unit * -(-units * i // parts)) for i in range(parts + 1)))
 
 
 def _boxes(nest: Nest, row_parts: int, column_parts: int, unit: int) -> list[Box]:
+    """Cut a nest into a grid of boxes, with columns in multiples of `unit`."""
     ranges = [[whole] for whole in nest.box]
     for axes, parts in (nest.axes("row"), row_parts), (nest.axes("group", "column"), column_parts):
         if (axis := next((a for a in axes if nest.shape[a] > 1), None)) is not None:
@@ -43,15 +45,16 @@ def one_core_cycles(node: Node, chip: Chip) -> float:
 
 
 def _crossing_cycles(size_bytes: int, cores: int, chip: Chip) -> float:
-    """For the share of so many bytes that belongs to cores beyond the first chip."""
-    beyond, link = max(cores - chip.cores_per_chip, 0) / cores, chip.chip_link.cost
+    """Return the link's cycles for the share of these bytes that leaves the first chip."""
+    beyond = max(cores - chip.cores_per_chip, 0) / cores
+    link = chip.chip_link.cost
     return link.cycles(beyond * size_bytes) + link.delay_cycles(2) if beyond else 0
 
 
 def _ways(node: Node, nest: Nest, cores: int, chip: Chip) -> list[tuple[int, int]]:
-    """Parts of the rows and of the columns.
+    """Return the numbers of row parts and column parts that are worth trying.
 
-    Layers without weights are cut where their neighbours are, so that each core keeps only its own.
+    Layers without weights are cut where their neighbours are, so that data stays in its core.
     """
     first = next(
         (axis for axis in nest.axes("row", "group", "column") if nest.shape[axis] > 1), None
@@ -70,7 +73,10 @@ def _ways(node: Node, nest: Nest, cores: int, chip: Chip) -> list[tuple[int, int
 
 
 def spread(node: Node, chip: Chip, cores: int) -> list[Stage]:
-    """Cutting rows has each core load the same weights; cutting columns, the same inputs."""
+    """Return a layer's stages on at most so many cores, by the cheapest cut.
+
+    Cutting rows has each core load the same weights, and cutting columns the same inputs.
+    """
     cores = min(cores, _MAX_CORES)
     unit = chip.matrix.weights_per_row if unit_of(node, chip) == "matrix" else chip.vector.lanes
     constant_bytes = sum(x.size * x.itemsize for x in node.inputs if x.is_constant)

@@ -10,20 +10,24 @@ import numpy as np
 
 from bitline._base.types import Array, Shape
 from bitline.compiler.graph.nest import Index, Nest
-from bitline.compiler.plan.work import ALIGNMENT_BYTES, Unit
+from bitline.compiler.plan.work import ALIGNMENT_BYTES, SUM_BYTES, Unit
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.cost.sizes import ceil_div
 
 _MAX_TILE_ELEMENTS = 1 << 21  # of one operand; it bounds the virtual chip's working space
+# The numbers of parts that are tried for each axis. Powers of two from 32 on follow them.
 _CUTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 28)
 _INSTRUCTION_CYCLES = 4  # a nudge towards fewer, larger instructions
 # Work that overlaps is not free: it takes energy, and other layers' time. So much of it is counted.
 _OVERLAPPED_SHARE = 0.25
+# Tuned guesses: a prefetch hides so much of the first load, and at most so much of the busy time.
+_HIDDEN_SHARE_OF_LOAD = 1 / 2
+_HIDDEN_SHARE_OF_WORK = 1 / 32
 
 
 @dataclass(frozen=True)
-class Load:
-    """An operand that DMA brings to `shared` a tile at a time. A table has no indices."""
+class TileLoad:
+    """DMA brings this operand to `shared` a tile at a time. A table has no indices."""
 
     indices: tuple[Index, ...]
     item_bytes: int
@@ -33,12 +37,12 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Job:
-    """All that the choice depends on. Equal jobs are costed once."""
+class TilingProblem:
+    """This is all that the choice of a stage's tile depends on. Equal problems are costed once."""
 
     nest: Nest  # with the shape of the stage's box
     unit: Unit
-    loads: tuple[Load, ...]
+    loads: tuple[TileLoad, ...]
     operations: int  # of the formula
     temporary_bytes: tuple[int, ...]  # for each element
     staged_bytes: int  # for each element that waits in `shared` for DMA
@@ -50,7 +54,9 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Choice:
+class TileConfig:
+    """This is the tile, loop order and buffering chosen for a stage, with what they cost."""
+
     tile: Shape
     order: tuple[int, ...]
     buffering: int
@@ -62,8 +68,12 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Options:
-    """Arrays by order, buffering and the three chains of tiles."""
+class TileCandidates:
+    """These are the costs of every way to tile a stage.
+
+    Each array has five axes: the loop order, the buffering, and the tile's place in its chain of
+    rows, of columns and of depth.
+    """
 
     tiles: list[Array]
     orders: list[tuple[int, ...]]
@@ -74,7 +84,7 @@ class Options:
     busy_cycles: Array
     load_cycles: Array
     weight_tile_bytes: Array
-    _unlimited: dict[tuple[float, ...], Choice | None] = field(default_factory=dict, init=False)
+    _unlimited: dict[tuple[float, ...], TileConfig | None] = field(default_factory=dict, init=False)
 
     def best(
         self,
@@ -83,18 +93,19 @@ class Options:
         prefetch: bool,
         load_price: float,
         byte_price: float,
-    ) -> Choice | None:
-        """The prices, in cycles, are for a cycle of loading and a byte of `shared`."""
+    ) -> TileConfig | None:
+        """Return the cheapest candidate that fits, or None.
+
+        The prices, in cycles, are for a cycle of loading and for a byte of `shared`.
+        """
         # Most layers have room for their very best, and deep models repeat their layers.
         key = register_bytes, prefetch, load_price, byte_price
         if key not in self._unlimited:
             self._unlimited[key] = self._search(np.inf, *key)
-        found = self._unlimited[key]
-        return (
-            self._search(shared_bytes, *key)
-            if found and found.shared_bytes > shared_bytes
-            else found
-        )
+        ideal = self._unlimited[key]
+        if ideal and ideal.shared_bytes > shared_bytes:
+            return self._search(shared_bytes, *key)
+        return ideal
 
     def _search(
         self,
@@ -103,34 +114,38 @@ class Options:
         prefetch: bool,
         load_price: float,
         byte_price: float,
-    ) -> Choice | None:
+    ) -> TileConfig | None:
         fits = (self.shared_bytes <= shared_bytes) & (self.register_bytes <= register_bytes)
         # The layer before may have no time for a large first load.
-        hidden = np.minimum(self.first_load_cycles / 2, self.busy_cycles / 32)
-        cycles = self.cycles - prefetch * hidden + load_price * self.load_cycles
+        hidden = np.minimum(
+            self.first_load_cycles * _HIDDEN_SHARE_OF_LOAD, self.busy_cycles * _HIDDEN_SHARE_OF_WORK
+        )
+        cycles = (self.cycles - hidden if prefetch else self.cycles) + load_price * self.load_cycles
         priced = np.where(fits, cycles + byte_price * self.shared_bytes, np.inf)
         at = np.unravel_index(np.argmin(priced), cycles.shape)
         if not fits[at] or not np.isfinite(cycles[at]):
             return None
-        return Choice(
-            tuple(int(np.broadcast_to(sizes, cycles.shape[2:])[at[2:]]) for sizes in self.tiles),
-            self.orders[at[0]],
-            int(at[1]) + 1,
-            float(cycles[at]),
-            float(self.busy_cycles[at]),
-            float(self.load_cycles[at]),
-            int(self.shared_bytes[at]),
-            int(self.weight_tile_bytes[at]),
+        order, buffering, chains = at[0], at[1], at[2:]
+        sizes = (np.broadcast_to(size, cycles.shape[2:])[chains] for size in self.tiles)
+        return TileConfig(
+            tile=tuple(map(int, sizes)),
+            order=self.orders[order],
+            buffering=int(buffering) + 1,
+            cycles=float(cycles[at]),
+            busy_cycles=float(self.busy_cycles[at]),
+            load_cycles=float(self.load_cycles[at]),
+            shared_bytes=int(self.shared_bytes[at]),
+            weight_tile_bytes=int(self.weight_tile_bytes[at]),
         )
 
     def least_bytes(self) -> tuple[int, int]:
-        """In `shared` and in `register`."""
+        """Return the fewest bytes that any candidate needs in `shared`, and in `register`."""
         usable = np.isfinite(self.cycles)
         return int(self.shared_bytes[usable].min()), int(self.register_bytes[usable].min())
 
 
 def _lengths(length: int, unit: int) -> list[int]:
-    """Even cuts of an axis, and cuts into whole tiles of the hardware."""
+    """Return the tile lengths to try: even cuts of an axis, and multiples of the hardware's."""
     cuts = [*_CUTS, *(32 << i for i in range(length.bit_length()))]
     sizes = {-(-length // cut) for cut in cuts}
     sizes |= {min(length, unit * -(-length // (unit * cut))) for cut in cuts}
@@ -140,7 +155,9 @@ def _lengths(length: int, unit: int) -> list[int]:
 def _chain(
     shape: Shape, axes: Sequence[int], unit: int, whole: bool, limit: tuple[int, int] | None
 ) -> list[Shape]:
-    """Tiles from a point to the whole: an axis grows only once those inside it are complete."""
+    """Return tiles from a point to the whole: an axis grows only once those inside it are
+    complete.
+    """
     tile = [1] * len(axes)
     chain = [tuple(tile)]
     for place in reversed(range(len(axes))):
@@ -162,16 +179,18 @@ def _aligned(size_bytes: Array) -> Array:
 
 
 class _Tiles:
-    """Every tile of a job. Each axis's sizes are an array that broadcasts over the three chains."""
+    """These are all tiles of a problem. Each axis's sizes broadcast over the three chains."""
 
-    def __init__(self, job: Job, chip: Chip) -> None:
-        nest, held = job.nest, job.pass_cycles > 0
+    def __init__(self, problem: TilingProblem, chip: Chip) -> None:
+        nest, held = problem.nest, problem.pass_cycles > 0
         self.chains = nest.axes("row"), nest.axes("group", "column"), nest.axes("depth")
-        wide = (chip.matrix.weights_per_row, chip.matrix.rows) if job.unit == "matrix" else (1, 1)
+        wide = (
+            (chip.matrix.weights_per_row, chip.matrix.rows) if problem.unit == "matrix" else (1, 1)
+        )
         whole = False, held, held or nest.kind == "gather"
         sizes: dict[int, Array] = {}
         for place, (axes, unit, fixed) in enumerate(zip(self.chains, (1, *wide), whole)):
-            chain = np.array(_chain(nest.shape, axes, unit, fixed, job.row_limit), np.int64)
+            chain = np.array(_chain(nest.shape, axes, unit, fixed, problem.row_limit), np.int64)
             spread = [-1 if other == place else 1 for other in range(3)]
             sizes |= {axis: chain[:, i].reshape(spread) for i, axis in enumerate(axes)}
         self.size = [sizes[axis] for axis in range(len(nest.shape))]
@@ -182,7 +201,7 @@ class _Tiles:
         self.output_steps, self.steps = _product(self.count, outer), _product(self.count, [*sizes])
 
     def kinds(self) -> Iterator[tuple[Array, list[Array]]]:
-        """Full tiles and those at the edges: how many there are of a kind, and its sizes."""
+        """Yield the count and the sizes of each kind of tile: full, or cut short at some edges."""
         at_edge = [np.where(e < s, 1, c) for e, s, c in zip(self.edge, self.size, self.count)]
         for edges in product((False, True), repeat=3):
             times, sizes = np.ones((1, 1, 1), np.int64), list(self.size)
@@ -194,28 +213,31 @@ class _Tiles:
             yield times, sizes
 
 
-def _allowed(job: Job, tiles: _Tiles) -> Array:
+def _allowed(problem: TilingProblem, tiles: _Tiles) -> Array:
+    """Return a mask of the tiles that are not too large, and whose loads can be expressed."""
     allowed = tiles.outputs <= _MAX_TILE_ELEMENTS
-    if job.unit == "vector":
+    if problem.unit == "vector":
         allowed = allowed & (tiles.points <= _MAX_TILE_ELEMENTS)
-    elif job.unit == "matrix":
+    elif problem.unit == "matrix":
         for roles in ("row", "group", "depth"), ("group", "column", "depth"):
-            elements = _product(tiles.size, job.nest.axes(*roles))
+            elements = _product(tiles.size, problem.nest.axes(*roles))
             allowed = allowed & ((elements <= _MAX_TILE_ELEMENTS) | (tiles.outputs == 1))
-    if job.pass_cycles:  # the arrays set the least tile, whatever its size
+    if problem.pass_cycles:  # the arrays set the least tile, whatever its size
         allowed = allowed | (_product(tiles.size, tiles.chains[0]) == 1)
-    for index in (index for load in job.loads for index in load.indices):
+    for index in (index for load in problem.loads for index in load.indices):
         # The size of a load can shrink in the last round of one loop, but not of two.
-        ragged = sum((tiles.edge[axis] < tiles.size[axis]) * 1 for axis, _ in index.terms)
+        ragged = sum((tiles.edge[axis] < tiles.size[axis]).astype(int) for axis, _ in index.terms)
         allowed = allowed & (ragged < 2)
     return allowed
 
 
-def _matrix_cycles(job: Job, tiles: _Tiles, chip: Chip) -> Array:
+def _matrix_cycles(problem: TilingProblem, tiles: _Tiles, chip: Chip) -> Array:
     total = tiles.steps * float(chip.cost.instruction_cycles)
-    if job.pass_cycles:
-        return total + job.pass_cycles * prod(job.nest.shape[axis] for axis in tiles.chains[0])
-    roles = [job.nest.axes(role) for role in ("group", "row", "depth", "column")]
+    if problem.pass_cycles:
+        return total + problem.pass_cycles * prod(
+            problem.nest.shape[axis] for axis in tiles.chains[0]
+        )
+    roles = [problem.nest.axes(role) for role in ("group", "row", "depth", "column")]
     for times, sizes in tiles.kinds():
         shape = [_product(sizes, axes) for axes in roles]
         port = chip.memory.shared.cost.cycles(chip.matrix.cost.streamed_read_bytes(*shape))
@@ -223,20 +245,24 @@ def _matrix_cycles(job: Job, tiles: _Tiles, chip: Chip) -> Array:
     return np.asarray(total)
 
 
-def _vector_cycles(job: Job, tiles: _Tiles, chip: Chip) -> Array:
+def _vector_cycles(problem: TilingProblem, tiles: _Tiles, chip: Chip) -> Array:
     def cycles(steps: Array, elements: int) -> Array:
-        each = chip.vector.cost.cycles(ceil_div(elements, steps)) + chip.cost.instruction_cycles
-        return np.asarray(steps * each)
+        step_cycles = (
+            chip.vector.cost.cycles(ceil_div(elements, steps)) + chip.cost.instruction_cycles
+        )
+        return np.asarray(steps * step_cycles)
 
-    outputs = prod(job.nest.shape[axis] for axis in tiles.chains[0] + tiles.chains[1])
-    total = job.operations * cycles(tiles.output_steps, outputs)
-    if job.unit == "vector" and job.nest.kind != "map":
-        total = total + cycles(tiles.steps, prod(job.nest.shape))
+    outputs = prod(problem.nest.shape[axis] for axis in tiles.chains[0] + tiles.chains[1])
+    total = problem.operations * cycles(tiles.output_steps, outputs)
+    if problem.unit == "vector" and problem.nest.kind != "map":
+        total = total + cycles(tiles.steps, prod(problem.nest.shape))
     return np.asarray(total)
 
 
-def _load(load: Load, tiles: _Tiles, order: Sequence[int], sharers: int, chip: Chip) -> list[Array]:
-    """How often an operand is loaded, and the bytes and cycles of one load."""
+def _load(
+    load: TileLoad, tiles: _Tiles, order: Sequence[int], sharers: int, chip: Chip
+) -> list[Array]:
+    """Return how often an operand is loaded, and the bytes and cycles of one load."""
     moving = {axis for index in load.indices for axis, _ in index.terms}
     times = rounds = np.ones((1, 1, 1), np.int64)
     for axis in order:
@@ -255,38 +281,45 @@ def _load(load: Load, tiles: _Tiles, order: Sequence[int], sharers: int, chip: C
 
 
 @lru_cache(maxsize=256)
-def options(job: Job, chip: Chip) -> Options:
-    tiles = _Tiles(job, chip)
+def tile_candidates(problem: TilingProblem, chip: Chip) -> TileCandidates:
+    """Cost every tile, loop order and buffering of a problem at once."""
+    tiles = _Tiles(problem, chip)
     rows, columns, depth = tiles.chains
-    orders = [(*rows, *columns, *depth)] + [(*columns, *rows, *depth)] * (not job.row_limit)
-    on_matrix = job.unit == "matrix"
-    matrix = _matrix_cycles(job, tiles, chip) if on_matrix else np.zeros(1)
-    vector = _vector_cycles(job, tiles, chip)
-    store = job.store_cycles * prod(job.nest.shape[axis] for axis in rows + columns)
+    orders = [(*rows, *columns, *depth)]
+    if not problem.row_limit:  # a pipeline needs its rows outermost
+        orders.append((*columns, *rows, *depth))
+    on_matrix = problem.unit == "matrix"
+    matrix = _matrix_cycles(problem, tiles, chip) if on_matrix else np.zeros(1)
+    vector = _vector_cycles(problem, tiles, chip)
+    store = problem.store_cycles * prod(problem.nest.shape[axis] for axis in rows + columns)
     latency = tiles.output_steps * (chip.matrix.cost.result_delay_cycles if on_matrix else 0)
-    temporaries = sum(_aligned(tiles.outputs * size) for size in job.temporary_bytes)
-    allowed, found = _allowed(job, tiles), []
+    temporaries = sum(_aligned(tiles.outputs * size) for size in problem.temporary_bytes)
+    allowed = _allowed(problem, tiles)
+    costs = []
     for order in orders:
-        loads = [_load(load, tiles, order, job.sharers, chip) for load in job.loads]
+        loads = [_load(load, tiles, order, problem.sharers, chip) for load in problem.loads]
         loading = sum(times * cycles for times, _, cycles in loads)
         dma = store + loading
-        weights = sum(size for load, (_, size, _) in zip(job.loads, loads) if load.is_weights)
+        weights = sum(size for load, (_, size, _) in zip(problem.loads, loads) if load.is_weights)
         trips = reduce(np.maximum, (times for times, _, _ in loads), np.zeros(1))
         serial = matrix + vector + dma + latency + trips * chip.memory.global_.cost.delay_cycles
         ends = sum(cycles for _, _, cycles in loads) + (vector + store) / tiles.output_steps
         busiest = np.maximum(np.maximum(matrix, vector), np.maximum(dma, serial / 2))
         drain = np.where(dma > matrix, matrix / np.maximum(trips, 1), 0)
         overlapped = np.minimum(serial, busiest + ends + drain)
-        early = sum(cycles for load, (_, _, cycles) in zip(job.loads, loads) if load.constant)
+        early = sum(cycles for load, (_, _, cycles) in zip(problem.loads, loads) if load.constant)
         nudge = _INSTRUCTION_CYCLES * (tiles.steps + sum(times for times, _, _ in loads))
         for buffering, cycles in (1, serial), (2, overlapped):
             slots = np.minimum(buffering, tiles.output_steps) * tiles.outputs
-            shared = _aligned(slots * job.staged_bytes) + job.incoming * _aligned(slots * 4)
+            sum_bytes = _aligned(slots * SUM_BYTES)
+            shared = _aligned(slots * problem.staged_bytes) + problem.incoming * sum_bytes
             for times, size_bytes, _ in loads:
                 shared = shared + _aligned(np.minimum(buffering, times) * size_bytes)
-            register = temporaries + on_matrix * _aligned(slots * 4)
+            register = temporaries + sum_bytes if on_matrix else temporaries
             total = np.where(allowed, cycles + nudge + (matrix + dma) * _OVERLAPPED_SHARE, np.inf)
             figures = total, early, shared, register, np.maximum(matrix, vector), loading, weights
-            found.append(np.broadcast_arrays(tiles.steps, *figures)[1:])
-    shape = (len(orders), 2, *found[0][0].shape)
-    return Options(tiles.size, orders, *(np.reshape(each, shape) for each in zip(*found)))
+            costs.append(np.broadcast_arrays(tiles.steps, *figures)[1:])
+    shape = (len(orders), 2, *costs[0][0].shape)
+    return TileCandidates(
+        tiles.size, orders, *(np.reshape(figure, shape) for figure in zip(*costs))
+    )

@@ -19,11 +19,11 @@ Place = tuple[Node, int]  # a tensor and a core
 
 @dataclass(frozen=True)
 class Need:
-    """The box of a tensor that a core reads, and the first and last group that must keep it."""
+    """A core needs this box of a tensor from its first group to its last, both included."""
 
     box: Box
-    born: int
-    dies: int
+    first_group: int
+    last_group: int
 
     def size_bytes(self, tensor: Node, ring: int = 0) -> int:
         shape = box_shape(self.box)
@@ -32,13 +32,18 @@ class Need:
 
 
 def needs(graph: Graph, groups: Groups) -> dict[Place, Need]:
+    """Return the box and the live range of each tensor in each core that reads it."""
     done = work.completed_in(graph, groups)
     begun = {s.layer: number for number, group in reversed([*enumerate(groups)]) for s in group}
-    found: dict[Place, Need] = {}
+    by_place: dict[Place, Need] = {}
 
     def want(tensor: Node, core: int, box: Box, group: int) -> None:
-        old = found.get((tensor, core), Need(box, max(begun.get(tensor.name, done[tensor]), 0), 0))
-        found[tensor, core] = Need(hull(old.box, box), old.born, max(old.dies, old.born, group))
+        old = by_place.get(
+            (tensor, core), Need(box, max(begun.get(tensor.name, done[tensor]), 0), 0)
+        )
+        by_place[tensor, core] = Need(
+            hull(old.box, box), old.first_group, max(old.last_group, old.first_group, group)
+        )
 
     home: dict[str, int] = {}
     for number, group in enumerate(groups):
@@ -55,11 +60,11 @@ def needs(graph: Graph, groups: Groups) -> dict[Place, Need]:
                     want(tensor, stage.core, box, number)
     for tensor in map(work.holder, work.read_by_host(graph)):
         want(tensor, home.get(tensor.name, 0), whole_box(tensor.shape), done[tensor])
-    return found
+    return by_place
 
 
 def best_in_global(wanted: dict[Place, Need], chip: Chip) -> set[Place]:
-    """The host writes a tensor once to `global`, and not to each of several cores."""
+    """Return the places of tensors that several cores read, which the host writes to `global`."""
     cores: dict[Node, int] = defaultdict(int)
     for tensor, _ in wanted:
         cores[tensor] += 1
@@ -71,20 +76,22 @@ def best_in_global(wanted: dict[Place, Need], chip: Chip) -> set[Place]:
 def spill(
     wanted: dict[Place, Need], size_bytes: dict[Place, int], limit_bytes: float, chip: Chip
 ) -> tuple[set[Place], dict[int, Array]]:
-    """Which places go to `global`, and the bytes left in each core in each group."""
-    groups = max((need.dies for need in wanted.values()), default=0) + 2
+    """Return the places that go to `global`, and the bytes left in each core in each group."""
+    groups = max((need.last_group for need in wanted.values()), default=0) + 2
     live: dict[int, Array] = defaultdict(lambda: np.zeros(groups, np.int64))
 
     def span(place: Place) -> slice:
         need = wanted[place]
-        return slice(None) if place[0].is_constant else slice(need.born, need.dies + 1)
+        return slice(None) if place[0].is_constant else slice(need.first_group, need.last_group + 1)
 
     for place, size in size_bytes.items():
         live[place[1]][span(place)] += size
 
     def relief(place: Place) -> tuple[bool, int]:
-        """Each byte costs the same to spill, and one that would lie idle for long frees more."""
-        groups = 1 if place[0].is_constant else wanted[place].dies - wanted[place].born + 1
+        """Rank a place for spilling. All bytes cost alike, and long-lived ones free more."""
+        groups = (
+            1 if place[0].is_constant else wanted[place].last_group - wanted[place].first_group + 1
+        )
         return size_bytes[place] > limit_bytes, size_bytes[place] * groups
 
     spilled = set()
@@ -97,7 +104,7 @@ def spill(
 
 
 def wire(graph: Graph, groups: Groups, wanted: dict[Place, Need], local: Set[Place]) -> Plan:
-    """The Plan in which the `local` places are in `shared`, and all others in `global`."""
+    """Return the Plan in which the `local` places are in `shared`, and all others in `global`."""
     buffers: dict[Buffer, int] = {}
     number: dict[Place, int] = {}
     for (tensor, core), need in wanted.items():

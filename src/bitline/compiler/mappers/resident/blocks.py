@@ -15,7 +15,7 @@ _SLACK = 1.15  # so many more arrays or blocks are worth less traffic between th
 
 
 def _usable(nest: Nest, matrix: Matrix) -> Matrix:
-    """The part of an array that is left for one copy of the weights."""
+    """Return the part of an array that is left for one copy of the weights."""
     if (spread := nest.spread) == PLAIN:
         return matrix
     cols = matrix.weights_per_row // spread.across * matrix.cells_per_weight
@@ -25,8 +25,12 @@ def _usable(nest: Nest, matrix: Matrix) -> Matrix:
 
 
 def pieces(nest: Nest, box: Box, matrix: Matrix) -> list[Rect]:
-    """The rectangles of a block, not yet placed. Small groups share one, along its diagonal."""
-    sizes, matrix, spread = box_shape(box), _usable(nest, matrix), astuple(nest.spread)
+    """Return the rectangles of a block, not yet placed. Small groups share one, along its
+    diagonal.
+    """
+    sizes = box_shape(box)
+    matrix = _usable(nest, matrix)
+    spread = astuple(nest.spread)
     groups, columns, depth = (
         prod(sizes[axis] for axis in nest.axes(role)) for role in ("group", "column", "depth")
     )
@@ -45,7 +49,9 @@ def pieces(nest: Nest, box: Box, matrix: Matrix) -> list[Rect]:
 
 
 def _depth_parts(depth: Shape, rows: int, order: Sequence[int]) -> list[int]:
-    """Into how many parts each axis goes, if they are cut in this order until a part fits."""
+    """Return into how many parts each axis goes, if they are cut in this order until a
+    part fits.
+    """
     sizes, parts = list(depth), [1] * len(depth)
     for axis in order:
         sizes[axis] = min(depth[axis], max(1, rows // (prod(sizes) // sizes[axis])))
@@ -54,7 +60,9 @@ def _depth_parts(depth: Shape, rows: int, order: Sequence[int]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _BlockCut:
+    """This is one way to cut a group's weights that are too many for one core."""
+
     depth_parts: list[int]
     column_parts: int
     arrays: int
@@ -65,8 +73,11 @@ class _Cut:
         return prod(self.depth_parts) * self.column_parts
 
 
-def _cuts(depth: Shape, columns: int, matrix: Matrix, arrays: int) -> Iterator[_Cut]:
-    """Cutting channels first sends no input twice. Cutting taps first may fill the rows better."""
+def _cuts(depth: Shape, columns: int, matrix: Matrix, arrays: int) -> Iterator[_BlockCut]:
+    """Yield the ways to cut one group's weights into blocks of at most so many arrays.
+
+    Cutting channels first sends no input twice. Cutting taps first may fill the rows better.
+    """
     width, axes = matrix.weights_per_row, range(len(depth))
     for tall in range(1, min(arrays, -(-prod(depth) // matrix.rows)) + 1):
         column_parts = -(-columns // (arrays // tall * width))
@@ -75,22 +86,23 @@ def _cuts(depth: Shape, columns: int, matrix: Matrix, arrays: int) -> Iterator[_
             rows = prod(-(-length // count) for length, count in zip(depth, parts))
             used = prod(parts) * -(-rows // matrix.rows) * -(-columns // width)
             inputs = column_parts * prod(parts[:-1]) * depth[-1]
-            yield _Cut(parts, column_parts, used, 4 * columns * (prod(parts) - 1) + inputs)
+            yield _BlockCut(parts, column_parts, used, 4 * columns * (prod(parts) - 1) + inputs)
 
 
 def chains(nest: Nest, matrix: Matrix, arrays: int, tight: bool, cores: int) -> list[list[Box]]:
-    """Boxes of at most so many arrays. Those of one chain add up to the same outputs.
+    """Return boxes of at most so many arrays. Those of one chain add up to the same outputs.
 
     A `tight` cut takes the fewest arrays; any other has less traffic.
     """
-    (group,), (column,), matrix = nest.axes("group"), nest.axes("column"), _usable(nest, matrix)
+    (group,), (column,) = nest.axes("group"), nest.axes("column")
+    matrix = _usable(nest, matrix)
     groups, columns, depth = nest.shape[group], nest.shape[column], nest.shape[column + 1 :]
     width, points = matrix.weights_per_row, nest.box[:group]
     together = max(1, min(matrix.rows // prod(depth), width // columns))
-    each = -(-prod(depth) // matrix.rows) * -(-columns // width)
-    if each <= arrays:
-        parts = -(-groups // (arrays // each * together))
-        return [[(*points, own, *nest.box[column:])] for own in cut(groups, parts, together)]
+    arrays_per_group = -(-prod(depth) // matrix.rows) * -(-columns // width)
+    if arrays_per_group <= arrays:
+        parts = -(-groups // (arrays // arrays_per_group * together))
+        return [[(*points, span, *nest.box[column:])] for span in cut(groups, parts, together)]
     cuts = list(_cuts(depth, columns, matrix, arrays))
     cuts = [c for c in cuts if prod(c.depth_parts) <= cores] or cuts
     least = min(c.arrays for c in cuts)
@@ -100,7 +112,7 @@ def chains(nest: Nest, matrix: Matrix, arrays: int, tight: bool, cores: int) -> 
     best = min(cuts, key=lambda c: c.traffic_bytes)
     sums = list(product(*(cut(length, parts) for length, parts in zip(depth, best.depth_parts))))
     return [
-        [(*points, (g, g + 1), own, *terms) for terms in sums]
+        [(*points, (g, g + 1), span, *terms) for terms in sums]
         for g in range(groups)
-        for own in cut(columns, best.column_parts, width)
+        for span in cut(columns, best.column_parts, width)
     ]

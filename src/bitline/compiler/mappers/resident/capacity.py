@@ -22,8 +22,10 @@ def too_large(layers: Sequence[Node], chip: Chip) -> DoesNotFit:
     """Return the refusal for weights that do not fit, with a chip that would hold them."""
     matrix, tight = chip.matrix, Cut(tight=True)
     one = WeightBlocks.of(layers, chip, tight)
-    needed, have = one.arrays(dict.fromkeys(one.demands, 1)), chip.cores * matrix.arrays
-    chips, advice = max(chip.chips + 1, -(-needed * chip.chips // have)), ""
+    needed = one.arrays(dict.fromkeys(one.demands, 1))
+    have = chip.cores * matrix.arrays
+    chips = max(chip.chips + 1, -(-needed * chip.chips // have))
+    advice = ""
     wanted = {"matrix.arrays": max(-(-needed // chip.cores), matrix.arrays + 1)}
     # Single-issue chips cannot be chained.
     most_cores = 0 if chip.single_issue else min(MAX_CORES, 2 * needed + chip.cores)

@@ -12,19 +12,20 @@ _LAG_ROWS = 1.5  # by which a layer of a pipeline typically trails the one befor
 
 
 def strip_axis(nest: Nest) -> int | None:
-    """The innermost axis of points, so that all copies work on the same row at once."""
+    """Return the innermost axis of points, so that all copies work on the same row at once."""
     return next((axis for axis in reversed(nest.axes("row")) if nest.shape[axis] > 1), None)
 
 
 def strips(nest: Nest, box: Box, parts: int) -> list[Box]:
+    """Cut a box into at most so many strips of points, one for each copy of the weights."""
     if (axis := strip_axis(nest)) is None:
         return [box]
-    return [(*box[:axis], own, *box[axis + 1 :]) for own in cut(nest.shape[axis], parts)]
+    return [(*box[:axis], span, *box[axis + 1 :]) for span in cut(nest.shape[axis], parts)]
 
 
 @dataclass(frozen=True)
 class Demand:
-    """One copy of a layer's weights."""
+    """A demand says what one copy of a layer's weights takes, and how fast it is."""
 
     arrays: int
     blocks: int
@@ -39,21 +40,24 @@ class Demand:
         return Demand(arrays, blocks, prod(lengths) * vector_cycles, width, lengths[0])
 
     def time(self, copies: int) -> float:
+        """Return the cycles of the widest strip, with so many copies."""
         return self.cycles * -(-self.width // copies) / self.width
 
     def more(self, copies: int) -> int:
-        """The next number of copies that makes the widest strip narrower."""
+        """Return the next number of copies that makes the widest strip narrower."""
         return -(-self.width // (-(-self.width // copies) - 1))
 
 
 def interval(demands: Mapping[str, Demand], copies: Mapping[str, int]) -> float:
-    return max((each.time(copies[name]) for name, each in demands.items()), default=0)
+    """Return the cycles of the slowest layer, which sets the pace of the pipeline."""
+    return max((demand.time(copies[name]) for name, demand in demands.items()), default=0)
 
 
 def latency(demands: Mapping[str, Demand], copies: Mapping[str, int]) -> float:
-    """The slowest layer, and the rows that each layer waits for."""
+    """Return the slowest layer, and the rows that each layer waits for."""
     lags = (
-        each.time(copies[name]) * min(1, _LAG_ROWS / each.rows) for name, each in demands.items()
+        demand.time(copies[name]) * min(1, _LAG_ROWS / demand.rows)
+        for name, demand in demands.items()
     )
     return interval(demands, copies) + sum(lags)
 
@@ -65,31 +69,30 @@ def grow(
     floor_cycles: float,
     latency_weight: float,
 ) -> Iterator[dict[str, int]]:
-    """From one copy of each layer, ever more: each time for the layer that is furthest behind.
+    """Yield ever more copies, each time adding some to the layer that is furthest behind.
 
     With a `latency_weight` of 0 that is the slowest, which balances a pipeline. With 1, layers that
     are cheap to copy or have few rows get ahead, which makes the sum of their lags least.
     """
     copies = dict.fromkeys(demands, 1)
-    arrays -= sum(each.arrays for each in demands.values())
-    blocks -= sum(each.blocks for each in demands.values())
+    arrays -= sum(demand.arrays for demand in demands.values())
+    blocks -= sum(demand.blocks for demand in demands.values())
 
     def entry(name: str) -> tuple[float, str]:
-        each = demands[name]
-        return -each.time(copies[name]) / (each.arrays * each.cycles * each.rows) ** (
-            latency_weight / 2
-        ), name
+        demand = demands[name]
+        price = (demand.arrays * demand.cycles * demand.rows) ** (latency_weight / 2)
+        return -demand.time(copies[name]) / price, name
 
     heap = sorted(map(entry, demands))
     yield dict(copies)
     while heap:
         name = heapq.heappop(heap)[1]
-        each = demands[name]
-        can_gain = copies[name] < each.width and each.time(copies[name]) > floor_cycles
-        added = each.more(copies[name]) - copies[name] if can_gain else 0
-        if added and added * each.arrays <= arrays and added * each.blocks <= blocks:
+        demand = demands[name]
+        can_gain = copies[name] < demand.width and demand.time(copies[name]) > floor_cycles
+        added = demand.more(copies[name]) - copies[name] if can_gain else 0
+        if added and added * demand.arrays <= arrays and added * demand.blocks <= blocks:
             copies[name] += added
-            arrays, blocks = arrays - added * each.arrays, blocks - added * each.blocks
+            arrays, blocks = arrays - added * demand.arrays, blocks - added * demand.blocks
             heapq.heappush(heap, entry(name))
             yield dict(copies)
         elif not latency_weight:

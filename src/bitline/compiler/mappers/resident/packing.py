@@ -5,18 +5,30 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf
+from typing import NamedTuple
 
 from bitline.compiler.graph.nest import Box
 from bitline.compiler.graph.nodes import Node
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.operands import Rect
 
-Space = tuple[int, int, int, int, int]  # array, row, column, rows, columns
 Spot = tuple[int, tuple[Rect, ...]]  # a core and its rectangles
+
+
+class Space(NamedTuple):
+    """A space is a free rectangle of weights in one array."""
+
+    array: int
+    row: int
+    column: int
+    rows: int
+    columns: int
 
 
 @dataclass(frozen=True)
 class Block:
+    """A block is a part of a layer's weights that lies in one core."""
+
     layer: Node  # the first that has these weights
     box: Box
     pieces: tuple[Rect, ...]
@@ -30,6 +42,8 @@ class Block:
 
 @dataclass(frozen=True)
 class Rules:
+    """Rules limit which blocks may share a core or an array."""
+
     largest_first: bool = False  # else in the order of the model, which keeps neighbours close
     share_arrays: bool = False
     one_layer_a_core: bool = False
@@ -38,7 +52,7 @@ class Rules:
 
 
 def snake(chip: Chip) -> list[int]:
-    """The cores in an order in which each is next to the one before."""
+    """Return the cores in an order in which each is next to the one before."""
     across = chip.mesh[0]
     return sorted(
         range(chip.cores), key=lambda core: (core // across, core * (-1) ** (core // across))
@@ -46,27 +60,27 @@ def snake(chip: Chip) -> list[int]:
 
 
 def _fit(pieces: Sequence[Rect], free: list[Space], share: bool) -> tuple[list[Space], list[Space]]:
-    """The smallest space that holds each piece, and what is left. No spaces if one fails."""
+    """Return the smallest space that holds each piece, and what is left. No spaces if one fails."""
     if not share:
         return free[: len(pieces)], free[len(pieces) :]
     free, taken = list(free), []
     for piece in pieces:
-        fitting = (s for s in free if s[3] >= piece.height and s[4] >= piece.width)
-        if (space := min(fitting, key=lambda s: s[3] * s[4], default=None)) is None:
+        fitting = (s for s in free if s.rows >= piece.height and s.columns >= piece.width)
+        if (space := min(fitting, key=lambda s: s.rows * s.columns, default=None)) is None:
             return [], []
         free.remove(space)
         array, row, column, rows, columns = space
         taken.append(space)
-        beside = array, row, column + piece.width, piece.height, columns - piece.width
-        below = array, row + piece.height, column, rows - piece.height, columns
-        free += [rest for rest in (beside, below) if rest[3] and rest[4]]
+        beside = Space(array, row, column + piece.width, piece.height, columns - piece.width)
+        below = Space(array, row + piece.height, column, rows - piece.height, columns)
+        free += [rest for rest in (beside, below) if rest.rows and rest.columns]
     return taken, free
 
 
 def pack(blocks: Sequence[Block], chip: Chip, rules: Rules) -> list[Spot] | None:
-    """Each block in the first core that has room for it."""
+    """Put each block in the first core that has room for it. Return None if one finds none."""
     matrix, cores = chip.matrix, snake(chip)
-    empty = [(array, 0, 0, matrix.rows, matrix.weights_per_row) for array in range(matrix.arrays)]
+    empty = [Space(n, 0, 0, matrix.rows, matrix.weights_per_row) for n in range(matrix.arrays)]
     free = dict.fromkeys(cores, empty)
     room = dict.fromkeys(cores, matrix.arrays * matrix.rows * matrix.weights_per_row)
     side = dict.fromkeys(cores, 0.0)
@@ -83,10 +97,10 @@ def pack(blocks: Sequence[Block], chip: Chip, rules: Rules) -> list[Spot] | None
                 room[core] >= area if rules.share_arrays else len(free[core]) >= len(block.pieces)
             )
             if fits and held[core]:
-                own = of_layer[core, block.layer]
-                fits = own < chip.contexts and held[core] < rules.most_blocks
+                siblings = of_layer[core, block.layer]
+                fits = siblings < chip.contexts and held[core] < rules.most_blocks
                 fits &= side[core] + block.side_cycles <= rules.most_side_cycles
-                fits &= own > 0 or not rules.one_layer_a_core
+                fits &= siblings > 0 or not rules.one_layer_a_core
             taken, left = _fit(block.pieces, free[core], rules.share_arrays) if fits else ([], [])
             if taken:
                 break

@@ -12,23 +12,27 @@ from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.nest import Box, Nest, box_shape
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.mappers.common import wiring
-from bitline.compiler.mappers.common.jobs import by_rows, tiled
 from bitline.compiler.mappers.common.mesh import shorten_routes
 from bitline.compiler.mappers.common.rings import Slack, with_rings
 from bitline.compiler.mappers.common.split import cut
+from bitline.compiler.mappers.common.tile_plan import by_rows, tiled
 from bitline.compiler.mappers.resident.copies import strips
 from bitline.compiler.plan import work
 from bitline.compiler.plan.plan import Groups, Plan, Stage
 from bitline.hardware.chip.schema import Chip
 
+# These are all tuned guesses.
 _LEAST_ROW_STEPS, _MAX_ROW_STEPS = 24, 256
 _LEAST_POINTS = 3  # in a step
+_TILE_SHARE = 0.9  # of the `shared` that tensors leave; the rest is for gaps between buffers
 _MAX_STRIPS = 8  # of a layer without arrays
 _MAX_HEADS, _LEAST_CYCLES = 16, 256  # for the parts of a product of two activations
 
 
 @dataclass(frozen=True)
 class Style:
+    """A style says how a pipeline trades memory for speed."""
+
     share: float = 0.75  # of `shared`, for rings and constants; what is too large goes by `global`
     slack: Slack = "steady"
     barriers: bool = False  # layers overlap only across inferences
@@ -36,12 +40,12 @@ class Style:
 
 
 def _boxes(node: Node, nest: Nest, interval_cycles: float, chip: Chip) -> list[Box]:
-    """Enough strips for the layer to take no more than a third of the slowest one's time."""
+    """Return enough strips for the layer to take no more than a third of the slowest one's time."""
     if isinstance(node.op, Product) and (heads := nest.axes("group")):
         # It starts only when its second factor is whole, so all of its time adds to the latency.
         parts = min(ceil(node.macs / chip.vector.lanes / _LEAST_CYCLES), _MAX_HEADS, chip.cores)
         before, after = nest.box[: heads[0]], nest.box[heads[0] + 1 :]
-        return [(*before, own, *after) for own in cut(nest.shape[heads[0]], parts)]
+        return [(*before, span, *after) for span in cut(nest.shape[heads[0]], parts)]
     elements = prod(nest.shape[:-1] if nest.kind == "gather" else nest.shape)
     port = chip.memory.shared.cost.cycles((elements + 2 * node.size) * node.itemsize)
     cycles = max(port, float(chip.vector.cost.cycles(elements + node.size)))
@@ -54,7 +58,7 @@ def beside_arrays(
     graph: Graph, placed: Mapping[Node, list[Stage]], interval_cycles: float, chip: Chip
 ) -> dict[Node, list[Stage]]:
     """Return all layers' stages. One that is not placed goes to the idlest core near its input."""
-    cores = [stage.core for own in placed.values() for stage in own]
+    cores = [stage.core for layer_stages in placed.values() for stage in layer_stages]
     load = np.bincount(np.array(cores, int), minlength=chip.cores)
     position = np.array([chip.locate(core) for core in range(chip.cores)]) * (sum(chip.mesh), 1, 1)
     reach = int(position.max(axis=0).sum()) + 1
@@ -66,7 +70,7 @@ def beside_arrays(
             near = next((stages[x][-1].core for x in sources if x in stages), 0)
             hops = np.abs(position - position[near]).sum(axis=1)
             is_roomy = 2 * load.sum() < chip.cores * chip.contexts
-            for box in _boxes(node, nest, interval_cycles * is_roomy, chip):
+            for box in _boxes(node, nest, interval_cycles if is_roomy else 0, chip):
                 core = int(np.argmin(load * reach + hops))
                 load[core] += 1
                 stages[node].append(Stage(node.name, part, core, box))
@@ -74,7 +78,7 @@ def beside_arrays(
 
 
 def _rows_a_step(node: Node, stage: Stage) -> int:
-    """One, unless rows are so many or so short that finer steps would only add instructions."""
+    """Return one row, unless rows are so many or short that finer steps only add instructions."""
     sizes = box_shape(stage.box)
     rows, *rest = [sizes[a] for a in node.nests[stage.part].axes("row") if sizes[a] > 1] or [1]
     if work.is_written(node):  # each step writes the arrays anew
@@ -86,19 +90,19 @@ def _rows_a_step(node: Node, stage: Stage) -> int:
 def _grouped(
     graph: Graph, stages: dict[Node, list[Stage]], chip: Chip, starts: Collection[str]
 ) -> Groups:
-    """A group ends before a layer in `starts`, before the host, and where contexts run out."""
+    """Group the stages, ending a group at `starts`, at the host, and where contexts run out."""
     groups: list[list[Stage]] = [[]]
     used: Counter[int] = Counter()
     for node in graph.nodes:
-        own = stages.get(node, [])
-        wanted = Counter(stage.core for stage in own)
+        layer_stages = stages.get(node, [])
+        wanted = Counter(stage.core for stage in layer_stages)
         # A join of more parts than there are contexts has a group to itself, and takes turns.
         crowded = any(used[core] + count > chip.contexts for core, count in wanted.items())
         if isinstance(node.op, Host) or crowded or node.name in starts:
             groups.append([])
             used.clear()
         first = len(groups[-1])
-        for stage in own:
+        for stage in layer_stages:
             after = None if stage.next is None else first + stage.next
             streaming = by_rows(node, stage, _rows_a_step(node, stage))
             groups[-1].append(
@@ -132,7 +136,7 @@ def plan(
     spilled, live = wiring.spill(wanted, sizes, style.share * shared_bytes, chip)
 
     def free_bytes(group: int, core: int) -> float:
-        return 0.9 * (shared_bytes - int(live[core][group : group + 1].max(initial=0)))
+        return _TILE_SHARE * (shared_bytes - int(live[core][group : group + 1].max(initial=0)))
 
     with_tiles = tiled(graph, wired(sizes.keys() - spilled), chip, free_bytes).plan
     done = with_rings(graph, with_tiles, style.slack)

@@ -22,6 +22,8 @@ RulesFor = Callable[[int, float], list[Rules]]
 
 @dataclass(frozen=True)
 class Candidate:
+    """A candidate is one packing of all layers, with the cost model's estimates."""
+
     layers: dict[str, LayerPlacement]
     cut: Cut
     interval_cycles: float  # of the slowest layer
@@ -29,7 +31,7 @@ class Candidate:
 
 
 def usual_rules(most_blocks: int, interval_cycles: float) -> list[Rules]:
-    """A core's transfers should take half of the interval, and may take all of it."""
+    """Return rules that first give a core's transfers half of the interval, and then all of it."""
     return [
         Rules(largest_first, most_blocks=most_blocks, most_side_cycles=share * interval_cycles)
         for share in (0.5, 1)
@@ -48,25 +50,27 @@ def _packed(
     """Pack so many copies of each layer, by the first rules under which they fit."""
     wanted = [x for name, blocks in weights.blocks.items() for x in copied(blocks, counts[name])]
     packings = (pack(wanted, weights.chip, rules) for rules in tries)
-    if (spots := next((found for found in packings if found is not None), None)) is None:
+    spots = next((packing for packing in packings if packing is not None), None)
+    if spots is None:
         return None
     by_layer: dict[str, list[Spot]] = defaultdict(list)
     for block, spot in zip(wanted, spots):
         by_layer[block.layer.name].append(spot)
     layers = {
         name: LayerPlacement(
-            cores=[core for core, _ in found],
+            cores=[core for core, _ in layer_spots],
             copies=counts[name],
-            arrays=[[rect.array for rect in rects] for _, rects in found],
-            corners=[[(rect.row, rect.column) for rect in rects] for _, rects in found],
+            arrays=[[rect.array for rect in rects] for _, rects in layer_spots],
+            corners=[[(rect.row, rect.column) for rect in rects] for _, rects in layer_spots],
         )
-        for name, found in by_layer.items()
+        for name, layer_spots in by_layer.items()
     }
     cycles = copies.interval(weights.demands, counts), copies.latency(weights.demands, counts)
     return Candidate(layers, weights.cut, *cycles)
 
 
 def one_copy(weights: WeightBlocks, share_arrays: bool) -> Candidate | None:
+    """Pack one copy of each layer, or return None if that does not fit."""
     counts = dict.fromkeys(weights.demands, 1)
     if share_arrays:
         return _packed(weights, counts, [Rules(largest_first=True, share_arrays=True)])
@@ -82,16 +86,18 @@ def without_copies(layers: Sequence[Node], chip: Chip) -> Candidate | None:
         return None
     apart = [(Cut(arrays, tight), False) for tight in (False, True)]
     sharing = [(Cut(-(-arrays // parts), tight=True), True) for parts in (1, 2, 4, 8)]
-    found = (
+    packings = (
         one_copy(WeightBlocks.of(layers, chip, cut), share_arrays)
         for cut, share_arrays in dict.fromkeys(apart + sharing)
     )
-    return next(filter(None, found), None)
+    return next(filter(None, packings), None)
 
 
-def then_without_copies(found: Sequence[Candidate], problem: MappingProblem) -> Iterator[Candidate]:
+def then_without_copies(
+    packings: Sequence[Candidate], problem: MappingProblem
+) -> Iterator[Candidate]:
     """Yield the candidates, and last a packing without copies, which needs the least memory."""
-    yield from found
+    yield from packings
     chip = work.for_weights(problem.graph, problem.chip)
     plain = without_copies(work.on_matrix(problem.graph, chip), chip)
     assert plain is not None  # a mapper is asked only about models that fit
@@ -101,6 +107,7 @@ def then_without_copies(found: Sequence[Candidate], problem: MappingProblem) -> 
 def _with_copies(
     weights: WeightBlocks, latency_weight: float, floor_cycles: float, rules: RulesFor
 ) -> Candidate | None:
+    """Return the packing with the most copies that fits, or None if none with copies does."""
     chip = weights.chip
     most_blocks = min(_MAX_BLOCKS, chip.cores * max(chip.contexts // 2, 1))
     budget = chip.cores * chip.matrix.arrays
@@ -112,8 +119,8 @@ def _with_copies(
         more = list(fewest.values())[1:]
     for counts in reversed(more):
         if weights.arrays(counts) <= budget:
-            if found := _packed(weights, counts, _tries(weights, counts, rules)):
-                return found
+            if packing := _packed(weights, counts, _tries(weights, counts, rules)):
+                return packing
             budget = int(weights.arrays(counts) * _RETREAT)
     return None
 
@@ -127,9 +134,9 @@ def candidates(
     chip = work.for_weights(problem.graph, problem.chip)
     layers, floor_cycles = work.on_matrix(problem.graph, chip), transfer_cycles(problem.graph, chip)
     ways = [WeightBlocks.of(layers, chip, Cut(tight=tight)) for tight in (False, True)]
-    found = (
+    packings = (
         _with_copies(weights, latency_weight, floor_cycles, rules)
         for latency_weight in latency_weights
         for weights in ways
     )
-    return list(filter(None, found))
+    return list(filter(None, packings))

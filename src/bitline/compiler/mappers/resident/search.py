@@ -17,10 +17,10 @@ class Search(Mapper):
     takes_multi_point = True
 
     def placements(self, problem: MappingProblem) -> Iterator[Placement]:
-        found = candidates(problem, _LATENCY_WEIGHTS, usual_rules)
+        packings = candidates(problem, _LATENCY_WEIGHTS, usual_rules)
         if problem.goal == "throughput":
-            found.sort(key=lambda x: (x.interval_cycles, x.first_result_cycles))
+            packings.sort(key=lambda x: (x.interval_cycles, x.first_result_cycles))
         else:
-            found.sort(key=lambda x: x.first_result_cycles)
-        for candidate in then_without_copies(found, problem):
+            packings.sort(key=lambda x: x.first_result_cycles)
+        for candidate in then_without_copies(packings, problem):
             yield Placement(candidate.layers, candidate.cut, may_move_cores=True)

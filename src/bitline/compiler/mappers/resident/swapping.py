@@ -17,7 +17,9 @@ from bitline.hardware.isa.binary import image_bytes
 
 
 def _rounds(blocks: list[Block], cores: int) -> list[list[Block]] | None:
-    """Whole chains of blocks, with a core for each block. None if a chain is too long for that."""
+    """Return whole chains of blocks, with a core for each block. None if a chain is too long for
+    that.
+    """
     rounds: list[list[Block]] = [[]]
     chain: list[Block] = []
     for block in blocks:
@@ -33,7 +35,7 @@ def _rounds(blocks: list[Block], cores: int) -> list[list[Block]] | None:
 
 
 def _copies(node: Node, blocks: list[Block], chip: Chip) -> int:
-    """Each copy shortens the work, and must be loaded through the one port of `global`."""
+    """Return the best number of copies. Each shortens the work, and takes time to load."""
     widest = max(piece.width for block in blocks for piece in block.pieces)
     passes = node.size // node.shape[-1] * float(chip.matrix.cost.pass_cycles(widest))
     working = max(passes, *(block.side_cycles for block in blocks))
@@ -44,11 +46,14 @@ def _copies(node: Node, blocks: list[Block], chip: Chip) -> int:
 
 
 def groups(graph: Graph, chip: Chip) -> list[list[Stage]]:
-    arrays, cores, turn = work.for_weights(graph, chip).matrix.arrays, snake(chip), 0
-    found = []
+    """Return the stages of each group, where each group first writes its weights."""
+    arrays = work.for_weights(graph, chip).matrix.arrays
+    cores = snake(chip)
+    turn = 0  # which half of the arrays the latest group took
+    stage_groups = []
     for node in work.layers(graph):
         if not work.has_rects(node, chip):
-            found.append(spread(node, chip, chip.cores))
+            stage_groups.append(spread(node, chip, chip.cores))
             continue
         for most in max(arrays // 2, 1), arrays:
             blocks = layer_blocks(node, chip, most, tight=False)
@@ -60,7 +65,7 @@ def groups(graph: Graph, chip: Chip) -> list[list[Stage]]:
                 f"each output of layer '{node.name}' sums {depth:,} inputs, and all the "
                 f"chip's arrays together have {chip.cores * arrays * chip.matrix.rows:,} rows"
             )
-        for own in rounds:
+        for loaded in rounds:
             turn = 1 - turn
             first = turn * (arrays - most)
             spots = [
@@ -68,8 +73,10 @@ def groups(graph: Graph, chip: Chip) -> list[list[Stage]]:
                     core,
                     tuple(replace(piece, array=first + i) for i, piece in enumerate(block.pieces)),
                 )
-                for core, block in zip(cores, own)
+                for core, block in zip(cores, loaded)
             ]
-            stages = stages_of(node, list(zip(own, spots)))
-            found.append([replace(s, context=turn % chip.contexts, rewrites=True) for s in stages])
-    return found
+            stages = stages_of(node, list(zip(loaded, spots)))
+            stage_groups.append(
+                [replace(s, context=turn % chip.contexts, rewrites=True) for s in stages]
+            )
+    return stage_groups

@@ -22,8 +22,8 @@ _VECTOR_OPERATIONS = 2  # for each sum: adding to it, and rescaling it
 
 
 def layer_blocks(node: Node, chip: Chip, arrays: int, tight: bool) -> list[Block]:
-    """One copy of a layer's weights, in blocks of at most so many arrays."""
-    nest, found = node.nests[0], []
+    """Return one copy of a layer's weights, in blocks of at most so many arrays."""
+    nest, one_copy = node.nests[0], []
     for chain in blocks.chains(nest, chip.matrix, arrays, tight, chip.cores):
         for box in chain:
             sizes = box_shape(box)
@@ -33,8 +33,8 @@ def layer_blocks(node: Node, chip: Chip, arrays: int, tight: bool) -> list[Block
             port = chip.memory.shared.cost.cycles(inputs + sums * sum_bytes)
             side = max(port, _VECTOR_OPERATIONS * float(chip.vector.cost.cycles(sums)))
             pieces = tuple(blocks.pieces(nest, box, chip.matrix))
-            found.append(Block(node, box, pieces, box is not chain[-1], side))
-    return found
+            one_copy.append(Block(node, box, pieces, box is not chain[-1], side))
+    return one_copy
 
 
 def owners(layers: Sequence[Node]) -> list[Node]:
@@ -65,7 +65,7 @@ def copied(one_copy: list[Block], count: int) -> list[Block]:
 
 
 def stages_of(node: Node, placed: Sequence[tuple[Block, Spot]]) -> list[Stage]:
-    """A layer that shares another's weights has points of its own."""
+    """Return a stage for each placed block. A layer that shares weights keeps its own points."""
     rank, stages = len(node.inputs[1].shape), []
     for number, (block, (core, rects)) in enumerate(placed):
         box = block.box if block.layer is node else node.nests[0].box[:-rank] + block.box[-rank:]
@@ -76,7 +76,7 @@ def stages_of(node: Node, placed: Sequence[tuple[Block, Spot]]) -> list[Stage]:
 
 @dataclass(frozen=True)
 class WeightBlocks:
-    """One copy of a model's weights in blocks, by the name of the first layer that has each."""
+    """These are one copy of a model's weights in blocks, by the first layer that has each."""
 
     chip: Chip
     cut: Cut
@@ -86,7 +86,8 @@ class WeightBlocks:
     @staticmethod
     def of(layers: Sequence[Node], chip: Chip, cut: Cut) -> "WeightBlocks":
         uses = Counter(node.inputs[1] for node in layers)
-        most_arrays, blocks, demands = cut.most_arrays or chip.matrix.arrays, {}, {}
+        most_arrays = cut.most_arrays or chip.matrix.arrays
+        blocks, demands = {}, {}
         for node in owners(layers):
             blocks[node.name] = layer_blocks(node, chip, most_arrays, cut.tight)
             demands[node.name] = demand_of(blocks[node.name], chip, uses[node.inputs[1]] > 1)

@@ -17,8 +17,8 @@ from bitline.compiler.graph.expr import walk
 from bitline.compiler.graph.nest import Box, Nest, box_shape
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.mappers.common import wiring
-from bitline.compiler.mappers.common.jobs import tiled
 from bitline.compiler.mappers.common.split import cut, spread
+from bitline.compiler.mappers.common.tile_plan import tiled
 from bitline.compiler.mappers.resident import blocks
 from bitline.compiler.mappers.resident.packing import snake
 from bitline.compiler.plan import work
@@ -36,8 +36,8 @@ _TILE_SHARES = (1 / 16, 1 / 2)
 
 
 @dataclass(frozen=True)
-class _Cut:
-    """One way to spread a layer."""
+class _Split:
+    """A split is one way to spread a layer over cores, with what it costs."""
 
     parts: Shape  # on each axis of its nest
     tile_points: int
@@ -50,15 +50,16 @@ class _Cut:
 
 
 def _counts(length: int, most: int) -> list[int]:
-    """The numbers of parts that each give a shorter longest part."""
+    """Return the numbers of parts that each give a shorter longest part."""
     return sorted({-(-length // -(-length // n)) for n in range(1, min(length, most) + 1)})
 
 
 def _splits(shape: Shape, most: int) -> list[Shape]:
-    found: list[Shape] = [()]
+    """Return the ways to cut a shape into at most so many boxes, as the parts of each axis."""
+    splits: list[Shape] = [()]
     for length in shape:
-        found = [(*own, n) for own in found for n in _counts(length, most // prod(own))]
-    return found
+        splits = [(*parts, n) for parts in splits for n in _counts(length, most // prod(parts))]
+    return splits
 
 
 def _largest(shape: Shape, parts: Shape) -> Shape:
@@ -67,19 +68,23 @@ def _largest(shape: Shape, parts: Shape) -> Shape:
 
 @lru_cache(maxsize=256)
 def _grids(points: Shape, most: int) -> list[tuple[Shape, int]]:
-    """Splits of the points, with the points of a box: more copies only where those get fewer."""
-    found: list[tuple[Shape, int]] = []
-    sized = ((prod(own), prod(_largest(points, own)), own[::-1]) for own in _splits(points, most))
-    for _, size, own in sorted(sized):
-        if not found or size < found[-1][1]:
-            found.append((own[::-1], size))
-    return found
+    """Return splits of the points with the size of their largest box, which shrinks with each."""
+    grids: list[tuple[Shape, int]] = []
+    sized = (
+        (prod(parts), prod(_largest(points, parts)), parts[::-1]) for parts in _splits(points, most)
+    )
+    for _, size, parts in sorted(sized):
+        if not grids or size < grids[-1][1]:
+            grids.append((parts[::-1], size))
+    return grids
 
 
-def _cuts(nest: Nest, steps: int, chip: Chip) -> Iterator[_Cut]:
-    """`steps` counts those of the layer's formula."""
-    matrix, far, rank = chip.matrix, chip.memory.global_.cost, len(nest.axes("row"))
-    points, weights, width = nest.shape[:rank], nest.shape[rank:], matrix.weights_per_row
+def _cuts(nest: Nest, steps: int, chip: Chip) -> Iterator[_Split]:
+    """Yield each split of a layer that fits the arrays. Its epilogue has `steps` operations."""
+    matrix, far = chip.matrix, chip.memory.global_.cost
+    rank = len(nest.axes("row"))
+    points, weights = nest.shape[:rank], nest.shape[rank:]
+    width = matrix.weights_per_row
     units = (weights[0], -(-weights[1] // width), *weights[2:])
     add_cycles = chip.vector.cost.least_cycles(1) + chip.memory.shared.cost.cycles(_ADDITION_BYTES)
     request = far.delay_cycles + chip.cost.instruction_cycles
@@ -93,9 +98,11 @@ def _cuts(nest: Nest, steps: int, chip: Chip) -> Iterator[_Cut]:
             continue
         sums, inputs = groups * columns, groups * prod(depth)
         add = sums * add_cycles + chip.cost.instruction_cycles
-        link = (chain > 1) * (4 * sums / chip.flit.size * chip.flit.cost.to_core_cycles(1) + add)
+        link = 0.0
+        if chain > 1:
+            link = work.SUM_BYTES * sums / chip.flit.size * chip.flit.cost.to_core_cycles(1) + add
         stretches = prod(depth[:-2] if parts[0] == parts[-1] == 1 else depth[:-1])
-        each = (
+        point_cycles = (
             passes * pass_cycles
             + (-(-prod(depth) // matrix.rows) - 1 + steps * _OPERATIONS_A_STEP) * add
             + link
@@ -107,55 +114,64 @@ def _cuts(nest: Nest, steps: int, chip: Chip) -> Iterator[_Cut]:
         for grid, size in _grids(points, chip.cores // prod(parts)):
             # A tile goes down the whole chain, and a core that waits for a message waits a tile.
             ends, tile = min(
-                (n * ((chain - 1) * link + each / 4) + size / n * a_tile, n) for n in _TILE_POINTS
+                (n * ((chain - 1) * link + point_cycles / 4) + size / n * a_tile, n)
+                for n in _TILE_POINTS
             )
-            yield _Cut((*grid, *parts), tile, passes * wide, size * each + ends)
+            yield _Split((*grid, *parts), tile, passes * wide, size * point_cycles + ends)
 
 
 @lru_cache(maxsize=256)
-def _worthwhile(nest: Nest, steps: int, chip: Chip) -> list[_Cut]:
-    """Those that no other beats in both arrays and cycles."""
-    found: list[_Cut] = []
-    for own in sorted(_cuts(nest, steps, chip), key=lambda c: (c.arrays * c.cores, c.cycles)):
-        if not found or own.cycles < found[-1].cycles:
-            found.append(own)
-    return found
+def _worthwhile(nest: Nest, steps: int, chip: Chip) -> list[_Split]:
+    """Return those that no other beats in both arrays and cycles."""
+    front: list[_Split] = []
+    for split in sorted(_cuts(nest, steps, chip), key=lambda c: (c.arrays * c.cores, c.cycles)):
+        if not front or split.cycles < front[-1].cycles:
+            front.append(split)
+    return front
 
 
-def _places(cuts: Sequence[_Cut], chip: Chip) -> list[int] | None:
-    """Each layer's start along the snake: the stretch whose fullest core is emptiest."""
+def _places(cuts: Sequence[_Split], chip: Chip) -> list[int] | None:
+    """Return each layer's start along the snake: the stretch whose fullest core is emptiest."""
     used, places = [0] * chip.cores, [0] * len(cuts)
     for number in sorted(range(len(cuts)), key=lambda n: (-cuts[n].arrays, -cuts[n].cores)):
-        own = cuts[number]
-        stretches = (used[first : first + own.cores] for first in range(chip.cores - own.cores + 1))
+        split = cuts[number]
+        stretches = (
+            used[first : first + split.cores] for first in range(chip.cores - split.cores + 1)
+        )
         fullest, _, first = min((max(s), sum(s), first) for first, s in enumerate(stretches))
-        if fullest + own.arrays > chip.matrix.arrays:
+        if fullest + split.arrays > chip.matrix.arrays:
             return None
         places[number] = first
-        used[first : first + own.cores] = [n + own.arrays for n in used[first : first + own.cores]]
+        used[first : first + split.cores] = [
+            n + split.arrays for n in used[first : first + split.cores]
+        ]
     return places
 
 
-def _chosen(layers: Sequence[Node], chip: Chip) -> dict[Node, tuple[_Cut, int]] | None:
-    """Arrays get dearer until all layers fit together."""
+def _chosen(layers: Sequence[Node], chip: Chip) -> dict[Node, tuple[_Split, int]] | None:
+    """Choose each layer's split and first core. Arrays get dearer until all layers fit."""
     choices = []
     for node in layers:
         steps = sum(not step.is_leaf for step in walk(work.stage_formula(node, 0, True)))
         choices.append(_worthwhile(node.nests[0], steps, chip))
     for price in _ARRAY_PRICES if all(choices) else ():
-        cuts = [min(own, key=lambda c: c.cycles + price * c.arrays * c.cores) for own in choices]
+        cuts = [
+            min(splits, key=lambda c: c.cycles + price * c.arrays * c.cores) for splits in choices
+        ]
         fits = sum(c.arrays * c.cores for c in cuts) <= chip.cores * chip.matrix.arrays
         if fits and (places := _places(cuts, chip)) is not None:
             return dict(zip(layers, zip(cuts, places)))
     return None
 
 
-def _stages(node: Node, own: _Cut, cores: list[int], used: list[int], chip: Chip) -> list[Stage]:
-    """Takes the next arrays of each core, and adds them to `used`."""
+def _stages(
+    node: Node, split: _Split, cores: list[int], used: list[int], chip: Chip
+) -> list[Stage]:
+    """Return a layer's stages. They take the next arrays of each core, which `used` counts."""
     nest, stages = node.nests[0], []
     units = [chip.matrix.weights_per_row if role == "column" else 1 for role in nest.roles]
-    chain = prod(own.parts[axis] for axis in nest.axes("depth"))
-    boxes: Iterator[Box] = product(*map(cut, nest.shape, own.parts, units))
+    chain = prod(split.parts[axis] for axis in nest.axes("depth"))
+    boxes: Iterator[Box] = product(*map(cut, nest.shape, split.parts, units))
     for number, (box, core) in enumerate(zip(boxes, cores)):
         pieces = blocks.pieces(nest, box, chip.matrix)
         rects = tuple(replace(piece, array=array) for array, piece in enumerate(pieces, used[core]))
@@ -166,7 +182,10 @@ def _stages(node: Node, own: _Cut, cores: list[int], used: list[int], chip: Chip
 
 
 def _shortened(stage: Stage, nest: Nest, points: int) -> Stage:
-    """Nothing overlaps in a core, so a second buffer would only upset the rhythm of a chain."""
+    """Return the stage with about so many points in a tile, and with a single buffer.
+
+    Nothing overlaps in a core, so a second buffer would only upset the rhythm of a chain.
+    """
     tile, sizes = list(stage.tile), box_shape(stage.box)
     for axis in reversed(nest.axes("row")):
         rounds = -(-sizes[axis] // min(max(points, 1), tile[axis]))
@@ -187,7 +206,7 @@ def _with_tiles(
 
 
 def plans(graph: Graph, chip: Chip) -> Iterator[Plan]:
-    """None if the weights need a tighter packing, or tensors cannot go to `global`."""
+    """Yield Plans, or none if the weights need a tighter packing or `global` is read-only."""
     layers = work.layers(graph)
     chosen = _chosen(work.on_matrix(graph, chip), chip)
     if chosen is None or chip.memory.global_.read_only:
@@ -204,7 +223,7 @@ def plans(graph: Graph, chip: Chip) -> Iterator[Plan]:
     wired = wiring.wire(graph, groups, wiring.needs(graph, groups), set())
     # Waiting row by row would take a message for each row.
     wired = replace(wired, buffers=tuple(replace(b, barrier=True) for b in wired.buffers))
-    points = {node.name: own.tile_points for node, (own, _) in chosen.items()}
+    points = {node.name: split.tile_points for node, (split, _) in chosen.items()}
     for share in _TILE_SHARES:
         with suppress(DoesNotFit):
             yield _with_tiles(graph, wired, chip, share * chip.memory.shared.size, points)

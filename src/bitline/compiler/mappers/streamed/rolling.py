@@ -13,14 +13,15 @@ import numpy as np
 from bitline.compiler.graph.move import Gather, Reshape
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.mappers.common import wiring
-from bitline.compiler.mappers.common.jobs import Tiled, by_rows, tiled
 from bitline.compiler.mappers.common.rings import with_rings
+from bitline.compiler.mappers.common.tile_plan import Tiled, by_rows, tiled
 from bitline.compiler.plan import work
 from bitline.compiler.plan.buffers import by_tensor
 from bitline.compiler.plan.plan import Buffer, Groups, Plan, Stage
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Chip
 
+# These three are tuned guesses.
 _MAX_FUSED = 9  # layers
 _ROWS = (1, 2, 3, 5, 8)  # at a time
 _TILE_SHARES = (0.02, 0.15)  # of the memory, kept free for tiles when layers are grouped
@@ -28,7 +29,7 @@ _TILE_SHARES = (0.02, 0.15)  # of the memory, kept free for tiles when layers ar
 
 @dataclass(frozen=True)
 class _Run:
-    """The layers from `first` up to `stop` as one group."""
+    """A run is the layers from `first` up to `stop`, as one group."""
 
     first: int
     stop: int
@@ -44,7 +45,7 @@ def _buffer_bytes(node: Node, buffer: Buffer) -> int:
 
 
 class Roller:
-    """Remembers what it learns of each run of layers, for the next size of memory."""
+    """A roller finds Plans with rolling buffers, and remembers each run's cost between calls."""
 
     def __init__(self, graph: Graph, chip: Chip) -> None:
         self.graph, self.chip, self.layers = graph, chip, work.layers(graph)
@@ -58,19 +59,20 @@ class Roller:
         self._bytes = cache(self._tensor_bytes)
 
     def _group(self, run: _Run, rows: int) -> tuple[Stage, ...]:
-        own = [(self.layers[i], s) for i in range(run.first, run.stop) for s in self.stages[i]]
+        """Return the stages of a run, which take so many rows at a time if they are fused."""
+        pairs = [(self.layers[i], s) for i in range(run.first, run.stop) for s in self.stages[i]]
         if run.stop - run.first == 1 and run.overwrites is None:
-            return tuple(stage for _, stage in own)
-        return tuple(replace(by_rows(x, s, rows), context=i) for i, (x, s) in enumerate(own))
+            return tuple(stage for _, stage in pairs)
+        return tuple(replace(by_rows(x, s, rows), context=i) for i, (x, s) in enumerate(pairs))
 
     def _lead_rows(self, stage: Stage, source: Node) -> int | None:
-        """By how many rows a stage writes ahead of its reading, if that is constant."""
+        """Return by how many rows a stage writes ahead of its reading, if that is constant."""
         axis = next(iter(work.loops(stage)), (-1, 1))[0]
         _, high, step = work.writing(self.graph.by_name[stage.layer], stage).sweep(stage, axis)
         reads = [
             t.sweep(stage, axis) for _, t in work.touches(self.graph, stage) if t.tensor is source
         ]
-        steady = step and all(own == step and low <= 0 for low, _, own in reads)
+        steady = step and all(read_step == step and low <= 0 for low, _, read_step in reads)
         return high - min(low for low, _, _ in reads) if steady else None
 
     def _fits_a_ring(self, node: Node) -> bool:
@@ -82,15 +84,23 @@ class Roller:
         return whole and by_rows_alone and made_here and node not in self.for_host
 
     def _overwritable(self, place: int) -> Node | None:
+        """Return an input that this layer is the last to read, and may overwrite in place."""
         node = self.layers[place]
         for x in node.inputs if self._fits_a_ring(node) else ():
             alike = (_rows(x), x.size * x.itemsize) == (_rows(node), node.size * node.itemsize)
-            if alike and self._fits_a_ring(x) and self.needs[x].dies == place:
+            if alike and self._fits_a_ring(x) and self.needs[x].last_group == place:
                 return x
         return None
 
     def _tensor_bytes(self, run: _Run, rows: int) -> float:
-        live = {x: n for x, n in self.needs.items() if n.born < run.stop and n.dies >= run.first}
+        """Return the bytes of all tensors that are live during a run. It is infinite if it cannot
+        be.
+        """
+        live = {
+            x: n
+            for x, n in self.needs.items()
+            if n.first_group < run.stop and n.last_group >= run.first
+        }
         sizes = {x: need.size_bytes(x) for x, need in live.items()}
         group = self._group(run, rows)
         if source := run.overwrites:
@@ -103,7 +113,8 @@ class Roller:
                 work.holder(x) for node in self.layers[run.first : run.stop] for x in node.inputs
             )
             after_host = any(
-                work.from_host(x) and x.inputs and self.needs[x].born >= run.first for x in inputs
+                work.from_host(x) and x.inputs and self.needs[x].first_group >= run.first
+                for x in inputs
             )
             if len(group) > self.chip.contexts or after_host:
                 return np.inf
@@ -113,12 +124,12 @@ class Roller:
             )
             for buffer in plan.buffers:
                 tensor = self.graph.by_name[buffer.tensor]
-                if buffer.ring and live[tensor].dies < run.stop:
+                if buffer.ring and live[tensor].last_group < run.stop:
                     sizes[tensor] = _buffer_bytes(tensor, buffer)
         return sum(sizes.values())
 
     def _runs(self, limit_bytes: float, rows: int) -> list[_Run] | None:
-        """The grouping that touches fewest layers. It fuses only where nothing else fits."""
+        """Return the grouping that touches fewest layers. It fuses only where nothing else fits."""
         best: dict[int, tuple[int, _Run | None]] = {0: (0, None)}
         for stop in range(1, len(self.layers) + 1):
             single = [_Run(stop - 1, stop), _Run(stop - 1, stop, self._overwritable(stop - 1))]
@@ -139,6 +150,7 @@ class Roller:
         return None if stop else runs[::-1]
 
     def _in_place(self, plan: Plan, runs: list[_Run]) -> Plan:
+        """Put each chain of layers that overwrite their inputs into one ring."""
         buffers, numbers = list(plan.buffers), by_tensor(plan)
         chains: dict[int, list[int]] = {}
         leads: dict[int, int] = {}
@@ -164,22 +176,28 @@ class Roller:
         def ringed(plan: Plan) -> Plan:
             return self._in_place(with_rings(self.graph, plan, "tight"), runs)
 
-        plan, live = wiring.wire(self.graph, groups, wanted, local), np.zeros(len(groups))
+        plan = wiring.wire(self.graph, groups, wanted, local)
+        live = np.zeros(len(groups))
         for buffer in (buffer for buffer in ringed(plan).buffers if buffer.scope == "shared"):
             tensor = self.graph.by_name[buffer.tensor]
-            need, aligned = wanted[tensor, 0], _buffer_bytes(tensor, buffer) + work.ALIGNMENT_BYTES
-            live[need.born + (buffer.overwrites is not None) : need.dies + 1] += aligned
-        found = tiled(self.graph, plan, self.chip, lambda group, _: size_bytes - live[group])
-        return replace(found, plan=ringed(found.plan))
+            need = wanted[tensor, 0]
+            # In its first group, a tensor that overwrites another shares that one's ring.
+            first = need.first_group if buffer.overwrites is None else need.first_group + 1
+            live[first : need.last_group + 1] += (
+                _buffer_bytes(tensor, buffer) + work.ALIGNMENT_BYTES
+            )
+        with_tiles = tiled(self.graph, plan, self.chip, lambda group, _: size_bytes - live[group])
+        return replace(with_tiles, plan=ringed(with_tiles.plan))
 
     def within(self, size_bytes: float) -> list[Tiled]:
-        """Plans whose tensors all stay in so much of `shared`."""
-        found, seen = [], set()
+        """Return plans whose tensors all stay in so much of `shared`."""
+        fitting = []
+        seen = set()
         for rows, share in ((rows, share) for rows in _ROWS for share in _TILE_SHARES):
             runs = self._runs(size_bytes * (1 - share), rows) or []
             rolls = any(run.overwrites or run.stop - run.first > 1 for run in runs)
             if rolls and (key := (rows, *runs)) not in seen:
                 seen.add(key)
                 with suppress(DoesNotFit):
-                    found.append(self._plan(runs, rows, size_bytes))
-        return found
+                    fitting.append(self._plan(runs, rows, size_bytes))
+        return fitting

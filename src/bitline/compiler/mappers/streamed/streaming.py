@@ -6,9 +6,9 @@ from math import ceil
 
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.mappers.common import sequential
-from bitline.compiler.mappers.common.jobs import Tiled
 from bitline.compiler.mappers.common.sequential import fastest_first
 from bitline.compiler.mappers.common.split import spread
+from bitline.compiler.mappers.common.tile_plan import Tiled
 from bitline.compiler.mappers.streamed.rolling import Roller
 from bitline.compiler.plan import work
 from bitline.compiler.plan.options import CompileOptions
@@ -19,49 +19,55 @@ from bitline.hardware.chip.schema import Chip
 _SLOWDOWN = 3.5  # by the cost model: what the goal `memory` will pay, against the goal `latency`
 _PRECISION = 1.03  # of the search for the least memory
 _LEAST_BYTES = 256
+_AMPLE_BYTES = 1 << 26  # so much of `shared` limits no Plan's speed
 _LEAST_STATIC_PJ = 1e-3  # in a cycle: a chip without static power must not divide by zero
 _GAPS = (1.0, 0.98, 0.94)  # shares of `shared` to plan for; the rest is for gaps between buffers
 
 
 def _load_price(chip: Chip) -> float:
-    """The energy of a cycle of loading, in cycles of the chip's static power."""
+    """Return the energy of a cycle of loading, in cycles of the chip's static power."""
     far, near = chip.memory.global_.cost, chip.memory.shared.cost
     loading_pj = far.bytes_in(1.0) * (far.energy(1.0) + near.energy(1.0))
     return loading_pj / max(chip.cost.static_energy(chip.cores, 1), _LEAST_STATIC_PJ)
 
 
 class _Planner:
+    """A planner tries one graph with different amounts of `shared`."""
+
     def __init__(self, graph: Graph, chip: Chip) -> None:
         self.graph, self.chip = graph, chip
         self.groups = [spread(node, chip, chip.cores) for node in work.layers(graph)]
         self.roller = Roller(graph, chip)
 
     def within(self, size_bytes: float) -> list[Tiled]:
-        found = self.roller.within(size_bytes) if self.chip.memory.global_.read_only else []
+        fitting = self.roller.within(size_bytes) if self.chip.memory.global_.read_only else []
         with suppress(DoesNotFit):
-            found += sequential.candidates(self.graph, self.groups, self.chip, size_bytes)
-        return found
+            fitting += sequential.candidates(self.graph, self.groups, self.chip, size_bytes)
+        return fitting
 
     def least_memory(self) -> Iterator[Plan]:
-        """Bisects for the least memory in which some Plan is not much slower than the fastest."""
+        """Bisect for the least memory in which some Plan is not much slower than the fastest."""
         low, high = float(_LEAST_BYTES), float(self.chip.memory.shared.size)
         # The measure of speed must not depend on how little memory this chip happens to have.
-        fastest = min((each.cycles for each in self.within(max(high, 1 << 26))), default=0)
+        fastest = min((tiled.cycles for tiled in self.within(max(high, _AMPLE_BYTES))), default=0)
         kept: list[list[Tiled]] = []
         while high > low * _PRECISION:
             middle = (low * high) ** 0.5
-            if found := [
-                each for each in self.within(middle) if each.cycles <= _SLOWDOWN * fastest
-            ]:
+            fast_enough = [
+                tiled for tiled in self.within(middle) if tiled.cycles <= _SLOWDOWN * fastest
+            ]
+            if fast_enough:
                 high = middle
-                kept.append(found)
+                kept.append(fast_enough)
             else:
                 low = middle
-        for found in reversed(kept):
-            yield from fastest_first(found)
+        for fast_enough in reversed(kept):
+            yield from fastest_first(fast_enough)
 
     def least_rolling_kib(self) -> int | None:
-        """A larger `shared` in which rolling buffers fit, with room for gaps between them."""
+        """Return a larger `shared` in which rolling buffers fit, with room for gaps
+        between them.
+        """
         low = float(self.chip.memory.shared.size)
         high = sum(need.size_bytes(x) for x, need in self.roller.needs.items()) + low
         least = None
@@ -75,17 +81,17 @@ class _Planner:
 
 
 def plans(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Plan]:
+    """Yield Plans for the goal first, then ordinary ones, and last those with rolling buffers."""
     planner, size_bytes = _Planner(graph, chip), chip.memory.shared.size
     if options.goal == "memory":
         yield from planner.least_memory()
-    if (
-        options.goal == "energy"
-    ):  # fewer cores draw less power, and load the same weights less often
+    if options.goal == "energy":
+        # Fewer cores draw less power, and load the same weights less often.
         for cores in dict.fromkeys((chip.cores, -(-chip.cores // 2), 1)):
             groups = [spread(node, chip, cores) for node in work.layers(graph)]
             with suppress(DoesNotFit):
-                found = sequential.candidates(graph, groups, chip, size_bytes, _load_price(chip))
-                yield next(fastest_first(found))
+                fitting = sequential.candidates(graph, groups, chip, size_bytes, _load_price(chip))
+                yield next(fastest_first(fitting))
     failure = None
     try:
         yield from sequential.plans(graph, planner.groups, chip)
@@ -93,9 +99,9 @@ def plans(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Plan]:
         failure = error
     rolls = False
     for share in _GAPS:
-        found = planner.roller.within(share * size_bytes)
-        rolls |= bool(found)
-        yield from fastest_first(found)
+        fitting = planner.roller.within(share * size_bytes)
+        rolls |= bool(fitting)
+        yield from fastest_first(fitting)
     if failure is None:
         return
     if not rolls and chip.memory.global_.read_only and (kib := planner.least_rolling_kib()):

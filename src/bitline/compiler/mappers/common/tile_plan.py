@@ -8,25 +8,33 @@ from bitline._base.units import show_shortage
 from bitline.compiler.graph.expr import walk
 from bitline.compiler.graph.nest import box_shape
 from bitline.compiler.graph.nodes import Graph, Node
-from bitline.compiler.mappers.common.tiling import Choice, Job, Load, Options, options
+from bitline.compiler.mappers.common.tiling import (
+    TileCandidates,
+    TileConfig,
+    TileLoad,
+    TilingProblem,
+    tile_candidates,
+)
 from bitline.compiler.plan import work
 from bitline.compiler.plan.buffers import by_tensor, is_local, target_buffers, writes_in_place
 from bitline.compiler.plan.plan import Buffer, Plan, Stage
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Chip
 
-_BYTE_PRICES = [2.0**power for power in range(-6, 31)]  # in cycles
+_BYTE_PRICES = [2.0**power for power in range(-6, 31)]  # in cycles, from negligible to decisive
 
 
 @dataclass(frozen=True)
 class Tiled:
+    """This is a Plan whose stages have their tiles, with the cost model's estimates."""
+
     plan: Plan
-    choices: list[list[Choice]]  # for each stage of each group
+    choices: list[list[TileConfig]]  # for each stage of each group
     cycles: float  # by the cost model, of groups that follow one another
 
 
 def by_rows(node: Node, stage: Stage, rows: int) -> Stage:
-    """A stage that streams: its outermost loop is over rows, at most so many at a time.
+    """Return the stage with its outermost loop over rows, at most so many at a time.
 
     The rest of its tile is yet to be chosen, and the sizes of rings do not depend on that.
     """
@@ -42,7 +50,7 @@ def _streamed_axis(node: Node, stage: Stage) -> int | None:
     return next((a for a in node.nests[stage.part].axes("row") if sizes[a] > 1), None)
 
 
-def _job(
+def _tiling_problem(
     node: Node,
     stage: Stage,
     plan: Plan,
@@ -50,18 +58,18 @@ def _job(
     senders: int,
     sharers: int,
     chip: Chip,
-) -> Job:
+) -> TilingProblem:
+    """Gather all that the choice of a stage's tile depends on."""
     nest, unit = node.nests[stage.part], work.unit_of(node, chip)
     loads = []
     for operand, (access, number) in enumerate(zip(nest.operands, stage.sources)):
         if unit != "dma" and number is not None and not is_local(plan.buffers[number], stage):
             x = node.inputs[access.input]
             weights = x.is_constant and operand == 1 and nest.kind == "product"
-            loads.append(
-                Load(access.indices, x.itemsize, (1, *x.shape)[-1], x.is_constant, weights)
-            )
+            row_length = x.shape[-1] if x.shape else 1
+            loads.append(TileLoad(access.indices, x.itemsize, row_length, x.is_constant, weights))
     formula = work.stage_formula(node, senders, stage.next is None)
-    item_bytes = node.itemsize if stage.next is None else 4
+    item_bytes = node.itemsize if stage.next is None else work.SUM_BYTES
     in_place = writes_in_place(targets, stage, work.writing(node, stage).box)
     staged = unit != "dma" and not formula.is_leaf and not in_place
     store_cycles = [
@@ -75,32 +83,35 @@ def _job(
         store_cycles.append(chip.mesh_link.cost.cycles(item_bytes))
     widest = max((rect.width for rect in stage.rects), default=0)
     axis = _streamed_axis(node, stage) if stage.tile else None
-    return Job(
-        replace(nest, shape=box_shape(stage.box)),
-        unit,
-        tuple(loads),
-        sum(not step.is_leaf for step in walk(formula)) if unit != "dma" else 0,
-        tuple(work.temporaries(formula, unit == "vector")[1]),
-        item_bytes * staged,
-        senders,
-        sum(store_cycles),
-        int(chip.matrix.cost.pass_cycles(widest)) if widest else 0,
-        sharers,
-        None if axis is None else (axis, stage.tile[axis]),
+    return TilingProblem(
+        nest=replace(nest, shape=box_shape(stage.box)),
+        unit=unit,
+        loads=tuple(loads),
+        operations=sum(not step.is_leaf for step in walk(formula)) if unit != "dma" else 0,
+        temporary_bytes=tuple(work.temporaries(formula, unit == "vector")[1]),
+        staged_bytes=item_bytes if staged else 0,
+        incoming=senders,
+        store_cycles=sum(store_cycles),
+        pass_cycles=int(chip.matrix.cost.pass_cycles(widest)) if widest else 0,
+        sharers=sharers,
+        row_limit=None if axis is None else (axis, stage.tile[axis]),
     )
 
 
 def _share(
-    own: list[tuple[Stage, Options]], free_bytes: float, register_bytes: float, load_price: float
-) -> list[Choice] | None:
-    """Choices for the stages of one core. Bytes get dearer until all tiles fit together."""
-    for price in [0.0, *_BYTE_PRICES] if len(own) > 1 else [0.0]:
-        found = [
-            each.best(free_bytes, register_bytes, stage.prefetch > 0, load_price, price)
-            for stage, each in own
+    stages: list[tuple[Stage, TileCandidates]],
+    free_bytes: float,
+    register_bytes: float,
+    load_price: float,
+) -> list[TileConfig] | None:
+    """Choose tiles for the stages of one core. Bytes get dearer until all tiles fit together."""
+    for price in [0.0, *_BYTE_PRICES] if len(stages) > 1 else [0.0]:
+        winners = [
+            candidates.best(free_bytes, register_bytes, stage.prefetch > 0, load_price, price)
+            for stage, candidates in stages
         ]
-        choices = [choice for choice in found if choice]
-        if len(choices) < len(own):
+        choices = [choice for choice in winners if choice]
+        if len(choices) < len(stages):
             return None
         if sum(choice.shared_bytes for choice in choices) <= free_bytes:
             return choices
@@ -108,17 +119,19 @@ def _share(
 
 
 def _shortage(
-    own: list[tuple[Stage, Options]], free_bytes: float, sharers: int, chip: Chip
+    stages: list[tuple[Stage, TileCandidates]], free_bytes: float, sharers: int, chip: Chip
 ) -> tuple[int, str, str]:
-    """The bytes that a core would need for the smallest tiles, a message, and the chip's key."""
-    shared, register = zip(*(each.least_bytes() for _, each in own))
+    """Return the bytes that a core would need for the smallest tiles, a message, and the chip's
+    key.
+    """
+    shared, register = zip(*(candidates.least_bytes() for _, candidates in stages))
     scope, needed = "register", max(register) * sharers
     if needed <= chip.memory[scope].size:
         scope, needed = "shared", round(chip.memory.shared.size + sum(shared) - free_bytes)
     shown, present = show_shortage(needed, chip.memory[scope].size)
     key = f"memory.{scope}.size"
     message = (
-        f"layer '{own[0][0].layer}' needs {shown} of {scope} memory in a core, "
+        f"layer '{stages[0][0].layer}' needs {shown} of {scope} memory in a core, "
         f"and the chip has {present} ({key})"
     )
     return int(needed), message, key
@@ -131,12 +144,17 @@ def tiled(
     free_bytes: Callable[[int, int], float],
     load_price: float = 0,
 ) -> Tiled:
-    """`free_bytes` says, for a group and a core, how much of `shared` its tiles may take."""
-    numbers, groups, choices, cycles = by_tensor(plan), [], [], 0.0
+    """Choose every stage's tile, loop order and buffering, or raise DoesNotFit.
+
+    `free_bytes` says, for a group and a core, how much of `shared` its tiles may take.
+    """
+    numbers = by_tensor(plan)
+    groups, choices = [], []
+    cycles = 0.0
     shortages: list[tuple[int, str, str]] = []
     for number, group in enumerate(plan.groups):
         senders = Counter(stage.next for stage in group)
-        cores: dict[int, dict[int, tuple[Stage, Options]]] = defaultdict(dict)
+        cores: dict[int, dict[int, tuple[Stage, TileCandidates]]] = defaultdict(dict)
         busy: Counter[int] = Counter()
         # The parts of a lone layer all load at once. A pipeline's stages seldom do, and a
         # single-issue core's loads are bound by its own flits.
@@ -146,7 +164,7 @@ def tiled(
             node = graph.by_name[stage.layer]
             candidates = numbers[node.name] if stage.next is None else []
             targets = target_buffers(plan, candidates, work.writing(node, stage).box)
-            job = _job(
+            problem = _tiling_problem(
                 node,
                 stage,
                 plan,
@@ -155,18 +173,20 @@ def tiled(
                 alongside,
                 chip,
             )
-            cores[stage.core][place] = stage, options(job, chip)
-            busy[stage.core] += job.unit != "dma"
-        chosen: dict[int, Choice] = {}
+            cores[stage.core][place] = stage, tile_candidates(problem, chip)
+            if problem.unit != "dma":
+                busy[stage.core] += 1
+        chosen: dict[int, TileConfig] = {}
         slowest = 0.0
-        for core, own in cores.items():
-            free, sharers = free_bytes(number, core), max(busy[core], 1)
+        for core, stages in cores.items():
+            free = free_bytes(number, core)
+            sharers = max(busy[core], 1)
             register = chip.memory["register"].size / sharers
-            if found := _share(list(own.values()), free, register, load_price):
-                chosen |= zip(own, found)
-                slowest = max(slowest, sum(choice.cycles for choice in found))
+            if configs := _share(list(stages.values()), free, register, load_price):
+                chosen |= zip(stages, configs)
+                slowest = max(slowest, sum(choice.cycles for choice in configs))
             else:
-                shortages.append(_shortage(list(own.values()), free, sharers, chip))
+                shortages.append(_shortage(list(stages.values()), free, sharers, chip))
         if not shortages:
             cycles += slowest
             choices.append(_agreed(group, [chosen[place] for place in range(len(group))]))
@@ -182,8 +202,8 @@ def tiled(
     return Tiled(replace(plan, groups=tuple(groups)), choices, cycles)
 
 
-def _agreed(group: tuple[Stage, ...], choices: list[Choice]) -> list[Choice]:
-    """Stages that add up one sum step together, so all take the smallest tile among them."""
+def _agreed(group: tuple[Stage, ...], choices: list[TileConfig]) -> list[TileConfig]:
+    """Give all stages that add up one sum the smallest tile among them, as they step together."""
     chains: dict[int, list[int]] = {}
     for place, stage in enumerate(group):
         chain = [*chains.pop(place, []), place]
