@@ -18,12 +18,12 @@ _MAX_RUNS = 4  # of evenly spaced indices, for which slices beat a gather
 
 
 def resized(shape: Shape, axis: int, *lengths: int) -> Shape:
-    """The shape with one axis replaced by any number of others."""
+    """Return the shape with one axis replaced by any number of others."""
     return (*shape[:axis], *lengths, *shape[axis + 1 :])
 
 
 def along_axis(b: Builder, values: Array, axis: int, rank: int) -> Node:
-    """A constant vector that broadcasts along one axis of a tensor of `rank` axes."""
+    """Return a constant vector that broadcasts along one axis of a tensor of `rank` axes."""
     return b.constant(values.reshape(-1, *(1,) * (rank - axis - 1)))
 
 
@@ -42,7 +42,7 @@ def channels_first(b: Builder, x: Node) -> Node:
 
 
 def narrow(b: Builder, x: Node, axis: int, start: int, count: int, step: int = 1) -> Node:
-    """A slice of one axis. It is zero where it lies outside `x`."""
+    """Slice one axis. The result is zero where it lies outside `x`."""
     rank = len(x.shape)
     starts, steps = resized((0,) * rank, axis, start), resized((1,) * rank, axis, step)
     return b.slice(x, starts, resized(x.shape, axis, count), steps)
@@ -60,8 +60,9 @@ def stack(b: Builder, parts: Sequence[Node], axis: int) -> Node:
 
 
 def take(b: Builder, x: Node, indices: Array | int, axis: int) -> Node:
-    """np.take with constant indices: as slices if they allow it, and else as a gather."""
-    picks, length = np.asarray(indices, np.int64), x.shape[axis]
+    """Do np.take with constant indices: as slices if they allow it, and else as a gather."""
+    picks = np.asarray(indices, np.int64)
+    length = x.shape[axis]
     if ((picks < -length) | (picks >= length)).any():
         raise ValueError(f"an index lies outside an axis of length {length}")
     flat = np.where(picks < 0, picks + length, picks).ravel()
@@ -74,7 +75,7 @@ def take(b: Builder, x: Node, indices: Array | int, axis: int) -> Node:
 
 
 def _runs(indices: Array) -> list[tuple[int, int, int]]:
-    """Start, count and step of the first few runs of evenly spaced indices."""
+    """Return start, count and step of the first few runs of evenly spaced indices."""
     runs: list[tuple[int, int, int]] = []
     while len(indices) and len(runs) <= _MAX_RUNS:
         steps = np.diff(indices)
@@ -93,7 +94,7 @@ def pad(
     mode: str = "constant",
     fill: float = 0,
 ) -> Node:
-    """np.pad in the modes constant, edge, reflect, symmetric and wrap. Negative amounts crop."""
+    """Pad in np.pad's modes constant, edge, reflect, symmetric or wrap. Negative amounts crop."""
     shape = [low + size + high for low, size, high in zip(before, x.shape, after, strict=True)]
     if min(shape, default=0) < 0:
         raise ValueError(f"the padding crops more than there is of shape {x.shape}")
@@ -109,26 +110,36 @@ def pad(
 
 
 def repeat(b: Builder, x: Node, counts: Sequence[int]) -> Node:
-    """Each element `counts[axis]` times in a row, on every axis."""
-    return _stretch(b, x, counts, 1)
+    """Repeat each element `counts[axis]` times in a row, on every axis."""
+    return _stretch(b, x, counts, copies_outermost=False)
 
 
 def tile(b: Builder, x: Node, counts: Sequence[int]) -> Node:
-    """np.tile, with a count for every axis."""
-    return _stretch(b, x, counts, -1)
+    """Repeat the whole tensor as np.tile does, with a count for every axis."""
+    return _stretch(b, x, counts, copies_outermost=True)
 
 
-def _stretch(b: Builder, x: Node, counts: Sequence[int], order: int) -> Node:
-    """Broadcasts over a new axis beside each that grows: after it (order 1) or before (-1)."""
+def _stretch(b: Builder, x: Node, counts: Sequence[int], copies_outermost: bool) -> Node:
+    """Broadcast over a new axis before or after each axis that grows, and merge the two."""
     pairs = list(zip(x.shape, counts, strict=True))
-    thin = [n for size, k in pairs for n in ((size, 1)[::order] if k != 1 else (size,))]
-    wide = [n for size, k in pairs for n in ((size, k)[::order] if k != 1 else (size,))]
-    return b.reshape(b.expand(b.reshape(x, thin), wide), [size * k for size, k in pairs])
+    thin: list[int] = []
+    wide: list[int] = []
+    for size, count in pairs:
+        if count == 1:
+            thin.append(size)
+            wide.append(size)
+        else:
+            thin += (1, size) if copies_outermost else (size, 1)
+            wide += (count, size) if copies_outermost else (size, count)
+    return b.reshape(b.expand(b.reshape(x, thin), wide), [size * count for size, count in pairs])
 
 
 def depth_to_space(b: Builder, x: Node, block: int, blocks_first: bool = True) -> Node:
-    """Of an NHWC tensor, whose channels count (row, column, channel) if `blocks_first`, as in
-    TensorFlow, and else (channel, row, column), as in PyTorch."""
+    """Move the channels of an NHWC tensor into square blocks of pixels.
+
+    With `blocks_first`, channels count (row, column, channel), as in TensorFlow. Otherwise they
+    count (channel, row, column), as in PyTorch.
+    """
     batch, rows, columns, depth = x.shape
     channels = depth // block**2
     inner = (block, block, channels) if blocks_first else (channels, block, block)
@@ -138,7 +149,7 @@ def depth_to_space(b: Builder, x: Node, block: int, blocks_first: bool = True) -
 
 
 def space_to_depth(b: Builder, x: Node, block: int, blocks_first: bool = True) -> Node:
-    """The inverse of `depth_to_space`."""
+    """Return the inverse of `depth_to_space`."""
     batch, rows, columns, channels = x.shape
     y = b.reshape(x, (batch, rows // block, block, columns // block, block, channels))
     y = b.permute(y, (0, 1, 3, 2, 4, 5) if blocks_first else (0, 1, 3, 5, 2, 4))
@@ -146,22 +157,27 @@ def space_to_depth(b: Builder, x: Node, block: int, blocks_first: bool = True) -
 
 
 def drop_axes(b: Builder, x: Node, axes: Sequence[int]) -> Node:
-    """Without the given axes, each of which has length 1."""
+    """Remove the given axes, each of which has length 1."""
     return b.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
 def arg_extreme(b: Builder, x: Node, axis: int, largest: bool = True, last: bool = False) -> Node:
-    """Arg-max or arg-min as int32, with the axis kept. Of equals, the first wins, or the `last`."""
+    """Return the arg-max or arg-min as int32, with the axis kept.
+
+    Of equal elements the first wins, or the `last`.
+    """
     length = x.shape[axis]
     extreme = b.reduce("max" if largest else "min", x, [axis])
     places = along_axis(b, np.arange(length, dtype=np.int32), axis, len(x.shape))
     loser = 0 if last else length - 1
-    found = b.map(lambda hit, i: call("select", hit, i, loser), b.apply("eq", x, extreme), places)
-    return b.reduce("max" if last else "min", found, [axis])
+    candidates = b.map(
+        lambda hit, i: call("select", hit, i, loser), b.apply("eq", x, extreme), places
+    )
+    return b.reduce("max" if last else "min", candidates, [axis])
 
 
 def one_hot(b: Builder, indices: Node, depth: int, axis: int, off: Node, on: Node) -> Node:
-    """With a new axis at `axis`. An index outside 0 to `depth` - 1 lights nothing."""
+    """Return one-hot vectors on a new axis. An index outside 0 to `depth` - 1 lights nothing."""
     column = b.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
     places = along_axis(b, np.arange(depth, dtype=np.int32), axis, len(column.shape))
     return b.apply("select", b.apply("eq", column, places), on, off)
@@ -170,7 +186,7 @@ def one_hot(b: Builder, indices: Node, depth: int, axis: int, off: Node, on: Nod
 def cumulative_sum(
     b: Builder, x: Node, axis: int, exclusive: bool = False, reverse: bool = False
 ) -> Node:
-    """A window as long as the axis, which slides in from the padding."""
+    """Return running sums, as a window as long as the axis that slides in from the padding."""
     length, shift = x.shape[axis], int(exclusive)
     near, far = length - 1 + shift, -shift
     window = Window(length, before=far if reverse else near, after=near if reverse else far)

@@ -4,13 +4,16 @@ from math import pi, sqrt
 
 from bitline.compiler.graph.expr import Expr, Term, call, clip
 
+_SERIES_BELOW = 0.005  # here two terms of a series and the plain form are about equally exact
+_GELU_CUBIC = 0.044715  # from the tanh approximation of Hendrycks and Gimpel
+
 
 def where_negative(x: Expr, negative: Term, otherwise: Term) -> Expr:
     return call("select", call("lt", x, 0), negative, otherwise)
 
 
 def leaky_relu(x: Expr, slope: Term) -> Expr:
-    """With a formula for the slope, this is PReLU."""
+    """Return x times `slope` where x is negative, and x elsewhere. PReLU's slope is a formula."""
     return where_negative(x, x * slope, x)
 
 
@@ -32,14 +35,14 @@ def swish(x: Expr, alpha: float = 1.0) -> Expr:
 
 def gelu(x: Expr, approximate: bool = False) -> Expr:
     if approximate:
-        odd = call("tanh", x * call("mad", x * x, 0.044715 * sqrt(2 / pi), sqrt(2 / pi)))
+        odd = call("tanh", x * call("mad", x * x, _GELU_CUBIC * sqrt(2 / pi), sqrt(2 / pi)))
     else:
         odd = call("erf", x * sqrt(0.5))
     return x * call("mad", odd, 0.5, 0.5)
 
 
 def softplus(x: Expr) -> Expr:
-    """In the form whose exponential cannot overflow."""
+    """Return log(1 + exp(x)), in the form whose exponential cannot overflow."""
     return call("max", x, 0.0) + log1p(call("exp", -call("abs", x)))
 
 
@@ -52,8 +55,8 @@ def mish(x: Expr) -> Expr:
 
 
 def _near_zero(x: Expr, series: Expr, otherwise: Expr) -> Expr:
-    """Two terms of a series, where the plain form would cancel most of its digits."""
-    return call("select", call("lt", call("abs", x), 0.005), series, otherwise)
+    """Use the series near zero, where the plain form would cancel most of its digits."""
+    return call("select", call("lt", call("abs", x), _SERIES_BELOW), series, otherwise)
 
 
 def log1p(x: Expr) -> Expr:
@@ -98,7 +101,7 @@ def atanh(x: Expr) -> Expr:
 
 
 def floor_mod(x: Expr, divisor: Expr) -> Expr:
-    """The remainder that has the sign of the divisor."""
+    """Return the remainder that has the sign of the divisor."""
     rest = call("rem", x, divisor)
     opposed = call("lt", call("sign", rest) * call("sign", divisor), 0)
     return call("select", opposed, rest + divisor, rest)

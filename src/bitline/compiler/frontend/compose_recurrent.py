@@ -25,7 +25,7 @@ def tanh(x: Expr) -> Expr:
 
 class Cell(Protocol):
     def step(self, b: Builder, drive: Node, state: State) -> State:
-        """The next state. `drive` is the step's input times its weights, plus the bias."""
+        """Return the next state. `drive` is the step's input times its weights, plus the bias."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class RnnCell:
 
 @dataclass(frozen=True)
 class GruCell:
-    """The drive holds the update gate, the reset gate and the candidate, in this order."""
+    """A GRU's drive holds the update gate, the reset gate and the candidate, in this order."""
 
     gate_weights: Node  # [1, 2 * hidden, hidden]
     candidate_weights: Node  # [1, hidden, hidden]
@@ -63,8 +63,11 @@ class GruCell:
 
 @dataclass(frozen=True)
 class LstmCell:
-    """The state is the output and the cell. `order` places the input, forget and output gates and
-    the candidate in the drive and the weights."""
+    """An LSTM's state is its output and its cell.
+
+    `order` places the input, forget and output gates and the candidate in the drive and the
+    weights.
+    """
 
     weights: Node  # [1, 4 * hidden, hidden]
     order: str = "ifco"
@@ -103,14 +106,16 @@ def unroll(
     reverse: bool = False,
     lengths: Node | None = None,
 ) -> tuple[Node, State]:
-    """The outputs [steps, batch, hidden] and the last state, for drives [steps, batch, gates].
+    """Return the outputs [steps, batch, hidden] and the last state, for drives [steps, batch,
+    gates].
 
     From step `lengths[i]` on, sequence i keeps its state and gives zeros.
     """
     steps = drives.shape[0]
     if not 0 < steps <= MAX_STEPS:
         raise ValueError(f"it has {steps} time steps, and from 1 to {MAX_STEPS} can be unrolled")
-    outputs, current = [], tuple(state)
+    outputs = []
+    current = tuple(state)
     for time in reversed(range(steps)) if reverse else range(steps):
         following = cell.step(b, take(b, drives, time, 0), current)
         output = following[0]

@@ -16,7 +16,7 @@ _MAX_TERMS = 4  # of a weighted sum in one formula; longer ones become a reducti
 
 
 def resize_nearest(b: Builder, x: Node, indices: Mapping[int, Array]) -> Node:
-    """`indices[axis]` is the input element of each output. It is held to the axis's ends."""
+    """Resize by picking element `indices[axis]` for each output, held to the axis's ends."""
     counts = [1] * len(x.shape)
     for axis, wanted in indices.items():
         length = x.shape[axis]
@@ -29,7 +29,7 @@ def resize_nearest(b: Builder, x: Node, indices: Mapping[int, Array]) -> Node:
 
 
 def resize_linear(b: Builder, x: Node, positions: Mapping[int, Array]) -> Node:
-    """`positions[axis]` is the place of each output, where input element i lies at i."""
+    """Resize by linear interpolation at `positions[axis]`, where input element i lies at i."""
     for axis, places in positions.items():
         x = interpolate(b, x, axis, *filter_taps(places, x.shape[axis], triangle, 1))
     return x
@@ -40,7 +40,7 @@ def triangle(distance: Array) -> Array:
 
 
 def cubic(distance: Array, a: float = -0.75) -> Array:
-    """Keys's kernel, whose radius is 2."""
+    """Return Keys's cubic kernel, whose radius is 2, at these distances."""
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (distance - 1) * (distance - 2) ** 2
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
@@ -54,8 +54,11 @@ def filter_taps(
     widen: float = 1.0,
     exclude_outside: bool = False,
 ) -> tuple[Array, Array]:
-    """Indices and weights, each [outputs, taps]. Taps beyond the axis read its ends, unless they
-    are excluded. `widen` stretches the kernel, which prevents aliasing when an axis shrinks."""
+    """Return the indices and weights of a resampling filter, each [outputs, taps].
+
+    Taps beyond the axis read its ends, unless they are excluded. `widen` stretches the kernel,
+    which prevents aliasing when an axis shrinks.
+    """
     reach = ceil(radius * widen)
     indices = np.floor(positions).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
     weights = kernel(np.abs(indices - positions[:, None]) / widen)

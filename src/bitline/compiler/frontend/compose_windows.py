@@ -16,7 +16,7 @@ from bitline.compiler.graph.window import Window
 
 
 def same_window(window: Window, length: int, extra_first: bool = False) -> Window:
-    """Padded to give ceil(length / stride) outputs. An odd element goes last, or first."""
+    """Pad a window to give ceil(length / stride) outputs. An odd element goes last, or first."""
     total = max((-(-length // window.stride) - 1) * window.stride + window.reach - length, 0)
     before = total - total // 2 if extra_first else total // 2
     return replace(window, before=before, after=total - before)
@@ -25,8 +25,11 @@ def same_window(window: Window, length: int, extra_first: bool = False) -> Windo
 def average_pool(
     b: Builder, x: Node, windows: Sequence[Window], counted: Sequence[tuple[int, int]] | None = None
 ) -> Node:
-    """There is a window for every axis. Padding does not count towards the average, but for
-    `counted` elements before and after each axis."""
+    """Average over windows, of which there is one for every axis.
+
+    Padding does not count towards the average, but for `counted` elements before and after each
+    axis.
+    """
     counts: Array = np.ones(())
     for axis, (window, length) in enumerate(zip(windows, x.shape, strict=True)):
         low, high = counted[axis] if counted else (0, 0)
@@ -40,7 +43,7 @@ def average_pool(
 def local_response_norm(
     b: Builder, x: Node, axis: int, size: int, bias: float, alpha: float, beta: float
 ) -> Node:
-    """x / (bias + alpha * the sum of the squares of `size` neighbours) ** beta."""
+    """Return x / (bias + alpha * the sum of the squares of `size` neighbours) ** beta."""
     window = Window(size, before=(size - 1) // 2, after=size // 2)
     windows = [window if i == axis else Window() for i in range(len(x.shape))]
     energy = b.pool("sum", b.apply("mul", x, x), windows)
@@ -62,7 +65,8 @@ def conv_transpose(
     so `after` is not used. One convolution computes each phase of the stride as channels of its
     own, and a move interleaves them. That multiplies none of the zeros between strided inputs.
     """
-    rank, (groups, outputs) = len(windows), weights.shape[:2]
+    rank = len(windows)
+    groups, outputs = weights.shape[:2]
     lead = len(x.shape) - rank - 1
     strides = [window.stride for window in windows]
     if min(strides + [window.dilation for window in windows] + list(lengths), default=1) < 1:
@@ -89,7 +93,7 @@ def conv_transpose(
 
 
 def _phase_weights(b: Builder, weights: Node, windows: Sequence[Window]) -> Node:
-    """[groups, phases * outputs, taps..., inputs], with the taps reversed."""
+    """Return the weights as [groups, phases * outputs, taps..., inputs], with taps reversed."""
     kernel, rank = weights, len(windows)
     for axis, window in reversed(list(enumerate(windows, 2))):
         size = kernel.shape[axis]
@@ -113,13 +117,13 @@ def _phase_weights(b: Builder, weights: Node, windows: Sequence[Window]) -> Node
                 tuple(np.broadcast_to(np.reshape(v, span), weights.shape[:2]).ravel().tolist())
                 for v in (grid.scale, grid.zero * (len(grid.scale) // len(grid.zero)))
             )
-            grid = replace(grid, scale=scale, zero=zero, axis=int(groups == 1))
+            grid = replace(grid, scale=scale, zero=zero, axis=1 if groups == 1 else 0)
         return _regridded(kernel, grid, groups, count)
     return kernel
 
 
 def _regridded(phased: Node, grid: QuantParams, groups: int, phases: int) -> Node:
-    """Quantized weights or biases keep their grid when each channel is repeated for each phase."""
+    """Give weights or biases their grid again, after each channel is repeated for each phase."""
     if not phased.is_constant:
         return phased
 

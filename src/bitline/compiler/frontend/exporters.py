@@ -15,7 +15,10 @@ _REASON_CHARACTERS = 600
 
 @contextmanager
 def exporting(what: str, extra: str) -> Iterator[None]:
-    """`extra` is the one of Bitline's that installs the framework."""
+    """Silence an exporter, and turn its failures into a BitlineError that names the cause.
+
+    `extra` is the one of Bitline's extras that installs the framework.
+    """
     muted = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

@@ -4,9 +4,9 @@ from pathlib import Path
 
 
 def model_files(path: Path) -> list[Path]:
-    """A folder's files; or a file, and those that hold its weights."""
+    """Return a folder's files; or a file, and those that hold its weights."""
     if path.is_dir():
-        return sorted(own for own in path.rglob("*") if own.is_file())
+        return sorted(file for file in path.rglob("*") if file.is_file())
     if path.suffix.lower() in (".tflite", ".lite", ".pt2", ".keras", ".h5"):
         return [path]
     from bitline.compiler.frontend.onnx.model import external_files

@@ -12,6 +12,7 @@ from bitline.compiler.frontend.onnx.model import load
 
 
 def from_model(model: Any) -> Any:
+    """Return the ONNX model that Keras exports, with a batch of one where that is free."""
     with exporting("the Keras model", "keras"), TemporaryDirectory() as folder:
         import keras
 
@@ -30,7 +31,7 @@ def from_model(model: Any) -> Any:
 
 
 def _from_saved_model(path: Path) -> Any:
-    """In a process of its own, because tf2onnx reads SavedModels only from its command line."""
+    """Convert a SavedModel in another process, as tf2onnx reads one only from its command line."""
     with exporting(str(path), "keras"), TemporaryDirectory() as folder:
         import_module("tf2onnx")
         output = Path(folder, "model.onnx")

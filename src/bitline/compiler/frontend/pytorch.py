@@ -38,7 +38,7 @@ def to_onnx(what: str, model: Any, *args: Any, **options: Any) -> Any:
 def _examples(
     module: Any, shapes: Mapping[str, Shape], calib: Mapping[str, Array] | None
 ) -> dict[str, Array]:
-    """One sample for each argument of `forward` that is given, in their order."""
+    """Return one sample for each argument of `forward` that is given, in their order."""
     parameters = inspect.signature(module.forward).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     names = [p.name for p in named] or [*(shapes or calib or ["input"])][:1]
@@ -64,7 +64,7 @@ def _examples(
 
 
 def from_module(module: Any, shapes: Mapping[str, Shape], calib: Mapping[str, Array] | None) -> Any:
-    """The ONNX model of a module in evaluation mode. The module is left as it was."""
+    """Return the ONNX model of a module in evaluation mode. The module is left as it was."""
     import torch
 
     if isinstance(module, torch.export.ExportedProgram):
@@ -89,7 +89,7 @@ def from_module(module: Any, shapes: Mapping[str, Shape], calib: Mapping[str, Ar
 
 
 def _without_pickles(path: Path) -> io.BytesIO:
-    """A copy of the archive with nothing that PyTorch would unpickle or run as a guard."""
+    """Return a copy of the archive with nothing that PyTorch would unpickle or run as a guard."""
     data, copy = io.BytesIO(read_bytes(path, _MAX_FILE_BYTES)), io.BytesIO()
     refusal = (
         f"{path} holds pickled objects, which are never loaded: save it with a current PyTorch and "

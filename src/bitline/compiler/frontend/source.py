@@ -17,6 +17,8 @@ _PICKLED = (".pt", ".pth", ".ckpt", ".pkl", ".bin")
 
 @dataclass(frozen=True)
 class Source:
+    """A source is an opened model: how to read its graph, and how its own runtime runs it."""
+
     # The graph, given shapes by input name, and raw samples from which to take other free lengths.
     read: Callable[[Mapping[str, Shape], Arrays | None], Graph]
     # The named tensors as the model's own runtime computes them, given inputs in its own types.
@@ -32,7 +34,7 @@ def _onnx(model: Any) -> Source:
 
 
 def _is_a(model: object, package: str, name: str) -> bool:
-    """Without importing the package, which may be absent and is slow to load."""
+    """Tell a model's class without importing its package, which may be absent or slow to load."""
     kinds = type(model).__mro__
     return any(k.__name__ == name and k.__module__.split(".")[0] == package for k in kinds)
 
@@ -64,7 +66,7 @@ def _from_path(path: Path) -> Source:
 
 
 def open_model(model: Any, shapes: Mapping[str, Shape], example: Arrays | None) -> Source:
-    """A module has no shapes of its own, so it is traced on `shapes` or on the example."""
+    """Open a path or a model in memory. A PyTorch module is traced on `shapes` or the example."""
     if isinstance(model, str | os.PathLike):
         return _from_path(Path(model))
     if _is_a(model, "onnx", "ModelProto"):

@@ -24,7 +24,7 @@ DTYPES = ("bool", "int8", "uint8", "int16", "int32", "int64", "float32")
 @stored_as("Grid")
 @dataclass(frozen=True)
 class QuantParams:
-    """The real values that integers stand for: (q - zero) * scale. Together those are a grid.
+    """An integer q stands for the real value (q - zero) * scale. All those values are a grid.
 
     Weights and equalised layers have a scale for each index of `axis`. With more scales than
     that, they run over the next axes too, as over the groups and outputs of a Contract's weights.

@@ -32,7 +32,7 @@ _REDUCTIONS = {"sum": "ReduceSum", "max": "ReduceMax", "min": "ReduceMin"}
 
 
 class _Model:
-    """The operators written so far. A tensor is known by its name."""
+    """This collects the operators of an ONNX model. A tensor is known by its name."""
 
     def __init__(self) -> None:
         self.nodes: list[NodeProto] = []
@@ -65,7 +65,8 @@ def host_model(node: Node) -> bytes | None:
     )
     if not all(name in _OPERATORS or name in _COMPOSED for name in functions):
         return None
-    model, names = _Model(), []
+    model = _Model()
+    names = []
     ports: list[ValueInfoProto] = []
     for x in node.inputs:
         names.append(model.constant(x.data, x.dtype) if x.is_constant else f"input{len(ports)}")

@@ -19,21 +19,23 @@ def schema(kind: str, space: str, opset: int) -> OpSchema | None:
 def standard_function(
     node: NodeProto, opset: int, values: Sequence[Value | None]
 ) -> FunctionProto | None:
-    """The expansion that the specification gives for this use of an operator, if it gives one."""
-    found = schema(node.op_type, domain(node.domain), opset)
-    if found is None or not all(x is None or isinstance(x, Tensor) for x in values):
+    """Return the expansion that the specification gives for this use of an operator, if it gives
+    one.
+    """
+    definition = schema(node.op_type, domain(node.domain), opset)
+    if definition is None or not all(x is None or isinstance(x, Tensor) for x in values):
         return None
-    if versions := found.context_dependent_function_opset_versions:  # type: ignore[attr-defined]
+    if versions := definition.context_dependent_function_opset_versions:  # type: ignore[attr-defined]
         types = [_type(x).SerializeToString() for x in values]
-        body = found.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+        body = definition.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
             _nearest(versions, opset), node.SerializeToString(), types
         )
-    elif versions := found.function_opset_versions:  # type: ignore[attr-defined]
-        body = found.get_function_with_opset_version(_nearest(versions, opset))  # type: ignore[attr-defined]
+    elif versions := definition.function_opset_versions:  # type: ignore[attr-defined]
+        body = definition.get_function_with_opset_version(_nearest(versions, opset))  # type: ignore[attr-defined]
     else:
         return None
     function = FunctionProto.FromString(body)
-    defaults = (a.default_value for a in found.attributes.values())
+    defaults = (a.default_value for a in definition.attributes.values())
     function.attribute_proto.extend(default for default in defaults if default.name)
     return function if function.node else None
 
@@ -49,7 +51,9 @@ def _type(value: Value | None) -> TypeProto:
 
 
 def bound_body(function: FunctionProto, caller: NodeProto) -> Sequence[NodeProto]:
-    """The function's nodes, with the caller's attributes in place of the references to them."""
+    """Return the function's nodes, with the caller's attributes in place of the
+    references to them.
+    """
     copy = FunctionProto()
     copy.CopyFrom(function)
     _bind(copy.node, {a.name: a for a in (*function.attribute_proto, *caller.attribute)})

@@ -48,7 +48,7 @@ _TO_REAL = """to_real (int16[] bits) => (float[] x) {
 
 @cache
 def converters() -> tuple[bytes, bytes]:
-    """To the bits, and back."""
+    """Return two ONNX models: from floats to the bits of float16, and back."""
     exponents = np.arange(32)
     steps = np.where(exponents < 31, 2.0 ** (np.maximum(exponents, 1) - 25), np.inf)
     reals = {

@@ -8,10 +8,10 @@ from onnx import ModelProto, NodeProto, TypeProto
 from bitline.compiler.frontend.onnx.inference import Rejected, output_types, shape_in
 from bitline.compiler.frontend.onnx.macs import segment_macs
 from bitline.compiler.frontend.onnx.model import subgraphs, type_name
-from bitline.compiler.frontend.onnx.segments import Segment, needed_steps
+from bitline.compiler.frontend.onnx.segments import HostSegment, needed_steps
 from bitline.compiler.frontend.onnx.values import (
+    HostStep,
     Pending,
-    Step,
     Tensor,
     Tensors,
     Value,
@@ -39,29 +39,29 @@ NO_LOWERING = "the chip has no instructions for it"
 FOLLOWS = "it reads a value whose shape depends on the data, or that only the host can hold"
 
 
-def run_on_host(step: Step) -> list[Value | None]:
-    """A value for each of the step's outputs that has a name."""
+def run_on_host(step: HostStep) -> list[Value | None]:
+    """Return a value for each of the step's outputs that has a name."""
     names = [name for name in step.proto.output if name]
-    segment = Segment()
+    segment = HostSegment()
     segment.add(step)
     model = segment.model([segment.output(step, name) for name in names])
     outputs = [Pending(step, *pair) for pair in zip(names, _output_types(step, model))]
-    found: dict[str, Value] = {x.name: x for x in outputs}
+    by_name: dict[str, Value] = {x.name: x for x in outputs}
     held = [x for x in outputs if x.type.HasField("tensor_type") and carrier(element_type(x))]
     if held and all(map(_is_known, step.inputs.values())) and not _is_random(step):
-        found |= _computed_now(step, held)
+        by_name |= _computed_now(step, held)
     else:
         # Integers that come from a varying shape are arithmetic on it, and the host will want them.
         follows = any(isinstance(x, Pending) for x in step.inputs.values())
         fixed = [x for x in held if min(shape_in(x.type), default=1) > 0]
         ready = [x for x in fixed if not follows or "float" in element_type(x)]
         if len(ready) == len(outputs):  # else the step would run in two segments
-            found |= {x.name: tensor for x, tensor in zip(ready, fetch(ready))}
-    return [found.get(name) for name in step.proto.output]
+            by_name |= {x.name: tensor for x, tensor in zip(ready, fetch(ready))}
+    return [by_name.get(name) for name in step.proto.output]
 
 
 def fetch(values: Sequence[Pending]) -> list[Tensor]:
-    """Results of one Host node, which runs all the steps that the values wait for."""
+    """Return results of one Host node, which runs all the steps that the values wait for."""
     if not values:
         return []
     segment, model = _segment_for(values)
@@ -80,14 +80,15 @@ def element_type(value: Pending) -> str:
     return type_name(value.type.tensor_type.elem_type)
 
 
-def _segment_for(values: Sequence[Pending]) -> tuple[Segment, bytes]:
-    segment = Segment()
+def _segment_for(values: Sequence[Pending]) -> tuple[HostSegment, bytes]:
+    segment = HostSegment()
     for step in needed_steps(values):
         segment.add(step)
     return segment, segment.model([segment.carried(x) for x in values]).SerializeToString()
 
 
-def _computed_now(step: Step, values: Sequence[Pending]) -> dict[str, Value]:
+def _computed_now(step: HostStep, values: Sequence[Pending]) -> dict[str, Value]:
+    """Run a step whose inputs are all constants, and return its outputs as constants."""
     try:
         arrays = run_segment(_segment_for(values)[1], [])
     except BitlineError as error:
@@ -102,7 +103,7 @@ def _is_known(value: Value) -> bool:
     return isinstance(value, Tensor) and value.node.is_constant
 
 
-def _is_random(step: Step) -> bool:
+def _is_random(step: HostStep) -> bool:
     def draws(node: NodeProto) -> bool:
         inner = (x for graph in subgraphs(node) for x in graph.node)
         return REASONS.get(node.op_type) == DRAWS or any(map(draws, inner))
@@ -110,8 +111,8 @@ def _is_random(step: Step) -> bool:
     return step.op.reason == DRAWS or draws(step.proto)
 
 
-def _output_types(step: Step, model: ModelProto) -> list[TypeProto]:
-    """That ONNX Runtime gives these also proves that it can run the step."""
+def _output_types(step: HostStep, model: ModelProto) -> list[TypeProto]:
+    """Return the types that ONNX Runtime infers, which also proves that it can run the step."""
     try:
         return output_types(model)
     except Rejected as error:

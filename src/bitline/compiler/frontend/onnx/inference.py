@@ -32,14 +32,17 @@ def output_types(model: ModelProto) -> list[TypeProto]:
 
 
 def shape_in(kind: TypeProto) -> Shape:
-    """A length that depends on the data is -1, and so is the only one if the rank does."""
+    """Return a type's shape, with -1 for a length that depends on the data.
+
+    If even the rank does, the shape is (-1,).
+    """
     if not kind.tensor_type.HasField("shape"):
         return (-1,)
     return tuple(d.dim_value if d.HasField("dim_value") else -1 for d in kind.tensor_type.shape.dim)
 
 
 def _scalar_outputs(model: ModelProto) -> set[str]:
-    """ONNX Runtime shows a tensor of unknown rank as it does a scalar."""
+    """Return the names of true scalars, as ONNX Runtime shows unknown ranks the same way."""
     try:
         graph = onnx.shape_inference.infer_shapes(model).graph
     except onnx.shape_inference.InferenceError:
@@ -49,7 +52,7 @@ def _scalar_outputs(model: ModelProto) -> set[str]:
 
 
 def _type(text: str, shape: Sequence[Any] | None) -> TypeProto:
-    """From text such as `seq(tensor(float))`."""
+    """Parse a type from text such as `seq(tensor(float))`."""
     kind, _, inner = text.removesuffix(")").partition("(")
     if kind == "seq":
         return helper.make_sequence_type_proto(_type(inner, None))
@@ -60,5 +63,7 @@ def _type(text: str, shape: Sequence[Any] | None) -> TypeProto:
         return helper.make_map_type_proto(
             TensorProto.DataType.Value(key.upper()), _type(item, None)
         )
-    lengths = shape and [n if isinstance(n, int) and n >= 0 else None for n in shape]
+    lengths = None
+    if shape is not None:
+        lengths = [n if isinstance(n, int) and n >= 0 else None for n in shape]
     return helper.make_tensor_type_proto(TensorProto.DataType.Value(inner.upper()), lengths)

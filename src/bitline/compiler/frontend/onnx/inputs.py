@@ -19,6 +19,8 @@ _PORT_TYPES = (*DTYPES, "float16", "float64", "uint16", "uint32", "uint64")
 
 @dataclass(frozen=True)
 class Declared:
+    """This is an input of the model, once all its lengths are known."""
+
     name: str
     dtype: str
     shape: Shape
@@ -26,7 +28,7 @@ class Declared:
 
     @property
     def only_value(self) -> int | None:
-        """Of a lone integer that is the same in every sample."""
+        """Return the value of a lone integer that is the same in every sample, or else None."""
         if self.sample is None or "float" in self.dtype or set(self.shape) - {1}:
             return None
         seen = np.unique(self.sample)
@@ -34,7 +36,7 @@ class Declared:
 
 
 def true_inputs(graph: GraphProto) -> list[ValueInfoProto]:
-    """Older exporters list the weights among the inputs."""
+    """Return the inputs without the weights, which older exporters list among them."""
     weights = {x.name for x in graph.initializer}
     weights.update(x.values.name for x in graph.sparse_initializer)
     return [x for x in graph.input if x.name not in weights]
@@ -48,8 +50,8 @@ def check_port_type(role: str, name: str, dtype: str) -> str:
 
 def port_type(role: str, x: ValueInfoProto) -> str:
     if (kind := x.type.WhichOneof("value")) != "tensor_type":
-        found = (kind or "unknown").removesuffix("_type")
-        raise BitlineError(f"{role} '{x.name}' has the type {found}, and must be a tensor")
+        kind_name = (kind or "unknown").removesuffix("_type")
+        raise BitlineError(f"{role} '{x.name}' has the type {kind_name}, and must be a tensor")
     try:
         return check_port_type(role, x.name, type_name(x.type.tensor_type.elem_type))
     except ValueError as error:
@@ -59,6 +61,7 @@ def port_type(role: str, x: ValueInfoProto) -> str:
 def declare(
     graph: GraphProto, shapes: Mapping[str, Shape], samples: Mapping[str, Array]
 ) -> list[Declared]:
+    """Return the model's inputs, with free lengths taken from `shapes` or from the samples."""
     inputs = true_inputs(graph)
     types = {x.name: port_type("input", x) for x in inputs}
     for name in shapes:
@@ -68,7 +71,7 @@ def declare(
         samples = {inputs[0].name: samples["x"], **samples}
     dims = {x.name: _dims(x, shapes.get(x.name), samples.get(x.name)) for x in inputs}
     batches = _batch_axes(graph, dims)
-    own = {
+    known = {
         name: _given(name, axes, shapes[name])
         if name in shapes
         else _sampled(name, axes, samples.get(name), batches)
@@ -76,10 +79,10 @@ def declare(
     }
     shared = dict.fromkeys(batches, 1)
     for name, axes in dims.items():
-        shared |= {d: n for d, n in zip(axes, own[name]) if isinstance(d, str) and n is not None}
-    found = []
+        shared |= {d: n for d, n in zip(axes, known[name]) if isinstance(d, str) and n is not None}
+    declared = []
     for name, axes in dims.items():
-        lengths = [shared.get(str(d)) if n is None else n for d, n in zip(axes, own[name])]
+        lengths = [shared.get(str(d)) if n is None else n for d, n in zip(axes, known[name])]
         if None in lengths:
             shown = ",".join("?" if n is None else str(n) for n in lengths)
             raise BitlineError(
@@ -88,11 +91,12 @@ def declare(
         if 0 in lengths:
             raise BitlineError(f"input '{name}' has no elements: its shape is {tuple(lengths)}")
         shape = tuple(n for n in lengths if n is not None)
-        found.append(Declared(name, types[name], shape, samples.get(name)))
-    return found
+        declared.append(Declared(name, types[name], shape, samples.get(name)))
+    return declared
 
 
 def _dims(x: ValueInfoProto, shape: Shape | None, sample: Array | None) -> Dims:
+    """Return each axis of an input as its length, or as a name if it is free."""
     tensor = x.type.tensor_type
     if not tensor.HasField("shape"):
         if shape is None and sample is None:
@@ -101,19 +105,19 @@ def _dims(x: ValueInfoProto, shape: Shape | None, sample: Array | None) -> Dims:
             )
         rank = len(shape) if shape is not None else np.ndim(np.asarray(sample))
         return tuple(f"{x.name}[{axis}]" for axis in range(rank))
-    # Exporters also write a free axis as 0, -1 or a question mark, which ties it to no other.
-    return tuple(
-        d.dim_value
-        if d.dim_value > 0
-        else d.dim_param
-        if d.dim_param not in ("", "?", "None", "-1")
-        else f"{x.name}[{axis}]"
-        for axis, d in enumerate(tensor.shape.dim)
-    )
+    dims: list[int | str] = []
+    for axis, dim in enumerate(tensor.shape.dim):
+        if dim.dim_value > 0:
+            dims.append(dim.dim_value)
+        elif dim.dim_param not in ("", "?", "None", "-1"):
+            dims.append(dim.dim_param)
+        else:  # exporters also write a free axis as 0, -1 or "?", which ties it to no other
+            dims.append(f"{x.name}[{axis}]")
+    return tuple(dims)
 
 
 def _batch_axes(graph: GraphProto, inputs: Mapping[str, Dims]) -> set[str]:
-    """Of each input, the axis that is called a batch; or else its first that is not time."""
+    """Return the names of batch axes: one that is called so, or else the first that is not time."""
     time_first = {
         node.input[0]
         for node in graph.node
@@ -121,15 +125,16 @@ def _batch_axes(graph: GraphProto, inputs: Mapping[str, Dims]) -> set[str]:
         and node.input
         and not any(a.name == "layout" and a.i for a in node.attribute)
     }
-    found: set[str] = set()
+    batches: set[str] = set()
     for name, axes in inputs.items():
         called = [d for d in axes if isinstance(d, str) and "batch" in d.lower()]
         # An unnamed axis is known by its input's name, which says nothing about the axis.
         named = axes[:1] and not str(axes[0]).startswith(f"{name}[")
         timed = name in time_first or (named and _TIME.search(str(axes[0])))
-        likely = axes[1:2] if timed and len(axes) > 2 else () if timed else axes[:1]
-        found.update(called[:1] or (d for d in likely if isinstance(d, str)))
-    return found
+        after_time = axes[1:2] if len(axes) > 2 else ()
+        likely = after_time if timed else axes[:1]
+        batches.update(called[:1] or (d for d in likely if isinstance(d, str)))
+    return batches
 
 
 def _given(name: str, axes: Dims, shape: Shape) -> list[int | None]:
@@ -139,6 +144,7 @@ def _given(name: str, axes: Dims, shape: Shape) -> list[int | None]:
 
 
 def _sampled(name: str, axes: Dims, sample: Array | None, batches: set[str]) -> list[int | None]:
+    """Return an input's lengths with free ones taken from the data, and None where it has none."""
     lengths = [d if isinstance(d, int) else None for d in axes]
     if sample is None or None not in lengths:
         return lengths
@@ -147,7 +153,7 @@ def _sampled(name: str, axes: Dims, sample: Array | None, batches: set[str]) -> 
         seen[0] = None  # it counts the samples
     fits = len(seen) == len(axes) and all(None in p or p[0] == p[1] for p in zip(lengths, seen))
     if fits:
-        return [found if length is None else length for length, found in zip(lengths, seen)]
+        return [in_data if length is None else length for length, in_data in zip(lengths, seen)]
     if all(isinstance(d, int) or d in batches for d in axes):
         return lengths  # nothing is needed from the data, and whoever reads it will judge it
     hint = ""

@@ -11,9 +11,9 @@ from bitline.compiler.frontend.onnx.ops_einsum import axis_labels
 
 @dataclass(frozen=True)
 class Shapes:
-    """One use of an operator. A length that is not known is -1, and an absent tensor has no axes.
+    """These are the shapes in one use of an operator. An absent tensor has no axes.
 
-    The methods count such a length as 1.
+    A length that is not known is -1, and the methods count it as 1.
     """
 
     kind: str
@@ -56,14 +56,14 @@ def _counts(*kinds: str) -> Callable[[Formula], Formula]:
 @_counts("Conv", "ConvInteger", "DeformConv", "FusedConv", "NhwcConv", "CausalConvWithState")
 @_counts("QLinearConv")
 def convolution(s: Shapes) -> int:
-    """Each result takes one filter, and each filter is used at least once."""
+    """Count a filter's MACs for each result, and every filter at least once."""
     weights = 3 if s.kind == "QLinearConv" else 1
     return max(s.output_size * prod(s.shape(weights)[1:]), s.size(weights))
 
 
 @_counts("ConvTranspose", "ConvTransposeWithDynamicPads")
 def transposed_convolution(s: Shapes) -> int:
-    """Each position of the input meets every weight."""
+    """Count a MAC for every weight at each position of the input."""
     return s.length(0, 0) * prod(s.shape(0)[2:]) * s.size(1)
 
 
@@ -124,7 +124,7 @@ def einsum(s: Shapes) -> int:
 
 @_counts("Attention", "QAttention")
 def attention(s: Shapes) -> int:
-    """Each element of the queries meets every key, and each of the result every value."""
+    """Count each element of the queries with every key, and of the result with every value."""
     if "num_heads" not in s.attributes:  # the standard operator
         return (s.size(0) + s.output_size) * (s.length(1, -2) + s.length(4, -2, default=0))
     # ONNX Runtime's operator of this name also makes the queries, keys and values.
@@ -151,14 +151,14 @@ def grouped_attention(s: Shapes) -> int:
 
 @_counts("LinearAttention", "GatedDeltaNet")
 def linear_attention(s: Shapes) -> int:
-    """Each token writes the state, which is the second output, and reads it."""
+    """Count, for each token, one write and one read of the state, which is the second output."""
     state_size = abs(prod(s.outputs[1][1:])) if len(s.outputs) > 1 else s.length(0, -1)
     return 2 * s.rows(0) * state_size
 
 
 @_counts("MoE", "QMoE")
 def mixture_of_experts(s: Shapes) -> int:
-    """Each token passes through the matrices of `k` experts. Packed weights share a byte."""
+    """Count the matrices of `k` experts for each token. Packed weights share a byte."""
     matrices = [shape for shape in map(s.shape, range(2, len(s.inputs))) if len(shape) == 3]
     weights_per_element = 8 // s.attributes.get("expert_weight_bits", 8)
     weights = sum(prod(shape[1:]) for shape in matrices) * weights_per_element

@@ -34,7 +34,9 @@ def _has_products(graph: GraphProto) -> bool:
 
 
 def _graph_macs(model: ModelProto, graph: GraphProto, given: Types, outer: Constants) -> int:
-    """`given` and `outer` describe the graph's inputs, and what it reads from around it."""
+    """Return a graph's MACs. `given` and `outer` describe its inputs and the constants
+    around it.
+    """
     if not _has_products(graph):
         return 0
     constants = {**outer, **{x.name: x for x in graph.initializer}}
@@ -109,7 +111,8 @@ def _scan_steps(node: NodeProto, body: GraphProto, types: Types) -> tuple[int, T
     is_batched = len(node.input) > len(body.input)  # opset 8 has the sequences' lengths first
     scanned_axes = options.get("scan_input_axes", [0] * options["num_scan_inputs"])
     first_scanned = len(names) - len(scanned_axes)
-    steps, arguments = 1, {}
+    steps = 1
+    arguments = {}
     for index, (port, name) in enumerate(zip(body.input, names)):
         if name not in types or not types[name].tensor_type.HasField("shape"):
             continue

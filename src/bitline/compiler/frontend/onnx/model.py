@@ -37,7 +37,9 @@ def label(source: Path | ModelProto) -> str:
 
 
 def load(source: Path | ModelProto) -> ModelProto:
-    """The model with all its weights in memory. A model that is passed in is never changed."""
+    """Return the model with all its weights in memory. A model that is passed in is never
+    changed.
+    """
     model = source if isinstance(source, ModelProto) else _parse(source)
     if not model.graph.output or not model.opset_import:
         missing = "opset" if model.graph.output else "outputs"
@@ -61,8 +63,8 @@ def _external_tensors(model: ModelProto) -> list[TensorProto]:
 
 
 def external_files(path: Path) -> list[Path]:
-    """Those that hold a model's weights."""
-    return sorted({_external_file(own, path) for own in _external_tensors(_parse(path))})
+    """Return the files beside a model that hold its weights."""
+    return sorted({_external_file(tensor, path) for tensor in _external_tensors(_parse(path))})
 
 
 def _parse(path: Path) -> ModelProto:
@@ -133,12 +135,12 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
 
 
 def names_read(node: NodeProto) -> list[str]:
-    """A node's inputs, and the tensors that its subgraphs take from around it."""
+    """Return a node's inputs, and the tensors that its subgraphs take from around it."""
     names = list(node.input)
     for graph in subgraphs(node):
-        own = {x.name for x in graph.input} | {x.name for x in graph.initializer}
-        own.update(name for inner in graph.node for name in inner.output)
-        names += [name for inner in graph.node for name in names_read(inner) if name not in own]
+        local = {x.name for x in graph.input} | {x.name for x in graph.initializer}
+        local.update(name for inner in graph.node for name in inner.output)
+        names += [name for inner in graph.node for name in names_read(inner) if name not in local]
     return list(dict.fromkeys(filter(None, names)))
 
 
@@ -172,7 +174,7 @@ def array(tensor: TensorProto | SparseTensorProto) -> Array:
 
 
 def attributes(node: NodeProto) -> dict[str, Any]:
-    """With text as str and tensors as arrays."""
+    """Return a node's attributes by name, with text as str and tensors as arrays."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, list):

@@ -29,7 +29,7 @@ def _stacked(c: Call, values: Sequence[Value], axis: int) -> Tensor:
 
 @reads("If")
 def branch(c: Call) -> Sequence[Value]:
-    """If the data decides, the chip computes both branches and selects."""
+    """Read the branch that is taken. If the data decides, compute both and select."""
     if not c.x.is_constant:
         c.settle(c.x)
     bodies = c.attribute("then_branch"), c.attribute("else_branch")
@@ -49,7 +49,8 @@ def branch(c: Call) -> Sequence[Value]:
 
 @reads("Loop", any_type=True)
 def loop(c: Call) -> list[Value]:
-    body, state = c.attribute("body"), [c.value(index) for index in range(2, len(c.values))]
+    body = c.attribute("body")
+    state = [c.value(index) for index in range(2, len(c.values))]
     limit = c.ints(0)[0] if c.has(0) else None
     going = c.tensor(1) if c.has(1) else constant(c.b.name, np.array(True))
     steps: list[list[Value]] = []
@@ -62,7 +63,8 @@ def loop(c: Call) -> list[Value]:
             raise OnHost(f"it has more than {MAX_STEPS} steps")
         left = limit - len(steps) if limit is not None and limit <= MAX_STEPS else 1
         flag, *rest = c.run(body, [constant(c.b.name, np.array(len(steps))), going, *state], left)
-        (going,), state = _tensors([flag]), rest[: len(state)]
+        (going,) = _tensors([flag])
+        state = rest[: len(state)]
         steps.append(rest[len(state) :])
     kept = range(len(body.output) - 1 - len(state))
     return [*state, *(_stacked(c, [step[index] for step in steps], 0) for index in kept)]

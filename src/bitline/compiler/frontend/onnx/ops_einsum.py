@@ -13,6 +13,8 @@ from bitline.compiler.graph.nodes import Node
 
 @dataclass(frozen=True)
 class _Factor:
+    """A factor is a tensor with a label for each axis."""
+
     node: Node
     labels: Sequence[str]
 
@@ -24,7 +26,7 @@ class _Factor:
 
 
 def axis_labels(term: str, rank: int) -> list[str]:
-    """The axes of an ellipsis are numbered from its end, as broadcasting lines them up."""
+    """Return a label for each axis. Those of an ellipsis count from its end, as in broadcasting."""
     head, dots, tail = term.partition("...")
     hidden = rank - len(head) - len(tail)
     if hidden < 0 or (hidden and not dots):
@@ -33,7 +35,7 @@ def axis_labels(term: str, rank: int) -> list[str]:
 
 
 def _diagonals(b: Builder, x: _Factor) -> _Factor:
-    """With each label once."""
+    """Return a factor with each label once, by taking the diagonal of repeated ones."""
     while twice := [label for label, count in Counter(x.labels).items() if count > 1]:
         pair = [axis for axis, label in enumerate(x.labels) if label == twice[0]][:2]
         rest = [axis for axis in range(len(x.labels)) if axis not in pair]
@@ -46,12 +48,14 @@ def _diagonals(b: Builder, x: _Factor) -> _Factor:
 
 
 def _summed(b: Builder, x: _Factor, kept: Collection[str]) -> _Factor:
+    """Sum a factor over all labels but those that are kept."""
     axes = [axis for axis, label in enumerate(x.labels) if label not in kept]
     node = b.reduce("sum", x.node, axes) if any(x.node.shape[a] != 1 for a in axes) else x.node
     return _Factor(drop_axes(b, node, axes), [label for label in x.labels if label in kept])
 
 
 def _product(b: Builder, x: _Factor, y: _Factor, kept: set[str]) -> _Factor:
+    """Multiply two factors as one batched matrix product, summing labels that are not kept."""
     # A label that is summed, and has length 1 in one factor, is the other's alone.
     paired = {k for k in x.labels if k in y.labels and x.lengths([k]) == y.lengths([k])}
     x, y = _summed(b, x, kept | paired), _summed(b, y, kept | paired)

@@ -100,11 +100,12 @@ def clip(c: Call) -> Node:
         c.b.constant(c.attributes[name]) if name in c.attributes else c.optional(index)
         for index, name in enumerate(("min", "max"), 1)
     )
-    return _limited(c, c.x, *(end and c.b.reshape(end, ()) for end in (low, high)))
+    low, high = (c.b.reshape(end, ()) if end else None for end in (low, high))
+    return _limited(c, c.x, low, high)
 
 
 def _limited(c: Call, x: Node, low: Node | None, high: Node | None) -> Node:
-    """As a clamp if it can be one, since that fuses into the layer before."""
+    """Limit `x` to a range: as a clamp if it can be one, since that fuses into the layer before."""
     ends = [end for end in (low, high) if end]
     if x.dtype == "float32" and all(end.is_constant and not end.shape for end in ends):
         bottom, top = low.data.item() if low else -inf, high.data.item() if high else inf

@@ -19,7 +19,7 @@ def _pick(b: Builder, x: Node, indices: Node, axis: int) -> Node:
 
 
 def _from_start(b: Builder, indices: Node, lengths: Array | int) -> Node:
-    """A negative index counts from the end of its axis."""
+    """Return the indices with negative ones, which count from the end, made positive."""
     if indices.is_constant and ((indices.data < -lengths) | (indices.data >= lengths)).any():
         raise ValueError("an index lies outside its axis")
     ends = b.constant(np.asarray(lengths, np.int64))
@@ -27,7 +27,7 @@ def _from_start(b: Builder, indices: Node, lengths: Array | int) -> Node:
 
 
 def _element_places(c: Call) -> Node:
-    """Where in the flattened input 0 each index of input 1 points."""
+    """Return where in the flattened input 0 each index of input 1 points."""
     axis, indices = c.axis(c.attribute("axis", 0)), c.input(1)
     grid = list(np.indices(indices.shape, sparse=True))
     grid[axis] = np.zeros_like(grid[axis])
@@ -37,7 +37,7 @@ def _element_places(c: Call) -> Node:
 
 
 def _row_places(c: Call, batch: int = 0) -> tuple[Node, Node]:
-    """Input 0 with its indexed axes as one, and the row that each tuple of input 1 names."""
+    """Return input 0 with its indexed axes as one, and the row that each tuple of input 1 names."""
     indices, shape = c.input(1), c.x.shape
     stop, last = batch + indices.shape[-1], len(indices.shape) - 1
     if stop > c.rank or shape[:batch] != indices.shape[:batch]:
@@ -70,7 +70,7 @@ def gather_rows(c: Call) -> Node:
 
 @reads("ScatterND", "ScatterElements", "Scatter")
 def scatter(c: Call) -> Node:
-    """Assignment to a slice, as exporters write it: a pick among the old and the new rows."""
+    """Assign to constant indices, by picking among the old and the new rows."""
     if c.attribute("reduction", "none") != "none":
         raise OnHost("it accumulates at indices")
     c.data(1)

@@ -65,7 +65,7 @@ def quantized_gemm(c: Call) -> Made:
 
 @reads(*_named("DynamicQuantizeMatMul"))
 def hybrid_product(c: Call) -> Node:
-    """The compiler chooses the grid of the input, where ONNX Runtime finds one for each call."""
+    """Multiply by integer weights. The compiler fixes the input's grid; ONNX Runtime does not."""
     y = c.b.matmul(c.x, real_input(c, 1, -1))
     return c.b.apply("add", y, c.input(4)) if c.has(4) else y
 

@@ -44,7 +44,8 @@ def strided_slice(c: Call) -> Node:
     axes, strides = c.listed("axes", 3, range(len(ends))), c.listed("steps", 4, [1] * len(ends))
     starts, steps, shape = [0] * c.rank, [1] * c.rank, list(c.x.shape)
     for axis, first, end, step in zip(map(c.axis, axes), firsts, ends, strides, strict=True):
-        length, end = shape[axis], None if end in _OPEN_ENDS else end
+        length = shape[axis]
+        end = None if end in _OPEN_ENDS else end
         # Python's rules, but that a start before the axis is its first element in both directions.
         picks = range(length)[max(first, -length) : end : step]
         starts[axis], shape[axis] = picks.start, len(picks)

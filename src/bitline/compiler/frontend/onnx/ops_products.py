@@ -12,7 +12,7 @@ from bitline.compiler.graph.window import Window
 
 
 def _grouped(c: Call, weights: Node) -> Node:
-    """With the first axis cut into the groups."""
+    """Return the weights with their first axis cut into the groups."""
     groups = c.attribute("group", 1)
     if len(weights.shape) != c.rank or c.rank < 3 or groups < 1 or weights.shape[0] % groups:
         raise ValueError(
@@ -30,7 +30,8 @@ def conv(c: Call) -> Node:
 
 
 def _bias(c: Call) -> Node | None:
-    return (bias := c.optional(2)) and c.b.reshape(bias, (bias.size,))
+    bias = c.optional(2)
+    return c.b.reshape(bias, (bias.size,)) if bias else None
 
 
 @reads("ConvTranspose", floats=True)
@@ -42,7 +43,9 @@ def transposed_conv(c: Call) -> Node:
 
 
 def _cropped(c: Call, windows: Sequence[Window]) -> tuple[list[Window], list[int]]:
-    """The windows with what is cut from the start of each output axis, and the axes' lengths."""
+    """Return the windows with what is cut from the start of each output axis, and the axes'
+    lengths.
+    """
     sizes, mode = c.x.shape[2:], c.attribute("auto_pad", "NOTSET")
     extra = c.attribute("output_padding", [0] * len(sizes))
     whole = [(n - 1) * w.stride + w.reach + more for n, w, more in zip(sizes, windows, extra)]

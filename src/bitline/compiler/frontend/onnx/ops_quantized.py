@@ -28,7 +28,7 @@ class QuantizedInput(Exception):
 def _grid(
     c: Call, scale: Node, zero: Node | None, dtype: str, x: Node, axis: int
 ) -> QuantParams | None:
-    """If the scales are known, positive, and one for all of `x` or for each index of an axis."""
+    """Return a grid if the scales are known, positive, and one for all or along one axis."""
     if not scale.is_constant or (zero and not zero.is_constant) or c.attribute("block_size", 0):
         return None
     scales, zeros = np.broadcast_arrays(scale.data.ravel(), zero.data.ravel() if zero else 0)
@@ -36,13 +36,14 @@ def _grid(
         return None
     if len(set(scales.tolist())) == len(set(zeros.tolist())) == 1:
         return QuantParams((scales[0].item(),), (int(zeros[0]),), dtype, style="onnx")
-    if len(scales) != x.shape[axis := c.axis(axis, len(x.shape))] or len(scale.shape) > 1:
+    axis = c.axis(axis, len(x.shape))
+    if len(scales) != x.shape[axis] or len(scale.shape) > 1:
         return None
     return QuantParams(tuple(scales.tolist()), tuple(zeros.tolist()), dtype, axis, "onnx")
 
 
 def _spread(c: Call, values: Node, x: Node, axis: int) -> Node:
-    """Scales or zero points as floats that broadcast against `x`."""
+    """Return scales or zero points as floats that broadcast against `x`."""
     values, rank = c.b.cast(values, "float32"), len(x.shape)
     if values.size == 1:
         return c.b.reshape(values, ())
@@ -55,7 +56,7 @@ def _spread(c: Call, values: Node, x: Node, axis: int) -> Node:
 
 
 def dequantized(c: Call, x: Tensor, scale: Node, zero: Node | None, axis: int = 1) -> Node:
-    """The real values, on their grid wherever the compiler can keep it."""
+    """Return the real values, on their grid wherever the compiler can keep it."""
     dtype = _WEIGHT_TYPES.get(x.dtype)
     grid = _grid(c, scale, zero, dtype, x.node, axis) if dtype else None
     if grid and grid == x.grid:
@@ -80,6 +81,7 @@ def dequantized(c: Call, x: Tensor, scale: Node, zero: Node | None, axis: int = 
 def quantized(
     c: Call, x: Node, scale: Node, zero: Node | None, dtype: str, axis: int = 1
 ) -> Tensor:
+    """Round real values to integers: as a grid on the node if it can be one, else as a formula."""
     if "int" not in dtype:
         raise OnHost(f"the chip does not round to {dtype}")
     x = c.b.cast(x, "float32")
@@ -91,18 +93,18 @@ def quantized(
 
 
 def real_input(c: Call, first: int, axis: int = 1) -> Node:
-    """Of three inputs in a row: integers, their scale and their zero point."""
+    """Return the real values of three inputs in a row: integers, their scale and zero point."""
     return dequantized(c, c.tensor(first), c.input(first + 1), c.optional(first + 2), axis)
 
 
 def quantized_output(c: Call, y: Node, first: int, like: int = 0) -> Tensor:
-    """On the grid that two inputs in a row give: a scale and a zero point."""
+    """Quantize `y` to the grid that two inputs in a row give: a scale and a zero point."""
     dtype = c.tensor(first + 1 if c.has(first + 1) else like).dtype
     return quantized(c, y, c.input(first), c.optional(first + 1), dtype)
 
 
 def integer_bias(c: Call, index: int, scales: tuple[int, int]) -> Node | None:
-    """It counts in steps of the product of the two inputs' scales."""
+    """Return the real values of a bias, whose scale is the product of the two inputs' scales."""
     if not c.has(index):
         return None
     step = c.b.apply("mul", *(c.b.reshape(x, (x.size,)) for x in map(c.input, scales)))
@@ -136,6 +138,7 @@ def quantized_matmul(c: Call) -> Tensor:
 
 @reads("ConvInteger", "MatMulInteger")
 def integer_product(c: Call) -> Tensor:
-    axes, one = (1, 0) if c.kind == "ConvInteger" else (-2, -1), c.b.constant(1.0)
+    axes = (1, 0) if c.kind == "ConvInteger" else (-2, -1)
+    one = c.b.constant(1.0)
     factors = (dequantized(c, c.tensor(i), one, c.optional(i + 2), axes[i]) for i in range(2))
     return Tensor(c.like(c.kind.removesuffix("Integer"), *factors), "int32", _COUNTS)

@@ -39,7 +39,7 @@ _NO_AGREED_DEFAULTS = ("affine", "scaledtanh", "thresholdedrelu")
 
 
 def _activations(c: Call, directions: int) -> Iterator[Activation]:
-    """Each takes the next alpha and beta, if it has any."""
+    """Yield the layer's activations. Each takes the next alpha and beta, if it has any."""
     given = {name: iter(c.attribute(f"activation_{name}", [])) for name in ("alpha", "beta")}
     for name in c.attribute("activations", _DEFAULTS[c.kind] * directions):
         if name.lower() not in _FUNCTIONS:
@@ -55,14 +55,15 @@ def _activations(c: Call, directions: int) -> Iterator[Activation]:
 
 
 def _part(c: Call, b: Builder, index: int, direction: int) -> Node | None:
-    """Of an input that has a first axis of directions."""
-    return (x := c.optional(index)) and compose.take(b, x, direction, 0)
+    """Return one direction's part of an optional input, whose first axis is of directions."""
+    x = c.optional(index)
+    return compose.take(b, x, direction, 0) if x else None
 
 
 def _cell(
     c: Call, b: Builder, direction: int, functions: list[Activation]
 ) -> tuple[Cell, Node | None]:
-    """The cell, and the bias of its drive."""
+    """Return the cell, and the bias of its drive."""
     limit = c.attribute("clip", np.inf)
 
     def clipped(function: Activation) -> Activation:
@@ -72,13 +73,13 @@ def _cell(
     weights = compose.narrow(b, c.input(2), 0, direction, 1)
     _, width, hidden = weights.shape
     both = _part(c, b, 3, direction) or b.constant(np.zeros(2 * width))
-    own, recurrent = compose.split(b, both, 0, [width, width])
+    input_bias, recurrent = compose.split(b, both, 0, [width, width])
     if c.kind == "GRU":
         early, late = compose.split(b, recurrent, 0, [2 * hidden, hidden])
         first, second = compose.split(b, weights, 1, [2 * hidden, hidden])
         cell = GruCell(first, second, late, bool(c.attribute("linear_before_reset", 0)), *gates)
-        return cell, b.apply("add", own, compose.narrow(b, early, 0, 0, width))
-    bias = b.apply("add", own, recurrent)
+        return cell, b.apply("add", input_bias, compose.narrow(b, early, 0, 0, width))
+    bias = b.apply("add", input_bias, recurrent)
     if c.kind == "RNN":
         return RnnCell(weights, *gates), bias
     peepholes = None
@@ -92,7 +93,7 @@ def _cell(
 
 
 def _zero_if_empty(b: Builder, state: Node, lengths: Node) -> Node:
-    """In ONNX Runtime, a sequence of no steps ends in zeros and not in its initial state."""
+    """Zero the state of a sequence of no steps, as ONNX Runtime does."""
     has_steps = b.apply("lt", b.constant(0), b.reshape(lengths, (lengths.size, 1)))
     if has_steps.is_constant and has_steps.data.all():
         return state

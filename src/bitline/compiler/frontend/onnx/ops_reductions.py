@@ -31,7 +31,7 @@ def _whole(x: Node, axes: Sequence[int]) -> list[Window]:
 
 
 def _product(b: Builder, x: Node, axes: Sequence[int]) -> Node:
-    """By halves, since no unit multiplies along an axis."""
+    """Multiply along axes by halves, since no unit multiplies along an axis."""
     for axis in axes:
         while (length := x.shape[axis]) > 1:
             half = compose.resized(x.shape, axis, -(-length // 2))
@@ -132,7 +132,8 @@ def instance_norm(c: Call) -> Node:
 
 @reads("GroupNormalization", floats=True)
 def group_norm(c: Call) -> Node:
-    (batch, channels, *rest), groups = c.x.shape, c.attribute("num_groups")
+    batch, channels, *rest = c.x.shape
+    groups = c.attribute("num_groups")
     last = compose.channels_last(c.b, c.x)
     grouped = c.b.reshape(last, (batch, prod(rest), groups, channels // groups))
     y = c.b.normalize(grouped, (1, 3), c.attribute("epsilon", 1e-5))

@@ -35,6 +35,8 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 
 @dataclass(frozen=True)
 class _Axis:
+    """This says how one axis is resized."""
+
     index: int
     length: int
     count: int  # of outputs
@@ -61,17 +63,17 @@ def _axes(c: Call, mode: str) -> list[_Axis]:
         raise ValueError(f"it would resize shape {c.x.shape} to nothing")
     ends = c.listed("roi", 1, []) if mode == "tf_crop_and_resize" else []
     regions = zip(ends, ends[len(axes) :]) if ends else [(0.0, 1.0)] * len(axes)
-    found = [
+    resized = [
         _Axis(axis, int(length), int(size), scale, region)
         for axis, length, size, scale, region in zip(axes, lengths, sizes, scales, regions)
     ]
-    if c.attribute("antialias", 0) or all(a.count == a.length for a in found):
-        return [a for a in found if a.count != a.length]
-    return [a for a in found if a.scale != 1]
+    if c.attribute("antialias", 0) or all(a.count == a.length for a in resized):
+        return [a for a in resized if a.count != a.length]
+    return [a for a in resized if a.scale != 1]
 
 
 def _positions(a: _Axis, mode: str) -> Array:
-    """Where each output lies, if input i lies at i."""
+    """Return where each output lies, if input i lies at i."""
     i, last = np.arange(a.count, dtype=np.float32), a.length - 1
     centred: Array = (i + 0.5) / a.scale - 0.5
     match mode:
@@ -129,10 +131,13 @@ def resize(c: Call) -> Tensor:
     if crops and c.attribute("antialias", 0):
         raise OnHost("it both crops and prevents aliasing")
     # Axes that shrink go first, which leaves the others less to do.
-    axes, y = sorted(_axes(c, mode), key=lambda a: a.scale), source.node
+    axes = sorted(_axes(c, mode), key=lambda a: a.scale)
+    y = source.node
     # Between convolutions the channels come last, and a transpose cannot sink through a repeat.
-    if spatial := c.rank > 2 and all(a.index > 1 for a in axes):
-        axes, y = [replace(a, index=a.index - 1) for a in axes], channels_last(c.b, y)
+    spatial = c.rank > 2 and all(a.index > 1 for a in axes)
+    if spatial:
+        axes = [replace(a, index=a.index - 1) for a in axes]
+        y = channels_last(c.b, y)
     positions = {a: _positions(a, mode) for a in axes}
     if method == "nearest":
         picks = {a.index: _nearest(c, a, places) for a, places in positions.items()}

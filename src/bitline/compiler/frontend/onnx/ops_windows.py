@@ -15,7 +15,8 @@ def declared_windows(c: Call, sizes: Sequence[int]) -> list[Window]:
     if mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise ValueError(f"unknown auto_pad '{mode}'")
     strides, dilations = (c.attribute(name, []) or [1] * count for name in ("strides", "dilations"))
-    pads = (mode == "NOTSET" and c.attribute("pads", [])) or [0] * 2 * count
+    pads = c.attribute("pads", []) if mode == "NOTSET" else []
+    pads = pads or [0] * 2 * count
     if not len(strides) == len(dilations) == len(pads) / 2 == c.rank - 2 == count:
         raise ValueError(f"its kernel, strides, dilations and pads do not suit shape {c.x.shape}")
     if min(*sizes, *strides, *dilations) < 1:
@@ -31,7 +32,7 @@ def padded_windows(c: Call, sizes: Sequence[int]) -> list[Window]:
 
 
 def _ceiling(window: Window, length: int) -> Window:
-    """Padded for one more output if part of a window is left over, and it starts in the input."""
+    """Pad for one more output if part of a window is left over, and it starts in the input."""
     span = length + window.before + window.after - window.reach
     steps = -(-span // window.stride)
     if steps * window.stride >= length + window.before:
@@ -40,7 +41,10 @@ def _ceiling(window: Window, length: int) -> Window:
 
 
 def _check_same_pool(window: Window, length: int, mode: str) -> None:
-    """ONNX Runtime pads as if there were no dilation, and crops the start if there is to spare."""
+    """Refuse SAME padding where ONNX Runtime departs from ONNX.
+
+    It pads as if there were no dilation, and crops the start if there is to spare.
+    """
     spare = length - (window.outputs(length) - 1) * window.stride - window.reach
     cropped = spare // 2 if mode == "SAME_UPPER" else (spare - 1) // 2
     if window.reach > window.size or cropped > 0:
@@ -51,7 +55,7 @@ def _check_same_pool(window: Window, length: int, mode: str) -> None:
 
 
 def _pool_windows(c: Call) -> tuple[list[Window], list[tuple[int, int]]]:
-    """A window for every axis, and the padding that the model itself asks for."""
+    """Return a window for every axis, and the padding that the model itself asks for."""
     if c.kind.startswith("Global"):
         spatial = [Window(length) for length in c.x.shape[2:]]
     else:

@@ -20,9 +20,8 @@ from bitline.compiler.graph.op import Input
 from bitline.compiler.graph.origins import note_origin, with_origins
 from bitline.errors import BitlineError
 
-Reading = tuple[
-    Graph, dict[str, QuantParams]
-]  # and the grid of each tensor that is quantized integers
+# The graph, and the grid of each tensor that the model holds as quantized integers.
+Reading = tuple[Graph, dict[str, QuantParams]]
 
 
 class _Steering(Exception):
@@ -37,8 +36,11 @@ def read_onnx(
     shapes: Mapping[str, Shape],
     samples: Mapping[str, Array] | None = None,
 ) -> Graph:
-    """`shapes` overrides the inputs' own. A free axis other than the batch that it leaves open
-    takes its length from `samples`, and so does an integer that steers the model its value."""
+    """Return an ONNX model's float graph. `shapes` overrides those that its inputs declare.
+
+    A free axis other than the batch that is still open takes its length from `samples`. An integer
+    input that steers the model takes its value from there.
+    """
     return read_with_grids(load(model), shapes, samples or {})[0]
 
 
@@ -51,10 +53,10 @@ def read_with_grids(
     while True:  # what an input is shows only where it is used, and then reading starts afresh
         try:
             return _read(proto, inputs, fixed, grids)
-        except _Steering as found:
-            fixed |= found.values
-        except QuantizedInput as found:
-            grids[found.name] = found.grid
+        except _Steering as steering:
+            fixed |= steering.values
+        except QuantizedInput as quantized:
+            grids[quantized.name] = quantized.grid
 
 
 def _read(
@@ -115,7 +117,7 @@ def _output_ports(scope: Scope, wanted: Mapping[str, ValueInfoProto]) -> tuple[P
 
 
 def _declared_type(port: ValueInfoProto, tensor: Tensor) -> str:
-    """The file says which of the floats a result is. Any other disagreement is the file's fault."""
+    """Return an output's declared type, which may differ from the tensor's only among floats."""
     if not port.type.tensor_type.elem_type:
         return tensor.dtype
     declared = port_type("output", port)

@@ -28,7 +28,10 @@ class NotConstant(OnHost):
 
 @dataclass(frozen=True)
 class Call:
-    """One use of an operator. A ValueError says why it is not valid."""
+    """A call is one use of an operator. A ValueError says why it is not valid.
+
+    The operators' functions name it `c`. `c.b` builds nodes, and `c.x` is the first input.
+    """
 
     b: Builder
     kind: str
@@ -86,13 +89,13 @@ class Call:
         return [int(value) for value in self.data(index).ravel()]
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        """It is required unless there is a default."""
+        """Return an attribute, which is required unless there is a default."""
         if default is None and name not in self.attributes:
             raise ValueError(f"its attribute '{name}' is missing")
         return self.attributes.get(name, default)
 
     def listed(self, name: str, index: int, default: Sequence[Any] | None = None) -> list[Any]:
-        """Numbers that are an attribute in older opsets and an input in newer ones."""
+        """Return numbers that are an attribute in older opsets and an input in newer ones."""
         if self.has(index):
             return list(self.data(index).ravel().tolist())
         value = self.attribute(name, default)
@@ -105,7 +108,9 @@ class Call:
         return int(axis % rank)
 
     def like(self, kind: str, *nodes: Node | None, **attributes: Any) -> Node:
-        """What another operator makes of other inputs, with this one's attributes and more."""
+        """Return what another operator makes of other inputs, with this one's attributes
+        and more.
+        """
         values = tuple(Tensor(node, node.dtype) if node else None for node in nodes)
         call = replace(self, kind=kind, values=values, attributes={**self.attributes, **attributes})
         made = OPERATORS[kind].function(call)
@@ -123,6 +128,8 @@ Function = Callable[[Call], Made | Sequence[Made]]
 
 @dataclass(frozen=True)
 class Entry:
+    """An entry is an operator's function, with what it asks of its inputs."""
+
     function: Function
     moves: bool  # it only picks among the elements of input 0, so their grid stays
     any_type: bool  # it does no arithmetic in its inputs' types
@@ -135,7 +142,10 @@ OPERATORS: dict[str, Entry] = {}
 def reads(
     *kinds: str, moves: bool = False, any_type: bool = False, floats: bool = False
 ) -> Callable[[Function], Function]:
-    """An operator outside the default domain is named with it, as in `com.microsoft.QGemm`."""
+    """Register a function as the reader of these operators. The flags are those of `Entry`.
+
+    An operator outside the default domain is named with it, as in `com.microsoft.QGemm`.
+    """
 
     def register(function: Function) -> Function:
         OPERATORS.update(dict.fromkeys(kinds, Entry(function, moves, any_type, floats)))

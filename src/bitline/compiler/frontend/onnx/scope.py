@@ -41,8 +41,8 @@ from bitline.compiler.frontend.onnx.registry import (
 from bitline.compiler.frontend.onnx.size import MAX_DEPTH
 from bitline.compiler.frontend.onnx.values import (
     NATIVE,
+    HostStep,
     Pending,
-    Step,
     Tensor,
     Value,
     carrier,
@@ -61,6 +61,8 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticErro
 
 @dataclass(frozen=True)
 class Scope:
+    """A scope holds the value of each name in a graph, a subgraph or a function's body."""
+
     values: MutableMapping[str, Value | None]  # None is an optional input that was left out
     opsets: Mapping[str, int]
     functions: Mapping[tuple[str, str, str], FunctionProto]
@@ -83,6 +85,7 @@ class Scope:
                 raise BitlineError(f"tensor '{name}' is corrupt: {error}") from None
 
     def read(self, node: NodeProto) -> None:
+        """Read one node, and bind its outputs' names to their values."""
         if not any(node.output):
             return
         next(self.clock)
@@ -99,6 +102,9 @@ class Scope:
         self.values.update((name, x) for name, x in zip(node.output, results) if name)
 
     def _results(self, node: NodeProto, name: str, kind: str) -> Sequence[Value | None]:
+        """Return a node's outputs: by a kernel, by our own reader, by its expansion, or by the
+        host.
+        """
         values = tuple(self[source] for source in node.input)
         if custom := custom_op(node):
             return read_custom(custom, node, name, values)
@@ -107,8 +113,10 @@ class Scope:
         if kind in _NEED_ALL_DIGITS and any(map(_is_rounded_input, values)):
             raise ValueError("it needs every digit of a float64 input, and a chip takes float32")
         opset = self.opsets.get(domain(node.domain), 1)
-        found = schema(node.op_type, domain(node.domain), opset)
-        entry = None if found and found.since_version > NEWEST_OPSET else OPERATORS.get(kind)
+        definition = schema(node.op_type, domain(node.domain), opset)
+        entry = (
+            None if definition and definition.since_version > NEWEST_OPSET else OPERATORS.get(kind)
+        )
         reason = REASONS.get(kind, NO_LOWERING)
         if any(isinstance(value, Pending) for value in values):
             reason = REASONS.get(kind, FOLLOWS)
@@ -120,7 +128,7 @@ class Scope:
                 values,
                 attributes(node),
                 max(index for index, output in enumerate(node.output, 1) if output),
-                [x.name for x in found.inputs] if found else (),
+                [x.name for x in definition.inputs] if definition else (),
                 self._subgraph,
                 self.settle,
             )
@@ -139,7 +147,7 @@ class Scope:
         proto = NodeProto()
         proto.CopyFrom(node)
         proto.input[:] = [name if name in inputs else "" for name in node.input]
-        return run_on_host(Step(proto, self.opsets, inputs, op))
+        return run_on_host(HostStep(proto, self.opsets, inputs, op))
 
     def _inner(self, values: MutableMapping[str, Value | None]) -> Scope:
         if self.depth >= MAX_DEPTH:
@@ -149,12 +157,13 @@ class Scope:
     def _expand(
         self, function: FunctionProto, node: NodeProto, name: str, values: Sequence[Value | None]
     ) -> list[Value | None]:
+        """Read a function's body in place of the node that calls it."""
         scope = replace(
             self._inner(dict.fromkeys(function.input) | dict(zip(function.input, values))),
             opsets={**self.opsets, **opsets(function.opset_import)},
             prefix=f"{name}/",
         )
-        wanted = [own for own, outer in zip(function.output, node.output) if outer]
+        wanted = [output for output, outer in zip(function.output, node.output) if outer]
         try:
             for inner in in_order(bound_body(function, node), wanted):
                 scope.read(inner)
@@ -162,7 +171,7 @@ class Scope:
             if self.prefix:  # the outermost caller is the one that the user can find
                 raise
             raise BitlineError(f"in {node.op_type} '{name}': {error}") from None
-        return [scope[own] if own in wanted else None for own in function.output]
+        return [scope[output] if output in wanted else None for output in function.output]
 
     def _subgraph(self, graph: GraphProto, arguments: Sequence[Value], times: int) -> list[Value]:
         if len(arguments) != len(graph.input):
@@ -183,7 +192,9 @@ class Scope:
 
 
 def in_order(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
-    """The nodes that the outputs need, each after its inputs. Edited models often lack both."""
+    """Return the nodes that the outputs need, each after its inputs. Edited models often
+    lack both.
+    """
     writers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     order: dict[int, None] = {}
     opened: set[int] = set()
@@ -206,6 +217,7 @@ def _is_rounded_input(x: Value | None) -> bool:
 
 
 def _lowered(entry: Entry, call: Call) -> list[Value]:
+    """Call an operator's function, and give its results the model's types and grids."""
     tensors = [x for x in call.values if isinstance(x, Tensor)]
     for x in tensors:
         if not carrier(x.dtype) or not (x.dtype in NATIVE or entry.any_type or entry.moves):

@@ -14,38 +14,41 @@ from bitline.compiler.frontend.onnx.model import (
     type_code,
     type_name,
 )
-from bitline.compiler.frontend.onnx.values import Pending, Step, Tensors, Value, carrier
+from bitline.compiler.frontend.onnx.values import HostStep, Pending, Tensors, Value, carrier
 from bitline.compiler.graph.nodes import Node
 
 _OLDEST_IR = 8
 
 
 @dataclass
-class Segment:
-    """Nodes hold some of the model's types in others, so casts stand at both ends."""
+class HostSegment:
+    """A segment collects steps into one ONNX model.
 
-    steps: dict[Step, int] = field(default_factory=dict)
+    Nodes hold some of the model's types in others, so casts stand at both ends.
+    """
+
+    steps: dict[HostStep, int] = field(default_factory=dict)
     sources: list[Node] = field(default_factory=list)  # one for each input, but for pending ones
     _names: dict[Value, str] = field(default_factory=dict)
     _inputs: list[ValueInfoProto] = field(default_factory=list)
     _weights: list[TensorProto] = field(default_factory=list)
     _nodes: list[NodeProto] = field(default_factory=list)
 
-    def add(self, step: Step) -> None:
-        """What it reads from a step that is not here becomes an input."""
+    def add(self, step: HostStep) -> None:
+        """Append a step. What it reads from a step that is not here becomes an input."""
         given = {name: self._name(value) for name, value in step.inputs.items()}
         number = self.steps[step] = len(self.steps)
         node = NodeProto()
         node.CopyFrom(step.proto)
-        _rename(node, lambda name: name and given.get(name, f"{number}/{name}"))
+        _rename(node, lambda name: given.get(name, f"{number}/{name}") if name else "")
         node.name = f"{step.op.node}#{number}"
         self._nodes.append(node)
 
-    def output(self, step: Step, name: str) -> str:
+    def output(self, step: HostStep, name: str) -> str:
         return f"{self.steps[step]}/{name}"
 
     def carried(self, value: Pending) -> str:
-        """The name of a tensor in the type that its node has."""
+        """Return the name of a tensor in the type that its node has."""
         dtype = type_name(value.type.tensor_type.elem_type)
         return self._cast(self._name(value), dtype, carrier(dtype) or dtype)
 
@@ -57,12 +60,14 @@ class Segment:
         return helper.make_model(graph, opset_imports=imports, ir_version=version)
 
     def _opsets(self) -> dict[str, int]:
-        """The oldest that give each operator its meaning: ONNX Runtime lags behind ONNX."""
-        found: dict[str, int] = {}
+        """Return the oldest opsets that give each operator its meaning, as ONNX Runtime
+        lags ONNX.
+        """
+        versions: dict[str, int] = {}
         for step in self.steps:
-            found |= {name: version for name, version in step.opsets.items() if name}
+            versions |= {name: version for name, version in step.opsets.items() if name}
         newest = max(step.opsets.get("", OLDEST_OPSET) for step in self.steps)
-        return found | {"": max(_first_opsets(self._nodes, newest), default=OLDEST_OPSET)}
+        return versions | {"": max(_first_opsets(self._nodes, newest), default=OLDEST_OPSET)}
 
     def _cast(self, name: str, source: str, dtype: str) -> str:
         if source == dtype:
@@ -80,6 +85,7 @@ class Segment:
         return self._names[value]
 
     def _bring(self, value: Value, name: str) -> str:
+        """Add a value from outside as an input, a weight or a sequence, and return its name."""
         if isinstance(value, Pending):
             self._inputs.append(helper.make_value_info(name, value.type))
         elif isinstance(value, Tensors) and value.items:
@@ -132,9 +138,12 @@ def _rename(node: NodeProto, new: Callable[[str], str]) -> None:
             _rename(inner, new)
 
 
-def needed_steps(values: Sequence[Pending]) -> list[Step]:
-    """Each after those that it reads. The search has its own stack, since chains can be long."""
-    order: dict[Step, None] = {}
+def needed_steps(values: Sequence[Pending]) -> list[HostStep]:
+    """Return the steps that the values need, each after those that it reads.
+
+    The search does not recurse, since chains can be long.
+    """
+    order: dict[HostStep, None] = {}
     stack = [value.step for value in reversed(values)]
     while stack:
         inputs: Mapping[str, Value] = stack[-1].inputs

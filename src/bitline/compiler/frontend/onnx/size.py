@@ -11,7 +11,7 @@ MAX_DEPTH = 48  # of functions and subgraphs within each other
 
 
 def check_nodes(model: ModelProto, name: str) -> None:
-    """With each function written out at each call, and each subgraph once."""
+    """Refuse a model with too many nodes, counting a function at each call and a subgraph once."""
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     sizes: dict[tuple[str, str, str], int] = {}
 

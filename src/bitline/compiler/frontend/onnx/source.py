@@ -23,7 +23,7 @@ _FIRST_IR_WITH_PLAIN_WEIGHTS = 4  # before it, weights had to be listed as input
 def source_values(
     model: Path | ModelProto, inputs: Mapping[str, Array], tensors: Collection[str]
 ) -> dict[str, Array]:
-    """The real values of the named tensors, for inputs in the model's own types.
+    """Return the real values of the named tensors, for inputs in the model's own types.
 
     Inputs and results have a leading axis of samples.
     """
@@ -32,20 +32,21 @@ def source_values(
     written = {name for node in proto.graph.node for name in node.output}
     if unknown := sorted(set(tensors) - written - given.keys()):
         raise BitlineError(f"{label(model)} has no tensor '{unknown[0]}'")
-    found = {name: given[name] for name in tensors if name in given}
+    values = {name: given[name] for name in tensors if name in given}
     if inner := [name for name in dict.fromkeys(tensors) if name not in given]:
         try:
-            found |= _run(proto, _with_custom_results(proto, given, inner), inner)
+            values |= _run(proto, _with_custom_results(proto, given, inner), inner)
         except (EncodeError, ValueError):
             raise BitlineError(f"{label(model)} is too large to compare: over 2 GiB") from None
-    if any(x.dtype.kind in "iu" for x in found.values()):
+    if any(x.dtype.kind in "iu" for x in values.values()):
         grids = read_with_grids(proto, {k: x.shape[1:] for k, x in given.items()}, given)[1]
-        found |= {k: grids[k].dequantize(x) for k, x in found.items() if k in grids}
-    return {name: found[name] for name in tensors}
+        values |= {k: grids[k].dequantize(x) for k, x in values.items() if k in grids}
+    return {name: values[name] for name in tensors}
 
 
 def _run(model: ModelProto, known: Mapping[str, Array], names: list[str]) -> dict[str, Array]:
-    found = dict(known)
+    """Return the named tensors, running ONNX Runtime for those that are not known."""
+    by_name = dict(known)
     if wanted := [name for name in dict.fromkeys(names) if name not in known]:
         exposed = _exposing(model, known, wanted).SerializeToString()
         count = max((len(x) for x in known.values()), default=1)
@@ -53,27 +54,30 @@ def _run(model: ModelProto, known: Mapping[str, Array], names: list[str]) -> dic
             run_segment(exposed, [x[sample, ...] for x in known.values()])
             for sample in track("running the source model", range(count))
         ]
-        found |= {name: stack_samples(values) for name, values in zip(wanted, zip(*results))}
-    return {name: found[name] for name in names}
+        by_name |= {name: stack_samples(values) for name, values in zip(wanted, zip(*results))}
+    return {name: by_name[name] for name in names}
 
 
 def _with_custom_results(
     model: ModelProto, inputs: Mapping[str, Array], names: list[str]
 ) -> dict[str, Array]:
-    """ONNX Runtime lacks the registered operators, so their references' results become inputs."""
+    """Return the inputs, and the results of registered operators, which ONNX Runtime lacks."""
     known = dict(inputs)
     for node in in_order(model.graph.node, names):
         if op := custom_op(node):
-            given = _run(model, known, sources := [name for name in node.input if name])
+            sources = [name for name in node.input if name]
+            given = _run(model, known, sources)
             results = [op.run([*sample]) for sample in zip(*(given[name] for name in sources))]
             real = next((x.dtype for x in given.values() if x.dtype.kind == "f"), np.float32)
-            stacked = ((name, np.stack(own)) for name, own in zip(node.output, zip(*results)))
+            stacked = (
+                (name, np.stack(samples)) for name, samples in zip(node.output, zip(*results))
+            )
             known |= {k: x.astype(real) if x.dtype.kind == "f" else x for k, x in stacked if k}
     return known
 
 
 def _exposing(model: ModelProto, inputs: Mapping[str, Array], outputs: list[str]) -> ModelProto:
-    """A copy with other outputs, and with the shapes that it was compiled for."""
+    """Return a copy with other outputs, and with the shapes that it was compiled for."""
     copy = ModelProto()
     copy.CopyFrom(model)
     graph = copy.graph

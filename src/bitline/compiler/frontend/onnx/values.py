@@ -21,7 +21,7 @@ _CARRIERS |= {"int2": "int8", "int4": "int8", "uint2": "uint8", "uint4": "uint8"
 
 
 def carrier(dtype: str) -> str | None:
-    """The type of the nodes that hold a type of the model's, if any can."""
+    """Return the type of the nodes that hold a type of the model's, if any can."""
     if "float" in dtype:
         return "float32"
     return dtype if dtype in DTYPES else _CARRIERS.get(dtype)
@@ -36,7 +36,7 @@ class Tensor:
     grid: QuantParams | None = None
 
     def stored(self) -> Node:
-        """The very numbers that the model holds."""
+        """Return the very numbers that the model holds."""
         if not (grid := self.grid):
             return self.node
         b = Builder(self.node.name)
@@ -44,8 +44,8 @@ class Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    """An operator for the host, with the values of the names that it reads."""
+class HostStep:
+    """A step is an operator for the host, with the values of the names that it reads."""
 
     proto: NodeProto
     opsets: Mapping[str, int]
@@ -55,16 +55,16 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Pending:
-    """An output of a step that stays on the host, as one whose shape depends on the data must."""
+    """This output of a step stays on the host, as one whose shape depends on the data must."""
 
-    step: Step
+    step: HostStep
     name: str
     type: TypeProto
 
 
 @dataclass(frozen=True)
 class Tensors:
-    """A sequence whose length is known."""
+    """This is an ONNX sequence whose length is known."""
 
     items: tuple[Tensor, ...]
     dtype: str
@@ -81,11 +81,12 @@ def constant(name: str, data: Array) -> Tensor:
 
 
 def limits(dtype: str) -> tuple[int, int]:
-    """The least and the largest value of an integer type, even of one that NumPy lacks."""
+    """Return the least and the largest value of an integer type, even of one that NumPy lacks."""
     bits = int(dtype.removeprefix("u").removeprefix("int"))
     return (0, 2**bits - 1) if dtype.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
 def to_steps(real: Expr, scale: Term, zero: Term, dtype: str) -> Expr:
+    """Return the formula that quantizes real values to integers of this type."""
     steps = clip(call("round", real / scale) + zero, *map(float, limits(dtype)))
     return call("cast", steps, dtype=carrier(dtype))

@@ -12,24 +12,26 @@ from bitline.compiler.graph.expr import Expr, Term, call
 from bitline.compiler.graph.nodes import NO_CLAMP, QuantParams
 
 INT32 = (-(2**31), 2**31 - 1)
+# The left shifts, in bits, that LiteRT's kernels give their inputs before they rescale them.
+_ADD_SHIFT, _ADD_SHIFT_INT16, _SQUARED_DIFFERENCE_SHIFT = 20, 15, 7
 
 
 def scale(grid: QuantParams) -> np.float32:
-    """Kernels work out some ratios of scales in float32, and that decides their last bit."""
+    """Return a grid's one scale in float32, in which kernels work out some ratios of scales."""
     if len(grid.scale) > 1:
         raise ValueError("only the weights of a product may have a scale for each channel")
     return np.float32(grid.scale[0])
 
 
 def stored(x: Expr, grid: QuantParams) -> Expr:
-    """The integers that the source model holds, less 128 if they are unsigned bytes."""
+    """Return the integers that the source model holds, less 128 if they are unsigned bytes."""
     limits = np.iinfo(_signed_type(grid))
     ends = (zero(grid), int(limits.min), int(limits.max))
     return call("rescale_even", x, 0, 1 / float(scale(grid)), 0, *ends, dtype=limits.dtype.name)
 
 
 def real(q: Expr, grid: QuantParams) -> Expr:
-    """The inverse of `stored`."""
+    """Return the inverse of `stored`."""
     return call("rescale_even", q, -zero(grid), grid.scale[0], 0, 0, -inf, inf, dtype="float32")
 
 
@@ -38,7 +40,7 @@ def _signed_type(grid: QuantParams) -> str:
 
 
 def excess(grid: QuantParams) -> int:
-    """What `stored` is less than the source's integers."""
+    """Return by how much `stored` is less than the source's integers."""
     return 128 if grid.dtype == "uint8" else 0
 
 
@@ -47,12 +49,12 @@ def zero(grid: QuantParams) -> int:
 
 
 def centred(x: Expr, grid: QuantParams, factor: int = 1) -> Expr:
-    """The steps from zero, times a whole number."""
+    """Return the steps from zero, times a whole number."""
     return call("mad", stored(x, grid), factor, -zero(grid) * factor, dtype="int32")
 
 
 def fixed_point(ratio: float) -> tuple[int, int]:
-    """A multiplier of 31 bits and a shift to the right."""
+    """Return a multiplier of 31 bits and a shift to the right."""
     fraction, exponent = frexp(ratio)
     multiplier = floor(fraction * 2**31 + 0.5)
     if multiplier == 2**31:
@@ -63,12 +65,12 @@ def fixed_point(ratio: float) -> tuple[int, int]:
 
 
 def scaled(x: Term, ratio: float, bias: Term = 0) -> Expr:
-    """(x + bias) * ratio, rounded twice."""
+    """Return (x + bias) * ratio, rounded twice as gemmlowp does."""
     return call("rescale_twice", x, bias, *fixed_point(ratio), 0, *INT32, dtype="int32")
 
 
 def ends(grid: QuantParams, clamp: tuple[float, float] = NO_CLAMP) -> tuple[int, int]:
-    """The stored integers that a fused activation allows."""
+    """Return the stored integers that a fused activation allows."""
     limits = np.iinfo(_signed_type(grid))
     steps = (np.asarray(clamp, np.float32) / scale(grid)).astype(float)
     low, high = np.clip(
@@ -86,7 +88,7 @@ def result(
     rounding: str = "rescale_twice",
     offset: int | None = None,
 ) -> Expr:
-    """A kernel's last step: (x + bias) times a multiplier and shift, on the output's grid."""
+    """Do a kernel's last step: (x + bias) times a multiplier and shift, on the output's grid."""
     offset = zero(grid) if offset is None else offset
     q = call(rounding, x, bias, *factor, offset, *ends(grid, clamp), dtype=_signed_type(grid))
     return real(q, grid)
@@ -101,7 +103,7 @@ def requantized(
 def _on_shared_step(
     a: Expr, b: Expr, grids: list[QuantParams], lift: int
 ) -> tuple[Expr, Expr, float]:
-    """Both inputs in steps of 2**-lift of twice the larger scale, and that scale."""
+    """Return both inputs in steps of 2**-lift of twice the larger scale, and that scale."""
     twice = 2 * max(float(scale(grid)) for grid in grids)
 
     def one(x: Expr, grid: QuantParams) -> Expr:
@@ -120,14 +122,14 @@ def add(
     clamp: tuple[float, float],
     subtract: bool,
 ) -> Expr:
-    lift = 15 if out.dtype == "int16" else 20
+    lift = _ADD_SHIFT_INT16 if out.dtype == "int16" else _ADD_SHIFT
     a, b, twice = _on_shared_step(a, b, grids, lift)
     factor = fixed_point(twice / (2**lift * out.scale[0]))
     return result(a, -b if subtract else b, factor, out, clamp)
 
 
 def squared_difference(a: Expr, b: Expr, grids: list[QuantParams], out: QuantParams) -> Expr:
-    lift = 7
+    lift = _SQUARED_DIFFERENCE_SHIFT
     a, b, twice = _on_shared_step(a, b, grids, lift)
     return result((a - b) * (a - b), 0, fixed_point(twice**2 / (4**lift * out.scale[0])), out)
 
@@ -140,12 +142,12 @@ def multiply(
 
 
 def compared(x: Expr, grid: QuantParams) -> Expr:
-    """A comparison sees real values with eight fraction bits, however fine their own steps."""
+    """Return `x` as a comparison sees it: with eight fraction bits, however fine its grid."""
     return scaled(centred(x, grid, 1 << 8), grid.scale[0])
 
 
 def leaky(x: Expr, grid: QuantParams, out: QuantParams, slope_scale: float, slope: Term) -> Expr:
-    """Negative inputs are multiplied by `slope` steps of `slope_scale`."""
+    """Return a leaky ReLU, whose slope is the integer `slope` times `slope_scale`."""
     steps = centred(x, grid)
     falling = scaled(steps * slope, grid.scale[0] * slope_scale / out.scale[0])
     rising = scaled(steps, grid.scale[0] / out.scale[0])
@@ -153,7 +155,7 @@ def leaky(x: Expr, grid: QuantParams, out: QuantParams, slope_scale: float, slop
 
 
 def hard_swish(x: Expr, grid: QuantParams, out: QuantParams) -> Expr:
-    """The kernel works in 16-bit fractions: the input times a gate that runs from 0 to 1."""
+    """Return hard swish in 16-bit fractions: the input times a gate that runs from 0 to 1."""
 
     def short(ratio: np.float32) -> tuple[int, int]:
         multiplier, shift = fixed_point(float(ratio))

@@ -44,7 +44,7 @@ class Signature:
 
 @dataclass(frozen=True)
 class Model:
-    """The subgraph that runs: the signature's, or the first if the file has no signature."""
+    """A model is the subgraph that runs: the signature's, or the first if there is none."""
 
     tensors: tuple[Tensor, ...]
     inputs: tuple[Tensor, ...]
@@ -66,7 +66,7 @@ def load(path: Path) -> Model:
 
 
 def flex_options(custom: bytes) -> Mapping[str, Any]:
-    """A custom operator's options, which are a flexbuffer map."""
+    """Return a custom operator's options, which are a flexbuffer map."""
     try:
         root = flexbuffers.GetRoot(custom).AsMap
         keys = [key.AsKey for key in root.Keys]
@@ -166,6 +166,7 @@ def _kind(code: Any) -> str:
 
 
 def _options(op: Any, operator: str) -> dict[str, Any]:
+    """Return an operator's builtin options by their names in the schema."""
     kind, raw = _OPTIONS.get(op.BuiltinOptionsType(), "NONE"), op.BuiltinOptions()
     if raw is None or kind == "NONE":
         return {}

@@ -20,7 +20,7 @@ def node_type(dtype: str) -> str:
 
 
 def _grids(c: Call) -> list[QuantParams]:
-    """Of the inputs, if they and the output are all quantized."""
+    """Return the inputs' grids if they and the output are all quantized, and else none."""
     grids = [grid for index in range(len(c.nodes)) if (grid := c.grid(index))]
     return grids if c.out_grid and len(grids) == len(c.nodes) else []
 
@@ -45,6 +45,7 @@ def _angle(y: Expr, x: Expr) -> Expr:
 
 
 def _formulas(agreement: Agreement, **formulas: Callable[..., Expr]) -> None:
+    """Register operators that are one formula each."""
     for kind, formula in formulas.items():
         reads(kind, agreement=agreement)(lambda c, f=formula: c.b.map(f, *c.inputs))  # type: ignore[misc]
 
@@ -175,7 +176,7 @@ def gelu(c: Call) -> Node:
 
 @reads("SELECT")
 def select(c: Call) -> Node:
-    """A vector of conditions picks along the first axis, where SELECT_V2 would use the last."""
+    """Select elements. A vector of conditions picks along the first axis, unlike in SELECT_V2."""
     flags, a, b = c.inputs
     if len(flags.shape) == 1:
         flags = c.b.reshape(flags, flags.shape + (1,) * (len(a.shape) - 1))

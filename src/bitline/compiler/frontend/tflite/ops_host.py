@@ -17,7 +17,7 @@ _MOST_RESULTS = 1 << 20
 
 
 class _Segment:
-    """An ONNX graph under construction. Its values are names; anything else is a constant."""
+    """This is an ONNX graph under construction. Its values are names; all else is a constant."""
 
     def __init__(self, c: Call, inputs: Sequence[Node]) -> None:
         self.c, self.sources = c, inputs
@@ -25,6 +25,7 @@ class _Segment:
         self.nodes: list[NodeProto] = []
 
     def many(self, count: int, op: str, *args: Any, **attributes: Any) -> list[str]:
+        """Add an ONNX node with `count` outputs, and return their names."""
         names = [
             a
             if isinstance(a, str)
@@ -48,19 +49,23 @@ class _Segment:
         return self("Shape", x, end=1)
 
     def filled(self, x: str, rows: int) -> str:
-        """With rows of zeros added to make `rows`."""
+        """Return `x` with rows of zeros added to make `rows`."""
         pads = self("Concat", [0], self("Sub", [rows], self.length(x)), axis=0)
         return self("Pad", x, pads, "", [0])
 
     def suppress(self, boxes: str, scores: str, most: int, overlap: Any, least: Any) -> str:
-        """Rows of (0, class, box), for boxes [boxes, 4] and scores [classes, boxes]. A box stays
-        if it scores above `least`, and overlaps no better one by more than `overlap`."""
+        """Return rows of (0, class, box), for boxes [boxes, 4] and scores [classes, boxes].
+
+        A box stays if it scores above `least`, and overlaps no better one by more than `overlap`.
+        """
         batched = (self("Unsqueeze", x, [0]) for x in (boxes, scores))
         limits = np.array([[np.clip(overlap, 0, 1)], [least]], np.float32)
         return self("NonMaxSuppression", *batched, [most], *limits)
 
     def results(self, reason: str, *outputs: tuple[str, Shape, str]) -> list[Node]:
-        """Each output is a value, and the shape and the type to give it."""
+        """Finish the segment, and return a node for each output: a value, its shape and
+        its type.
+        """
 
         def declared(name: str, shape: Shape, dtype: str) -> Any:
             kind: TensorProto.DataType = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
@@ -97,10 +102,13 @@ def _just_below(value: float) -> np.float32:
 
 @reads("TOPK_V2", host=True)
 def top_k(c: Call) -> list[Node]:
-    k, s = _count(c.ints(1)[0], "k", c.x.shape[-1]), _Segment(c, [c.x])
-    values, indices = s.many(2, "TopK", s.cast(s.inputs[0], "float64"), [k])
+    k = _count(c.ints(1)[0], "k", c.x.shape[-1])
+    segment = _Segment(c, [c.x])
+    values, indices = segment.many(2, "TopK", segment.cast(segment.inputs[0], "float64"), [k])
     shape, index_type = (*c.x.shape[:-1], k), c.op.outputs[1].dtype
-    return s.results("sorts its input", (values, shape, c.x.dtype), (indices, shape, index_type))
+    return segment.results(
+        "sorts its input", (values, shape, c.x.dtype), (indices, shape, index_type)
+    )
 
 
 @reads(
@@ -114,7 +122,8 @@ def non_max_suppression(c: Call) -> list[Node]:
     with_scores = c.op.kind.endswith("V5")
     if with_scores and c.data(5).item():
         raise ValueError("soft suppression (a sigma above 0) is not supported")
-    most, s = _count(c.ints(2)[0], "the most boxes"), _Segment(c, c.inputs[:2])
+    most = _count(c.ints(2)[0], "the most boxes")
+    s = _Segment(c, c.inputs[:2])
     boxes, scores = s.inputs
     overlap = _just_below(c.data(3).item())  # here an overlap equal to the limit suppresses too
     kept = s.column(
@@ -134,28 +143,28 @@ def detection_post_process(c: Call) -> list[Node]:
         raise ValueError("it takes one image, with a box and an anchor for each row of scores")
     classes = _count(options["num_classes"], "num_classes", columns)
     most = _count(options["max_detections"], "max_detections")
-    each = _count(options["max_classes_per_detection"], "max_classes_per_detection", 1 << 10)
+    classes_per_box = _count(
+        options["max_classes_per_detection"], "max_classes_per_detection", 1 << 10
+    )
     s = _Segment(c, c.inputs[:3])
     boxes = _decoded(s, s("Squeeze", s.inputs[0], [0]), s.inputs[2], options)
     scores = s("Slice", s("Squeeze", s.inputs[1], [0]), [columns - classes], [columns], [1])
     limits = (options["nms_iou_threshold"], _just_below(options["nms_score_threshold"]))
     if options["use_regular_nms"]:
         per_class = _count(options["detections_per_class"], "detections_per_class")
-        found = s.suppress(boxes, s("Transpose", scores), per_class, *limits)
-        found = s("Gather", found, [2, 1], axis=1)
-        count = s("Min", s.length(found), [most])
-        best, order = s.many(2, "TopK", s("GatherND", scores, found), count)
-        rows, labels = (s.column(s("Gather", found, order), index) for index in (0, 1))
+        survivors = s.suppress(boxes, s("Transpose", scores), per_class, *limits)
+        survivors = s("Gather", survivors, [2, 1], axis=1)
+        count = s("Min", s.length(survivors), [most])
+        best, order = s.many(2, "TopK", s("GatherND", scores, survivors), count)
+        rows, labels = (s.column(s("Gather", survivors, order), index) for index in (0, 1))
     else:
-        k = min(each, classes)
+        k = min(classes_per_box, classes)
         tops, choices = s.many(2, "TopK", scores, [k])
         kept = s.column(s.suppress(boxes, s("Unsqueeze", s.column(tops, 0), [0]), most, *limits), 2)
         best, labels = (s("Reshape", s("Gather", x, kept), [-1]) for x in (tops, choices))
-        rows, count = (
-            s("Reshape", s("Tile", s("Unsqueeze", kept, [1]), [1, k]), [-1]),
-            s.length(kept),
-        )
-    slots = most * each
+        rows = s("Reshape", s("Tile", s("Unsqueeze", kept, [1]), [1, k]), [-1])
+        count = s.length(kept)
+    slots = most * classes_per_box
     return s.results(
         "sorts and compares boxes",
         (s.filled(s("Gather", boxes, rows), slots), (1, slots, 4), "float32"),
@@ -166,7 +175,9 @@ def detection_post_process(c: Call) -> list[Node]:
 
 
 def _decoded(s: _Segment, codes: str, anchors: str, options: Mapping[str, Any]) -> str:
-    """Corners, from offsets to anchors. Both of those are a centre and a size, with y first."""
+    """Return boxes' corners from their offsets to anchors. Both are a centre and a size,
+    y first.
+    """
 
     def pair(x: str, start: int) -> str:
         return s("Slice", x, [start], [start + 2], [1])

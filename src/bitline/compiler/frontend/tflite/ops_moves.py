@@ -135,7 +135,7 @@ def reverse(c: Call) -> Node:
 
 
 def _pad(c: Call, before: list[int], after: list[int], mode: str, fill: float = 0) -> Node:
-    _checked([sum(each) for each in zip(before, c.x.shape, after, strict=True)])
+    _checked([sum(lengths) for lengths in zip(before, c.x.shape, after, strict=True)])
     return compose.pad(c.b, c.x, before, after, mode, fill)
 
 

@@ -34,10 +34,10 @@ def _windows(c: Call, sizes: tuple[int, ...]) -> list[Window]:
 
 
 def bias_of(c: Call, index: int, x: int = 0, weights: int = 1) -> Node | None:
-    """An integer bias counts in steps of the products, whatever scale the file gives it."""
+    """Return the bias. An integer one has the products' scale, whatever the file gives it."""
     bias, grid, steps = c.optional(index), c.grid(x), c.grid(weights)
     if bias is None or bias.dtype == "float32":
-        return bias and c.b.reshape(bias, (bias.size,))
+        return c.b.reshape(bias, (bias.size,)) if bias else None
     if not grid or not steps:
         raise ValueError("it has an integer bias, and an input or weights with no scale")
     scale = tuple(grid.scale[0] * step for step in steps.scale)
@@ -45,7 +45,7 @@ def bias_of(c: Call, index: int, x: int = 0, weights: int = 1) -> Node | None:
 
 
 def _convolve(c: Call, weights: Node) -> Node:
-    """With weights as [outputs, taps..., inputs of a group]."""
+    """Convolve the first input with weights [outputs, taps..., inputs of a group]."""
     groups, rest = divmod(c.x.shape[-1], weights.shape[-1])
     if rest or not groups or weights.shape[0] % groups:
         raise ValueError(
@@ -84,7 +84,7 @@ def _transposed(
 
 
 def _finished(c: Call, y: Node) -> Node:
-    """The product itself must round to the output's grid, and not what rearranges its result."""
+    """Clamp and round the product itself, and not what rearranges its result."""
     if y.is_constant or isinstance(y.op, Contract | Product):
         return c.b.snap(c.activated(y), c.out_grid) if c.out_grid else c.activated(y)
     return replace(y, inputs=(_finished(c, y.inputs[0]),))

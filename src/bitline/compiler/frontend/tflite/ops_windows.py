@@ -35,7 +35,7 @@ def _pool_windows(c: Call) -> list[Window]:
 
 
 def _sums(c: Call, grid: QuantParams, windows: list[Window]) -> tuple[Node, QuantParams]:
-    """Sums of a quantized input, which are whole numbers of its steps."""
+    """Return sums of a quantized input, which are whole numbers of its steps."""
     b, wide = Builder(f"{c.b.name}/sum"), QuantParams(grid.scale, (0,), "int32", style="tflite")
     return b.snap(b.pool("sum", c.x, windows), wide), wide
 
@@ -150,12 +150,12 @@ def response_norm(c: Call) -> Node:
 
 
 def _resize_steps(c: Call) -> dict[int, tuple[int, int, int]]:
-    """For each spatial axis: the output's length, and the fraction of an input between outputs."""
+    """Return for each spatial axis the output's length, and the input step as a fraction."""
     steps = {}
     for axis, wanted in zip((1, 2), c.ints(1), strict=True):
         if not 0 < wanted <= 1 << 16:
             raise ValueError(f"cannot resize to {c.ints(1)}")
-        corner = int(bool(c.option("AlignCorners")) and wanted > 1)
+        corner = 1 if c.option("AlignCorners") and wanted > 1 else 0
         steps[axis] = (wanted, c.x.shape[axis] - corner, wanted - corner)
     return steps
 
@@ -178,12 +178,13 @@ def resize_bilinear(c: Call) -> Node:
 
 
 def _positions(c: Call, axis: int) -> Array:
-    (count, top, bottom), half = _resize_steps(c)[axis], c.option("HalfPixelCenters") / 2
+    count, top, bottom = _resize_steps(c)[axis]
+    half = c.option("HalfPixelCenters") / 2
     return np.asarray(np.maximum((np.arange(count) + half) * top / bottom - half, 0))
 
 
 def _resize_in_integers(c: Call, grid: QuantParams, out: QuantParams) -> Node:
-    """The kernel for signed types has coarse positions. That for uint8 works in floats."""
+    """Resize as LiteRT does: with coarse positions for signed types, and fine ones for uint8."""
     signed = grid.dtype != "uint8"
     fraction_bits = 10 if signed else 16
     one = 1 << fraction_bits
@@ -191,7 +192,9 @@ def _resize_in_integers(c: Call, grid: QuantParams, out: QuantParams) -> Node:
     def taps(b: Builder, x: Node, axis: int) -> list[Node]:
         count, top, bottom = _resize_steps(c)[axis]
         step = (one * top + bottom // 2) // bottom
-        coarse = np.arange(count) * step + c.option("HalfPixelCenters") * (step // 2 - one // 2)
+        coarse = np.arange(count) * step
+        if c.option("HalfPixelCenters"):
+            coarse += step // 2 - one // 2
         places = coarse if signed else np.rint(_positions(c, axis) * one).astype(np.int64)
         left, share = np.divmod(np.maximum(places, 0), one)
         picks = (np.minimum(left + side, x.shape[axis] - 1) for side in (0, 1))

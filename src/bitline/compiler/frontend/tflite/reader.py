@@ -30,12 +30,15 @@ from bitline.errors import BitlineError, nearest
 def read_tflite(
     path: Path, shapes: Mapping[str, Shape], samples: Mapping[str, Array] | None = None
 ) -> Graph:
-    """`shapes` overrides the inputs' own. A free axis other than the batch that it leaves open
-    takes its length from `samples`."""
+    """Return a TFLite model's float graph. `shapes` overrides those that its inputs declare.
+
+    A free axis other than the batch that is still open takes its length from `samples`.
+    """
     model = load(path)
     _refuse_unknown(path, model)
+    names = [tensor.name for tensor in model.inputs]
     for name in shapes:
-        if name not in (names := [tensor.name for tensor in model.inputs]):
+        if name not in names:
             raise BitlineError(f"{path} has no input '{name}': {nearest(name, names)}")
     nodes = {x: _input(x, _shape(x, model, shapes, samples or {})) for x in model.inputs}
     as_declared = all(node.shape == tensor.shape for tensor, node in nodes.items())
@@ -81,7 +84,7 @@ def _refuse_unknown(path: Path, model: Model) -> None:
 
 
 def _layer_name(tensor: Tensor) -> str:
-    """The converter names a fused layer after all that went into it. The first is enough."""
+    """Return the first of the names that the converter joins for a fused layer."""
     return tensor.name.split(";")[0] or tensor.name
 
 
@@ -155,6 +158,7 @@ def _check(tensor: Tensor, node: Node, as_declared: bool) -> None:
 
 
 def _on_grid(b: Builder, node: Node, grid: QuantParams | None) -> Node:
+    """Round a node to its tensor's grid, unless it only rearranges values that lie on it."""
     source = node
     while not source.grid and isinstance(source.op, Reshape | Permute | Slice):
         if isinstance(source.op, Slice) and source.op.fill:

@@ -15,7 +15,10 @@ _CLAMPS = {0: (-inf, inf), 1: (0.0, inf), 2: (-1.0, 1.0), 3: (0.0, 6.0)}
 
 @dataclass(frozen=True)
 class Call:
-    """One use of an operator. A ValueError says why it cannot be read."""
+    """A call is one use of an operator. A ValueError says why it cannot be read.
+
+    The operators' functions name it `c`. `c.b` builds nodes, and `c.x` is the first input.
+    """
 
     b: Builder
     op: Operator
@@ -64,7 +67,7 @@ class Call:
 
     @property
     def clamp(self) -> tuple[float, float]:
-        """The range of the fused activation."""
+        """Return the range of the fused activation."""
         if (code := self.option("FusedActivationFunction")) not in _CLAMPS:
             raise ValueError("its fused activation is not one of RELU, RELU6 and RELU_N1_TO_1")
         return _CLAMPS[code]
@@ -80,6 +83,8 @@ Agreement = Literal["exact", "one step", ""]
 
 @dataclass(frozen=True)
 class Entry:
+    """An entry is an operator's function, with what the manual's table says of it."""
+
     function: Function
     agreement: Agreement
     note: str
@@ -92,6 +97,8 @@ OPERATORS: dict[str, Entry] = {}
 def reads(
     *kinds: str, agreement: Agreement = "exact", note: str = "", host: bool = False
 ) -> Callable[[Function], Function]:
+    """Register a function as the reader of these operators."""
+
     def register(function: Function) -> Function:
         OPERATORS.update(dict.fromkeys(kinds, Entry(function, agreement, note, host)))
         return function
@@ -100,10 +107,12 @@ def reads(
 
 
 def operator_table() -> str:
-    """The manual's table, in Markdown."""
+    """Return the manual's table, in Markdown."""
     rows: dict[tuple[bool, bool, str, str], list[str]] = {}
-    for kind, e in sorted(OPERATORS.items()):
-        rows.setdefault((e.host, bool(e.note), e.agreement, e.note), []).append(f"`{kind}`")
+    for kind, entry in sorted(OPERATORS.items()):
+        rows.setdefault((entry.host, bool(entry.note), entry.agreement, entry.note), []).append(
+            f"`{kind}`"
+        )
     lines = ["| Operators | Runs on | 8-bit results | Note |", "|---|---|---|---|"]
     for (host, _, agreement, note), kinds in sorted(rows.items()):
         place = "host" if host else "chip"

@@ -21,78 +21,82 @@ _DILATION = "dilation_w_factor dilation_h_factor"
 
 
 @dataclass(frozen=True)
-class Options:
+class OptionsTable:
+    """This is one of the schema's tables of options: the operators that take it, and its fields."""
+
     operators: str  # any other operator takes its defaults, as in LiteRT
     fields: str
 
 
 OPTIONS = {
-    "AddOptions": Options("ADD", f"{_ACTIVATION} pot_scale_int16"),
-    "ArgMaxOptions": Options("ARG_MAX", "output_type"),
-    "ArgMinOptions": Options("ARG_MIN", "output_type"),
-    "BatchMatMulOptions": Options("BATCH_MATMUL", "adj_x adj_y asymmetric_quantize_inputs"),
-    "CastOptions": Options("CAST", "in_data_type out_data_type"),
-    "ConcatenationOptions": Options("CONCATENATION", f"axis {_ACTIVATION}"),
-    "Conv2DOptions": Options("CONV_2D", f"{_WINDOW} {_ACTIVATION} {_DILATION} quantized_bias_type"),
-    "Conv3DOptions": Options(
+    "AddOptions": OptionsTable("ADD", f"{_ACTIVATION} pot_scale_int16"),
+    "ArgMaxOptions": OptionsTable("ARG_MAX", "output_type"),
+    "ArgMinOptions": OptionsTable("ARG_MIN", "output_type"),
+    "BatchMatMulOptions": OptionsTable("BATCH_MATMUL", "adj_x adj_y asymmetric_quantize_inputs"),
+    "CastOptions": OptionsTable("CAST", "in_data_type out_data_type"),
+    "ConcatenationOptions": OptionsTable("CONCATENATION", f"axis {_ACTIVATION}"),
+    "Conv2DOptions": OptionsTable(
+        "CONV_2D", f"{_WINDOW} {_ACTIVATION} {_DILATION} quantized_bias_type"
+    ),
+    "Conv3DOptions": OptionsTable(
         "CONV_3D", f"padding stride_d stride_w stride_h {_ACTIVATION} dilation_d_factor {_DILATION}"
     ),
-    "CumsumOptions": Options("CUMSUM", "exclusive reverse"),
-    "DepthToSpaceOptions": Options("DEPTH_TO_SPACE", "block_size"),
-    "DepthwiseConv2DOptions": Options(
+    "CumsumOptions": OptionsTable("CUMSUM", "exclusive reverse"),
+    "DepthToSpaceOptions": OptionsTable("DEPTH_TO_SPACE", "block_size"),
+    "DepthwiseConv2DOptions": OptionsTable(
         "DEPTHWISE_CONV_2D", f"{_WINDOW} depth_multiplier {_ACTIVATION} {_DILATION}"
     ),
-    "DivOptions": Options("DIV", _ACTIVATION),
-    "FakeQuantOptions": Options("FAKE_QUANT", "min max num_bits narrow_range"),
-    "FullyConnectedOptions": Options(
+    "DivOptions": OptionsTable("DIV", _ACTIVATION),
+    "FakeQuantOptions": OptionsTable("FAKE_QUANT", "min max num_bits narrow_range"),
+    "FullyConnectedOptions": OptionsTable(
         "FULLY_CONNECTED",
         f"{_ACTIVATION} weights_format keep_num_dims asymmetric_quantize_inputs "
         "quantized_bias_type quant_spec",
     ),
-    "GatherOptions": Options("GATHER", "axis batch_dims"),
-    "GeluOptions": Options("GELU", "approximate"),
-    "L2NormOptions": Options("L2_NORMALIZATION", _ACTIVATION),
-    "LeakyReluOptions": Options("LEAKY_RELU", "alpha"),
-    "LocalResponseNormalizationOptions": Options(
+    "GatherOptions": OptionsTable("GATHER", "axis batch_dims"),
+    "GeluOptions": OptionsTable("GELU", "approximate"),
+    "L2NormOptions": OptionsTable("L2_NORMALIZATION", _ACTIVATION),
+    "LeakyReluOptions": OptionsTable("LEAKY_RELU", "alpha"),
+    "LocalResponseNormalizationOptions": OptionsTable(
         "LOCAL_RESPONSE_NORMALIZATION", "radius bias alpha beta"
     ),
-    "MirrorPadOptions": Options("MIRROR_PAD", "mode"),
-    "MulOptions": Options("MUL", _ACTIVATION),
-    "OneHotOptions": Options("ONE_HOT", "axis"),
-    "PackOptions": Options("PACK", "values_count axis"),
-    "Pool2DOptions": Options(
+    "MirrorPadOptions": OptionsTable("MIRROR_PAD", "mode"),
+    "MulOptions": OptionsTable("MUL", _ACTIVATION),
+    "OneHotOptions": OptionsTable("ONE_HOT", "axis"),
+    "PackOptions": OptionsTable("PACK", "values_count axis"),
+    "Pool2DOptions": OptionsTable(
         "AVERAGE_POOL_2D L2_POOL_2D MAX_POOL_2D",
         f"{_WINDOW} filter_width filter_height {_ACTIVATION}",
     ),
-    "ReducerOptions": Options(
+    "ReducerOptions": OptionsTable(
         "MEAN SUM REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD", "keep_dims"
     ),
-    "ReshapeOptions": Options("RESHAPE", "new_shape"),
-    "ResizeBilinearOptions": Options(
+    "ReshapeOptions": OptionsTable("RESHAPE", "new_shape"),
+    "ResizeBilinearOptions": OptionsTable(
         "RESIZE_BILINEAR", "deprecated deprecated align_corners half_pixel_centers"
     ),
-    "ResizeNearestNeighborOptions": Options(
+    "ResizeNearestNeighborOptions": OptionsTable(
         "RESIZE_NEAREST_NEIGHBOR", "align_corners half_pixel_centers"
     ),
-    "ShapeOptions": Options("SHAPE", "out_type"),
-    "SoftmaxOptions": Options("SOFTMAX", "beta"),
-    "SpaceToDepthOptions": Options("SPACE_TO_DEPTH", "block_size"),
-    "SplitOptions": Options("SPLIT", "num_splits"),
-    "SplitVOptions": Options("SPLIT_V", "num_splits"),
-    "SqueezeOptions": Options("SQUEEZE", "squeeze_dims"),
-    "StridedSliceOptions": Options(
+    "ShapeOptions": OptionsTable("SHAPE", "out_type"),
+    "SoftmaxOptions": OptionsTable("SOFTMAX", "beta"),
+    "SpaceToDepthOptions": OptionsTable("SPACE_TO_DEPTH", "block_size"),
+    "SplitOptions": OptionsTable("SPLIT", "num_splits"),
+    "SplitVOptions": OptionsTable("SPLIT_V", "num_splits"),
+    "SqueezeOptions": OptionsTable("SQUEEZE", "squeeze_dims"),
+    "StridedSliceOptions": OptionsTable(
         "STRIDED_SLICE", "begin_mask end_mask ellipsis_mask new_axis_mask shrink_axis_mask offset"
     ),
-    "SubOptions": Options("SUB", f"{_ACTIVATION} pot_scale_int16"),
-    "TransposeConvOptions": Options(
+    "SubOptions": OptionsTable("SUB", f"{_ACTIVATION} pot_scale_int16"),
+    "TransposeConvOptions": OptionsTable(
         "TRANSPOSE_CONV", f"{_WINDOW} {_ACTIVATION} quantized_bias_type"
     ),
-    "UnidirectionalSequenceLSTMOptions": Options(
+    "UnidirectionalSequenceLSTMOptions": OptionsTable(
         "UNIDIRECTIONAL_SEQUENCE_LSTM",
         f"{_ACTIVATION} cell_clip proj_clip time_major asymmetric_quantize_inputs "
         "diagonal_recurrent_tensors",
     ),
-    "UnpackOptions": Options("UNPACK", "num axis"),
+    "UnpackOptions": OptionsTable("UNPACK", "num axis"),
 }
 
 _TABLES = {

@@ -21,7 +21,7 @@ def rounds_inputs(path: Path) -> bool:
 def source_values(
     path: Path, inputs: Mapping[str, Array], tensors: Collection[str]
 ) -> dict[str, Array]:
-    """The real values of the named tensors, for inputs in the model's own types.
+    """Return the real values of the named tensors, for inputs in the model's own types.
 
     Inputs and results have a leading axis of samples.
     """
@@ -53,17 +53,17 @@ def source_values(
                 indices[x.name]: inputs[x.name][sample, ...].astype(x.dtype) for x in model.inputs
             }
             _invoke(interpreter, model, fed)
-            for name, found in values.items():
+            for name, samples in values.items():
                 value = interpreter.get_tensor(indices[name], subgraph)
                 grid = model.tensors[indices[name]].grid
-                found.append(grid.dequantize(value) if grid else value)
+                samples.append(grid.dequantize(value) if grid else value)
     except (ValueError, RuntimeError) as error:
         raise BitlineError(f"LiteRT cannot run {path}: {error}") from None
-    return {name: np.stack(found) for name, found in values.items()}
+    return {name: np.stack(samples) for name, samples in values.items()}
 
 
 def _invoke(interpreter: Any, model: Model, fed: Mapping[int, Array]) -> None:
-    """Only a signature can reach a subgraph other than the first."""
+    """Run one sample, through the signature if that names a subgraph other than the first."""
     if (signature := model.signature) and signature.subgraph:
         runner = interpreter.get_signature_runner(signature.key)
         runner(**{name: fed[index] for name, index in signature.inputs.items()})

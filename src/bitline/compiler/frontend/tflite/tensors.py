@@ -83,7 +83,7 @@ def _tensor(name: str, table: Any, buffer: Array) -> Tensor:
 
 
 def _with_details(x: Tensor, quantization: Any, tensors: Mapping[int, Tensor]) -> Tensor:
-    """A quantization's details take the place of its scales and zero points."""
+    """Apply a quantization's details, which take the place of its scales and zero points."""
     if not quantization or not (code := quantization.DetailsType()):
         return x
     kind = _DETAILS.get(code, f"quantization details of type {code}")
@@ -151,7 +151,7 @@ def _grid(name: str, table: Any, dtype: str, shape: Shape) -> QuantParams | None
 
 
 def _dense(values: Array, shape: Shape, sparsity: Any) -> Array:
-    """A sparse tensor's levels each split or list the positions of the level before."""
+    """Expand a sparse tensor, whose levels each split or list the positions of the one before."""
     order, blocked = (vector(sparsity, name).tolist() for name in ("TraversalOrder", "BlockMap"))
     levels = tables(sparsity, "DimMetadata")
     kinds = names(tflite.SparseIndexVector)
