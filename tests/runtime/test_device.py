@@ -14,7 +14,7 @@ import bitline
 from bitline.hardware.isa import bus
 from bitline.hardware.isa.validate import cores_taken
 from bitline.runtime import open_device
-from bitline.runtime.link import Link
+from bitline.runtime.link import ProgramLink
 from bitline.runtime.session import run_singly
 from bitline.sim.board import DeviceMemory
 from bitline.sim.chip import ExecutionOrder
@@ -292,7 +292,7 @@ def test_two_programs_have_their_own_parts_of_global():
 
 def test_the_chip_runs_what_was_written_to_it(programs, cnn):
     program = programs["npu-edge"]
-    link, inputs = Link(program._chip, ExecutionOrder()), {"x": cnn[1][:1, None]}
+    link, inputs = ProgramLink(program._chip, ExecutionOrder()), {"x": cnn[1][:1, None]}
     results = []
     for damaged in False, True:
         driver = VirtualDriver(DeviceMemory(), link.pace)

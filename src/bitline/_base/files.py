@@ -30,6 +30,7 @@ def _check_path(path: object) -> None:
 
 
 def read_bytes(path: PathLike, limit_bytes: int) -> bytes:
+    """Return a file's bytes. A missing file, or one over the limit, is an error that names it."""
     _check_path(path)
     check_input(path)
     try:
@@ -59,6 +60,7 @@ def _nests_deeply(table: dict[str, Any]) -> bool:
 
 
 def read_toml(path: PathLike) -> dict[str, Any]:
+    """Return a TOML file's table, and refuse one that nests too deeply to parse safely."""
     text = read_text(path, _MAX_TOML_BYTES)
     try:
         if not _LONG_KEY.search(text) and not _nests_deeply(table := tomllib.loads(text)):

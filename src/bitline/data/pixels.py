@@ -54,6 +54,7 @@ def is_image(path: Path) -> bool:
 
 @contextmanager
 def _opened(path: Path) -> Iterator["Image"]:
+    """Open an image, and turn any failure to read it into an error that names the file."""
     from PIL import Image, UnidentifiedImageError
 
     try:

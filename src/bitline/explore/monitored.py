@@ -11,14 +11,14 @@ from bitline.hardware.isa import bus
 from bitline.hardware.isa.binary import image_bytes
 from bitline.hardware.isa.instructions import Call
 from bitline.hardware.isa.validate import views
-from bitline.runtime.link import Link
+from bitline.runtime.link import ProgramLink
 from bitline.runtime.monitor import Monitor, Name
 from bitline.runtime.session import connect
 from bitline.sim.analog import Conditions
 from bitline.sim.chip import ExecutionOrder, VirtualChip
 
 
-def _namer(link: Link, debug: Debug) -> Name:
+def _namer(link: ProgramLink, debug: Debug) -> Name:
     program, names = link.chip.program, {link.address: "code and settings"}
     binary, size = program.binary, image_bytes(program.binary.chip.matrix)
     ports = binary.inputs + binary.outputs
@@ -47,9 +47,9 @@ def _namer(link: Link, debug: Debug) -> Name:
 @contextmanager
 def monitored(
     chip: VirtualChip, debug: Debug, conditions: Conditions | None, path: PathLike
-) -> Iterator[tuple[Link, bus.Driver]]:
+) -> Iterator[tuple[ProgramLink, bus.Driver]]:
     link, analog = (
-        Link(chip, ExecutionOrder("timed")),
+        ProgramLink(chip, ExecutionOrder("timed")),
         chip.analog(conditions) if conditions else None,
     )
     chip.loaded  # noqa: B018  # which refuses a program that cannot run

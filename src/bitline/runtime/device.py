@@ -20,7 +20,7 @@ from bitline.hardware.isa.bus import Driver
 from bitline.hardware.isa.container import read_file, unpack
 from bitline.hardware.isa.validate import cores_taken, peak_bytes
 from bitline.runtime.conditions import Age, conditions_of, warn_of_caveats
-from bitline.runtime.link import Link
+from bitline.runtime.link import ProgramLink
 from bitline.runtime.resources import Buffer, LoadedProgram, Pool, on_stream
 from bitline.runtime.streams import Event, Stream
 from bitline.sim.board import DeviceMemory
@@ -106,7 +106,9 @@ class Device:
             self._check_open()
             self._check_cores(name, cores)
             number = next(n for n in count() if n not in self._loaded)
-            link = Link(chip, _PACE, number, self._pool.take(peak_bytes(binary)["global"], name))
+            link = ProgramLink(
+                chip, _PACE, number, self._pool.take(peak_bytes(binary)["global"], name)
+            )
             try:
                 if isinstance(self._driver, VirtualDriver):
                     self._driver.known = chip

@@ -5,7 +5,7 @@ from math import prod
 from bitline.data.host import check_segment
 from bitline.errors import Fault
 from bitline.hardware.isa import instructions as isa
-from bitline.runtime.link import Link, sizes_of
+from bitline.runtime.link import ProgramLink, sizes_of
 from bitline.sim.chip import ExecutionOrder, VirtualChip
 from bitline.sim.values.arrays import images_read
 from bitline.sim.values.batch import load_constants
@@ -22,7 +22,7 @@ def _need_tensor(sizes: Sizes, number: int, elements: int | None, who: object) -
 
 def _check_host(chip: VirtualChip) -> None:
     """Play the host's turns with the sizes of its tensors in place of their values."""
-    binary, link = chip.program.binary, Link(chip, ExecutionOrder())
+    binary, link = chip.program.binary, ProgramLink(chip, ExecutionOrder())
 
     def elements(shape: tuple[int, ...]) -> int | None:
         return None if binary.language or -1 in shape else prod(shape)

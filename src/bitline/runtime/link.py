@@ -73,7 +73,7 @@ def host_turn(
 
 
 @dataclass(frozen=True)
-class Link:
+class ProgramLink:
     """The host's connection to one program on a chip.
 
     `number` tells the programs on one chip apart, and `base` is this one's start in `global`.

@@ -5,7 +5,7 @@ from zlib import crc32
 
 from bitline.hardware.isa import bus
 from bitline.hardware.isa.instructions import Call
-from bitline.runtime.link import Link
+from bitline.runtime.link import ProgramLink
 
 COLUMNS = "cycle", "time_us", "call", "address", "bytes", "argument", "buffer"
 Name = Callable[[int, int | None], str]  # of an address, in the host's turn of that number if any
@@ -18,7 +18,11 @@ class Monitor:
     """
 
     def __init__(
-        self, driver: bus.Driver, link: Link, name: Name, log: Callable[[Sequence[object]], object]
+        self,
+        driver: bus.Driver,
+        link: ProgramLink,
+        name: Name,
+        log: Callable[[Sequence[object]], object],
     ) -> None:
         self._driver, self._link, self._name, self._log = driver, link, name, log
         self._chip = link.chip.program.binary.chip

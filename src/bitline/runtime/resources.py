@@ -12,7 +12,7 @@ from bitline._base.units import show_bytes, show_shortage
 from bitline.data.samples import as_array, as_output, as_samples
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.isa import bus
-from bitline.runtime.link import Link
+from bitline.runtime.link import ProgramLink
 from bitline.runtime.session import run_singly
 
 _ALIGNMENT_BYTES = 64
@@ -119,7 +119,7 @@ class LoadedProgram(Resource):
     """A program whose weights are on the chip. Get one from `Device.load`."""
 
     def __init__(
-        self, driver: bus.Driver, release: Callable[[], None], link: Link, name: str
+        self, driver: bus.Driver, release: Callable[[], None], link: ProgramLink, name: str
     ) -> None:
         super().__init__(driver, release)
         self._link, self._name, self._binary = link, name, link.chip.program.binary

@@ -16,7 +16,7 @@ from bitline.data.host import stack_samples
 from bitline.errors import Fault
 from bitline.hardware.isa.binary import Port
 from bitline.hardware.isa.bus import Driver
-from bitline.runtime.link import Link, Slots, slot
+from bitline.runtime.link import ProgramLink, Slots, slot
 from bitline.sim.analog import Conditions
 from bitline.sim.board import DeviceMemory
 from bitline.sim.chip import ExecutionOrder, VirtualChip
@@ -35,7 +35,10 @@ Tap = Callable[[Driver], Driver]  # puts itself between the runtime and a driver
 
 
 def connect(
-    link: Link, analog: AnalogArrays | None, watch: Watch | None = None, tap: Tap | None = None
+    link: ProgramLink,
+    analog: AnalogArrays | None,
+    watch: Watch | None = None,
+    tap: Tap | None = None,
 ) -> Driver:
     """Return a driver of a virtual chip with the program on it.
 
@@ -57,7 +60,7 @@ def _picked(values: Array, row: Array) -> Array:
 
 
 def _run_batch(
-    link: Link, driver: Driver, inputs: Mapping[str, Array], samples: Array
+    link: ProgramLink, driver: Driver, inputs: Mapping[str, Array], samples: Array
 ) -> list[Slots]:
     """Run one batch, and return each inference's output tensors.
 
@@ -71,7 +74,7 @@ def _run_batch(
     ]
 
 
-def _gathered(link: Link, done: Iterable[list[Slots]], count: int) -> dict[str, Array]:
+def _gathered(link: ProgramLink, done: Iterable[list[Slots]], count: int) -> dict[str, Array]:
     """Collect the batches' results by output, and report progress as they come."""
     results, finished = defaultdict[int, list[Array]](list), 0
     report("Running", 0, count)
@@ -85,7 +88,7 @@ def _gathered(link: Link, done: Iterable[list[Slots]], count: int) -> dict[str, 
 
 
 def run_singly(
-    link: Link, driver: Driver, inputs: Mapping[str, Array], count: int
+    link: ProgramLink, driver: Driver, inputs: Mapping[str, Array], count: int
 ) -> dict[str, Array]:
     """Return the same as `run`, but go about it as hardware does: one sample at a time."""
     done = (_run_batch(link, driver, inputs, np.array([[n]])) for n in range(count))
@@ -137,7 +140,7 @@ def run(
     rows = np.minimum(np.arange(count + -count % lanes), count - 1).reshape(-1, lanes)
     together = _even(len(rows), _BACK_TO_BACK, threads)
     batches = [rows[first : first + together] for first in range(0, len(rows), together)]
-    link = Link(chip, ExecutionOrder(order, seed if order == "random" else 0))
+    link = ProgramLink(chip, ExecutionOrder(order, seed if order == "random" else 0))
     for inferences in set(map(len, batches)):  # before the threads, which would each make it
         chip.schedule(inferences, link.pace)
     with workers(threads) as pool:

@@ -188,6 +188,7 @@ class _Mapper:
                 yield ladder[place], limited or place < len(ladder) - 1
 
     def reports(self, chosen: Chosen) -> Iterator[LayerReport]:
+        """Yield what each set of weights got, with its estimated error before and after."""
         matrix = self.chip.matrix
         for weights, choice in chosen.items():
             node, estimate = self.owners[weights], self.estimates[weights]

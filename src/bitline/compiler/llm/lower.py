@@ -118,6 +118,7 @@ class _Decoder:
         b.update(x, "add", added)
 
     def attention(self, layer: int, x: Tile, angles: Tile | None) -> None:
+        """Emit a layer's attention, and add its result to the residual stream `x`."""
         b, config, name = self.b, self.config, f"layer{layer}"
         normalised = self._normalised(x, f"{name}.qkv")
         caches = self.layout.caches[layer]
@@ -141,6 +142,7 @@ class _Decoder:
         self._add_product(x, f"{name}.out", joined)
 
     def feed_forward(self, layer: int, x: Tile) -> None:
+        """Emit a layer's feed-forward network, and add its result to the residual stream `x`."""
         b, config, down = self.b, self.config, f"layer{layer}.down"
         normalised = self._normalised(x, f"layer{layer}.up")
         pair = 2 if config.gated else 1  # outputs for each hidden value

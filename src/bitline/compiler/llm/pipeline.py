@@ -37,6 +37,7 @@ _MAX_BLOCKS = 1 << 17  # of weights and of cache: each takes some ten instructio
 
 
 def check_decoder_options(chip: Chip, options: CompileOptions) -> None:
+    """Refuse a chip that cannot run language models, and options that do not apply to them."""
     if not chip.vector.floats or chip.memory.global_.read_only or chip.single_issue:
         raise BitlineError(
             f"a language model needs vector.floats, a writable `global` and no single_issue, and "
@@ -97,6 +98,7 @@ def _numbers(source: ModelFiles, windows: Array, context: int, bits: int) -> Num
 
 
 def _notes(config: Config, chip: Chip, layout: DecoderLayout) -> Iterator[str]:
+    """Yield the lines that tell the user where the weights and the KV cache lie."""
     weight_shards = chain.from_iterable(layout.slabs.values())
     blocks = [block for shard in weight_shards for block in shard.blocks]
     chips = len({block.core // chip.cores_per_chip for block in blocks})

@@ -115,6 +115,10 @@ def _laid_out(
     placed: WeightShards,
     kept: bool,
 ) -> DecoderLayout:
+    """Complete a placement of the weights with homes and KV shards.
+
+    Unless `kept`, the whole cache goes to `global`.
+    """
     homes = _homes(config, chip, placed, split)
     caches = _Caches(config, chip, homes, kept)
     by_layer = []

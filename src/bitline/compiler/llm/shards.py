@@ -85,6 +85,10 @@ def _end(shards: list[WeightShard], start: int = 0) -> int:
 def _in_turn(
     config: Config, chip: Chip, tokens: int, chips: int, spread: bool
 ) -> WeightShards | None:
+    """Place the matrices one after another, or return None if they do not fit.
+
+    With `spread`, each layer skips ahead to the chip that an even share would put it on.
+    """
     cursor = _Cursor(snake(chip)[: chips * chip.cores_per_chip], chip, tokens)
     placed = {}
     done, total = 0, config.weights

@@ -27,6 +27,7 @@ _GENERATION, _ADAPTER = "generation_config.json", "adapter_config.json"
 
 
 def _download(name: str, patterns: Sequence[str]) -> Path:
+    """Fetch a hub model's files that match the patterns, and return their folder."""
     if not HUB_NAME.fullmatch(name):
         raise BitlineError(
             f"'hf:{name}' is no model's name: write hf:OWNER/NAME, or a folder's path without hf:"
@@ -91,6 +92,7 @@ class ModelFiles:
         return name in self._files
 
     def tensor(self, name: str, shape: Shape) -> Array:
+        """Return a tensor as float32. It must have this shape, and finite values."""
         if not self.has(name):
             raise BitlineError(f"the model's weights lack '{name}'")
         path, key = self._files[name]

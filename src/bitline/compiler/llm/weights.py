@@ -47,6 +47,7 @@ def _interleaved(parts: list[Dense], groups: int) -> Dense:
 
 
 def _qkv(source: ModelFiles, layer: int) -> Dense:
+    """Join a layer's query, key and value matrices, with the scores' gain in the queries."""
     config = source.config
     if config.family == "gpt2":
         joined = _stored(source, f"h.{layer}.attn.c_attn", *config.shape("qkv"))

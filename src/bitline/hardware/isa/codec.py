@@ -148,6 +148,7 @@ def _is_whole(kind: Any) -> bool:
 
 
 def _record_codec(record: type) -> tuple[Writer, Reader]:
+    """Return the writer and reader of a dataclass, which leave out trailing defaults."""
     names, kinds, defaults = zip(*typed_fields(record))
     writers, readers = zip(*map(_codec, kinds))
 

@@ -23,6 +23,7 @@ def disassemble(code: Code, layer_names: Sequence[str] = ()) -> str:
 
 
 def _body(body: Sequence[Instruction], layer_names: Sequence[str]) -> Iterator[str]:
+    """Yield a queue's lines, indented by loop, with a comment where a layer begins."""
     depth, layer = 1, None
     for step in body:
         if isinstance(step, End):

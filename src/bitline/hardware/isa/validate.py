@@ -67,6 +67,7 @@ def validate(binary: Binary) -> None:
 
 
 def _check_contents(binary: Binary) -> None:
+    """Check all but the instructions: counters, constants, images, state, launch and ports."""
     chip = binary.chip
     for counter in binary.code.counters:
         _need(0 < counter.period < _MAX_NUMBER, "a counter's period must be positive")
@@ -234,6 +235,7 @@ def uses_floats(step: isa.Instruction) -> bool:
 
 
 def _check_step(binary: Binary, queue: isa.Queue, step: isa.Instruction, counts: Counts) -> None:
+    """Check one instruction's waits, signals, views and operands, in loops of these counts."""
     chip = binary.chip
     _need(0 <= step.layer < MAX_EXECUTED, "its layer is out of range")
     syncs: tuple[Wait | Signal, ...] = (*step.waits, *step.signals)
@@ -261,6 +263,8 @@ def _sizes(dims: tuple[Dim, ...]) -> list[Affine]:
 
 
 def _check_operands(binary: Binary, core: int, step: isa.Instruction) -> None:
+    """Check the sizes and types that each kind of instruction asks of its operands."""
+
     def same_sizes(dst: View, *operands: isa.Operand) -> None:
         alike = all(_sizes(x.dims) == _sizes(dst.dims) for x in operands if isinstance(x, View))
         _need(alike, "its operands differ in size")

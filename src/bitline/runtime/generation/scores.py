@@ -13,7 +13,7 @@ from bitline.errors import BitlineError
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.bus import Driver
 from bitline.runtime.generation.session import Session, language_of, open_session, tokenizer_of
-from bitline.runtime.link import Link
+from bitline.runtime.link import ProgramLink
 from bitline.runtime.session import workers
 from bitline.sim.analog import Conditions
 from bitline.sim.chip import ExecutionOrder, VirtualChip
@@ -73,7 +73,7 @@ def all_scores(
     return _each_token(chip, windows, conditions, how, lambda y, _: y).reshape(*tokens.shape, -1)
 
 
-def scores_singly(link: Link, driver: Driver, tokens: Array) -> Array:
+def scores_singly(link: ProgramLink, driver: Driver, tokens: Array) -> Array:
     """Return the same as `all_scores`, but run one text at a time through a driver."""
     texts = [
         np.hstack([*Session(link, driver, np.array([number])).feed(text[None], with_scores=True)])

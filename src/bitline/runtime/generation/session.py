@@ -7,7 +7,7 @@ from bitline.data.text import Tokenizer
 from bitline.errors import BitlineError
 from bitline.hardware.isa.binary import Binary, Language
 from bitline.hardware.isa.bus import Driver
-from bitline.runtime.link import Link, Slots
+from bitline.runtime.link import ProgramLink, Slots
 from bitline.runtime.session import connect
 from bitline.sim.chip import ExecutionOrder, VirtualChip
 from bitline.sim.values.batch import AnalogArrays
@@ -34,7 +34,7 @@ def launches(binary: Binary, position: int, count: int, with_scores: bool) -> li
 class Session:
     """Runs several texts side by side. `numbers` tell them apart, for read noise."""
 
-    def __init__(self, link: Link, driver: Driver, numbers: Array) -> None:
+    def __init__(self, link: ProgramLink, driver: Driver, numbers: Array) -> None:
         self.binary, self.position = link.chip.program.binary, 0
         self._link, self._driver = link, driver
         self._numbers = numbers[None] * language_of(self.binary).context
@@ -61,5 +61,5 @@ def open_session(
     analog: AnalogArrays | None,
     pace: ExecutionOrder | None = None,
 ) -> Session:
-    link = Link(chip, pace or ExecutionOrder())
+    link = ProgramLink(chip, pace or ExecutionOrder())
     return Session(link, connect(link, analog), numbers)
