@@ -11,7 +11,7 @@ from onnx import parser
 
 import bitline
 from bitline.sweep.ranking import pareto_front, ranked
-from bitline.sweep.results import Result
+from bitline.sweep.results import PointResult
 
 KEYS = "latency_us", "energy_uj", "area_mm2", "top1"
 
@@ -21,7 +21,7 @@ def test_the_front_is_the_points_that_none_beats():
     costs = random.integers(0, 5, (200, 4))
     hosts = [{name for name in "ab" if random.random() < 0.7} for _ in costs]
     results = {
-        n: Result("ok", figures=dict(zip(KEYS, cost * (1, 1, 1, -1))), on_host=tuple(hosts[n]))
+        n: PointResult("ok", figures=dict(zip(KEYS, cost * (1, 1, 1, -1))), on_host=tuple(hosts[n]))
         for n, cost in enumerate(costs)
     }
     results[0] = replace(results[0], status="failed")
@@ -36,8 +36,8 @@ def test_the_front_is_the_points_that_none_beats():
 
 
 def test_a_smaller_chip_that_leans_on_the_host_is_on_the_front_but_not_the_fastest():
-    whole = Result("ok", figures=dict(zip(KEYS, (9, 9, 2, 1))))
-    leaning = Result("ok", figures=dict(zip(KEYS, (1, 1, 1, 1))), on_host=("Conv a",))
+    whole = PointResult("ok", figures=dict(zip(KEYS, (9, 9, 2, 1))))
+    leaning = PointResult("ok", figures=dict(zip(KEYS, (1, 1, 1, 1))), on_host=("Conv a",))
     results = {0: leaning, 1: whole}
     assert pareto_front(results) == {0, 1}
     assert [ranked(results, {0, 1}, key)[0] for key in KEYS[:3]] == [1, 1, 0]

@@ -15,7 +15,7 @@ from networks import chain
 import bitline
 from bitline.compiler.driver import pipeline
 from bitline.sweep import inputs, run, version, work
-from bitline.sweep.results import Result, read_result
+from bitline.sweep.results import PointResult, read_result
 from bitline.sweep.study import read_study
 
 STORED = Path(__file__).with_name("stored")
@@ -123,7 +123,7 @@ def test_workers_that_share_no_disk_give_the_local_rows_though_one_is_killed(swe
 def test_a_point_that_breaks_a_worker_is_tried_again(sweep, inline, monkeypatch):
     text = HEAD + "[grid]\nmatrix.arrays = [16]\n"
     with monkeypatch.context() as patch:
-        patch.setattr(work, "run_point", lambda *_: Result("failed", "KilledWorker"))
+        patch.setattr(work, "run_point", lambda *_: PointResult("failed", "KilledWorker"))
         assert sweep(text, status=1)["statuses"] == {"failed": 1}
     assert sweep(text)["statuses"] == {"ok": 1}
 

@@ -26,7 +26,8 @@ def command(
 ) -> None:
     options.check_output(output, source, base, arrays)
     with terminal.progress():
-        old, text = bitline.load(base), read_text(source, _MAX_SOURCE_BYTES)
+        old = bitline.load(base)
+        text = read_text(source, _MAX_SOURCE_BYTES)
         binary = with_arrays(old._binary, read_arrays(arrays)) if arrays else old._binary
         try:
             if not (code := assemble(text)).queues:

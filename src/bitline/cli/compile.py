@@ -45,15 +45,20 @@ def _error_text(error: float | None, chip: Chip) -> str:
     return f"{error:.2%} on the calibration data{noise}"
 
 
+def _techniques(layer: LayerReport) -> str:
+    used = {"high-bit": layer.high_bit, "pn": layer.pn}
+    return ", ".join(name for name, is_used in used.items() if is_used) or "-"
+
+
 def _say_analog(layers: Sequence[LayerReport]) -> None:
-    """Those that err most come first."""
+    """Print what the analog techniques did for each layer, with the largest errors first."""
     if not layers:
         return
     terminal.say("\nSpare cells went where they remove most of the estimated error at the outputs:")
     rows = (
         [
             x.name,
-            ", ".join(["high-bit"] * x.high_bit + ["pn"] * x.pn) or "-",
+            _techniques(x),
             x.copies,
             f"{x.cells:,}",
             f"{x.error_before:.1%}",
@@ -175,7 +180,7 @@ def command(
         for port in ports
         if not binary.language
     ]
-    arrays = f", with {binary.code.arrays_used:,} arrays" * bool(binary.code.arrays_used)
+    arrays = f", with {binary.code.arrays_used:,} arrays" if binary.code.arrays_used else ""
     rows += [
         ["on the chip", f"{on_chip:,} of {summary['macs']:,} multiply-accumulates"],
         ["on the host", f"{len(info.host_ops)} operators" if info.host_ops else "nothing"],

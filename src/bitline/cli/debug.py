@@ -20,16 +20,17 @@ _MAX_SCRIPT_BYTES = 1 << 20
 
 
 def _say(debugger: "Debugger", line: str) -> None:
-    from bitline.debugger.listing import Code
+    from bitline.debugger.listing import AssemblyLine
 
     for text in debugger.execute(line):
-        if isinstance(text, Code):
+        if isinstance(text, AssemblyLine):
             print(text.margin + terminal.assembly(text.line))
         else:
             terminal.say(text)
 
 
 def _typed() -> Iterator[str]:
+    """Yield the lines that the user types, until the input ends."""
     with suppress(ImportError):
         import readline  # noqa: F401  # gives `input` a history
     while True:
@@ -53,7 +54,7 @@ def _interact(debugger: "Debugger") -> None:
 
 
 def _follow(debugger: "Debugger", source: object, lines: Any) -> None:
-    """A script stops at its first error."""
+    """Run a script's commands, and stop at the first error."""
     for number, line in enumerate(lines, 1):
         if (line := line.strip().removeprefix("\ufeff")) and not line.startswith("#"):
             terminal.say(_PROMPT + line)
@@ -86,13 +87,14 @@ def command(
 
     lines = read_text(script, _MAX_SCRIPT_BYTES).splitlines() if script else sys.stdin
     with terminal.progress():
-        loaded, samples = bitline.load(program), None
+        loaded = bitline.load(program)
+        samples = None
         if not loaded._binary.language:
             samples = loaded._samples(options.data(data, resize, mean, std), sample + 1)[0]
         inputs, parameters = first_launch(loaded._binary, samples or data, sample)
         conditions = loaded._conditions(samples, ideal, seed, age)
-        pace = one_of("order", order, get_args(Order)), seed
-        stepper = Stepper(loaded._chip, inputs, parameters, sample, conditions, *pace)
+        engine_order = one_of("order", order, get_args(Order))
+        stepper = Stepper(loaded._chip, inputs, parameters, sample, conditions, engine_order, seed)
         debugger = Debugger(stepper, loaded._debug, inputs)
     if stepper.fault:
         terminal.complain("warning", f"`run` refuses this program: {stepper.fault}")

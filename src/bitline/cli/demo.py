@@ -64,19 +64,19 @@ def command(
         write_page(output, report_page(program, "The digit classifier", accuracy)[0])
     float_top1 = _float_top1(MODEL, x, y)
     if as_json:
-        found = {"samples": len(x), "float_top1": float_top1, "chips": figures}
-        terminal.say_json(found | {"report": str(output)})
+        summary = {"samples": len(x), "float_top1": float_top1, "chips": figures}
+        terminal.say_json(summary | {"report": str(output)})
         return
     terminal.say(
         f"A small CNN on {len(x)} handwritten digits; in float it gets {float_top1:.1%}.\n"
     )
-    rows = [["accuracy", *(f"{own['top1']:.1%}" for own in figures.values())]]
+    rows = [["accuracy", *(f"{of_chip['top1']:.1%}" for of_chip in figures.values())]]
     for label, key in (
         ("latency (us)", "latency_us"),
         ("inferences a second", "throughput_per_s"),
         ("energy (uJ)", "energy_uj"),
     ):
-        rows.append([label, *(figure(own[key]) for own in figures.values())])
+        rows.append([label, *(figure(of_chip[key]) for of_chip in figures.values())])
     terminal.table(["", *_CHIPS], rows)
     terminal.say(
         "\nEach figure comes from running the compiled binary on an ideal virtual chip."

@@ -16,20 +16,24 @@ _EXPLAIN = "Rank error sources and layers by the accuracy that each costs, at th
 
 
 def _given(record: Any) -> dict[str, Any]:
+    """Return a dataclass as a dictionary, without the fields that are None."""
     return asdict(record, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None})
 
 
 def _say_score(result: Score, age: str | None) -> None:
-    start, samples = f"at {age}: " if age else "", f"on {result.samples} samples"
+    start = f"at {age}: " if age else ""
+    samples = f"on {result.samples} samples"
     if result.perplexity is not None:
         spread = f", deviation {result.perplexity_std:.2f} over {result.trials} trials"
         text = f"perplexity {result.perplexity:.2f} on {result.samples} windows"
-        terminal.say(f"{start}{text}{spread * (result.trials > 1)}")
+        terminal.say(f"{start}{text}{spread if result.trials > 1 else ''}")
     if result.mse is not None:
         terminal.say(f"{start}mean squared error to the input {result.mse:.4g} {samples}")
     if result.top1 is not None:
         spread = f", deviation {result.top1_std:.2%} over {result.trials} trials"
-        terminal.say(f"{start}top-1 {result.top1:.2%} {samples}{spread * (result.trials > 1)}")
+        terminal.say(
+            f"{start}top-1 {result.top1:.2%} {samples}{spread if result.trials > 1 else ''}"
+        )
 
 
 def _say_costs(kind: str, costs: Sequence[Cost]) -> None:
@@ -45,11 +49,11 @@ def _say_costs(kind: str, costs: Sequence[Cost]) -> None:
     terminal.table([f"{kind}, alone", "points lost", "output error"], rows)
 
 
-def _say_explanation(found: Explanation) -> None:
-    if found.ideal_top1 is not None:
-        terminal.say(f"top-1 {found.ideal_top1:.2%} on an ideal chip")
-    _say_costs("source", found.sources)
-    _say_costs("layer", found.layers)
+def _say_explanation(explanation: Explanation) -> None:
+    if explanation.ideal_top1 is not None:
+        terminal.say(f"top-1 {explanation.ideal_top1:.2%} on an ideal chip")
+    _say_costs("source", explanation.sources)
+    _say_costs("layer", explanation.layers)
 
 
 def command(
@@ -78,21 +82,28 @@ def command(
             raise BitlineError(f"--explain ranks analog errors, and {why}")
         if binary.language and explains:
             raise BitlineError("--explain is not for language models")
-        x = data if binary.language else options.data(data, resize, mean, std)
-        scores, found = scorer(loaded, x, limit, threads), None
+        inputs = data if binary.language else options.data(data, resize, mean, std)
+        scores = scorer(loaded, inputs, limit, threads)
+        explanation = None
         chips = [
-            trial_chips(loaded._conditions(scores.samples, ideal, seed, own), trials)
-            for own in ages
+            trial_chips(loaded._conditions(scores.samples, ideal, seed, one_age), trials)
+            for one_age in ages
         ]
         results = [*map(scores, chips)]
         if explains:
             names = loaded._debug.optional_facts.layer_names
-            found = explain(binary, names, [*filter(None, chips[0])], scores.output, scores.judge)
+            explanation = explain(
+                binary, names, [*filter(None, chips[0])], scores.output, scores.judge
+            )
     if as_json:
-        each = [{"age": own or "0s"} | _given(result) for own, result in zip(ages, results)]
-        terminal.say_json(_given(results[0]) | {"ages": each} | (_given(found) if found else {}))
+        by_age = [
+            {"age": one_age or "0s"} | _given(result) for one_age, result in zip(ages, results)
+        ]
+        terminal.say_json(
+            _given(results[0]) | {"ages": by_age} | (_given(explanation) if explanation else {})
+        )
         return
-    for own, result in zip(ages, results):
-        _say_score(result, own)
-    if found:
-        _say_explanation(found)
+    for one_age, result in zip(ages, results):
+        _say_score(result, one_age)
+    if explanation:
+        _say_explanation(explanation)

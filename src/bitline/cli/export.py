@@ -19,7 +19,7 @@ _TARGETS = (
 _UNTIL = "For tosa: end at this layer, and give its integers. Repeat it for several."
 
 
-class Target(StrEnum):
+class ExportFormat(StrEnum):
     arrays = "arrays"
     pimsim = "pimsim"
     tosa = "tosa"
@@ -50,26 +50,26 @@ def _tosa(loaded: bitline.Program, output: Path, until: list[str]) -> None:
         for name, value in ports:
             terminal.say(f"  {verb} {name}: {value.dtype}{list(value.shape)}")
     if wide := module.wide_layers:
-        names = ", ".join(wide[:5]) + ", ..." * (len(wide) > 5)
+        names = ", ".join(wide[:5]) + (", ..." if len(wide) > 5 else "")
         terminal.say(f"These layers need the int64 extension of TOSA 1.1: {names}")
 
 
 def command(
     program: options.ProgramFile,
-    to: Annotated[Target, typer.Option(help=_TARGETS)],
+    to: Annotated[ExportFormat, typer.Option(help=_TARGETS)],
     output: options.Output,
     until: Annotated[list[str] | None, typer.Option(metavar="LAYER", help=_UNTIL)] = None,
 ) -> None:
-    if until and to is not Target.tosa:
+    if until and to is not ExportFormat.tosa:
         raise bitline.BitlineError("--until is for --to tosa")
-    if to is Target.c:
+    if to is ExportFormat.c:
         with terminal.progress():
             return _firmware(program, output)
     options.check_output(output, program)
     loaded = bitline.load(program)
-    if to is Target.tosa:
+    if to is ExportFormat.tosa:
         return _tosa(loaded, output, until or [])
-    if to is Target.pimsim:
+    if to is ExportFormat.pimsim:
         from bitline.export.pimsim import write_pimsim  # Numba is slow to import
 
         count = write_pimsim(output, loaded._chip)

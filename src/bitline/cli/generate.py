@@ -24,20 +24,20 @@ def command(
 
     with terminal.progress():
         loaded = bitline.load(program)
-        tokenizer, chip = tokenizer_of(loaded._binary), loaded._chip
+        tokenizer = tokenizer_of(loaded._binary)
+        chip = loaded._chip
         if loaded._binary.timing_only:
             raise BitlineError(
                 "this program was compiled with --timing-only, so it has no weights: "
                 "`bitline profile` times it"
             )
         given = tokenizer.encode(prompt, marked=True)
-        most, conditions = (
-            room_for(chip, len(given), tokens),
-            loaded._conditions(None, ideal, seed, age),
-        )
+        most = room_for(chip, len(given), tokens)
+        conditions = loaded._conditions(None, ideal, seed, age)
         coming = new_tokens(chip, given, most, conditions)
         first = next(coming)  # which loads the program, under the progress bar
-    (kept, shown), pieces = tee(chain([first], coming)), []
+    kept, shown = tee(chain([first], coming))
+    pieces = []
     terminal.stream("" if as_json else prompt)
     for piece in tokenizer.pieces(given, shown):
         pieces.append(piece)

@@ -9,7 +9,7 @@ from bitline.compiler.graph.text import graph_text
 from bitline.hardware.isa.disassemble import disassemble
 
 
-class Stage(StrEnum):
+class PrintedStage(StrEnum):
     graph = "graph"
     plan = "plan"
     asm = "asm"
@@ -17,14 +17,14 @@ class Stage(StrEnum):
 
 def command(
     program: options.ProgramFile,
-    stage: Annotated[Stage, typer.Option(help="What to print.")] = Stage.graph,
+    stage: Annotated[PrintedStage, typer.Option(help="What to print.")] = PrintedStage.graph,
 ) -> None:
     loaded = bitline.load(program)
-    if stage != Stage.asm and (loaded._binary.language or loaded._debug.info.kernel):
-        print(loaded._debug.text("plan" if stage == Stage.plan else "graph"), end="")
-    elif stage == Stage.graph:
+    if stage != PrintedStage.asm and (loaded._binary.language or loaded._debug.info.kernel):
+        print(loaded._debug.text("plan" if stage == PrintedStage.plan else "graph"), end="")
+    elif stage == PrintedStage.graph:
         print(graph_text(loaded._debug.graph), end="")
-    elif stage == Stage.plan:
+    elif stage == PrintedStage.plan:
         print(loaded._debug.plan, end="")
     else:
         text = disassemble(loaded._binary.code, loaded._debug.optional_facts.layer_names)

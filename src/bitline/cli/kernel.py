@@ -10,32 +10,32 @@ from bitline.cli import operators, options, terminal
 from bitline.errors import DoesNotFit
 
 
-def _say(found: dict[str, Any]) -> None:
-    verdicts = ([x["name"], "ok" if x["ok"] else "FAILED", x["detail"]] for x in found["checks"])
+def _say(summary: dict[str, Any]) -> None:
+    verdicts = ([x["name"], "ok" if x["ok"] else "FAILED", x["detail"]] for x in summary["checks"])
     terminal.table(["check", "result", ""], verdicts, left=3)
     terminal.say()
-    cores = ([x["core"], f"{x['cycles']:,}", f"{x['elements']:,}"] for x in found["cores"])
+    cores = ([x["core"], f"{x['cycles']:,}", f"{x['elements']:,}"] for x in summary["cores"])
     terminal.table(["core", "cycles", "elements written"], cores)
-    share, bound = found["bandwidth_share"], found["bound_cycles"]
+    share, bound = summary["bandwidth_share"], summary["bound_cycles"]
     rows = [
-        ["kernel", f"from {found['kernel']}, against golden data from {found['golden']}"],
-        ["cycles", f"{found['cycles']:,} ({share:.0%} of the bandwidth bound, {bound:,})"],
-        ["balance", f"{found['balance']:.0%} over {len(found['cores'])} cores"],
+        ["kernel", f"from {summary['kernel']}, against golden data from {summary['golden']}"],
+        ["cycles", f"{summary['cycles']:,} ({share:.0%} of the bandwidth bound, {bound:,})"],
+        ["balance", f"{summary['balance']:.0%} over {len(summary['cores'])} cores"],
     ]
-    for scope, used in found["peak_bytes"].items():
-        size = found["capacity_bytes"][scope]
+    for scope, used in summary["peak_bytes"].items():
+        size = summary["capacity_bytes"][scope]
         rows.append([scope, f"{show_bytes(used)} of {show_bytes(size)} ({used / size:.0%})"])
-    rows += [["instructions", f"{found['instructions']:,}"], ["program", found["program"]]]
+    rows += [["instructions", f"{summary['instructions']:,}"], ["program", summary["program"]]]
     terminal.say()
     terminal.table(["", ""], rows, left=2)
-    if not (tuned := found.get("tune")):
+    if not (tuned := summary.get("tune")):
         return
     if not tuned["tiling_bin"]:
         terminal.say(f"\nNone of {tuned['trials']} other tilings passes either.")
         return
     before = f"takes {tuned['cycles_before']:,} cycles" if tuned["cycles_before"] else "fails"
     terminal.say(f"\nThe given tiling {before}. After {tuned['trials']} trials, the best is:")
-    terminal.table(["", ""], operators.tiling_rows(found["tiling"]), left=2)
+    terminal.table(["", ""], operators.tiling_rows(summary["tiling"]), left=2)
     terminal.say(f"\nWrote {tuned['tiling_bin']}")
 
 
@@ -64,44 +64,51 @@ def command(
     with operators.logged(log_level, log_file, *inputs) as log, terminal.progress():
         where = work_dir, repo_type, customize_path, repo_path
         space = operators.workspace(json_file, chip_version, settings, *where)
-        own, tiling = space.implementation(json_file.parent), space.saved(tiling_bin)
+        implementation = space.implementation(json_file.parent)
+        tiling = space.saved(tiling_bin)
         log.info("running %s on %s", space.op.op_type, space.chip.name)
-        start, trial, tuned = partial(check.start, space, own), None, None
+        start = partial(check.start, space, implementation)
+        trial = tuned = None
         try:
             trial = start(tiling)
         except DoesNotFit:
             if not tune:
                 raise
-        given = data.load(space.op, json_file, space.folder / "data", own.reference)
+        given = data.load(space.op, json_file, space.folder / "data", implementation.reference)
         finish = partial(check.finish, data=given, tolerance=tolerance)
         passed = trial if trial and finish(trial).ok else None
         if tune:
             best, tried = search(
-                tiling, passed, own.tunable, space.chip.cores, trials, start, finish
+                tiling, passed, implementation.tunable, space.chip.cores, trials, start, finish
             )
             if best:
                 operators.keep_input(tiling_bin, space.folder / "tune", log)
-            saved = best and str(results.save(best.tiling, space.op, space.folder / "tune"))
+            saved = (
+                str(results.save(best.tiling, space.op, space.folder / "tune")) if best else None
+            )
             tuned = {
                 "trials": tried,
-                "cycles_before": passed and passed.cycles,
+                "cycles_before": passed.cycles if passed else None,
                 "tiling_bin": saved,
             }
             trial = best or trial
         trial = trial or start(tiling)  # which raises the overflow that tuning did not cure
         program = results.make_folder(space.folder / "kernel") / f"{space.op.op_type}.blp"
         trial.program.save(program)
-        found = {
+        summary = {
             "ok": trial.ok,
             "checks": [*map(asdict, trial.checks)],
             **check.figures(space, trial),
             "tiling": trial.tiling.summary(),
-            "kernel": own.source,
+            "kernel": implementation.source,
             "golden": given.source,
             "program": str(program),
             **({"tune": tuned} if tuned else {}),
         }
         for failed in (x for x in trial.checks if not x.ok):
             log.error("%s: %s", failed.name, failed.detail)
-    (terminal.say_json if as_json else _say)(found)
+    if as_json:
+        terminal.say_json(summary)
+    else:
+        _say(summary)
     raise typer.Exit(0 if trial.ok else 1)

@@ -29,21 +29,21 @@ def build(
     from bitline.hardware.chip.load import load_chip
     from bitline.macro import folder
 
-    found = folder.build(load_chip(chip, options.overrides(settings)), output, cell, technology)
+    summary = folder.build(load_chip(chip, options.overrides(settings)), output, cell, technology)
     if as_json:
-        terminal.say_json(found)
+        terminal.say_json(summary)
         return
     width, height, area, ns = (
-        terminal.figure(found[key]) for key in ("width_um", "height_um", "area_um2", "pass_ns")
+        terminal.figure(summary[key]) for key in ("width_um", "height_um", "area_um2", "pass_ns")
     )
     rows = [
-        ["array", f"{found['rows']} x {found['cols']} {found['cell']} cells"],
+        ["array", f"{summary['rows']} x {summary['cols']} {summary['cell']} cells"],
         ["area", f"{area} um2 ({width} x {height} um)"],
-        ["wires", f"{terminal.figure(found['wire_ohms'])} ohms from cell to cell"],
-        ["one vector", f"{found['pass_cycles']:,} cycles, {ns} ns"],
+        ["wires", f"{terminal.figure(summary['wire_ohms'])} ohms from cell to cell"],
+        ["one vector", f"{summary['pass_cycles']:,} cycles, {ns} ns"],
     ]
     terminal.table(["", ""], rows, left=2)
-    terminal.say(f"\nWrote {output} with {', '.join(found['files'])}")
+    terminal.say(f"\nWrote {output} with {', '.join(summary['files'])}")
 
 
 @app.command()

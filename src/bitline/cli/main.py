@@ -56,6 +56,7 @@ def _options(
 
 
 def _application(arguments: Sequence[str]) -> typer.Typer:
+    """Return the command line, in which only the subcommand that is called is real."""
     called = next((word for word in arguments if not word.startswith("-")), None)
     app = typer.Typer(
         callback=_options,
@@ -82,7 +83,7 @@ def _complain(kind: str, text: object) -> None:
 
 
 def _is_interrupt(error: BaseException) -> bool:
-    """Whether Ctrl-C caused an error. A library that is being imported wraps it in another."""
+    """Tell whether Ctrl-C caused an error. A library that is being imported wraps it in another."""
     cause = error.__cause__ or error.__context__
     return isinstance(error, KeyboardInterrupt) or (cause is not None and _is_interrupt(cause))
 

@@ -57,6 +57,7 @@ def workspace(
     customize_path: Path | None,
     repo_path: Path | None,
 ) -> "Workspace":
+    """Return the operator's workspace from the flags, and refuse flags that contradict."""
     from bitline.kernel._tiling.operator import read_operator
     from bitline.kernel._tiling.workspace import Workspace
 
@@ -65,7 +66,8 @@ def workspace(
         raise BitlineError("--repo-type customize takes --customize-path, and no --repo-path")
     if customize_path and not installed:
         raise BitlineError("--repo-type ops_adv takes --repo-path, and no --customize-path")
-    op, target = read_operator(json_file), load_chip(chip, options.overrides(settings))
+    op = read_operator(json_file)
+    target = load_chip(chip, options.overrides(settings))
     return Workspace(op, target, work_dir, customize_path or repo_path, installed)
 
 
@@ -82,7 +84,9 @@ class _Line(logging.Formatter):
 
 @contextmanager
 def logged(level: Level, file: Path | None, *inputs: Path | str | None) -> Iterator[logging.Logger]:
-    log, handlers = logging.getLogger("bitline.tiling"), list[logging.Handler]([_Terminal()])
+    """Give a logger that writes to the terminal and to `file`, and log an error that escapes."""
+    log = logging.getLogger("bitline.tiling")
+    handlers: list[logging.Handler] = [_Terminal()]
     if file:
         options.check_output(file, *inputs)
         try:

@@ -72,7 +72,7 @@ def _assignment(flag: str, text: str, form: str) -> tuple[str, str]:
 
 
 def _toml_value(text: str) -> Any:
-    """As in a chip file, but text needs no quotes and a pair no brackets."""
+    """Read a value as in a chip file, except that text needs no quotes and a pair no brackets."""
     if re.fullmatch(r"[0-9]+ *[,x] *[0-9]+", text):
         text = f"[{text.replace('x', ',')}]"
     try:
@@ -89,6 +89,7 @@ def overrides(settings: Sequence[str] | None) -> dict[str, Any]:
 
 
 def _items(text: str) -> list[str]:
+    """Split a list such as 1,3,224 or 3x3, with or without brackets."""
     return re.split(r"\s*[,x]\s*|\s+", text.strip("()[] ,"))
 
 
@@ -110,16 +111,19 @@ def cores(text: str | None) -> list[int] | None:
 
 
 def ages(settings: Sequence[str] | None) -> list[str | None]:
-    """In 1,5d the comma may be a decimal one, so each age of a list needs its unit, unless 0."""
-    found: list[str | None] = []
+    """Return the ages of all --age flags, or [None] if there is none.
+
+    In 1,5d the comma may be a decimal one, so each age of a list needs its unit, unless it is 0.
+    """
+    all_ages: list[str | None] = []
     for text in settings or ():
-        own = [part.strip() for part in text.split(",")]
-        if len(own) > 1 and any(part[-1:].isdigit() and part.strip("0") for part in own):
+        parts = [part.strip() for part in text.split(",")]
+        if len(parts) > 1 and any(part[-1:].isdigit() and part.strip("0") for part in parts):
             raise BitlineError(
                 f"--age '{text}': give each age its unit, as in 1h,1d, or write 1.5d"
             )
-        found += own
-    return found or [None]
+        all_ages += parts
+    return all_ages or [None]
 
 
 def _reals(flag: str, text: str | None) -> tuple[float, ...]:
@@ -134,6 +138,7 @@ def _reals(flag: str, text: str | None) -> tuple[float, ...]:
 
 
 def data(path: Path | None, resize: str | None, mean: str | None, std: str | None) -> Any:
+    """Open a data file or folder, with the flags that say how to prepare its images."""
     sides = _lengths("--resize", resize) if resize else ()
     if len(sides) > 2:
         raise BitlineError(
@@ -187,6 +192,7 @@ def check_output(output: Path, *inputs: Path | str | None, model: str | None = N
 
 
 def check_outputs(outputs: Sequence[Path | None], *inputs: Path | str | None) -> None:
+    """Check several outputs as `check_output` does, and refuse one file for two of them."""
     given = [path for path in outputs if path]
     if len(set(map(os.path.realpath, given))) < len(given):
         raise BitlineError(f"{given[-1]} is named for two outputs: give each its own file")

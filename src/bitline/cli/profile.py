@@ -24,15 +24,16 @@ def command(
 
     options.check_outputs([csv, trace], program)
     with terminal.progress():
-        found = (loaded := bitline.load(program)).profile()
+        loaded = bitline.load(program)
+        profile = loaded.profile()
         if csv:
             with csv_rows(csv) as write:
-                for row in [field.name for field in fields(Layer)], *map(astuple, found.layers):
+                for row in [field.name for field in fields(Layer)], *map(astuple, profile.layers):
                     write(row)
         if trace:
             write_trace(trace, loaded._chip, partial(layer_name, loaded._debug))
     if as_json:
-        terminal.say_json(asdict(found))
+        terminal.say_json(asdict(profile))
         return
     terminal.table(
         ["layer", "limited by", "start", "cycles", "matrix cycles", "energy (uJ)"],
@@ -45,28 +46,28 @@ def command(
                 f"{x.matrix_cycles:,}",
                 figure(x.energy_uj),
             ]
-            for x in found.layers
+            for x in profile.layers
         ),
         left=2,
     )
-    parts = sorted(found.energy_by_part_uj.items(), key=lambda part: -part[1])
-    shares = ", ".join(f"{name} {uj / found.energy_uj:.0%}" for name, uj in parts if uj)
-    arrays = f", with {found.arrays_used:,} arrays" * bool(found.arrays_used)
-    most = figure(found.bound_throughput_per_s)
+    parts = sorted(profile.energy_by_part_uj.items(), key=lambda part: -part[1])
+    shares = ", ".join(f"{name} {uj / profile.energy_uj:.0%}" for name, uj in parts if uj)
+    arrays = f", with {profile.arrays_used:,} arrays" if profile.arrays_used else ""
+    most = figure(profile.bound_throughput_per_s)
     rows = [
-        ["chip", found.chip],
-        ["latency", f"{figure(found.latency_us)} us"],
-        ["cycles", f"{found.cycles:,} (no schedule can take under {found.bound_cycles:,})"],
-        ["throughput", f"{figure(found.throughput_per_s)} a second (the bound is {most})"],
-        ["energy", f"{figure(found.energy_uj)} uJ ({shares})"],
-        ["on the chip", f"{found.macs_on_chip:,} of {found.macs:,} multiply-accumulates"],
-        ["cores", f"{found.cores_used}{arrays}"],
-        ["memory", memory_text(found.peak_bytes)],
-        ["area", f"{figure(found.area_mm2)} mm2, estimated for the whole chip"],
-        ["instructions", f"{found.instructions:,}"],
+        ["chip", profile.chip],
+        ["latency", f"{figure(profile.latency_us)} us"],
+        ["cycles", f"{profile.cycles:,} (no schedule can take under {profile.bound_cycles:,})"],
+        ["throughput", f"{figure(profile.throughput_per_s)} a second (the bound is {most})"],
+        ["energy", f"{figure(profile.energy_uj)} uJ ({shares})"],
+        ["on the chip", f"{profile.macs_on_chip:,} of {profile.macs:,} multiply-accumulates"],
+        ["cores", f"{profile.cores_used}{arrays}"],
+        ["memory", memory_text(profile.peak_bytes)],
+        ["area", f"{figure(profile.area_mm2)} mm2, estimated for the whole chip"],
+        ["instructions", f"{profile.instructions:,}"],
     ]
     if language := loaded._binary.language:
         rows.insert(1, ["timed", f"one token, the last of a context of {language.context:,}"])
     terminal.say()
     terminal.table(["", ""], rows, left=2)
-    say_host_ops(found.host_ops)
+    say_host_ops(profile.host_ops)

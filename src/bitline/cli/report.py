@@ -35,7 +35,8 @@ def command(
     if data is None and (model or limit or age):
         raise BitlineError("--model, --limit and --age are for accuracy, which needs --data")
     with terminal.progress():
-        loaded, accuracy = bitline.load(program), None
+        loaded = bitline.load(program)
+        accuracy = None
         if data:
             x = data if loaded._binary.language else options.data(data, resize, mean, std)
             accuracy = measure_accuracy(loaded, x, model, limit, trials, seed, age)

@@ -11,7 +11,10 @@ from bitline.errors import BitlineError
 
 
 def _storable(outputs: dict[str, Array]) -> dict[str, Array]:
-    """An output whose shape differs from sample to sample becomes NAME/0, NAME/1 and so on."""
+    """Return the outputs as arrays that a .npz file can hold.
+
+    An output whose shape differs from sample to sample becomes NAME/0, NAME/1 and so on.
+    """
     arrays: dict[str, Array] = {}
     for name, value in outputs.items():
         ragged = value.dtype == object

@@ -11,7 +11,7 @@ _READER_GONE = 141  # the status that a shell gives a program which SIGPIPE ende
 
 
 class _Guarded:
-    """Stands for a stream, and tells `on_failure` of a write that fails."""
+    """This stands in for a stream, and tells `on_failure` of a write that fails."""
 
     def __init__(self, stream: TextIO, on_failure: Callable[[OSError], None]) -> None:
         self._stream, self._on_failure = stream, on_failure

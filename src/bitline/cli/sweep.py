@@ -17,10 +17,11 @@ _SHOWN = 12  # points of the front
 
 
 def _say(study: Study, outcome: Outcome) -> None:
-    results, keys = outcome.results, objectives(outcome.results)
+    results = outcome.results
+    keys = objectives(outcome.results)
     front = ranked(results, pareto_front(results), "latency_us")
     if front:
-        which = f", the fastest {_SHOWN} of {len(front)} points" * (len(front) > _SHOWN)
+        which = f", the fastest {_SHOWN} of {len(front)} points" if len(front) > _SHOWN else ""
         terminal.say(f"The Pareto front{which}:")
         rows = (
             [*map(value_text, study.points[n].values.values())]
@@ -29,9 +30,12 @@ def _say(study: Study, outcome: Outcome) -> None:
         )
         terminal.table([*study.grid, *(TITLES[key] for key in keys)], rows, left=len(study.grid))
         terminal.say()
-    for status, count in Counter(own.status for own in results.values()).items():
-        reason = next(own.reason for _, own in sorted(results.items()) if own.status == status)
-        terminal.say(f"{count:,} {status}" + f", such as: {reason}" * (status != OK))
+    for status, count in Counter(result.status for result in results.values()).items():
+        reason = next(
+            result.reason for _, result in sorted(results.items()) if result.status == status
+        )
+        example = "" if status == OK else f", such as: {reason}"
+        terminal.say(f"{count:,} {status}{example}")
     if outcome.other_versions:
         versions = " and ".join(outcome.other_versions)
         terminal.say(f"The points that Bitline {versions} saved are kept, and not reused")

@@ -20,7 +20,7 @@ _QUIET_SECONDS = 2  # between lines of progress in a log
 
 
 def plain(text: object) -> str:
-    """Names from users' files must not steer the terminal."""
+    """Escape control characters, so that names from users' files cannot steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
 
 
@@ -29,7 +29,7 @@ def say(text: object = "") -> None:
 
 
 def stream(text: str) -> None:
-    """Part of a line, at once."""
+    """Print part of a line at once."""
     print("\t".join(map(plain, text.split("\t"))), end="", flush=True)
 
 
@@ -42,7 +42,7 @@ def say_json(value: Any) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
-    """The first `left` columns hold names, and the others figures."""
+    """Print a table. The first `left` columns hold names, and the others figures."""
     grid = Table(box=None, pad_edge=False, show_header=any(headings))
     for place, heading in enumerate(headings):
         side = "left" if place < left else "right"
@@ -63,7 +63,7 @@ def in_colour() -> bool:
 
 
 def assembly(text: str) -> str:
-    """Highlighted on a terminal. The disassembler has escaped the layers' names in it."""
+    """Highlight assembly if it goes to a terminal. The disassembler has escaped its names."""
     if not in_colour():
         return text
     from pygments import highlight
@@ -77,14 +77,16 @@ def assembly(text: str) -> str:
 
 @contextmanager
 def progress() -> Iterator[None]:
-    """A bar on a terminal, and otherwise a line now and then."""
-    last_line, last_time = "", time.monotonic()
+    """Show progress as a bar on a terminal, and otherwise as a line now and then."""
+    last_line = ""
+    last_time = time.monotonic()
 
     def log(step: str, done: int, total: int) -> None:
         nonlocal last_line, last_time
         line = step[:1].upper() + step[1:] + (f": {done} of {total}" if total else "")
         if line != last_line and time.monotonic() - last_time > _QUIET_SECONDS:
-            last_line, last_time = line, time.monotonic()
+            last_line = line
+            last_time = time.monotonic()
             print(line, file=sys.stderr)
 
     def draw(step: str, done: int, total: int) -> None:

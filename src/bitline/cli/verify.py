@@ -27,12 +27,14 @@ def command(
     with terminal.progress():
         loaded = bitline.load(program)
         if loaded._binary.language:
-            count, checks = 1, verify_language(loaded._chip, model, data)
+            count = 1
+            checks = verify_language(loaded._chip, model, data)
         elif is_language_model(model):
             raise BitlineError(f"{model} is a language model, and the program is none")
         else:
             samples, _ = loaded._samples(options.data(data, resize, mean, std), limit)
-            count, checks = samples.count, verify(loaded._chip, loaded._debug, model, samples)
+            count = samples.count
+            checks = verify(loaded._chip, loaded._debug, model, samples)
     ok = all(check.ok for check in checks)
     if as_json:
         terminal.say_json({"ok": ok, "samples": count, "checks": [*map(asdict, checks)]})

@@ -10,7 +10,7 @@ import numpy as np
 from bitline._base.types import Array
 from bitline.compiler.debug import Debug
 from bitline.debugger import memory
-from bitline.debugger.listing import Code, Listing
+from bitline.debugger.listing import AssemblyLine, Listing
 from bitline.debugger.stepper import Stepper
 from bitline.debugger.values import FORMS, Index, Values, array_text, check_index, read_index
 from bitline.errors import BitlineError, nearest
@@ -18,7 +18,7 @@ from bitline.explore.buffers import layer_name
 from bitline.hardware.chip.schema import SCOPES
 from bitline.hardware.isa.operands import View
 
-Lines = Iterator[str | Code]
+Lines = Iterator[str | AssemblyLine]
 HELP = {
     "break LAYER | LINE": "Stop before a layer's first work, or before a line of assembly",
     "watch BUFFER [INDEX]": "Stop after each write to those bytes, by any layer",
@@ -55,6 +55,7 @@ class _Breakpoint:
 
 
 def _number(word: str, what: str) -> int:
+    """Read a decimal or hexadecimal number. `what` names it in the error."""
     if not re.fullmatch(r"[0-9]{1,18}|0x[0-9a-f]{1,15}", word.lower()):
         raise BitlineError(f"{what} is a whole number, not '{word}'")
     return int(word, 16 if "x" in word.lower() else 10)
@@ -62,7 +63,9 @@ def _number(word: str, what: str) -> int:
 
 def _split(line: str) -> list[str]:
     reader = shlex.shlex(line, posix=True)
-    reader.whitespace_split, reader.commenters, reader.escape = True, "", ""
+    reader.whitespace_split = True
+    reader.commenters = ""
+    reader.escape = ""
     try:
         return list(reader)
     except ValueError:
@@ -70,44 +73,57 @@ def _split(line: str) -> list[str]:
 
 
 class Debugger:
+    """The debugger runs command lines. A command NAME of `HELP` is its method `_NAME`.
+
+    A position is an index into the order in which the instructions will run.
+    """
+
     def __init__(self, stepper: Stepper, debug: Debug, inputs: Mapping[str, Array]) -> None:
         self._stepper = stepper
-        self._listing, self._values = Listing(stepper, debug), Values(stepper, debug, inputs)
+        self._listing = Listing(stepper, debug)
+        self._values = Values(stepper, debug, inputs)
         steps = stepper.chip.program.steps
         self._tags = np.array([step.instruction.layer for step in steps], int)[stepper.steps]
         self._loads = np.array([step.queue.engine == "load" for step in steps], bool)[stepper.steps]
         self._tag_of = {layer_name(debug, tag): tag for tag in np.unique(self._tags).tolist()}
         self._breakpoints: dict[int, _Breakpoint] = {}
-        self._made, self._has_stopped, self.is_over = 0, False, False
+        self._made = 0  # breakpoints so far, which numbers them
+        self._has_stopped = False
+        self.is_over = False
 
     def execute(self, line: str) -> Lines:
-        if not (words := [] if line.lstrip().startswith("#") else _split(line)):
+        words = [] if line.lstrip().startswith("#") else _split(line)
+        if not words:
             return
-        if (name := _SHORT.get(words[0].lower(), words[0].lower())) not in _NAMES:
+        name = _SHORT.get(words[0].lower(), words[0].lower())
+        if name not in _NAMES:
             raise BitlineError(f"there is no command '{words[0]}': {nearest(name, _NAMES)}")
         usages = [usage for usage in HELP if usage.split()[0] == name]
         takes = usages[0].split()[1:]
         if (words[1:] and not takes) or (not words[1:] and takes and takes[0][0] != "["):
             raise BitlineError(f"write {', or '.join(usages)}")
-        yield from getattr(self, f"_{name}")(*[words[1:]] * bool(takes))
+        command = getattr(self, f"_{name}")
+        yield from command(words[1:]) if takes else command()
 
     def _layer(self, words: Sequence[str]) -> Array:
-        """The positions of its instructions."""
+        """Return the positions of the instructions of the layer that the words name."""
         if (name := " ".join(words)) not in self._tag_of:
             raise BitlineError(f"there is no layer '{name}': {nearest(name, self._tag_of)}")
         return np.flatnonzero(self._tags == self._tag_of[name])
 
-    def _add(self, own: _Breakpoint) -> Lines:
+    def _add(self, point: _Breakpoint) -> Lines:
         self._made += 1
-        self._breakpoints[self._made] = own
-        yield f"breakpoint {self._made}: {own.text}"
+        self._breakpoints[self._made] = point
+        yield f"breakpoint {self._made}: {point.text}"
 
     def _break(self, words: list[str]) -> Lines:
         text = " ".join(words)
         if text in self._tag_of or not (line := re.fullmatch(r"(line )?([0-9]{1,9})", text)):
             words = words[1:] if text not in self._tag_of and words[0] == "layer" else words
-            own = self._layer(words)
-            work = own if self._loads[own].all() else own[~self._loads[own]]  # loads run ahead
+            positions = self._layer(words)
+            work = (
+                positions if self._loads[positions].all() else positions[~self._loads[positions]]
+            )  # loads run ahead
             return self._add(_Breakpoint(f"the layer '{' '.join(words)}'", work[:1]))
         if int(line[2]) not in self._listing.line_of:
             raise BitlineError(f"line {line[2]} is no instruction that does work: see `list`")
@@ -117,18 +133,21 @@ class Debugger:
         )
 
     def _subject(self, words: list[str]) -> tuple[str, Index]:
-        """A name, which may itself hold spaces and brackets, and the index that follows it."""
+        """Split words into a name, which may hold spaces and brackets, and the index after it."""
         text = " ".join(words)
-        known = any(own.name == text for own in self._values.buffers)
+        known = any(buffer.name == text for buffer in self._values.buffers)
         if not known and (parts := re.fullmatch(r"(.+?) ?(\[[^\[\]]*\])", text)):
             return parts[1], read_index(parts[2])
         return text, ()
 
     def _address(self, scope: str, words: list[str]) -> memory.Bytes:
-        chip, numbers = self._stepper.chip.program.binary.chip, [0] * (scope == "global")
+        """Read the words [CORE] BYTE [COUNT] as bytes of a memory."""
+        chip = self._stepper.chip.program.binary.chip
+        numbers = [0] if scope == "global" else []
         numbers += [_number(word, "a core, a byte or a count") for word in words]
         if len(numbers) not in (2, 3):
-            raise BitlineError(f"write watch {scope} {'CORE ' * (scope != 'global')}BYTE [COUNT]")
+            core_word = "" if scope == "global" else "CORE "
+            raise BitlineError(f"write watch {scope} {core_word}BYTE [COUNT]")
         core, first, count = [*numbers, 1][:3]
         size = chip.memory[scope].size
         if core >= chip.cores or not 0 < count <= min(size - first, _MAX_WATCHED_BYTES):
@@ -139,18 +158,21 @@ class Debugger:
         if words[0] in SCOPES and words[1:]:
             targets = [(" ".join(words), self._address(words[0], words[1:]))]
         else:
-            (name, index), targets = self._subject(words), []
+            name, index = self._subject(words)
+            targets = []
             for number in self._values.named(name):
-                check_index((buffer := self._values.buffers[number]).view.shape, index)
-                some = "part of " * bool(index)
+                buffer = self._values.buffers[number]
+                check_index(buffer.view.shape, index)
+                some = "part of " if index else ""
                 targets.append((f"{some}b{number} '{buffer.name}'", memory.bytes_of(buffer, index)))
-        for text, own in targets:
-            positions = memory.writers(self._stepper, own)
-            yield from self._add(_Breakpoint(f"a write to {text}", positions, own))
+        for text, watched in targets:
+            positions = memory.writers(self._stepper, watched)
+            yield from self._add(_Breakpoint(f"a write to {text}", positions, watched))
 
     def _breaks(self) -> Lines:
-        yield from (f"breakpoint {n}: {own.text}" for n, own in self._breakpoints.items())
-        yield from ["there are no breakpoints"] * (not self._breakpoints)
+        yield from (f"breakpoint {n}: {point.text}" for n, point in self._breakpoints.items())
+        if not self._breakpoints:
+            yield "there are no breakpoints"
 
     def _delete(self, words: list[str]) -> Lines:
         for number in [_number(word, "a breakpoint") for word in words] or [*self._breakpoints]:
@@ -158,19 +180,23 @@ class Debugger:
                 raise BitlineError(f"there is no breakpoint {number}")
             yield f"breakpoint {number} is gone"
 
-    def _next_stop(self, own: _Breakpoint, limit: int) -> int | None:
+    def _next_stop(self, point: _Breakpoint, limit: int) -> int | None:
+        """Return the position at which a breakpoint next stops, if that is not past `limit`."""
         stepper = self._stepper
-        if own.watched is None:
-            ahead = own.positions[own.positions >= stepper.position + self._has_stopped]
+        if point.watched is None:
+            start = stepper.position + 1 if self._has_stopped else stepper.position
+            ahead = point.positions[point.positions >= start]
             return int(ahead[0]) if len(ahead) and ahead[0] <= limit else None
-        ahead = own.positions[(own.positions >= stepper.position) & (own.positions < limit)]
-        hits = (p + 1 for p in ahead.tolist() if len(memory.written(stepper, p, own.watched)[0]))
+        ahead = point.positions[(point.positions >= stepper.position) & (point.positions < limit)]
+        hits = (p + 1 for p in ahead.tolist() if len(memory.written(stepper, p, point.watched)[0]))
         return next(hits, None)
 
     def _run_to(self, limit: int) -> Lines:
-        stepper, stops = self._stepper, {}
-        for number, own in self._breakpoints.items():
-            if (stop := self._next_stop(own, limit)) is not None:
+        """Run up to the position `limit`, or to the first breakpoint before it."""
+        stepper = self._stepper
+        stops = {}
+        for number, point in self._breakpoints.items():
+            if (stop := self._next_stop(point, limit)) is not None:
                 limit = stops[number] = stop
         stepper.advance(min(limit, len(stepper.order)))
         self._has_stopped = True
@@ -193,12 +219,12 @@ class Debugger:
         return self._stepper.position
 
     def _finish(self, words: list[str]) -> Lines:
-        own = (
+        positions = (
             self._layer(words)
             if words
             else np.flatnonzero(self._tags == self._tags[self._current()])
         )
-        return self._run_to(max(int(own[-1]) + 1, self._stepper.position))
+        return self._run_to(max(int(positions[-1]) + 1, self._stepper.position))
 
     def _restart(self) -> Lines:
         self._stepper.restart()
@@ -210,7 +236,7 @@ class Debugger:
         if stepper.position < len(stepper.order):
             yield f"next: {self._listing.place(stepper.position)}"
             line = self._listing.line_of[stepper.steps[stepper.position]]
-            yield Code("    ", self._listing.lines[line - 1].strip())
+            yield AssemblyLine("    ", self._listing.lines[line - 1].strip())
         elif stepper.is_stuck:
             yield "deadlock: no engine can go on, and `queues` shows what each waits for"
         else:
@@ -219,12 +245,12 @@ class Debugger:
     def _list(self, words: list[str]) -> Lines:
         stepper, lines = self._stepper, self._listing.lines
         ahead = stepper.steps[stepper.position :]
-        own = self._listing.line_of[ahead[0]] if len(ahead) else 0
-        middle = _number(" ".join(words), "a line") if words else own
+        current = self._listing.line_of[ahead[0]] if len(ahead) else 0
+        middle = _number(" ".join(words), "a line") if words else current
         if middle > len(lines):
             raise BitlineError(f"the assembly has {len(lines):,} lines")
         for n in range(max(middle - _AROUND, 1), min(middle + _AROUND, len(lines)) + 1):
-            yield Code(f"{'>' if n == own else ' '}{n:5} ", lines[n - 1])
+            yield AssemblyLine(f"{'>' if n == current else ' '}{n:5} ", lines[n - 1])
 
     def _queues(self, words: list[str]) -> Lines:
         return self._listing.queues(_number(" ".join(words), "a core") if words else None)
@@ -236,8 +262,10 @@ class Debugger:
             yield f"'{name}': {done[tag]:,} of {total[tag]:,} instructions done"
 
     def _buffers(self, words: list[str]) -> Lines:
-        own = [n for n, x in enumerate(self._values.buffers) if " ".join(words) in x.name]
-        yield from map(self._values.heading, own) if own else ["no buffer has that in its name"]
+        numbers = [n for n, x in enumerate(self._values.buffers) if " ".join(words) in x.name]
+        yield from (
+            map(self._values.heading, numbers) if numbers else ["no buffer has that in its name"]
+        )
 
     def _operand(self, field: str, index: Index) -> Lines:
         step = self._stepper.at(self._current())[0].instruction
@@ -251,16 +279,16 @@ class Debugger:
             raise BitlineError(
                 f"the next instruction has the operands {', '.join(known) or 'none'}"
             )
-        if isinstance(own := operands[field[1:]], View):
-            values = memory.operand_values(self._stepper, own, self._stepper.position)
-            yield from (f"{field}: {own.dtype}{list(values.shape)}", array_text(values, index))
+        if isinstance(operand := operands[field[1:]], View):
+            values = memory.operand_values(self._stepper, operand, self._stepper.position)
+            yield from (f"{field}: {operand.dtype}{list(values.shape)}", array_text(values, index))
         else:
-            yield f"{field}: {own}"
+            yield f"{field}: {operand}"
 
     def _print(self, words: list[str]) -> Lines:
         form = words.pop() if words[1:] and words[-1] in FORMS else "int"
         name, index = self._subject(words)
-        if name.startswith(".") and all(own.name != name for own in self._values.buffers):
+        if name.startswith(".") and all(buffer.name != name for buffer in self._values.buffers):
             if form != "int":
                 raise BitlineError(f"an operand has no {form} values: print its buffer")
             return self._operand(name, index)
@@ -271,8 +299,9 @@ class Debugger:
 
     def _outputs(self) -> Lines:
         for port in self._stepper.chip.program.binary.outputs:
-            own = self._stepper.slots.get(port.slot)
-            yield f"'{port.name}': {'not read yet' if own is None else array_text(own[0, ...])}"
+            values = self._stepper.slots.get(port.slot)
+            text = "not read yet" if values is None else array_text(values[0, ...])
+            yield f"'{port.name}': {text}"
 
     def _help(self) -> Lines:
         width = max(map(len, HELP))

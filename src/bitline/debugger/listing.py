@@ -15,7 +15,7 @@ from bitline.sim.decode.order import ready_time
 _WORKERS = tuple(f"{mnemonic(kind)} " for kind in OPCODES.values() if kind not in (Loop, End))
 
 
-class Code(NamedTuple):
+class AssemblyLine(NamedTuple):
     """A line of assembly, which a terminal may highlight."""
 
     margin: str
@@ -27,27 +27,31 @@ class Listing:
         self._stepper, self._debug = stepper, debug
         code = stepper.chip.program.binary.code
         self.lines = disassemble(code, debug.optional_facts.layer_names).split("\n")[:-1]
-        # Of each step, as `inspect --stage asm` prints it.
+        # The line of each step, as `inspect --stage asm` prints it.
         self.line_of = [n for n, x in enumerate(self.lines, 1) if x.lstrip().startswith(_WORKERS)]
 
     def event(self, event: int) -> str:
+        """Describe an event by its line, its instruction, its layer and the rounds of its loops."""
         events = self._stepper.chip.events
         step = self._stepper.chip.program.steps[events.step[event]]
         rounds = (f", i{n}={events.rounds[event, n]} of {x}" for n, x in enumerate(step.counts))
-        own, line = step.instruction, self.line_of[events.step[event]]
-        name = layer_name(self._debug, own.layer)
-        return f"line {line}, {mnemonic(type(own))} of '{name}'{''.join(rounds)}"
+        instruction = step.instruction
+        line = self.line_of[events.step[event]]
+        name = layer_name(self._debug, instruction.layer)
+        return f"line {line}, {mnemonic(type(instruction))} of '{name}'{''.join(rounds)}"
 
     def place(self, position: int) -> str:
+        """Describe the event at a position, with its queue and its cycle."""
         stepper = self._stepper
         event = int(stepper.order[position])
         cycle = "" if stepper.start is None else f", at cycle {stepper.start[event]:,}"
         return f"{self.event(event)}, on {stepper.at(position)[0].queue}{cycle}"
 
     def queues(self, core: int | None) -> Iterator[str]:
-        """Of one core, or else all that have work left."""
+        """Yield the state of each queue that has work left, on one core or on all."""
         stepper, events = self._stepper, self._stepper.chip.events
-        queues, done = stepper.chip.program.binary.code.queues, np.full(len(events.step) + 1, -1)
+        queues = stepper.chip.program.binary.code.queues
+        done = np.full(len(events.step) + 1, -1)  # 0 for an event that has run
         done[stepper.order[: stepper.position]] = 0
         progress = np.bincount(events.queue[done[:-1] == 0], minlength=len(queues))
         finished = 0

@@ -6,7 +6,7 @@ import numpy as np
 
 from bitline._base.types import Array
 from bitline.debugger.stepper import Stepper
-from bitline.explore.buffers import Buffer, coordinates_of, offsets
+from bitline.explore.buffers import NamedBuffer, coordinates_of, offsets
 from bitline.hardware.isa.operands import ITEM_BYTES, View
 from bitline.hardware.isa.validate import end_address
 
@@ -22,12 +22,13 @@ class Bytes:
 
 
 def _gathered(stepper: Stepper, view: View, places: Array) -> Array:
+    """Read the elements at those byte offsets from a view's base."""
     memory = stepper.batch.memory(view)[: end_address(view) - view.base].view(view.dtype)
     return np.asarray(memory[np.maximum(places, 0) // ITEM_BYTES[view.dtype]])
 
 
 def _places(stepper: Stepper, view: View, position: int) -> tuple[Array, Array]:
-    """The coordinates and the offsets of an operand of the instruction at that position."""
+    """Return the coordinates and the offsets of an operand of the instruction at that position."""
     coordinates = coordinates_of(view, stepper.at(position)[1], stepper.parameters)
     return coordinates, offsets(view, coordinates)
 
@@ -38,47 +39,52 @@ def operand_values(stepper: Stepper, view: View, position: int) -> Array:
     return np.where(places < 0, np.array(view.fill or 0, view.dtype), values)
 
 
-def bytes_of(buffer: Buffer, index: tuple[int | slice, ...] = ()) -> Bytes:
-    view, chosen = buffer.view, np.zeros(buffer.size_bytes, bool)
+def bytes_of(buffer: NamedBuffer, index: tuple[int | slice, ...] = ()) -> Bytes:
+    """Return the bytes that a buffer takes, or those of the elements at `index`."""
+    view = buffer.view
+    chosen = np.zeros(buffer.size_bytes, bool)
     places = np.ravel(offsets(view, np.indices(view.shape))[index])
     chosen[places[:, None] + np.arange(ITEM_BYTES[view.dtype])] = True
     return Bytes(view.scope, view.core, view.base, chosen)
 
 
-def writers(stepper: Stepper, own: Bytes) -> Array:
-    """The positions of the instructions whose buffers overlap those bytes."""
+def writers(stepper: Stepper, watched: Bytes) -> Array:
+    """Return the positions of the instructions whose destinations overlap those bytes."""
     overlaps = [
         (dst := step.instruction.writes) is not None
-        and (dst.scope, dst.core) == (own.scope, own.core)
-        and dst.base < own.first + len(own.chosen)
-        and own.first < end_address(dst)
+        and (dst.scope, dst.core) == (watched.scope, watched.core)
+        and dst.base < watched.first + len(watched.chosen)
+        and watched.first < end_address(dst)
         for step in stepper.chip.program.steps
     ]
     return np.flatnonzero(np.array(overlaps, bool)[stepper.steps])
 
 
-def written(stepper: Stepper, position: int, own: Bytes) -> tuple[Array, Array]:
-    """Which of those bytes an instruction writes, and the coordinates of the element of each."""
+def written(stepper: Stepper, position: int, watched: Bytes) -> tuple[Array, Array]:
+    """Return which of those bytes an instruction writes, and the coordinates of their elements."""
     dst = stepper.at(position)[0].instruction.writes
     assert dst is not None
     coordinates, places = _places(stepper, dst, position)
-    each = (dst.base - own.first + places[places >= 0])[:, None] + np.arange(ITEM_BYTES[dst.dtype])
-    hit = (each >= 0) & (each < len(own.chosen))
-    hit[hit] = own.chosen[each[hit]]
-    return each[hit], coordinates[:, places >= 0][:, np.nonzero(hit)[0]]
+    byte_offsets = (dst.base - watched.first + places[places >= 0])[:, None] + np.arange(
+        ITEM_BYTES[dst.dtype]
+    )
+    hit = (byte_offsets >= 0) & (byte_offsets < len(watched.chosen))
+    hit[hit] = watched.chosen[byte_offsets[hit]]
+    return byte_offsets[hit], coordinates[:, places >= 0][:, np.nonzero(hit)[0]]
 
 
-def buffer_values(stepper: Stepper, buffer: Buffer) -> np.ma.MaskedArray:
-    """Masked are the elements that are not yet written, or whose bytes went to something else."""
-    view, open_bytes = buffer.view, bytes_of(buffer)
+def buffer_values(stepper: Stepper, buffer: NamedBuffer) -> np.ma.MaskedArray:
+    """Return a buffer's values, masked where not yet written, or overwritten by something else."""
+    view = buffer.view
+    open_bytes = bytes_of(buffer)
     held = np.full(view.shape, not buffer.writers)
     candidates = writers(stepper, open_bytes)
     candidates = candidates[candidates < stepper.position]
-    is_own = np.isin(stepper.steps[candidates], buffer.writers)
-    first = int(np.argmax(is_own)) if is_own.any() else len(candidates)
-    for position, own in zip(candidates[first:][::-1].tolist(), is_own[first:][::-1]):
+    fills_buffer = np.isin(stepper.steps[candidates], buffer.writers)
+    first = int(np.argmax(fills_buffer)) if fills_buffer.any() else len(candidates)
+    for position, fills in zip(candidates[first:][::-1].tolist(), fills_buffer[first:][::-1]):
         places, coordinates = written(stepper, position, open_bytes)
-        if own and len(places):
+        if fills and len(places):
             held[tuple(coordinates)] = True
         open_bytes.chosen[places] = False
         if not open_bytes.chosen.any():

@@ -24,7 +24,7 @@ from bitline.sim.values.batch import Batch, Loaded, Turn, load_constants
 
 @dataclass(frozen=True)
 class _Direct:
-    """The two calls of a driver that a turn takes."""
+    """This stands in for a driver, with the two calls that a turn of the host makes."""
 
     batch: Batch
     turn: Turn
@@ -37,19 +37,25 @@ class _Direct:
 
 
 def _unchecked(chip: VirtualChip) -> Loaded:
-    """With one sample, nothing needs to be shared. What SETW writes is known only to the check."""
-    program, constants = chip.program, load_constants(chip.program)
+    """Load a faulty program without checking it.
+
+    With one sample, nothing needs to be shared. What SETW writes is known only to the check.
+    """
+    program = chip.program
+    constants = load_constants(chip.program)
     steps, views = (np.zeros(len(x), bool) for x in (program.steps, program.tables.views))
-    images, sharing = images_read(program, constants, {}), Sharing(steps, views, {})
+    images = images_read(program, constants, {})
+    sharing = Sharing(steps, views, {})
     return Loaded(program, chip.events, sharing, images, read_panels(program, images), constants)
 
 
 def first_launch(
     binary: Binary, data: Samples | PathLike, sample: int
 ) -> tuple[dict[str, Array], Sequence[int]]:
-    """One sample's inputs and parameters. A language model takes the first tokens of a text."""
+    """Return one sample's inputs and parameters. A language model takes a text's first tokens."""
     if isinstance(data, Samples):
-        values, parameters = data.values, [0] * len(binary.code.launch)
+        values = data.values
+        parameters = [0] * len(binary.code.launch)
     else:
         from bitline.data.text import read_tokens
         from bitline.runtime.generation.session import tokenizer_of
@@ -58,14 +64,15 @@ def first_launch(
         tokens = np.atleast_2d(read_tokens(data, tokenizer_of(binary)))[:, : port.shape[0]]
         if not tokens.size:
             raise BitlineError("the data holds no tokens")
-        values, parameters = {port.name: tokens}, [0, tokens.shape[1] - 1, 1]
+        values = {port.name: tokens}
+        parameters = [0, tokens.shape[1] - 1, 1]
     if sample >= (count := max(map(len, values.values()), default=1)):
         raise BitlineError(f"the data's samples go from 0 to {count - 1}, so there is no {sample}")
     return {name: x[sample : sample + 1] for name, x in values.items()}, parameters
 
 
 class Stepper:
-    """`order` has the events as they will run, and those before `position` have run."""
+    """A stepper runs events in `order`. Those before `position` have run."""
 
     def __init__(
         self,
@@ -77,13 +84,16 @@ class Stepper:
         order: Order,
         seed: int,
     ) -> None:
-        self.chip, self.parameters, self._sample = chip, tuple(parameters), sample
+        self.chip = chip
+        self.parameters = tuple(parameters)
+        self._sample = sample
         self._inputs = {port.slot: inputs[port.name] for port in chip.program.binary.inputs}
         self.fault: Fault | None = None
         try:
             self._loaded = chip.loaded
         except Fault as fault:
-            self._loaded, self.fault = _unchecked(chip), fault
+            self._loaded = _unchecked(chip)
+            self.fault = fault
         self._analog = None
         if conditions:
             from bitline.sim.analog.programming import program_arrays
@@ -98,26 +108,27 @@ class Stepper:
 
     @property
     def is_stuck(self) -> bool:
-        """Whether the order ends in a deadlock."""
+        """Tell whether the order ends in a deadlock."""
         return len(self.order) < len(self.chip.events.step)
 
     @cached_property
     def start(self) -> Array | None:
-        """The cycle of each event."""
+        """Return the cycle at which each event starts, or None after a deadlock."""
         return None if self.is_stuck else self.chip.timer.trace(self.parameters).start
 
     def restart(self) -> None:
-        self.position, self.slots = 0, dict(self._inputs)
+        self.position = 0
+        self.slots = dict(self._inputs)
         self.batch = Batch(self._loaded, np.array([[self._sample]]), self._analog)
         self.batch.launch(self.parameters, self.batch.samples)
 
     def at(self, position: int) -> tuple[Step, list[int]]:
-        """An instruction, and the rounds of its loops."""
+        """Return the instruction at a position, and the rounds of its loops."""
         step = self.chip.program.steps[self.steps[position]]
         return step, self.chip.events.rounds[self.order[position], : len(step.counts)].tolist()
 
     def advance(self, stop: int) -> None:
-        """After an error, the position is that of the instruction which failed."""
+        """Run up to the position `stop`, or stay at the instruction that raises an error."""
         binary = self.chip.program.binary
         risky = self._may_fail[(self._may_fail > self.position) & (self._may_fail < stop)]
         for end in [*risky.tolist(), stop]:

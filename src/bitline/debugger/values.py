@@ -14,7 +14,7 @@ from bitline.compiler.graph.evaluate import trace
 from bitline.debugger.memory import buffer_values
 from bitline.debugger.stepper import Stepper
 from bitline.errors import BitlineError, nearest
-from bitline.explore.buffers import Buffer, find_buffers
+from bitline.explore.buffers import NamedBuffer, find_buffers
 from bitline.explore.layer_values import real_values
 
 Index = tuple[int | slice, ...]
@@ -23,7 +23,7 @@ _SHOWN_BUFFERS, _SHOWN_VALUES = 4, 256
 
 
 def read_index(text: str) -> Index:
-    """As in NumPy: [0, 2:5, :]."""
+    """Read an index that is written as in NumPy, such as [0, 2:5, :]."""
     parts: list[int | slice] = []
     for part in filter(None, "".join(text[1:-1].split()).split(",")):
         if not re.fullmatch(r"-?\d{1,18}|(-?\d{1,18})?:(-?\d{1,18})?", part, re.ASCII):
@@ -40,11 +40,14 @@ def check_index(shape: tuple[int, ...], index: Index) -> None:
 
 
 def array_text(values: Array, index: Index = ()) -> str:
+    """Lay out an array's elements at `index` in aligned columns, with -- for masked ones."""
     check_index(values.shape, index)
     part = np.ma.MaskedArray(values)[(*index, ...)]
-    data, mask = np.ravel(part.data), np.ma.getmaskarray(part).ravel()
+    data = np.ravel(part.data)
+    mask = np.ma.getmaskarray(part).ravel()
     number = "{:.5g}".format if data.dtype.kind == "f" else "{:d}".format
-    places, texts = np.arange(part.size).reshape(part.shape), dict[int, str]()
+    places = np.arange(part.size).reshape(part.shape)
+    texts = dict[int, str]()
 
     def laid_out(cell: Callable[[Any], str]) -> str:
         return np.array2string(places, 100, threshold=_SHOWN_VALUES, formatter={"int": cell})
@@ -61,43 +64,45 @@ class Values:
         self.buffers = find_buffers(stepper.chip.program, debug)
 
     def named(self, name: str) -> list[int]:
-        """A tensor's buffers, or the one with a number such as b3."""
-        if found := [number for number, own in enumerate(self.buffers) if own.name == name]:
-            return found
+        """Return the numbers of a tensor's buffers, or of the one buffer that is named like b3."""
+        if numbers := [number for number, buffer in enumerate(self.buffers) if buffer.name == name]:
+            return numbers
         if re.fullmatch(r"b[0-9]{1,9}", name) and int(name[1:]) < len(self.buffers):
             return [int(name[1:])]
         if not self.buffers:
             raise BitlineError("the program has no buffers, since the chip does none of its work")
-        hint = nearest(name, {own.name for own in self.buffers})
+        hint = nearest(name, {buffer.name for buffer in self.buffers})
         raise BitlineError(f"there is no buffer '{name}': {hint} (`buffers` lists them)")
 
     def heading(self, number: int) -> str:
-        own = self.buffers[number]
-        view, box = own.view, own.box or ()
-        is_part = box and view.shape != self._debug.graph.by_name[own.name].shape
-        part = f"[{', '.join(f'{start}:{stop}' for start, stop in box)}]" * bool(is_part)
-        ring = f", a ring of {view.ring} along axis {view.ring_axis}" * bool(view.ring)
-        where = f"{show_bytes(own.size_bytes)} at byte {view.base} of {own.place}"
-        return f"b{number} '{own.name}'{part}: {view.dtype}{list(view.shape)}, {where}{ring}"
+        buffer = self.buffers[number]
+        view = buffer.view
+        box = buffer.box or ()
+        is_part = box and view.shape != self._debug.graph.by_name[buffer.name].shape
+        part = f"[{', '.join(f'{start}:{stop}' for start, stop in box)}]" if is_part else ""
+        ring = f", a ring of {view.ring} along axis {view.ring_axis}" if view.ring else ""
+        where = f"{show_bytes(buffer.size_bytes)} at byte {view.base} of {buffer.place}"
+        return f"b{number} '{buffer.name}'{part}: {view.dtype}{list(view.shape)}, {where}{ring}"
 
     @cached_property
     def _graph_values(self) -> dict[str, Array]:
-        names = {own.name for own in self.buffers}
+        names = {buffer.name for buffer in self.buffers}
         return {n.name: x[0] for n, x in trace(self._debug.graph, self._inputs) if n.name in names}
 
-    def _part(self, buffer: Buffer, what: str) -> tuple[slice, ...]:
+    def _part(self, buffer: NamedBuffer, what: str) -> tuple[slice, ...]:
         if buffer.box is None:
             raise BitlineError(f"'{buffer.name}' is no tensor of the graph, so it has no {what}")
         return tuple(slice(*ends) for ends in buffer.box)
 
-    def _expected(self, buffer: Buffer) -> Array:
+    def _expected(self, buffer: NamedBuffer) -> Array:
         part = self._part(buffer, "expected values")
         return np.reshape(self._graph_values[buffer.name][part], buffer.view.shape)
 
-    def _real(self, buffer: Buffer, values: np.ma.MaskedArray) -> Array:
+    def _real(self, buffer: NamedBuffer, values: np.ma.MaskedArray) -> Array:
         if values.dtype.kind == "f":
             return values
-        part, node = self._part(buffer, "scale"), self._debug.graph.by_name[buffer.name]
+        part = self._part(buffer, "scale")
+        node = self._debug.graph.by_name[buffer.name]
         whole = np.zeros(node.shape, values.dtype)
         whole[part] = values.data.reshape(whole[part].shape)
         real = real_values(self._debug.graph, node, whole[None])[0, ...][part].reshape(values.shape)
@@ -118,15 +123,16 @@ class Values:
             yield f"and {len(rest)} more buffers, from b{rest[0]} on"
 
     def compared(self, name: str) -> Iterator[str]:
-        """With the integer graph's values for the same input."""
+        """Compare a tensor's buffers with the integer graph's values for the same input."""
         for number in self.named(name):
             buffer = self.buffers[number]
-            expected, held = self._expected(buffer), buffer_values(self._stepper, buffer)
+            expected = self._expected(buffer)
+            held = buffer_values(self._stepper, buffer)
             both_nan = (held.data != held.data) & (expected != expected)
             wrong = np.argwhere(~held.mask & (held.data != expected) & ~both_nan)
             start = f"b{number} '{buffer.name}' holds {held.count():,} of {held.size:,} values"
             if not len(wrong):
-                yield start + ", all as expected" * bool(held.count())
+                yield f"{start}, all as expected" if held.count() else start
                 continue
             at = tuple(wrong[0].tolist())
             yield (

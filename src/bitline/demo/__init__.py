@@ -15,7 +15,7 @@ _TEST_EVERY = 4
 
 
 def digits() -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    """Images [N, 1, 8, 8] in 0..1 with their labels: those for training, and those held out."""
+    """Return the training set and the held-out set, as images [N, 1, 8, 8] in 0..1 and labels."""
     from sklearn.datasets import load_digits
 
     pixels, labels = load_digits(return_X_y=True)

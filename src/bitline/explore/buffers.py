@@ -13,7 +13,9 @@ from bitline.sim.decode.tables import Decoded
 
 
 @dataclass(frozen=True)
-class Buffer:
+class NamedBuffer:
+    """A buffer is a named piece of memory, with the steps that write it."""
+
     name: str
     view: View  # of which only the place, the type, the shape and the ring count
     box: Box | None = None  # its part of the tensor of that name, if the Plan has it
@@ -30,6 +32,7 @@ class Buffer:
 
 
 def whole(view: View) -> View:
+    """Return a view of the same buffer that has no window into it."""
     return replace(view, start=(), dims=(), fill=None)
 
 
@@ -38,15 +41,17 @@ def layer_name(debug: Debug, tag: int) -> str:
     return names[tag] if 0 <= tag < len(names) else f"layer {tag}"
 
 
-def find_buffers(program: Decoded, debug: Debug) -> list[Buffer]:
-    """The Plan's tensors, and then the tiles, sums and constants of each layer."""
+def find_buffers(program: Decoded, debug: Debug) -> list[NamedBuffer]:
+    """Return the Plan's tensors, and then the tiles, sums and constants of each layer."""
     planned: dict[tuple[str, int, int], list[tuple[str, Box]]] = {}
     if debug.optional_facts.addresses:
-        for own, address in zip(debug.plan.buffers, debug.info.addresses):
-            planned.setdefault((own.scope, own.core, address), []).append((own.tensor, own.box))
-    tensors: dict[tuple[str, View], Buffer] = {}
-    others: dict[tuple[str, View], Buffer] = {}
-    for number, step in enumerate(own.instruction for own in program.steps):
+        for tensor, address in zip(debug.plan.buffers, debug.info.addresses):
+            planned.setdefault((tensor.scope, tensor.core, address), []).append(
+                (tensor.tensor, tensor.box)
+            )
+    tensors: dict[tuple[str, View], NamedBuffer] = {}
+    others: dict[tuple[str, View], NamedBuffer] = {}
+    for number, step in enumerate(decoded.instruction for decoded in program.steps):
         layer = layer_name(debug, step.layer)
         for view in views(step):
             is_constant = view.scope == "global" and view.base < program.binary.constants_end
@@ -60,31 +65,35 @@ def find_buffers(program: Decoded, debug: Debug) -> list[Buffer]:
                 and view.shape == (tuple(stop - start for start, stop in box) or (1,))
             )
             name, box = next(fits, (f"{layer}: {'constant' if is_constant else 'work'}", None))
-            found = others if box is None else tensors
-            buffer = found.setdefault((name, whole(view)), Buffer(name, whole(view), box))
-            buffer.writers.extend([number] * (view is step.writes))
+            group = others if box is None else tensors
+            buffer = group.setdefault((name, whole(view)), NamedBuffer(name, whole(view), box))
+            if view is step.writes:
+                buffer.writers.append(number)
     return [*tensors.values(), *others.values()]
 
 
 def offsets(view: View, coordinates: Array) -> Array:
-    """From the base, in the first inference, for coordinates [axes, ...]; -1 outside the shape."""
-    found = np.zeros(coordinates.shape[1:], np.int64)
-    inside = np.ones(found.shape, bool)
+    """Return the byte offsets from a view's base of coordinates [axes, ...].
+
+    They hold for the first inference. A coordinate outside the shape gives -1.
+    """
+    total = np.zeros(coordinates.shape[1:], np.int64)
+    inside = np.ones(total.shape, bool)
     for axis, (at, length, stride) in enumerate(zip(coordinates, view.shape, view.strides)):
         inside &= (at >= 0) & (at < length)
-        found += stride * (
+        total += stride * (
             (at + view.ring_start) % view.ring if view.ring and axis == view.ring_axis else at
         )
-    return np.where(inside, found, -1)
+    return np.where(inside, total, -1)
 
 
 def coordinates_of(view: View, index: list[int], parameters: tuple[int, ...]) -> Array:
-    """[axes, *sizes], of an instruction's operand in those rounds of its loops."""
+    """Return the coordinates [axes, *sizes] that an operand covers in those rounds of its loops."""
     sizes = [dim.size.at(index, parameters) for dim in view.dims]
-    found = np.empty((len(view.shape), *sizes), np.int64)
+    coordinates = np.empty((len(view.shape), *sizes), np.int64)
     for axis, start in enumerate(view.start):
-        found[axis] = start.at(index, parameters)
+        coordinates[axis] = start.at(index, parameters)
     for dim, along in zip(view.dims, np.indices(sizes, sparse=True)):
         if dim.step:
-            found[dim.axis] += dim.step * along
-    return found
+            coordinates[dim.axis] += dim.step * along
+    return coordinates

@@ -28,12 +28,12 @@ class Score:
 
 
 def mean_and_spread(values: Sequence[float]) -> tuple[float, float]:
-    """Of equal values, the spread is exactly 0."""
+    """Return the mean and the standard deviation, which is exactly 0 for equal values."""
     return float(np.mean(values)), float(np.std(np.subtract(values, values[0])))
 
 
 def reconstructs(binary: Binary) -> bool:
-    """Whether the first output has the shape of the only input, or is that input flattened."""
+    """Tell whether the first output has the shape of the only input, or is that input flattened."""
     if len(binary.inputs) != 1:
         return False
     given, made = binary.inputs[0].shape, binary.outputs[0].shape
@@ -66,9 +66,9 @@ def _hot_classes(rows: Array) -> Array:
     is_clear = has_winner & ((marked == 1) | np.isclose(positive.sum(axis=1), 1, atol=_ROUNDING))
     if not is_clear.all():
         sample = int(np.argmin(is_clear))
-        found = f"{marked[sample]} classes" if marked[sample] > 1 else "no class"
+        marks = f"{marked[sample]} classes" if marked[sample] > 1 else "no class"
         raise BitlineError(
-            f"row {sample} of the labels has {found}, and top-1 needs exactly one for each sample"
+            f"row {sample} of the labels has {marks}, and top-1 needs exactly one for each sample"
         )
     return np.asarray(rows.argmax(axis=1))
 
@@ -114,7 +114,10 @@ def class_labels(binary: Binary, labels: Any, count: int, limit: int | None) -> 
 
 
 def _predictions(scores: Array) -> Array:
-    """A lone integer is the class itself. A lone real is a probability, or else a logit."""
+    """Return the class that each row of scores predicts.
+
+    A lone integer is the class itself. A lone real is a probability, or else a logit.
+    """
     if scores.shape[1] > 1:
         return np.asarray(scores.argmax(axis=1))
     if scores.dtype.kind != "f":
@@ -123,7 +126,7 @@ def _predictions(scores: Array) -> Array:
 
 
 def score(binary: Binary, samples: Samples, labels: Array | None, trials: Sequence[Array]) -> Score:
-    """`trials` holds the real values of the first output, from each run."""
+    """Score several runs. `trials` holds the real values of the first output, from each run."""
     top1 = top1_std = mse = None
     if labels is not None:
         hits = [(_predictions(y.reshape(len(y), -1)) == labels).mean() for y in trials]

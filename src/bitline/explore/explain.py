@@ -21,7 +21,7 @@ class Cost:
 
 @dataclass(frozen=True)
 class Explanation:
-    """The dearest come first."""
+    """An explanation ranks error sources and layers, with the most costly first."""
 
     ideal_top1: float | None
     sources: list[Cost]
@@ -29,6 +29,7 @@ class Explanation:
 
 
 def _output_error(trials: Sequence[Array], ideal: Array) -> float:
+    """Return the RMS distance from the ideal outputs, relative to their deviation over samples."""
     variance = ideal.var(axis=0, dtype=np.float64).mean() or np.square(ideal, dtype=float).mean()
     apart = np.mean([np.square(y - ideal.astype(np.float64)).mean() for y in trials])
     return float(np.sqrt(apart / (variance or 1)))
@@ -41,8 +42,12 @@ def explain(
     output: Callable[[Conditions | None], Array],
     score: Callable[[Sequence[Array]], Score],
 ) -> Explanation:
-    """`output` runs the samples on one chip, and `score` judges its results on several."""
-    ideal, names = output(None), dict(enumerate(layer_names))
+    """Measure the cost of each error source and each layer, by running with only its errors.
+
+    `output` runs the samples on one chip, and `score` judges its results on several.
+    """
+    ideal = output(None)
+    names = dict(enumerate(layer_names))
     best = score([ideal]).top1
 
     def cost(name: str, confined: Callable[[Conditions], Conditions]) -> Cost:

@@ -37,4 +37,4 @@ def host_ops(binary: Binary, debug: Debug) -> tuple[HostOp, ...]:
         return explained
     from bitline.compiler.frontend.onnx.segments import operators
 
-    return tuple(HostOp(*found, _NO_REASON) for model in calls for found in operators(model))
+    return tuple(HostOp(*operator, _NO_REASON) for model in calls for operator in operators(model))

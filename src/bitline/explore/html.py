@@ -8,6 +8,7 @@ import jinja2
 from bitline._base.files import PathLike, replacing
 from bitline._base.units import show_bytes, show_figure, show_joules, show_time
 
+_GOLDEN_ANGLE = 137.508  # in degrees
 _PARTS = {
     "matrix": "matrix units",
     "adc": "ADCs",
@@ -22,23 +23,23 @@ def part_name(part: str) -> str:
 
 
 def layer_colour(tag: int) -> str:
-    """Steps of the golden angle keep neighbours apart, however many layers there are."""
-    return (
-        f"hsl({(215 + tag * 137.508) % 360:.0f},{(62, 50, 70)[tag % 3]}%,{(52, 62, 44)[tag % 3]}%)"
-    )
+    """Return a CSS colour. Steps of the golden angle keep neighbouring layers' hues apart."""
+    hue = (215 + tag * _GOLDEN_ANGLE) % 360  # the first layer is blue
+    saturation, lightness = ((62, 52), (50, 62), (70, 44))[tag % 3]  # chosen by eye
+    return f"hsl({hue:.0f},{saturation}%,{lightness}%)"
 
 
 @cache
 def _templates(package: str) -> jinja2.Environment:
     folders = [jinja2.PackageLoader(name, "data") for name in (package, "bitline.explore")]
-    found = jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(folders),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    found.filters |= {
+    environment.filters |= {
         "figure": show_figure,
         "bytes": show_bytes,
         "time": show_time,
@@ -48,7 +49,7 @@ def _templates(package: str) -> jinja2.Environment:
         "part": part_name,
         "colour": layer_colour,
     }
-    return found
+    return environment
 
 
 def render(package: str, template: str, /, **values: Any) -> str:

@@ -23,14 +23,20 @@ _BACK_TO_BACK = 3  # at least, where there are as many samples
 
 @dataclass(frozen=True)
 class WrittenValues:
-    """A layer's values [samples, *shape]. Those that nothing reads may be written nowhere."""
+    """These are a layer's values [samples, *shape], with a mask of those that were written.
+
+    Values that nothing reads may be written nowhere.
+    """
 
     values: Array
     written: Array
 
 
 def real_values(graph: Graph, node: Node, values: Array) -> Array:
-    """Of [samples, *shape]. A multi-point layer gets its scales only once it is put in order."""
+    """Dequantize a node's values [samples, *shape].
+
+    A multi-point layer gets its scales only once it is put in order, so this follows its readers.
+    """
     for reader in () if node.grid or -1 in node.shape else graph.nodes:
         if isinstance(reader.op, Reshape) and reader.inputs[0] is node:
             shaped = values.reshape(len(values), *reader.shape)
@@ -42,23 +48,23 @@ def real_values(graph: Graph, node: Node, values: Array) -> Array:
 
 
 def _buffers_written(chip: VirtualChip, debug: Debug) -> dict[int, Buffer]:
-    """By the number of the step that writes them."""
+    """Return the Plan's buffer that each step writes, by the step's number."""
     names = dict(enumerate(debug.info.layer_names))
     places = {
         (buffer.tensor, buffer.scope, buffer.core, address): buffer
         for buffer, address in zip(debug.plan.buffers, debug.info.addresses)
     }
-    found = {}
+    written = {}
     for number, step in enumerate(chip.program.steps):
         if dst := step.instruction.writes:
             key = names.get(step.instruction.layer, ""), dst.scope, dst.core, dst.base
             if key in places and len(dst.shape) == max(len(places[key].box), 1):
-                found[number] = places[key]
-    return found
+                written[number] = places[key]
+    return written
 
 
 def _part(values: Array, box: Box) -> Array:
-    """The buffer of a scalar has one axis."""
+    """Return a buffer's part of a tensor's values. The buffer of a scalar has one axis."""
     return values[:, *(slice(*ends) for ends in box)] if box else values.reshape(-1, 1)
 
 
@@ -70,12 +76,13 @@ def layer_values(
     order: Order,
     conditions: Conditions | None = None,
 ) -> tuple[dict[Node, WrittenValues], dict[str, Array]]:
-    """What a run of back-to-back inferences writes for each layer, and its outputs."""
+    """Run back-to-back inferences, and return what they write for each layer, and the outputs."""
     buffers = _buffers_written(chip, debug)
     nodes = {debug.graph.by_name[buffer.tensor] for buffer in buffers.values()}
     copies = {x.name: np.zeros((count + 1, *x.shape), x.dtype) for x in nodes}
-    parts = {step: _part(copies[own.tensor], own.box) for step, own in buffers.items()}
-    watched, lanes = watch(chip.program, parts), max(1, count // _BACK_TO_BACK)
+    parts = {step: _part(copies[buffer.tensor], buffer.box) for step, buffer in buffers.items()}
+    watched = watch(chip.program, parts)
+    lanes = max(1, count // _BACK_TO_BACK)
     outputs = run(
         chip, inputs, count, order=order, max_lanes=lanes, watch=watched, conditions=conditions
     )

@@ -19,8 +19,11 @@ from bitline.sim.chip import ExecutionOrder, VirtualChip
 
 
 def _namer(link: ProgramLink, debug: Debug) -> Name:
-    program, names = link.chip.program, {link.address: "code and settings"}
-    binary, size = program.binary, image_bytes(program.binary.chip.matrix)
+    """Return a function that names what a driver call moves, from its address or its turn."""
+    program = link.chip.program
+    binary = program.binary
+    names = {link.address: "code and settings"}
+    size = image_bytes(binary.chip.matrix)
     ports = binary.inputs + binary.outputs
     for buffer in find_buffers(program, debug):
         if buffer.view.scope == "global":
@@ -36,10 +39,10 @@ def _namer(link: ProgramLink, debug: Debug) -> Name:
     def name(address: int, turn: int | None) -> str:
         if turn is None:
             return names.get(address, "constant")
-        if isinstance(own := link.step(turn).instruction, Call):
-            return f"host segment {own.segment}"
-        named = (port.name for port in ports if port.slot == getattr(own, "slot", -1))
-        return " = ".join(named) or layer_name(debug, own.layer)
+        if isinstance(instruction := link.step(turn).instruction, Call):
+            return f"host segment {instruction.segment}"
+        named = (port.name for port in ports if port.slot == getattr(instruction, "slot", -1))
+        return " = ".join(named) or layer_name(debug, instruction.layer)
 
     return name
 
@@ -48,10 +51,9 @@ def _namer(link: ProgramLink, debug: Debug) -> Name:
 def monitored(
     chip: VirtualChip, debug: Debug, conditions: Conditions | None, path: PathLike
 ) -> Iterator[tuple[ProgramLink, bus.Driver]]:
-    link, analog = (
-        ProgramLink(chip, ExecutionOrder("timed")),
-        chip.analog(conditions) if conditions else None,
-    )
+    """Connect to a virtual chip through a driver that logs each call to the CSV file `path`."""
+    link = ProgramLink(chip, ExecutionOrder("timed"))
+    analog = chip.analog(conditions) if conditions else None
     chip.loaded  # noqa: B018  # which refuses a program that cannot run
     with csv_rows(path) as log:
         yield link, connect(link, analog, tap=lambda d: Monitor(d, link, _namer(link, debug), log))

@@ -16,7 +16,7 @@ from bitline.sim.chip import VirtualChip
 
 class _Record:
     def __getitem__(self, key: str) -> Any:
-        """So that code for the JSON form works here too."""
+        """Give a field by its name, so that code for the JSON form works here too."""
         return vars(self)[key]
 
 
@@ -67,7 +67,9 @@ def profile(chip: VirtualChip, debug: Debug) -> Profile:
     """Return the figures of a program that has no fault. `debug` gives only names and reasons."""
     check_faults(chip)
     binary, timing = chip.program.binary, chip.timing
-    clock, least, on_chip = binary.chip.cost, bounds(binary), macs_on_chip(binary)
+    clock = binary.chip.cost
+    least = bounds(binary)
+    on_chip = macs_on_chip(binary)
     layers = [
         Layer(
             layer_name(debug, tag),

@@ -22,7 +22,7 @@ _READING_ERROR = 2e-3  # between two evaluations in float32
 
 
 def _centred(scores: Array) -> Array:
-    """A softmax ignores what all of a token's scores share."""
+    """Subtract each token's mean score, which a softmax ignores."""
     return np.asarray(scores - scores.mean(axis=-1, keepdims=True))
 
 
@@ -32,8 +32,9 @@ def _equal(name: str, got: Array, wanted: Array) -> Check:
 
 
 def verify_language(chip: VirtualChip, model: str, data: Any) -> list[Check]:
-    """On the first tokens of the data."""
-    binary, tokens = chip.program.binary, windows_of(chip, data, 1)[:, :_TOKENS]
+    """Return the checks of a language model's program, made on the first tokens of the data."""
+    binary = chip.program.binary
+    tokens = windows_of(chip, data, 1)[:, :_TOKENS]
     if not is_language_model(model):
         raise BitlineError(f"the program is a language model, and {model} is none")
     source = open_source(model, with_weights=True)
@@ -46,11 +47,11 @@ def verify_language(chip: VirtualChip, model: str, data: Any) -> list[Check]:
     wanted = reference.forward(source, tokens, reference.in_floats(source))
     reading = []
     # That reference shares the compiler's reading of the files, and transformers does not.
-    theirs = transformers_scores(source.config_file, source.config.family, tokens)
-    if theirs is not None:
-        error = relative_error(_centred(wanted), _centred(theirs))
+    independent = transformers_scores(source.config_file, source.config.family, tokens)
+    if independent is not None:
+        error = relative_error(_centred(wanted), _centred(independent))
         reading.append(LayerCheck("floats against transformers", error <= _READING_ERROR, error))
-        wanted = theirs
+        wanted = independent
     got, *others = (all_scores(chip, tokens, None, 1, order, 0) for order in get_args(Order))
     error = relative_error(_centred(got), _centred(wanted))
     near = LayerCheck("logits", error <= _QUANTIZED_ERROR[binary.chip.matrix.weight_bits], error)

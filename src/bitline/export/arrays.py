@@ -15,6 +15,7 @@ from bitline.hardware.isa.binary import Binary, pack_image, unpack_image
 
 
 def _places(binary: Binary) -> dict[str, tuple[int, int]]:
+    """Return the core and the array that each exported name stands for."""
     if binary.lacks_weights:
         raise BitlineError("this program was compiled with --timing-only, so it has no weights")
     if not binary.images:
@@ -23,6 +24,7 @@ def _places(binary: Binary) -> dict[str, tuple[int, int]]:
 
 
 def _per_level(matrix: Matrix) -> float:
+    """Return the exported value of one cell level: microsiemens if analog, and else 1."""
     return matrix.device.g_max_us / ((1 << matrix.cell_bits) - 1) if matrix.is_analog else 1
 
 
@@ -35,8 +37,13 @@ def to_arrays(binary: Binary) -> dict[str, Array]:
 
 
 def with_arrays(binary: Binary, arrays: Mapping[str, Array]) -> Binary:
-    """Each cell takes the nearest level. Arrays that are not named stay as they are."""
-    matrix, places, images = binary.chip.matrix, _places(binary), dict(binary.images)
+    """Return the binary with new array images, in which each cell takes the nearest level.
+
+    Arrays that are not named stay as they are.
+    """
+    matrix = binary.chip.matrix
+    places = _places(binary)
+    images = dict(binary.images)
     top = (1 << matrix.cell_bits) - 1
     for name, cells in arrays.items():
         if name not in places:

@@ -44,6 +44,8 @@ class _Argument:
 
 @dataclass(frozen=True)
 class _Transfer:
+    """A transfer is one input or output that the C loader moves, at one turn of the host."""
+
     turn: int
     writes: bool
     port: int
@@ -59,7 +61,7 @@ def _identifier(name: str) -> str:
 
 
 def _arguments(ports: Sequence[Port], role: str) -> list[_Argument]:
-    """The role and the number keep a name apart from the others, and from C's own."""
+    """Return the ports as C arguments. The role and the number keep their names unique in C."""
     return [
         _Argument(
             f"{role}{number}_{_identifier(port.name)}".rstrip("_"),
@@ -72,6 +74,7 @@ def _arguments(ports: Sequence[Port], role: str) -> list[_Argument]:
 
 
 def _encoding(dtype: str, scale: float | None, zero: int) -> str:
+    """Return the C initializer that says how a tensor's values are encoded."""
     return f"{{{_TYPES[dtype][0]}, {float(scale or 0).hex()}, {zero}}}"
 
 
@@ -81,13 +84,14 @@ def _transfers(link: ProgramLink) -> Iterator[_Transfer]:
         step = link.step(turn).instruction
         assert isinstance(step, isa.Write | isa.Read)
         view = step.dst if isinstance(step, isa.Write) else step.src
-        ports, count = binary.inputs if step.writes else binary.outputs, prod(sizes_of(view))
-        found = [n for n, p in enumerate(ports) if (p.slot, prod(p.shape)) == (step.slot, count)]
-        if not found or (step.writes and found[1:]):
+        ports = binary.inputs if step.writes else binary.outputs
+        count = prod(sizes_of(view))
+        matching = [n for n, p in enumerate(ports) if (p.slot, prod(p.shape)) == (step.slot, count)]
+        if not matching or (step.writes and matching[1:]):
             raise BitlineError(f"the C loader needs {link.step(turn)} to move an input or output")
-        for number in found:  # a model may give one tensor under several names
+        for number in matching:  # a model may give one tensor under several names
             yield _Transfer(
-                turn if number == found[0] else _AGAIN,
+                turn if number == matching[0] else _AGAIN,
                 bool(step.writes),
                 number,
                 bus.tensor_address(step, link.base),
@@ -104,12 +108,13 @@ def _lines(blob: bytes) -> Iterator[str]:
 
 
 def _check(chip: VirtualChip, host_nodes: Sequence[str]) -> None:
+    """Refuse a program that the C loader cannot run."""
     binary = chip.program.binary
     refuse_uncalibrated(binary)
     if binary.code.launch:
         raise BitlineError("the C loader sets no launch parameters, which a language model needs")
     if any(isinstance(step.instruction, isa.Call) for step in chip.program.steps):
-        which = f": {', '.join(host_nodes[:5])}" * bool(host_nodes)
+        which = f": {', '.join(host_nodes[:5])}" if host_nodes else ""
         raise BitlineError(
             f"a microcontroller has no ONNX Runtime for the part that runs on the host{which}"
         )
@@ -117,7 +122,7 @@ def _check(chip: VirtualChip, host_nodes: Sequence[str]) -> None:
 
 
 def files_for(output: Path, stem: str) -> tuple[Path, Path]:
-    """The source and the header: `output` is the source, or else their folder."""
+    """Return the paths of the source and the header. `output` is the source, or their folder."""
     source = output if output.suffix == ".c" else output / f"{_identifier(stem) or 'program'}.c"
     if not re.fullmatch(r"[\w .+-]+", source.name, re.ASCII):
         raise BitlineError(f"C cannot include a header named like {source}: use plain letters")
@@ -136,11 +141,13 @@ def check_generated(path: Path) -> None:
 def write_firmware(
     source: Path, header: Path, chip: VirtualChip, host_nodes: Sequence[str]
 ) -> tuple[str, int]:
-    """The prefix of its functions, and the bytes of its image."""
+    """Write the C files, and return the prefix of their functions and the bytes of the image."""
     _check(chip, host_nodes)
-    link, binary = ProgramLink(chip, ExecutionOrder("timed")), chip.program.binary
-    transfers, blobs = list(_transfers(link)), dict[bytes, int]()
-    read = {own.port for own in transfers if not own.writes}
+    link = ProgramLink(chip, ExecutionOrder("timed"))
+    binary = chip.program.binary
+    transfers = list(_transfers(link))
+    blobs: dict[bytes, int] = {}
+    read = {transfer.port for transfer in transfers if not transfer.writes}
     if unread := [port.name for n, port in enumerate(binary.outputs) if n not in read]:
         raise BitlineError(
             f"the C loader gives only what the chip computes, and the output '{unread[0]}' is "
@@ -164,7 +171,7 @@ def write_firmware(
         "pieces": pieces,
         "transfers": transfers,
         "program": link.address,
-        "staging_words": max(own.size_bytes for own in transfers) // 8 + 1,
+        "staging_words": max(transfer.size_bytes for transfer in transfers) // 8 + 1,
     }
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("bitline.export", "data"),

@@ -39,7 +39,7 @@ _MAX_ADDRESS = (1 << 31) - 1
 
 
 class _Core:
-    """Its instructions as JSON. Registers and widths are set only when they change."""
+    """This collects a core's instructions as JSON, and sets registers only when they change."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -48,6 +48,7 @@ class _Core:
         self._widths = 0, 0
 
     def _set(self, register: int, value: int, local_bytes: int = 0) -> None:
+        """Set a register. With `local_bytes`, it holds the address of so much local memory."""
         if local_bytes:
             self.end_address = max(self.end_address, value + local_bytes)
         if self._registers.get(register) != value:
@@ -66,28 +67,34 @@ class _Core:
     def add(self, operation: Operation) -> None:
         name, to, first, second, length, item_bytes = operation
         size = length * item_bytes
-        self._set(_TO, to, size * (name != "store"))
+        self._set(_TO, to, 0 if name == "store" else size)
         if name == "fill":
             self.lines.append(f'{{"op":"lldi","rd":{_TO},"imm":0,"len":{size},"size":{size}}}')
             return
-        self._set(_FIRST, first, size * (name not in ("load", "pass", "pick")))
+        self._set(_FIRST, first, 0 if name in ("load", "pass", "pick") else size)
         if name in ("load", "store"):
-            op, rest = "ld" if name == "load" else "st", f'"size":{size}'
+            op = "ld" if name == "load" else "st"
+            rest = f'"size":{size}'
         elif name == "move":
-            op, rest = "lmv", f'"len":{size},"size":{size}'
+            op = "lmv"
+            rest = f'"len":{size},"size":{size}'
         elif name == "pass":
             self._set_widths(8, 8 * item_bytes)
-            op, rest = "mvmul", f'"group":{second},"mbiw":8,"relu":0'
+            op = "mvmul"
+            rest = f'"group":{second},"mbiw":8,"relu":0'
         else:
             self._set_widths(8 * item_bytes, 8 * item_bytes)
-            op, rest = _UNARY.get(name, _OTHER_UNARY), f'"len":{length}'
+            op = _UNARY.get(name, _OTHER_UNARY)
+            rest = f'"len":{length}'
             if second is not None:
-                self._set(_SECOND, second, size * (name != "pick"))
-                op, rest = _BINARY.get(name, _OTHER_BINARY), f'"rs2":{_SECOND},{rest}'
+                self._set(_SECOND, second, 0 if name == "pick" else size)
+                op = _BINARY.get(name, _OTHER_BINARY)
+                rest = f'"rs2":{_SECOND},{rest}'
         self.lines.append(f'{{"op":"{op}","rd":{_TO},"rs1":{_FIRST},{rest}}}')
 
 
 def _obstacles(binary: Binary) -> Iterator[str]:
+    """Yield each reason why pimsim-nn could not run the program."""
     chip = binary.chip
     kinds = {type(step) for queue in binary.code.queues for step in queue.body}
     if not chip.matrix.holds_weights:
@@ -113,6 +120,7 @@ def _refusal(reason: str) -> BitlineError:
 
 
 def _translate(lowering: EventLowering) -> dict[int, _Core]:
+    """Return each core's instructions. A wait for another core becomes a message of one byte."""
     line = timeline(lowering)
     cores: dict[int, _Core] = defaultdict(_Core)
     note = lowering.working_address  # no value lives there between events
@@ -135,7 +143,7 @@ def _translate(lowering: EventLowering) -> dict[int, _Core]:
 
 
 def write_pimsim(path: PathLike, virtual: VirtualChip) -> int:
-    """Writes JSON, gzipped if the name ends in .gz. Returns the number of instructions."""
+    """Write JSON, gzipped if the name ends in .gz, and return the number of instructions."""
     binary, chip = virtual.program.binary, virtual.program.binary.chip
     if reason := next(_obstacles(binary), None):
         raise _refusal(reason)

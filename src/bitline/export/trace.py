@@ -17,7 +17,9 @@ def _events(chip: VirtualChip, layer_name: Callable[[int], str]) -> Iterator[dic
     processes = [0 if q.engine == "host" else q.core + 1 for q in binary.code.queues]
     for process in sorted(set(processes)):
         number, x, y = binary.chip.locate(process - 1)
-        where = f"({x}, {y})" + f" of chip {number}" * (binary.chip.chips > 1)
+        where = f"({x}, {y})"
+        if binary.chip.chips > 1:
+            where += f" of chip {number}"
         name = f"core {process - 1} {where}" if process else "host"
         yield {"ph": "M", "name": "process_name", "pid": process + 1, "args": {"name": name}}
     for thread, (queue, process) in enumerate(zip(binary.code.queues, processes), 1):
@@ -27,8 +29,8 @@ def _events(chip: VirtualChip, layer_name: Callable[[int], str]) -> Iterator[dic
             "args": {"name": f"{queue.engine} {queue.context}"},
         }
         yield {"ph": "M", "name": "thread_name"} | track
-    found = spans(chip, chip.events.queue, MAX_SLICES)
-    for row, event, start, stop, count in zip(*(column.tolist() for column in found)):
+    slices = spans(chip, chip.events.queue, MAX_SLICES)
+    for row, event, start, stop, count in zip(*(column.tolist() for column in slices)):
         step = steps[chip.events.step[event]].instruction
         yield {
             "ph": "X",
@@ -46,5 +48,6 @@ def write_trace(path: PathLike, chip: VirtualChip, layer_name: Callable[[int], s
     with replacing(path) as file:
         file.write(b'{"displayTimeUnit":"ns","traceEvents":[')
         for number, event in enumerate(_events(chip, layer_name)):
-            file.write(f"{',' * bool(number)}\n{json.dumps(event, separators=(',', ':'))}".encode())
+            comma = "," if number else ""
+            file.write(f"{comma}\n{json.dumps(event, separators=(',', ':'))}".encode())
         file.write(b"\n]}\n")

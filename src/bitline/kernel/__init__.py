@@ -39,7 +39,7 @@ def build(
     tiling: Mapping[str, Any] | None = None,
     attrs: Mapping[str, Any] | None = None,
 ) -> Program:
-    """The program of `kernel(k, *inputs, *outputs)`, which is called once for each of `cores`.
+    """Return the program of `kernel(k, *inputs, *outputs)`, which is called once for each core.
 
     Each operand is a pair of a shape and a type, or an array that has them.
     """
@@ -57,7 +57,7 @@ def build(
 
 
 def listing(program: Program) -> str:
-    """A kernel's allocations, and then its instructions."""
+    """Return a kernel's allocations, and then its instructions, as text."""
     if not isinstance(program, Program) or not program._debug.info.kernel:
         raise BitlineError("only a program that was built from a kernel has this listing")
     code = disassemble(program._binary.code, program._debug.info.layer_names)

@@ -8,23 +8,26 @@ from pathlib import Path
 import bitline
 from bitline.errors import BitlineError
 
-_OWN = Path(bitline.__file__).parent
+_PACKAGE = Path(bitline.__file__).parent
 
 
 def _line(error: BaseException) -> str:
-    """The user's line that was running when Bitline was last called, or that failed."""
+    """Return the user's line that was running when Bitline was last called, or that failed."""
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [f for f in frames if not Path(f.filename).is_relative_to(_OWN)]
-    theirs = [f for f in theirs if not f.filename.startswith("<frozen")]
-    theirs = [f for f in theirs if Path(f.filename).name not in ("contextlib.py", "runpy.py")]
-    if not theirs:
+    user_frames = [f for f in frames if not Path(f.filename).is_relative_to(_PACKAGE)]
+    user_frames = [f for f in user_frames if not f.filename.startswith("<frozen")]
+    user_frames = [
+        f for f in user_frames if Path(f.filename).name not in ("contextlib.py", "runpy.py")
+    ]
+    if not user_frames:
         return ""
-    last = [frame for frame in theirs if frame.filename == theirs[0].filename][-1]
+    last = [frame for frame in user_frames if frame.filename == user_frames[0].filename][-1]
     return f" ({last.filename}, line {last.lineno})"
 
 
 @contextmanager
 def blamed(who: str) -> Iterator[None]:
+    """Turn any error in the block into a BitlineError that gives the user's line."""
     try:
         yield
     except BitlineError as error:

@@ -10,7 +10,7 @@ from bitline.kernel._tiling.results import make_folder, write
 
 
 def create(folder: Path) -> list[Path]:
-    """The folder's name is the operator's."""
+    """Write a new operator that is named like the folder, and return its files."""
     as_operator({"op_type": folder.name, "inputs": [], "outputs": [None]}, folder)
     if os.path.lexists(folder) and not (folder.is_dir() and not any(folder.iterdir())):
         raise BitlineError(f"{folder} already exists: choose another name, or remove it")

@@ -60,12 +60,12 @@ class _Registered:
             "outputs": entries("output", op.results),
             "attrs": [{"name": k, "value": v} for k, v in json.loads(op.attributes).items()],
         }
-        own = as_operator(description, "the operator")
+        operator = as_operator(description, "the operator")
         if self._function is None:
-            return Launch(self.op_type, *own.arguments(), attrs=own.attributes)
+            return Launch(self.op_type, *operator.arguments(), attrs=operator.attributes)
         shared = chip.memory.shared.model_copy(update={"size": shared_bytes})
         told = chip.model_copy(update={"memory": chip.memory.model_copy(update={"shared": shared})})
-        return functions.call(self._function, own, told).launch(own)
+        return functions.call(self._function, operator, told).launch(operator)
 
 
 def register(
@@ -75,7 +75,7 @@ def register(
     *,
     tiling: Callable[[Any], Any] | PathLike | None = None,
 ) -> None:
-    """From now on, `bitline.compile` runs the ONNX operator `op_type` on the chip with this kernel.
+    """Make `bitline.compile` run the ONNX operator `op_type` on the chip with this kernel.
 
     `op_type` may start with a domain, as in "com.acme.Swish". `reference(*inputs, **attrs)`
     computes it in NumPy, for shapes, calibration and `verify`. `tiling` is a function, a library

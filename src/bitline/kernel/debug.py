@@ -51,7 +51,7 @@ def _type_name(dtype: Any) -> Any:
 
 
 class DebugOp:
-    """An operator's description. Each call adds to it, and returns it."""
+    """This is an operator's description. Each call adds to it, and returns it."""
 
     def __init__(self, op_type: str, chip: Chip) -> None:
         self._chip = chip
@@ -64,10 +64,10 @@ class DebugOp:
         return self
 
     def _tensor(self, role: str, name: str, array: Any) -> Self:
-        own = as_array(array, f"the tensor '{name}'")
+        values = as_array(array, f"the tensor '{name}'")
         file = f"data/{role}_{len(self._file[role])}.bin"  # a name could lead out of the folder
-        self._data[file] = own.astype(own.dtype.name).tobytes()
-        return self._add(role, name, own.dtype, shape=own.shape, data_file=file)
+        self._data[file] = values.astype(values.dtype.name).tobytes()
+        return self._add(role, name, values.dtype, shape=values.shape, data_file=file)
 
     def _custom(self, role: str, name: str, dtype: str, shape: Any, file: PathLike) -> Self:
         path = str(_path(file).absolute()) if file else ""
@@ -77,7 +77,7 @@ class DebugOp:
         return self._tensor("inputs", name, array)
 
     def tensor_output(self, name: str, array: Any) -> Self:
-        """The array is the golden data."""
+        """Add an output, with the array as its golden data."""
         return self._tensor("outputs", name, array)
 
     def scalar_input(self, name: str, dtype: str, value: float) -> Self:
@@ -97,7 +97,7 @@ class DebugOp:
 
 
 class OpExecutor:
-    """Runs an operator's tiling, and writes the results to WORK_DIR/OP_TYPE/tiling."""
+    """This runs an operator's tiling, and writes the results to WORK_DIR/OP_TYPE/tiling."""
 
     def __init__(self, debug_op: DebugOp, work_dir: Path) -> None:
         self._op, self._work_dir = debug_op, work_dir
@@ -115,12 +115,12 @@ class OpExecutor:
         return TilingInfo(str(path), tiling.workspace, tiling.block_dim, tiling.tiling_key)
 
     def run_custom_tiling(self, customize_path: PathLike) -> TilingInfo:
-        """With the tiling of the operator that is installed in that folder."""
+        """Run the tiling of the operator that is installed in that folder."""
         space = self._space(_path(customize_path))
         return self._run(space, space.function())
 
     def compile_ops_adv_tiling(self, repo_path: PathLike) -> str:
-        """Builds the operator's C or C++ sources, and returns the path of the library."""
+        """Build the operator's C or C++ sources, and return the path of the library."""
         space = self._space()
         files = functions.files_of(_path(repo_path), space.op.op_type)
         if not (library := functions.compiled(files, space.folder / "build", again=True)):
@@ -128,17 +128,17 @@ class OpExecutor:
         return str(library)
 
     def run_tiling(self, so_path: Any) -> TilingInfo:
-        """With a library, a Python file that defines `tiling`, or such a function itself."""
+        """Run a library, a Python file that defines `tiling`, or such a function itself."""
         return self._run(self._space(), so_path if callable(so_path) else _path(so_path))
 
     def run_ops_adv_tiling(self) -> TilingInfo:
-        """With the built-in library."""
+        """Run the tiling of the built-in library."""
         space = self._space()
         return self._run(space, space.function())
 
 
 def create_debug_op(op_type: str, core_type: str, chip_version: Chip | PathLike) -> DebugOp:
-    """`core_type` has no effect, since every core has both a matrix and a vector unit."""
+    """Start an operator's description. `core_type` has no effect: every core has both units."""
     as_operator({"op_type": op_type, "inputs": [], "outputs": [None]}, "the operator")
     return DebugOp(op_type, load_chip(chip_version))
 
@@ -150,5 +150,5 @@ def create_op_executor(debug_op: DebugOp, work_dir: PathLike = "") -> OpExecutor
 
 
 def include_dir() -> str:
-    """The folder of bitline_tiling.h."""
+    """Return the folder of bitline_tiling.h."""
     return str(functions.DATA)

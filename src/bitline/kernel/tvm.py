@@ -32,7 +32,7 @@ _PASSES = (
 
 @dataclass(frozen=True)
 class Stage:
-    """A block of a schedule, and where it writes."""
+    """A stage is a block of a schedule, with the scope that it writes."""
 
     name: str
     scope: str
@@ -40,10 +40,11 @@ class Stage:
 
 
 def target(chip: Chip | PathLike) -> Any:
-    """Registers `Target("npu")` for a chip, and returns it. Its keys name the memory levels."""
-    tvm, own = extra("tvm", "tvm"), load_chip(chip)
+    """Register `Target("npu")` for a chip, and return it. Its keys name the memory levels."""
+    tvm = extra("tvm", "tvm")
+    loaded = load_chip(chip)
     keys = ["npu", *(f"{scope}:{level}" for level, scope in enumerate(SCOPES))]
-    tvm.target.register_tag("npu", {"kind": "c", "keys": keys, "model": own.name}, override=True)
+    tvm.target.register_tag("npu", {"kind": "c", "keys": keys, "model": loaded.name}, override=True)
     return tvm.target.Target("npu")
 
 
@@ -62,36 +63,42 @@ def _module(schedule: Any) -> Any:
 
 
 def stages(schedule: Any) -> list[Stage]:
-    """In the order in which they run."""
-    own = extra("tvm.s_tir", "tvm").Schedule(_module(schedule))
+    """Return a schedule's stages, in the order in which they run."""
+    blocks = extra("tvm.s_tir", "tvm").Schedule(_module(schedule))
 
     def inside(block: Any) -> Iterator[Stage]:
-        for child in own.get_child_blocks(block):
-            scopes = (scope_of(region.source.scope()) for region in own.get(child).writes)
-            name = str(own.get(child).name_hint)
+        for child in blocks.get_child_blocks(block):
+            scopes = (scope_of(region.source.scope()) for region in blocks.get(child).writes)
+            name = str(blocks.get(child).name_hint)
             yield from [*inside(child)] or (Stage(name, x, SCOPES.index(x)) for x in scopes)
 
-    return list(inside(own.get_sblock("root")))
+    return list(inside(blocks.get_sblock("root")))
 
 
 def build(schedule: Any, chip: Chip | PathLike) -> Program:
-    """The parameters that the function writes are the outputs, and the others the inputs."""
-    module, own = _module(schedule), load_chip(chip)
+    """Return the program of a scheduled function.
+
+    The parameters that the function writes are the outputs, and the others the inputs.
+    """
+    module = _module(schedule)
+    loaded = load_chip(chip)
     for name in _PASSES:
         try:
             module = getattr(extra("tvm.s_tir", "tvm").transform, name)()(module)
         except (RuntimeError, ValueError, TypeError) as error:
             raise BitlineError(f"TVM cannot lower the function, in {name}: {error}") from None
-    ((symbol, function),), reader = module.functions.items(), Reader()
+    ((symbol, function),) = module.functions.items()
+    reader = Reader()
     operands = [reader.array(x) for x in function.params]
     if local := next((x for x in operands if x.scope != "global"), None):
         raise refusal(f"the parameter '{local.name}' in {local.scope}")
     body = reader.body(function.body)
-    inputs, outputs = ([x for x in operands if (x in written(body)) == y] for y in (False, True))
+    inputs = [x for x in operands if x not in written(body)]
+    outputs = [x for x in operands if x in written(body)]
     ins, outs = ([Spec(x.name, x.shape, x.dtype) for x in role] for role in (inputs, outputs))
     parts = run.phases(body)
-    launch = Launch(str(symbol.name_hint), ins, outs, run.cores(parts, own))
-    program, _ = assemble(partial(run.kernel, parts, inputs + outputs), own, launch)
+    launch = Launch(str(symbol.name_hint), ins, outs, run.cores(parts, loaded))
+    program, _ = assemble(partial(run.kernel, parts, inputs + outputs), loaded, launch)
     if gaps := coverage(program._binary).gaps:
         raise BitlineError(gaps[0])
     try:

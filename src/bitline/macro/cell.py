@@ -19,7 +19,7 @@ Box = tuple[int, int, int, int]  # left, bottom, right and top, in nanometres
 
 
 class Line(Section):
-    """A wire right across the cell. `span_nm` is its two edges."""
+    """A line is a wire right across the cell. `span_nm` is its two edges."""
 
     layer: Name
     span_nm: tuple[_Place, _Place]
@@ -63,13 +63,14 @@ class Cell(Section):
         return line in COLUMN_LINES[self.kind]
 
     def boxes(self) -> list[tuple[str, Box]]:
-        """All that is drawn, with each box's layer."""
-        (width, height), drawn = self.size_nm, []
+        """Return every box that is drawn, with its layer."""
+        width, height = self.size_nm
+        drawn = []
         for name, line in self.lines.items():
             low, high = line.span_nm
             box = (low, 0, high, height) if self.runs_up(name) else (0, low, width, high)
             drawn.append((line.layer, box))
-        return drawn + [(layer, box) for layer, own in self.shapes.items() for box in own]
+        return drawn + [(layer, box) for layer, shapes in self.shapes.items() for box in shapes]
 
     @model_validator(mode="after")
     def _layout_is_whole(self) -> Self:
@@ -90,8 +91,11 @@ class Cell(Section):
         circuit = checked(self.spice, "spice").circuits.get(self.name)
         if circuit is None or circuit.ports != self.ports:
             raise ValueError(f"`spice` needs .subckt {self.name} {' '.join(self.ports)}")
-        analog, ages = self.kind == "analog", self.ages_s != (0,)
-        for name in ["state"] * analog + ["age"] * ages + [*self.variation]:
+        analog = self.kind == "analog"
+        needed = ["state"] if analog else []
+        if self.ages_s != (0,):
+            needed.append("age")
+        for name in [*needed, *self.variation]:
             if name not in circuit.parameters:
                 raise ValueError(f"the subcircuit {self.name} needs the parameter {name}")
         if {"state", "age"} & set(self.variation):

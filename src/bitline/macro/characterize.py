@@ -19,20 +19,28 @@ from bitline.macro.spice import Netlist, SpiceError
 
 MAX_VARIATION = 100
 _TARGETS = 10  # for a cell with more levels than that
+_CROWDING = 2.5  # the power that crowds those targets near 0; a tuned guess
 _TABLE = "matrix.device.table"
 # The circuit's own errors take the place of these. Stuck cells are defects, and stay.
 _REPLACED = ("programming_sigma", "read_sigma", "drift_exponent")
 
 
 def _targets_us(macro: Macro) -> Array:
-    """Closer together near 0, where most cells of a program are, and where the curves bend."""
+    """Return the conductances to characterize.
+
+    They lie closer together near 0, where most cells of a program are, and where the curves bend.
+    """
     levels = 1 << macro.matrix.cell_bits
-    shares = np.linspace(0, 1, levels) if levels <= _TARGETS else np.linspace(0, 1, _TARGETS) ** 2.5
+    shares = (
+        np.linspace(0, 1, levels)
+        if levels <= _TARGETS
+        else np.linspace(0, 1, _TARGETS) ** _CROWDING
+    )
     return np.asarray(shares * macro.matrix.device.g_max_us)
 
 
 def _normals(count: int, samples: int, seed: int) -> Array:
-    """[count, samples], with no mean, unit variance and, where there are enough, no correlation.
+    """Return draws [count, samples] with mean 0, variance 1 and, if enough, no correlation.
 
     Sampling error would otherwise enter the table as a bias that every cell of a chip shares.
     """
@@ -43,18 +51,20 @@ def _normals(count: int, samples: int, seed: int) -> Array:
 
 
 def _table(macro: Macro, netlist: Netlist, samples: int, variation: float, seed: int) -> Array:
-    """Each cell is measured without the variation of a read, and then with it."""
-    sources, targets = macro.cell.variation, _targets_us(macro)
+    """Return the rows of the device table, from each cell without read variation and with it."""
+    sources = macro.cell.variation
+    targets = _targets_us(macro)
     ages = np.unique(macro.cell.ages_s)
     states = ngspice.program(macro, netlist, targets).states
-    reads = np.arange(1 + any(source.each_read for source in sources.values()))
+    reads = np.arange(2 if any(source.each_read for source in sources.values()) else 1)
     cells = {"state": np.broadcast_to(states[:, None], (len(reads), len(ages), len(states), 1))}
     cells |= {"age": ages[:, None, None]} if ages.any() else {}
     for (name, source), draws in zip(sources.items(), _normals(len(sources), samples, seed)):
         acts = reads[:, None, None, None] if source.each_read else 1
         cells[name] = draws * source.sigma * variation * acts
-    found = ngspice.conductances_us(macro, netlist, cells)
-    stored, noise = found[0], found[-1] - found[0]
+    measured = ngspice.conductances_us(macro, netlist, cells)
+    stored = measured[0]
+    noise = measured[-1] - measured[0]
     columns = ages[:, None], targets, stored.mean(-1).clip(0), stored.std(-1), noise.std(-1)
     return np.stack(np.broadcast_arrays(*columns), axis=-1).reshape(-1, len(COLUMNS))
 
@@ -67,7 +77,7 @@ def _toml(chip: Chip, remark: str) -> str:
 
 
 def _value(value: object) -> str:
-    """TOML spells values as JSON does, but for one control character."""
+    """Spell a value as TOML, which does so as JSON does but for one control character."""
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 

@@ -3,14 +3,17 @@
 from typing import Any
 
 from bitline.macro.design import Macro
-from bitline.macro.frame import Frame
+from bitline.macro.frame import MacroFrame
 from bitline.macro.templates import render
 from bitline.macro.verilog import widths
 
 
 def _line(macro: Macro, name: str) -> dict[str, Any]:
-    line, cells = macro.cell.lines[name], macro.size[0 if macro.cell.runs_up(name) else 1]
-    length_um, ohms = cells * macro.pitch_nm(name) / 1000, cells * macro.line_ohms(name)
+    """Return the size, resistance, capacitance and delay of one line across the array."""
+    line = macro.cell.lines[name]
+    cells = macro.size[0 if macro.cell.runs_up(name) else 1]
+    length_um = cells * macro.pitch_nm(name) / 1000
+    ohms = cells * macro.line_ohms(name)
     farads = length_um * macro.technology.layers[line.layer].ff_per_um * 1e-15
     return {
         "layer": line.layer,
@@ -23,8 +26,9 @@ def _line(macro: Macro, name: str) -> dict[str, Any]:
     }
 
 
-def figures(macro: Macro, frame: Frame) -> dict[str, Any]:
-    matrix, (left, bottom, right, top) = macro.matrix, frame.outline
+def figures(macro: Macro, frame: MacroFrame) -> dict[str, Any]:
+    matrix = macro.matrix
+    left, bottom, right, top = frame.outline
     cycles = int(matrix.cost.pass_cycles(matrix.weights_per_row))
     pass_ns = macro.chip.cost.nanoseconds(cycles)
     return {
@@ -48,5 +52,7 @@ def figures(macro: Macro, frame: Frame) -> dict[str, Any]:
     }
 
 
-def datasheet(macro: Macro, found: dict[str, Any]) -> str:
-    return render("datasheet.md", f=found, macro=macro, m=macro.matrix, widths=widths(macro.matrix))
+def datasheet(macro: Macro, values: dict[str, Any]) -> str:
+    return render(
+        "datasheet.md", f=values, macro=macro, m=macro.matrix, widths=widths(macro.matrix)
+    )

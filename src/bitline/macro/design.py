@@ -16,7 +16,7 @@ Size = tuple[int, int]  # rows and columns of cells
 
 
 class Run(NamedTuple):
-    """Equal blocks side by side, the first of which starts at `row` and `column`."""
+    """A run is equal blocks side by side, the first of which starts at `row` and `column`."""
 
     size: Size
     row: int
@@ -31,12 +31,13 @@ def supplied_cell(matrix: Matrix) -> str:
 
 
 def _cuts(length: int, step: int) -> list[tuple[int, int, int]]:
+    """Cut a length into equal parts and a rest, each given as its size, start and count."""
     whole, rest = divmod(length, step)
     return [cut for cut in ((step, 0, whole), (rest, whole * step, 1)) if cut[0] and cut[2]]
 
 
 def runs(size: Size) -> Iterator[Run]:
-    """What a block is made of: cells, tiles or banks, with smaller ones along its far edges."""
+    """Yield a block's parts: cells, tiles or banks, with smaller ones along its far edges."""
     step = next((n for n in (TILE * TILE, TILE) if max(size) > n), 1)
     for rows, row, down in _cuts(size[0], step):
         for columns, column, across in _cuts(size[1], step):
@@ -75,9 +76,9 @@ class Macro:
 
     @property
     def size(self) -> Size:
-        """A digital chip's cell of several bits is that many cells side by side."""
-        each = self.matrix.cell_bits if self.cell.kind == "digital" else 1
-        return self.matrix.rows, self.matrix.cols * each
+        """Return the rows and columns of cells. A digital cell of n bits counts as n cells."""
+        side_by_side = self.matrix.cell_bits if self.cell.kind == "digital" else 1
+        return self.matrix.rows, self.matrix.cols * side_by_side
 
     @property
     def name(self) -> str:
@@ -88,13 +89,13 @@ class Macro:
         return self.cell.name + ("" if size == (1, 1) else f"_{size[0]}x{size[1]}")
 
     def blocks(self) -> list[Size]:
-        """Those between the cell and the macro, each after the ones that it is made of."""
-        found = {run.size for run in runs(self.size)}
-        found |= {run.size for size in found for run in runs(size)}
-        return sorted(found - {(1, 1)})
+        """Return the sizes of the blocks between the cell and the macro, each after its parts."""
+        sizes = {run.size for run in runs(self.size)}
+        sizes |= {run.size for size in sizes for run in runs(size)}
+        return sorted(sizes - {(1, 1)})
 
     def pins(self, size: Size, row: int = 0, column: int = 0) -> list[str]:
-        """Of a block that starts there, in the order of its ports."""
+        """Return the pins of a block that starts at that row and column, in its ports' order."""
         kind = self.cell.kind
         rows, columns = range(row, row + size[0]), range(column, column + size[1])
         names = [f"{line}_{i}" for line in ROW_LINES[kind] for i in rows]
@@ -102,24 +103,26 @@ class Macro:
         return names + list(SUPPLIES[kind])
 
     def pitch_nm(self, line: str) -> int:
-        return self.cell.size_nm[self.cell.runs_up(line)]
+        width_nm, height_nm = self.cell.size_nm
+        return height_nm if self.cell.runs_up(line) else width_nm
 
     def line_ohms(self, line: str) -> float:
-        """From one cell to the next."""
-        own = self.cell.lines[line]
-        return self.technology.layers[own.layer].sheet_ohms * self.pitch_nm(line) / own.width_nm
+        """Return a line's resistance from one cell to the next."""
+        wire = self.cell.lines[line]
+        return self.technology.layers[wire.layer].sheet_ohms * self.pitch_nm(line) / wire.width_nm
 
     @property
     def current_lines(self) -> tuple[str, str]:
-        """The row's and the column's that carry a cell's current."""
+        """Return the row's line and the column's line that carry a cell's current."""
         return ("sl", "bl") if self.cell.kind == "analog" else ("vss", "rbl")
 
     @property
     def wire_ohms(self) -> float:
-        """A chip file has one figure for rows and columns, which is the worse of the two."""
+        """Return the worse of the row's and the column's resistance, for a chip file's one key."""
         return float(f"{max(map(self.line_ohms, self.current_lines)):.4g}")
 
     def where(self, x_nm: float, y_nm: float) -> str:
+        """Describe a point of the layout by its row and column, and in micrometres."""
         row, column = int(y_nm // self.cell.size_nm[1]), int(x_nm // self.cell.size_nm[0])
         inside = 0 <= row < self.size[0] and 0 <= column < self.size[1]
         row, column = (min(max(n, 0), most - 1) for n, most in zip((row, column), self.size))

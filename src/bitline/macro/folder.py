@@ -30,7 +30,7 @@ CELL, TECHNOLOGY = "cell.toml", "technology.toml"
 def build(
     chip: Chip, folder: Path, cell: str | None = None, technology: str = "generic"
 ) -> dict[str, Any]:
-    """Write the folder. Returns the datasheet's figures, and the names of the files."""
+    """Write a macro's folder, and return the datasheet's figures and the files' names."""
     if not chip.matrix.holds_weights:
         raise BitlineError(
             f"{chip.name} has a systolic matrix unit, which has no array of memory cells: a macro "
@@ -43,27 +43,27 @@ def build(
     parts = library.read(Cell, sources[CELL]), library.read(Technology, sources[TECHNOLOGY])
     macro = Macro(chip, *parts)
     around = frame(macro)
-    found = figures(macro, around)
-    manifest = {"format": library.FORMAT, "figures": found, "chip": describe(chip)}
+    summary = figures(macro, around)
+    manifest = {"format": library.FORMAT, "figures": summary, "chip": describe(chip)}
     files = {
         GDS: gds(macro, around),
         LEF: lef(macro, around).encode(),
         SPICE: netlist(macro).encode(),
         VERILOG: verilog(macro).encode(),
         "macro.png": png(macro, around),
-        "datasheet.md": datasheet(macro, found).encode(),
+        "datasheet.md": datasheet(macro, summary).encode(),
     }
     files |= {name: read_bytes(path, MAX_FILE_BYTES) for name, path in sources.items()}
     write_folder(folder, manifest, files, sources)
-    delays = {name: found["lines"][name]["delay_ns"] for name in macro.cell.signals}
-    if delays[slowest := max(delays, key=delays.__getitem__)] > found["read_ns"]:
+    delays = {name: summary["lines"][name]["delay_ns"] for name in macro.cell.signals}
+    if delays[slowest := max(delays, key=delays.__getitem__)] > summary["read_ns"]:
         warnings.warn(
             f"the line {slowest} alone takes {delays[slowest]:.3g} ns, and matrix.read_cycles "
-            f"allows {found['read_ns']:.3g} ns",
+            f"allows {summary['read_ns']:.3g} ns",
             BitlineWarning,
             stacklevel=2,
         )
-    return found | {"files": [MANIFEST, *files]}
+    return summary | {"files": [MANIFEST, *files]}
 
 
 def open_macro(folder: Path) -> Macro:

@@ -22,17 +22,20 @@ class Pin:
 
 
 @dataclass(frozen=True)
-class Frame:
+class MacroFrame:
     outline: Box
     boxes: list[tuple[str, Box]]
     pins: list[Pin]
 
 
 def _ring(macro: Macro, gap: int, band: int) -> list[tuple[str, Box]]:
-    """A substrate tap under metal, with contacts all along it."""
-    (rows, columns), (across, up) = macro.size, macro.cell.size_nm
-    roles, width, height = macro.technology.roles, columns * across, rows * up
-    far, cut = gap + band, macro.technology.layers[roles.contact].width_nm
+    """Return the guard ring: a substrate tap under metal, with contacts all along it."""
+    rows, columns = macro.size
+    across, up = macro.cell.size_nm
+    roles = macro.technology.roles
+    width, height = columns * across, rows * up
+    far = gap + band
+    cut = macro.technology.layers[roles.contact].width_nm
     sides = [(-far, y, width + far, y + band) for y in (-far, height + gap)]
     sides += [(x, -far, x + band, height + far) for x in (-far, width + gap)]
     inset = (band - cut) // 2
@@ -49,17 +52,17 @@ def _ring(macro: Macro, gap: int, band: int) -> list[tuple[str, Box]]:
     return [(layer, side) for layer in (roles.tap, roles.metal) for side in sides] + contacts
 
 
-def frame(macro: Macro) -> Frame:
+def frame(macro: Macro) -> MacroFrame:
     cell, metal, unit = macro.cell, macro.technology.roles.metal, macro.technology.reach_nm
-    (rows, columns), (across, up) = macro.size, cell.size_nm
+    rows, columns = macro.size
+    across, up = cell.size_nm
     width, height = columns * across, rows * up
-    gap, band = (
-        (3 if "vdd" in cell.lines else 1) * unit,
-        unit + macro.technology.layers[metal].width_nm,
-    )
+    gap = (3 if "vdd" in cell.lines else 1) * unit
+    band = unit + macro.technology.layers[metal].width_nm
     far = gap + band
     edge, tip = -far - 2 * unit, -far - unit // 2
-    boxes, pins = _ring(macro, gap, band), []
+    boxes = _ring(macro, gap, band)
+    pins = []
     for name, line in cell.lines.items():
         rises = cell.runs_up(name)
         for n in range(columns if rises else rows):
@@ -78,4 +81,4 @@ def frame(macro: Macro) -> Frame:
         pins.append(Pin("vdd", metal, (-2 * unit, 0, -unit, height)))
         boxes.append((metal, pins[-1].box))
     pins.append(Pin("vss", metal, (-far, height + gap, width + far, height + far)))
-    return Frame((edge, edge, width + far, height + far), boxes, pins)
+    return MacroFrame((edge, edge, width + far, height + far), boxes, pins)

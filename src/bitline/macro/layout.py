@@ -3,13 +3,13 @@
 from typing import Any
 
 from bitline.macro.design import Macro, runs
-from bitline.macro.frame import Frame
+from bitline.macro.frame import MacroFrame
 from bitline.macro.tools import klayout
 
 DBU_UM = 0.001
 
 
-def gds(macro: Macro, frame: Frame) -> bytes:
+def gds(macro: Macro, frame: MacroFrame) -> bytes:
     db = klayout()
     layout = db.Layout(False)  # not editable, which is faster to fill
     layout.dbu = DBU_UM
@@ -44,14 +44,15 @@ def _um(*lengths_nm: int) -> str:
 
 
 def obstructions(macro: Macro) -> dict[str, tuple[int, int, int, int]]:
-    """The cells' area, on each wiring layer that they use."""
+    """Return the cells' area on each wiring layer that they use."""
     cells = 0, 0, macro.size[1] * macro.cell.size_nm[0], macro.size[0] * macro.cell.size_nm[1]
-    used, layers = {name for name, _ in macro.cell.boxes()}, macro.technology.layers
+    used = {name for name, _ in macro.cell.boxes()}
+    layers = macro.technology.layers
     return {name: cells for name, layer in layers.items() if layer.sheet_ohms and name in used}
 
 
-def lef(macro: Macro, frame: Frame) -> str:
-    """In the GDS's own coordinates."""
+def lef(macro: Macro, frame: MacroFrame) -> str:
+    """Return the LEF abstract, in the same coordinates as the GDS."""
     left, bottom, right, top = frame.outline
     lines = ["VERSION 5.8 ;", 'BUSBITCHARS "[]" ;', 'DIVIDERCHAR "/" ;', f"MACRO {macro.name}"]
     lines += ["  CLASS BLOCK ;", f"  ORIGIN {_um(-left, -bottom)} ;"]

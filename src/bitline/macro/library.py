@@ -25,7 +25,7 @@ Kind = TypeVar("Kind", bound=Section)
 
 
 def find(what: str, name: str, folder: Path) -> Path:
-    """A supplied file by its name, or else a user's by its path."""
+    """Return a supplied file by its name, or else a user's file by its path."""
     supplied = {path.stem: path for path in folder.glob("*.toml")}
     if name in supplied:
         return supplied[name]
@@ -34,10 +34,10 @@ def find(what: str, name: str, folder: Path) -> Path:
     raise BitlineError(f"there is no supplied {what} '{name}': {nearest(name, supplied)}")
 
 
-def check_format(found: object, path: Path) -> None:
-    if isinstance(found, int) and found > FORMAT:
-        raise BitlineError(f"{path} has format {found}, from a later Bitline: upgrade to read it")
-    if found != FORMAT:
+def check_format(given: object, path: Path) -> None:
+    if isinstance(given, int) and given > FORMAT:
+        raise BitlineError(f"{path} has format {given}, from a later Bitline: upgrade to read it")
+    if given != FORMAT:
         raise BitlineError(f"{path} must say format = {FORMAT}")
 
 

@@ -20,7 +20,7 @@ _VARIABLE = re.compile(r"^\t\d+\t(\S+)", re.M)
 
 
 def simulate(macro: Macro, netlist: Netlist, deck: Sequence[str]) -> dict[str, Array]:
-    """The saved vectors of the deck's one analysis, with the netlist's own cell."""
+    """Run a deck's one analysis on the netlist's cell, and return the saved vectors."""
     lines = ["bench", *netlist.defining(macro.cell.name), ".options reltol=1e-6", *deck, ".end", ""]
     with TemporaryDirectory() as name:
         folder = Path(name)
@@ -35,19 +35,21 @@ def simulate(macro: Macro, netlist: Netlist, deck: Sequence[str]) -> dict[str, A
 
 
 def conductances_us(macro: Macro, netlist: Netlist, cells: Mapping[str, Array]) -> Array:
-    """Of lone cells with these parameters, which broadcast, at the read voltage."""
-    cell, arrays, found = macro.cell, np.broadcast_arrays(*cells.values()), list[float]()
+    """Return the conductances at the read voltage of lone cells, whose parameters broadcast."""
+    cell = macro.cell
+    arrays = np.broadcast_arrays(*cells.values())
+    amperes: list[float] = []
     values = np.stack(arrays, axis=-1).reshape(-1, len(cells))
     for first in range(0, len(values), _CELLS_A_RUN):
         report("Simulating cells in ngspice", first, len(values))
         part = values[first : first + _CELLS_A_RUN]
         deck = [f"vwl wl 0 {cell.supply_v}", f"vsl sl 0 {cell.read_v}", ".op"]
-        for n, own in enumerate(part):
-            settings = " ".join(f"{name}={value:.9e}" for name, value in zip(cells, own))
+        for n, parameters in enumerate(part):
+            settings = " ".join(f"{name}={value:.9e}" for name, value in zip(cells, parameters))
             deck += [f"x{n} wl sl b{n} 0 {cell.name} {settings}", f"v{n} b{n} 0 0"]
         currents = simulate(macro, netlist, deck)
-        found += [currents[f"i(v{n})"][0] for n in range(len(part))]
-    return np.asarray(np.reshape(found, arrays[0].shape) / cell.read_v * 1e6)
+        amperes += [currents[f"i(v{n})"][0] for n in range(len(part))]
+    return np.asarray(np.reshape(amperes, arrays[0].shape) / cell.read_v * 1e6)
 
 
 @dataclass(frozen=True)
@@ -57,25 +59,24 @@ class Programmed:
 
 
 def program(macro: Macro, netlist: Netlist, targets_us: Array) -> Programmed:
-    """A sweep of a nominal cell gives each target's state, and a second one refines it."""
+    """Find the state that gives each target, by a sweep of a nominal cell and a finer one."""
     assert macro.cell.state_range
     low, high = macro.cell.state_range
     states = low + (high - low) * np.linspace(0, 1, _SWEEP) ** 3
-    found = conductances_us(macro, netlist, {"state": states})
-    if not found.min() < targets_us.max() <= found.max():
+    swept_us = conductances_us(macro, netlist, {"state": states})
+    if not swept_us.min() < targets_us.max() <= swept_us.max():
         raise tools.ToolFailed(
-            f"over its state_range the cell {macro.cell.name} conducts {found.min():.4g} to "
-            f"{found.max():.4g} uS, so it cannot span matrix.device.g_max_us = {targets_us.max():g}"
+            f"over its state_range the cell {macro.cell.name} conducts {swept_us.min():.4g} to "
+            f"{swept_us.max():.4g} uS, so it cannot span "
+            f"matrix.device.g_max_us = {targets_us.max():g}"
         )
-    reached = np.maximum(targets_us, found.min())
+    reached = np.maximum(targets_us, swept_us.min())
 
     def nearest() -> Array:
-        order = np.argsort(found, kind="stable")
-        return np.asarray(np.interp(reached, found[order], states[order]))
+        order = np.argsort(swept_us, kind="stable")
+        return np.asarray(np.interp(reached, swept_us[order], states[order]))
 
     more = nearest()
-    states, found = (
-        np.r_[states, more],
-        np.r_[found, conductances_us(macro, netlist, {"state": more})],
-    )
+    states = np.r_[states, more]
+    swept_us = np.r_[swept_us, conductances_us(macro, netlist, {"state": more})]
     return Programmed(nearest(), reached)

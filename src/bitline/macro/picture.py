@@ -7,7 +7,7 @@ from PIL import Image, ImageChops, ImageColor, ImageDraw, ImageFilter, ImageFont
 
 from bitline.macro.cell import Box
 from bitline.macro.design import TILE, Macro
-from bitline.macro.frame import Frame
+from bitline.macro.frame import MacroFrame
 
 _PANEL, _MARGIN, _LABELS, _CELL, _SMALLEST_CELL = 760, 40, 24, 480, 8  # in pixels
 _EDGE_NM = 12
@@ -16,15 +16,17 @@ Boxes = Iterable[tuple[str, Box]]
 
 
 def _paint(macro: Macro, image: Image.Image, boxes: Boxes, window: Box) -> None:
-    """Layers are translucent, in the technology's order. Edges, cuts and elements are solid."""
-    technology, scale = macro.technology, image.width / (window[2] - window[0])
+    """Paint boxes in translucent layers, in the technology's order. Cuts and edges are solid."""
+    technology = macro.technology
+    scale = image.width / (window[2] - window[0])
     rise = image.height / (window[3] - window[1])
     solid = {rule.inner for rule in technology.enclosures}
     by_layer: dict[str, list[Box]] = {name: [] for name in technology.layers}
     for layer, box in boxes:
         by_layer[layer].append(box)
-    for name in sorted((n for n, own in by_layer.items() if own), key=solid.__contains__):
-        mask, layer_keys = Image.new("L", image.size), technology.layers[name]
+    for name in sorted((n for n, drawn in by_layer.items() if drawn), key=solid.__contains__):
+        mask = Image.new("L", image.size)
+        layer_keys = technology.layers[name]
         draw = ImageDraw.Draw(mask)
         opacity = 235 if name in solid else 56 if layer_keys.sheet_ohms else 190
         for left, bottom, right, top in by_layer[name]:
@@ -47,7 +49,7 @@ def _cell(macro: Macro) -> Image.Image:
 
 
 def _repeated(image: Image.Image, count: int, width: int) -> Image.Image:
-    """Side by side in that width, and then turned, so that a second call goes the other way."""
+    """Repeat an image across a width, and turn it, so that a second call goes the other way."""
     strip = Image.new("RGB", (image.width * count, image.height))
     for n in range(count):
         strip.paste(image, (n * image.width, 0))
@@ -55,8 +57,8 @@ def _repeated(image: Image.Image, count: int, width: int) -> Image.Image:
     return strip.transpose(Image.Transpose.TRANSPOSE)
 
 
-def _view(macro: Macro, frame: Frame, cell: Image.Image, window: Box) -> Image.Image:
-    """The cell is drawn once and repeated, so the time hardly grows with the array."""
+def _view(macro: Macro, frame: MacroFrame, cell: Image.Image, window: Box) -> Image.Image:
+    """Draw a window of the layout. The cell is drawn once and repeated, which saves time."""
     scale = _PANEL / max(window[2] - window[0], window[3] - window[1])
 
     def pixels(x_nm: int, y_nm: int) -> tuple[int, int]:
@@ -70,10 +72,11 @@ def _view(macro: Macro, frame: Frame, cell: Image.Image, window: Box) -> Image.I
     image = Image.new("RGB", pixels(window[2] - window[0], window[3] - window[1]), "white")
     left, top = round(-window[0] * scale), round((window[3] - rows * up) * scale)
     image.paste(_repeated(_repeated(one, columns, width), rows, height), (left, top))
-    seen = (own for own in frame.boxes if own[1][0] < window[2] and own[1][1] < window[3])
+    seen = ((layer, box) for layer, box in frame.boxes if box[0] < window[2] and box[1] < window[3])
     _paint(macro, image, seen, window)
     if (pitch := min(across, up) * scale) < _SMALLEST_CELL / 2:  # the blocks show the structure
-        draw, step = ImageDraw.Draw(image), TILE if TILE * pitch > 5 else TILE * TILE
+        draw = ImageDraw.Draw(image)
+        step = TILE if TILE * pitch > 5 else TILE * TILE
         draw.rectangle((left, top, left + width - 1, top + height - 1), None, _GRID)
         for x in (left + j * across * scale for j in range(step, columns, step)):
             draw.line((x, top, x, top + height), _GRID)
@@ -86,9 +89,10 @@ def _write(draw: ImageDraw.ImageDraw, at: tuple[float, float], text: str, anchor
     draw.text(at, text, _INK, ImageFont.load_default(14), anchor)
 
 
-def _windows(macro: Macro, frame: Frame) -> list[tuple[str, Box]]:
-    """With their titles. Where the whole is too large to show cells, a tile comes between."""
-    (left, bottom, right, top), pitch = frame.outline, min(macro.cell.size_nm)
+def _windows(macro: Macro, frame: MacroFrame) -> list[tuple[str, Box]]:
+    """Return the windows to show, with titles: the whole macro, and then closer views."""
+    left, bottom, right, top = frame.outline
+    pitch = min(macro.cell.size_nm)
     size = f"{(right - left) / 1000:,.1f} x {(top - bottom) / 1000:,.1f} um"
     whole = f"{macro.name}: {macro.size[0]} x {macro.size[1]} {macro.cell.name} cells, {size}"
     closer = [("The pins and cells at row 0 and column 0", 4 * pitch)]
@@ -98,8 +102,9 @@ def _windows(macro: Macro, frame: Frame) -> list[tuple[str, Box]]:
     return [(whole, frame.outline), *corners]
 
 
-def png(macro: Macro, frame: Frame) -> bytes:
-    windows, (left, bottom, *_) = _windows(macro, frame), frame.outline
+def png(macro: Macro, frame: MacroFrame) -> bytes:
+    windows = _windows(macro, frame)
+    left, bottom, *_ = frame.outline
     cell = _cell(macro)
     views = [_view(macro, frame, cell, window) for _, window in windows]
     step, floor = _PANEL + _MARGIN + _LABELS, _MARGIN + max(view.height for view in views)
@@ -119,7 +124,8 @@ def png(macro: Macro, frame: Frame) -> bytes:
             _write(draw, (start - 6, y), pin.name, "rm")
         elif pin.box[1] == bottom and pin.centre[0] < window[2]:
             _write(draw, (x, floor + (22 if pin.name.startswith("rbl") else 6)), pin.name, "ma")
-    used, x = {layer for layer, _ in macro.cell.boxes() + frame.boxes}, _MARGIN
+    used = {layer for layer, _ in macro.cell.boxes() + frame.boxes}
+    x = _MARGIN
     for name in (name for name in macro.technology.layers if name in used):
         draw.rectangle((x, floor + 44, x + 16, floor + 60), macro.technology.layers[name].colour)
         _write(draw, (x + 22, floor + 52), name, "lm")

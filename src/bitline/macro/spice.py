@@ -34,7 +34,10 @@ class SpiceError(ValueError):
 
 @dataclass(frozen=True)
 class Element:
-    """For a transistor or an instance, `model` is what it is; for others, their letter."""
+    """An element is a line of a subcircuit.
+
+    For a transistor or an instance, `model` is what it is. For others it is their letter.
+    """
 
     name: str
     nets: tuple[str, ...]
@@ -59,12 +62,12 @@ class Netlist:
     preamble: list[str] = field(default_factory=list)  # the statements outside all subcircuits
 
     def defining(self, name: str) -> list[str]:
-        """The statements that a simulation of this subcircuit needs."""
+        """Return the statements that a simulation of this subcircuit needs."""
         needed = [name]
-        for own in needed:
-            used = {element.model for element in self.circuits[own].elements}
+        for circuit in needed:
+            used = {element.model for element in self.circuits[circuit].elements}
             needed += sorted((used & set(self.circuits)) - set(needed))
-        return self.preamble + [line for own in needed for line in self.circuits[own].text]
+        return self.preamble + [line for circuit in needed for line in self.circuits[circuit].text]
 
 
 def _number(match: re.Match[str]) -> str:
@@ -72,7 +75,7 @@ def _number(match: re.Match[str]) -> str:
 
 
 def value(text: str, parameters: Mapping[str, str]) -> float | None:
-    """Of a number or a formula. None if it needs more than arithmetic and `_FUNCTIONS`."""
+    """Evaluate a SPICE number or formula, or return None if it needs more than `_FUNCTIONS`."""
 
     def of_text(text: str) -> float:
         formula = _NUMBER.sub(_number, text.strip("{}' ")).replace("^", "**")
@@ -99,8 +102,9 @@ def value(text: str, parameters: Mapping[str, str]) -> float | None:
 
 
 def _statements(text: str) -> Iterator[tuple[int, str]]:
-    """Without comments, since ngspice runs some of those as commands."""
-    first, parts = 0, list[str]()
+    """Yield each statement with its line. Comments go, since ngspice runs some as commands."""
+    first = 0
+    parts = list[str]()
     for place, whole in enumerate(text.lower().splitlines(), 1):
         line = whole.partition(";")[0].partition(" $")[0].strip()
         if line.startswith("+"):
@@ -108,7 +112,8 @@ def _statements(text: str) -> Iterator[tuple[int, str]]:
         elif line and not line.startswith("*"):
             if parts:
                 yield first, " ".join(parts)
-            first, parts = place, [line]
+            first = place
+            parts = [line]
     if parts:
         yield first, " ".join(parts)
 
@@ -122,7 +127,8 @@ def _words(statement: str) -> tuple[list[str], dict[str, str]]:
 
 
 def parse(text: str) -> Netlist:
-    netlist, inside = Netlist(), None
+    netlist = Netlist()
+    inside = None
     for line, statement in _statements(text):
         words, parameters = _words(statement)
         head = words[0] if words else ""
@@ -155,7 +161,7 @@ def parse(text: str) -> Netlist:
 
 
 def checked(text: str, key: str) -> Netlist:
-    """For the text of a key in a cell or technology file."""
+    """Parse the SPICE text under a key of a cell or technology file, and name it in errors."""
     try:
         return parse(text)
     except SpiceError as error:

@@ -68,10 +68,10 @@ class Technology(Section):
 
     @property
     def reach_nm(self) -> int:
-        """The longest distance that any rule looks."""
-        own = [nm for layer in self.layers.values() for nm in (layer.width_nm, layer.space_nm)]
+        """Return the longest distance over which any rule looks."""
+        sizes = [nm for layer in self.layers.values() for nm in (layer.width_nm, layer.space_nm)]
         pairs = [rule.nm for rule in self.separations + self.overhangs]
-        return max(own + pairs + [rule.nm for rule in self.enclosures])
+        return max(sizes + pairs + [rule.nm for rule in self.enclosures])
 
     def unknown_layer(self, names: list[str]) -> str | None:
         for name in names:

@@ -13,7 +13,7 @@ _LIMIT_S = 900
 
 
 class ToolFailed(BitlineError):
-    """A program refused what it was given. In a check, that is a finding."""
+    """This is raised when a program refuses what it was given. In a check, that is a finding."""
 
 
 def klayout() -> Any:
@@ -30,7 +30,7 @@ def require(*programs: str) -> None:
 
 
 def run(folder: Path, *words: str) -> str:
-    """What the program prints."""
+    """Run a program in a folder, and return what it prints."""
     try:
         done = subprocess.run(
             words,
@@ -52,6 +52,7 @@ def run(folder: Path, *words: str) -> str:
 
 
 def failure(program: str, printed: str) -> ToolFailed:
+    """Return an error with the lines of a program's output that most likely say why it failed."""
     lines = [line.strip() for line in printed.splitlines() if line.strip()]
     marks = ("error", "too small", "undefined", "unknown", "singular")
     first = next((n for n, line in enumerate(lines) if any(m in line.lower() for m in marks)), -3)

@@ -16,9 +16,9 @@ from bitline.macro.checks.abstract import abstract
 from bitline.macro.checks.behaviour import jobs_of, verilog_against_chip
 from bitline.macro.checks.drawn import read_layout
 from bitline.macro.checks.patterns import patterns
-from bitline.macro.checks.products import Product
+from bitline.macro.checks.products import RecordedProduct
 from bitline.macro.checks.replay import Replay, replayed
-from bitline.macro.checks.result import Check, checked
+from bitline.macro.checks.result import MacroCheck, checked
 from bitline.macro.checks.rules import design_rules
 from bitline.macro.checks.schematic import read_netlist
 from bitline.macro.checks.solver import whole_array
@@ -33,7 +33,8 @@ _PLANES = 3  # of real inputs, beside the vector that drives every row
 
 
 def _check_limits(macro: Macro) -> None:
-    matrix, cells = macro.matrix, macro.size[0] * macro.size[1]
+    matrix = macro.matrix
+    cells = macro.size[0] * macro.size[1]
     if cells > MAX_CELLS:
         raise BitlineError(
             f"{macro.name} has {cells:,} cells, and verify takes up to {MAX_CELLS:,}"
@@ -48,10 +49,13 @@ def _check_limits(macro: Macro) -> None:
         )
 
 
-def _stimulus(macro: Macro, product: Product) -> tuple[Array, Array, tuple[int, int]]:
-    """The image under the first rectangle, the rows that some vectors drive, and its corner."""
-    matrix, rect, job = macro.matrix, product.step.rects[0], jobs_of(macro.matrix, product)[0]
-    levels, column = unpack_image(matrix, job.image), rect.column * matrix.cells_per_weight
+def _stimulus(macro: Macro, product: RecordedProduct) -> tuple[Array, Array, tuple[int, int]]:
+    """Return the cells of a product's first rectangle, the rows to drive, and its corner."""
+    matrix = macro.matrix
+    rect = product.step.rects[0]
+    job = jobs_of(macro.matrix, product)[0]
+    levels = unpack_image(matrix, job.image)
+    column = rect.column * matrix.cells_per_weight
     if not matrix.is_analog:
         levels = ((levels[..., None] >> np.arange(matrix.cell_bits)) & 1).reshape(macro.size)
         column *= matrix.cell_bits
@@ -61,20 +65,21 @@ def _stimulus(macro: Macro, product: Product) -> tuple[Array, Array, tuple[int, 
     return levels, np.vstack([np.ones(matrix.rows, int), planes[best]]), (rect.row, column)
 
 
-def _guarded(name: str, check: Callable[[], Check]) -> Check:
-    """A file that a tool refuses has failed its check."""
+def _guarded(name: str, check: Callable[[], MacroCheck]) -> MacroCheck:
+    """Run a check, and count it as failed if a tool refuses its file."""
     try:
         return check()
     except (tools.ToolFailed, SpiceError) as error:
         return checked(name, "could not be completed", [str(error)])
 
 
-def verify(folder: Path, replay: Replay | None = None, seed: int = 0) -> list[Check]:
+def verify(folder: Path, replay: Replay | None = None, seed: int = 0) -> list[MacroCheck]:
     macro = open_macro(folder)
     digital = macro.cell.kind == "digital"
-    tools.require("ngspice", "iverilog", "vvp", *["yosys"] * digital)
+    tools.require("ngspice", "iverilog", "vvp", *(["yosys"] if digital else []))
     _check_limits(macro)
-    drawn, source = read_layout(macro, folder), read_text(folder / VERILOG, MAX_FILE_BYTES)
+    drawn = read_layout(macro, folder)
+    source = read_text(folder / VERILOG, MAX_FILE_BYTES)
     netlist = cache(lambda: read_netlist(macro, folder))
     layer = replayed(macro.chip, replay) if replay else None
     made = patterns(macro.chip, seed)
@@ -82,8 +87,8 @@ def verify(folder: Path, replay: Replay | None = None, seed: int = 0) -> list[Ch
     side = circuit.SIDES[macro.cell.kind]
     part = levels[row:, column:][:side, :side], on[:, row:][:, :side], (row, column)
 
-    def behaviour(name: str, found: list[Product], what: str) -> Check:
-        return _guarded(name, lambda: verilog_against_chip(macro, source, found, name, what))
+    def behaviour(name: str, products: list[RecordedProduct], what: str) -> MacroCheck:
+        return _guarded(name, lambda: verilog_against_chip(macro, source, products, name, what))
 
     checks = [
         design_rules(macro, drawn),

@@ -9,7 +9,7 @@ from bitline.macro.templates import render
 
 @dataclass(frozen=True)
 class Widths:
-    """Of the ports, in bits."""
+    """These are the widths of the macro's ports, in bits."""
 
     row: int
     data: int
@@ -18,21 +18,23 @@ class Widths:
 
 
 def widths(matrix: Matrix) -> Widths:
-    row, data = max((matrix.rows - 1).bit_length(), 1), matrix.cols * matrix.cell_bits
+    row = max((matrix.rows - 1).bit_length(), 1)
+    data = matrix.cols * matrix.cell_bits
     return Widths(row, data, *((8, 32) if not matrix.is_analog else (9, 64)))
 
 
 def port_bits(matrix: Matrix) -> dict[str, int]:
     """Return the width of each port that is more than a single wire."""
-    each, weights = widths(matrix), matrix.weights_per_row
-    ports = {"write_row": each.row, "write_data": each.data, "x": each.input * matrix.rows}
+    bits = widths(matrix)
+    weights = matrix.weights_per_row
+    ports = {"write_row": bits.row, "write_data": bits.data, "x": bits.input * matrix.rows}
     if matrix.is_analog:
         ports |= {"first_weight": 16, "weights": 16, "adc_steps": 32 * weights * matrix.slices}
-    return ports | {"y": each.sum * weights}
+    return ports | {"y": bits.sum * weights}
 
 
 def _masks(rows: int) -> list[str]:
-    """For each level of an adder tree, the lower operand of every adder."""
+    """Return, for each level of an adder tree, a Verilog mask of every adder's lower operand."""
     levels = range(max((rows - 1).bit_length(), 1))
     return [
         f"{{{1 << (len(levels) - n - 1)}{{{{{1 << n}{{1'b0}}}}, {{{1 << n}{{1'b1}}}}}}}}"

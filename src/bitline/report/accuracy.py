@@ -35,6 +35,8 @@ _LEAST_SAMPLES, _MOST_SAMPLES, _LAYER_SAMPLES = 16, 1000, 4
 
 @dataclass(frozen=True)
 class Accuracy:
+    """This is what the report says about accuracy, as text and charts."""
+
     measure: str = ""  # empty if the data has no labels
     value: str = ""
     beside: str = ""
@@ -43,7 +45,7 @@ class Accuracy:
 
 
 def _figure(score: Score) -> tuple[str, float, float]:
-    """What is measured, its mean and its deviation."""
+    """Return the name of what a score measures, its mean and its deviation."""
     if score.perplexity is not None:
         return "perplexity", score.perplexity, score.perplexity_std or 0
     if score.top1 is not None:
@@ -56,6 +58,7 @@ def _text(measure: str, value: float) -> str:
 
 
 def _ages_s(binary: Binary, first_s: float) -> list[float]:
+    """Return the ages at which to score: several if the cells drift, and else only `first_s`."""
     device = binary.chip.matrix.device
     if not binary.chip.matrix.is_analog or not binary.images:
         return [first_s]
@@ -67,6 +70,7 @@ def _ages_s(binary: Binary, first_s: float) -> list[float]:
 
 
 def _usual_limit(program: "Program", runs: int) -> int:
+    """Return how many samples, or windows of text, take about a minute in so many runs."""
     binary, matrix = program._binary, program._binary.chip.matrix
     passes = runs * matrix.slices * matrix.input_steps if matrix.is_analog else 1
     affordable = int(_WORK / max(macs_on_chip(program._binary) * passes, 1))
@@ -76,8 +80,10 @@ def _usual_limit(program: "Program", runs: int) -> int:
 
 
 def _age_chart(scores: Mapping[float, Score], levels: Mapping[str, float]) -> Chart:
-    ages, figures = list(scores), [_figure(score) for score in scores.values()]
-    measure, names = figures[0][0], [show_seconds(age) if age else "new" for age in ages]
+    ages = list(scores)
+    figures = [_figure(score) for score in scores.values()]
+    measure = figures[0][0]
+    names = [show_seconds(age) if age else "new" for age in ages]
     points = [
         Point(n, mean, f"{name}: {_text(measure, mean)} ± {_text(measure, spread)}")
         for n, (name, (_, mean, spread)) in enumerate(zip(names, figures))
@@ -99,28 +105,32 @@ def _age_chart(scores: Mapping[float, Score], levels: Mapping[str, float]) -> Ch
 def _errors(
     integer: Graph, seen: Mapping[Node, WrittenValues], references: Mapping[Node, Array]
 ) -> dict[str, float]:
-    return {
-        node.name: relative_error(real[:, own.written], references[node][:, own.written])
-        for node, own in seen.items()
-        if node in references and own.written.any()
-        for real in [real_values(integer, node, own.values)]
-    }
+    """Return each layer's relative error against its reference, over the values that it wrote."""
+    errors = {}
+    for node, layer in seen.items():
+        if node in references and layer.written.any():
+            real = real_values(integer, node, layer.values)
+            wanted = references[node]
+            errors[node.name] = relative_error(real[:, layer.written], wanted[:, layer.written])
+    return errors
 
 
 def _float_values(graph: Graph, integer: Graph, samples: Samples) -> dict[Node, Array]:
-    """By the node of the integer graph that holds them."""
-    twins, found = {node.origin: node for node in integer.nodes if node.origin}, {}
+    """Return the float model's values, by the node of the integer graph that holds them."""
+    twins = {node.origin: node for node in integer.nodes if node.origin}
+    values = {}
     for node, value in trace(graph, samples.values):
         twin = twins.get(node.origin) if node.origin else None
         if twin and node.dtype == "float32" and node.shape == twin.shape and -1 not in node.shape:
             whole = np.broadcast_to(value, (samples.count, *node.shape))
-            found[holder(twin)] = whole.reshape(samples.count, *holder(twin).shape)
-    return found
+            values[holder(twin)] = whole.reshape(samples.count, *holder(twin).shape)
+    return values
 
 
 def _layer_chart(
     program: "Program", samples: Samples, graph: Graph | None, chip: Conditions | None
 ) -> Iterator[Chart]:
+    """Yield the chart of error by layer, if there is a float model or analog noise to compare."""
     if not program._debug.optional_facts.addresses or not (graph or chip):
         return
     given = program._chip, program._debug, samples.values, samples.count, "consumers"
@@ -128,15 +138,17 @@ def _layer_chart(
     if graph:
         references = _float_values(graph, integer, samples)
     else:
-        references = {node: real_values(integer, node, own.values) for node, own in ideal.items()}
-    found = {("quantization alone", BLUE): _errors(integer, ideal, references)} if graph else {}
+        references = {
+            node: real_values(integer, node, layer.values) for node, layer in ideal.items()
+        }
+    curves = {("quantization alone", BLUE): _errors(integer, ideal, references)} if graph else {}
     if chip:
         noisy = layer_values(*given, chip)[0]  # type: ignore[arg-type]
-        found["with analog errors", ORANGE] = _errors(integer, noisy, references)
-    names = [n.name for n in integer.nodes if n.name in next(iter(found.values()))]
+        curves["with analog errors", ORANGE] = _errors(integer, noisy, references)
+    names = [n.name for n in integer.nodes if n.name in next(iter(curves.values()))]
     series = [
-        Series(*key, [Point(n, own[x], f"{x}: {own[x]:.1%}") for n, x in enumerate(names)])
-        for key, own in found.items()
+        Series(*key, [Point(n, errors[x], f"{x}: {errors[x]:.1%}") for n, x in enumerate(names)])
+        for key, errors in curves.items()
     ]
     if names:
         steepest = names[np.diff([0, *(point.y for point in series[-1].points)]).argmax()]
@@ -154,18 +166,24 @@ def _layer_chart(
 
 
 def _scored(
-    own: Scorer, chips: Mapping[float, Conditions | None], trials: int, float_output: Array | None
+    score_on: Scorer,
+    chips: Mapping[float, Conditions | None],
+    trials: int,
+    float_output: Array | None,
 ) -> tuple[Accuracy, list[Chart]]:
-    """The first of `chips` gives the headline."""
-    scores = {age: own(trial_chips(chip, trials)) for age, chip in chips.items()}
-    (age_s, first), errs = next(iter(scores.items())), any(chips.values())
+    """Score the chips of each age, and chart them. The first of `chips` gives the headline."""
+    scores = {age: score_on(trial_chips(chip, trials)) for age, chip in chips.items()}
+    age_s, first = next(iter(scores.items()))
+    has_errors = any(chips.values())
     measure, value, spread = _figure(first)
-    levels = {"ideal chip": _figure(own([None]))[1]} if errs else {}
+    levels = {"ideal chip": _figure(score_on([None]))[1]} if has_errors else {}
     if float_output is not None:
-        levels["float model"] = _figure(own.judge([float_output]))[1]
-    parts = [f"on {first.samples} {'windows' if own.samples is None else 'samples'}"]
-    parts += [f"± {_text(measure, spread)} over {trials} chips"] * (errs and trials > 1)
-    parts += [f"aged {show_seconds(age_s)}"] * bool(errs and age_s)
+        levels["float model"] = _figure(score_on.judge([float_output]))[1]
+    parts = [f"on {first.samples} {'windows' if score_on.samples is None else 'samples'}"]
+    if has_errors and trials > 1:
+        parts.append(f"± {_text(measure, spread)} over {trials} chips")
+    if has_errors and age_s:
+        parts.append(f"aged {show_seconds(age_s)}")
     parts += [f"{name} {_text(measure, level)}" for name, level in levels.items()]
     ideal = levels.get("ideal chip", value)
     loss = {"top-1": ideal - value, "perplexity": value / (ideal or 1) - 1}.get(measure, 0)
@@ -182,11 +200,13 @@ def measure_accuracy(
     seed: int,
     age: str | None,
 ) -> Accuracy:
-    binary, samples, labels = program._binary, None, None
+    """Score a program on data at several ages, and compare its layers with `model` if given."""
+    binary = program._binary
+    samples = labels = None
     first = conditions_of(binary.chip, False, seed, age)
     first_s = first.age_s if first else 0
     ages = dict.fromkeys([first_s, *_ages_s(binary, first_s)])
-    chips = {age_s: first and replace(first, age_s=age_s) for age_s in ages}
+    chips = {age_s: replace(first, age_s=age_s) if first else None for age_s in ages}
     limit = limit or _usual_limit(program, len(chips) * trials)
     if not binary.language:
         samples, labels = program._samples(data, limit)
@@ -194,11 +214,12 @@ def measure_accuracy(
         raise BitlineError("a language model's report takes --data alone: `verify` has its layers")
     warn_of_caveats(binary, samples, False, age)
     graph = float_graph(binary, model, samples)[1] if samples and model is not None else None
-    found, charts = Accuracy(), list[Chart]()
+    accuracy = Accuracy()
+    charts = list[Chart]()
     if samples is None or labels is not None or reconstructs(binary):
         name = binary.outputs[0].name
         floats = evaluate(graph, samples.values)[name] if graph and samples else None
-        found, charts = _scored(scorer(program, data, limit), chips, trials, floats)
+        accuracy, charts = _scored(scorer(program, data, limit), chips, trials, floats)
     if samples:
         charts += _layer_chart(program, samples.first(_LAYER_SAMPLES), graph, first)
-    return replace(found, charts=tuple(charts))
+    return replace(accuracy, charts=tuple(charts))

@@ -11,7 +11,7 @@ Label = Callable[[float], str]
 
 
 def short(value: float) -> str:
-    """1.5 M for 1,500,000."""
+    """Return a number in short form, such as 1.5 M for 1,500,000."""
     for power, suffix in (12, " T"), (9, " G"), (6, " M"), (3, " k"):
         if abs(value) >= 10**power:
             return f"{value / 10**power:.4g}{suffix}"
@@ -26,18 +26,20 @@ class Axis:
     is_log: bool = False
 
     def share(self, value: float) -> float:
+        """Return how far along the axis a value lies, from 0 to 1."""
         scale = log10 if self.is_log else float
         low, high = scale(self.ticks[0]), scale(self.ticks[-1])
         return (scale(min(max(value, self.ticks[0]), self.ticks[-1])) - low) / ((high - low) or 1)
 
 
 def linear(title: str, low: float, high: float, label: Label = short, unit: float = 1) -> Axis:
-    """Its ticks are round numbers of `unit`."""
+    """Return a linear axis whose ticks are round numbers of `unit`."""
     low = high - abs(high) / 10 if low == high else low  # never upwards, since 100% may be all
     span = ((high - low) or unit) / unit
     power = 10.0 ** floor(log10(span / 5))
     step = unit * next(power * n for n in (1, 2, 5, 10) if span / (power * n) <= 6)
-    first, last = floor(round(low / step, 9)), ceil(round(high / step, 9))
+    first = floor(round(low / step, 9))
+    last = ceil(round(high / step, 9))
     return Axis(title, [n * step for n in range(first, max(last, first + 1) + 1)], label)
 
 

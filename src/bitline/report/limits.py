@@ -18,6 +18,7 @@ from bitline.sim.chip import VirtualChip
 SHOWN = 3
 _NOTICEABLE = 0.005  # of the cycles
 _LOST_POINTS = 0.01  # of top-1, or that share of a perplexity
+_SCHEDULE_SLACK = 1.1  # cycles over the bound, from which to blame the schedule; a guess
 _ENERGY_KEYS = {
     "matrix": "matrix.cell_pj",
     "adc": "matrix.adc.pj",
@@ -29,6 +30,8 @@ _ENERGY_KEYS = {
 
 @dataclass(frozen=True)
 class Limit:
+    """A limit is something that holds a program back, with the flag to try against it."""
+
     what: str
     evidence: str
     flag: str
@@ -44,8 +47,12 @@ def _half(value: int) -> int:
 
 
 def _changes(chip: Chip) -> Iterator[tuple[str, str, Callable[[Any], Any]]]:
-    """What a key stands for, the key, and its better value. None of them moves data or weights."""
-    matrix, has_mesh = chip.matrix, chip.cores_per_chip > 1
+    """Yield the ways to make a chip faster: a description, a key, and how to change its value.
+
+    None of them moves data or weights, so the same code still runs.
+    """
+    matrix = chip.matrix
+    has_mesh = chip.cores_per_chip > 1
     yield "The bandwidth of global memory", "memory.global.bytes_per_cycle", _double
     yield "The latency of global memory", "memory.global.latency_cycles", _half
     yield "The bandwidth of shared memory", "memory.shared.bytes_per_cycle", _double
@@ -83,12 +90,13 @@ def _changed(chip: Chip, key: str, value: Any) -> Chip | None:
 
 
 def _of_speed(chip: VirtualChip, cycles: int) -> Iterator[Limit]:
-    own = chip.program.binary.chip
-    values = dict(flatten(describe(own)))
-    for what, key, change in track("Trying faster chips", list(_changes(own))):
+    """Time the program on each faster chip, and yield what that gains."""
+    description = chip.program.binary.chip
+    values = dict(flatten(describe(description)))
+    for what, key, change in track("Trying faster chips", list(_changes(description))):
         if (better := change(values[key])) == values[key]:
             continue
-        if (faster := _changed(own, key, better)) is None:
+        if (faster := _changed(description, key, better)) is None:
             continue
         gain = 1 - chip.timer.cycles_on(faster, chip.usual_launch) / cycles
         saves = f"takes {gain:.0%} fewer cycles" if gain > _NOTICEABLE else "is hardly faster"
@@ -97,6 +105,7 @@ def _of_speed(chip: VirtualChip, cycles: int) -> Iterator[Limit]:
 
 
 def _of_program(chip: VirtualChip, profile: Profile, analog_loss: float) -> Iterator[Limit]:
+    """Yield the limits that cycles do not show: analog errors, and float work on the host."""
     binary = chip.program.binary
     if analog_loss > _LOST_POINTS:
         cost = f"raise perplexity by {analog_loss:.0%}"
@@ -112,6 +121,7 @@ def _of_program(chip: VirtualChip, profile: Profile, analog_loss: float) -> Iter
 
 
 def _of_rewriting(chip: VirtualChip) -> Iterator[Limit]:
+    """Yield a limit if arrays are rewritten in each inference, which more chips would avoid."""
     binary, steps = chip.program.binary, chip.program.steps
     rewritten = sum(
         len(arrays_written(binary.chip, step.instruction)) * prod(step.counts)
@@ -127,9 +137,11 @@ def _of_rewriting(chip: VirtualChip) -> Iterator[Limit]:
 
 
 def _of_energy(chip: Chip, profile: Profile) -> Limit:
+    """Return the part of the chip that takes most energy, as a limit."""
     part, uj = max(profile.energy_by_part_uj.items(), key=lambda pair: pair[1])
     key = _ENERGY_KEYS.get(part, f"memory.{part}.pj_per_byte")
-    share, value = uj / (profile.energy_uj or 1), dict(flatten(describe(chip)))[key]
+    share = uj / (profile.energy_uj or 1)
+    value = dict(flatten(describe(chip)))[key]
     evidence = f"{share:.0%} of it goes to {part_name(part)}."
     return Limit("Energy", evidence, f"--set {key}={value / 2:.12g}")
 
@@ -137,13 +149,17 @@ def _of_energy(chip: Chip, profile: Profile) -> Limit:
 def limits(
     chip: VirtualChip, profile: Profile, analog_loss: float, is_planned: bool
 ) -> list[Limit]:
-    """Language models and kernels have no Plan, for which more effort could search."""
-    found = sorted(_of_speed(chip, profile.cycles), key=lambda limit: -limit.gain)
-    clear = sum(limit.gain > _NOTICEABLE for limit in found)
-    found.insert(clear, _of_energy(chip.program.binary.chip, profile))
+    """Return the few limits that matter most, in order.
+
+    `is_planned` is false for language models and kernels, where more effort has nothing to search.
+    """
+    ranked = sorted(_of_speed(chip, profile.cycles), key=lambda limit: -limit.gain)
+    noticeable = sum(limit.gain > _NOTICEABLE for limit in ranked)
+    ranked.insert(noticeable, _of_energy(chip.program.binary.chip, profile))
     slack = profile.cycles / max(profile.bound_cycles, 1)
-    if slack > 1.1 and profile.bound_cycles and is_planned:
+    if slack > _SCHEDULE_SLACK and profile.bound_cycles and is_planned:
         evidence = f"It takes {slack:.3g} times the bound that no schedule can beat."
-        found.insert(clear, Limit("The schedule", evidence, "--effort 8"))
-    found[min(clear, 1) : min(clear, 1)] = _of_rewriting(chip)
-    return [*_of_program(chip, profile, analog_loss), *found][:SHOWN]
+        ranked.insert(noticeable, Limit("The schedule", evidence, "--effort 8"))
+    place = min(noticeable, 1)  # after the best gain in speed, if there is one
+    ranked[place:place] = _of_rewriting(chip)
+    return [*_of_program(chip, profile, analog_loss), *ranked][:SHOWN]

@@ -18,9 +18,13 @@ if TYPE_CHECKING:
 def report_page(
     program: "Program", title: str, accuracy: Accuracy | None
 ) -> tuple[str, list[Limit]]:
+    """Return the report as HTML, and the limits that it names."""
     binary, chip, info = program._binary, program._chip, program._debug.optional_facts
-    profile, name = program.profile(), partial(layer_name, program._debug)
-    found = limits(chip, profile, accuracy.analog_loss if accuracy else 0, bool(info.addresses))
+    profile = program.profile()
+    name = partial(layer_name, program._debug)
+    main_limits = limits(
+        chip, profile, accuracy.analog_loss if accuracy else 0, bool(info.addresses)
+    )
     report("Drawing the report")
     matrix = binary.chip.matrix
     uses = [("cores", profile.cores_used, binary.chip.cores, False)]
@@ -39,7 +43,7 @@ def report_page(
         tags=list(chip.timing.layers),
         accuracy=accuracy,
         caveats=list(caveats(binary, None, False, 0)),
-        limits=found,
+        limits=main_limits,
         uses=uses,
         cores=cores,
         chips=sorted({core // binary.chip.cores_per_chip for core in cores}),
@@ -48,4 +52,4 @@ def report_page(
         roofline=views.roofline(chip, name),
         assembly=views.assembly(binary.code, info.layer_names),
     )
-    return page, found
+    return page, main_limits

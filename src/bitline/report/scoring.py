@@ -18,7 +18,7 @@ Chips = Sequence[Conditions | None]
 
 @dataclass(frozen=True)
 class Scorer:
-    """`output` runs the data on one chip, and `judge` scores its results on several."""
+    """A scorer holds data. `output` runs it on one chip, and `judge` scores several results."""
 
     samples: Samples | None  # None for a language model
     output: Callable[[Conditions | None], Any]
@@ -29,19 +29,21 @@ class Scorer:
 
 
 def trial_chips(first: Conditions | None, trials: int) -> Chips:
-    return [first and replace(first, seed=first.seed + n) for n in range(trials)]
+    """Return the conditions of `trials` chips, with seeds in turn. None is an ideal chip."""
+    return [replace(first, seed=first.seed + n) if first else None for n in range(trials)]
 
 
 def scorer(program: "Program", data: Any, limit: int | None, threads: int = 1) -> Scorer:
-    binary, once = program._binary, lru_cache(maxsize=1)  # an ideal chip's trials are all alike
+    binary = program._binary
+    once = lru_cache(maxsize=1)  # an ideal chip's trials are all alike
     if binary.language:
         from bitline.runtime.generation.scores import perplexity, windows_of
 
         windows = windows_of(program._chip, data, limit)
 
-        def judge(each: Sequence[float]) -> Score:
-            mean, spread = mean_and_spread(each)
-            return Score(len(windows), len(each), perplexity=mean, perplexity_std=spread)
+        def judge(perplexities: Sequence[float]) -> Score:
+            mean, spread = mean_and_spread(perplexities)
+            return Score(len(windows), len(perplexities), perplexity=mean, perplexity_std=spread)
 
         return Scorer(
             None, once(partial(perplexity, program._chip, windows, threads=threads)), judge

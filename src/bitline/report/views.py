@@ -27,14 +27,15 @@ ENGINES = get_args(Engine)
 _MAX_SPANS = 150_000
 _BINS = 200
 _CODE_CHARACTERS, _LINE_CHARACTERS = 60_000, 600
+_SHOWN_CAPACITY = 8  # times the peak, past which its line would flatten the picture
 _NAMED_LAYERS = 4  # in a core's tip
 
 
 def _cores_and_engines(chip: VirtualChip) -> tuple[Array, Array]:
-    """Of each event. The host is core -1."""
+    """Return the core and the engine of each event. The host is core -1."""
     queues = chip.program.binary.code.queues
-    own = [(-1 if q.engine == "host" else q.core, ENGINES.index(q.engine)) for q in queues]
-    cores, engines = np.array(own, np.int64).reshape(-1, 2)[chip.events.queue].T
+    places = [(-1 if q.engine == "host" else q.core, ENGINES.index(q.engine)) for q in queues]
+    cores, engines = np.array(places, np.int64).reshape(-1, 2)[chip.events.queue].T
     return cores, engines
 
 
@@ -46,34 +47,38 @@ class Core:
 
 
 def floor_plan(chip: VirtualChip, name: Name) -> dict[int, Core]:
-    """The cores in use."""
-    binary, trace, tags = chip.program.binary, chip.trace, layer_tags(chip)
-    (cores, engines), cycles = _cores_and_engines(chip), trace.done.max(initial=1)
+    """Return the layers and the utilization of each core in use."""
+    binary = chip.program.binary
+    trace = chip.trace
+    tags = layer_tags(chip)
+    cores, engines = _cores_and_engines(chip)
+    cycles = trace.done.max(initial=1)
     arrays = defaultdict[int, set[int]](set)
     for step in chip.program.steps:
         arrays[step.queue.core] |= {rect.array for rect in getattr(step.instruction, "rects", ())}
-    order, found = np.argsort(cores, kind="stable"), {}
+    order = np.argsort(cores, kind="stable")
+    plan = {}
     numbers, firsts = np.unique(cores[order], return_index=True)
     units = {"matrix unit": ["matrix"], "vector unit": ["vector"], "DMA": ["load", "store"]}
-    for core, own in zip(numbers.tolist(), np.split(order, firsts[1:])):
+    for core, events in zip(numbers.tolist(), np.split(order, firsts[1:])):
         if core < 0:
             continue
-        use = {
-            unit: busy_cycles(trace.start[some], trace.stop[some]) / cycles
-            for unit, names in units.items()
-            for some in [own[np.isin(engines[own], [*map(ENGINES.index, names)])]]
-        }
+        use = {}
+        for unit, names in units.items():
+            on_unit = events[np.isin(engines[events], [*map(ENGINES.index, names)])]
+            use[unit] = busy_cycles(trace.start[on_unit], trace.stop[on_unit]) / cycles
         tip = [", ".join(f"{unit} busy {share:.0%}" for unit, share in use.items())]
         if binary.chip.matrix.holds_weights:
             use["arrays"] = len(arrays[core]) / binary.chip.matrix.arrays
             tip.append(f"{len(arrays[core])} of {binary.chip.matrix.arrays} arrays")
-        busy = np.bincount(tags[own], trace.stop[own] - trace.start[own] + 1e-9)
+        busy = np.bincount(tags[events], trace.stop[events] - trace.start[events] + 1e-9)
         layers = [(int(tag), float(busy[tag] / busy.sum())) for tag in np.flatnonzero(busy)]
         busiest = sorted(layers, key=lambda pair: -pair[1])
         tip += [f"{share:.0%} {name(tag)}" for tag, share in busiest[:_NAMED_LAYERS]]
-        tip += [f"and {len(layers) - _NAMED_LAYERS} more"] * (len(layers) > _NAMED_LAYERS)
-        found[core] = Core(layers, use, "\n".join(tip))
-    return found
+        if len(layers) > _NAMED_LAYERS:
+            tip.append(f"and {len(layers) - _NAMED_LAYERS} more")
+        plan[core] = Core(layers, use, "\n".join(tip))
+    return plan
 
 
 def _packed(values: Array, dtype: str) -> str:
@@ -81,8 +86,9 @@ def _packed(values: Array, dtype: str) -> str:
 
 
 def timeline(chip: VirtualChip, name: Name) -> dict[str, Any]:
-    """For the page's script."""
-    (cores, engines), tags = _cores_and_engines(chip), layer_tags(chip)
+    """Return the data from which the page's script draws the timeline."""
+    cores, engines = _cores_and_engines(chip)
+    tags = layer_tags(chip)
     keys, rows = np.unique(cores * len(ENGINES) + engines, return_inverse=True)
     # Cores go by their first product, so that a pipeline reads from the top down.
     begins = np.full(chip.program.binary.chip.cores + 1, np.inf)
@@ -90,22 +96,22 @@ def timeline(chip: VirtualChip, name: Name) -> dict[str, Any]:
     begins[-1] = -1
     order = np.argsort(begins[keys // len(ENGINES)], kind="stable")
     keys, rows = keys[order], np.argsort(order)[rows]
-    found = spans(chip, rows, _MAX_SPANS, mixed=True)
-    used, layers = np.unique(tags[found.event], return_inverse=True)
+    bars = spans(chip, rows, _MAX_SPANS, mixed=True)
+    used, layers = np.unique(tags[bars.event], return_inverse=True)
     return {
         "cycles": int(chip.trace.done.max(initial=1)),
         "rows": [(key // len(ENGINES), ENGINES[key % len(ENGINES)]) for key in keys.tolist()],
         "layers": [(name(tag), layer_colour(tag)) for tag in used.tolist()],
-        "joined": len(found.row) < len(rows),
-        "row": _packed(found.row, "<i4"),
+        "joined": len(bars.row) < len(rows),
+        "row": _packed(bars.row, "<i4"),
         "layer": _packed(layers, "<i4"),
-        "start": _packed(found.start, "<f8"),
-        "stop": _packed(found.stop, "<f8"),
+        "start": _packed(bars.start, "<f8"),
+        "stop": _packed(bars.stop, "<f8"),
     }
 
 
 def _bytes_axis(top_bytes: int) -> charts.Axis:
-    """With one unit for all its ticks, so that they are round."""
+    """Return an axis of bytes with one unit for all its ticks, so that they are round."""
     top_bytes = max(top_bytes, 5)  # no tick lies between two bytes
     unit = 1024 ** ((top_bytes.bit_length() - 1) // 10)
     name = show_bytes(unit).split()[1]
@@ -113,35 +119,46 @@ def _bytes_axis(top_bytes: int) -> charts.Axis:
 
 
 def memory_charts(chip: VirtualChip) -> Iterator[Chart]:
-    cycles, own = int(chip.trace.done.max(initial=1)), chip.program.binary.chip
+    cycles = int(chip.trace.done.max(initial=1))
+    description = chip.program.binary.chip
     for scope, sizes in memory_over_time(chip, _BINS).items():
-        peak, capacity = int(sizes.max()), own.memory[scope].size
+        peak = int(sizes.max())
+        capacity = description.memory[scope].size
         edges = np.linspace(0, cycles, _BINS + 1).repeat(2)[1:-1]
         points = [Point(*pair) for pair in zip(edges.tolist(), sizes.repeat(2).tolist())]
-        series, top = [Series("in use", BLUE, points, "area")], peak
-        if 8 * peak > capacity:  # else it would flatten the picture
-            line, top = [Point(0, capacity), Point(cycles, capacity)], capacity
+        series = [Series("in use", BLUE, points, "area")]
+        top = peak
+        if _SHOWN_CAPACITY * peak > capacity:
+            line = [Point(0, capacity), Point(cycles, capacity)]
+            top = capacity
             series.append(Series("capacity", GREY, line, "dashed"))
-        whose = "" if scope == "global" or own.cores == 1 else ", in the fullest core"
+        whose = "" if scope == "global" or description.cores == 1 else ", in the fullest core"
+        unused = "" if peak else ", and the program uses none"
         yield Chart(
             f"{scope.capitalize()} memory{whose}",
             charts.linear("cycles", 0, cycles),
             _bytes_axis(top),
             series,
-            f"The chip has {show_bytes(capacity)}{', and the program uses none' * (not peak)}.",
+            f"The chip has {show_bytes(capacity)}{unused}.",
         )
 
 
 def roofline(chip: VirtualChip, name: Name) -> Chart | None:
-    """Against `global`, unless most layers never touch that, as when arrays keep the weights."""
-    trace, tags, binary = chip.trace, layer_tags(chip), chip.program.binary
-    macs, cores = np.bincount(tags, trace.macs), binary.code.cores_used
+    """Chart each layer's speed against its arithmetic intensity, if any layer multiplies.
+
+    Traffic is that of `global`, unless most layers never touch it, as when arrays keep the weights.
+    """
+    trace = chip.trace
+    tags = layer_tags(chip)
+    binary = chip.program.binary
+    macs = np.bincount(tags, trace.macs)
+    cores = binary.code.cores_used
     if not macs.any():
         return None
     far = np.bincount(tags, trace.scope_bytes["global"])[macs > 0]
     scope = "global" if 2 * np.count_nonzero(far) > len(far) else "shared"
-    moved, peak = np.bincount(tags, trace.scope_bytes[scope]), binary.chip.matrix.cost.peak_macs()
-    peak *= cores
+    moved = np.bincount(tags, trace.scope_bytes[scope])
+    peak = binary.chip.matrix.cost.peak_macs() * cores
     rate = binary.chip.memory[scope].cost.bytes_in(1.0) * (1 if scope == "global" else cores)
     layers = {tag: chip.timing.layers[tag] for tag in np.flatnonzero(macs).tolist()}
     speeds = {tag: macs[tag] / max(x.end_cycle - x.start_cycle, 1) for tag, x in layers.items()}
@@ -166,12 +183,13 @@ def roofline(chip: VirtualChip, name: Name) -> Chart | None:
         f"Each mark is a layer. The slope is the most that {scope} memory allows, and the flat "
         "the most that all matrix units in use can do together."
     )
-    note += " Layers with no such traffic are at the right edge." * (len(intensities) < len(layers))
+    if len(intensities) < len(layers):
+        note += " Layers with no such traffic are at the right edge."
     return Chart("Roofline", x, y, [Series("", GREY, roof), Series("", BLUE, points, "none")], note)
 
 
 def assembly(code: Code, layer_names: tuple[str, ...]) -> tuple[Markup, int, int]:
-    """The first queues, highlighted; how many lines that is, and of how many."""
+    """Return the start of the assembly as HTML, its number of lines, and the number in all."""
     lines = disassemble(code, layer_names).split("\n")[:-1]
     lines = lines[next((n for n, line in enumerate(lines) if line.startswith("QUEUE")), 0) :]
     cut = [x if len(x) <= _LINE_CHARACTERS else f"{x[:_LINE_CHARACTERS]} # ..." for x in lines]

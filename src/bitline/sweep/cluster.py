@@ -11,17 +11,18 @@ from bitline._base.extras import extra
 from bitline.compiler.driver.request import Request
 from bitline.errors import BitlineError, BitlineWarning
 from bitline.sweep.local import local_cluster
-from bitline.sweep.results import FAILED, Result
-from bitline.sweep.study import Options
+from bitline.sweep.results import FAILED, PointResult
+from bitline.sweep.study import PointOptions
 from bitline.sweep.version import exact_version
 from bitline.sweep.work import run_point
 
 _CONNECT_S = 10
-Job = tuple[Request, Options]
+Job = tuple[Request, PointOptions]
 
 
 @contextmanager
 def connected(scheduler: str | None, workers: int | None, jobs: int) -> Iterator[Any]:
+    """Give a Dask client of the scheduler, or of a new local cluster if there is none."""
     dask = extra("distributed", "sweep")
     with ExitStack() as stack:
         # Dask logs a traceback for a lost scheduler, which `arrivals` reports in a line.
@@ -37,7 +38,7 @@ def connected(scheduler: str | None, workers: int | None, jobs: int) -> Iterator
 
 
 def submit(client: Any, blob: bytes, jobs: Mapping[str, Job]) -> dict[Any, str]:
-    """The key of each future."""
+    """Send the model and the jobs to the workers, and return the point key of each future."""
     with warnings.catch_warnings():
         # Dask would have large data scattered, but that dies with the worker which holds it.
         warnings.filterwarnings("ignore", "Sending large graph")
@@ -48,20 +49,24 @@ def submit(client: Any, blob: bytes, jobs: Mapping[str, Job]) -> dict[Any, str]:
     return dict(zip(futures, jobs))
 
 
-def arrivals(client: Any, futures: Mapping[Any, str]) -> Iterator[dict[str, Result]]:
-    """Results by key, as soon as there are any."""
+def arrivals(client: Any, futures: Mapping[Any, str]) -> Iterator[dict[str, PointResult]]:
+    """Yield results by their keys, as soon as there are any."""
     dask = extra("distributed", "sweep")
     if not client.nthreads():
         warnings.warn("the scheduler has no worker, so the sweep waits", BitlineWarning, 2)
     stream = dask.as_completed(futures, loop=client.loop, with_results=True, raise_errors=False)
     for batch in stream.batches():
-        yield {futures[own]: _outcome(own, x) for own, x in batch if own.status != "cancelled"}
-        if any(own.status == "cancelled" for own, _ in batch):
+        yield {
+            futures[future]: _outcome(future, x)
+            for future, x in batch
+            if future.status != "cancelled"
+        }
+        if any(future.status == "cancelled" for future, _ in batch):
             raise BitlineError("the scheduler has gone: run the sweep again for the other points")
 
 
-def _outcome(future: Any, value: Any) -> Result:
-    if isinstance(value, Result):
+def _outcome(future: Any, value: Any) -> PointResult:
+    if isinstance(value, PointResult):
         return value
     error = future.exception()
-    return Result(FAILED, f"{type(error).__name__}: {error}")
+    return PointResult(FAILED, f"{type(error).__name__}: {error}")

@@ -24,27 +24,33 @@ from bitline.explore.evaluate import class_labels
 from bitline.hardware.chip.load import defaults, describe, flatten
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.instructions import Code
-from bitline.sweep.study import Point, Study
+from bitline.sweep.study import GridPoint, Study
 from bitline.sweep.work import Shipment
 
 
 def _digest(paths: Iterable[Path], root: Path) -> list[tuple[str, str]]:
-    """Names within a folder count, since they order and label its images. The root's does not."""
-    found, folder = [], root if root.is_dir() else root.parent
+    """Return the name and the SHA-256 of each file.
+
+    Names within a folder count, since they order and label its images. The root's name does not.
+    """
+    digests = []
+    folder = root if root.is_dir() else root.parent
     for path in paths:
         try:
             with open(path, "rb") as file:
-                own = hashlib.file_digest(file, "sha256").hexdigest()
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
         except OSError as error:
             raise BitlineError(f"cannot read {path}: {error.strerror}") from None
-        found.append(("" if path == root else Path(os.path.relpath(path, folder)).as_posix(), own))
-    return found
+        digests.append(
+            ("" if path == root else Path(os.path.relpath(path, folder)).as_posix(), digest)
+        )
+    return digests
 
 
 def _of_data(path: Path | None) -> list[tuple[str, str]]:
     if path is None:
         return []
-    inside = (own for own in path.rglob("*") if own.is_file() and not own.name.startswith("."))
+    inside = (file for file in path.rglob("*") if file.is_file() and not file.name.startswith("."))
     return _digest(sorted(inside) if path.is_dir() else [path], path)
 
 
@@ -55,8 +61,10 @@ def _of_model(study: Study) -> list[tuple[str, str]]:
     folder = open_source(study.model, needs_weights).folder
     if study.model.startswith("hf:"):  # the hub's cache names a folder by its revision
         return [(study.model, folder.name)]
-    own = Path(study.model)
-    return _digest(sorted({*files_beside(str(folder)), *[own] * own.is_file()}), folder)
+    files = set(files_beside(str(folder)))
+    if Path(study.model).is_file():
+        files.add(Path(study.model))
+    return _digest(sorted(files), folder)
 
 
 def check_apart(study: Study, folder: Path) -> None:
@@ -68,15 +76,18 @@ def check_apart(study: Study, folder: Path) -> None:
 
 
 def fingerprint(study: Study) -> str:
-    """Of all that the points share."""
+    """Return a digest of all that the points share: the model, the data and their preparation."""
     calib = "random" if study.random_calib else _of_data(study.calib)
     files = _of_model(study), calib, _of_data(study.data)
     images = {key: value for key, value in stored_fields(study.images).items() if value}
     return hashlib.sha256(json.dumps([files, images, study.limit]).encode()).hexdigest()
 
 
-def point_key(shared: str, point: Point) -> str:
-    """Only what differs from a default counts, so a later release's new keys change nothing."""
+def point_key(shared: str, point: GridPoint) -> str:
+    """Return the key by which a point's result is found again.
+
+    Only what differs from a default counts, so a later release's new keys change nothing.
+    """
     request = point.request
     assert request is not None
     keys = {k: x for k, x in flatten(describe(request.chip)) if defaults().get(k) != x}
@@ -95,20 +106,20 @@ def _opened(study: Study, path: Path | None) -> Any:
 
 
 def _test_data(study: Study, prepared: Prepared, request: Request) -> Any:
-    """Checked here, once, and as arrays."""
+    """Return the study's test data as arrays. It is checked here once, and not by each worker."""
     if study.data is None:
         return None
     if isinstance(prepared, Decoder):
         assert prepared.weights is not None
         tokens = read_tokens(study.data, Tokenizer(prepared.weights[1], prepared.config.vocabulary))
-        return tokens[..., : study.limit and study.limit * prepared.context]
+        return tokens[..., : study.limit * prepared.context if study.limit else None]
     if prepared.timing_only:
         raise BitlineError(
             "without `calib` a float model is for timing alone, and cannot be scored on `data`: "
             'give the study sample inputs as `calib`, or calib = "random" for synthetic ranges'
         )
     graph = prepared.graph
-    inputs, outputs = (tuple(map(signature, own)) for own in (graph.inputs, graph.outputs))
+    inputs, outputs = (tuple(map(signature, ports)) for ports in (graph.inputs, graph.outputs))
     samples, y = load_samples(inputs, _opened(study, study.data), study.limit)
     outline = Binary(request.chip, Code((), ()), inputs, outputs)
     labels = class_labels(outline, y, samples.count, study.limit)
@@ -116,7 +127,7 @@ def _test_data(study: Study, prepared: Prepared, request: Request) -> Any:
 
 
 def shipment(study: Study, request: Request) -> Shipment:
-    """For all points whose requests have this one's `preparation`."""
+    """Prepare the model and the data for all points that have this request's `preparation`."""
     paths = study.calib, study.data
     if study.images != Preparation() and not any(path and path.is_dir() for path in paths):
         raise BitlineError("resize, mean and std are for a folder of images")

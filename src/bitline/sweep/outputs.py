@@ -10,7 +10,7 @@ from bitline.errors import BitlineError
 from bitline.explore.html import write_page
 from bitline.sweep.page import sweep_page
 from bitline.sweep.ranking import pareto_front
-from bitline.sweep.results import OK, Result
+from bitline.sweep.results import OK, PointResult
 from bitline.sweep.study import Study, value_text
 
 _ALWAYS = "latency_us", "energy_uj", "top1", "top1_std", "area_mm2"
@@ -36,10 +36,11 @@ def partial_outputs(folder: Path) -> Outputs:
     return Outputs(folder / "results.partial.csv", folder / "results.partial.html")
 
 
-def write_table(path: Path, study: Study, results: Mapping[int, Result]) -> None:
+def write_table(path: Path, study: Study, results: Mapping[int, PointResult]) -> None:
     """Write a row for each point that has a result, in the grid's order."""
     present = (key for key in _IF_THERE if any(key in x.figures for x in results.values()))
-    names, front = [*_ALWAYS, *present, *_REST], pareto_front(results)
+    names = [*_ALWAYS, *present, *_REST]
+    front = pareto_front(results)
     with csv_rows(path) as write:
         write([*study.grid, "status", *names, "pareto", "reason"])
         for number, result in sorted(results.items()):
@@ -52,18 +53,20 @@ def write_table(path: Path, study: Study, results: Mapping[int, Result]) -> None
             write([*values, result.status, *figures, is_best, " ".join(result.reason.split())])
 
 
-def write_outputs(outputs: Outputs, study: Study, results: Mapping[int, Result]) -> None:
+def write_outputs(outputs: Outputs, study: Study, results: Mapping[int, PointResult]) -> None:
     write_table(outputs.table, study, results)
     write_page(outputs.page, sweep_page(study, results))
 
 
-def replace_outputs(folder: Path, study: Study, results: Mapping[int, Result]) -> Path | None:
+def replace_outputs(folder: Path, study: Study, results: Mapping[int, PointResult]) -> Path | None:
     """Put a finished sweep's table and page in place of those that its folder holds.
 
     Those may be from another version of Bitline, or hold a user's notes, and so cannot be made
     again. If they differ from the new ones they are copied to a folder, which is returned.
     """
-    drafts, complete, kept = partial_outputs(folder), complete_outputs(folder), None
+    drafts = partial_outputs(folder)
+    complete = complete_outputs(folder)
+    kept = None
     write_outputs(drafts, study, results)
     pairs = list(zip(drafts.paths, complete.paths))
     try:

@@ -15,7 +15,7 @@ from bitline.sweep.ranking import (
     pareto_front,
     ranked,
 )
-from bitline.sweep.results import OK, Result, doubts
+from bitline.sweep.results import OK, PointResult, doubts
 from bitline.sweep.study import Study, value_text
 from bitline.sweep.version import exact_version
 
@@ -31,7 +31,7 @@ _WIDE = 30  # a range of more than so many times gets a logarithmic axis
 _MAX_MARKS = 2_000  # of points off the front, in a chart
 
 
-def figure_text(key: str, result: Result) -> str:
+def figure_text(key: str, result: PointResult) -> str:
     """Return one figure of a point, marked if it leaves out work that the host does."""
     value = result.figures[key]
     text = f"{value:.1%}" if key == "top1" else show_figure(value)
@@ -50,9 +50,12 @@ def _axis(key: str, values: list[float]) -> Axis:
     return charts.linear(TITLES[key], low, high, label)
 
 
-def _charts(study: Study, results: Mapping[int, Result], front: set[int]) -> Iterator[Chart]:
-    good, keys = {n: x.figures for n, x in results.items() if x.status == OK}, objectives(results)
-    others, leaning = sorted(good.keys() - front), leaning_on_the_host(results)
+def _charts(study: Study, results: Mapping[int, PointResult], front: set[int]) -> Iterator[Chart]:
+    """Yield a scatter chart of the points for each pair of objectives."""
+    good = {n: x.figures for n, x in results.items() if x.status == OK}
+    keys = objectives(results)
+    others = sorted(good.keys() - front)
+    leaning = leaning_on_the_host(results)
     groups = (
         ("beaten by another", GREY, others[:: len(others) // _MAX_MARKS + 1]),
         ("on the front", ORANGE, sorted(front - leaning)),
@@ -64,19 +67,20 @@ def _charts(study: Study, results: Mapping[int, Result], front: set[int]) -> Ite
         tips[number] = "\n".join([point_text(study, number), *figures])
     for x, y in combinations(keys, 2):
         series = [
-            Series(name, colour, [Point(good[n][x], good[n][y], tips[n]) for n in own], "none")
-            for name, colour, own in groups
-            if own
+            Series(name, colour, [Point(good[n][x], good[n][y], tips[n]) for n in numbers], "none")
+            for name, colour, numbers in groups
+            if numbers
         ]
-        axes = (_axis(key, [own[key] for own in good.values()]) for key in (x, y))
+        axes = (_axis(key, [point[key] for point in good.values()]) for key in (x, y))
         title = (
             f"{TITLES[y].partition(' (')[0].capitalize()} against {TITLES[x].partition(' (')[0]}"
         )
         yield Chart(title, next(axes), next(axes), series)
 
 
-def sweep_page(study: Study, results: Mapping[int, Result]) -> str:
-    front, keys = pareto_front(results), objectives(results)
+def sweep_page(study: Study, results: Mapping[int, PointResult]) -> str:
+    front = pareto_front(results)
+    keys = objectives(results)
     good = {number for number, result in results.items() if result.status == OK}
     best = {key: ranked(results, front, key)[0] for key in keys}
     # The table sorts by these, so that it too ranks no point higher for the host's work.
@@ -90,7 +94,7 @@ def sweep_page(study: Study, results: Mapping[int, Result]) -> str:
         study=study,
         results=results,
         order=sorted(results, key=lambda n: (n not in front, results[n].status != OK, n)),
-        statuses=Counter(own.status for own in results.values()),
+        statuses=Counter(result.status for result in results.values()),
         doubts=doubts(results),
         front=front,
         keys=keys,

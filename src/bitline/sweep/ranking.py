@@ -10,29 +10,30 @@ from collections.abc import Mapping
 import numpy as np
 
 from bitline._base.types import Array
-from bitline.sweep.results import OK, Result
+from bitline.sweep.results import OK, PointResult
 
 # Each with the sign that makes less better.
 OBJECTIVES = {"latency_us": 1, "energy_uj": 1, "area_mm2": 1, "top1": -1, "mse": 1, "perplexity": 1}
 OF_THE_CHIP_ALONE = "latency_us", "energy_uj"
 
 
-def objectives(results: Mapping[int, Result]) -> list[str]:
+def objectives(results: Mapping[int, PointResult]) -> list[str]:
     """Return the objectives for which these results have figures."""
     return [key for key in OBJECTIVES if any(key in result.figures for result in results.values())]
 
 
-def _costs(result: Result) -> Array:
+def _costs(result: PointResult) -> Array:
     return np.array([sign * result.figures.get(key, 0) for key, sign in OBJECTIVES.items()])
 
 
-def _host_work(result: Result) -> tuple[float, int]:
+def _host_work(result: PointResult) -> tuple[float, int]:
     return result.figures.get("host_macs", 0), len(result.on_host)
 
 
 def _unbeaten(costs: Mapping[int, Array]) -> list[int]:
     """Return the points than which no other is as good in every cost, and better in one."""
-    numbers, table = list(costs), np.array(list(costs.values()))
+    numbers = list(costs)
+    table = np.array(list(costs.values()))
     kept: list[int] = []
     for place in np.lexsort(table.T).tolist():  # in this order, none beats an earlier one
         others, point = table[kept], table[place]
@@ -41,7 +42,7 @@ def _unbeaten(costs: Mapping[int, Array]) -> list[int]:
     return [numbers[place] for place in kept]
 
 
-def pareto_front(results: Mapping[int, Result]) -> set[int]:
+def pareto_front(results: Mapping[int, PointResult]) -> set[int]:
     """Return the numbers of the points that no other beats."""
     groups = defaultdict[frozenset[str], dict[int, Array]](dict)
     for number, result in results.items():
@@ -58,7 +59,7 @@ def pareto_front(results: Mapping[int, Result]) -> set[int]:
     return front
 
 
-def ranked(results: Mapping[int, Result], numbers: set[int], key: str) -> list[int]:
+def ranked(results: Mapping[int, PointResult], numbers: set[int], key: str) -> list[int]:
     """Return those points from the best in one objective to the worst."""
 
     def cost(number: int) -> tuple[float, ...]:
@@ -69,7 +70,7 @@ def ranked(results: Mapping[int, Result], numbers: set[int], key: str) -> list[i
     return sorted(numbers, key=cost)
 
 
-def leaning_on_the_host(results: Mapping[int, Result]) -> set[int]:
+def leaning_on_the_host(results: Mapping[int, PointResult]) -> set[int]:
     """Return the points that leave more work to the host than some other does."""
     work = {n: _host_work(result) for n, result in results.items() if result.status == OK}
     least = min(work.values(), default=(0, 0))

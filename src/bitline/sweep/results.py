@@ -21,7 +21,7 @@ _MAX_RESULT_BYTES = 1 << 24
 
 @stored_as("sweep result")
 @dataclass(frozen=True)
-class Result:
+class PointResult:
     status: str
     reason: str = ""
     figures: dict[str, int | float] = field(default_factory=dict)
@@ -36,19 +36,19 @@ def _path(folder: Path, key: str) -> Path:
     return folder / POINTS / f"{key}-{exact_version()}.json"
 
 
-def save(folder: Path, key: str, values: Mapping[str, object], result: Result) -> None:
-    """The grid's values are there for people. A point is known by its key alone."""
+def save(folder: Path, key: str, values: Mapping[str, object], result: PointResult) -> None:
+    """Save a point's result. The grid's values are for people: its key alone identifies it."""
     # JSON has no infinity, which is a value of `max_error`.
     point = {name: "inf" if value == inf else value for name, value in values.items()}
     with replacing(_path(folder, key)) as file:
         file.write(json.dumps({"point": point} | stored_fields(result), default=str).encode())
 
 
-def read_result(path: Path) -> Result | None:
+def read_result(path: Path) -> PointResult | None:
     """Return the result in a file of any version, or None if that is missing or damaged."""
     try:
         table = json.loads(read_bytes(path, _MAX_RESULT_BYTES))
-        result = TypeAdapter(Result).validate_python(table)
+        result = TypeAdapter(PointResult).validate_python(table)
     except (BitlineError, ValueError, RecursionError):
         return None
     if result.format > FORMAT:
@@ -56,7 +56,7 @@ def read_result(path: Path) -> Result | None:
     return result
 
 
-def saved(folder: Path, key: str) -> Result | None:
+def saved(folder: Path, key: str) -> PointResult | None:
     """Return what this very version of Bitline found for a point, if it has run it."""
     result = read_result(_path(folder, key))
     return result if result and result.bitline == exact_version() else None
@@ -69,7 +69,7 @@ def other_versions(folder: Path, keys: set[str]) -> list[str]:
     return sorted({result.bitline for result in stored if result} - {exact_version()})
 
 
-def doubts(results: Mapping[int, Result]) -> list[str]:
+def doubts(results: Mapping[int, PointResult]) -> list[str]:
     """Return whatever makes some rows mean less, each said once."""
-    found = (doubt for _, result in sorted(results.items()) for doubt in result.warnings)
-    return list(dict.fromkeys(found))
+    said = (doubt for _, result in sorted(results.items()) for doubt in result.warnings)
+    return list(dict.fromkeys(said))

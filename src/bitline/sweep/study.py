@@ -37,8 +37,8 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
 
-class Options(_Strict):
-    """What a grid may vary besides the chip's keys, and a study may fix."""
+class PointOptions(_Strict):
+    """These are what a grid may vary besides the chip's keys, and what a study may fix."""
 
     chip: str | None = None
     goal: str = "latency"
@@ -63,7 +63,7 @@ class Options(_Strict):
 _OF_RUNS = {"chip", "trials", "seed", "age", "ideal"}
 
 
-class _File(Options):
+class _File(PointOptions):
     model: str
     calib: str | None = None
     data: str | None = None
@@ -77,9 +77,9 @@ class _File(Options):
 
 
 @dataclass(frozen=True)
-class Point:
+class GridPoint:
     values: Mapping[str, Any]  # of the grid's keys
-    options: Options
+    options: PointOptions
     request: Request | None  # None if there can be no such chip or compile
     reason: str = ""
 
@@ -94,7 +94,7 @@ class Study:
     images: Preparation
     limit: int | None
     grid: Mapping[str, list[Any]]
-    points: tuple[Point, ...]
+    points: tuple[GridPoint, ...]
 
 
 def value_text(value: Any) -> str:
@@ -104,16 +104,17 @@ def value_text(value: Any) -> str:
 
 
 def _plain_key(key: str) -> str:
-    """Flags have hyphens where a study has underscores."""
+    """Return a key with underscores, if it is a flag's name that was written with hyphens."""
     return key.replace("-", "_") if key.replace("-", "_") in _File.model_fields else key
 
 
 def _checked(kind: Any, table: Mapping[str, Any], where: str = "") -> Any:
+    """Validate a table with a pydantic model, and turn its first error into a plain message."""
     try:
         return kind.model_validate(table)
     except ValidationError as error:
         # A misspelt key explains the missing one.
-        first = min(error.errors(), key=lambda own: own["type"] != "extra_forbidden")
+        first = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     key = str(first["loc"][0])
     if first["type"] == "missing":
         raise BitlineError(f"it lacks `{key}`")
@@ -121,32 +122,34 @@ def _checked(kind: Any, table: Mapping[str, Any], where: str = "") -> Any:
         problem = first["msg"].removeprefix("Input ")
         value = json.dumps(table[key], default=str, ensure_ascii=False)  # quotes may be the fault
         raise BitlineError(f"{where}{key} = {value:.80}: {problem}")
-    if any(own == key or own.startswith(f"{key}.") for own in documented_keys()):
+    if any(known == key or known.startswith(f"{key}.") for known in documented_keys()):
         raise BitlineError(f"'{key}' belongs to the chip: put it under [set] or [grid]")
     raise BitlineError(f"unknown key '{key}': {nearest(key, kind.model_fields)}")
 
 
 def _grid(given: _File) -> dict[str, list[Any]]:
-    grid, keys = {_plain_key(k): x for k, x in flatten(given.grid)}, [*documented_keys()]
+    """Return the grid's values by key, and refuse a grid that cannot be run."""
+    grid = {_plain_key(k): x for k, x in flatten(given.grid)}
+    keys = [*documented_keys()]
     if not grid or len(grid) < len([*flatten(given.grid)]):
         raise BitlineError("[grid] names a key twice" if grid else "[grid] has no keys")
     for key, _ in flatten(given.set):
         if key not in keys and not may_be_plugin_key(key):
             raise BitlineError(f"[set] has the unknown chip key '{key}': {nearest_key(key, keys)}")
     for key, values in grid.items():
-        if key in _File.model_fields and key not in Options.model_fields:
+        if key in _File.model_fields and key not in PointOptions.model_fields:
             raise BitlineError(f"`{key}` cannot vary: put it above [grid]")
-        if key not in keys and key not in Options.model_fields and not may_be_plugin_key(key):
-            hint = nearest_key(key, [*keys, *Options.model_fields])
+        if key not in keys and key not in PointOptions.model_fields and not may_be_plugin_key(key):
+            hint = nearest_key(key, [*keys, *PointOptions.model_fields])
             raise BitlineError(f"[grid] has the unknown key '{key}': {hint}")
         if not isinstance(values, list) or not values:
             raise BitlineError(f"in [grid], '{key}' takes a list of one value or more, in brackets")
-        if key in ("mesh", "cores") and not all(isinstance(own, list) for own in values):
+        if key in ("mesh", "cores") and not all(isinstance(item, list) for item in values):
             raise BitlineError(f"in [grid], '{key}' takes a list of lists, such as [{values}]")
-        if len({value_text(own) for own in values}) < len(values):
+        if len({value_text(item) for item in values}) < len(values):
             raise BitlineError(f"in [grid], '{key}' has a value twice")
-        for value in values if key in Options.model_fields else ():
-            _checked(Options, {key: value}, "in [grid], ")
+        for value in values if key in PointOptions.model_fields else ():
+            _checked(PointOptions, {key: value}, "in [grid], ")
     if (count := prod(map(len, grid.values()))) > MAX_POINTS:
         raise BitlineError(f"the grid has {count:,} points, and the limit is {MAX_POINTS:,}")
     return grid
@@ -154,8 +157,9 @@ def _grid(given: _File) -> dict[str, list[Any]]:
 
 def _points(
     given: _File, grid: Mapping[str, list[Any]], model: str, folder: Path
-) -> Iterator[Point]:
-    fixed = {key: getattr(given, key) for key in Options.model_fields}
+) -> Iterator[GridPoint]:
+    """Yield a point for each combination of the grid. An invalid one carries its reason."""
+    fixed = {key: getattr(given, key) for key in PointOptions.model_fields}
     base = cache(lambda name: load_chip(name if name in preset_names() else _chip_file(name)))
 
     def _chip_file(name: str) -> Path | str:
@@ -163,7 +167,9 @@ def _points(
 
     for combination in product(*grid.values()):
         values = dict(zip(grid, combination))
-        options = Options.model_validate(fixed | {k: x for k, x in values.items() if k in fixed})
+        options = PointOptions.model_validate(
+            fixed | {k: x for k, x in values.items() if k in fixed}
+        )
         if options.chip is None:
             raise BitlineError("it lacks `chip`")
         keys = dict(flatten(given.set)) | {k: x for k, x in values.items() if k not in fixed}
@@ -176,14 +182,15 @@ def _points(
             request = read_request(model, load_chip(chip, keys), shapes=given.shapes, **flags)
             conditions_of(request.chip, options.ideal, options.seed, options.age)
         except BitlineError as error:
-            yield Point(values, options, None, str(error))
+            yield GridPoint(values, options, None, str(error))
         else:
-            yield Point(values, options, request)
+            yield GridPoint(values, options, request)
 
 
 def read_study(path: Path) -> Study:
-    """Its paths count from the file's own folder."""
-    table, folder = {_plain_key(key): x for key, x in read_toml(path).items()}, path.parent
+    """Read a study file. Its paths count from the file's own folder."""
+    table = {_plain_key(key): x for key, x in read_toml(path).items()}
+    folder = path.parent
     try:
         given: _File = _checked(_File, table)
         model = given.model if given.model.startswith("hf:") else str(folder / given.model)

@@ -16,22 +16,24 @@ from bitline.hardware.isa.container import pack
 from bitline.report.scoring import scorer, trial_chips
 from bitline.runtime.caveats import caveats
 from bitline.runtime.conditions import conditions_of
-from bitline.sweep.results import DOES_NOT_FIT, INVALID, OK, Result
-from bitline.sweep.study import Options
+from bitline.sweep.results import DOES_NOT_FIT, INVALID, OK, PointResult
+from bitline.sweep.study import PointOptions
 from bitline.sweep.version import exact_version
 
 
 @dataclass(frozen=True)
 class Shipment:
+    """A shipment is what workers are sent once for many points: the model and the test data."""
+
     prepared: Prepared
     data: Any  # arrays, or None
 
 
 def packed(shipment: Shipment) -> bytes:
-    """Nodes go first and in order, so that pickle never follows a deep chain of inputs."""
+    """Pickle a shipment. Nodes go first and in order, so pickle follows no deep chain of inputs."""
     graphs: tuple[Graph, ...] = ()
-    if isinstance(own := shipment.prepared, Network):
-        graphs = own.graph, own.quantized.calibration.graph, own.quantized.graph
+    if isinstance(network := shipment.prepared, Network):
+        graphs = network.graph, network.quantized.calibration.graph, network.quantized.graph
     return pickle.dumps(([graph.nodes for graph in graphs], shipment))
 
 
@@ -41,7 +43,7 @@ def _unpacked(blob: bytes) -> Shipment:
     return shipment
 
 
-def _figures(shipment: Shipment, request: Request, options: Options) -> Result:
+def _figures(shipment: Shipment, request: Request, options: PointOptions) -> PointResult:
     program = Program(pack(*finish(shipment.prepared, request)))
     profile = program.profile()
     keys = "latency_us", "energy_uj", "area_mm2", "throughput_per_s", "cycles"
@@ -49,16 +51,17 @@ def _figures(shipment: Shipment, request: Request, options: Options) -> Result:
     on_host = tuple(f"{op.op} {op.node}" for op in profile.host_ops)
     figures |= {"host_ops": len(on_host), "host_macs": profile.macs - profile.macs_on_chip}
     if shipment.data is None:
-        return Result(OK, figures=figures, on_host=on_host)
+        return PointResult(OK, figures=figures, on_host=on_host)
     first = conditions_of(request.chip, options.ideal, options.seed, options.age)
     scores = scorer(program, shipment.data, None)
     score = vars(scores(trial_chips(first, options.trials)))
     figures |= {k: x for k, x in score.items() if x is not None and k not in ("samples", "trials")}
     doubts = caveats(program._binary, scores.samples, options.ideal, first.age_s if first else 0)
-    return Result(OK, figures=figures, warnings=tuple(doubts), on_host=on_host)
+    return PointResult(OK, figures=figures, warnings=tuple(doubts), on_host=on_host)
 
 
-def run_point(job: tuple[Request, Options], blob: bytes, release: str) -> Result:
+def run_point(job: tuple[Request, PointOptions], blob: bytes, release: str) -> PointResult:
+    """Compile, time and score one point on a worker, which must have the sweep's version."""
     if exact_version() != release:
         raise RuntimeError(f"a worker has Bitline {exact_version()}, and the sweep {release}")
     try:
@@ -66,5 +69,5 @@ def run_point(job: tuple[Request, Options], blob: bytes, release: str) -> Result
         with threadpool_limits(1):
             result = _figures(_unpacked(blob), *job)
     except BitlineError as error:
-        result = Result(DOES_NOT_FIT if isinstance(error, DoesNotFit) else INVALID, str(error))
+        result = PointResult(DOES_NOT_FIT if isinstance(error, DoesNotFit) else INVALID, str(error))
     return replace(result, bitline=release)

@@ -31,11 +31,12 @@ def _gather(f: Function, x: Value, indices: Value, axis: int) -> Value:
     indices = f.cast(indices, "int32")
     if indices.span[0] < 0:
         from_end = integers.binary(f, "add", indices, length, wraps=True)
-        indices = integers.select(f, f.each("greater", 0, indices), from_end, indices)
+        indices = integers.select(f, f.elementwise("greater", 0, indices), from_end, indices)
     return moves.take(f, x, integers.clip(f, indices, 0, length - 1), axis)
 
 
 def _primitive(f: Function, node: Node, inputs: Sequence[Value]) -> Value | None:
+    """Write a node's primitive, without its epilogue. A Map has none, and gives None."""
     match op := node.op:
         case Map():
             return None
@@ -72,12 +73,14 @@ def _layer(f: Function, node: Node, inputs: Sequence[Value]) -> Value:
 
 
 def _needed(graph: Graph, ends: Sequence[Node]) -> tuple[Node, ...]:
+    """Return the nodes that `ends` depend on, in order, and refuse those that TOSA cannot hold."""
     nodes = topological([*(port.node for port in graph.inputs), *ends])
     hosted = [op for node in nodes if isinstance(node.op, Host) for op in node.op.ops]
     if hosted:
         names = ", ".join(f"'{op.node}' ({op.op})" for op in hosted[:5])
+        more = ", ..." if len(hosted) > 5 else ""
         raise BitlineError(
-            f"cannot export to TOSA what runs on the host: {names}{', ...' * (len(hosted) > 5)}. "
+            f"cannot export to TOSA what runs on the host: {names}{more}. "
             "--until LAYER exports the layers before it"
         )
     if empty := [node.name for node in nodes if not node.size]:
@@ -93,13 +96,16 @@ def _named(graph: Graph, name: str) -> Node:
 
 
 def to_tosa(graph: Graph, until: Sequence[str] = ()) -> Module:
-    """The function gives the model's outputs, or else what the layers named in `until` hold."""
+    """Return a module that gives the model's outputs, or else the layers named in `until`."""
     ends = [_named(graph, name) for name in until]
-    f, values, wide = Function(), {}, []
+    f = Function()
+    values = {}
+    wide = []
     inputs, outputs = [], []
     try:
         for place, port in enumerate(graph.inputs):
-            f.layer, dtype = port.name, ports.port_type(port)
+            f.layer = port.name
+            dtype = ports.port_type(port)
             inputs.append((port.name, Value(f"%arg{place}", port.node.shape, dtype, limits(dtype))))
         arguments = {port.node: (port, x) for port, (_, x) in zip(graph.inputs, inputs)}
         for node in _needed(graph, ends or [port.node for port in graph.outputs]):
@@ -109,7 +115,8 @@ def to_tosa(graph: Graph, until: Sequence[str] = ()) -> Module:
                 values[node] = ports.entering(f, *arguments[node])
             else:
                 values[node] = _layer(f, node, [values[x] for x in node.inputs])
-            wide += [node.name] * ("int64" in f.dtypes)
+            if "int64" in f.dtypes:
+                wide.append(node.name)
         for node in ends:
             f.layer = node.name
             outputs.append((node.name, ports.leaving(f, values[node], node.dtype)))

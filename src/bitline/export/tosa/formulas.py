@@ -23,17 +23,22 @@ _WHOLE = 2.0**23  # floats from here on have no fraction
 
 
 def _compare(f: Function, fn: str, a: Value, b: Value) -> Value:
-    return f.each({"eq": "equal", "lt": "greater", "le": "greater_equal"}[fn], b, a)
+    return f.elementwise({"eq": "equal", "lt": "greater", "le": "greater_equal"}[fn], b, a)
 
 
 def _lookup(f: Function, x: Value, table: Value, offset: int) -> Value:
-    """tosa.table holds only 256 bytes, and IREE's VMVX back end reads past its end."""
+    """Look values up with a gather.
+
+    tosa.table holds only 256 bytes, and IREE's VMVX back end reads past its end.
+    """
     index = binary(f, "add", clip(f, x, -offset, table.shape[0] - 1 - offset), offset)
     return take(f, table, f.cast(index, "int32"))
 
 
 def _on_integers(f: Function, expr: Expr, args: Sequence[Value]) -> Value:
-    fn, x, wraps = expr.fn, args[0], expr.dtype not in ("int64", "bool")
+    fn = expr.fn
+    x = args[0]
+    wraps = expr.dtype not in ("int64", "bool")
     if fn in ROUNDINGS:
         zero, low, high = (end.span[0] for end in args[4:])
         return rescale(f, fn, binary(f, "add", x, args[1]), args[2], args[3], zero, (low, high))
@@ -67,36 +72,44 @@ def _on_integers(f: Function, expr: Expr, args: Sequence[Value]) -> Value:
 
 def _rounded(f: Function, x: Value) -> Value:
     near = f.cast(f.cast(x, "int32"), "float32")
-    return f.each("select", f.each("greater", _WHOLE, f.each("abs", x)), near, x)
+    return f.elementwise(
+        "select", f.elementwise("greater", _WHOLE, f.elementwise("abs", x)), near, x
+    )
 
 
 def _truncated(f: Function, x: Value) -> Value:
-    return f.each("select", f.each("greater", 0, x), f.each("ceil", x), f.each("floor", x))
+    return f.elementwise(
+        "select",
+        f.elementwise("greater", 0, x),
+        f.elementwise("ceil", x),
+        f.elementwise("floor", x),
+    )
 
 
 def _float_rescale(f: Function, expr: Expr, args: Sequence[Value]) -> Value:
     x, bias, multiplier, _, zero, low, high = args
-    y = f.each("mul", f.each("add", x, bias) if expr.args[1] != 0 else x, multiplier)
+    y = f.elementwise("mul", f.elementwise("add", x, bias) if expr.args[1] != 0 else x, multiplier)
     if not is_float(expr):
         y = _rounded(f, y)
-    y = f.each("add", y, zero) if expr.args[4] != 0 else y
-    y = f.each("maximum", y, low) if expr.args[5] != -np.inf else y
-    return f.each("minimum", y, high) if expr.args[6] != np.inf else y
+    y = f.elementwise("add", y, zero) if expr.args[4] != 0 else y
+    y = f.elementwise("maximum", y, low) if expr.args[5] != -np.inf else y
+    return f.elementwise("minimum", y, high) if expr.args[6] != np.inf else y
 
 
 def _power(f: Function, a: Value, b: Value) -> Value:
-    """TOSA's takes no negative base."""
-    size = f.each("pow", f.each("abs", a), b)
-    half = f.each("mul", b, 0.5)
-    is_odd = f.each("greater", half, f.each("floor", half))
-    flips = f.each("logical_and", f.each("greater", 0, a), is_odd)
-    return f.each("select", flips, f.each("mul", size, -1), size)
+    """Raise `a` to the power `b`, also for a negative base, which tosa.pow does not take."""
+    size = f.elementwise("pow", f.elementwise("abs", a), b)
+    half = f.elementwise("mul", b, 0.5)
+    is_odd = f.elementwise("greater", half, f.elementwise("floor", half))
+    flips = f.elementwise("logical_and", f.elementwise("greater", 0, a), is_odd)
+    return f.elementwise("select", flips, f.elementwise("mul", size, -1), size)
 
 
 def _on_floats(f: Function, expr: Expr, args: Sequence[Value]) -> Value:
-    fn, x = expr.fn, args[0]
+    fn = expr.fn
+    x = args[0]
     if fn in _SAME_IN_FLOATS:
-        return f.each(_SAME_IN_FLOATS[fn], *args)
+        return f.elementwise(_SAME_IN_FLOATS[fn], *args)
     if fn in ROUNDINGS:
         return _float_rescale(f, expr, args)
     if fn in COMPARISONS:
@@ -105,22 +118,22 @@ def _on_floats(f: Function, expr: Expr, args: Sequence[Value]) -> Value:
         case "cast":
             return x
         case "mad":
-            return f.each("add", f.each("mul", x, args[1]), args[2])
+            return f.elementwise("add", f.elementwise("mul", x, args[1]), args[2])
         case "neg":
-            return f.each("mul", x, -1)
+            return f.elementwise("mul", x, -1)
         case "div":
-            return f.each("mul", x, f.each("reciprocal", args[1]))
+            return f.elementwise("mul", x, f.elementwise("reciprocal", args[1]))
         case "sqrt":
-            return f.each("reciprocal", f.each("rsqrt", x))
+            return f.elementwise("reciprocal", f.elementwise("rsqrt", x))
         case "pow":
             return _power(f, *args)
         case "round":
             return _rounded(f, x)
         case "sign":
-            rest = f.each("select", f.each("greater", 0, x), -1, x)
-            return f.each("select", f.each("greater", x, 0), 1, rest)
+            rest = f.elementwise("select", f.elementwise("greater", 0, x), -1, x)
+            return f.elementwise("select", f.elementwise("greater", x, 0), 1, rest)
         case "select":
-            return f.each("select", f.each("equal", x, 0), args[2], args[1])
+            return f.elementwise("select", f.elementwise("equal", x, 0), args[2], args[1])
     raise Unsupported(f"computes '{fn}' on floats, which TOSA lacks")
 
 
@@ -129,21 +142,24 @@ def as_floats(f: Function, x: Value) -> Value:
         return f.cast(x, "float32")
     # TOSA has no cast from 64 bits to floats. These parts are exact, below 2**48.
     low = f.cast(integers.bitwise(f, "and", x, number(2**24 - 1)), "float32")
-    return f.each("add", f.each("mul", as_floats(f, binary(f, "shr", x, 24)), 2.0**24), low)
+    return f.elementwise(
+        "add", f.elementwise("mul", as_floats(f, binary(f, "shr", x, 24)), 2.0**24), low
+    )
 
 
 def held_as(f: Function, x: Value, dtype: str, is_whole: bool = False) -> Value:
-    """What NumPy's astype gives. Integers may stay in another type that holds them."""
+    """Convert values as NumPy's astype does. Integers may stay in another type that holds them."""
     if dtype == "float32":
         return as_floats(f, x)
     if x.is_float and dtype == "bool":
-        return f.each("logical_not", f.each("equal", x, 0))
+        return f.elementwise("logical_not", f.elementwise("equal", x, 0))
     if x.is_float:
         x = f.cast(x if is_whole else _truncated(f, x), "int32")
     return integers.wrapped(f, x, dtype)
 
 
 def _apply(f: Function, expr: Expr, known: dict[Expr, Value]) -> Value:
+    """Write one function of a formula, whose arguments are in `known`."""
     floats = expr.fn != "lookup" and (is_float(expr) or any(map(is_float, expr.args)))
     args = [
         known[a] if isinstance(a, Expr) else constant(a, "float32") if floats else number(int(a))
@@ -159,6 +175,7 @@ def _apply(f: Function, expr: Expr, known: dict[Expr, Value]) -> Value:
 
 
 def compute(f: Function, formula: Expr, inputs: Sequence[Value], head: Value | None) -> Value:
+    """Write a whole formula. `head` is the result of the node's primitive."""
     known: dict[Expr, Value] = {}
     for expr in walk(formula):
         if expr.fn == "head":
@@ -170,7 +187,7 @@ def compute(f: Function, formula: Expr, inputs: Sequence[Value], head: Value | N
 
 
 def stored(f: Function, x: Value, dtype: str) -> Value:
-    """In the type in which a layer of `dtype` is kept. TOSA moves no unsigned bytes."""
+    """Cast to the type in which a layer of `dtype` is kept. TOSA moves no unsigned bytes."""
     x = held_as(f, x, dtype)
     wide = dtype == "int64" and not fits(x.span, "int32")
     return f.cast(x, dtype if wide or dtype not in ("uint8", "int64") else "int32")

@@ -24,11 +24,11 @@ Span = tuple[int, int]
 
 
 class Unsupported(Exception):
-    """What a layer does that has no form in TOSA."""
+    """This is raised for something that a layer does and that has no form in TOSA."""
 
 
 def limits(dtype: str) -> Span:
-    """Floats have no span, and get the widest."""
+    """Return the least and the largest value of a type. Floats get the widest span."""
     if dtype == "bool":
         return 0, 1
     info = np.iinfo("int64" if dtype == "float32" else dtype)
@@ -52,7 +52,7 @@ class Value:
 
     @property
     def axes(self) -> Shape:
-        """The shape that is written. If it has too many axes, those of length 1 are left out."""
+        """Return the shape to write. If it has too many axes, those of length 1 are left out."""
         return self.shape if len(self.shape) <= MAX_RANK else tuple(n for n in self.shape if n > 1)
 
     @property
@@ -93,7 +93,7 @@ def _dense(data: Array) -> str:
 
 @dataclass
 class Function:
-    """An operation that is asked for twice is written once."""
+    """A function collects operations as text. One that is asked for twice is written once."""
 
     layer: str = ""  # the location of the operations that follow
     lines: list[str] = field(default_factory=list)
@@ -107,9 +107,10 @@ class Function:
         return self.known[text]
 
     def operand(self, x: Value | Shape) -> tuple[str, str]:
-        """Its name and its type."""
+        """Return an operand's name and type, and write it first if it is a constant."""
         if isinstance(x, tuple):
-            kind, lengths = f"!tosa.shape<{len(x)}>", str(list(map(int, x))) if x else ""
+            kind = f"!tosa.shape<{len(x)}>"
+            lengths = str(list(map(int, x))) if x else ""
             values = f"dense<{lengths}> : tensor<{len(x)}xindex>"
             return self._line(f'"tosa.const_shape"() <{{values = {values}}}> : () -> {kind}'), kind
         self.dtypes.add(x.dtype)
@@ -127,7 +128,9 @@ class Function:
         dtype: str | None = None,
         span: Span | None = None,
     ) -> Value:
-        """The result has the first operand's type and span, unless it is given its own."""
+        """Write an operation. Its result has the first operand's type and span, unless given
+        others.
+        """
         first = operands[0]
         assert isinstance(first, Value)
         span = span or (limits(dtype) if dtype else first.span)
@@ -137,8 +140,8 @@ class Function:
         if rank > MAX_RANK:
             raise Unsupported(f"has {rank} axes, and TOSA allows {MAX_RANK}")
         names, types = (", ".join(part) for part in zip(*map(self.operand, operands)))
-        own = f" <{{{', '.join(attributes)}}}>" if attributes else ""
-        text = f'"tosa.{name}"({names}){own} : ({types}) -> {result.type}'
+        properties = f" <{{{', '.join(attributes)}}}>" if attributes else ""
+        text = f'"tosa.{name}"({names}){properties} : ({types}) -> {result.type}'
         return replace(result, name=self._line(text))
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
@@ -150,7 +153,7 @@ class Function:
         return same if same.axes == x.axes else self.op("reshape", [x, same.axes], shape)
 
     def cast(self, x: Value, dtype: str) -> Value:
-        """Integers wrap, and floats round to the nearest integer, with halves to even."""
+        """Cast a tensor. Integers wrap, and floats round to the nearest, with halves to even."""
         if x.dtype == dtype:
             return x
         if x.data is not None and not x.is_float:
@@ -161,16 +164,19 @@ class Function:
         span = x.span if dtype != "float32" and fits(x.span, dtype) else None
         return self.op("cast", [x], x.shape, dtype=dtype, span=span)
 
-    def each(
+    def elementwise(
         self,
         name: str,
         *operands: Value | float,
         dtype: str | None = None,
         span: Span | None = None,
     ) -> Value:
-        """An elementwise operation that broadcasts as NumPy does. Numbers take the last type."""
-        own = [x for x in operands if isinstance(x, Value)][-1].dtype
-        values = [x if isinstance(x, Value) else constant(x, own) for x in operands]
+        """Write an elementwise operation that broadcasts as NumPy does.
+
+        Plain numbers take the type of the last tensor.
+        """
+        operand_dtype = [x for x in operands if isinstance(x, Value)][-1].dtype
+        values = [x if isinstance(x, Value) else constant(x, operand_dtype) for x in operands]
         shape = np.broadcast_shapes(*(x.shape for x in values))
         values = [self.reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape) for x in values]
         if name == "mul":
@@ -180,13 +186,15 @@ class Function:
             "minimum": [NANS],
             "arithmetic_right_shift": ["round = false"],
         }
-        dtype = dtype or ("bool" if name in ("equal", "greater", "greater_equal") else own)
+        dtype = dtype or (
+            "bool" if name in ("equal", "greater", "greater_equal") else operand_dtype
+        )
         return self.op(name, values, shape, *attributes.get(name, ()), dtype=dtype, span=span)
 
     def text(
         self, inputs: Sequence[tuple[str, Value]], outputs: Sequence[tuple[str, Value]]
     ) -> str:
-        """The module, whose function `main` has these named arguments and results."""
+        """Return the module's text, whose function `main` has these named arguments and results."""
         results = ", ".join(self.operand(x)[0] for _, x in outputs)
         taken, given = (", ".join(x.type for _, x in ports) for ports in (inputs, outputs))
         properties = ['sym_name = "main"', f"function_type = ({taken}) -> ({given})"]

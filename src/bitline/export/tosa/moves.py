@@ -29,7 +29,7 @@ def transpose(f: Function, x: Value, axes: Sequence[int]) -> Value:
 
 def broadcast(f: Function, x: Value, shape: Shape) -> Value:
     x = f.reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
-    times = tuple(n // own for n, own in zip(shape, x.shape))
+    times = tuple(n // length for n, length in zip(shape, x.shape))
     return x if x.shape == shape else f.op("tile", [x, times], shape)
 
 
@@ -49,9 +49,10 @@ def concat(f: Function, parts: Sequence[Value], axis: int) -> Value:
 
 
 def stretch(f: Function, x: Value, axis: int, start: int, length: int, fill: float = 0) -> Value:
-    """`length` elements from `start` on, with `fill` for those outside `x`."""
+    """Return `length` elements from `start` on, with `fill` for those outside `x`."""
     first, stop = max(start, 0), min(start + length, x.shape[axis])
-    shape, zeros = with_length(x.shape, axis, length), (0,) * len(x.shape)
+    shape = with_length(x.shape, axis, length)
+    zeros = (0,) * len(x.shape)
     if first >= stop:
         return constant(np.full(shape, fill), x.dtype)
     if stop - first < x.shape[axis]:
@@ -69,7 +70,7 @@ def stretch(f: Function, x: Value, axis: int, start: int, length: int, fill: flo
 
 
 def in_runs(f: Function, x: Value, axis: int, run: int) -> Value:
-    """As [the axes before, runs, the elements of a run, the axes after]."""
+    """Reshape to [the axes before, runs, the elements of a run, the axes after]."""
     shape = prod(x.shape[:axis]), x.shape[axis] // run, run, prod(x.shape[axis + 1 :])
     return f.reshape(x, shape)
 
@@ -77,7 +78,7 @@ def in_runs(f: Function, x: Value, axis: int, run: int) -> Value:
 def stepped(
     f: Function, x: Value, axis: int, start: int, step: int, count: int, fill: float = 0
 ) -> Value:
-    """x[start + i * step] for `count` values of i, with `fill` outside `x`."""
+    """Return x[start + i * step] for `count` values of i, with `fill` outside `x`."""
     shape = with_length(x.shape, axis, count)
     if step == 0 or count == 1:
         return broadcast(f, stretch(f, x, axis, start, 1, fill), shape)
@@ -89,8 +90,10 @@ def stepped(
 
 
 def take(f: Function, x: Value, indices: Value, axis: int = 0) -> Value:
-    """np.take, for int32 indices that lie within the axis."""
-    before, after, count = x.shape[:axis], x.shape[axis + 1 :], prod(indices.shape)
+    """Do as np.take does, for int32 indices that lie within the axis."""
+    before = x.shape[:axis]
+    after = x.shape[axis + 1 :]
+    count = prod(indices.shape)
     rows = f.reshape(x, (prod(before), x.shape[axis], prod(after)))
     rows = f.cast(rows, "int8") if x.dtype == "bool" else rows
     picks = broadcast(f, f.reshape(indices, (1, count)), (prod(before), count))

@@ -15,14 +15,14 @@ _SLACK_ULPS = 4  # between a half step times the scale, and the float at which r
 
 
 def port_type(port: Port) -> str:
-    """Types that TOSA lacks, such as float64, give way to the layer's."""
+    """Return a port's type in TOSA. One that it lacks, like float64, gives way to the layer's."""
     if port.dtype in TYPES:
         return port.dtype
     return "float32" if port.node.grid else port.node.dtype
 
 
 def _thresholds(grid: QuantParams) -> Array:
-    """The least float that quantizes to each integer, and a NaN at each end that none passes."""
+    """Return the least float that quantizes to each integer, with an infinity at each end."""
     low, high = limits(grid.dtype)
     steps = np.arange(low + 1, high + 1)[:, None]
     halves = ((steps - grid.zero[0] - 0.5) * grid.scale[0]).astype(np.float32)
@@ -33,27 +33,33 @@ def _thresholds(grid: QuantParams) -> Array:
 
 
 def _quantized(f: Function, x: Value, grid: QuantParams) -> Value:
-    """The host divides by the scale, and TOSA can only multiply. That is a step off next to a
-    tie, so the result is checked against the floats at which the host's changes."""
-    (low, high), zero = limits(grid.dtype), grid.zero[0]
-    near = f.cast(f.each("mul", x, 1 / grid.scale[0]), "int32")
+    """Quantize floats exactly as the host does.
+
+    The host divides by the scale, and TOSA can only multiply. That is one level off next to a tie,
+    so the result is checked against the floats at which the host's result changes.
+    """
+    low, high = limits(grid.dtype)
+    zero = grid.zero[0]
+    near = f.cast(f.elementwise("mul", x, 1 / grid.scale[0]), "int32")
     near = clip(f, near, low - zero, high - zero)
     if high - low >= 2**16:
         return binary(f, "add", near, zero)
-    index, edges = binary(f, "add", near, zero - low), _thresholds(grid)
-    below, above = (take(f, constant(own, "float32"), index) for own in (edges[:-1], edges[1:]))
-    index = binary(f, "add", index, f.each("greater_equal", x, above))
-    index = binary(f, "sub", index, f.each("greater", below, x))
+    index = binary(f, "add", near, zero - low)
+    edges = _thresholds(grid)
+    below, above = (take(f, constant(side, "float32"), index) for side in (edges[:-1], edges[1:]))
+    index = binary(f, "add", index, f.elementwise("greater_equal", x, above))
+    index = binary(f, "sub", index, f.elementwise("greater", below, x))
     return clip(f, binary(f, "add", index, low), low, high)
 
 
 def _dequantized(f: Function, x: Value, grid: QuantParams) -> Value:
-    (low, high), (scale,) = limits(grid.dtype), grid.scale
+    low, high = limits(grid.dtype)
+    (scale,) = grid.scale
     if float(np.float32(scale)) != scale and high - low < 2**16:  # the host multiplies in float64
         reals = constant(grid.dequantize(np.arange(low, high + 1)), "float32")
         return take(f, reals, f.cast(binary(f, "sub", x, low), "int32"))
     centred = binary(f, "sub", x, grid.zero[0])
-    return f.each("mul", as_floats(f, centred), scale)
+    return f.elementwise("mul", as_floats(f, centred), scale)
 
 
 def _converted(
@@ -66,14 +72,14 @@ def _converted(
 
 
 def entering(f: Function, port: Port, x: Value) -> Value:
-    """What an input's layer holds, given the function's argument."""
+    """Return what an input's layer holds, given the function's argument."""
     if x.dtype == "uint8":
         x = wrapped(f, replace(x, dtype="int8", span=limits("int8")), "uint8")
     return stored(f, _converted(f, x, port.grid, port.node.grid), port.node.dtype)
 
 
 def leaving(f: Function, x: Value, dtype: str) -> Value:
-    """In exactly that type."""
+    """Cast a result to exactly the type `dtype`."""
     x = held_as(f, x, dtype)
     return replace(f.cast(x, "int8"), dtype=dtype) if dtype == "uint8" else f.cast(x, dtype)
 

@@ -28,7 +28,7 @@ def _tosa_rescale(
 
 
 def _known(x: Value, multiplier: Value, shift: Value) -> tuple[Array, Array] | None:
-    """The multipliers and shifts, if tosa.rescale could hold them: one, or one for each channel."""
+    """Return the multipliers and shifts if tosa.rescale can hold them: one, or one a channel."""
     if multiplier.data is None or shift.data is None or not fits(x.span, "int32"):
         return None
     m, s = (a.astype(np.int64) for a in np.broadcast_arrays(multiplier.data, shift.data))
@@ -38,30 +38,35 @@ def _known(x: Value, multiplier: Value, shift: Value) -> tuple[Array, Array] | N
 
 
 def _normalised(fn: str, m: Array, s: Array) -> tuple[Array, Array]:
-    """The same ratio with the longest shift, which lets the most inputs through."""
+    """Return the same ratio with the longest shift, which lets the most inputs through."""
     most = np.maximum(s, 31) if fn == "rescale_twice" else 62  # beyond 31 it would round again
     more = np.minimum(31 - np.frexp(m)[1], most - s)
     return m << more, s + more
 
 
 def _tie_bits(x: Value, m: Array, s: Array) -> Array:
-    """For each channel, the n for which a tie is an x that ends in a one and n - 1 zeros; or 0."""
+    """Return for each channel the n for which ties end in a one and n - 1 zeros; 0 if none can."""
     n = s - (np.frexp(m & -m)[1] - 1)
     return np.where((m > 0) & (n > 0) & (n <= reach(x).bit_length()), n, 0)
 
 
 def _mended(f: Function, fn: str, up: Value, is_tie: Value, x: Value) -> Value:
-    """`x` has the sign of the product, and `up` is the product with halves rounded up."""
+    """Turn `up`, which has halves rounded up, into the rounding that `fn` names.
+
+    `x` has the sign of the product.
+    """
     if fn == "rescale_even":
         other = integers.bitwise(f, "and", up, number(-2))
     else:
-        other = select(f, f.each("greater", 0, x), binary(f, "sub", up, 1), up)
+        other = select(f, f.elementwise("greater", 0, x), binary(f, "sub", up, 1), up)
     return select(f, is_tie, other, up)
 
 
 def _admitted(f: Function, x: Value, m: Array, s: Array, most: int) -> Value | None:
-    """tosa.rescale is defined for inputs below 2**(shift - 1). Larger ones are held to that, if
-    they give `most` or more either way."""
+    """Clip `x` to the inputs for which tosa.rescale is defined, those below 2**(shift - 1).
+
+    Return None if that could change a result, because the clipped inputs give less than `most`.
+    """
     if s.min() < 2:
         return None
     bounds = (1 << np.minimum(s - 1, 31)) - 1
@@ -76,24 +81,27 @@ def _admitted(f: Function, x: Value, m: Array, s: Array, most: int) -> Value | N
 
 
 def _narrow(f: Function, fn: str, x: Value, m: Array, s: Array, zero: int, ends: Span) -> Value:
-    """With tosa.rescale."""
+    """Rescale in 32 bits with tosa.rescale, and then mend the ties that it rounds differently."""
     twice = fn == "rescale_twice" and s.max() > 31
     mode = "DOUBLE_ROUND" if twice else "SINGLE_ROUND"
-    ties = _tie_bits(x, m, s) * (fn in ("rescale_away", "rescale_even"))
+    ties = _tie_bits(x, m, s) if fn in ("rescale_away", "rescale_even") else np.zeros_like(s)
     if not ties.any() and fits((zero, zero), "int8") and ends == limits("int8"):
         return _tosa_rescale(f, x, m, s, mode, "int8", zero)
     largest = min(max(reach(x) * int(a) >> int(b) for a, b in zip(m, s)) + 1, 2**30 + 1)
     y = _tosa_rescale(f, x, m, s, mode, "int32").within((-largest, largest))
     if ties.any():
         ties = ties.reshape(x.shape[-1:] if m.size > 1 else ())
-        mask, half = constant((1 << ties) - 1, "int32"), np.where(ties, (1 << ties) >> 1, 1)
-        is_tie = f.each("equal", f.each("bitwise_and", x, mask), constant(half, "int32"))
+        mask = constant((1 << ties) - 1, "int32")
+        half = np.where(ties, (1 << ties) >> 1, 1)
+        is_tie = f.elementwise(
+            "equal", f.elementwise("bitwise_and", x, mask), constant(half, "int32")
+        )
         y = _mended(f, fn, y, is_tie, x)
     return _placed(f, y, zero, ends)
 
 
 def _shifted(f: Function, fn: str, x: Value, shift: Value) -> Value:
-    """x / 2**shift, rounded."""
+    """Return x / 2**shift, with the rounding that `fn` names."""
     if shift.span == (0, 0):
         return x
     if fn == "rescale_twice":
@@ -104,19 +112,22 @@ def _shifted(f: Function, fn: str, x: Value, shift: Value) -> Value:
     up = binary(f, "shr", raised, shift)
     if fn == "rescale_up":
         return up
-    is_whole = f.each("equal", *alike(f, binary(f, "shl", up, shift), raised))
-    is_tie = f.each("logical_and", is_whole, f.each("greater", *alike(f, half, number(0))))
+    is_whole = f.elementwise("equal", *alike(f, binary(f, "shl", up, shift), raised))
+    is_tie = f.elementwise(
+        "logical_and", is_whole, f.elementwise("greater", *alike(f, half, number(0)))
+    )
     return _mended(f, fn, up, is_tie, alike(f, x)[0])
 
 
 def _placed(f: Function, y: Value, zero: int, ends: Span) -> Value:
+    """Add the zero point, and clip to `ends`."""
     return binary(f, "add", clip(f, y, ends[0] - zero, ends[1] - zero), zero)
 
 
 def rescale(
     f: Function, fn: str, x: Value, multiplier: Value, shift: Value, zero: int, ends: Span
 ) -> Value:
-    """clip(round(x * multiplier / 2**shift) + zero, *ends), with the rounding that `fn` names."""
+    """Return clip(round(x * multiplier / 2**shift) + zero, *ends), rounded as `fn` names."""
     known = _known(x, multiplier, shift) if shift.span != (0, 0) else None
     if known:
         m, s = _normalised(fn, *known)

@@ -29,7 +29,7 @@ _COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 
 
 def _factors(f: Function, a: Value, b: Value) -> tuple[Value, Value, str]:
-    """Both in a type that TOSA multiplies, and the type of their sums."""
+    """Return both factors in a type that TOSA multiplies, and the type of their sums."""
     if a.is_float or b.is_float:
         return f.cast(a, "float32"), f.cast(b, "float32"), "float32"
     if not (fits(a.span, "int8") and fits(b.span, "int8")):
@@ -42,7 +42,7 @@ def _sum_span(most: int) -> Span:
 
 
 def _padded(f: Function, x: Value, axis: int, window: Window, fill: float) -> Value:
-    """Just what the windows read, since TOSA's strides must come out even."""
+    """Cut and pad an axis to just what the windows read, as TOSA's strides must come out even."""
     length = (window.outputs(x.shape[axis]) - 1) * window.stride + window.reach
     return moves.stretch(f, x, axis, -window.before, length, fill)
 
@@ -52,14 +52,14 @@ def _convolve(
 ) -> Value:
     dtype = "float32" if x.is_float else "int32"
     zero = constant([0], x.dtype)
-    sizes = ((n - own.reach) // own.stride + 1 for n, own in zip(x.shape[1:], windows))
+    sizes = ((n - window.reach) // window.stride + 1 for n, window in zip(x.shape[1:], windows))
     return f.op(
         name,
         [x, w, constant(np.zeros(channels), dtype), zero, zero],
         (x.shape[0], *sizes, channels),
         integers("pad", [0, 0] * len(windows)),
-        integers("stride", [own.stride for own in windows]),
-        integers("dilation", [own.dilation for own in windows]),
+        integers("stride", [window.stride for window in windows]),
+        integers("dilation", [window.dilation for window in windows]),
         f"acc_type = {TYPES[dtype]}",
         dtype=dtype,
     )
@@ -70,7 +70,8 @@ def contract(f: Function, op: Contract, x: Value, w: Value, shape: Shape) -> Val
         raise Unsupported(f"is a convolution over {len(op.windows)} axes, and TOSA allows 3")
     x, w, _ = _factors(f, x, w)
     groups, outputs, inputs = *w.shape[:2], w.shape[-1]
-    lead, missing = len(x.shape) - len(op.windows) - 1, max(2 - len(op.windows), 0)
+    lead = len(x.shape) - len(op.windows) - 1
+    missing = max(2 - len(op.windows), 0)
     windows = (Window(),) * missing + op.windows
     taps = [window.size for window in windows]
     x = f.reshape(x, (prod(x.shape[:lead]), *(1,) * missing, *x.shape[lead:]))
@@ -80,12 +81,15 @@ def contract(f: Function, op: Contract, x: Value, w: Value, shape: Shape) -> Val
         kernel = moves.transpose(f, f.reshape(w, (groups, outputs, *taps)), (2, 3, 0, 1))
         y = _convolve(f, "depthwise_conv2d", x, kernel, windows, groups * outputs)
     else:  # TOSA has no groups
-        kernels, last = f.reshape(w, (groups * outputs, *taps, inputs)), len(windows) + 1
+        kernels = f.reshape(w, (groups * outputs, *taps, inputs))
+        last = len(windows) + 1
         parts = []
         for group in range(groups):
-            own = moves.stretch(f, x, last, group * inputs, inputs)
+            group_input = moves.stretch(f, x, last, group * inputs, inputs)
             kernel = moves.stretch(f, kernels, 0, group * outputs, outputs)
-            parts.append(_convolve(f, f"conv{len(windows)}d", own, kernel, windows, outputs))
+            parts.append(
+                _convolve(f, f"conv{len(windows)}d", group_input, kernel, windows, outputs)
+            )
         y = moves.concat(f, parts, last)
     weight = reach(w) * prod(w.shape[2:])
     if w.data is not None and not w.is_float:
@@ -95,7 +99,8 @@ def contract(f: Function, op: Contract, x: Value, w: Value, shape: Shape) -> Val
 
 def product(f: Function, a: Value, b: Value, shape: Shape) -> Value:
     a, b, dtype = _factors(f, a, b)
-    lead, zero = shape[:-2], constant([0], a.dtype)
+    lead = shape[:-2]
+    zero = constant([0], a.dtype)
     a, b = (
         f.reshape(moves.broadcast(f, x, (*lead, *x.shape[-2:])), (prod(lead), *x.shape[-2:]))
         for x in (a, b)
@@ -106,19 +111,22 @@ def product(f: Function, a: Value, b: Value, shape: Shape) -> Value:
 
 
 def _along(f: Function, fn: str, x: Value, axis: int, window: Window, fill: float) -> Value:
+    """Reduce the windows along one axis."""
     count = window.outputs(x.shape[axis])
     if window.size > 1 and window.dilation == 1 and (count == 1 or window.stride == window.size):
         runs = moves.in_runs(f, _padded(f, x, axis, window, fill), axis, window.size)
-        attributes = ["axis = 2 : i32"] + [NANS] * (fn != "sum")
+        attributes = ["axis = 2 : i32"]
+        if fn != "sum":
+            attributes.append(NANS)
         y = f.op(f"reduce_{fn}", [runs], moves.with_length(runs.shape, 2, 1), *attributes)
         return f.reshape(y, moves.with_length(x.shape, axis, count))
     starts = (tap * window.dilation - window.before for tap in range(window.size))
     taps = [moves.stepped(f, x, axis, start, window.stride, count, fill) for start in starts]
-    return reduce(lambda a, b: f.each(_COMBINE[fn], a, b), taps)
+    return reduce(lambda a, b: f.elementwise(_COMBINE[fn], a, b), taps)
 
 
 def pool(f: Function, op: Reduce, x: Value, wraps: bool) -> Value:
-    """With `wraps`, only the low 32 bits of a sum are wanted."""
+    """Reduce windows, an axis at a time. With `wraps`, only the low 32 bits of a sum are wanted."""
     fill, span = op.fill, x.span
     if not x.is_float:
         if any(max(window.before, window.after) > 0 for window in op.windows):

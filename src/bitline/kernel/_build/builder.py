@@ -15,8 +15,8 @@ from bitline.errors import BitlineError, nearest
 from bitline.hardware.chip.schema import SCOPES, Chip
 from bitline.hardware.isa.instructions import Engine, Function, Reduction
 from bitline.hardware.isa.validate import _ARITY, _FLOAT_ONLY, _INTEGER_ONLY
-from bitline.kernel._build.tensor import Buffer, Tensor, check_dtype
-from bitline.kernel._build.trace import Term, Trace
+from bitline.kernel._build.tensor import KernelBuffer, Tensor, check_dtype
+from bitline.kernel._build.trace import KernelTrace, Term
 
 _FUNCTIONS, _REDUCTIONS = get_args(Function), get_args(Reduction)
 _MAX_SLOTS = 64
@@ -25,7 +25,7 @@ BYTES = ("int8", "uint8")
 
 
 class Fields:
-    """Values by name, as attributes or items."""
+    """This holds values by name, which are read as attributes or as items."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         vars(self).update({name: _field(value) for name, value in values.items()})
@@ -68,16 +68,16 @@ def _number(x: Any) -> int | float:
 
 
 def takes_bytes(chip: Chip) -> bool:
-    """Whether the matrix unit multiplies by weights that come from `shared`."""
+    """Tell whether the matrix unit can multiply by weights that come from `shared`."""
     return not chip.matrix.holds_weights or bool(chip.matrix.work_arrays)
 
 
 class Kernel:
-    """One core's builder. Its operations take effect in the order of the calls."""
+    """A kernel function builds one core's work with this. Operations take effect in call order."""
 
     def __init__(
         self,
-        trace: Trace,
+        trace: KernelTrace,
         core: int,
         cores: int,
         tiling: Mapping[str, Any],
@@ -85,24 +85,31 @@ class Kernel:
         attrs: Mapping[str, Any],
     ) -> None:
         self._trace = trace
-        self.chip, self.core, self.cores = trace.chip, core, cores
-        self.tiling, self.tiling_key, self.attrs = Fields(tiling), tiling_key, dict(attrs)
+        self.chip = trace.chip
+        self.core = core
+        self.cores = cores
+        self.tiling = Fields(tiling)
+        self.tiling_key = tiling_key
+        self.attrs = dict(attrs)
 
     def alloc(self, name: str, scope: str, shape: Any, dtype: Any, *, buffering: int = 1) -> Tensor:
-        """A buffer with `buffering` slots. Asking for a name again gives its next slot.
+        """Return a buffer with `buffering` slots. Asking for a name again gives its next slot.
 
         All cores share a buffer in `global`, and each has its own in `shared` and `register`.
         """
         what = f"the buffer '{name}'"
-        lengths, slots = read_shape(what, shape), whole("buffering", buffering, 1, _MAX_SLOTS)
+        lengths = read_shape(what, shape)
+        slots = whole("buffering", buffering, 1, _MAX_SLOTS)
         if scope == "global" and slots > 1:
             raise BitlineError(f"{what} is in global, which has no buffering")
         place = one_of("scope", scope, SCOPES), self.core
-        wanted = Buffer(str(name), *place, read_dtype(what, dtype), max(prod(lengths), 1), slots)
+        wanted = KernelBuffer(
+            str(name), *place, read_dtype(what, dtype), max(prod(lengths), 1), slots
+        )
         return self._trace.allocate(wanted).whole(lengths)
 
     def copy(self, dst: Tensor, src: Tensor) -> None:
-        """By DMA, between any two scopes. `src` broadcasts."""
+        """Copy `src` to `dst` by DMA, between any two scopes. `src` broadcasts."""
         self._check(dst, src)
         if dst.dtype != src.dtype:
             raise BitlineError(f"copy keeps the type, so it cannot take {src} to {dst}: use 'cast'")
@@ -110,10 +117,11 @@ class Kernel:
         self._add("load" if loads else "store", "copy", "", dst, src._broadcast(dst.shape))
 
     def vector(self, fn: str, dst: Tensor, *args: Term) -> None:
-        """`dst = fn(*args)` on each element. Arguments are numbers, or tensors that broadcast."""
+        """Compute `dst = fn(*args)` elementwise, from numbers or from tensors that broadcast."""
         one_of("vector function", fn, _FUNCTIONS)
         if len(args) != (arity := _ARITY.get(fn, 1)):
-            raise BitlineError(f"'{fn}' takes {arity} argument{'s' * (arity > 1)}, not {len(args)}")
+            plural = "s" if arity > 1 else ""
+            raise BitlineError(f"'{fn}' takes {arity} argument{plural}, not {len(args)}")
         self._check(dst, *(x for x in args if not isinstance(x, Real | np.bool_)), unit="vector")
         terms = [x._broadcast(dst.shape) if isinstance(x, Tensor) else _number(x) for x in args]
         self._check_types(fn, dst, *terms)
@@ -129,7 +137,7 @@ class Kernel:
     def reduce(
         self, fn: str, dst: Tensor, src: Tensor, *, axis: Any = -1, accumulate: bool = False
     ) -> None:
-        """The sum, max or min over an axis or several. `dst` may keep them with a length of 1."""
+        """Take the sum, max or min over one axis or several, which `dst` may keep with length 1."""
         one_of("reduction", fn, _REDUCTIONS)
         self._check(dst, src, unit="vector")
         rank = len(src.shape)
@@ -143,7 +151,7 @@ class Kernel:
         self._fold(fn, dst._broadcast(src.shape), [src], accumulate)
 
     def matmul(self, dst: Tensor, a: Tensor, b: Tensor, *, accumulate: bool = False) -> None:
-        """`dst = a @ b`: on the matrix unit for 8-bit integers, and else on the vector unit."""
+        """Compute `dst = a @ b`. The matrix unit takes 8-bit integers, the vector unit the rest."""
         self._check(dst, a, b, unit="matrix")
         ranks = [len(x.shape) for x in (dst, a, b)]
         inner = min(ranks) >= 2 and a.shape[-1] == b.shape[-2]
@@ -161,10 +169,11 @@ class Kernel:
         self._fold("sum", dst[..., None]._broadcast(shape), spread, accumulate)
 
     def barrier(self) -> None:
-        """All cores finish their earlier transfers before any starts a later one."""
+        """Make all cores finish their earlier transfers before any starts a later one."""
         self._trace.barrier(self.core)
 
     def _check(self, dst: Any, *sources: Any, unit: str = "") -> None:
+        """Refuse operands that this core, or that `unit` of it, cannot read or write."""
         for x in (dst, *sources):
             if not isinstance(x, Tensor):
                 raise BitlineError(f"expected a buffer or a view of one, not {x!r:.60}")
@@ -189,31 +198,37 @@ class Kernel:
             raise BitlineError(f"'{fn}' is for floats, and cannot take {terms[1]} to {terms[0]}")
 
     def _apart(self, role: str, x: Tensor, dst: Tensor) -> Tensor:
-        """A copy, if one part of an operation could overwrite what a later part reads."""
+        """Return `x`, or a copy if one part of an operation could overwrite what a later reads."""
         if not x._overlaps(dst):
             return x
-        own = x._distinct()
-        saved = self.alloc(f"{x.dtype} copy of {role}", "shared", own.shape, x.dtype)
-        self.copy(saved, own)
+        distinct = x._distinct()
+        saved = self.alloc(f"{x.dtype} copy of {role}", "shared", distinct.shape, x.dtype)
+        self.copy(saved, distinct)
         return saved._broadcast(x.shape)
 
-    def _add(self, engine: Engine, kind: str, fn: str, *terms: Any, keep: bool = False) -> None:
+    def _add(
+        self, engine: Engine, kind: str, fn: str, *terms: Any, accumulate: bool = False
+    ) -> None:
         if 0 not in terms[0].shape:
-            self._trace.add((self.core, engine), kind, fn, terms, keep)
+            self._trace.add((self.core, engine), kind, fn, terms, accumulate)
 
     def _as_float32(self, role: str, x: Tensor, is_read: bool = True) -> Tensor:
+        """Return a float32 twin of a float16 tensor, filled if `is_read`; any other as it is."""
         if x.dtype != "float16":
             return x
-        own = x._distinct()
-        wide = self.alloc(f"float32 {role}", "shared", own.shape, "float32")
+        distinct = x._distinct()
+        wide = self.alloc(f"float32 {role}", "shared", distinct.shape, "float32")
         if is_read:
-            self.vector("cast", wide, own)
+            self.vector("cast", wide, distinct)
         return wide._broadcast(x.shape)
 
-    def _fold(self, fn: str, dst: Tensor, factors: list[Tensor], keep: bool) -> None:
-        """All have one shape, and `dst` repeats along the dims that are reduced."""
+    def _fold(self, fn: str, dst: Tensor, factors: list[Tensor], accumulate: bool) -> None:
+        """Reduce one factor, or the product of two, into `dst`, on the unit that suits them.
+
+        All have one shape, and `dst` repeats along the dims that are reduced.
+        """
         if not dst.size:
-            if dst._distinct().size and not keep:
+            if dst._distinct().size and not accumulate:
                 raise BitlineError(f"there is nothing to reduce into {dst._distinct()}")
             return
         long = [axis for axis, length in enumerate(dst.shape) if length > 1]
@@ -221,21 +236,21 @@ class Kernel:
         depth = [axis for axis in long if not dst._strides[axis]]
         suits = (len(factors), dst.scope, dst.dtype) == (2, "register", "int32")
         if suits and all(x.dtype in BYTES for x in factors) and takes_bytes(self.chip):
-            self._multiply(dst, *factors, kept=kept, depth=depth, keep=bool(keep))
+            self._multiply(dst, *factors, kept=kept, depth=depth, accumulate=bool(accumulate))
             return
         roles = zip(("terms", "factors"), factors)
         wide = [self._apart(role, self._as_float32(role, x), dst) for role, x in roles]
-        total = self._as_float32("totals", dst, keep)._axes(kept)
+        total = self._as_float32("totals", dst, accumulate)._axes(kept)
         sources = (x._axes(kept + depth) for x in wide)
-        self._add("vector", "reduce", fn, total, *sources, keep=bool(keep))
+        self._add("vector", "reduce", fn, total, *sources, accumulate=bool(accumulate))
         if dst.dtype == "float16":
             self.vector("cast", dst._axes(kept), total)
 
     def _multiply(
-        self, dst: Tensor, *factors: Tensor, kept: list[int], depth: list[int], keep: bool
+        self, dst: Tensor, *factors: Tensor, kept: list[int], depth: list[int], accumulate: bool
     ) -> None:
-        """MATMUL has one dim of columns, so any others take an instruction for each index."""
-        dst, x, w = (own[..., None] for own in (dst, *factors))
+        """Add the MATMULs of a product. Each has one dim of columns, so others are unrolled."""
+        dst, x, w = (tensor[..., None] for tensor in (dst, *factors))
         rows = [axis for axis in kept if not w._strides[axis]]
         groups = [axis for axis in kept if w._strides[axis] and x._strides[axis]]
         others = [axis for axis in kept if axis not in rows + groups] or [len(dst.shape) - 1]
@@ -244,5 +259,5 @@ class Kernel:
         for index in product(*(range(dst.shape[axis]) for axis in outer)):
             at = dict(zip(outer, index))
             key = tuple(slice(at.get(axis), None) for axis in range(max(at, default=-1) + 1))
-            views = (own[key]._axes(order) for own, order in zip((dst, x, w), orders))
-            self._add("matrix", "matmul", str(len(groups)), *views, keep=keep)
+            views = (tensor[key]._axes(order) for tensor, order in zip((dst, x, w), orders))
+            self._add("matrix", "matmul", str(len(groups)), *views, accumulate=accumulate)

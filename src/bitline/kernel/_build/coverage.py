@@ -16,13 +16,15 @@ _NOBODY = -1
 
 @dataclass(frozen=True)
 class Coverage:
+    """Coverage says which output elements no core writes, and which two cores write."""
+
     gaps: list[str]
     overlaps: list[str]
     elements: Counter[int]  # by the core that writes them
 
 
 def _touched(marks: Array, view: View, counts: tuple[int, ...]) -> Array:
-    """The marks of the elements that a view covers in all rounds of its loops."""
+    """Return the marks of the elements that a view covers in all rounds of its loops."""
     (start,) = view.start
     axes = [*zip(counts, start.steps), *((dim.size.constant, dim.step) for dim in view.dims)]
     shape = [length for length, step in axes if step]
@@ -39,7 +41,8 @@ def _writes(binary: Binary, buffer: View) -> Iterator[tuple[int, View, tuple[int
 
 
 def _where(port: Port, marked: Array) -> str:
-    first, last = int(marked.argmax()), len(marked) - 1 - int(marked[::-1].argmax())
+    first = int(marked.argmax())
+    last = len(marked) - 1 - int(marked[::-1].argmax())
     return (
         f"{int(marked.sum())} of the {len(marked)} elements of '{port.name}', "
         f"from flat index {first} to {last}"
@@ -47,7 +50,7 @@ def _where(port: Port, marked: Array) -> str:
 
 
 def coverage(binary: Binary) -> Coverage:
-    found = Coverage([], [], Counter())
+    report = Coverage([], [], Counter())
     reads = (x.src for queue in binary.code.queues for x in queue.body if isinstance(x, isa.Read))
     for port, buffer in zip(binary.outputs, reads):
         owner, rival = np.full((2, *buffer.shape), _NOBODY, np.int32)
@@ -58,15 +61,15 @@ def coverage(binary: Binary) -> Coverage:
             owners[...] = core
         if (missed := owner == _NOBODY).any():
             tail = missed[missed.argmax() :].all() and not missed[0]
-            found.gaps.append(
+            report.gaps.append(
                 f"{'the tail' if tail else 'output'} is uncovered: "
                 f"no tile writes {_where(port, missed)}"
             )
         if (twice := rival != _NOBODY).any():
             first = twice.argmax()
-            found.overlaps.append(
+            report.overlaps.append(
                 f"tiles overlap: two cores write {_where(port, twice)}; "
                 f"cores {rival[first]} and {owner[first]} both write the first"
             )
-        found.elements.update(dict(enumerate(np.bincount(owner[~missed]).tolist())))
-    return found
+        report.elements.update(dict(enumerate(np.bincount(owner[~missed]).tolist())))
+    return report

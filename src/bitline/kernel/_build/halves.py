@@ -5,13 +5,15 @@ from dataclasses import replace
 from bitline.hardware.isa.instructions import Vec
 from bitline.hardware.isa.operands import View
 
-_EXPONENT, _SIGN = 0x7C00, -0x8000
+_EXPONENT = 0x7C00
+_SIGN = -0x8000
 _SHIFT = 13  # float32 has so many more bits of fraction
 _BIAS = 2.0**112  # between the two exponents; scaling by it also gets subnormals right
 _LEAST_NORMAL = 113 << 23  # 2**-14 as the bits of a float32
 
 
 def widen(real: View, half: View, spare: View) -> list[Vec]:
+    """Return the instructions that turn the float16 bits in `half` into float32 in `real`."""
     bits, flag = replace(real, dtype="int32"), replace(spare, dtype="int32")
     return [
         Vec(flag, "and", (half, _EXPONENT)),
@@ -24,7 +26,10 @@ def widen(real: View, half: View, spare: View) -> list[Vec]:
 
 
 def narrow(half: View, real: View, size: View, spare: View) -> list[Vec]:
-    """To the nearest, with ties to even. It uses up all three views of float32."""
+    """Return the instructions that round `real` to float16, with ties to even.
+
+    They overwrite all three views of float32.
+    """
     sign, bits, power = (replace(view, dtype="int32") for view in (real, size, spare))
     return [
         Vec(size, "abs", (real,)),

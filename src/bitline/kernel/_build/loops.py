@@ -19,7 +19,7 @@ _LEAST_ROUNDS = 3  # any two operations of one form would pass for a loop
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
-    """Its numbers are those of its body's first round, end to end."""
+    """A repeat is a loop. Its numbers are those of its body's first round, end to end."""
 
     count: int
     body: tuple[tuple[Form | Repeat, int], ...]  # each with how many numbers it has
@@ -36,14 +36,15 @@ def _weights(count: int) -> list[int]:
 
 
 def _digest(numbers: tuple[int, ...]) -> int:
-    """Linear, so that numbers in equal steps have digests in equal steps."""
+    """Hash numbers linearly, so that numbers in equal steps have digests in equal steps."""
     weights = _weights(1 << len(numbers).bit_length())
     return int(sum(map(mul, numbers, weights))) % (1 << 64)
 
 
 def _runs(kinds: Array, digests: Array, period: int) -> Iterator[tuple[int, int]]:
-    """The start and the rounds of each loop with a body of that length."""
-    same, step = kinds[period:] == kinds[:-period], digests[period:] - digests[:-period]
+    """Yield the start and the rounds of each loop whose body has `period` items."""
+    same = kinds[period:] == kinds[:-period]
+    step = digests[period:] - digests[:-period]
     even = same[period:] & same[:-period] & (step[period:] == step[:-period])
     edges = np.flatnonzero(np.diff(even, prepend=False, append=False)).reshape(-1, 2)
     taken = 0
@@ -55,7 +56,10 @@ def _runs(kinds: Array, digests: Array, period: int) -> Iterator[tuple[int, int]
 
 
 def with_loops(queue: Sequence[Operation]) -> list[Item]:
-    """The shortest bodies are folded first, and then count as one item of longer ones."""
+    """Fold a queue's operations into loops.
+
+    The shortest bodies are folded first, and then count as one item of longer ones.
+    """
     items: list[Item] = list(queue)
     repeats: dict[object, Repeat] = {}
     kinds = np.array([id(form) for form, _ in items], np.uint64)  # equal forms are one object
@@ -65,10 +69,10 @@ def with_loops(queue: Sequence[Operation]) -> list[Item]:
         kept = np.ones(len(items), bool)
         for first, count in list(_runs(kinds, digests, period)):
             start, after = (
-                tuple(n for _, own in items[at : at + period] for n in own)
+                tuple(n for _, values in items[at : at + period] for n in values)
                 for at in (first, first + period)
             )
-            body = tuple((kind, len(own)) for kind, own in items[first : first + period])
+            body = tuple((kind, len(values)) for kind, values in items[first : first + period])
             key = count, body, tuple(map(sub, after, start))
             items[first] = repeats.setdefault(key, Repeat(*key)), start
             kinds[first], digests[first] = id(repeats[key]), _digest(start)
@@ -77,5 +81,7 @@ def with_loops(queue: Sequence[Operation]) -> list[Item]:
             period += 1
         else:
             items = [items[place] for place in np.flatnonzero(kept).tolist()]
-            kinds, digests, period = kinds[kept], digests[kept], 1
+            kinds = kinds[kept]
+            digests = digests[kept]
+            period = 1
     return items

@@ -1,14 +1,13 @@
 """Running a kernel function once for each core, and making a Program of what it did."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from importlib.metadata import version
-from math import ceil, prod
+from math import prod
 from typing import Any
 
-from bitline._program import Program
 from bitline._base.types import Shape
+from bitline._program import Program
 from bitline.compiler.debug import DebugInfo, identity, info_text
 from bitline.errors import BitlineError, Fault
 from bitline.hardware.chip.schema import SCOPES, Chip
@@ -16,8 +15,8 @@ from bitline.hardware.isa.container import pack
 from bitline.kernel._build.builder import Kernel
 from bitline.kernel._build.coverage import coverage
 from bitline.kernel._build.link import link
-from bitline.kernel._build.tensor import ITEM_BYTES, Buffer, Tensor, check_dtype
-from bitline.kernel._build.trace import MAX_OPERATIONS, Trace
+from bitline.kernel._build.tensor import ITEM_BYTES, KernelBuffer, Tensor, check_dtype
+from bitline.kernel._build.trace import MAX_OPERATIONS, KernelTrace
 from bitline.kernel._errors import blamed
 
 MAX_OPERAND_BYTES = 1 << 30
@@ -37,6 +36,8 @@ Argument = Spec | list[Spec] | int | float | None
 
 @dataclass(frozen=True)
 class Launch:
+    """A launch is one call of a kernel: its operands, its cores and its tiling."""
+
     name: str
     inputs: Sequence[Argument]
     outputs: Sequence[Argument]
@@ -48,12 +49,13 @@ class Launch:
 
 
 def specs(arguments: Sequence[Argument]) -> list[Spec]:
-    lists = (own if isinstance(own, list) else [own] for own in arguments)
-    return [x for own in lists for x in own if isinstance(x, Spec)]
+    """Return the tensors among the arguments, with lists flattened."""
+    lists = (argument if isinstance(argument, list) else [argument] for argument in arguments)
+    return [x for items in lists for x in items if isinstance(x, Spec)]
 
 
 def check_operands(operands: Sequence[Spec]) -> int:
-    """Their bytes."""
+    """Refuse operands that no kernel can take, and return their bytes in all."""
     names = [x.name for x in operands]
     for x in operands:
         check_dtype(f"'{x.name}'", x.dtype)
@@ -72,35 +74,35 @@ def check_operands(operands: Sequence[Spec]) -> int:
     return size_bytes
 
 
-def _allocations(trace: Trace) -> str:
-    """A line for each buffer. Cores that agree on it share the line."""
+def _allocations(trace: KernelTrace) -> str:
+    """Return a line of text for each buffer. Cores that agree on it share the line."""
     cores: dict[str, list[int]] = {}
     for x in sorted(trace.buffers.values(), key=lambda x: SCOPES.index(x.scope)):
-        slots = f" x {x.slots} slots" * (x.slots > 1)
+        slots = f" x {x.slots} slots" if x.slots > 1 else ""
         line = (
             f"{x.name!r}: {x.dtype}[{x.elements}]{slots} in {x.scope} "
             f"(level {SCOPES.index(x.scope)}), {x.size_bytes} bytes from {x.address}"
         )
         cores.setdefault(line, []).extend([] if x.scope == "global" else [x.core])
-    return "".join(f"{line}{f', cores {own}' * bool(own)}\n" for line, own in cores.items())
+    return "".join(
+        f"{line}, cores {numbers}\n" if numbers else f"{line}\n" for line, numbers in cores.items()
+    )
 
 
 def assemble(function: Callable[..., object], chip: Chip, launch: Launch) -> tuple[Program, int]:
-    """The program, and the bytes that the kernel allocates in `global`."""
+    """Return a kernel's program, and the bytes that the kernel allocates in `global`."""
     if not 1 <= launch.cores <= chip.cores:
         raise BitlineError(f"the kernel is for {launch.cores} cores, and the chip has {chip.cores}")
     if chip.single_issue:
         raise BitlineError(f"{chip.name} has single-issue cores, which run no kernels")
-    trace, (ins, outs) = (
-        Trace(chip, launch.most_operations),
-        map(specs, (launch.inputs, launch.outputs)),
-    )
+    trace = KernelTrace(chip, launch.most_operations)
+    ins, outs = specs(launch.inputs), specs(launch.outputs)
     if not outs:
         raise BitlineError("a kernel needs an output")
     check_operands(ins + outs)
     tensors: dict[str, Tensor] = {}
     for x in ins + outs:
-        buffer = Buffer(x.name, "global", 0, x.dtype, prod(x.shape), read_only=x in ins)
+        buffer = KernelBuffer(x.name, "global", 0, x.dtype, prod(x.shape), read_only=x in ins)
         tensors[x.name] = trace.allocate(buffer).whole(x.shape)
     # Under keys of their own, they cannot be had from `alloc`.
     trace.buffers = {(name, -1): buffer for (name, _), buffer in trace.buffers.items()}
@@ -115,8 +117,8 @@ def assemble(function: Callable[..., object], chip: Chip, launch: Launch) -> tup
         with blamed("the kernel"):
             function(k, *map(given, [*launch.inputs, *launch.outputs]))
     binary = link(trace, launch.cores, given(ins), given(outs))
-    own = [f"{launch.name}/core{core}" for core in range(launch.cores)]
-    names = "inputs", *(own if own[1:] else [launch.name]), "outputs"
+    by_core = [f"{launch.name}/core{core}" for core in range(launch.cores)]
+    names = "inputs", *(by_core if launch.cores > 1 else [launch.name]), "outputs"
     info = DebugInfo(
         names, (), (), (), version("bitline"), {}, None, kernel=True, describes=identity(binary)
     )
@@ -134,9 +136,9 @@ def assemble(function: Callable[..., object], chip: Chip, launch: Launch) -> tup
 
 
 def checked(function: Callable[..., object], chip: Chip, launch: Launch) -> Program:
-    """The program, if it writes each element of its outputs from exactly one core."""
+    """Return a kernel's program, if it writes each output element from exactly one core."""
     program, _ = assemble(function, chip, launch)
-    found = coverage(program._binary)
-    if problems := found.gaps + found.overlaps:
+    covered = coverage(program._binary)
+    if problems := covered.gaps + covered.overlaps:
         raise Fault(f"in the kernel '{launch.name}', {problems[0]}")
     return program

@@ -34,14 +34,14 @@ def dense_strides(shape: Shape) -> Shape:
 
 
 def _listed(given: tuple[Any, ...]) -> list[int]:
-    """Numbers that come one by one or in a sequence, as NumPy takes them."""
-    own = given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given
-    return [operator.index(n) for n in own]
+    """Return numbers that come one by one or in a sequence, as NumPy takes them, as a list."""
+    numbers = given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given
+    return [operator.index(n) for n in numbers]
 
 
 @dataclass(eq=False)
-class Buffer:
-    """Its contents of generation g lie in slot g % slots."""
+class KernelBuffer:
+    """A buffer is named memory with one or more slots. Generation g lies in slot g % slots."""
 
     name: str
     scope: Scope
@@ -64,9 +64,9 @@ class Buffer:
 
 @dataclass(slots=True, eq=False, repr=False)
 class Tensor:
-    """Elements of a buffer. It is indexed, reshaped and transposed like a NumPy view."""
+    """A tensor is elements of a buffer. It is indexed, reshaped and transposed as in NumPy."""
 
-    _buffer: Buffer
+    _buffer: KernelBuffer
     _allocation: int
     _offset: int
     shape: Shape
@@ -100,32 +100,34 @@ class Tensor:
         spare = len(self.shape) - len(keys) + keys.count(None) + keys.count(...)
         if spare < 0:
             raise IndexError(f"too many indices for {self}")
-        offset, axis = self._offset, 0
+        offset = self._offset
+        axis = 0
         shape: list[int] = []
         strides: list[int] = []
-        for own in keys:
-            if own is None:
+        for item in keys:
+            if item is None:
                 shape.append(1)
                 strides.append(0)
-            elif own is ...:
+            elif item is ...:
                 shape += self.shape[axis : axis + spare]
                 strides += self._strides[axis : axis + spare]
-                axis, spare = axis + spare, 0
-            elif isinstance(own, slice):
-                picked = range(*own.indices(self.shape[axis]))
+                axis = axis + spare
+                spare = 0
+            elif isinstance(item, slice):
+                picked = range(*item.indices(self.shape[axis]))
                 offset += picked.start * self._strides[axis]
                 shape.append(len(picked))
                 strides.append(picked.step * self._strides[axis])
                 axis += 1
-            elif -self.shape[axis] <= (index := operator.index(own)) < self.shape[axis]:
+            elif -self.shape[axis] <= (index := operator.index(item)) < self.shape[axis]:
                 offset += index % self.shape[axis] * self._strides[axis]
                 axis += 1
             else:
-                raise IndexError(f"index {own} is outside axis {axis} of {self}")
+                raise IndexError(f"index {item} is outside axis {axis} of {self}")
         return self._view(offset, (*shape, *self.shape[axis:]), (*strides, *self._strides[axis:]))
 
     def reshape(self, *shape: Any) -> Tensor:
-        """Of a view whose elements are adjacent. One length may be -1."""
+        """Reshape a view whose elements are adjacent. One length may be -1."""
         lengths = _listed(shape)
         known = -int(prod(lengths))
         if lengths.count(-1) == 1 and known > 0:
@@ -137,11 +139,14 @@ class Tensor:
         return self._view(self._offset, tuple(lengths), dense_strides(tuple(lengths)))
 
     def transpose(self, *given: Any) -> Tensor:
-        rank, axes = len(self.shape), _listed(given)
-        order = [axis + rank * (axis < 0) for axis in axes] or [*range(rank)][::-1]
+        rank = len(self.shape)
+        axes = _listed(given)
+        order = [axis + rank if axis < 0 else axis for axis in axes] or [*range(rank)][::-1]
         if sorted(order) != [*range(rank)]:
             raise BitlineError(f"{axes} is no order of the axes of {self}")
-        shape, strides = (tuple(own[axis] for axis in order) for own in (self.shape, self._strides))
+        shape, strides = (
+            tuple(values[axis] for axis in order) for values in (self.shape, self._strides)
+        )
         return self._view(self._offset, shape, strides)
 
     @property
@@ -158,21 +163,23 @@ class Tensor:
         extra = len(shape) - len(self.shape)
         if extra < 0 or any(n not in (1, m) for n, m in zip(self.shape, shape[extra:])):
             raise BitlineError(f"{self} does not broadcast to {list(shape)}")
-        strides = (stride * (n != 1) for n, stride in zip(self.shape, self._strides))
+        strides = (0 if n == 1 else stride for n, stride in zip(self.shape, self._strides))
         return self._view(self._offset, shape, (*(0,) * extra, *strides))
 
     def _distinct(self) -> Tensor:
-        """With a length of 1 wherever it repeats an element."""
+        """Return the view with a length of 1 wherever it repeats an element."""
         shape = tuple(n if stride else 1 for n, stride in zip(self.shape, self._strides))
         return self._view(self._offset, shape, self._strides)
 
     def _axes(self, axes: list[int]) -> Tensor:
-        """At the first index of all other axes."""
-        shape, strides = (tuple(own[axis] for axis in axes) for own in (self.shape, self._strides))
+        """Return the view with only these axes, at the first index of all others."""
+        shape, strides = (
+            tuple(values[axis] for axis in axes) for values in (self.shape, self._strides)
+        )
         return self._view(self._offset, shape, strides)
 
     def _is_same(self, other: Tensor) -> bool:
-        """Whether each index gives the same element in both, which have one shape."""
+        """Tell whether each index gives the same element in both, which have one shape."""
         steps = zip(self._strides, other._strides, self.shape)
         starts = self._buffer is other._buffer and self._offset == other._offset
         return starts and all(a == b or n == 1 for a, b, n in steps)
@@ -185,8 +192,9 @@ class Tensor:
         return bool(np.shares_memory(a, b))
 
     def _span(self) -> tuple[int, int]:
-        """The first element of the buffer that it touches, and the one after the last."""
+        """Return the first element of the buffer that it touches, and the one after the last."""
         low = high = self._offset
         for length, stride in zip(self.shape, self._strides):
-            low, high = low + min(stride, 0) * (length - 1), high + max(stride, 0) * (length - 1)
+            low += min(stride, 0) * (length - 1)
+            high += max(stride, 0) * (length - 1)
         return low, high + 1

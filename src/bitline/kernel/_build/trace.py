@@ -13,29 +13,31 @@ from bitline._base.types import Shape
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.schema import Chip, Scope
 from bitline.hardware.isa.instructions import Engine
-from bitline.kernel._build.tensor import Buffer, Tensor
+from bitline.kernel._build.tensor import KernelBuffer, Tensor
 
 MAX_OPERATIONS = 500_000
-Lane = tuple[int, Engine]  # a queue: its core and engine
+QueueId = tuple[int, Engine]  # its core and engine
 Memory = tuple[Scope, int]
 Term = Tensor | int | float
-HOST: Lane = 0, "host"
+HOST: QueueId = 0, "host"
 
 
-class Layout(NamedTuple):
-    buffer: Buffer
+class OperandLayout(NamedTuple):
+    buffer: KernelBuffer
     shape: Shape
     strides: Shape
 
 
 class Form(NamedTuple):
-    """What the rounds of a loop have in common."""
+    """A form is an operation without its changing numbers: what the rounds of a loop share."""
 
     kind: str  # copy, vector, reduce or matmul
     fn: str  # of a matmul, its number of dims for groups
-    operands: tuple[Layout | str, ...]  # the result first; numbers as text, since 0 == 0.0 == -0.0
-    keep: bool
-    waits: tuple[Lane, ...]
+    operands: tuple[
+        OperandLayout | str, ...
+    ]  # the result first; numbers as text, since 0 == 0.0 == -0.0
+    accumulate: bool
+    waits: tuple[QueueId, ...]
 
 
 # The numbers are each tensor's generation and offset, the value to signal, and those to wait for.
@@ -44,32 +46,36 @@ Operation = tuple[Form, tuple[int, ...]]
 
 @dataclass
 class _Slot:
-    writer: tuple[Lane, int] | None = None
-    readers: dict[Lane, int] = field(default_factory=dict)
+    writer: tuple[QueueId, int] | None = None
+    readers: dict[QueueId, int] = field(default_factory=dict)
 
 
 class _Filled(NamedTuple):
-    """What a buffer's generation holds: a span of elements, and the view if there was just one."""
+    """This is what a buffer's generation holds: a span of elements, and its view if just one."""
 
     low: int
     high: int
     view: tuple[int, Shape, Shape] | None
 
 
-class Trace:
+class KernelTrace:
+    """This records a kernel's buffers and operations while its function runs."""
+
     def __init__(self, chip: Chip, most_operations: int) -> None:
         self.chip, self._most_operations = chip, most_operations
-        self.buffers: dict[tuple[str, int | None], Buffer] = {}  # by name, and core unless global
-        self.queues: dict[Lane, list[Operation]] = defaultdict(list)
-        self.barriers: dict[int, list[dict[Lane, int]]] = defaultdict(list)
+        self.buffers: dict[
+            tuple[str, int | None], KernelBuffer
+        ] = {}  # by name, and core unless global
+        self.queues: dict[QueueId, list[Operation]] = defaultdict(list)
+        self.barriers: dict[int, list[dict[QueueId, int]]] = defaultdict(list)
         self.used_bytes: dict[Memory, int] = defaultdict(int)
         self._count = 0
         self._forms: dict[Form, Form] = {}
-        self._slots: dict[tuple[Buffer, int, int], _Slot] = defaultdict(_Slot)
-        self._filled: dict[Buffer, _Filled] = {}
+        self._slots: dict[tuple[KernelBuffer, int, int], _Slot] = defaultdict(_Slot)
+        self._filled: dict[KernelBuffer, _Filled] = {}
 
     def memory(self, scope: Scope, core: int) -> Memory:
-        """Where `global` is read-only, the first core's `shared` stands in for it."""
+        """Return a scope's memory. The first core's `shared` stands in for a read-only `global`."""
         if scope != "global":
             return scope, core
         return "shared" if self.chip.memory.global_.read_only else "global", 0
@@ -78,8 +84,8 @@ class Trace:
         memory = self.memory(scope, core)
         return self.chip.memory[memory[0]].size - self.used_bytes[memory]
 
-    def allocate(self, wanted: Buffer) -> Buffer:
-        """A name that is known gives that buffer again, in its next slot and with enough room."""
+    def allocate(self, wanted: KernelBuffer) -> KernelBuffer:
+        """Add a buffer. A known name gives that buffer again, in its next slot and with room."""
         key = wanted.name, None if wanted.scope == "global" else wanted.core
         buffer = self.buffers.setdefault(key, wanted)
         before = 0 if buffer is wanted else buffer.size_bytes
@@ -102,23 +108,25 @@ class Trace:
             raise self._overflow(buffer, memory)
         return buffer
 
-    def _overflow(self, buffer: Buffer, memory: Memory) -> DoesNotFit:
-        scope, size = memory[0], buffer.size_bytes
-        slots = f" in {buffer.slots} slots" * (buffer.slots > 1)
+    def _overflow(self, buffer: KernelBuffer, memory: Memory) -> DoesNotFit:
+        scope = memory[0]
+        size = buffer.size_bytes
+        slots = f" in {buffer.slots} slots" if buffer.slots > 1 else ""
         others = self.used_bytes[memory] - size
+        beside = f", other buffers take {others} bytes" if others else ""
         return DoesNotFit(
-            f"the buffer '{buffer.name}' overflows {scope}: it needs {size} bytes{slots}"
-            + f", other buffers take {others} bytes" * bool(others)
-            + f", and the capacity is {self.chip.memory[scope].size} bytes (memory.{scope}.size)"
+            f"the buffer '{buffer.name}' overflows {scope}: it needs {size} bytes{slots}{beside}"
+            f", and the capacity is {self.chip.memory[scope].size} bytes (memory.{scope}.size)"
         )
 
-    def _renew(self, buffer: Buffer) -> None:
+    def _renew(self, buffer: KernelBuffer) -> None:
         if self._filled.pop(buffer, None):
             buffer.generation += 1
 
     def _note_write(self, dst: Tensor, is_read: bool) -> None:
-        """A write that leaves nothing of the old contents can take the next slot."""
-        buffer, (low, high) = dst._buffer, dst._span()
+        """Record a write, and move to the next slot if it leaves nothing of the old contents."""
+        buffer = dst._buffer
+        low, high = dst._span()
         view = dst._offset, dst.shape, dst._strides
         old = self._filled.get(buffer)
         if old and not is_read:
@@ -133,63 +141,68 @@ class Trace:
         )
 
     def expect(self, operations: int) -> None:
+        """Refuse a kernel that has, or will have, more operations than the limit."""
         if operations > self._most_operations:
             raise BitlineError(
                 f"the kernel runs more than {self._most_operations:,} operations, which is the "
                 "limit: use larger tiles"
             )
 
-    def add(self, lane: Lane, kind: str, fn: str, terms: Sequence[Term], keep: bool) -> None:
-        """The first term is written, and the others are read."""
+    def add(
+        self, queue_id: QueueId, kind: str, fn: str, terms: Sequence[Term], accumulate: bool
+    ) -> None:
+        """Record an operation and its waits. The first term is written, and the others are read."""
         self._count += 1
         self.expect(self._count)
         dst, *sources = tensors = [x for x in terms if isinstance(x, Tensor)]
         if dst._buffer.slots > 1:
-            self._note_write(dst, keep or any(x._buffer is dst._buffer for x in sources))
-        queue = self.queues[lane]
+            self._note_write(dst, accumulate or any(x._buffer is dst._buffer for x in sources))
+        queue = self.queues[queue_id]
         done = len(queue) + 1
         numbers: list[int] = []
         slots = []
         for tensor in tensors:
             buffer = tensor._buffer
             numbers += buffer.generation, tensor._offset
-            slots.append(self._slots[buffer, buffer.generation % buffer.slots, lane[0]])
+            slots.append(self._slots[buffer, buffer.generation % buffer.slots, queue_id[0]])
         needs = dict(slots[0].readers)
         for slot in slots:
             if slot.writer and slot.writer[1] > needs.get(slot.writer[0], 0):
                 needs[slot.writer[0]] = slot.writer[1]
-            slot.readers[lane] = done
-        slots[0].writer, slots[0].readers = (lane, done), {}
-        needs.pop(lane, None)
+            slot.readers[queue_id] = done
+        slots[0].writer, slots[0].readers = (queue_id, done), {}
+        needs.pop(queue_id, None)
         waits = tuple(sorted(needs))
         operands = tuple(
-            Layout(x._buffer, x.shape, x._strides) if isinstance(x, Tensor) else repr(x)
+            OperandLayout(x._buffer, x.shape, x._strides) if isinstance(x, Tensor) else repr(x)
             for x in terms
         )
-        form = Form(kind, fn, operands, keep, waits)
+        form = Form(kind, fn, operands, accumulate, waits)
         numbers += done, *(needs[other] for other in waits)
         queue.append((self._forms.setdefault(form, form), tuple(numbers)))
 
     def barrier(self, core: int) -> None:
-        lanes: tuple[Lane, ...] = (core, "load"), (core, "store")
-        self.barriers[core].append({lane: len(self.queues[lane]) for lane in lanes})
+        transfers: tuple[QueueId, ...] = (core, "load"), (core, "store")
+        self.barriers[core].append({queue_id: len(self.queues[queue_id]) for queue_id in transfers})
 
-    def _also_wait(self, lane: Lane, place: int, needs: dict[Lane, int]) -> None:
-        if place < len(self.queues[lane]):
-            form, numbers = self.queues[lane][place]
+    def _also_wait(self, queue_id: QueueId, place: int, needs: dict[QueueId, int]) -> None:
+        if place < len(self.queues[queue_id]):
+            form, numbers = self.queues[queue_id][place]
             form = form._replace(waits=(*form.waits, *needs))
-            self.queues[lane][place] = form, (*numbers, *needs.values())
+            self.queues[queue_id][place] = form, (*numbers, *needs.values())
 
     def close(self, cores: int, inputs: int) -> None:
-        """Adds the waits between cores, and those for the host to have written the inputs."""
+        """Add the waits between cores, and those for the host to have written the inputs."""
         if len(counts := {len(self.barriers[core]) for core in range(cores)}) > 1:
             raise BitlineError(
                 f"every core must reach each barrier, and they reach {min(counts)} to {max(counts)}"
             )
         for marks in zip(*self.barriers.values()):
-            reached = {lane: count for own in marks for lane, count in own.items()}
-            for lane, place in reached.items():
-                self._also_wait(lane, place, {x: n for x, n in reached.items() if n and x != lane})
-        self.queues = {lane: queue for lane, queue in sorted(self.queues.items()) if queue}
-        for lane in self.queues:
-            self._also_wait(lane, 0, {HOST: inputs})
+            reached = {queue_id: count for mark in marks for queue_id, count in mark.items()}
+            for queue_id, place in reached.items():
+                self._also_wait(
+                    queue_id, place, {x: n for x, n in reached.items() if n and x != queue_id}
+                )
+        self.queues = {queue_id: queue for queue_id, queue in sorted(self.queues.items()) if queue}
+        for queue_id in self.queues:
+            self._also_wait(queue_id, 0, {HOST: inputs})

@@ -15,19 +15,20 @@ _LEAST_TILES = 8
 
 
 def _operands(inputs: Any, outputs: Any) -> list[Any]:
-    found = padded("AddCustom", "input", inputs, 2, 2) + padded(
+    operands = padded("AddCustom", "input", inputs, 2, 2) + padded(
         "AddCustom", "output", outputs, 1, 1
     )
-    shapes = [list(x.shape) for x in found]
+    shapes = [list(x.shape) for x in operands]
     rank = max(map(len, shapes))
     alike = len({(*[1] * (rank - len(shape)), *shape) for shape in shapes}) == 1
     need(alike, f"AddCustom's operands need one shape, and have {shapes}")
-    return found
+    return operands
 
 
 def tiling(context: Any) -> dict[str, Any]:
     operands = _operands(context.inputs, context.outputs)
-    total, item_bytes = operands[0].size, max(x.item_bytes for x in operands)
+    total = operands[0].size
+    item_bytes = max(x.item_bytes for x in operands)
     cores = min(context.cores, ceil_div(total, context.vector_lanes))
     block = ceil_div(total, cores)
     wanted_bytes = min(max(block * item_bytes // _LEAST_TILES, _TILE_BYTES[0]), _TILE_BYTES[1])
@@ -41,14 +42,16 @@ def tiling(context: Any) -> dict[str, Any]:
 
 
 def kernel(k: Kernel, *operands: Any) -> None:
-    x, y, z = (own.reshape(-1) for own in _operands(operands[:-1], operands[-1:]))
+    x, y, z = (operand.reshape(-1) for operand in _operands(operands[:-1], operands[-1:]))
     total = field(k, "totalLength", z.size)
     length = ceil_div(ceil_div(total, k.cores), field(k, "tileNum"))
     k._trace.expect(4 * total // length)
     for part in tiles(share(k, total), length):
         a, b, c = (
-            k.alloc(f"{name} tile", "shared", part.stop - part.start, own.dtype, buffering=_SLOTS)
-            for name, own in zip("xyz", (x, y, z))
+            k.alloc(
+                f"{name} tile", "shared", part.stop - part.start, operand.dtype, buffering=_SLOTS
+            )
+            for name, operand in zip("xyz", (x, y, z))
         )
         k.copy(a, x[part])
         k.copy(b, y[part])

@@ -12,13 +12,21 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def tile_room_bytes(shared_bytes: int) -> int:
+    """Return the part of `shared` that tiles may take.
+
+    The rest is for scratch and small buffers. Three quarters is a tuned guess.
+    """
+    return shared_bytes * 3 // 4
+
+
 def even(length: int, most: int) -> int:
-    """The size of the fewest equal parts of at most `most`."""
+    """Return the size of the fewest equal parts of `length` that are at most `most`."""
     return ceil_div(length, ceil_div(length, max(most, 1)))
 
 
 def share(k: Kernel, count: int) -> range:
-    """This core's items. No core has more than one more than another."""
+    """Return this core's items. No core has more than one more than another."""
     return range(ceil_div(k.core * count, k.cores), ceil_div((k.core + 1) * count, k.cores))
 
 
@@ -32,7 +40,7 @@ def need(condition: object, problem: str) -> None:
 
 
 def padded(name: str, role: str, given: Sequence[Any], least: int, most: int) -> list[Any]:
-    """The tensors, with None for each optional one that is left out."""
+    """Check an operator's tensors, and return them with None for each optional one left out."""
     count = f"{least} to {most}" if most > least else least
     need(least <= len(given) <= most, f"{name} takes {count} {role}s, and has {len(given)}")
     for place, x in enumerate(given):
@@ -52,7 +60,7 @@ def known_attrs(name: str, attrs: dict[str, Any], known: Sequence[str]) -> None:
 
 
 def field(k: Kernel, name: str, most: int | None = None) -> int:
-    """A field of the tiling data, which anyone may have written."""
+    """Return a field of the tiling data after checking it, since anyone may have written it."""
     value = k.tiling[name]
     need(
         isinstance(value, int) and value > 0, f"the tiling's {name} is {value}, and must be above 0"

@@ -26,9 +26,10 @@ def _epsilon(attrs: dict[str, Any]) -> float:
 
 
 def _cols(x: Any, scales: list[Any], attrs: dict[str, Any]) -> int:
-    """The elements that are normalised together: from `axis` on, or as many as gamma has."""
+    """Return how many elements are normalised together: from `axis` on, or as many as gamma's."""
     known_attrs(_NAME, attrs, ("epsilon", "eps", "axis", "begin_norm_axis", "begin_params_axis"))
-    shape, sizes = x.shape or (1,), [own.size for own in scales if own is not None]
+    shape = x.shape or (1,)
+    sizes = [scale.size for scale in scales if scale is not None]
     axis = attrs.get("axis", attrs.get("begin_norm_axis"))
     cols = sizes[0] if sizes else shape[-1]
     if axis is not None:
@@ -39,27 +40,31 @@ def _cols(x: Any, scales: list[Any], attrs: dict[str, Any]) -> int:
 
 
 def _checked(inputs: Any, outputs: Any, attrs: dict[str, Any]) -> tuple[list[Any], int]:
-    """x, gamma, beta, y, mean and variance; and the length of a row."""
+    """Check the operands. Return x, gamma, beta, y, mean and variance, and the length of a row."""
     x, *scales = padded(_NAME, "input", inputs, 1, 3)
     y, *moments = padded(_NAME, "output", outputs, 1, 3)
     rows.check_results(_NAME, y, *moments)
-    cols, _ = _cols(x, scales, attrs), _epsilon(attrs)
+    cols = _cols(x, scales, attrs)
+    _epsilon(attrs)  # which refuses a bad one
     need(x.shape == y.shape, f"{_NAME}'s output needs the shape of its input, {list(x.shape)}")
-    suit = all(own is None or own.size == x.size // cols for own in moments)
+    suit = all(moment is None or moment.size == x.size // cols for moment in moments)
     need(suit, f"{_NAME}'s mean and variance need an element for each of {x.size // cols} rows")
     return [x, *scales, y, *moments], cols
 
 
 def tiling(context: Any) -> dict[str, Any]:
     (x, gamma, beta, *_), cols = _checked(context.inputs, context.outputs, context.attrs)
-    kept_bytes = sum(4 + own.item_bytes for own in (gamma, beta) if own)
+    kept_bytes = sum(4 + scale.item_bytes for scale in (gamma, beta) if scale)
     return rows.tiling(context, x.size // cols, cols, kept_bytes)
 
 
-def _scale(k: Kernel, name: str, own: Tensor | None, part: slice, default: float) -> Tensor | float:
-    if own is None:
+def _scale(
+    k: Kernel, name: str, scale: Tensor | None, part: slice, default: float
+) -> Tensor | float:
+    """Load a part of gamma or beta as float32, or return `default` if it is left out."""
+    if scale is None:
         return default
-    source = own.reshape(-1)[part]
+    source = scale.reshape(-1)[part]
     tile = k.alloc(f"{name} tile", "shared", source.shape, source.dtype)
     wide = k.alloc(name, "shared", source.shape, "float32")
     k.copy(tile, source)
@@ -67,7 +72,8 @@ def _scale(k: Kernel, name: str, own: Tensor | None, part: slice, default: float
     return wide
 
 
-def _send(band: rows.Band, name: str, moment: Tensor, out: Tensor | None) -> None:
+def _send(band: rows.RowBand, name: str, moment: Tensor, out: Tensor | None) -> None:
+    """Store a band's mean or variance, if the operator has an output for it."""
     if out is not None:
         tile = band.k.alloc(f"{name} tile", "shared", moment.shape, out.dtype, buffering=rows.SLOTS)
         band.k.vector("cast", tile, moment)
@@ -85,7 +91,8 @@ def kernel(k: Kernel, *operands: Any) -> None:
     for band in rows.bands(k, x.reshape(1, -1, cols), y.reshape(1, -1, cols)):
         mean, spread = band.column("mean"), band.column("variance")
         for part in band.parts:
-            band.add(mean, work := band.load(part), part)
+            work = band.load(part)
+            band.add(mean, work, part)
         k.vector("div", mean, mean, cols)
         for part in band.parts:
             work = work if band.fits else band.load(part)
@@ -100,7 +107,8 @@ def kernel(k: Kernel, *operands: Any) -> None:
         k.vector("sqrt", spread, spread)
         for part in band.parts:
             if not band.fits:
-                k.vector("sub", work := band.load(part), work, mean)
+                work = band.load(part)
+                k.vector("sub", work, work, mean)
             if not (band.fits and scales):
                 scales = [_scale(k, "gamma", gamma, part, 1.0), _scale(k, "beta", beta, part, 0.0)]
             k.vector("div", work, work, spread)
@@ -111,7 +119,8 @@ def reference(
     x: Array, gamma: Array | None = None, beta: Array | None = None, **attrs: Any
 ) -> tuple[Array, Array, Array]:
     wide = x.astype(np.float64).reshape(-1, _cols(x, [gamma, beta], attrs))
-    mean, variance = wide.mean(1, keepdims=True), wide.var(1, keepdims=True)
+    mean = wide.mean(1, keepdims=True)
+    variance = wide.var(1, keepdims=True)
     y = (wide - mean) / np.sqrt(variance + _epsilon(attrs))
     y = y * (1 if gamma is None else gamma.ravel()) + (0 if beta is None else beta.ravel())
     return y.reshape(x.shape), mean, variance

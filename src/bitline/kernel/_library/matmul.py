@@ -19,17 +19,20 @@ _TILE_ELEMENTS = 1 << 15  # of a and b together, past which a longer tile only d
 
 
 def _flips(attrs: dict[str, Any]) -> list[bool]:
-    common.known_attrs(_NAME, attrs, names := ("transpose_a", "transpose_b"))
+    names = "transpose_a", "transpose_b"
+    common.known_attrs(_NAME, attrs, names)
     return [bool(attrs.get(name)) for name in names]
 
 
 def _sizes(inputs: Any, outputs: Any, attrs: dict[str, Any]) -> tuple[Shape, int, int, int]:
-    """The batch's shape, and M, N and K."""
+    """Check the operands, and return the batch's shape, and M, N and K."""
     a, b, bias = common.padded(_NAME, "input", inputs, 2, 3)
     (c,) = common.padded(_NAME, "output", outputs, 1, 1)
     problem = f"{_NAME} cannot multiply {list(a.shape)} by {list(b.shape)} into {list(c.shape)}"
     need(min(len(x.shape) for x in (a, b, c)) >= 2, f"{problem}: each needs two axes or more")
-    (m, depth), (rows, n) = (x.shape[-2:][:: -1 if f else 1] for x, f in zip((a, b), _flips(attrs)))
+    flip_a, flip_b = _flips(attrs)
+    m, depth = reversed(a.shape[-2:]) if flip_a else a.shape[-2:]
+    rows, n = reversed(b.shape[-2:]) if flip_b else b.shape[-2:]
     batch = c.shape[:-2]
     spread = all(
         len(x.shape) <= len(c.shape)
@@ -48,21 +51,24 @@ def _sum_type(a: Any, b: Any, c: Any) -> str:
 
 
 def tiling(context: Any) -> dict[str, Any]:
+    """Return the tile sizes that fit in memory and have the fewest estimated cycles."""
     batch, m, n, depth = _sizes(context.inputs, context.outputs, context.attrs)
-    (a, b), c = context.inputs[:2], context.outputs[0]
-    a_bytes, b_bytes = (_SLOTS * x.item_bytes + 4 * (x.dtype == "float16") for x in (a, b))
+    a, b = context.inputs[:2]
+    c = context.outputs[0]
+    # A float16 operand also needs a copy in float32.
+    a_bytes, b_bytes = (_SLOTS * x.item_bytes + (4 if x.dtype == "float16" else 0) for x in (a, b))
     sum_bytes = _SLOTS * np.dtype(_sum_type(a, b, c)).itemsize
-    found = []
+    candidates = []
     for rows, cols in sorted({(even(m, p), even(n, q)) for p, q in product(_SIDES, _SIDES)}):
-        room = context.shared_bytes * 3 // 4 - _SLOTS * cols * (rows * c.item_bytes + 8)
+        room = common.tile_room_bytes(context.shared_bytes) - _SLOTS * cols * (
+            rows * c.item_bytes + 8
+        )
         longest = min(room // (rows * a_bytes + cols * b_bytes), _TILE_ELEMENTS // (rows + cols))
         fits = longest > 0 and rows * cols * sum_bytes <= context.register_bytes
         if longest > context.matrix_rows:
             longest -= longest % context.matrix_rows
-        step, count = (
-            min(max(longest, 1), depth),
-            prod(batch) * ceil_div(m, rows) * ceil_div(n, cols),
-        )
+        step = min(max(longest, 1), depth)
+        count = prod(batch) * ceil_div(m, rows) * ceil_div(n, cols)
         cores = min(context.cores, count)
         work = ceil_div(rows * cols * step, context.vector_lanes)
         if {a.dtype, b.dtype} <= {*BYTES}:
@@ -70,10 +76,12 @@ def tiling(context: Any) -> dict[str, Any]:
             work = folds * max(rows, context.matrix_rows)
         rate = context.global_bytes_per_cycle
         bursts = rows * -(-step * a.item_bytes // rate) + step * -(-cols * b.item_bytes // rate)
-        each = max(work, cores * bursts) * depth / step + _LATENCY_CYCLES * ceil_div(depth, step)
-        cycles = ceil_div(count, cores) * each + min(work, cores * bursts)
-        found.append((not fits, cycles if fits else rows * cols, cores, rows, cols, step))
-    _, _, cores, *base = min(found)
+        tile_cycles = max(work, cores * bursts) * depth / step + _LATENCY_CYCLES * ceil_div(
+            depth, step
+        )
+        cycles = ceil_div(count, cores) * tile_cycles + min(work, cores * bursts)
+        candidates.append((not fits, cycles if fits else rows * cols, cores, rows, cols, step))
+    _, _, cores, *base = min(candidates)
     return {
         "struct": "uint32_t M, N, K, baseM, baseN, baseK;",
         "data": dict(zip(("M", "N", "K", *TUNABLE), (m, n, depth, *base))),
@@ -85,25 +93,24 @@ def kernel(k: Kernel, *operands: Any) -> None:
     batch, *sizes = _sizes(operands[:-1], operands[-1:], k.attrs)
     m, n, depth = (field(k, name, most) for name, most in zip("MNK", sizes))
     base_m, base_n, base_k = (field(k, name) for name in TUNABLE)
-    a, b, bias, c = *[*operands[:-1], None][:3], operands[-1]
+    a, b, c = operands[0], operands[1], operands[-1]
+    bias = operands[2] if len(operands) > 3 else None
     flip_a, flip_b = _flips(k.attrs)
 
     def fetched(name: str, x: Any, index: Shape, rows: slice, cols: slice, flip: bool) -> Any:
-        own = x._broadcast((*batch, *x.shape[-2:]))[
+        source = x._broadcast((*batch, *x.shape[-2:]))[
             (*index, *((cols, rows) if flip else (rows, cols)))
         ]
-        tile = k.alloc(f"{name} tile", "shared", own.shape, own.dtype, buffering=_SLOTS)
-        k.copy(tile, own)
+        tile = k.alloc(f"{name} tile", "shared", source.shape, source.dtype, buffering=_SLOTS)
+        k.copy(tile, source)
         return tile.T if flip else tile
 
     grid = *batch, ceil_div(m, base_m), ceil_div(n, base_n)
     k._trace.expect(3 * prod(grid) * ceil_div(depth, base_k))
     for number in share(k, prod(grid)):
         *index, i, j = map(int, np.unravel_index(number, grid))
-        rows, cols = (
-            slice(i * base_m, min((i + 1) * base_m, m)),
-            slice(j * base_n, min((j + 1) * base_n, n)),
-        )
+        rows = slice(i * base_m, min((i + 1) * base_m, m))
+        cols = slice(j * base_n, min((j + 1) * base_n, n))
         out = c[(*index, rows, cols)]
         sums = k.alloc("sums", "register", out.shape, _sum_type(a, b, c), buffering=_SLOTS)
         for part in tiles(range(depth), base_k):

@@ -16,15 +16,17 @@ _NAME = "SoftmaxCustom"
 
 
 def _axis(attrs: dict[str, Any], rank: int) -> int:
-    known_attrs(_NAME, attrs, names := ("axis", "axes", "dim"))
+    names = "axis", "axes", "dim"
+    known_attrs(_NAME, attrs, names)
     axis = next((attrs[name] for name in names if name in attrs), -1)
     axis = axis[0] if isinstance(axis, list) and len(axis) == 1 else axis
     return whole(f"{_NAME}'s axis", axis, -rank, rank - 1) % rank
 
 
 def _sizes(inputs: Any, outputs: Any, attrs: dict[str, Any]) -> tuple[int, int, int]:
-    """The elements before the axis, along it, and after it."""
-    (x,), (y,) = padded(_NAME, "input", inputs, 1, 1), padded(_NAME, "output", outputs, 1, 1)
+    """Check the operands, and return the elements before the axis, along it and after it."""
+    (x,) = padded(_NAME, "input", inputs, 1, 1)
+    (y,) = padded(_NAME, "output", outputs, 1, 1)
     need(x.shape == y.shape, f"{_NAME}'s output needs the shape of its input, {list(x.shape)}")
     rows.check_results(_NAME, y)
     shape = x.shape or (1,)

@@ -21,7 +21,7 @@ _QUARTILES = 4  # so many times the lower quartile of sizes is above the mean of
 
 
 @dataclass(frozen=True)
-class Check:
+class KernelCheck:
     name: str
     ok: bool
     detail: str
@@ -29,10 +29,12 @@ class Check:
 
 @dataclass(frozen=True)
 class Trial:
+    """A trial is a kernel that was built with one tiling, and the checks made of it so far."""
+
     tiling: Tiling
     program: Program
     coverage: Coverage
-    checks: list[Check] = field(default_factory=list)
+    checks: list[KernelCheck] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -40,7 +42,7 @@ class Trial:
 
     @property
     def finishes(self) -> list[int]:
-        """When each core is done, from when the inputs are in place. An idle one takes 0."""
+        """Return each core's cycles, counted from when the inputs are in place. Idle is 0."""
         layers = self.program._chip.timing.layers
         start = layers[0].end_cycle if 0 in layers else 0
         tags = range(1, self.tiling.block_dim + 1)
@@ -52,38 +54,52 @@ class Trial:
 
 
 def start(
-    space: Workspace, own: Implementation, tiling: Tiling, most_operations: int = MAX_OPERATIONS
+    space: Workspace,
+    implementation: Implementation,
+    tiling: Tiling,
+    most_operations: int = MAX_OPERATIONS,
 ) -> Trial:
-    """With the checks that need no data. Raises DoesNotFit if a scope overflows."""
+    """Build a kernel, and make the checks that need no data. An overflow raises DoesNotFit."""
     launch = replace(tiling.launch(space.op), most_operations=most_operations)
-    program, workspace_bytes = assemble(own.kernel, space.chip, launch)
-    found = coverage(program._binary)
+    program, workspace_bytes = assemble(implementation.kernel, space.chip, launch)
+    covered = coverage(program._binary)
     checks = [
-        Check("coverage", not found.gaps, "; ".join(found.gaps) or "every element is written"),
-        Check("overlap", not found.overlaps, "; ".join(found.overlaps) or "each by one core"),
-        Check(
+        KernelCheck(
+            "coverage", not covered.gaps, "; ".join(covered.gaps) or "every element is written"
+        ),
+        KernelCheck(
+            "overlap", not covered.overlaps, "; ".join(covered.overlaps) or "each by one core"
+        ),
+        KernelCheck(
             "workspace",
             workspace_bytes <= tiling.workspace,
             f"the kernel takes {workspace_bytes} bytes, and the tiling asks for {tiling.workspace}",
         ),
     ]
-    return Trial(tiling, program, found, checks)
+    return Trial(tiling, program, covered, checks)
 
 
 def _typical(golden: Array) -> float:
-    """Stands in for the size of terms which cancel: the mean, unless a mask's values swell it."""
+    """Return a typical magnitude of the golden values, for the absolute part of a tolerance.
+
+    It stands in for the size of terms that cancel. It is the mean, unless a mask's values swell
+    that.
+    """
     sizes = np.abs(golden[np.isfinite(golden) & (golden != 0)].astype(np.float64))
     if (mean := float(sizes.sum()) / golden.size) <= 1:
         return mean
     return min(mean, max(_QUARTILES * float(np.quantile(sizes, 0.25)), 1))
 
 
-def _compared(name: str, got: Array, golden: Array, tolerance: float | None) -> Check:
+def _compared(name: str, got: Array, golden: Array, tolerance: float | None) -> KernelCheck:
+    """Compare an output with its golden data, within a relative tolerance. NaN equals NaN."""
     share = _TOLERANCES.get(golden.dtype.name, 0) if tolerance is None else tolerance
-    got, wanted = got.ravel(), golden.ravel()
+    got = got.ravel()
+    wanted = golden.ravel()
     with np.errstate(all="ignore"):
         wrong = (got != wanted) & ~((got != got) & (wanted != wanted))
-        a, b = got[wrong].astype(np.float64), wanted[wrong].astype(np.float64)
+        a = got[wrong].astype(np.float64)
+        b = wanted[wrong].astype(np.float64)
         apart = np.abs(a - b)
         if share and wrong.any():
             typical = _typical(wanted)
@@ -99,11 +115,11 @@ def _compared(name: str, got: Array, golden: Array, tolerance: float | None) -> 
             f"{wrong.sum()} of {wrong.size} elements differ from the golden data; "
             f"the first, at {at}, is {got[first]} and should be {wanted[first]}"
         )
-    return Check(f"output {name}", not wrong.any(), detail)
+    return KernelCheck(f"output {name}", not wrong.any(), detail)
 
 
 def finish(trial: Trial, data: Data, tolerance: float | None) -> Trial:
-    """With the checks of its values, if it can run at all."""
+    """Run a trial on the data and add the checks of its values, if it can run at all."""
     if trial.coverage.gaps or trial.coverage.overlaps:
         return trial
     # Unlike Program.run, this lets infinities through, as a mask has them.
@@ -114,16 +130,17 @@ def finish(trial: Trial, data: Data, tolerance: float | None) -> Trial:
     try:
         got = trial.program._run(Samples(values, 1, "single"), None, 1)
     except Fault as fault:
-        trial.checks.append(Check("faults", False, str(fault)))
+        trial.checks.append(KernelCheck("faults", False, str(fault)))
         return trial
-    trial.checks.append(Check("faults", True, "no race, and no read of unwritten memory"))
+    trial.checks.append(KernelCheck("faults", True, "no race, and no read of unwritten memory"))
     trial.checks.extend(_compared(n, got[n], x, tolerance) for n, x in data.golden.items())
     return trial
 
 
 def figures(space: Workspace, trial: Trial) -> dict[str, object]:
+    """Return a trial's cycles, balance and memory, by the keys of `bitline kernel --json`."""
     chip, finishes, binary = space.chip, trial.finishes, trial.program._binary
-    operands = [x for own in space.op.arguments() for x in specs(own)]
+    operands = [x for arguments in space.op.arguments() for x in specs(arguments)]
     memory = chip.memory["shared" if chip.memory.global_.read_only else "global"]
     bound = int(memory.cost.bursts(check_operands(operands)))
     peaks = peak_bytes(binary)

@@ -50,7 +50,8 @@ def _array(kind: Any, items: list[Any]) -> Any:
 
 
 def _tensors(operands: list[Any]) -> tuple[int, Any]:
-    found = [
+    """Return the count and the C array of the operands that are present, with lists flattened."""
+    tensors = [
         _Tensor(
             *(x[key].encode() for key in ("name", "dtype", "format")),
             position,
@@ -60,11 +61,11 @@ def _tensors(operands: list[Any]) -> tuple[int, Any]:
             x["item_bytes"],
             x["value"] or 0,
         )
-        for position, own in enumerate(operands)
-        for x in (own if isinstance(own, list) else [own])
+        for position, operand in enumerate(operands)
+        for x in (operand if isinstance(operand, list) else [operand])
         if x
     ]
-    return len(found), _array(_Tensor, found)
+    return len(tensors), _array(_Tensor, tensors)
 
 
 def _numbers(value: Any) -> list[Any]:
@@ -74,12 +75,14 @@ def _numbers(value: Any) -> list[Any]:
 
 
 def _attr(name: str, value: Any) -> Any:
-    numbers, text = _numbers(value), value if isinstance(value, str) else json.dumps(value)
+    numbers = _numbers(value)
+    text = value if isinstance(value, str) else json.dumps(value)
     wholes = _array(c_int64, [int(n) if abs(n) < 2**63 else 0 for n in numbers])
     return _Attr(name.encode(), text.encode(), len(numbers), wholes, _array(c_double, numbers))
 
 
 def _from_library(path: str, request: Json) -> Json:
+    """Call the tiling function of a shared library, and return its result or its error."""
     try:
         function = ctypes.CDLL(path).bitline_tiling
     except OSError as error:
@@ -89,7 +92,8 @@ def _from_library(path: str, request: Json) -> Json:
     attrs = _array(_Attr, [_attr(*pair) for pair in request["attrs"].items()])
     operands = *_tensors(request["inputs"]), *_tensors(request["outputs"]), len(attrs), attrs
     chip = (request[key] for key in (*_CHIP, "global_bytes_per_cycle"))
-    context, tiling = _Context(request["op_type"].encode(), *operands, *chip), _Tiling()
+    context = _Context(request["op_type"].encode(), *operands, *chip)
+    tiling = _Tiling()
     if status := function(ctypes.byref(context), ctypes.byref(tiling)):
         why = tiling.error.decode(errors="replace") or "it gave no reason"
         return {"error": f"failed with status {status}: {why}"}
@@ -103,12 +107,12 @@ def _from_library(path: str, request: Json) -> Json:
 
 
 def context_of(request: Json) -> SimpleNamespace:
-    """What a Python function gets."""
+    """Return a request as the `context` that a tiling function in Python is given."""
 
     def operand(x: Any) -> Any:
         if isinstance(x, list):
             return [operand(item) for item in x]
-        return x and SimpleNamespace(**x | {"shape": tuple(x["shape"])})
+        return SimpleNamespace(**x | {"shape": tuple(x["shape"])}) if x else x
 
     return SimpleNamespace(
         **request | {key: operand(request[key]) for key in ("inputs", "outputs")}
@@ -116,6 +120,7 @@ def context_of(request: Json) -> SimpleNamespace:
 
 
 def _from_python(path: str, request: Json) -> Json:
+    """Call the function `tiling` of a Python file, and return its result or its error."""
     sys.path.insert(0, str(Path(path).parent))
     try:
         function = runpy.run_path(path).get("tiling")
@@ -142,8 +147,8 @@ def _main(function: str, request: str, answer: str, seconds: str) -> None:
     stdout = ctypes.c_void_p.in_dll(libc, "__stdoutp" if sys.platform == "darwin" else "stdout")
     libc.setbuf(stdout, None)
     call = _from_python if function.endswith(".py") else _from_library
-    found = call(function, json.loads(Path(request).read_bytes()))
-    Path(answer).write_text(json.dumps(found))
+    outcome = call(function, json.loads(Path(request).read_bytes()))
+    Path(answer).write_text(json.dumps(outcome))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from bitline.errors import BitlineError
 from bitline.kernel._build.program import MAX_OPERAND_BYTES
 from bitline.kernel._errors import blamed
 from bitline.kernel._tiling import processes
-from bitline.kernel._tiling.operator import Operand, Operator, each, flat
+from bitline.kernel._tiling.operator import Operand, Operator, flat, map_operands
 from bitline.kernel._tiling.results import make_folder
 
 _SCRIPT_TIMEOUT_S = 600
@@ -31,7 +31,7 @@ class Data:
 
 
 def generate(op: Operator, file: Path, folder: Path) -> None:
-    """Runs the operator's script, if it asks for that."""
+    """Run the operator's data script, if its file asks for that."""
     if not (op.gen_data and op.data_script):
         return
     script = (file.parent / op.data_script).absolute()
@@ -45,8 +45,9 @@ def generate(op: Operator, file: Path, folder: Path) -> None:
 
 
 def _read(x: Operand, folders: Sequence[Path]) -> Array:
+    """Read an operand's raw values from the first of the folders that has its file."""
     paths = [folder / str(x.data_file) for folder in folders]
-    path = next((own for own in paths if os.path.exists(own)), paths[0])
+    path = next((candidate for candidate in paths if os.path.exists(candidate)), paths[0])
     content = read_bytes(path, MAX_OPERAND_BYTES)
     if len(content) != x.size_bytes:
         raise BitlineError(
@@ -66,18 +67,26 @@ def _random(x: Operand, random: np.random.Generator) -> Array:
 def results_of(
     reference: Reference, arguments: Sequence[Any], attrs: dict[str, Any]
 ) -> list[Array]:
-    """A reference returns an array, or a tuple of them and of lists of them."""
+    """Call a reference, and return its results as a flat list of arrays.
+
+    A reference returns an array, or a tuple of arrays and of lists of them.
+    """
     with blamed("the reference"), np.errstate(all="ignore"):
-        found = reference(*arguments, **attrs)
-        parts = found if isinstance(found, tuple | list) else [found]
-        arrays = [np.asarray(x) for own in parts for x in (own if isinstance(own, list) else [own])]
+        returned = reference(*arguments, **attrs)
+        parts = returned if isinstance(returned, tuple | list) else [returned]
+        arrays = [
+            np.asarray(x) for part in parts for x in (part if isinstance(part, list) else [part])
+        ]
     if not arrays or any(x.dtype.kind not in "biuf" for x in arrays):
-        raise BitlineError(f"a reference returns arrays of numbers, not {found!r:.60}")
+        raise BitlineError(f"a reference returns arrays of numbers, not {returned!r:.60}")
     return arrays
 
 
 def load(op: Operator, file: Path, folder: Path, reference: Reference | None) -> Data:
-    """An operand without a `data_file` is made up, as all are under `gen_data` without a script."""
+    """Return an operator's inputs and golden outputs.
+
+    An operand without a `data_file` is made up, as all are under `gen_data` without a script.
+    """
     generate(op, file, folder)
     folders = [folder, file.parent] if op.gen_data else [file.parent]
     reads = bool(op.data_script) or not op.gen_data
@@ -100,7 +109,7 @@ def load(op: Operator, file: Path, folder: Path, reference: Reference | None) ->
             f"'{missing[0].name}' has no golden data: give it a data_file, or define "
             "reference(*inputs) beside the kernel"
         )
-    arguments = each(op.given, lambda x: inputs.get(x.name, x.argument))
+    arguments = map_operands(op.given, lambda x: inputs.get(x.name, x.argument))
     made = dict(zip((x.name for x in outputs), results_of(reference, arguments, op.attributes)))
     for x in missing:
         if x.name not in made or made[x.name].size != np.prod(x.shape or ()):

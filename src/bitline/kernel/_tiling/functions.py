@@ -35,34 +35,38 @@ def _plain(name: str) -> str:
     return name.lower().replace("_", "").replace("-", "")
 
 
-def _own_files(folder: Path) -> list[Path]:
+def _operator_files(folder: Path) -> list[Path]:
     paths = [*folder.glob("*"), *(x for part in _PARTS for x in (folder / part).rglob("*"))]
     suffixes = *_SOURCES, *_HEADERS, ".so"
-    found = (x for x in paths if x.suffix in suffixes or x.name in ("tiling.py", "kernel.py"))
-    return sorted(x for x in found if not x.name.startswith(".") and os.path.isfile(x))
+    relevant = (x for x in paths if x.suffix in suffixes or x.name in ("tiling.py", "kernel.py"))
+    return sorted(x for x in relevant if not x.name.startswith(".") and os.path.isfile(x))
 
 
 def files_of(root: Path, op_type: str) -> list[Path]:
-    """Those in the nearest folder under `root` with the operator's name, or else in `root`."""
+    """Return the files of the nearest folder under `root` named for the operator, or of `root`."""
     if os.path.isfile(root):
         return [root]
     if not os.path.isdir(root):
         raise BitlineError(f"there is no folder or file {root}")
     for depth in range(1, _SEARCHED_DEPTH + 1):
         for folder in sorted(root.glob("/".join("*" * depth))):
-            if _plain(folder.name) == _plain(op_type) and (found := _own_files(folder)):
-                return found
-    return _own_files(root)
+            if _plain(folder.name) == _plain(op_type) and (files := _operator_files(folder)):
+                return files
+    return _operator_files(root)
 
 
 def compiled(files: list[Path], folder: Path, again: bool) -> Path | None:
-    """The library of the sources among the files. One built from the same files is used again."""
+    """Compile the sources among the files into a library, and return it; None without sources.
+
+    Unless `again` is set, a library that was built from the same files is used as it is.
+    """
     sources = [x.resolve() for x in files if x.suffix in _SOURCES]
     if not sources:
         return None
     library, stamp = folder / "libtiling.so", folder / "sources.txt"
     texts = (read_bytes(x, _MAX_SOURCE_BYTES) for x in files if x.suffix in _SOURCES + _HEADERS)
-    names, digest = os.fsencode("\n".join(map(str, sources))), hashlib.sha256(b"".join(texts))
+    names = os.fsencode("\n".join(map(str, sources)))
+    digest = hashlib.sha256(b"".join(texts))
     state = b"%s\n%s" % (digest.hexdigest().encode(), names)
     old = read_bytes(stamp, _MAX_SOURCE_BYTES) if library.is_file() and stamp.is_file() else b""
     if not again and old.partition(b"\n")[2] == names:
@@ -77,7 +81,9 @@ def compiled(files: list[Path], folder: Path, again: bool) -> Path | None:
     LOG.info("compiling %s", ", ".join(x.name for x in sources))
     is_c = all(x.suffix == ".c" for x in sources)
     compiler = os.environ.get("CC", "cc") if is_c else os.environ.get("CXX", "c++")
-    includes = dict.fromkeys(f"-I{own}" for own in (DATA, *(x.resolve().parent for x in files)))
+    includes = dict.fromkeys(
+        f"-I{include}" for include in (DATA, *(x.resolve().parent for x in files))
+    )
     inputs = (word for x in sources for word in ("-x", "c" if x.suffix == ".c" else "c++", str(x)))
     with tempfile.TemporaryDirectory(dir=make_folder(folder)) as draft:
         made = Path(draft, library.name).resolve()
@@ -91,35 +97,39 @@ def compiled(files: list[Path], folder: Path, again: bool) -> Path | None:
 
 
 def _built(files: list[Path]) -> Path | None:
+    """Return the library or Python file among the files that needs no compiling, if any."""
     if (
         len(files) == 1
         and files[0].name != "kernel.py"
         and files[0].suffix not in _SOURCES + _HEADERS
     ):
         return files[0]
-    found = [x for x in files if x.name == "tiling.py" or x.suffix == ".so"]
-    if len(found) > 1:
+    candidates = [x for x in files if x.name == "tiling.py" or x.suffix == ".so"]
+    if len(candidates) > 1:
         raise BitlineError(
-            f"{found[0]} and {found[1]} could both be the tiling: give the path of one"
+            f"{candidates[0]} and {candidates[1]} could both be the tiling: give the path of one"
         )
-    return found[0] if found else None
+    return candidates[0] if candidates else None
 
 
 def find(root: Path, op_type: str, build: Path, installed: bool, again: bool = False) -> Path:
-    """An installed operator's library comes before its sources, and a repository's after them."""
+    """Return the file of an operator's tiling function, and build it if that is needed.
+
+    An installed operator's library comes before its sources, and a repository's after them.
+    """
     files = files_of(root, op_type)
     for path in files:
         check_input(path)
     if installed:
-        found = _built(files) or compiled(files, build, True)
+        function = _built(files) or compiled(files, build, True)
     else:
-        found = compiled(files, build, again) or _built(files)
-    if found is None:
+        function = compiled(files, build, again) or _built(files)
+    if function is None:
         raise BitlineError(
             f"{root} has no tiling for {op_type}: it needs a .so file, a tiling.py, or C or C++ "
             "sources, in it or in a folder named for the operator"
         )
-    return found
+    return function
 
 
 def _in_child(path: Path, request: dict[str, Any], timeout_s: float) -> Tiling:
@@ -138,7 +148,7 @@ def _in_child(path: Path, request: dict[str, Any], timeout_s: float) -> Tiling:
         answer = json.loads(answered.read_bytes())
     if "error" in answer:
         hint = ". Build it against bitline_tiling.h: libraries built against CANN do not load"
-        raise BitlineError(f"{who} {answer['error']}{hint * ('foreign' in answer)}")
+        raise BitlineError(f"{who} {answer['error']}{hint if 'foreign' in answer else ''}")
     try:
         data = bytes(answer["bytes"]) if "bytes" in answer else None
         return from_result(answer["result"], request["cores"], data)
@@ -147,7 +157,7 @@ def _in_child(path: Path, request: dict[str, Any], timeout_s: float) -> Tiling:
 
 
 def call(function: Function, op: Operator, chip: Chip, timeout_s: float = TIMEOUT_S) -> Tiling:
-    """A file's function runs in a child process, which may crash or hang."""
+    """Call a tiling function. One in a file runs in a child process, as it may crash or hang."""
     request = op.request(chip)
     LOG.debug("the tiling function is given %s", json.dumps(request))
     if isinstance(function, Path):

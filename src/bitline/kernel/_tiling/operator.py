@@ -1,4 +1,4 @@
-"""The operator file."""
+"""The operator file: JSON that describes an operator's inputs, outputs and attributes."""
 
 import json
 import re
@@ -83,6 +83,7 @@ class Operand(_Entry):
 
     @property
     def argument(self) -> Spec | int | float | None:
+        """Return what a kernel is given for this operand: a tensor's description, or a scalar."""
         if self.shape is not None:
             return Spec(self.name, self.shape, self.dtype)
         is_real = "float" in self.dtype and self.data_value is not None
@@ -109,13 +110,20 @@ Slot = Annotated[
 ]
 
 
-def each(slots: Sequence[Slot], change: Callable[[Operand], Any]) -> list[Any]:
-    """In the same nesting."""
-    return [[*map(change, x)] if isinstance(x, list) else x and change(x) for x in slots]
+def map_operands(slots: Sequence[Slot], change: Callable[[Operand], Any]) -> list[Any]:
+    """Apply `change` to each operand, and keep the lists and the absent ones in their places."""
+    changed: list[Any] = []
+    for slot in slots:
+        if isinstance(slot, list):
+            changed.append([change(operand) for operand in slot])
+        else:
+            changed.append(None if slot is None else change(slot))
+    return changed
 
 
 def flat(slots: Sequence[Slot]) -> Iterator[Operand]:
-    return (x for own in slots for x in (own if isinstance(own, list) else [own]) if x)
+    """Yield the operands that are present, with lists flattened."""
+    return (x for slot in slots for x in (slot if isinstance(slot, list) else [slot]) if x)
 
 
 class Operator(_Entry):
@@ -134,35 +142,44 @@ class Operator(_Entry):
 
     @property
     def given(self) -> list[Slot]:
-        """The inputs, with None for those that are ignored."""
-        return [
-            [x for x in own if not x.ignore]
-            if isinstance(own, list)
-            else own and (None if own.ignore else own)
-            for own in self.inputs
-        ]
+        """Return the inputs, with None for those that are ignored."""
+        slots: list[Slot] = []
+        for slot in self.inputs:
+            if isinstance(slot, list):
+                slots.append([operand for operand in slot if not operand.ignore])
+            else:
+                slots.append(None if slot is None or slot.ignore else slot)
+        return slots
 
     @property
     def attributes(self) -> dict[str, Any]:
         return {x.name: x.value for x in self.attrs or ()}
 
     def arguments(self) -> tuple[list[Argument], list[Argument]]:
-        return each(self.given, lambda x: x.argument), each(self.outputs, lambda x: x.argument)
+        return map_operands(self.given, lambda x: x.argument), map_operands(
+            self.outputs, lambda x: x.argument
+        )
 
     def request(self, chip: Chip) -> dict[str, Any]:
-        """All that a tiling function is told."""
+        """Return all that a tiling function is told about the operator and the chip."""
 
         def told(x: Operand) -> dict[str, Any]:
             sizes = {"size": prod(x.shape or ()), "item_bytes": _BYTES[x.dtype]}
-            own = {"shape": list(x.shape or ()), "value": x.argument if x.shape is None else None}
-            return {"name": x.name, "dtype": x.dtype, "format": x.format} | sizes | own
+            contents = {
+                "shape": list(x.shape or ()),
+                "value": x.argument if x.shape is None else None,
+            }
+            return {"name": x.name, "dtype": x.dtype, "format": x.format} | sizes | contents
 
         tensors = (x for x in flat(self.given + self.outputs) if x.shape is not None)
-        taken_bytes = sum(x.size_bytes + 8 for x in tensors) * chip.memory.global_.read_only
+        # Where `global` is read-only the operands lie in `shared`, each with room for alignment.
+        taken_bytes = 0
+        if chip.memory.global_.read_only:
+            taken_bytes = sum(x.size_bytes + 8 for x in tensors)
         return {
             "op_type": self.op_type,
-            "inputs": each(self.given, told),
-            "outputs": each(self.outputs, told),
+            "inputs": map_operands(self.given, told),
+            "outputs": map_operands(self.outputs, told),
             "attrs": self.attributes,
             "cores": chip.cores,
             "global_bytes": chip.memory.global_.size,
@@ -196,7 +213,8 @@ def as_operator(value: Any, source: object) -> Operator:
             for x in first["loc"]
             if x not in ("", "list")
         )
-        place, problem = "".join(steps).lstrip("."), first["msg"].removeprefix("Value error, ")
+        place = "".join(steps).lstrip(".")
+        problem = first["msg"].removeprefix("Value error, ")
         raise BitlineError(": ".join(filter(None, [str(source), place, problem]))) from None
 
 

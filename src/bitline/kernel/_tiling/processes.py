@@ -16,7 +16,7 @@ _SHOWN_BYTES = 4000  # of what it prints
 
 
 def run(who: str, command: Sequence[str | Path], timeout_s: float, cwd: Path | None = None) -> str:
-    """What it printed. Any end but a clean one is an error that says which it was."""
+    """Run a command, and return what it printed. A failure, crash or hang raises an error."""
     LOG.debug("running %s", [*map(str, command)])
     with tempfile.TemporaryFile() as output:
         try:
@@ -45,8 +45,9 @@ def run(who: str, command: Sequence[str | Path], timeout_s: float, cwd: Path | N
     if status is None:
         problem = f"hangs: it timed out after {timeout_s:g} s, and was stopped"
     elif status < 0:
-        name = {int(own): own.name for own in signal.Signals}.get(-status, -status)
+        name = {int(known): known.name for known in signal.Signals}.get(-status, -status)
         problem = f"crashed with signal {name} ({signal.strsignal(-status)})"
     else:
         problem = f"failed with exit status {status}"
-    raise BitlineError(f"{who} {problem}" + f". It printed:\n{printed}" * bool(printed))
+    last_words = f". It printed:\n{printed}" if printed else ""
+    raise BitlineError(f"{who} {problem}{last_words}")

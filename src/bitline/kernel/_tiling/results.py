@@ -22,6 +22,8 @@ _NAME = re.compile(r"tiling_key_(\d{1,20})_block_dim_(\d{1,20})_workspace_(\d{1,
 
 @dataclass(frozen=True)
 class Tiling:
+    """A tiling is the data that a kernel reads, and how many cores (`block_dim`) run it."""
+
     data: Array  # a record
     block_dim: int
     tiling_key: int = 0
@@ -51,7 +53,7 @@ def as_tiling(data: Array, run: Mapping[str, Any], cores: int) -> Tiling:
 
 
 def from_result(result: Any, cores: int, data: bytes | None = None) -> Tiling:
-    """What a tiling function returns. A library gives the struct's bytes in place of values."""
+    """Check what a tiling function returned. A library gives bytes, `data`, in place of values."""
     known = (*RUN_KEYS, "struct", "data")
     if not isinstance(result, Mapping):
         raise BitlineError(
@@ -67,6 +69,7 @@ def from_result(result: Any, cores: int, data: bytes | None = None) -> Tiling:
 
 
 def from_name(path: Path) -> dict[str, int]:
+    """Return the launch values that the name of a tiling's data file holds."""
     if not (match := _NAME.search(path.name)):
         raise BitlineError(
             f"{path} must keep the name that `bitline tiling` gave it, which says how to launch "
@@ -84,7 +87,7 @@ def make_folder(folder: Path) -> Path:
 
 
 def write(path: Path, content: Any) -> None:
-    """Bytes as they are, and anything else as JSON."""
+    """Write bytes as they are, and anything else as JSON."""
     with replacing(path) as file:
         file.write(
             content if isinstance(content, bytes) else f"{json.dumps(content, indent=2)}\n".encode()
@@ -92,7 +95,7 @@ def write(path: Path, content: Any) -> None:
 
 
 def save(tiling: Tiling, op: Operator, folder: Path) -> Path:
-    """Returns the data's file, which takes the place of those from earlier runs."""
+    """Write a tiling's files, remove the data files of earlier runs, and return the new one."""
     description = op.model_dump(mode="json")
     run = {"block_dim": tiling.block_dim, "tiling_key": tiling.tiling_key}
     files = {f"{key}.json": description[key] or [] for key in ("attrs", "inputs", "outputs")} | {

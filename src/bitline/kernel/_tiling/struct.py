@@ -23,8 +23,8 @@ _TYPES = (
     | {"float": "float32", "double": "float64", "_Float16": "float16", "_Bool": "bool"}
     | {"size_t": f"u{_LONG}", "unsigned": "uint32", "signed": "int32"}
     | _SIGNED
-    | {f"signed {name}": own for name, own in _SIGNED.items()}
-    | {f"unsigned {name}": f"u{own}" for name, own in _SIGNED.items()}
+    | {f"signed {name}": dtype for name, dtype in _SIGNED.items()}
+    | {f"unsigned {name}": f"u{dtype}" for name, dtype in _SIGNED.items()}
 )
 _NAME = r"[A-Za-z_]\w*"
 _DECLARATOR = re.compile(rf"\s*({_NAME})\s*((?:\[[^\[\]]*\]\s*)*)")
@@ -58,6 +58,8 @@ def _record(fields: list[tuple[Any, ...]]) -> np.dtype[Any]:
 
 
 def _length(text: str) -> int:
+    """Evaluate the C expression that gives an array's length."""
+
     def value(node: ast.expr) -> int:
         if isinstance(node, ast.BinOp):
             return _ARITHMETIC[type(node.op)](value(node.left), value(node.right))
@@ -70,7 +72,10 @@ def _length(text: str) -> int:
 
 
 def parse(text: str) -> np.dtype[Any]:
-    """The layout of a struct's body. Inner structs are read first, and replaced by their names."""
+    """Return the layout of a C struct's body.
+
+    Inner structs are read first, and replaced by their names.
+    """
     structs: dict[str, np.dtype[Any]] = {}
 
     def body(declarations: str) -> np.dtype[Any]:
@@ -79,8 +84,8 @@ def parse(text: str) -> np.dtype[Any]:
             first, *others = declaration.split(",")
             *words, _ = first.partition("[")[0].split() or [""]
             kind = " ".join(word for word in words if word not in ("struct", "const"))
-            for own in (first.split(None, len(words))[-1] if words else "", *others):
-                if not (match := _DECLARATOR.fullmatch(own)):
+            for declarator in (first.split(None, len(words))[-1] if words else "", *others):
+                if not (match := _DECLARATOR.fullmatch(declarator)):
                     raise BitlineError(f"cannot read the tiling field '{declaration.strip()}'")
                 shape = tuple(map(_length, re.findall(r"\[(.*?)\]", match[2])))
                 fields.append(
@@ -96,6 +101,7 @@ def parse(text: str) -> np.dtype[Any]:
 
 
 def _assign(place: Array, value: Any, path: str) -> None:
+    """Store a value in a record, an array or a scalar. `path` names that place in errors."""
     if place.ndim:
         if not isinstance(value, list | tuple | np.ndarray) or len(value) > len(place):
             raise BitlineError(f"the tiling field {path} takes a list of up to {len(place)} values")
@@ -129,10 +135,10 @@ def _number(dtype: np.dtype[Any], value: Any, path: str) -> Any:
 
 
 def filled(layout: np.dtype[Any], *values: Any) -> Array:
-    """With each set of values in turn. Whatever none of them gives is 0."""
+    """Return a record with each set of values stored in turn. What none of them gives is 0."""
     record = np.zeros((), layout)
-    for own in values:
-        _assign(record, own, "")
+    for fields in values:
+        _assign(record, fields, "")
     return record
 
 
@@ -148,7 +154,7 @@ def from_bytes(layout: np.dtype[Any], data: bytes, source: str) -> Array:
 
 
 def plain(record: Array) -> Any:
-    """As numbers, lists and dicts."""
+    """Return a record as numbers, lists and dicts."""
     if record.dtype.names is None:
         return record.tolist()
     if record.ndim:
@@ -157,7 +163,7 @@ def plain(record: Array) -> Any:
 
 
 def described(record: Array) -> Any:
-    """Like `plain`, with each field as its `dtype` and `value`."""
+    """Return a record as `plain` does, but with each field as its `dtype` and `value`."""
     if record.dtype.names is None or record.ndim:
         return (
             [described(x) for x in map(np.asarray, record)] if record.dtype.names else plain(record)
@@ -178,17 +184,17 @@ def is_described(fields: Mapping[str, Any]) -> bool:
 
 
 def layout_of(fields: Any) -> np.dtype[Any]:
-    """For values by name. Those without a `dtype` are int64, or float32 if any is a float."""
+    """Return the layout for values by name. Without a `dtype`, each is int64 or float32."""
     if not isinstance(fields, Mapping):
         raise BitlineError(f"tiling data is values by name, not {fields!r:.60}")
-    found = []
+    members = []
     for name, field in fields.items():
         dtype, value = (field["dtype"], field["value"]) if _is_described(field) else (None, field)
         items = np.array(value, object)
         if items.size and isinstance(items.flat[0], Mapping):
-            own = layout_of(items.flat[0])
+            item_type = layout_of(items.flat[0])
         else:
             is_real = any(isinstance(x, float | np.floating) for x in items.flat)
-            own = _scalar(dtype or ("float32" if is_real else "int64"))
-        found.append((name, own, items.shape))
-    return _record(found)
+            item_type = _scalar(dtype or ("float32" if is_real else "int64"))
+        members.append((name, item_type, items.shape))
+    return _record(members)

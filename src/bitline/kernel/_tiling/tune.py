@@ -10,11 +10,14 @@ from bitline.kernel._tiling import struct
 from bitline.kernel._tiling.check import Trial
 from bitline.kernel._tiling.results import Tiling
 
-_GROWTH, _FEW_OPERATIONS = 3, 4096
+# A candidate may have so many times the best one's operations, and always a few. Both are guesses.
+_GROWTH = 3
+_FEW_OPERATIONS = 4096
 _FACTORS = (2, 1 / 2, 8, 1 / 8, 64, 1 / 64, 3 / 2, 2 / 3)  # the fine steps come last
 
 
 def _knobs(tiling: Tiling, tunable: Sequence[str] | None) -> list[str]:
+    """Return the fields to tune: those that the kernel names, or else all integer scalars."""
     record = tiling.data
     names = record.dtype.names or ()
     wholes = [name for name in names if record[name].dtype.kind in "iu" and not record[name].ndim]
@@ -26,6 +29,7 @@ def _knobs(tiling: Tiling, tunable: Sequence[str] | None) -> list[str]:
 
 
 def _neighbours(tiling: Tiling, knobs: list[str], cores: int) -> Iterator[Tiling]:
+    """Yield the tilings that differ from this one in one field, or in the number of cores."""
     values = struct.plain(tiling.data)
     yield replace(tiling, block_dim=cores)
     for factor in _FACTORS:
@@ -39,7 +43,10 @@ def _neighbours(tiling: Tiling, knobs: list[str], cores: int) -> Iterator[Tiling
 
 
 def _affordable(best: Trial | None) -> int:
-    """Far smaller tiles than the best's take long to build, and are not reached in one step."""
+    """Return the most operations that a candidate may have.
+
+    Far smaller tiles than the best's take long to build, and are not reached in one step.
+    """
     counters = best.program._binary.code.counters if best else ()
     operations = sum(counter.period for counter in counters) if best else MAX_OPERATIONS
     return min(max(_GROWTH * operations, _FEW_OPERATIONS), MAX_OPERATIONS)
@@ -54,7 +61,7 @@ def tune(
     start: Callable[[Tiling, int], Trial],
     finish: Callable[[Trial], Trial],
 ) -> tuple[Trial | None, int]:
-    """The fastest tiling that passes every check, and how many were tried.
+    """Return the fastest tiling that passes every check, and how many were tried.
 
     It moves to the first neighbour that is better. `best` is the first's trial, if that passed.
     """
@@ -68,7 +75,8 @@ def tune(
         try:
             trial = start(candidate, _affordable(best))
             if trial.ok and (not best or trial.cycles < best.cycles) and finish(trial).ok:
-                best, pending = trial, _neighbours(candidate, knobs, cores)
+                best = trial
+                pending = _neighbours(candidate, knobs, cores)
         except BitlineError:  # it overflows a scope, or the kernel has no use for such values
             pass
         report("Tuning", len(seen) - 1, trials)

@@ -32,7 +32,7 @@ class Implementation:
 
 
 def run_python(path: Path) -> dict[str, Any]:
-    """The names that a user's file defines. It may import the files beside it."""
+    """Run a user's file, which may import the files beside it, and return its names."""
     read_bytes(path, _MAX_PYTHON_BYTES)
     imported = set(sys.modules)
     sys.path.insert(0, folder := str(path.absolute().parent))
@@ -48,6 +48,8 @@ def run_python(path: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Workspace:
+    """A workspace is an operator on a chip, with the folders of its sources and its results."""
+
     op: Operator
     chip: Chip
     work_dir: Path
@@ -73,8 +75,8 @@ class Workspace:
 
     def function(self) -> functions.Function:
         if self.root is None:
-            own: functions.Function = self._built_in()["tiling"]
-            return own
+            built_in: functions.Function = self._built_in()["tiling"]
+            return built_in
         build = self.folder / "build"
         return functions.find(self.root, self.op.op_type, build, self.installed, self.recompile)
 
@@ -82,7 +84,7 @@ class Workspace:
         return functions.call(self.function(), self.op, self.chip, self.timeout_s)
 
     def by_hand(self, path: Path) -> Tiling:
-        """The tiling function gives whatever the file leaves out, and runs only if there is any."""
+        """Read a tiling that a user wrote. The tiling function runs only to fill in its gaps."""
         given = read_json(path)
         if not isinstance(given, dict):
             raise BitlineError(f"{path} must hold one JSON object, with a value for each field")
@@ -101,8 +103,12 @@ class Workspace:
             raise BitlineError(f"{path}: {error}") from None
 
     def saved(self, path: Path) -> Tiling:
-        """The fields' names come from the file beside it, or else from the tiling function."""
-        data, run = read_bytes(path, MAX_DATA_BYTES), from_name(path)
+        """Read a tiling's data file.
+
+        The fields' names come from the file beside it, or else from the tiling function.
+        """
+        data = read_bytes(path, MAX_DATA_BYTES)
+        run = from_name(path)
         if (parsed := path.with_name(PARSED)).exists():
             fields = read_json(parsed)
             try:
@@ -115,12 +121,15 @@ class Workspace:
         if run["block_dim"] > self.chip.cores:
             raise BitlineError(
                 f"{path} has a block_dim of {run['block_dim']}, and {self.chip.name} has "
-                f"{self.chip.cores} core{'s' * (self.chip.cores > 1)}: tile for this chip"
+                f"{self.chip.cores} core{'s' if self.chip.cores > 1 else ''}: tile for this chip"
             )
         return as_tiling(record, run, self.chip.cores)
 
     def implementation(self, beside: Path) -> Implementation:
-        """`beside` is searched for an operator that is not built in, if there is no `root`."""
+        """Return the operator's kernel and reference, from its files or the built-in library.
+
+        Without a `root`, the folder `beside` is searched for an operator that is not built in.
+        """
         name = self.op.op_type
         root = self.root or beside
         files = functions.files_of(root.parent if root.is_file() else root, name)
@@ -129,9 +138,11 @@ class Workspace:
             if path:
                 message = f"{name} is built in: to run {path} instead, give --customize-path"
                 warnings.warn(message, BitlineWarning, stacklevel=2)
-            source, names = "the built-in library", self._built_in()
+            source = "the built-in library"
+            names = self._built_in()
         elif path:
-            source, names = str(path), run_python(path)
+            source = str(path)
+            names = run_python(path)
         else:
             raise BitlineError(
                 f"{name} is not built in, and {root} has no kernel.py for it: give its folder with "

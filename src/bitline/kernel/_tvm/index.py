@@ -19,61 +19,63 @@ Line = list[int]  # a constant, and then a step along each dim of a box
 
 
 @dataclass(frozen=True)
-class Index:
-    """`terms` are multiples of loop variables, which are numbered, and of other atoms."""
+class LoopIndex:
+    """An index is a constant plus multiples of loop variables, which are numbers, and atoms."""
 
     constant: int = 0
     terms: frozenset[tuple[int | Atom, int]] = frozenset()
 
-    def __add__(self, other: Index) -> Index:
+    def __add__(self, other: LoopIndex) -> LoopIndex:
         total = Counter(dict(self.terms))
         total.update(dict(other.terms))
-        return Index(self.constant + other.constant, frozenset(x for x in total.items() if x[1]))
+        return LoopIndex(
+            self.constant + other.constant, frozenset(x for x in total.items() if x[1])
+        )
 
-    def __mul__(self, times: int) -> Index:
+    def __mul__(self, times: int) -> LoopIndex:
         terms = frozenset((atom, step * times) for atom, step in self.terms if times)
-        return Index(self.constant * times, terms)
+        return LoopIndex(self.constant * times, terms)
 
-    def __sub__(self, other: Index) -> Index:
+    def __sub__(self, other: LoopIndex) -> LoopIndex:
         return self + other * -1
 
-    def __floordiv__(self, divisor: int) -> Index:
+    def __floordiv__(self, divisor: int) -> LoopIndex:
         if not self.terms:
-            return Index(self.constant // divisor)
-        return self if divisor == 1 else of(Atom("quotient", (self, Index(divisor))))
+            return LoopIndex(self.constant // divisor)
+        return self if divisor == 1 else of(Atom("quotient", (self, LoopIndex(divisor))))
 
-    def __mod__(self, divisor: int) -> Index:
-        """In this form, a quotient and a remainder that address a whole row cancel."""
+    def __mod__(self, divisor: int) -> LoopIndex:
+        """Return the remainder in a form that cancels with its quotient in a row's address."""
         return self - self // divisor * divisor
 
-    def sums(self) -> Iterator[Index]:
-        """Itself and all those inside it."""
+    def sums(self) -> Iterator[LoopIndex]:
+        """Yield this index and all those inside it."""
         yield self
         for atom, _ in self.terms:
             for part in atom.args if isinstance(atom, Atom) else ():
                 yield from part.sums()
 
     def uses(self, variable: int) -> bool:
-        return any(atom == variable for own in self.sums() for atom, _ in own.terms)
+        return any(atom == variable for part in self.sums() for atom, _ in part.terms)
 
 
 @dataclass(frozen=True)
 class Atom:
-    """A quotient, a product, a test for a `negative`, or a `select`. A truth is 0 or 1."""
+    """An atom is a quotient, a product, a test for a `negative` (0 or 1), or a `select`."""
 
     kind: str
-    args: tuple[Index, ...]
+    args: tuple[LoopIndex, ...]
 
 
-def of(atom: int | Atom) -> Index:
-    return Index(0, frozenset([(atom, 1)]))
+def of(atom: int | Atom) -> LoopIndex:
+    return LoopIndex(0, frozenset([(atom, 1)]))
 
 
-def less(a: Index, b: Index) -> Index:
+def less(a: LoopIndex, b: LoopIndex) -> LoopIndex:
     return of(Atom("negative", (a - b,)))
 
 
-def select(test: Index, then: Index, otherwise: Index) -> Index:
+def select(test: LoopIndex, then: LoopIndex, otherwise: LoopIndex) -> LoopIndex:
     return of(Atom("select", (test, then, otherwise)))
 
 
@@ -86,24 +88,27 @@ class _Uneven(Exception):
 
 @dataclass(frozen=True)
 class Box:
+    """A box is a rectangular part of a loop nest's iterations."""
+
     shape: Shape
     inner: Mapping[int, Line]  # the variables of the nest's loops
     outer: Mapping[int, int]  # those around it; one that is in neither is 0
 
-    def line(self, index: Index) -> Line:
+    def line(self, index: LoopIndex) -> Line:
+        """Return an index as an affine function on this box, or raise _Uneven to have it cut."""
         total = [index.constant] + [0] * len(self.shape)
         for atom, times in index.terms:
             if isinstance(atom, int) and atom not in self.inner:
                 total[0] += times * self.outer.get(atom, 0)
             else:
-                own = self.inner[atom] if isinstance(atom, int) else self._atom(atom)
-                total = [a + times * b for a, b in zip(total, own)]
+                term = self.inner[atom] if isinstance(atom, int) else self._atom(atom)
+                total = [a + times * b for a, b in zip(total, term)]
         return total
 
     def is_fixed(self, line: Line) -> bool:
         return not any(step and length > 1 for step, length in zip(line[1:], self.shape))
 
-    def holds(self, test: Index) -> bool:
+    def holds(self, test: LoopIndex) -> bool:
         return bool(self.line(test)[0])
 
     def _atom(self, atom: Atom) -> Line:
@@ -125,12 +130,13 @@ class Box:
     def _ends(self, line: Line) -> tuple[int, int]:
         low = high = line[0]
         for step, length in zip(line[1:], self.shape):
-            low, high = low + min(step, 0) * (length - 1), high + max(step, 0) * (length - 1)
+            low += min(step, 0) * (length - 1)
+            high += max(step, 0) * (length - 1)
         return low, high
 
     def _steepest(self, line: Line) -> int:
         return max(
-            range(len(self.shape)), key=lambda dim: abs(line[dim + 1]) * (self.shape[dim] > 1)
+            range(len(self.shape)), key=lambda dim: abs(line[dim + 1]) if self.shape[dim] > 1 else 0
         )
 
     def _quotient(self, line: Line, divisor: int) -> Line:
@@ -146,7 +152,7 @@ class Box:
         raise self._crossing(rest, (low // divisor + 1) * divisor)
 
     def _crossing(self, line: Line, level: int) -> _Uneven:
-        """Cuts off as much as stays on one side of a level, or else one slice."""
+        """Cut off as much of the box as stays on one side of a level, or else one slice."""
         dim = self._steepest(line)
         step = line[dim + 1]
         low, high = self._ends([0 if place == dim + 1 else n for place, n in enumerate(line)])
@@ -154,6 +160,7 @@ class Box:
         return self._cut(dim, max(length, 1))
 
     def _cut(self, dim: int, length: int) -> _Uneven:
+        """Cut the box in two, after `length` iterations along a dim."""
         before, after = self.shape[:dim], self.shape[dim + 1 :]
         moved = {v: [x[0] + length * x[dim + 1], *x[1:]] for v, x in self.inner.items()}
         return _Uneven(
@@ -162,6 +169,7 @@ class Box:
         )
 
     def _folded(self, dim: int, period: int) -> _Uneven:
+        """Split a dim into two, of which the inner one has the length `period`."""
         shape = *self.shape[:dim], self.shape[dim] // period, period, *self.shape[dim + 1 :]
         inner = {
             v: [*x[: dim + 1], period * x[dim + 1], *x[dim + 1 :]] for v, x in self.inner.items()
@@ -170,13 +178,13 @@ class Box:
 
 
 def in_boxes(whole: Box, evaluate: Callable[[Box], Found | None]) -> Iterator[Found]:
-    """What `evaluate` makes of each part, once the parts are small enough for it."""
+    """Yield what `evaluate` makes of each part of a box, cutting until the parts are affine."""
     pending = [whole]
     while pending:
         try:
-            found = evaluate(pending.pop())
+            result = evaluate(pending.pop())
         except _Uneven as uneven:
             pending += uneven.boxes[::-1]
             continue
-        if found is not None:
-            yield found
+        if result is not None:
+            yield result

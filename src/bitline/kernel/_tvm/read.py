@@ -10,17 +10,17 @@ import numpy as np
 
 from bitline.hardware.chip.schema import Scope
 from bitline.kernel._build.tensor import ITEM_BYTES, dense_strides
-from bitline.kernel._tvm.index import Atom, Index, less, of, select
+from bitline.kernel._tvm.index import Atom, LoopIndex, less, of, select
 from bitline.kernel._tvm.tree import (
-    Array,
     Body,
     Branch,
-    Call,
-    Load,
-    Loop,
+    BufferLoad,
+    BufferStore,
+    ForLoop,
     Range,
-    Store,
+    TvmBuffer,
     Value,
+    VectorCall,
     loads,
     refusal,
 )
@@ -33,7 +33,7 @@ _SCOPES: dict[str, Scope] = {
 }
 _PARALLEL = 1  # TVM's ForKind
 _THREADS = "thread_extent", "virtual_thread"
-_NO, _YES = Index(0), Index(1)
+_NO, _YES = LoopIndex(0), LoopIndex(1)
 _SAME = (
     "add", "sub", "mul", "div", "min", "max", "eq", "lt", "le", "and", "or", "pow", "floor", "ceil",
     "round", "sqrt", "exp", "log", "tanh", "sigmoid", "erf", "sin", "cos", "atan", "select", "cast",
@@ -58,7 +58,8 @@ def _dtype(name: Any) -> str:
     return str(name)
 
 
-def _of_indices(name: str, args: list[Index]) -> Index | None:
+def _of_indices(name: str, args: list[LoopIndex]) -> LoopIndex | None:
+    """Apply one of TVM's functions to loop indices, or return None if that gives no index."""
     match name, args:
         case (("cast" | "likely"), [a]):
             return a
@@ -93,8 +94,10 @@ def _of_indices(name: str, args: list[Index]) -> Index | None:
 
 
 def _of_data(name: str, dtype: str, args: list[Value]) -> Value:
-    def call(fn: str, *own: Value, dtype: str = dtype) -> Call:
-        return Call(fn, dtype, own)
+    """Express one of TVM's functions on data by those of the vector unit."""
+
+    def call(fn: str, *operands: Value, dtype: str = dtype) -> VectorCall:
+        return VectorCall(fn, dtype, operands)
 
     match name, args:
         case "likely", [a]:
@@ -125,15 +128,16 @@ def _of_data(name: str, dtype: str, args: list[Value]) -> Value:
     return call(_FUNCTIONS[name], *args)
 
 
-def _store(dst: Load, value: Value) -> Store:
+def _store(dst: BufferLoad, value: Value) -> BufferStore:
+    """Return a store, as a reduction if its value combines the destination with a term."""
     folds = _FOLDS_OF_BOOLS if dst.dtype == "bool" else _FOLDS
-    if isinstance(value, Call) and value.fn in folds and dst in value.args:
+    if isinstance(value, VectorCall) and value.fn in folds and dst in value.args:
         term = value.args[1 - value.args.index(dst)]
         if all(x.array is not dst.array for x in loads(term)):
-            return Store(dst, term, folds[value.fn])
+            return BufferStore(dst, term, folds[value.fn])
     if any(x.array is dst.array and x != dst for x in loads(value)):
         raise refusal(f"a scan, in which '{dst.array.name}' reads its own other elements")
-    return Store(dst, value)
+    return BufferStore(dst, value)
 
 
 def _is_loop(stmt: Any) -> bool:
@@ -141,7 +145,7 @@ def _is_loop(stmt: Any) -> bool:
 
 
 def _header(loop: Any) -> tuple[Any, Any, Any, bool]:
-    """Its variable, its start if it has one, its extent, and whether it is parallel."""
+    """Return a loop's variable, its start if it has one, its extent, and if it is parallel."""
     if type(loop).__name__ == "For":
         if loop.step is not None and getattr(loop.step, "value", 0) != 1:
             raise refusal("a loop with a step")
@@ -153,45 +157,49 @@ def _header(loop: Any) -> tuple[Any, Any, Any, bool]:
 
 @dataclass
 class Reader:
-    known: dict[Any, Value | Array] = field(default_factory=dict)  # by TVM's variable
+    """A reader turns TVM's buffers and statements into the forms of `tree`."""
+
+    known: dict[Any, Value | TvmBuffer] = field(default_factory=dict)  # by TVM's variable
     numbers: "count[int]" = field(default_factory=count)
     _names: Counter[str] = field(default_factory=Counter)
 
-    def array(self, buffer: Any) -> Array:
+    def array(self, buffer: Any) -> TvmBuffer:
         name = str(buffer.name)
         if not hasattr(buffer, "shape") or any(type(n).__name__ != "IntImm" for n in buffer.shape):
             raise refusal(f"'{name}', which is a scalar parameter or has a symbolic shape")
         if len(buffer.strides):
             raise refusal(f"the strides or storage_align of '{name}'")
         self._names[name] += 1
-        name += f"#{self._names[name]}" * (self._names[name] > 1)
+        if self._names[name] > 1:
+            name += f"#{self._names[name]}"
         shape = tuple(int(n) for n in buffer.shape)
-        own = self.known[buffer] = Array(
-            name, scope_of(buffer.scope()), shape, _dtype(buffer.dtype)
-        )
-        return own
+        array = TvmBuffer(name, scope_of(buffer.scope()), shape, _dtype(buffer.dtype))
+        self.known[buffer] = array
+        return array
 
-    def _index(self, expr: Any, role: str) -> Index:
-        if not isinstance(value := self._value(expr), Index):
+    def _index(self, expr: Any, role: str) -> LoopIndex:
+        if not isinstance(value := self._value(expr), LoopIndex):
             raise refusal(f"{role} that depends on the data or is not affine, as in a gather")
         return value
 
-    def _load(self, buffer: Any, indices: Any) -> Load:
-        if not isinstance(array := self.known.get(buffer), Array):
+    def _load(self, buffer: Any, indices: Any) -> BufferLoad:
+        if not isinstance(array := self.known.get(buffer), TvmBuffer):
             raise refusal(f"the aliased buffer '{buffer.name}'")
-        own = (self._index(x, f"an index of '{array.name}'") for x in indices)
-        return Load(array, sum(map(Index.__mul__, own, dense_strides(array.shape)), _NO))
+        positions = (self._index(x, f"an index of '{array.name}'") for x in indices)
+        return BufferLoad(
+            array, sum(map(LoopIndex.__mul__, positions, dense_strides(array.shape)), _NO)
+        )
 
     def _value(self, expr: Any) -> Value:
         name = type(expr).__name__
         if name == "IntImm":
-            return Index(int(expr.value))
+            return LoopIndex(int(expr.value))
         if name == "FloatImm":
             return float(np.dtype(_dtype(expr.ty.dtype)).type(expr.value))
         if name == "TensorLoad":
             return self._load(expr.source, expr.indices)
         if name == "Var":
-            if isinstance(value := self.known.get(expr), Array | None):
+            if isinstance(value := self.known.get(expr), TvmBuffer | None):
                 raise refusal(f"the symbolic variable or pointer '{expr.name}'")
             return value
         if name == "Let":
@@ -205,39 +213,43 @@ class Reader:
         else:
             keys = "a", "b", "condition", "true_value", "false_value", "value"
             parts = [getattr(expr, key) for key in keys if hasattr(expr, key)]
-        args, dtype = [self._value(part) for part in parts], str(expr.ty.dtype)
-        indices = [x for x in args if isinstance(x, Index)]
+        args = [self._value(part) for part in parts]
+        dtype = str(expr.ty.dtype)
+        indices = [x for x in args if isinstance(x, LoopIndex)]
         is_test = dtype == "bool" and name != "Cast"
         if len(indices) == len(args) and (is_test or dtype in ("int32", "int64")):
             return _of_indices(name.lower(), indices) or _of_data(name.lower(), dtype, args)
         return _of_data(name.lower(), _dtype(dtype), args)
 
-    def _loop(self, stmt: Any) -> Loop:
-        """Parallel loops that hold nothing but each other become one, for the cores to share."""
+    def _loop(self, stmt: Any) -> ForLoop:
+        """Read a loop. Parallel loops that hold only each other become one, for cores to share."""
         variable, start, extent, parallel = _header(stmt)
         first = _NO if start is None else self._index(start, "a loop's start")
-        chain, number = (
-            [(variable, first, self._index(extent, "a loop's extent"))],
-            next(self.numbers),
-        )
+        chain = [(variable, first, self._index(extent, "a loop's extent"))]
+        number = next(self.numbers)
         while parallel and _is_loop(stmt.body) and (inner := _header(stmt.body))[3]:
             if any(type(x).__name__ not in ("IntImm", "NoneType") for x in inner[1:3]):
                 break
             chain.append(
-                (inner[0], _NO if inner[1] is None else Index(int(inner[1])), Index(int(inner[2])))
+                (
+                    inner[0],
+                    _NO if inner[1] is None else LoopIndex(int(inner[1])),
+                    LoopIndex(int(inner[2])),
+                )
             )
             stmt = stmt.body
-        rest, total = of(number), chain[0][2]
-        for own, first, length in chain[:0:-1]:
-            self.known[own] = first + rest % length.constant
+        rest = of(number)
+        total = chain[0][2]
+        for inner_variable, first, length in chain[:0:-1]:
+            self.known[inner_variable] = first + rest % length.constant
             rest, total = rest // length.constant, total * length.constant
         self.known[variable] = chain[0][1] + rest
-        return Loop(Range(number, _NO, total), self.body(stmt.body), parallel)
+        return ForLoop(Range(number, _NO, total), self.body(stmt.body), parallel)
 
     def body(self, stmt: Any) -> Body:
         match type(stmt).__name__:
             case "SeqStmt":
-                return tuple(x for own in stmt.seq for x in self.body(own))
+                return tuple(x for child in stmt.seq for x in self.body(child))
             case "AllocBuffer":
                 return (self.array(stmt.buffer),)
             case "BufferStore":

@@ -12,19 +12,19 @@ from bitline.kernel._build.builder import Kernel
 from bitline.kernel._build.tensor import Tensor
 from bitline.kernel._build.trace import MAX_OPERATIONS
 from bitline.kernel._tvm import blocks
-from bitline.kernel._tvm.index import Box, Index, in_boxes, of
-from bitline.kernel._tvm.staging import Stage, part_of
+from bitline.kernel._tvm.index import Box, LoopIndex, in_boxes, of
+from bitline.kernel._tvm.staging import TiledStore, part_of
 from bitline.kernel._tvm.tree import (
-    Array,
-    Block,
     Body,
     Branch,
-    Call,
-    Load,
-    Loop,
+    BufferLoad,
+    BufferStore,
+    ForLoop,
+    NestBlock,
     Range,
-    Store,
+    TvmBuffer,
     Value,
+    VectorCall,
     loads,
     refusal,
     values,
@@ -37,7 +37,7 @@ _FIRST, _COUNT = -1, -2  # the variables for a core's share of a parallel loop
 
 @dataclass(frozen=True)
 class Phase:
-    """A statement at the top of the function. Cores meet between two of them."""
+    """A phase is a statement at the top of the function. Cores meet between two phases."""
 
     body: Body
     rounds: int  # that the cores share out, if it is a parallel loop
@@ -45,45 +45,49 @@ class Phase:
 
 
 def _operations(body: Body) -> int:
-    """About how many blocks run: tests may skip some."""
-    return sum(
-        max(x.range.extent.constant, 1) * _operations(x.body)
-        if isinstance(x, Loop)
-        else _operations(x.then)
-        if isinstance(x, Branch)
-        else isinstance(x, Block)
-        for x in body
-    )
+    """Return about how many blocks run. Tests may skip some."""
+    total = 0
+    for statement in body:
+        if isinstance(statement, ForLoop):
+            total += max(statement.range.extent.constant, 1) * _operations(statement.body)
+        elif isinstance(statement, Branch):
+            total += _operations(statement.then)
+        elif isinstance(statement, NestBlock):
+            total += 1
+    return total
 
 
 def phases(body: Body) -> list[Phase]:
-    """Cores have separate caches, so loops are spread only if no core fills one for another."""
-    kept = {x for x in body if isinstance(x, Array) and x.scope != "global"}
+    """Split a function into phases, and decide which of them the cores share out.
+
+    Cores have separate caches, so loops are spread only if no core fills one for another.
+    """
+    kept = {x for x in body if isinstance(x, TvmBuffer) and x.scope != "global"}
     writes = [written((x,)) for x in body]
     rounds = [
         x.range.extent.constant
-        if isinstance(x, Loop) and x.parallel and not x.range.extent.terms
+        if isinstance(x, ForLoop) and x.parallel and not x.range.extent.terms
         else 0
         for x in body
     ]
-    remote = [any(x.scope == "global" for x in own) for own in writes]
-    if any(own & kept and (count or far) for own, count, far in zip(writes, rounds, remote)):
+    remote = [any(x.scope == "global" for x in arrays) for arrays in writes]
+    if any(arrays & kept and (count or far) for arrays, count, far in zip(writes, rounds, remote)):
         rounds = [0] * len(body)
-    found = []
+    parts = []
     for x, count, far in zip(body, rounds, remote):
-        if isinstance(x, Loop) and count:
+        if isinstance(x, ForLoop) and count:
             x = replace(x, range=Range(x.range.variable, of(_FIRST), of(_COUNT)))
-        found.append(Phase(blocks.in_blocks((x,)), count, not far))
-    if (total := sum(_operations(x.body) for x in found)) > MAX_OPERATIONS:
+        parts.append(Phase(blocks.in_blocks((x,)), count, not far))
+    if (total := sum(_operations(x.body) for x in parts)) > MAX_OPERATIONS:
         raise BitlineError(
             f"the schedule runs about {total:,} blocks, and the limit is {MAX_OPERATIONS:,}: use "
             "larger tiles, or compute its caches at an outer loop"
         )
-    return found
+    return parts
 
 
 def _region(x: Tensor) -> object:
-    """Equal for views of the same elements, in whatever dims."""
+    """Return a key that is equal for views of the same elements, in whatever dims."""
     dims: list[tuple[int, int]] = []
     for stride, length in sorted(pair for pair in zip(x._strides, x.shape) if pair[0]):
         if dims and dims[-1][0] * dims[-1][1] == stride:
@@ -94,67 +98,74 @@ def _region(x: Tensor) -> object:
 
 
 def _is_neutral(value: Value, fn: str, dtype: str) -> bool:
+    """Tell whether a value is the identity of the reduction `fn`, such as 0 for a sum."""
     if not isinstance(value, int | float) or fn == "sum" or dtype == "bool":
-        return value == (fn == "min")
+        return value == (1 if fn == "min" else 0)
     limits = np.finfo(dtype) if "float" in dtype else np.iinfo(dtype)
     return bool(value <= limits.min if fn == "max" else value >= limits.max)
 
 
 @dataclass
-class _Core:
+class _CoreBuilder:
+    """This runs one core's statements, and so calls its kernel builder for each block."""
+
     k: Kernel
-    tensors: dict[Array, Tensor]
-    slots: dict[Array, int]
-    stages: dict[int, Stage]  # by the id of the store
-    private: set[Array]  # in global, and yet each core's own
+    tensors: dict[TvmBuffer, Tensor]
+    slots: dict[TvmBuffer, int]
+    stages: dict[int, TiledStore]  # by the id of the store
+    private: set[TvmBuffer]  # in global, and yet each core's own
     variables: dict[int, int] = field(default_factory=dict)
 
     def run(self, body: Body) -> None:
         here = Box((), {}, self.variables)
         for x in body:
-            if isinstance(x, Block):
+            if isinstance(x, NestBlock):
                 self._block(x)
-            elif isinstance(x, Array):
-                name = x.name + f" of core {self.k.core}" * (x in self.private)
+            elif isinstance(x, TvmBuffer):
+                name = f"{x.name} of core {self.k.core}" if x in self.private else x.name
                 self.tensors[x] = self.k.alloc(
                     name, x.scope, x.shape, x.dtype, buffering=self.slots[x]
                 )
             elif isinstance(x, Branch):
                 self.run(x.then if here.holds(x.test) else x.otherwise)
-            elif isinstance(x, Loop):
-                (start,), (extent,) = here.line(x.range.start), here.line(x.range.extent)
+            elif isinstance(x, ForLoop):
+                (start,) = here.line(x.range.start)
+                (extent,) = here.line(x.range.extent)
                 for value in range(start, start + extent):
                     self.variables[x.range.variable] = value
                     self.run(x.body)
 
-    def _view(self, load: Load, box: Box) -> Tensor:
-        whole, (offset, *steps) = self.tensors[load.array], box.line(load.offset)
+    def _view(self, load: BufferLoad, box: Box) -> Tensor:
+        whole = self.tensors[load.array]
+        offset, *steps = box.line(load.offset)
         strides = tuple(step for step, length in zip(steps, box.shape) if length > 1)
         return whole._view(offset, tuple(n for n in box.shape if n > 1), strides)
 
     def _value(self, value: Value, box: Box) -> Value:
-        if isinstance(value, Load):
+        if isinstance(value, BufferLoad):
             return self._view(value, box)
-        if isinstance(value, Index):
+        if isinstance(value, LoopIndex):
             if not box.is_fixed(line := box.line(value)):
                 raise refusal("a loop index that is used as a value")
             return line[0]
-        if not isinstance(value, Call):
+        if not isinstance(value, VectorCall):
             return value
-        if value.fn == "select" and isinstance(test := value.args[0], Index):
+        if value.fn == "select" and isinstance(test := value.args[0], LoopIndex):
             return self._value(value.args[1 if box.holds(test) else 2], box)
-        return Call(value.fn, value.dtype, tuple(self._value(x, box) for x in value.args))
+        return VectorCall(value.fn, value.dtype, tuple(self._value(x, box) for x in value.args))
 
-    def _on_box(self, store: Store, box: Box) -> tuple[Tensor, Value] | None:
+    def _on_box(self, store: BufferStore, box: Box) -> tuple[Tensor, Value] | None:
         if not all(map(box.holds, store.guards)):
             return None
-        dst, value = self._view(store.dst, box), self._value(store.value, box)
+        dst = self._view(store.dst, box)
+        value = self._value(store.value, box)
         for x in (x for x in (dst, *values(value)) if isinstance(x, Tensor)):
             if (span := x._span())[0] < 0 or span[1] > x._buffer.elements:
                 raise BitlineError(f"the function reaches outside '{x._buffer.name}'")
         return dst, value
 
-    def _pieces(self, ranges: Sequence[Range], store: Store) -> list[tuple[Tensor, Value]]:
+    def _pieces(self, ranges: Sequence[Range], store: BufferStore) -> list[tuple[Tensor, Value]]:
+        """Return a store's destination and value on each box of its loops where they are affine."""
         here = Box((), {}, self.variables)
         shape = tuple(here.line(x.extent)[0] for x in ranges)
         inner = {
@@ -164,20 +175,22 @@ class _Core:
             return []
         return list(in_boxes(Box(shape, inner, self.variables), partial(self._on_box, store)))
 
-    def _assign(self, store: Store, dst: Tensor, value: Value) -> None:
+    def _assign(self, store: BufferStore, dst: Tensor, value: Value) -> None:
         if 0 in dst._strides:  # the same element is written again and again
             if store.dst in loads(store.value):
                 name = store.dst.array.name
                 raise refusal(f"the reduction of '{name}', which is no sum, max or min")
             key = tuple(slice(None if stride else -1, None) for stride in dst._strides)
-            dst, value = dst[key], part_of(value, key)
+            dst = dst[key]
+            value = part_of(value, key)
         self.stages[id(store)].assign(dst, value)
 
-    def _block(self, block: Block) -> None:
+    def _block(self, block: NestBlock) -> None:
         *starts, (ranges, store) = block.parts
-        pieces, fresh = self._pieces(ranges, store), set()
-        for own, start in starts:
-            begun = self._pieces(own, start)
+        pieces = self._pieces(ranges, store)
+        fresh = set()
+        for start_ranges, start in starts:
+            begun = self._pieces(start_ranges, start)
             # The first part of a sum can start it, if it has the very elements that are to be 0.
             neutral = all(_is_neutral(value, store.fold, x.dtype) for x, value in begun)
             fresh = {_region(x) for x, _ in begun}
@@ -193,13 +206,14 @@ class _Core:
             fresh.discard(_region(dst))
 
 
-def _slots(parts: Sequence[Phase], free: dict[Scope, int]) -> dict[Array, int]:
-    """Two for each cache that a loop fills, in a scope that has the room for that."""
-    arrays = [x for part in parts for x in walk(part.body) if isinstance(x, Array)]
-    once = {x for part in parts for x in part.body if isinstance(x, Array)}
+def _slots(parts: Sequence[Phase], free: dict[Scope, int]) -> dict[TvmBuffer, int]:
+    """Return each array's slots: two for a cache that a loop fills, if its scope has room."""
+    arrays = [x for part in parts for x in walk(part.body) if isinstance(x, TvmBuffer)]
+    once = {x for part in parts for x in part.body if isinstance(x, TvmBuffer)}
     slots = dict.fromkeys(arrays, 1)
     for scope, free_bytes in free.items():
         doubled = {x: 1 if x in once else 2 for x in arrays if x.scope == scope}
+        # An eighth stays free for the tiles of the stores, which is a tuned guess.
         if sum(x.size_bytes * count for x, count in doubled.items()) <= free_bytes * 7 // 8:
             slots |= doubled
     return slots
@@ -209,22 +223,28 @@ def cores(parts: Sequence[Phase], chip: Chip) -> int:
     return min(max([1, *(part.rounds for part in parts)]), chip.cores)
 
 
-def kernel(parts: Sequence[Phase], operands: Sequence[Array], k: Kernel, *tensors: Tensor) -> None:
+def kernel(
+    parts: Sequence[Phase], operands: Sequence[TvmBuffer], k: Kernel, *tensors: Tensor
+) -> None:
+    """Build one core's part of the phases. This is the kernel function of a TVM schedule."""
     free = {scope: k._trace.free_bytes(scope, k.core) for scope in SCOPES[1:]}
     slots = _slots(parts, free)
     for x, count in slots.items():
         if (scope := k._trace.memory(x.scope, k.core)[0]) in free:
             free[scope] -= x.size_bytes * count
-    stores = [x for part in parts for x in walk(part.body) if isinstance(x, Store)]
-    computing = [x for x in stores if x.fold or not isinstance(x.value, Load)]
+    stores = [x for part in parts for x in walk(part.body) if isinstance(x, BufferStore)]
+    computing = [x for x in stores if x.fold or not isinstance(x.value, BufferLoad)]
     shares = max(len(computing), 1), max(sum(bool(x.fold) for x in stores), 1)
+    # A quarter of `shared` stays free for scratch, which is a tuned guess.
     room = free["shared"] * 3 // 4 // shares[0], free["register"] // shares[1]
-    stages = {id(x): Stage(k, f"stage {n}, {x.dst.array.name}", room) for n, x in enumerate(stores)}
+    stages = {
+        id(x): TiledStore(k, f"stage {n}, {x.dst.array.name}", room) for n, x in enumerate(stores)
+    }
     spread = (x for part in parts if part.rounds for x in walk(part.body))
-    private = {x for x in spread if isinstance(x, Array) and x.scope == "global"}
-    core = _Core(k, dict(zip(operands, tensors)), slots, stages, private)
+    private = {x for x in spread if isinstance(x, TvmBuffer) and x.scope == "global"}
+    core = _CoreBuilder(k, dict(zip(operands, tensors)), slots, stages, private)
     for part in parts:
-        first, stop = (part.rounds * own // k.cores for own in (k.core, k.core + 1))
+        first, stop = (part.rounds * number // k.cores for number in (k.core, k.core + 1))
         core.variables |= {_FIRST: first, _COUNT: stop - first}
         if part.rounds or part.everywhere or k.core == 0:
             core.run(part.body)

@@ -1,5 +1,7 @@
-"""One store on one box. The units reach only their core's memories, so whatever the schedule left
-in `global`, and each part of a formula, goes through a tile that is as large as there is room for.
+"""The staging of one store on one box.
+
+The units reach only their core's memories. So whatever the schedule left in `global`, and each
+part of a formula, goes through a tile that is as large as there is room for.
 """
 
 from collections.abc import Iterator
@@ -10,7 +12,7 @@ from math import prod
 from bitline._base.types import Shape
 from bitline.kernel._build.builder import BYTES, Kernel, takes_bytes
 from bitline.kernel._build.tensor import ITEM_BYTES, Tensor
-from bitline.kernel._tvm.tree import Call, Value, values
+from bitline.kernel._tvm.tree import Value, VectorCall, values
 
 _SLOTS = 2
 _MOST_ELEMENTS, _LEAST_ELEMENTS = 1 << 16, 16  # of a tile
@@ -18,7 +20,7 @@ Key = tuple[slice, ...]
 
 
 def _shape(value: Value, rank: int) -> Shape:
-    """With a length of 1 along the dims that it does not vary in."""
+    """Return a value's shape, with a length of 1 along the dims in which it does not vary."""
     shapes = [x._distinct().shape for x in values(value) if isinstance(x, Tensor)]
     return tuple(map(max, zip((1,) * rank, *shapes)))
 
@@ -26,20 +28,20 @@ def _shape(value: Value, rank: int) -> Shape:
 def part_of(value: Value, key: Key) -> Value:
     if not key:
         return value
-    if isinstance(value, Call):
-        return Call(value.fn, value.dtype, tuple(part_of(x, key) for x in value.args))
+    if isinstance(value, VectorCall):
+        return VectorCall(value.fn, value.dtype, tuple(part_of(x, key) for x in value.args))
     return value[key] if isinstance(value, Tensor) else value
 
 
 def _is_tile(value: Value) -> bool:
-    return isinstance(value, Call) or (isinstance(value, Tensor) and value.scope == "global")
+    return isinstance(value, VectorCall) or (isinstance(value, Tensor) and value.scope == "global")
 
 
 def _cuts(shape: Shape, limits: list[tuple[Shape, int]]) -> list[list[slice]]:
-    """Of each dim, so that what has one of those shapes takes at most so many elements."""
+    """Return the slices of each dim, so that each shape of `limits` keeps within its elements."""
     tile = list(shape)
-    for own, most in limits:
-        dims = [dim for dim, length in enumerate(own) if length > 1]
+    for extents, most in limits:
+        dims = [dim for dim, length in enumerate(extents) if length > 1]
         while prod(tile[dim] for dim in dims) > most:
             longest = max(dims, key=tile.__getitem__)
             tile[longest] = (tile[longest] + 1) // 2
@@ -49,20 +51,22 @@ def _cuts(shape: Shape, limits: list[tuple[Shape, int]]) -> list[list[slice]]:
 
 
 def _factor(value: Value, dtype: str) -> Value:
-    """Without a cast that the unit does anyway, and with the one that float16 needs."""
-    if isinstance(value, Call) and (value.fn, value.dtype) == ("cast", dtype):
+    """Return a factor without a cast that the unit does anyway, but with any that it needs."""
+    if isinstance(value, VectorCall) and (value.fn, value.dtype) == ("cast", dtype):
         (x,) = value.args
         if isinstance(x, Tensor) and x.dtype in BYTES and dtype in ("int16", "int32", "int64"):
             return x
-    is_half = isinstance(value, Tensor | Call) and value.dtype == "float16"
+    is_half = isinstance(value, Tensor | VectorCall) and value.dtype == "float16"
     return (
-        Call("cast", dtype, (value,)) if is_half or not isinstance(value, Tensor | Call) else value
+        VectorCall("cast", dtype, (value,))
+        if is_half or not isinstance(value, Tensor | VectorCall)
+        else value
     )
 
 
 @dataclass
-class Stage:
-    """`room` is the bytes of `shared`, and of `register`, that its tiles may take."""
+class TiledStore:
+    """This does one store in tiles. `room` is the bytes of `shared` and `register` for them."""
 
     k: Kernel
     name: str
@@ -72,34 +76,40 @@ class Stage:
 
     def _tile(self, shape: Shape, dtype: str, slots: int, scope: str = "shared") -> Tensor:
         self._made += 1
-        name = f"{self.name}: {dtype} tile {self._made} in {scope}" + " (DMA)" * (slots > 1)
+        name = f"{self.name}: {dtype} tile {self._made} in {scope}"
+        if slots > 1:
+            name += " (DMA)"
         return self.k.alloc(name, scope, shape, dtype, buffering=slots)
 
     def _most(self, parts: list[Value]) -> int:
-        typed = [x for x in parts if isinstance(x, Tensor | Call)]
+        typed = [x for x in parts if isinstance(x, Tensor | VectorCall)]
         each_bytes = sum(_SLOTS * ITEM_BYTES[x.dtype] for x in typed)
         return max(min(self.room[0] // each_bytes, _MOST_ELEMENTS), _LEAST_ELEMENTS)
 
     def _operand(self, value: Value, rank: int) -> Tensor | int | float:
-        if isinstance(value, Call):
+        """Bring a value to where the units reach it: compute a call, or fetch from global."""
+        if isinstance(value, VectorCall):
             args = [self._operand(x, rank) for x in value.args]
-            self.k.vector(value.fn, tile := self._tile(_shape(value, rank), value.dtype, 1), *args)
+            tile = self._tile(_shape(value, rank), value.dtype, 1)
+            self.k.vector(value.fn, tile, *args)
             return tile
         assert isinstance(value, Tensor | int | float)
         if not isinstance(value, Tensor):
             return value
-        if (own := value._distinct()).scope != "global":
-            return own
-        if (key := (own._buffer, own._offset, own.shape, own._strides)) not in self._fetched:
-            self._fetched[key] = self._tile(own.shape, own.dtype, _SLOTS)
-            self.k.copy(self._fetched[key], own)
+        if (distinct := value._distinct()).scope != "global":
+            return distinct
+        if (
+            key := (distinct._buffer, distinct._offset, distinct.shape, distinct._strides)
+        ) not in self._fetched:
+            self._fetched[key] = self._tile(distinct.shape, distinct.dtype, _SLOTS)
+            self.k.copy(self._fetched[key], distinct)
         return self._fetched[key]
 
     def _put(self, dst: Tensor, value: Value) -> None:
         if isinstance(value, Tensor) and value.dtype == dst.dtype:
             self.k.copy(dst, value)
             return
-        call = value if isinstance(value, Call) else Call("cast", dst.dtype, (value,))
+        call = value if isinstance(value, VectorCall) else VectorCall("cast", dst.dtype, (value,))
         args = [self._operand(x, len(dst.shape)) for x in call.args]
         result = self._tile(dst.shape, dst.dtype, _SLOTS) if dst.scope == "global" else dst
         self.k.vector(call.fn, result, *args)
@@ -107,13 +117,15 @@ class Stage:
             self.k.copy(dst, result)
 
     def _restart(self, made: int = 0) -> None:
-        self._made, self._fetched = made, {}
+        self._made = made
+        self._fetched = {}
 
     def assign(self, dst: Tensor, value: Value) -> None:
         if isinstance(value, Tensor) and value.dtype == dst.dtype:
             self.k.copy(dst, value)
             return
-        parts, rank = [dst, *values(value)], len(dst.shape)
+        parts = [dst, *values(value)]
+        rank = len(dst.shape)
         tiles = [x for x in parts if _is_tile(x) and (x is not value or dst.scope == "global")]
         most = self._most(parts)
         for key in product(*_cuts(dst.shape, [(_shape(x, rank), most) for x in tiles])):
@@ -121,15 +133,18 @@ class Stage:
             self._put(dst[key], part_of(value, key))
 
     def _parts(self, dst: Tensor, cuts: list[list[slice]]) -> Iterator[list[Key]]:
-        """For each part of the result, the parts that add up to it."""
-        kept = [own if stride else [None] for own, stride in zip(cuts, dst._strides)]
+        """Yield, for each part of the result, the parts that add up to it."""
+        kept = [slices if stride else [None] for slices, stride in zip(cuts, dst._strides)]
         for outer in product(*kept):
-            yield list(product(*(own if one is None else [one] for one, own in zip(outer, cuts))))
+            yield list(
+                product(*(slices if one is None else [one] for one, slices in zip(outer, cuts)))
+            )
 
-    def fold(self, fn: str, dst: Tensor, value: Value, keep: bool) -> None:
-        """`dst` has the box's shape, and repeats along the dims that are reduced."""
-        dtype, rank = dst.dtype.replace("float16", "float32"), len(dst.shape)
-        is_product = fn == "sum" and isinstance(value, Call) and value.fn == "mul"
+    def fold(self, fn: str, dst: Tensor, value: Value, accumulate: bool) -> None:
+        """Reduce a value into `dst`, which has the box's shape and repeats along reduced dims."""
+        dtype = dst.dtype.replace("float16", "float32")
+        rank = len(dst.shape)
+        is_product = fn == "sum" and isinstance(value, VectorCall) and value.fn == "mul"
         terms = [_factor(x, dtype) for x in (value.args if is_product else [value])]  # type: ignore[union-attr]
         of_bytes = all(isinstance(x, Tensor) and x.dtype in BYTES for x in terms)
         on_matrix = is_product and of_bytes and dtype == "int32" and takes_bytes(self.k.chip)
@@ -148,14 +163,16 @@ class Stage:
                 total = self._tile(
                     result.shape, dtype, _SLOTS, "register" if on_matrix else "shared"
                 )
-                if keep:
+                if accumulate:
                     self._put(total, result)
             for place, key in enumerate(keys):
                 self._restart(3)  # after those of the result
                 shape = dst[key].shape
                 factors = [self._operand(part_of(x, key), rank) for x in terms]
                 spread = [x._broadcast(shape) for x in factors if isinstance(x, Tensor)]
-                self.k._fold(fn, total._distinct()._broadcast(shape), spread, keep or place > 0)
+                self.k._fold(
+                    fn, total._distinct()._broadcast(shape), spread, accumulate or place > 0
+                )
             if not in_place:
                 self._restart(2)
                 self._put(result, total)

@@ -10,7 +10,7 @@ from bitline._base.types import Shape
 from bitline.errors import BitlineError
 from bitline.hardware.chip.schema import Scope
 from bitline.kernel._build.tensor import ITEM_BYTES, Tensor, aligned
-from bitline.kernel._tvm.index import Index
+from bitline.kernel._tvm.index import LoopIndex
 
 
 def refusal(what: str) -> BitlineError:
@@ -21,7 +21,7 @@ def refusal(what: str) -> BitlineError:
 
 
 @dataclass(frozen=True, eq=False)
-class Array:
+class TvmBuffer:
     name: str
     scope: Scope
     shape: Shape
@@ -33,9 +33,9 @@ class Array:
 
 
 @dataclass(frozen=True)
-class Load:
-    array: Array
-    offset: Index
+class BufferLoad:
+    array: TvmBuffer
+    offset: LoopIndex
 
     @property
     def dtype(self) -> str:
@@ -43,8 +43,8 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Call:
-    """A function of the vector unit."""
+class VectorCall:
+    """A call applies a function of the vector unit."""
 
     fn: str
     dtype: str
@@ -52,28 +52,28 @@ class Call:
 
 
 # Within a box, loads become tensors and indices become numbers.
-Value = Load | Call | Index | Tensor | int | float
+Value = BufferLoad | VectorCall | LoopIndex | Tensor | int | float
 
 
 @dataclass(frozen=True)
-class Store:
-    """With a `fold`, the value is added to what is there, or its max or min is taken."""
+class BufferStore:
+    """A store writes a value. With a `fold` it takes the sum, max or min with what is there."""
 
-    dst: Load
+    dst: BufferLoad
     value: Value
     fold: str = ""
-    guards: tuple[Index, ...] = ()
+    guards: tuple[LoopIndex, ...] = ()
 
 
 @dataclass(frozen=True)
 class Range:
     variable: int
-    start: Index
-    extent: Index
+    start: LoopIndex
+    extent: LoopIndex
 
 
 @dataclass(frozen=True)
-class Loop:
+class ForLoop:
     range: Range
     body: Body
     parallel: bool = False
@@ -81,44 +81,44 @@ class Loop:
 
 @dataclass(frozen=True)
 class Branch:
-    test: Index
+    test: LoopIndex
     then: Body
     otherwise: Body
 
 
 @dataclass(frozen=True)
-class Block:
-    """Loops around one store, or around the start of a reduction and its step; each has its own."""
+class NestBlock:
+    """A block is one store, or a reduction's start and its step, each within its loops."""
 
-    parts: tuple[tuple[tuple[Range, ...], Store], ...]
+    parts: tuple[tuple[tuple[Range, ...], BufferStore], ...]
 
 
-# An Array stands for its allocation.
-Body = tuple[Array | Store | Loop | Branch | Block, ...]
+# A TvmBuffer stands for its allocation.
+Body = tuple[TvmBuffer | BufferStore | ForLoop | Branch | NestBlock, ...]
 
 
 def values(value: Value) -> Iterator[Value]:
     yield value
-    for arg in value.args if isinstance(value, Call) else ():
+    for arg in value.args if isinstance(value, VectorCall) else ():
         yield from values(arg)
 
 
-def loads(value: Value) -> list[Load]:
-    return [x for x in values(value) if isinstance(x, Load)]
+def loads(value: Value) -> list[BufferLoad]:
+    return [x for x in values(value) if isinstance(x, BufferLoad)]
 
 
-def walk(body: Body) -> Iterator[Array | Store]:
+def walk(body: Body) -> Iterator[TvmBuffer | BufferStore]:
     for x in body:
         match x:
-            case Loop():
+            case ForLoop():
                 yield from walk(x.body)
             case Branch():
                 yield from walk(x.then + x.otherwise)
-            case Block():
+            case NestBlock():
                 yield from (store for _, store in x.parts)
             case _:
                 yield x
 
 
-def written(body: Body) -> set[Array]:
-    return {x.dst.array for x in walk(body) if isinstance(x, Store)}
+def written(body: Body) -> set[TvmBuffer]:
+    return {x.dst.array for x in walk(body) if isinstance(x, BufferStore)}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bitline._base.files import read_text
 from bitline.macro.checks.drawn import Drawn
-from bitline.macro.checks.result import Check, checked
+from bitline.macro.checks.result import MacroCheck, checked
 from bitline.macro.design import Macro
 from bitline.macro.folder import LEF
 from bitline.macro.layout import obstructions
@@ -25,25 +25,31 @@ def _nm(lengths: Iterable[str]) -> list[int]:
 
 
 def _outline_faults(macro: Macro, drawn: Drawn, text: str) -> list[str]:
-    faults, bounds = [], drawn.top.bbox()
+    faults = []
+    bounds = drawn.top.bbox()
     if re.findall(r"\bMACRO\s+(\S+)", text) != [macro.name]:
         faults.append(f"the LEF must hold one MACRO, called {macro.name}")
-    size, wanted = _SIZE.search(text), [bounds.width(), bounds.height()]
+    size = _SIZE.search(text)
+    wanted = [bounds.width(), bounds.height()]
     if not size or _nm(size.groups()) != wanted:
         faults.append(f"the LEF's SIZE is not the layout's {wanted[0] / 1e3} BY {wanted[1] / 1e3}")
-    origin, wanted = _ORIGIN.search(text), [-bounds.left, -bounds.bottom]
+    origin = _ORIGIN.search(text)
+    wanted = [-bounds.left, -bounds.bottom]
     if (_nm(origin.groups()) if origin else [0, 0]) != wanted:
         faults.append(f"the LEF's ORIGIN is not the layout's {wanted[0] / 1e3} {wanted[1] / 1e3}")
     return faults
 
 
 def _obstruction_faults(macro: Macro, text: str) -> list[str]:
-    db, found = klayout(), re.search(r"\bOBS\b(.*?)\bEND\b", text, re.S)
-    parts = re.split(r"\bLAYER\s+([^\s;]+)", found[1] if found else "")
+    db = klayout()
+    section = re.search(r"\bOBS\b(.*?)\bEND\b", text, re.S)
+    parts = re.split(r"\bLAYER\s+([^\s;]+)", section[1] if section else "")
     faults = []
     for name, box in obstructions(macro).items():
-        own = " ".join(part for layer, part in zip(parts[1::2], parts[2::2]) if layer == name)
-        covered = db.Region([db.Polygon(db.Box(*_nm(corners))) for corners in _RECT.findall(own)])
+        on_layer = " ".join(part for layer, part in zip(parts[1::2], parts[2::2]) if layer == name)
+        covered = db.Region(
+            [db.Polygon(db.Box(*_nm(corners))) for corners in _RECT.findall(on_layer)]
+        )
         if not (bare := db.Region(db.Box(*box)) - covered).is_empty():
             at = bare.bbox().center()
             faults.append(
@@ -52,9 +58,11 @@ def _obstruction_faults(macro: Macro, text: str) -> list[str]:
     return faults
 
 
-def abstract(macro: Macro, drawn: Drawn, folder: Path) -> Check:
-    """Each pin must cover its label, and lie on the metal that is drawn there."""
-    db, text, faults = klayout(), read_text(folder / LEF, MAX_FILE_BYTES), []
+def abstract(macro: Macro, drawn: Drawn, folder: Path) -> MacroCheck:
+    """Check the LEF against the layout. Each pin must cover its label, and lie on drawn metal."""
+    db = klayout()
+    text = read_text(folder / LEF, MAX_FILE_BYTES)
+    faults = []
     pins = {name: (layer, corners) for name, layer, *corners in _PIN.findall(text)}
     labels = {
         (shape.text_string, name): shape.text_pos

@@ -12,13 +12,14 @@ _PATTERNS = 32
 
 
 def wrong_adder(macro: Macro, source: str) -> list[str]:
-    """Runs the tree alone, and names the first of its levels that miscounts."""
-    rows, module = macro.matrix.rows, f"{macro.name}_adder_tree"
+    """Run the adder tree alone, and name the first of its levels that miscounts."""
+    rows = macro.matrix.rows
+    module = f"{macro.name}_adder_tree"
     levels = max((rows - 1).bit_length(), 1)
     ones = (
         np.random.default_rng(0).random((_PATTERNS, rows)) < np.linspace(0, 1, _PATTERNS)[:, None]
     )
-    words = ["".join("01"[bit] for bit in row[::-1].tolist()) for row in ones]
+    words = ["".join("1" if bit else "0" for bit in row[::-1].tolist()) for row in ones]
     try:
         lines = simulate(source, render("tree.v", module=module, words=words, levels=levels))
     except ToolFailed:  # the tree was rewritten, so its levels cannot be looked into
@@ -29,7 +30,9 @@ def wrong_adder(macro: Macro, source: str) -> list[str]:
             got = [line[level - 1][::-1][first : first + span][::-1] for line in lines]
             if got != [f"{count:0{span}b}" for count in ones[:, first : first + span].sum(axis=1)]:
                 start = source.find(f"level{level} =", source.find(f"module {module}"))
-                line = f" ({VERILOG}, line {source.count(chr(10), 0, start) + 1})" * (start >= 0)
+                line = ""
+                if start >= 0:
+                    line = f" ({VERILOG}, line {source.count(chr(10), 0, start) + 1})"
                 return [
                     f"wrong adder: level {level} of {module}{line} miscounts rows {first} to "
                     f"{min(first + span, rows) - 1}"

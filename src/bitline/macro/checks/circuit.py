@@ -7,7 +7,7 @@ import numpy as np
 from bitline._base.progress import report
 from bitline._base.types import Array
 from bitline.macro import ngspice
-from bitline.macro.checks.result import Check, checked
+from bitline.macro.checks.result import MacroCheck, checked
 from bitline.macro.design import Macro
 from bitline.macro.spice import Netlist
 from bitline.sim.analog.wires import exact
@@ -19,7 +19,10 @@ _LEAST_ON_US = 0.1  # a digital cell that conducts less is broken
 
 
 def _wires(macro: Macro, rows: int, columns: int) -> list[str]:
-    """Cell i, j lies between the nodes ri_j+1 and ci+1_j. Columns end in ammeters."""
+    """Return the deck of the wires, whose columns end in ammeters.
+
+    Cell i, j lies between the nodes ri_j+1 and ci+1_j.
+    """
     deck = [f"vc{j} c0_{j} 0 0" for j in range(columns)]
     for i, j in np.ndindex(rows, columns):
         deck.append(f"rr{i}_{j} r{i}_{j} r{i}_{j + 1} {macro.wire_ohms}")
@@ -28,28 +31,26 @@ def _wires(macro: Macro, rows: int, columns: int) -> list[str]:
 
 
 def _analog(macro: Macro, netlist: Netlist, levels: Array, on: Array) -> tuple[Array, Array]:
-    """The columns' currents for each vector, by ngspice and by the solver."""
+    """Return an analog part's column currents for each vector, by ngspice and by the solver."""
     cell, matrix = macro.cell, macro.matrix
-    used, which = np.unique(
-        np.r_[levels.ravel(), top := 2**matrix.cell_bits - 1], return_inverse=True
-    )
+    top = 2**matrix.cell_bits - 1
+    used, which = np.unique(np.r_[levels.ravel(), top], return_inverse=True)
     cells = ngspice.program(macro, netlist, used / top * matrix.device.g_max_us)
     which = which[:-1].reshape(levels.shape)
     deck = [f"vwl wl 0 {cell.supply_v}", "vturn turn 0 0", f".dc vturn 0 {len(on) - 1} 1"]
-    for i, own in enumerate(on.T):
-        volts = "+".join(f"{cell.read_v}*(abs(v(turn)-{n})<0.5)" for n in np.flatnonzero(own))
+    for i, driven in enumerate(on.T):
+        volts = "+".join(f"{cell.read_v}*(abs(v(turn)-{n})<0.5)" for n in np.flatnonzero(driven))
         deck.append(f"br{i} r{i}_0 0 v={volts or 0}")
     for (i, j), state in np.ndenumerate(cells.states[which]):
         deck.append(f"x{i}_{j} wl r{i}_{j + 1} c{i + 1}_{j} 0 {cell.name} state={state:.9e}")
     saved = ngspice.simulate(macro, netlist, deck + _wires(macro, *levels.shape))
     seen = exact(cells.reached_us[which] * 1e-6 * macro.wire_ohms) / macro.wire_ohms
-    return np.stack(
-        [saved[f"i(vc{j})"] for j in range(levels.shape[1])], 1
-    ), on * cell.read_v @ seen
+    simulated = np.stack([saved[f"i(vc{j})"] for j in range(levels.shape[1])], 1)
+    return simulated, on * cell.read_v @ seen
 
 
 def _waveform(node: str, highs: Sequence[float] | Array, volts: float, late: bool = False) -> str:
-    """A level for each slot. A `late` one is a pulse inside its slot, as a word line needs."""
+    """Return a source with a level for each slot. A `late` one pulses inside it, as a word line."""
     start, end = (0.2, 0.7) if late else (0.0, 0.95)
     shape = (start, 0), (start + 0.02, 1), (end, 1), (end + 0.02, 0)
     points = (
@@ -61,12 +62,16 @@ def _waveform(node: str, highs: Sequence[float] | Array, volts: float, late: boo
 
 
 def _digital(macro: Macro, netlist: Netlist, bits: Array, on: Array) -> tuple[Array, Array]:
-    """Each row is written with its opposite and then with itself, through its bit lines.
+    """Return a digital part's column currents for each vector, by ngspice and by the solver.
 
-    One more cell, on no wires, holds a 1 and gives the conductance for the solver.
+    Each row is written with its opposite and then with itself, through its bit lines. One more
+    cell, on no wires, holds a 1 and gives the conductance for the solver.
     """
-    cell, (rows, columns), supply = macro.cell, bits.shape, macro.cell.supply_v
-    data, idle = np.vstack([1 - bits, bits]), np.zeros(len(on))
+    cell = macro.cell
+    rows, columns = bits.shape
+    supply = macro.cell.supply_v
+    data = np.vstack([1 - bits, bits])
+    idle = np.zeros(len(on))
     # The supplies rise from 0, where a latch has one operating point and not three.
     deck = [f"vdd vdd 0 pwl(0 0 0.2n {supply})", f"vread read 0 pwl(0 0 0.2n {cell.read_v})"]
     for i in range(rows):
@@ -99,8 +104,11 @@ def _digital(macro: Macro, netlist: Netlist, bits: Array, on: Array) -> tuple[Ar
 
 def ngspice_against_solver(
     macro: Macro, netlist: Netlist, levels: Array, on: Array, corner: tuple[int, int]
-) -> Check:
-    """`levels` are the part's cells from `corner` on, and `on` the rows that each vector drives."""
+) -> MacroCheck:
+    """Check the currents of a part of the array in ngspice against the nodal solver's.
+
+    `levels` are the part's cells from `corner` on, and `on` the rows that each vector drives.
+    """
     report("Simulating the array in ngspice")
     analog = macro.cell.kind == "analog"
     got, wanted = (_analog if analog else _digital)(macro, netlist, levels.astype(int), on)

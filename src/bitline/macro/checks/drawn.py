@@ -23,7 +23,8 @@ class Drawn:
 
 
 def read_layout(macro: Macro, folder: Path) -> Drawn:
-    path, layout = folder / GDS, klayout().Layout()
+    path = folder / GDS
+    layout = klayout().Layout()
     try:
         layout.read_bytes(read_bytes(path, MAX_FILE_BYTES))
     except RuntimeError as error:
@@ -37,10 +38,13 @@ def read_layout(macro: Macro, folder: Path) -> Drawn:
 
 
 def strays(macro: Macro, drawn: Drawn) -> list[str]:
-    """Shapes among the cells that are no part of the leaf cell, in words."""
-    db, (across, up) = klayout(), macro.cell.size_nm
+    """Describe the shapes among the cells that are no part of the leaf cell."""
+    db = klayout()
+    across, up = macro.cell.size_nm
     inside = db.Box(0, 0, macro.size[1] * across, macro.size[0] * up)
-    leaf, found, left = drawn.layout.cell(macro.cell.name), [], _MOST_STRAYS
+    leaf = drawn.layout.cell(macro.cell.name)
+    places = []
+    left = _MOST_STRAYS
     placed = {drawn.top.cell_index(): db.ICplxTrans()}  # one placement of each cell
     for index in drawn.layout.each_cell_top_down():
         cell = drawn.layout.cell(index)
@@ -49,12 +53,13 @@ def strays(macro: Macro, drawn: Drawn) -> list[str]:
         for instance in cell.each_inst():
             placed.setdefault(instance.cell_index, placed[index] * instance.cplx_trans)
         for name, layer in drawn.layers.items():
-            own = db.Region(cell.shapes(layer)).transformed(placed[index]) & inside
-            for polygon in list(own.each())[:left]:
-                box, left = polygon.bbox(), left - 1
+            region = db.Region(cell.shapes(layer)).transformed(placed[index]) & inside
+            for polygon in list(region.each())[:left]:
+                box = polygon.bbox()
+                left -= 1
                 site = db.Vector(box.left // across * across, box.bottom // up * up)
                 rest = db.Region(polygon) - db.Region(leaf.shapes(layer)).moved(site)
                 if not rest.is_empty():
                     where = macro.where(rest.bbox().center().x, rest.bbox().center().y)
-                    found.append(f"{name} in the GDS cell {cell.name} at {where}")
-    return found
+                    places.append(f"{name} in the GDS cell {cell.name} at {where}")
+    return places

@@ -13,13 +13,17 @@ from bitline.macro.tools import klayout
 
 
 def _extracted(technology: Technology, drawn: Drawn) -> Any:
-    db, roles = klayout(), technology.roles
+    """Extract the technology's devices and nets from a layout, and return KLayout's reader."""
+    db = klayout()
+    roles = technology.roles
     reader = db.LayoutToNetlist(db.RecursiveShapeIterator(drawn.layout, drawn.top, []))
     reader.include_floating_subcircuits = True
     shapes = {name: reader.make_polygon_layer(layer, name) for name, layer in drawn.layers.items()}
-    well, gate, substrate = shapes[roles.well], shapes[roles.gate], reader.make_layer("SUBSTRATE")
+    well = shapes[roles.well]
+    gate = shapes[roles.gate]
+    substrate = reader.make_layer("SUBSTRATE")
     active = {"nmos": shapes[roles.active] - well, "pmos": shapes[roles.active] & well}
-    ends = {kind: own - gate for kind, own in active.items()}
+    ends = {kind: region - gate for kind, region in active.items()}
     taps = shapes[roles.tap] - well, shapes[roles.tap] & well
     for name, device in technology.devices.items():
         if device.between and device.marker:
@@ -37,7 +41,7 @@ def _extracted(technology: Technology, drawn: Drawn) -> Any:
         bulk = well if device.kind == "pmos" else substrate
         layers = {"SD": ends[device.kind], "G": channel, "tG": gate, "W": bulk}
         reader.extract_devices(db.DeviceExtractorMOS4Transistor(name), layers)
-    wires = {name: [own] for name, own in shapes.items()}
+    wires = {name: [region] for name, region in shapes.items()}
     wires |= {roles.active: list(ends.values()), roles.tap: list(taps)}
     joined = {name for pair in technology.connections for name in pair} | set(dict(roles).values())
     for name in sorted(joined):
@@ -55,8 +59,8 @@ def _extracted(technology: Technology, drawn: Drawn) -> Any:
     return reader
 
 
-def _block(technology: Technology, circuit: Any) -> tuple[flat.Block, dict[int, int]]:
-    """With the number of each of KLayout's nets."""
+def _block(technology: Technology, circuit: Any) -> tuple[flat.CircuitBlock, dict[int, int]]:
+    """Return a circuit of KLayout's as a block, and the number that each of its nets got."""
     counter = count()
     numbers: dict[int, int] = defaultdict(lambda: next(counter))
 
@@ -68,34 +72,38 @@ def _block(technology: Technology, circuit: Any) -> tuple[flat.Block, dict[int, 
     for device in circuit.each_device():
         model, at = device.device_class().name, device.trans.disp
         if technology.devices[model].between:
-            terminals, (kind, roles) = "AB", flat.element(model, device.parameter("A") * 1e6)
+            terminals = "AB"
+            kind, roles = flat.element(model, device.parameter("A") * 1e6)
         else:
             width_nm, length_nm = (device.parameter(name) * 1e3 for name in "WL")
-            terminals, (kind, roles) = "DGSB", flat.transistor(model, width_nm, length_nm)
+            terminals = "DGSB"
+            kind, roles = flat.transistor(model, width_nm, length_nm)
         nets = tuple(number(device.net_for_terminal(name)) for name in terminals)
-        devices.append(flat.Device(kind, nets, roles, complex(at.x, at.y) * 1e3))
+        devices.append(flat.PlacedDevice(kind, nets, roles, complex(at.x, at.y) * 1e3))
     for part in circuit.each_subcircuit():
-        inner, trans = part.circuit_ref(), part.trans
+        inner = part.circuit_ref()
+        trans = part.trans
         joined = [number(part.net_for_pin(pin)) for pin in range(inner.pin_count())]
         turned = trans * klayout().DVector(1, 0)
-        turn, shift = complex(turned.x, turned.y), complex(trans.disp.x, trans.disp.y) * 1e3
+        turn = complex(turned.x, turned.y)
+        shift = complex(trans.disp.x, trans.disp.y) * 1e3
         parts.append(
             (inner.name, joined, (0j, turn, shift) if trans.is_mirror() else (turn, 0j, shift))
         )
     for net in circuit.each_net():
         number(net)
-    return flat.Block(next(counter), len(ports), devices, parts), numbers
+    return flat.CircuitBlock(next(counter), len(ports), devices, parts), numbers
 
 
 def extract(macro: Macro, drawn: Drawn) -> tuple[flat.Flat, list[list[str]]]:
-    """With the labels on each net that has any."""
+    """Return the layout's devices, and the labels on each net that has any."""
     reader = _extracted(macro.technology, drawn)
-    blocks: dict[Hashable, flat.Block] = {macro.name: flat.Block(0, 0)}
+    blocks: dict[Hashable, flat.CircuitBlock] = {macro.name: flat.CircuitBlock(0, 0)}
     labels = {}
     for circuit in reader.netlist().each_circuit():
         blocks[circuit.name], numbers = _block(macro.technology, circuit)
         for net in circuit.each_net() if circuit.name == macro.name else ():
-            if own := [name for name in net.name.split(",") if name not in ("", "SUBSTRATE")]:
-                labels[numbers[net.cluster_id]] = own
-    names = {net: own[0] for net, own in labels.items()}
+            if on_net := [name for name in net.name.split(",") if name not in ("", "SUBSTRATE")]:
+                labels[numbers[net.cluster_id]] = on_net
+    names = {net: on_net[0] for net, on_net in labels.items()}
     return flat.unfold(macro, blocks, macro.name, names), list(labels.values())

@@ -17,8 +17,8 @@ Placement = tuple[complex, complex, complex]
 
 
 @dataclass(frozen=True)
-class Device:
-    """Terminals with equal `roles`, such as source and drain, may be exchanged."""
+class PlacedDevice:
+    """A device lies at a point. Terminals of equal `roles`, as source and drain, may swap."""
 
     kind: str  # with its size
     nets: tuple[int, ...]
@@ -28,20 +28,20 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Block:
-    """Its ports are its first nets."""
+class CircuitBlock:
+    """A block is a circuit of devices and of placed blocks. Its ports are its first nets."""
 
     nets: int
     ports: int
-    devices: list[Device] = field(default_factory=list)
+    devices: list[PlacedDevice] = field(default_factory=list)
     parts: list[tuple[Hashable, list[int], Placement]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Copies:
-    """One device in every copy of its block."""
+    """These are the copies of one device, one in every copy of its block."""
 
-    device: Device
+    device: PlacedDevice
     nets: Array  # [the block's nets, copies]
     sites: Array  # row * columns + column
 
@@ -56,7 +56,7 @@ class Flat:
     names: dict[int, str]
 
 
-def _parents_first(blocks: Mapping[Hashable, Block], top: Hashable) -> list[Hashable]:
+def _parents_first(blocks: Mapping[Hashable, CircuitBlock], top: Hashable) -> list[Hashable]:
     parts = {key: [part for part, *_ in block.parts] for key, block in blocks.items()}
     order = list(TopologicalSorter(parts).static_order())[::-1]
     counts = Counter({top: 1})
@@ -69,24 +69,25 @@ def _parents_first(blocks: Mapping[Hashable, Block], top: Hashable) -> list[Hash
 
 
 def unfold(
-    macro: Macro, blocks: Mapping[Hashable, Block], top: Hashable, names: dict[int, str]
+    macro: Macro, blocks: Mapping[Hashable, CircuitBlock], top: Hashable, names: dict[int, str]
 ) -> Flat:
-    """All copies of a block are handled at once, so a million cells take a second."""
-    (rows, columns), (across, up) = macro.size, macro.cell.size_nm
+    """Flatten a hierarchy. A block's copies are handled at once, so a million take a second."""
+    rows, columns = macro.size
+    across, up = macro.cell.size_nm
     waiting: dict[Hashable, list[tuple[Array, Array]]] = defaultdict(list)
-    used, copies = blocks[top].ports, []
+    used = blocks[top].ports
+    copies = []
     waiting[top].append((np.arange(used, dtype=np.int32)[:, None], np.array([[1], [0], [0j]])))
     for key in _parents_first(blocks, top):
         block = blocks[key]
-        ports, (a, b, shift) = (np.hstack(own) for own in zip(*waiting.pop(key)))
+        ports, (a, b, shift) = (np.hstack(arrays) for arrays in zip(*waiting.pop(key)))
         fresh = used + np.arange((block.nets - block.ports) * len(a), dtype=np.int32)
-        nets, used = np.vstack([ports, fresh.reshape(-1, len(a))]), used + len(fresh)
+        nets = np.vstack([ports, fresh.reshape(-1, len(a))])
+        used += len(fresh)
         for device in block.devices:
             at = a * device.at + b * device.at.conjugate() + shift
-            row, column = (
-                (at.imag // up).clip(0, rows - 1),
-                (at.real // across).clip(0, columns - 1),
-            )
+            row = (at.imag // up).clip(0, rows - 1)
+            column = (at.real // across).clip(0, columns - 1)
             copies.append(Copies(device, nets, (row * columns + column).astype(np.int32)))
         for part, joined, (p, q, r) in block.parts:
             placed = a * p + b * q.conjugate(), a * q + b * p.conjugate()
@@ -96,10 +97,10 @@ def unfold(
 
 
 def transistor(model: str, width_nm: float, length_nm: float) -> tuple[str, tuple[int, ...]]:
-    """Its kind, and the roles of drain, gate, source and bulk."""
+    """Return a transistor's kind, and the roles of its drain, gate, source and bulk."""
     return f"{model} {width_nm:.0f}/{length_nm:.0f} nm", (0, 1, 0, 2)
 
 
 def element(model: str, area_nm2: float) -> tuple[str, tuple[int, ...]]:
-    """Its kind, and the roles of bottom and top."""
+    """Return a memory element's kind, and the roles of its bottom and top."""
     return f"{model} {area_nm2:.0f} nm2", (0, 1)

@@ -20,8 +20,8 @@ _WRITE, _SET, _COMPUTE = range(3)  # the bench's commands
 
 
 @dataclass(frozen=True)
-class Job:
-    """Vectors through the `count` weights from `first` on."""
+class BenchJob:
+    """A job sends vectors through the `count` weights from `first` on, of one image."""
 
     image: bytes
     first: int
@@ -32,7 +32,9 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Done:
+class BenchResult:
+    """This is what the Verilog gave for one job."""
+
     sums: Array  # [vectors, weights]
     unknown: Array  # likewise, true where any bit is x or z
     cycles: Array
@@ -44,7 +46,7 @@ def _bits(values: Array, bits: int) -> Array:
 
 
 def _hex(bits: Array) -> list[str]:
-    """Each row of bits, lowest first, as one number."""
+    """Return each row of bits, which has its lowest first, as one hexadecimal number."""
     packed = np.packbits(bits.reshape(len(bits), -1), axis=1, bitorder="little")
     return [f"{int.from_bytes(row.tobytes(), 'little'):x}" for row in packed]
 
@@ -65,7 +67,7 @@ def steps_word(steps: Array) -> str:
     return _hex(_bits(np.r_[steps, 0][None], 32))[0]
 
 
-def _commands(matrix: Matrix, job: Job, writes: bool) -> list[str]:
+def _commands(matrix: Matrix, job: BenchJob, writes: bool) -> list[str]:
     rows = row_words(matrix, unpack_image(matrix, job.image)) if writes else []
     lines = [f"{_WRITE} {n:x} {row}" for n, row in enumerate(rows)]
     steps = steps_word(np.r_[np.zeros(job.first * matrix.slices), job.adc_steps])
@@ -73,7 +75,9 @@ def _commands(matrix: Matrix, job: Job, writes: bool) -> list[str]:
     return lines + [f"{_COMPUTE} {x}" for x in input_words(matrix, job.codes)]
 
 
-def _done(matrix: Matrix, job: Job, written: list[list[str]], read: list[list[str]]) -> Done:
+def _done(
+    matrix: Matrix, job: BenchJob, written: list[list[str]], read: list[list[str]]
+) -> BenchResult:
     digits = widths(matrix).sum // 4
     text = np.frombuffer("".join(y for _, y in read).encode(), np.uint8).reshape(
         len(read), -1, digits
@@ -82,12 +86,12 @@ def _done(matrix: Matrix, job: Job, written: list[list[str]], read: list[list[st
     unknown = np.isin(text, list(b"xXzZ"))
     known = bytes.fromhex(np.where(unknown, ord("0"), text).astype(np.uint8).tobytes().decode())
     sums = np.frombuffer(known, f">i{digits // 2}").reshape(len(read), -1).astype(np.int64)
-    cycles = (np.array([int(line[0]) for line in own], int) for own in (read, written))
-    return Done(sums, np.asarray(unknown.any(axis=2)), *cycles)
+    cycles = (np.array([int(line[0]) for line in lines], int) for lines in (read, written))
+    return BenchResult(sums, np.asarray(unknown.any(axis=2)), *cycles)
 
 
 def simulate(source: str, bench: str, commands: str = "") -> list[list[str]]:
-    """The words of each line that the bench writes to results.txt."""
+    """Run a bench in Icarus, and return the words of each line that it writes to results.txt."""
     with TemporaryDirectory() as name:
         folder = Path(name)
         for file, text in {VERILOG: source, "bench.v": bench, "commands.txt": commands}.items():
@@ -101,25 +105,26 @@ def simulate(source: str, bench: str, commands: str = "") -> list[list[str]]:
         return [line.split() for line in (folder / "results.txt").read_text("utf-8").splitlines()]
 
 
-def _in_turn(macro: Macro, source: str, jobs: Sequence[Job]) -> list[Done]:
+def _in_turn(macro: Macro, source: str, jobs: Sequence[BenchJob]) -> list[BenchResult]:
+    """Run jobs in one simulation, and write an image only where it differs from the last."""
     matrix = macro.matrix
     writes = [n == 0 or job.image != jobs[n - 1].image for n, job in enumerate(jobs)]
-    commands = [line for job, own in zip(jobs, writes) for line in _commands(matrix, job, own)]
-    patience = (
-        2
-        * max(
-            int(matrix.cost.pass_cycles(matrix.weights_per_row)),
-            int(matrix.cost.rewrite_cycles(rows=1)),
-        )
-        + 8
+    commands = [
+        line for job, is_new in zip(jobs, writes) for line in _commands(matrix, job, is_new)
+    ]
+    longest = max(
+        int(matrix.cost.pass_cycles(matrix.weights_per_row)),
+        int(matrix.cost.rewrite_cycles(rows=1)),
     )
+    patience = 2 * longest + 8  # cycles that the bench waits for `ready`, with room to spare
     bench = render("bench.v", name=macro.name, m=matrix, widths=widths(matrix), patience=patience)
-    lines, done = simulate(source, bench, "\n".join(commands) + "\n"), []
+    lines = simulate(source, bench, "\n".join(commands) + "\n")
+    done = []
     if len(lines) != len(commands) - len(jobs):
         raise tools.ToolFailed(f"{VERILOG} ended the simulation after {len(lines):,} commands")
     start = 0
-    for job, own in zip(jobs, writes):
-        middle = start + own * matrix.rows
+    for job, is_new in zip(jobs, writes):
+        middle = start + matrix.rows if is_new else start
         done.append(
             _done(matrix, job, lines[start:middle], lines[middle : middle + len(job.codes)])
         )
@@ -127,8 +132,8 @@ def _in_turn(macro: Macro, source: str, jobs: Sequence[Job]) -> list[Done]:
     return done
 
 
-def run_jobs(macro: Macro, source: str, jobs: Sequence[Job]) -> list[Done]:
-    """Jobs with one image run together, so that it is written once."""
+def run_jobs(macro: Macro, source: str, jobs: Sequence[BenchJob]) -> list[BenchResult]:
+    """Return each job's results. Jobs with one image run together, so that it is written once."""
     order = sorted(range(len(jobs)), key=lambda n: jobs[n].image)
     done = dict(zip(order, _in_turn(macro, source, [jobs[n] for n in order])))
     return [done[n] for n in range(len(jobs))]

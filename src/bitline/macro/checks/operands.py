@@ -17,8 +17,8 @@ _HUGE_STEP = (1 << 31) + 1  # with its top bit lost, the finest step of all
 
 
 @dataclass(frozen=True)
-class Operands:
-    """What a product is asked for with. A digital macro takes all weights, and has no ADC."""
+class ProductOperands:
+    """These are the operands of a product. A digital macro takes all weights, and has no ADC."""
 
     codes: Array  # for each row
     signed: bool
@@ -26,19 +26,19 @@ class Operands:
     adc_steps: Array  # for each slice of each weight of the array
 
 
-def _currents(matrix: Matrix, cells: Array, operands: Operands) -> Array:
+def _currents(matrix: Matrix, cells: Array, operands: ProductOperands) -> Array:
     """Return what the ADCs see, as [input steps, slices of the converted weights]."""
-    each, weights = matrix.cells_per_weight, operands.weights
-    columns = sensed(matrix, cells[:, weights.start * each : weights.stop * each])
+    per_weight, weights = matrix.cells_per_weight, operands.weights
+    columns = sensed(matrix, cells[:, weights.start * per_weight : weights.stop * per_weight])
     drives = input_steps(matrix, operands.codes[None])[:, 0]
     return np.asarray(drives.astype(np.int64) @ columns.astype(np.int64))
 
 
-def _slices(matrix: Matrix, operands: Operands) -> slice:
+def _slices(matrix: Matrix, operands: ProductOperands) -> slice:
     return slice(operands.weights.start * matrix.slices, operands.weights.stop * matrix.slices)
 
 
-def exact_sums(matrix: Matrix, cells: Array, operands: Operands) -> Array:
+def exact_sums(matrix: Matrix, cells: Array, operands: ProductOperands) -> Array:
     """Return the sum of each converted weight, given the level of every cell."""
     if not matrix.is_analog:
         used = cells[:, : matrix.weights_per_row * matrix.cells_per_weight]
@@ -82,23 +82,23 @@ def _code_range(matrix: Matrix, signed: bool) -> tuple[int, int]:
 
 def fitted(
     matrix: Matrix, cells: Array, codes: Array, signed: bool, random: np.random.Generator
-) -> Operands:
+) -> ProductOperands:
     """Return operands with these codes, on some of the weights, with steps that clip nothing."""
     weights = range(matrix.weights_per_row)
     if not matrix.is_analog:
-        return Operands(codes, signed, weights, np.zeros(0, np.int64))
+        return ProductOperands(codes, signed, weights, np.zeros(0, np.int64))
     driven_rows = max(int(np.count_nonzero(codes)), 1)
     reads = driven_rows * matrix.cells_per_weight * matrix.input_steps
     most = min(max(_ANALOG_READS // reads, 2), len(weights))
     count = int(random.choice([most, int(random.integers(1, most + 1))]))
     first = int(random.integers(len(weights) - count + 1))
     unused_steps = random.integers(1, 1 << 32, len(weights) * matrix.slices)
-    operands = Operands(codes, signed, range(first, first + count), unused_steps)
+    operands = ProductOperands(codes, signed, range(first, first + count), unused_steps)
     largest = np.abs(_currents(matrix, cells, operands)).max(axis=0)
     return _with_steps(matrix, operands, largest // max(adc_range(matrix, signed)[1], 1) + 1)
 
 
-def _with_steps(matrix: Matrix, operands: Operands, steps: Array | int) -> Operands:
+def _with_steps(matrix: Matrix, operands: ProductOperands, steps: Array | int) -> ProductOperands:
     adc_steps = operands.adc_steps.copy()
     adc_steps[_slices(matrix, operands)] = np.maximum(steps, 1)
     return replace(operands, adc_steps=adc_steps)
@@ -106,7 +106,7 @@ def _with_steps(matrix: Matrix, operands: Operands, steps: Array | int) -> Opera
 
 def random_operands(
     matrix: Matrix, cells: Array, random: np.random.Generator, rows: Array | None = None
-) -> Operands:
+) -> ProductOperands:
     """Return operands that drive those rows, or all, each with a code other than 0."""
     signed = bool(random.integers(2))
     low, high = _code_range(matrix, signed)
@@ -117,7 +117,9 @@ def random_operands(
     return fitted(matrix, cells, codes, signed, random)
 
 
-def full_scale(matrix: Matrix, cells: Array, random: np.random.Generator) -> Iterator[Operands]:
+def full_scale(
+    matrix: Matrix, cells: Array, random: np.random.Generator
+) -> Iterator[ProductOperands]:
     """Yield the ends of the inputs' range on every row, which fill the accumulators."""
     for signed in False, True:
         for code in _code_range(matrix, signed):
@@ -132,7 +134,7 @@ def full_scale(matrix: Matrix, cells: Array, random: np.random.Generator) -> Ite
 
 def _reading(
     matrix: Matrix, cells: Array, signed: bool, target: float, random: np.random.Generator
-) -> Operands | None:
+) -> ProductOperands | None:
     """Return operands for which some current is `target` steps, if a short search finds any."""
     low, high = _code_range(matrix, signed)
     for _ in range(_TRIES):
@@ -149,7 +151,9 @@ def _reading(
     return None
 
 
-def adc_edges(matrix: Matrix, cells: Array, random: np.random.Generator) -> Iterator[Operands]:
+def adc_edges(
+    matrix: Matrix, cells: Array, random: np.random.Generator
+) -> Iterator[ProductOperands]:
     """Yield operands whose currents are ties, or lie just inside or outside the ADC's range."""
     for signed in (False, True) if matrix.is_analog else ():
         low, high = adc_range(matrix, signed)

@@ -16,7 +16,7 @@ from bitline.hardware.chip.schema import Chip, Matrix
 from bitline.hardware.isa.assemble import assemble
 from bitline.hardware.isa.binary import Binary, Port, pack_image
 from bitline.hardware.isa.settings import Settings, words
-from bitline.macro.checks.products import Product, products
+from bitline.macro.checks.products import RecordedProduct, products
 
 _VECTORS = 8
 _ANALOG_READS = 1 << 21  # of cells, in one pattern; a larger array gets fewer vectors
@@ -35,14 +35,17 @@ waits=[c0 >= 1], signals=[c1(1)]
 
 
 def _view(scope: str, dtype: str, vectors: int, length: int) -> str:
-    shape, size = [vectors, length], np.dtype(dtype).itemsize
+    shape = [vectors, length]
+    size = np.dtype(dtype).itemsize
     where = f"base=0, shape={shape}, strides={[length * size, size]}"
     return f"{scope}.{dtype}({where}, at=[d0, d1], size={shape})"
 
 
 def _settings(matrix: Matrix, levels: Array, x: Array, finest: int) -> Settings:
+    """Return converter settings for a pattern, with ADC steps that clip its largest currents."""
     signed = x.dtype == np.int8 and matrix.dac.signed
-    zero, gain = -128 * (x.dtype == np.int8 and not signed), ((1 << matrix.dac.bits) - 1) / 255
+    zero = -128 if x.dtype == np.int8 and not signed else 0
+    gain = ((1 << matrix.dac.bits) - 1) / 255
     codes = dac_codes(x, zero, gain, dac_range(matrix, signed, 1), 1)
     largest = np.abs(input_steps(matrix, codes) @ sensed(matrix, levels)).max(axis=(0, 1))
     least = _CLIPPED * largest / max(adc_range(matrix, signed)[1], 1)
@@ -53,12 +56,16 @@ def _settings(matrix: Matrix, levels: Array, x: Array, finest: int) -> Settings:
     return Settings(zero, gain, signed, gains, words(steps), b"", b"")
 
 
-def _pattern(chip: Chip, levels: Array, x: Array, first: int = 0, finest: int = 1) -> list[Product]:
-    """On the weights of each row from `first` on, with no ADC step under `finest`."""
-    matrix, (vectors, rows) = chip.matrix, x.shape
+def _pattern(
+    chip: Chip, levels: Array, x: Array, first: int = 0, finest: int = 1
+) -> list[RecordedProduct]:
+    """Run one pattern on the virtual chip: weights from `first` on, ADC steps from `finest` up."""
+    matrix = chip.matrix
+    vectors, rows = x.shape
     image = np.zeros((matrix.rows, matrix.cols), np.uint8)
     image[:, : levels.shape[1]] = levels
-    count, analog = matrix.weights_per_row - first, matrix.is_analog
+    count = matrix.weights_per_row - first
+    analog = matrix.is_analog
     text = _CODE.format(
         x=_view("shared", x.dtype.name, vectors, rows),
         y=_view("register", "int32", vectors, count),
@@ -77,8 +84,9 @@ def _pattern(chip: Chip, levels: Array, x: Array, first: int = 0, finest: int = 
     return products(binary, {"x": x[None]}, 0)
 
 
-def _analog(chip: Chip, x: Array, random: np.random.Generator) -> list[Product]:
-    matrix, top = chip.matrix, (1 << chip.matrix.cell_bits) - 1
+def _analog(chip: Chip, x: Array, random: np.random.Generator) -> list[RecordedProduct]:
+    matrix = chip.matrix
+    top = (1 << chip.matrix.cell_bits) - 1
     cells = matrix.rows, matrix.weights_per_row * matrix.cells_per_weight
     levels = random.integers(0, top + 1, cells, np.uint8)
     # Random pairs nearly cancel, so two full ones reach for the ends of the ADC's range.
@@ -93,8 +101,9 @@ def _analog(chip: Chip, x: Array, random: np.random.Generator) -> list[Product]:
     ]
 
 
-def patterns(chip: Chip, seed: int) -> list[Product]:
-    matrix, random = chip.matrix, np.random.default_rng(seed)
+def patterns(chip: Chip, seed: int) -> list[RecordedProduct]:
+    matrix = chip.matrix
+    random = np.random.default_rng(seed)
     reads = matrix.rows * matrix.cols * matrix.input_steps
     vectors = _VECTORS if not matrix.is_analog else min(max(_ANALOG_READS // reads, 2), _VECTORS)
     x = random.integers(0, 256, (vectors, matrix.rows), np.uint8)
@@ -105,4 +114,6 @@ def patterns(chip: Chip, seed: int) -> list[Product]:
     # Every cell holds a 0 and a 1, and all ones carry through every adder.
     weights = random.integers(-1 - largest_weight(matrix), 1 + largest_weight(matrix), shape)
     cases = (weights, x), (~weights, x.view(np.int8)), (np.full(shape, -1), x)
-    return [own for w, inputs in cases for own in _pattern(chip, to_cells(matrix, w), inputs)]
+    return [
+        product for w, inputs in cases for product in _pattern(chip, to_cells(matrix, w), inputs)
+    ]

@@ -23,8 +23,8 @@ from bitline.sim.timing.costing import per_vector
 
 
 @dataclass(frozen=True)
-class Product:
-    """One MATMUL on arrays, with every vector that it took in one inference."""
+class RecordedProduct:
+    """A product is one MATMUL on arrays, with every vector that it took in one inference."""
 
     step: Matmul
     images: dict[int, bytes]  # by array
@@ -35,11 +35,11 @@ class Product:
 
 
 def _macro_alone(binary: Binary, layer: int) -> Binary:
-    """Without what the Verilog leaves out: noise, and the core's trim and digital products."""
+    """Remove from a binary what the Verilog lacks: noise, trim and the digital products."""
     if not binary.chip.matrix.is_analog:
         return binary
-    steps = (own for queue in binary.code.queues for own in queue.body)
-    used = {own.settings for own in steps if isinstance(own, Matmul) and own.layer == layer}
+    steps = (step for queue in binary.code.queues for step in queue.body)
+    used = {step.settings for step in steps if isinstance(step, Matmul) and step.layer == layer}
     settings = tuple(
         Settings(s.zero, s.input_gain, s.signed, s.gains, s.steps, b"", b"") if n in used else s
         for n, s in enumerate(binary.settings)
@@ -47,13 +47,18 @@ def _macro_alone(binary: Binary, layer: int) -> Binary:
     return replace(binary, chip=load_chip(binary.chip, {"matrix.adc.noise": 0}), settings=settings)
 
 
-def products(binary: Binary, inputs: Mapping[str, Array], layer: int) -> list[Product]:
-    """Of the layer with that tag, for the first sample. Only its own converters act."""
-    chip, matrix = VirtualChip(_macro_alone(binary, layer)), binary.chip.matrix
+def products(binary: Binary, inputs: Mapping[str, Array], layer: int) -> list[RecordedProduct]:
+    """Return the products of the layer with that tag, for the first sample.
+
+    Only that layer's converters act.
+    """
+    chip = VirtualChip(_macro_alone(binary, layer))
+    matrix = binary.chip.matrix
     program = chip.program
     numbers = [n for n in chip.loaded.images if program.steps[n].instruction.layer == layer]
     conditions = Conditions(sources=frozenset({"converters"}), layers=frozenset({layer}))
-    is_analog, first = matrix.is_analog, {name: x[:1] for name, x in inputs.items()}
+    is_analog = matrix.is_analog
+    first = {name: x[:1] for name, x in inputs.items()}
     seen: dict[int, list[tuple[Array, Array]]] = defaultdict(list)
     with workers(1):
         stepper = Stepper(chip, first, (), 0, conditions if is_analog else None, "consumers", 0)
@@ -61,22 +66,25 @@ def products(binary: Binary, inputs: Mapping[str, Array], layer: int) -> list[Pr
         for place in np.flatnonzero(np.isin(stepper.steps, numbers)).tolist():
             stepper.advance(place)
             step, index = stepper.at(place)
-            own = step.instruction
-            assert isinstance(own, Matmul)
-            x = operand_values(stepper, own.x, place)
-            before = operand_values(stepper, own.dst, place) if own.keep.at(index) > 0 else 0
+            matmul = step.instruction
+            assert isinstance(matmul, Matmul)
+            x = operand_values(stepper, matmul.x, place)
+            before = operand_values(stepper, matmul.dst, place) if matmul.keep.at(index) > 0 else 0
             stepper.advance(place + 1)
-            vectors = prod(x.shape[: x.ndim - own.groups - own.depth])
-            added = operand_values(stepper, own.dst, place).astype(np.int64) - before
+            vectors = prod(x.shape[: x.ndim - matmul.groups - matmul.depth])
+            added = operand_values(stepper, matmul.dst, place).astype(np.int64) - before
             seen[stepper.steps[place]].append((x.reshape(vectors, -1), added.reshape(vectors, -1)))
-    cycles, found = per_vector(program)["cycles"], []
+    cycles = per_vector(program)["cycles"]
+    results = []
     for number, pairs in seen.items():
-        own = program.steps[number].instruction
-        assert isinstance(own, Matmul)
-        settings = None if own.settings is None else program.binary.settings[own.settings]
-        settings = settings or plain_settings(matrix, own) if is_analog else None
+        matmul = program.steps[number].instruction
+        assert isinstance(matmul, Matmul)
+        settings = None if matmul.settings is None else program.binary.settings[matmul.settings]
+        settings = settings or plain_settings(matrix, matmul) if is_analog else None
         x, sums = (np.concatenate(parts) for parts in zip(*pairs))
-        found.append(
-            Product(own, chip.loaded.images[number], settings, x, sums, int(cycles[number]))
+        results.append(
+            RecordedProduct(
+                matmul, chip.loaded.images[number], settings, x, sums, int(cycles[number])
+            )
         )
-    return found
+    return results

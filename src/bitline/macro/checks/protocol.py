@@ -13,9 +13,16 @@ from bitline._base.progress import report
 from bitline._base.types import Array
 from bitline.hardware.chip.schema import Matrix
 from bitline.macro.checks import icarus
-from bitline.macro.checks.operands import Operands, exact_sums, random_operands, random_rows
-from bitline.macro.checks.result import Check, checked
-from bitline.macro.checks.scenarios import Hold, Scenario, Write, scenarios, step_ends, write_cycles
+from bitline.macro.checks.operands import ProductOperands, exact_sums, random_operands, random_rows
+from bitline.macro.checks.result import MacroCheck, checked
+from bitline.macro.checks.scenarios import (
+    Hold,
+    RowWrite,
+    Scenario,
+    scenarios,
+    step_ends,
+    write_cycles,
+)
 from bitline.macro.design import Macro
 from bitline.macro.folder import VERILOG
 from bitline.macro.templates import render
@@ -27,8 +34,8 @@ _SET_WRITE, _SET_PRODUCT, _HOLD, _LOWER_CLOCK = range(4)  # the bench's commands
 
 
 @dataclass(frozen=True)
-class Seen:
-    """What the outputs did during one hold. Cycles count from 1, and 0 is never."""
+class HoldOutputs:
+    """This is what the outputs did during one hold. Cycles count from 1, and 0 is never."""
 
     ready_cycle: int  # the first in which `ready` was not 0
     ready: str  # its value then: 1, x or z
@@ -36,31 +43,34 @@ class Seen:
     y: str  # in hexadecimal, at the end of a hold with a product
 
 
-def _set_write(matrix: Matrix, write: Write) -> str:
+def _set_write(matrix: Matrix, write: RowWrite) -> str:
     return f"{_SET_WRITE} {write.row:x} {icarus.row_words(matrix, write.levels[None])[0]}"
 
 
-def _set_product(matrix: Matrix, operands: Operands) -> str:
+def _set_product(matrix: Matrix, operands: ProductOperands) -> str:
     x = icarus.input_words(matrix, operands.codes[None])[0]
-    steps, weights = icarus.steps_word(operands.adc_steps), operands.weights
+    steps = icarus.steps_word(operands.adc_steps)
+    weights = operands.weights
     return f"{_SET_PRODUCT} {operands.signed:d} {weights.start:x} {len(weights):x} {steps} {x}"
 
 
 def _commands(matrix: Matrix, holds: list[Hold], random: np.random.Generator) -> Iterator[str]:
     """Yield the bench's commands for one scenario."""
     any_cells = np.zeros((matrix.rows, matrix.cols), np.uint8)
-    noise, on_ports = random_operands(matrix, any_cells, random), None
+    noise = random_operands(matrix, any_cells, random)
+    on_ports = None
     for hold in holds:
         if hold.late:
             yield str(_LOWER_CLOCK)
         operands = hold.product or noise
         if operands is not on_ports:
-            yield _set_product(matrix, on_ports := operands)
+            on_ports = operands
+            yield _set_product(matrix, operands)
         write = hold.write
         if write is None:  # noise is aimed at a row that is read, where a stray write would show
             driven = np.flatnonzero(operands.codes)
             row = random.choice(driven) if len(driven) else 0
-            write = Write(int(row), random_rows(matrix, 1, random)[0])
+            write = RowWrite(int(row), random_rows(matrix, 1, random)[0])
         yield _set_write(matrix, write)
         flags = hold.write, hold.product, hold.reset, hold.reset_between_edges
         yield f"{_HOLD} {hold.cycles} " + " ".join("1" if flag else "0" for flag in flags)
@@ -77,7 +87,7 @@ def _due_cycle(matrix: Matrix, hold: Hold) -> int:
     return needed if hold.cycles == needed else 0
 
 
-def _ready_fault(matrix: Matrix, hold: Hold, seen: Seen) -> str | None:
+def _ready_fault(matrix: Matrix, hold: Hold, seen: HoldOutputs) -> str | None:
     if hold.reset:
         return None
     if seen.ready_cycle and seen.ready != "1":
@@ -92,20 +102,23 @@ def _ready_fault(matrix: Matrix, hold: Hold, seen: Seen) -> str | None:
     return f"ready is still 0 in cycle {due:,}, where a {request} ends"
 
 
-def _sum_fault(matrix: Matrix, cells: Array, operands: Operands, y: str) -> str | None:
+def _sum_fault(matrix: Matrix, cells: Array, operands: ProductOperands, y: str) -> str | None:
     digits = widths(matrix).sum // 4
     for weight, exact in zip(operands.weights, exact_sums(matrix, cells, operands).tolist()):
         text = y[len(y) - (weight + 1) * digits :][:digits]
         if set(text.lower()) & set("xz"):
             return f"weight {weight} gives unknown bits, and its sum is {exact}"
-        if (found := int.from_bytes(bytes.fromhex(text), "big", signed=True)) != exact:
-            return f"weight {weight} gives {found}, and its sum is {exact}"
+        if (got := int.from_bytes(bytes.fromhex(text), "big", signed=True)) != exact:
+            return f"weight {weight} gives {got}, and its sum is {exact}"
     return None
 
 
-def _faults(matrix: Matrix, tried: Sequence[Scenario], outputs: Iterator[Seen]) -> Iterator[str]:
+def _faults(
+    matrix: Matrix, tried: Sequence[Scenario], outputs: Iterator[HoldOutputs]
+) -> Iterator[str]:
     """Follow the cells and `y` as the datasheet has them, and yield where the Verilog departs."""
-    cells, y_is_valid = np.zeros((matrix.rows, matrix.cols), np.uint8), False
+    cells = np.zeros((matrix.rows, matrix.cols), np.uint8)
+    y_is_valid = False
     for where, holds in tried:
         for hold, seen in zip(holds, outputs):
             if fault := _ready_fault(matrix, hold, seen):
@@ -127,10 +140,12 @@ def _faults(matrix: Matrix, tried: Sequence[Scenario], outputs: Iterator[Seen]) 
                     yield f"{where}: {fault}"
 
 
-def verilog_against_datasheet(macro: Macro, source: str, seed: int) -> Check:
+def verilog_against_datasheet(macro: Macro, source: str, seed: int) -> MacroCheck:
     report("Trying the Verilog's ports in Icarus")
-    matrix, random = macro.matrix, np.random.default_rng(seed)
-    tried, ports = list(scenarios(matrix, random)), port_bits(matrix)
+    matrix = macro.matrix
+    random = np.random.default_rng(seed)
+    tried = list(scenarios(matrix, random))
+    ports = port_bits(matrix)
     holds = [hold for _, scenario in tried for hold in scenario]
     commands = [line for _, scenario in tried for line in _commands(matrix, scenario, random)]
     bench = render("protocol.v", name=macro.name, m=matrix, widths=widths(matrix), ports=ports)
@@ -138,11 +153,11 @@ def verilog_against_datasheet(macro: Macro, source: str, seed: int) -> Check:
     if len(lines) != 1 + len(holds):
         raise ToolFailed(f"{VERILOG} ended the simulation after {len(lines):,} commands")
     faults = [
-        f"the port {name} has {found} bits, and the datasheet gives it {bits}"
-        for (name, bits), found in zip(ports.items(), lines[0])
-        if int(found) != bits
+        f"the port {name} has {got} bits, and the datasheet gives it {bits}"
+        for (name, bits), got in zip(ports.items(), lines[0])
+        if int(got) != bits
     ]
-    outputs = (Seen(int(cycle), ready, int(half), y) for cycle, ready, half, y in lines[1:])
+    outputs = (HoldOutputs(int(cycle), ready, int(half), y) for cycle, ready, half, y in lines[1:])
     # Later faults may only follow from the first.
     if first := next(_faults(matrix, tried, outputs), None):
         faults.append(first)

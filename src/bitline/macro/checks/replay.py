@@ -12,7 +12,7 @@ from bitline.errors import BitlineError
 from bitline.hardware.chip.load import describe, flatten
 from bitline.hardware.chip.schema import Chip, Matrix
 from bitline.hardware.isa.instructions import Matmul
-from bitline.macro.checks.products import Product, products
+from bitline.macro.checks.products import RecordedProduct, products
 
 # Keys of `matrix` that change nothing in a macro's Verilog.
 _IMMATERIAL = ("arrays", "weight_slots", "write_", "cell_pj", "adc.pj", "adc.noise", "device.")
@@ -28,19 +28,21 @@ class Replay:
 
 
 @dataclass(frozen=True)
-class Layer:
+class ReplayedLayer:
     name: str
-    products: list[Product]
+    products: list[RecordedProduct]
     vectors: int  # that the layer has; the products may hold fewer
 
 
 def _check_same_arrays(program: Chip, macro: Chip, path: Path) -> None:
-    theirs, ours = (dict(flatten(describe(chip)["matrix"])) for chip in (program, macro))
-    ignored = _IMMATERIAL + ("adc.", "dac.", "differential") * (not macro.matrix.is_analog)
+    of_program, of_macro = (dict(flatten(describe(chip)["matrix"])) for chip in (program, macro))
+    ignored: tuple[str, ...] = _IMMATERIAL
+    if not macro.matrix.is_analog:
+        ignored += ("adc.", "dac.", "differential")
     differences = [
-        f"matrix.{key} is {theirs[key]}, not {value}"
-        for key, value in ours.items()
-        if not key.startswith(ignored) and theirs[key] != value
+        f"matrix.{key} is {of_program[key]}, not {value}"
+        for key, value in of_macro.items()
+        if not key.startswith(ignored) and of_program[key] != value
     ]
     if differences:
         raise BitlineError(
@@ -48,8 +50,8 @@ def _check_same_arrays(program: Chip, macro: Chip, path: Path) -> None:
         )
 
 
-def _work(matrix: Matrix, product: Product) -> float:
-    """Of one vector."""
+def _work(matrix: Matrix, product: RecordedProduct) -> float:
+    """Estimate the microseconds that Icarus takes for one vector. The factors are rough guesses."""
     rects, steps = product.step.rects, matrix.input_steps
     cycles = sum(int(matrix.cost.pass_cycles(rect.width)) for rect in rects)
     cells = [rect.width * matrix.cells_per_weight for rect in rects]
@@ -60,43 +62,45 @@ def _work(matrix: Matrix, product: Product) -> float:
     return trees * (10 + matrix.rows / 25) + cycles * matrix.weights_per_row * 10
 
 
-def _spread(found: list[Product], most: int) -> list[Product]:
-    """So many vectors in all, evenly from the first to the last."""
-    ends = np.cumsum([len(product.x) for product in found])
+def _spread(matmuls: list[RecordedProduct], most: int) -> list[RecordedProduct]:
+    """Keep `most` vectors in all, spread evenly from the first to the last."""
+    ends = np.cumsum([len(product.x) for product in matmuls])
     picks = np.linspace(0, ends[-1] - 1, min(most, ends[-1])).round().astype(int)
     kept = []
-    for product, end in zip(found, ends):
-        own = picks[(picks >= end - len(product.x)) & (picks < end)] - end
-        if len(own):
-            kept.append(replace(product, x=product.x[own], sums=product.sums[own]))
+    for product, end in zip(matmuls, ends):
+        rows = picks[(picks >= end - len(product.x)) & (picks < end)] - end
+        if len(rows):
+            kept.append(replace(product, x=product.x[rows], sums=product.sums[rows]))
     return kept
 
 
-def replayed(chip: Chip, replay: Replay) -> Layer:
+def replayed(chip: Chip, replay: Replay) -> ReplayedLayer:
+    """Return the layer to replay, with as many of its vectors as are asked for or affordable."""
     program = load(replay.program)
     binary = program._binary
     if binary.language:
         raise BitlineError(f"{replay.program} is a language model, whose layers cannot be replayed")
     _check_same_arrays(binary.chip, chip, replay.program)
-    names, weights = program._debug.optional_facts.layer_names, Counter[int]()
+    names = program._debug.optional_facts.layer_names
+    weights = Counter[int]()
     blocks = {
-        (own.layer, rect.input, rect.output, rect.rows * rect.columns)
+        (step.layer, rect.input, rect.output, rect.rows * rect.columns)
         for queue in binary.code.queues
-        for own in queue.body
-        if isinstance(own, Matmul)
-        for rect in own.rects
+        for step in queue.body
+        if isinstance(step, Matmul)
+        for rect in step.rects
     }
     for tag, *_, size in sorted(blocks):
         weights[tag] += size
     tags = {names[tag] if 0 <= tag < len(names) else str(tag): tag for tag in weights}
     if not tags:
         raise BitlineError(f"{replay.program} has no layer whose weights are in arrays")
-    name = replay.layer or max(tags, key=lambda own: weights[tags[own]])
+    name = replay.layer or max(tags, key=lambda layer: weights[tags[layer]])
     one_of("layer on arrays", name, list(tags))
     samples, _ = program._samples(replay.data, 1)
-    found = products(binary, samples.values, tags[name])
-    vectors = sum(len(product.x) for product in found)
-    work = sum(len(product.x) * _work(chip.matrix, product) for product in found)
-    return Layer(
-        name, _spread(found, replay.vectors or max(int(vectors * _WORK / work), 2)), vectors
+    matmuls = products(binary, samples.values, tags[name])
+    vectors = sum(len(product.x) for product in matmuls)
+    work = sum(len(product.x) * _work(chip.matrix, product) for product in matmuls)
+    return ReplayedLayer(
+        name, _spread(matmuls, replay.vectors or max(int(vectors * _WORK / work), 2)), vectors
     )

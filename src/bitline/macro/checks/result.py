@@ -7,7 +7,7 @@ _MOST_FAULTS = 12
 
 
 @dataclass(frozen=True)
-class Check:
+class MacroCheck:
     name: str
     ok: bool
     summary: str  # what it looked at
@@ -15,6 +15,6 @@ class Check:
     figures: dict[str, float]
 
 
-def checked(name: str, summary: str, faults: Sequence[str], **figures: float) -> Check:
-    more = [f"and {len(faults) - _MOST_FAULTS:,} more"] * (len(faults) > _MOST_FAULTS)
-    return Check(name, not faults, summary, (*faults[:_MOST_FAULTS], *more), figures)
+def checked(name: str, summary: str, faults: Sequence[str], **figures: float) -> MacroCheck:
+    more = [f"and {len(faults) - _MOST_FAULTS:,} more"] if len(faults) > _MOST_FAULTS else []
+    return MacroCheck(name, not faults, summary, (*faults[:_MOST_FAULTS], *more), figures)

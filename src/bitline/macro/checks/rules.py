@@ -7,7 +7,7 @@ from typing import Any
 
 from bitline._base.progress import track
 from bitline.macro.checks.drawn import Drawn
-from bitline.macro.checks.result import Check, checked
+from bitline.macro.checks.result import MacroCheck, checked
 from bitline.macro.design import TILE, Macro
 from bitline.macro.frame import frame
 from bitline.macro.technology import Technology
@@ -17,7 +17,7 @@ _PLACES = 3  # shown for each rule
 
 
 def _markers(technology: Technology, shapes: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each rule, with the edge pairs or polygons that break it."""
+    """Yield each rule's text, with the edge pairs or polygons that break it."""
     db = klayout()
     for name, layer in technology.layers.items():
         yield f"{name} width under {layer.width_nm} nm", shapes[name].width_check(layer.width_nm)
@@ -41,23 +41,26 @@ def _markers(technology: Technology, shapes: dict[str, Any]) -> Iterator[tuple[s
 
 
 def _broken(macro: Macro, drawn: Drawn, cell: Any, window: Any, halo: Any) -> dict[str, list[Any]]:
-    """Points from the window's corner. Cutting shapes off at the halo breaks no rule inside it."""
+    """Return where each rule is broken in a window, as points from the window's corner.
+
+    Cutting shapes off at the halo breaks no rule inside the window.
+    """
     db = klayout()
     shapes = {
         name: (db.Region(cell.begin_shapes_rec_touching(layer, halo)) & halo).merged()
         for name, layer in drawn.layers.items()
     }
-    found = {}
+    broken = {}
     for rule, markers in _markers(macro.technology, shapes):
         boxes = (marker.bbox() for marker in markers.each())
         inside = ((box & window).center() - window.p1 for box in boxes if box.touches(window))
         if points := list(islice(inside, _PLACES + 1)):
-            found[rule] = points
-    return found
+            broken[rule] = points
+    return broken
 
 
 def _tiles_at_top(drawn: Drawn, tile: Any) -> Drawn:
-    """A copy in which nothing lies between the top cell and the tiles."""
+    """Return a copy of a layout in which nothing lies between the top cell and the tiles."""
     layout = drawn.layout.dup()
     top = layout.cell(drawn.top.name)
 
@@ -74,6 +77,7 @@ def _tiles_at_top(drawn: Drawn, tile: Any) -> Drawn:
 
 
 def _content(drawn: Drawn, halo: Any) -> Hashable:
+    """Return a key that is equal for windows which hold the same shapes and instances."""
     back = klayout().Trans(-halo.left, -halo.bottom)
     moved = klayout().ICplxTrans(back)
     parts = [
@@ -91,10 +95,12 @@ def _is_box(shape: Any) -> bool:
     return bool(shape.is_box() or (shape.polygon is not None and shape.polygon.is_box()))
 
 
-def design_rules(macro: Macro, original: Drawn) -> Check:
-    db, (across, up) = klayout(), macro.cell.size_nm
+def design_rules(macro: Macro, original: Drawn) -> MacroCheck:
+    db = klayout()
+    across, up = macro.cell.size_nm
     tile, outline = db.Box(0, 0, TILE * across, TILE * up), db.Box(*frame(macro).outline)
-    drawn, reach = _tiles_at_top(original, tile), 2 * macro.technology.reach_nm + 1
+    drawn = _tiles_at_top(original, tile)
+    reach = 2 * macro.technology.reach_nm + 1
     rows = range(outline.bottom // tile.top, outline.top // tile.top + 1)
     columns = range(outline.left // tile.right, outline.right // tile.right + 1)
     known: dict[Hashable, dict[str, list[Any]]] = {}
@@ -108,12 +114,12 @@ def design_rules(macro: Macro, original: Drawn) -> Check:
             for point in points:
                 places[rule][macro.where(window.left + point.x, window.bottom + point.y)] = None
     leaf = drawn.layout.cell(macro.cell.name)
-    own = _broken(macro, drawn, leaf, leaf.bbox(), leaf.bbox()) if leaf and places else {}
+    in_leaf = _broken(macro, drawn, leaf, leaf.bbox(), leaf.bbox()) if leaf and places else {}
     faults = []
-    for rule, found in places.items():
-        rest = "; and elsewhere" * (len(found) > _PLACES)
-        cause = f". It is in the cell {macro.cell.name} itself" * (rule in own)
-        faults.append(f"{rule} at {'; '.join(islice(found, _PLACES))}{rest}{cause}")
+    for rule, spots in places.items():
+        rest = "; and elsewhere" if len(spots) > _PLACES else ""
+        cause = f". It is in the cell {macro.cell.name} itself" if rule in in_leaf else ""
+        faults.append(f"{rule} at {'; '.join(islice(spots, _PLACES))}{rest}{cause}")
     for layer in set(drawn.layout.layer_indexes()) - set(drawn.layers.values()):
         if not (box := drawn.top.bbox(layer)).empty():
             name = drawn.layout.get_info(layer)

@@ -8,7 +8,7 @@ import numpy as np
 from bitline._base.types import Array
 from bitline.hardware.chip.schema import Matrix
 from bitline.macro.checks.operands import (
-    Operands,
+    ProductOperands,
     adc_edges,
     extreme_row,
     full_scale,
@@ -20,18 +20,18 @@ _DRIVEN_ROWS = 1, 2, 4, 8, 16, 32  # few, so that a coarse ADC does not hide one
 
 
 @dataclass(frozen=True)
-class Write:
+class RowWrite:
     row: int
     levels: Array
 
 
 @dataclass(frozen=True)
 class Hold:
-    """Requests that start together, and stay on the ports for some cycles."""
+    """A hold is requests that start together, and stay on the ports for some cycles."""
 
     cycles: int
-    write: Write | None = None
-    product: Operands | None = None
+    write: RowWrite | None = None
+    product: ProductOperands | None = None
     reset: bool = False
     reset_between_edges: bool = False  # which a synchronous reset does not see
     late: bool = False  # the inputs change after the clock has fallen, and not before
@@ -47,31 +47,31 @@ def write_cycles(matrix: Matrix) -> int:
     return max(int(matrix.cost.rewrite_cycles(rows=1)), 1)
 
 
-def step_ends(matrix: Matrix, operands: Operands) -> list[int]:
+def step_ends(matrix: Matrix, operands: ProductOperands) -> list[int]:
     """Return the cycles from a product's start to the end of each of its steps."""
     in_one_step = matrix.model_copy(update={"input_bits": 8})
     first, last = (int(m.cost.pass_cycles(len(operands.weights))) for m in (in_one_step, matrix))
     return [int(end) for end in np.linspace(first, last, matrix.input_steps).round()]
 
 
-def _product(matrix: Matrix, operands: Operands) -> Hold:
+def _product(matrix: Matrix, operands: ProductOperands) -> Hold:
     return Hold(step_ends(matrix, operands)[-1], product=operands)
 
 
-def _products(matrix: Matrix, operands: Iterable[Operands]) -> list[Hold]:
-    return [_product(matrix, each) for each in operands]
+def _products(matrix: Matrix, operands: Iterable[ProductOperands]) -> list[Hold]:
+    return [_product(matrix, given) for given in operands]
 
 
 def _image(matrix: Matrix, cells: Array, random: np.random.Generator) -> list[Hold]:
     rows = random.permutation(matrix.rows).tolist()
-    return [Hold(write_cycles(matrix), Write(row, cells[row])) for row in rows]
+    return [Hold(write_cycles(matrix), RowWrite(row, cells[row])) for row in rows]
 
 
 def _fresh_row(matrix: Matrix, cells: Array, random: np.random.Generator) -> tuple[Hold, Hold]:
     """Change a row of `cells`. Return its write, and a product that drives that row alone."""
     rows = random.integers(0, matrix.rows, 1)
     cells[rows] = levels = random_rows(matrix, 1, random)
-    write = Hold(write_cycles(matrix), Write(int(rows[0]), levels[0]))
+    write = Hold(write_cycles(matrix), RowWrite(int(rows[0]), levels[0]))
     return write, _product(matrix, random_operands(matrix, cells, random, rows))
 
 
@@ -92,7 +92,8 @@ def _arithmetic(matrix: Matrix, cells: Array, random: np.random.Generator) -> It
 def _handshakes(matrix: Matrix, cells: Array, random: np.random.Generator) -> Iterator[Scenario]:
     longest = max(int(matrix.cost.pass_cycles(matrix.weights_per_row)), write_cycles(matrix))
     for cycles in 1, 2, 3, longest + 1:
-        idle, (write, product) = Hold(cycles), _fresh_row(matrix, cells, random)
+        idle = Hold(cycles)
+        write, product = _fresh_row(matrix, cells, random)
         yield "around idle cycles", [idle, write, idle, product, idle, product]
     for _ in range(2):
         write, product = _fresh_row(matrix, cells, random)
@@ -121,7 +122,8 @@ def _broken_products(
 ) -> Iterator[Scenario]:
     """Yield products that are cut off just before, at and just after the end of a step."""
     operands = random_operands(matrix, cells, random, random.integers(0, matrix.rows, 4))
-    product, ends = _product(matrix, operands), step_ends(matrix, operands)
+    product = _product(matrix, operands)
+    ends = step_ends(matrix, operands)
     moments = {1, ends[0] - 1, ends[0], ends[0] + 1, ends[-1] - 1}
     for done in sorted(moment for moment in moments if 0 < moment < product.cycles):
         begun = replace(product, cycles=done)

@@ -29,57 +29,66 @@ def read_netlist(macro: Macro, folder: Path) -> Netlist:
     return netlist
 
 
-def _kind(macro: Macro, own: Element, known: Mapping[str, str]) -> tuple[str, tuple[int, ...]]:
-    if own.model not in macro.technology.devices:
-        return f"element {own.model}", (0,) * len(own.nets)
-    width, length, times = (
-        spice.value(own.parameters.get(n, d), known) for n, d in ("w?", "l?", "m1")
-    )
+def _kind(macro: Macro, element: Element, known: Mapping[str, str]) -> tuple[str, tuple[int, ...]]:
+    """Return an element's kind with its size, and the roles of its terminals."""
+    if element.model not in macro.technology.devices:
+        return f"element {element.model}", (0,) * len(element.nets)
+    width = spice.value(element.parameters.get("w", "?"), known)
+    length = spice.value(element.parameters.get("l", "?"), known)
+    times = spice.value(element.parameters.get("m", "1"), known)
     if width is None or length is None or times is None:
-        raise SpiceError(f"line {own.line}: {own.name} needs w and l, as numbers or plain formulas")
-    if macro.technology.devices[own.model].between:
-        kind, roles = flat.element(own.model, width * length * times * 1e18)
-    else:
-        kind, roles = flat.transistor(own.model, width * times * 1e9, length * 1e9)
-    if len(own.nets) != len(roles):
         raise SpiceError(
-            f"line {own.line}: {own.name} needs {len(roles)} nets, not {len(own.nets)}"
+            f"line {element.line}: {element.name} needs w and l, as numbers or plain formulas"
+        )
+    if macro.technology.devices[element.model].between:
+        kind, roles = flat.element(element.model, width * length * times * 1e18)
+    else:
+        kind, roles = flat.transistor(element.model, width * times * 1e9, length * 1e9)
+    if len(element.nets) != len(roles):
+        raise SpiceError(
+            f"line {element.line}: {element.name} needs {len(roles)} nets, not {len(element.nets)}"
         )
     return kind, roles
 
 
 def schematic(macro: Macro, netlist: Netlist) -> flat.Flat:
-    """An instance called XrRcC starts at row R and column C of its parent."""
-    blocks: dict[Hashable, flat.Block] = {}
+    """Return the netlist's devices. An instance XrRcC is at row R and column C of its parent."""
+    blocks: dict[Hashable, flat.CircuitBlock] = {}
     across, up = macro.cell.size_nm
 
     def add(name: str, given: dict[str, str], depth: int) -> Hashable:
         if (key := (name, *given.items())) in blocks:
             return key
-        circuit, devices, parts = netlist.circuits[name], [], []
+        circuit = netlist.circuits[name]
+        devices = []
+        parts = []
         if depth > _MAX_DEPTH or len(set(circuit.ports)) < len(circuit.ports):
             raise SpiceError(f"the subcircuit {name} holds itself, or shorts two of its ports")
         known = netlist.parameters | circuit.parameters | given
         numbers = {port: n for n, port in enumerate(circuit.ports)}
-        for own in circuit.elements:
-            nets = [numbers.setdefault(net, len(numbers)) for net in own.nets]
-            if own.name[0] != "x" or own.model in macro.technology.devices:
-                kind, roles = _kind(macro, own, known)
-                origin = f" ({own.name} of {name}, line {own.line})"
+        for element in circuit.elements:
+            nets = [numbers.setdefault(net, len(numbers)) for net in element.nets]
+            if element.name[0] != "x" or element.model in macro.technology.devices:
+                kind, roles = _kind(macro, element, known)
+                origin = f" ({element.name} of {name}, line {element.line})"
                 devices.append(
-                    flat.Device(kind, tuple(nets), roles, complex(across, up) / 2, origin)
+                    flat.PlacedDevice(kind, tuple(nets), roles, complex(across, up) / 2, origin)
                 )
                 continue
-            if (inner := netlist.circuits.get(own.model)) is None or len(inner.ports) != len(nets):
+            if (inner := netlist.circuits.get(element.model)) is None or len(inner.ports) != len(
+                nets
+            ):
                 raise SpiceError(
-                    f"line {own.line}: {own.name} of {name} needs a subcircuit {own.model} with "
-                    f"{len(nets)} ports"
+                    f"line {element.line}: {element.name} of {name} needs a subcircuit "
+                    f"{element.model} with {len(nets)} ports"
                 )
-            row, column = map(int, at.groups()) if (at := _PLACE.fullmatch(own.name)) else (0, 0)
-            passed = {n: repr(spice.value(text, known)) for n, text in own.parameters.items()}
+            row, column = (
+                map(int, at.groups()) if (at := _PLACE.fullmatch(element.name)) else (0, 0)
+            )
+            passed = {n: repr(spice.value(text, known)) for n, text in element.parameters.items()}
             placement = 1 + 0j, 0j, complex(column * across, row * up)
-            parts.append((add(own.model, passed, depth + 1), nets, placement))
-        blocks[key] = flat.Block(len(numbers), len(circuit.ports), devices, parts)
+            parts.append((add(element.model, passed, depth + 1), nets, placement))
+        blocks[key] = flat.CircuitBlock(len(numbers), len(circuit.ports), devices, parts)
         return key
 
     top = add(macro.name, {}, 0)

@@ -6,7 +6,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 
 from bitline._base.progress import report
 from bitline._base.types import Array
-from bitline.macro.checks.result import Check, checked
+from bitline.macro.checks.result import MacroCheck, checked
 from bitline.macro.design import Macro
 from bitline.sim.analog import wires
 
@@ -14,15 +14,19 @@ _SIDE = 1024  # the most rows and columns that are solved
 
 
 def _lines(g: Array) -> Array:
-    """The nodal matrix of the wires along the last axis, which are fed at their start."""
-    beside, own = np.full(g.shape, -1.0), g + 2
+    """Return the banded nodal matrix of the wires along the last axis, fed at their start."""
+    beside = np.full(g.shape, -1.0)
+    diagonal = g + 2
     beside[:, 0] = 0
-    own[:, -1] -= 1
-    return np.stack([beside.ravel(), own.ravel()])
+    diagonal[:, -1] -= 1
+    return np.stack([beside.ravel(), diagonal.ravel()])
 
 
 def _currents(g: Array, vectors: Array) -> Array:
-    """The rows' nodes are eliminated, which leaves a symmetric system in those of the columns."""
+    """Return the columns' currents for each vector, by conjugate gradients.
+
+    The rows' nodes are eliminated, which leaves a symmetric system in those of the columns.
+    """
     rows, columns = g.shape
     down = _lines(g.T)
     row_factor, column_factor = cholesky_banded(_lines(g)), cholesky_banded(down)
@@ -41,17 +45,20 @@ def _currents(g: Array, vectors: Array) -> Array:
         return np.asarray(cho_solve_banded((column_factor, False), v, check_finite=False))
 
     system, rough = (LinearOperator((g.size,) * 2, f, dtype=float) for f in (apply, precondition))
-    fed, found = np.zeros(g.shape), []
+    fed = np.zeros(g.shape)
+    currents = []
     for vector in vectors:
         fed[:, 0] = vector
         volts, _ = cg(system, through_rows(fed), rtol=1e-8, maxiter=1000, M=rough)
-        found.append(volts[::rows])
-    return np.array(found)
+        currents.append(volts[::rows])
+    return np.array(currents)
 
 
-def whole_array(macro: Macro, levels: Array, on: Array) -> Check:
+def whole_array(macro: Macro, levels: Array, on: Array) -> MacroCheck:
     report("Solving the whole array's wires")
-    matrix, levels, on = macro.matrix, levels[:_SIDE, :_SIDE], on[:, :_SIDE].astype(float)
+    matrix = macro.matrix
+    levels = levels[:_SIDE, :_SIDE]
+    on = on[:, :_SIDE].astype(float)
     unit = matrix.device.g_max_us * 1e-6 / (2**matrix.cell_bits - 1) * macro.wire_ohms
     seen = wires.through_wires(levels, unit, 1).astype(float)
     got, wanted = on @ seen, _currents(levels * unit, on) / unit

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from bitline._base.progress import report
 from bitline.macro import tools
-from bitline.macro.checks.result import Check, checked
+from bitline.macro.checks.result import MacroCheck, checked
 from bitline.macro.design import Macro
 from bitline.macro.folder import VERILOG
 
@@ -15,8 +15,11 @@ NAME = "synthesis"
 _GATE = re.compile(r"^\s+(?:(\$_\w+)\s+(\d+)|(\d+)\s+(\$_\w+))$", re.M)  # by Yosys's version
 
 
-def synthesis(macro: Macro, source: str) -> Check:
-    """Each module is mapped to gates once, so the time does not grow with the columns."""
+def synthesis(macro: Macro, source: str) -> MacroCheck:
+    """Synthesize the Verilog, and check that it has the storage for every bit.
+
+    Each module is mapped to gates once, so the time does not grow with the columns.
+    """
     report("Synthesizing in Yosys")
     script = (
         f"read_verilog {VERILOG}; synth -noabc -top {macro.name}; check -assert; "
@@ -29,7 +32,8 @@ def synthesis(macro: Macro, source: str) -> Check:
     gates = Counter({a or d: int(b or c) for a, b, c, d in _GATE.findall(totals)})
     flip_flops, latches = (sum(n for g, n in gates.items() if k in g) for k in ("DFF", "LATCH"))
     matrix = macro.matrix
-    bits, faults = matrix.rows * matrix.weights_per_row * matrix.weight_bits, []
+    bits = matrix.rows * matrix.weights_per_row * matrix.weight_bits
+    faults = []
     if flip_flops + latches < bits:
         faults.append(f"{flip_flops + latches:,} flip-flops and latches cannot hold {bits:,} bits")
     summary = (

@@ -48,7 +48,7 @@ function draw() {
   shown = [...data.rows.keys()].filter((n) => !engine || [engine, "host"].includes(data.rows[n][1]));
   rowHeight = Math.max(Math.min(22, 560 / shown.length), Math.min(3, 4000 / shown.length));
   const places = new Int32Array(data.rows.length).fill(-1);
-  shown.forEach((own, place) => (places[own] = place));
+  shown.forEach((rowIndex, place) => (places[rowIndex] = place));
   const height = Math.ceil(TOP + shown.length * rowHeight + 8), ratio = window.devicePixelRatio;
   canvas.style.height = `${height}px`;
   [canvas.width, canvas.height] = [canvas.clientWidth * ratio, height * ratio];
@@ -84,13 +84,13 @@ function show(first, last) {
 }
 
 function explain(event) {
-  const own = shown[Math.floor((event.offsetY - TOP) / rowHeight)];
+  const pointedRow = shown[Math.floor((event.offsetY - TOP) / rowHeight)];
   const [early, late] = [cycleAt(event.offsetX - 1), cycleAt(event.offsetX + 1)];
-  const n = row.findLastIndex((r, n) => r === own && start[n] <= late && stop[n] >= early);
+  const n = row.findLastIndex((r, n) => r === pointedRow && start[n] <= late && stop[n] >= early);
   const tip = byId("tip");
   tip.hidden = n < 0;
   if (n < 0) return;
-  tip.textContent = `${data.layers[layer[n]][0]}\n${rowName(data.rows[own])}, cycles ${count(start[n])} to ${count(stop[n])}`;
+  tip.textContent = `${data.layers[layer[n]][0]}\n${rowName(data.rows[pointedRow])}, cycles ${count(start[n])} to ${count(stop[n])}`;
   tip.style.left = `${Math.max(Math.min(event.clientX + 12, innerWidth - 340), 0)}px`;
   tip.style.top = `${event.clientY + 16}px`;
 }
@@ -120,7 +120,7 @@ byId("engines").addEventListener("change", draw);
 addEventListener("resize", draw);
 if (data.rows.length > 48) {
   const busy = { matrix: 0, vector: 0, load: 0, store: 0, host: -Infinity };
-  row.forEach((own, n) => (busy[data.rows[own][1]] += stop[n] - start[n]));
+  row.forEach((rowIndex, n) => (busy[data.rows[rowIndex][1]] += stop[n] - start[n]));
   byId("engines").value = Object.keys(busy).reduce((a, b) => (busy[b] > busy[a] ? b : a));
 }
 draw();
