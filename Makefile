@@ -19,7 +19,7 @@ VERSION_TESTS = tests/test_installs.py tests/runtime/test_images.py \
 	tests/macro/test_build.py::test_every_cell_passes_every_check[rram-mesh-rram-size0] \
 	tests/sweep/test_local.py::test_every_port_asks_for_the_cluster_s_certificate
 
-.PHONY: demo golden quick test lint versions oldest newest benchmark
+.PHONY: demo docs golden quick test lint versions oldest newest benchmark
 
 demo: .venv-demo/ready
 	.venv-demo/bin/bitline demo
@@ -36,6 +36,10 @@ quick: lint
 # It records the golden programs anew, and shows what moved.
 golden: .venv/ready
 	.venv/bin/python tests/golden_programs.py
+
+# The manual as a site, in build/site. mkdocs.yml makes a broken link an error.
+docs: .venv/ready
+	.venv/bin/mkdocs build
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -69,7 +69,7 @@ def test_the_example_assembly_doubles():
 
 
 def test_links_lead_somewhere():
-    pages = [*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")]
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
     links = [
         page.parent / target
         for page in pages

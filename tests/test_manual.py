@@ -2,11 +2,14 @@
 
 A page's `sh`, `console` and `python` blocks run in turn in one folder. Unless the page makes
 its own, that has the demo's model and data under the manual's usual names. In a `console` block,
-each line that is no command must match a line of the output, with `...` for any text. Blocks that
-need a download or a user's own files have no language, or `py`.
+each line that is no command must match a line of the output, with `...` for any text. A
+percentage with decimals need only be close, since floats differ between processors. A `text` block
+straight after a `python` one is what that prints. Blocks that need a download or a user's own files
+have no language, or `py`.
 """
 
 import io
+import math
 import re
 import shlex
 import shutil
@@ -24,13 +27,14 @@ from bitline.demo import MODEL, digits
 
 ROOT = Path(__file__).resolve().parents[1]
 NEEDS = {"cells.md": "ngspice", "runtime.md": "gcc", "tiling.md": "cc"}
-BLOCK = re.compile(r"^```(sh|console|python)\n(.*?)^```", re.S | re.M)
+BLOCK = re.compile(r"^```(sh|console|python|text)\n(.*?)^```", re.S | re.M)
 PAGES = {
     page.name: blocks
     for page in sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
     if (blocks := BLOCK.findall(page.read_text("utf-8")))
 }
 PROMPT = "(bitline) "
+PERCENTAGE = r"(\d+\.\d+)%"
 
 
 @pytest.fixture
@@ -68,19 +72,42 @@ def usual_files(tmp_path_factory):
     return folder
 
 
+def matches(shown, printed):
+    """Tell whether a line of the manual stands for a line of output."""
+    parts = re.split(PERCENTAGE, shown)
+    texts, percentages = parts[::2], parts[1::2]
+    patterns = (".*?".join(map(re.escape, text.split("..."))) for text in texts)
+    found = re.fullmatch(PERCENTAGE.join(patterns), printed)
+    return found is not None and all(
+        math.isclose(float(a), float(b), rel_tol=0.05, abs_tol=0.5)
+        for a, b in zip(percentages, found.groups())
+    )
+
+
+def assert_in_order(lines, printed):
+    rest = iter(printed.splitlines())
+    for line in lines:
+        assert any(matches(line, each) for each in rest), f"{line}\nis not in\n{printed}"
+
+
 def follow(shell, session):
     command, *lines = session.splitlines()
     typed = "".join(f"{x.removeprefix(PROMPT)}\n" for x in lines if x.startswith(PROMPT))
     status, printed = shell(command, typed)
-    assert status == int("differs" in session), printed
-    rest = iter(printed.splitlines())
-    for line in lines:
-        pattern = ".*".join(map(re.escape, line.split("...")))
-        assert any(re.fullmatch(pattern, own) for own in rest), f"{line}\nis not in\n{printed}"
+    is_refused = any(line.startswith("error: ") for line in lines)
+    assert status == (2 if is_refused else int("differs" in session)), printed
+    assert_in_order([line for line in lines if line], printed)
+
+
+def test_only_percentages_may_differ_and_not_by_much():
+    shown = "top-1 97.50% on ... samples, 717 cycles"
+    assert matches(shown, "top-1 96.90% on 8 samples, 717 cycles")
+    assert not matches(shown, "top-1 80.00% on 8 samples, 717 cycles")
+    assert not matches(shown, "top-1 97.50% on 8 samples, 718 cycles")
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_a_page_can_be_followed(page, shell, usual_files, unavailable):
+def test_a_page_can_be_followed(page, shell, usual_files, unavailable, capsys):
     if page in NEEDS and not shutil.which(NEEDS[page]):
         unavailable(f"needs {NEEDS[page]}")
     if not any("demo --save" in text for _, text in PAGES[page]):
@@ -88,7 +115,10 @@ def test_a_page_can_be_followed(page, shell, usual_files, unavailable):
     names = {"__name__": "manual"}
     for kind, text in PAGES[page]:
         if kind == "python":
+            capsys.readouterr()
             exec(text, names)
+        elif kind == "text":
+            assert_in_order(text.splitlines(), capsys.readouterr().out)
         elif kind == "sh":
             for line in text.replace("\\\n", " ").splitlines():
                 follow(shell, line)

@@ -1,0 +1,65 @@
+site_name: Bitline
+site_description: A compiler and virtual chip for compute-in-memory and NPU hardware
+site_dir: build/site
+use_directory_urls: false # so that the pages also open as files
+
+theme:
+  name: readthedocs
+  highlightjs: false # it would be fetched from the network
+
+extra_css:
+  - site.css
+
+plugins:
+  - search
+
+# A page that is left out of `nav`, or a link to no page or heading, fails the build.
+strict: true
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Overview: index.md
+  - Tutorials:
+      - From PyTorch to a report: tutorial.md
+      - A convolution, step by step: convolution.md
+  - "Guides: models":
+      - PyTorch, Keras and others: frameworks.md
+      - TFLite: tflite.md
+      - Encoders: encoders.md
+      - Language models: language-models.md
+  - "Guides: tuning":
+      - Quantization: quantization.md
+      - Schedules: schedules.md
+      - Analog errors: analog.md
+      - Winning back accuracy: strategies.md
+      - The report and traces: report.md
+      - The debugger: debugger.md
+  - "Guides: deploying":
+      - The runtime: runtime.md
+      - Export to TOSA: tosa.md
+      - Export to pimsim-nn: pimsim.md
+  - "Guides: operators":
+      - Kernels: kernels.md
+      - The tiling debugger: tiling.md
+      - TVM: tvm.md
+  - "Guides: chip design":
+      - Sweeps: sweeps.md
+      - CIM macros: macros.md
+      - Cells and technologies: cells.md
+  - Reference:
+      - Commands, Python and data: commands.md
+      - Chips: chips.md
+      - ONNX operators: operators.md
+      - Timing and energy: timing.md
+      - Instruction set: isa.md
+      - Figures: figures.md
+      - Limits that change a result: caveats.md
+      - Limits on size: limits.md
+      - Wall times: wall-times.md
+      - Glossary: glossary.md
+  - Design:
+      - Architecture: architecture.md
