@@ -3,6 +3,7 @@
 The Plan checker judges the rest, such as two layers that take the same cells.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -60,6 +61,13 @@ def _check_layer(problem: MappingProblem, layer: Layer, placed: LayerPlacement) 
     if not 1 <= placed.copies <= layer.most_copies:
         raise WrongPlacement(
             f"layer '{name}' has {placed.copies} copies, and can have from 1 to {layer.most_copies}"
+        )
+    # The blocks of a layer pass sums to each other, so they cannot take turns in one context.
+    ((busiest, count),) = Counter(placed.cores).most_common(1)
+    if layer.blocks and count > problem.chip.contexts:
+        raise WrongPlacement(
+            f"layer '{name}' has {count} blocks in core {busiest}, and can have one for each of "
+            f"its {problem.chip.contexts} contexts"
         )
     if not layer.blocks and (placed.arrays is not None or placed.corners is not None):
         raise WrongPlacement(f"layer '{name}' uses no arrays, so it takes no `arrays` or `corners`")

@@ -148,6 +148,7 @@ def with_rings(graph: Graph, plan: Plan, slack: Slack) -> Plan:
                 laps = _MAX_INFERENCES - 1 if overlaps else 0
                 rows = _rows_kept(writers, reads[number], times, laps)
                 height = writers[0].high[-1]
-                whole = rows == height or (rows < height and buffer.scope == "global")
+                keeps_all_rows = buffer.scope == "global" or buffer.barrier
+                whole = rows == height or (rows < height and keeps_all_rows)
                 buffers[number] = replace(buffer, ring=0 if whole else rows)
     return replace(plan, buffers=tuple(buffers))

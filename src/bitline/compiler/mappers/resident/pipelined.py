@@ -109,6 +109,9 @@ def _grouped(
                 replace(streaming, context=used[stage.core] % chip.contexts, next=after)
             )
             used[stage.core] += 1
+        if max(wanted.values(), default=0) > chip.contexts:
+            groups.append([])
+            used.clear()
     return tuple(tuple(group) for group in groups if group)
 
 
