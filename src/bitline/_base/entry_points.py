@@ -44,8 +44,8 @@ class Registry(Generic[Base]):
         entries = {entry.value: entry for entry in entry_points(group=self.group, name=name)}
         if not entries:
             raise BitlineError(
-                f"unknown {self.what} '{name}': {nearest(name, self.names())}. If it is a plug-in, "
-                f"install the package that registers it in the entry-point group {self.group}"
+                f"unknown {self.what} '{name}': {nearest(name, self.names())} (if it is a plug-in, "
+                f"install the package that registers it in the entry-point group {self.group})"
             )
         if len(entries) > 1:
             raise BitlineError(
