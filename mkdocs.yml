@@ -50,6 +50,7 @@ nav:
       - Sweeps: sweeps.md
       - CIM macros: macros.md
       - Cells and technologies: cells.md
+      - Mappers and device models of your own: extending.md
   - Reference:
       - Commands, Python and data: commands.md
       - Chips: chips.md
