@@ -70,6 +70,8 @@ class Registry(Generic[Base]):
         except Exception as error:
             if name in self.built_in or isinstance(error, BitlineError):
                 raise
+            if isinstance(error, SyntaxError):  # no frame is in the file, but its text names it
+                raise BitlineError(f"the {self.what} '{name}' cannot be read: {error}") from error
             frames = traceback.extract_tb(error.__traceback__)
             package = Path(__file__).parents[1]
             plugin_frames = [

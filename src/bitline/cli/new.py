@@ -25,11 +25,7 @@ from bitline.hardware.chip import load
 _SCHEMA = "bitline-chip.schema.json"
 _KEYS = "clock_mhz mesh memory.shared.size memory.global.bytes_per_cycle matrix.rows matrix.cols"
 _KEYS_OF_CELLS = "matrix.arrays matrix.cell_bits matrix.input_bits"
-_KEYS_BY_KIND = {
-    "systolic": "matrix.weight_slots",
-    "digital": _KEYS_OF_CELLS,
-    "analog": f"{_KEYS_OF_CELLS} matrix.adc.bits matrix.adc.count matrix.device.programming_sigma",
-}
+_ANALOG_KEYS = "matrix.adc.bits matrix.adc.count matrix.device.programming_sigma"
 # Such a name is valid for a package and an entry point, and needs no quotes in a shell.
 _PLUGIN_NAME = re.compile(r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*")
 
@@ -51,12 +47,13 @@ def _create(name: Path, text: str) -> Path:
 
 
 def _usual_keys(preset: str) -> Iterator[str]:
-    values, meanings = (
-        dict(load.flatten(load.describe(load.load_chip(preset)))),
-        load.documented_keys(),
-    )
+    """Yield the lines that set the keys which users most often change."""
+    start = load.load_chip(preset)
+    values, meanings = dict(load.flatten(load.describe(start))), load.documented_keys()
+    matrix_keys = _KEYS_OF_CELLS if start.matrix.holds_weights else "matrix.weight_slots"
+    analog_keys = _ANALOG_KEYS if start.matrix.is_analog else ""
     section = ""
-    for key in f"{_KEYS} {_KEYS_BY_KIND[values['matrix.kind']]} vector.lanes".split():
+    for key in f"{_KEYS} {matrix_keys} {analog_keys} vector.lanes".split():
         table, _, last = key.rpartition(".")
         if table != section:
             yield f"\n[{(section := table)}]"
@@ -73,9 +70,10 @@ def chip(
     head = Template(_template("chip.toml")).substitute(
         preset=one_of("preset", preset, load.preset_names())
     )
+    schema = json.dumps(load.json_schema(), indent=2)  # first, since a broken plug-in can fail it
     path = _create(name, head + "\n".join(_usual_keys(preset)) + "\n")
     with replacing(path.with_name(_SCHEMA)) as file:
-        file.write(json.dumps(load.json_schema(), indent=2).encode())
+        file.write(schema.encode())
     terminal.say(f"Wrote {path.with_name(_SCHEMA)}\n\nUse it with: --chip {shlex.quote(str(path))}")
 
 
