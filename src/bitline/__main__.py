@@ -1,3 +1,5 @@
+"""`python -m bitline` is the `bitline` command."""
+
 from bitline.cli.main import main
 
 main()

@@ -108,7 +108,7 @@ def _program(model: Any, samples: Batch | str, options: Mapping[str, Any]) -> bi
     if on_host := program._debug.info.host_ops:
         listed = "; ".join(f"{x.op} '{x.node}', since {x.reason}" for x in on_host[:3])
         warnings.warn(
-            f"{len(on_host)} operators run on the CPU and not on the chip: {listed}",
+            f"some operators run on the CPU and not on the chip, {len(on_host)} in all: {listed}",
             BitlineWarning,
             stacklevel=2,
         )

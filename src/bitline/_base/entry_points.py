@@ -41,6 +41,7 @@ class Registry(Generic[Base]):
         return self._found[name]
 
     def _load(self, name: str) -> type[Base]:
+        """Import the one class that is registered under this name, and check its base."""
         entries = {entry.value: entry for entry in entry_points(group=self.group, name=name)}
         if not entries:
             raise BitlineError(

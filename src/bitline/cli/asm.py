@@ -1,3 +1,5 @@
+"""`bitline asm`: assemble code, with the chip and constants of another program."""
+
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated

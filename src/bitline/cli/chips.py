@@ -1,3 +1,5 @@
+"""`bitline chips`: list the presets, or print every key of one chip as TOML."""
+
 import json
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""`bitline compile`: compile a model for a chip."""
+
 from collections.abc import Sequence
 from dataclasses import asdict
 from math import inf
@@ -36,6 +38,10 @@ def say_host_ops(host_ops: Sequence[Any]) -> None:
     if host_ops:
         terminal.say("\nOn the host, where computing is not timed:")
         terminal.table(["node", "op", "reason"], ([x.node, x.op, x.reason] for x in host_ops), 3)
+
+
+def _operators_text(count: int) -> str:
+    return {0: "nothing", 1: "1 operator"}.get(count, f"{count} operators")
 
 
 def _error_text(error: float | None, chip: Chip) -> str:
@@ -183,7 +189,7 @@ def command(
     arrays = f", with {binary.code.arrays_used:,} arrays" if binary.code.arrays_used else ""
     rows += [
         ["on the chip", f"{on_chip:,} of {summary['macs']:,} multiply-accumulates"],
-        ["on the host", f"{len(info.host_ops)} operators" if info.host_ops else "nothing"],
+        ["on the host", _operators_text(len(info.host_ops))],
         ["cores", f"{binary.code.cores_used} of {binary.chip.cores}{arrays}"],
         ["memory", memory_text(peak_bytes(binary))],
         ["instructions", f"{binary.code.stored_instructions:,}"],

@@ -1,3 +1,5 @@
+"""`bitline debug`: step through one inference, and look at memory and queues."""
+
 import sys
 from collections.abc import Iterator
 from contextlib import suppress

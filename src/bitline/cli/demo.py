@@ -1,3 +1,5 @@
+"""`bitline demo`: compile a digit classifier for two chips, and compare them."""
+
 import os
 from pathlib import Path
 from typing import Annotated

@@ -1,3 +1,5 @@
+"""`bitline evaluate`: measure top-1 accuracy, an autoencoder's error or perplexity."""
+
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Annotated, Any

@@ -1,3 +1,5 @@
+"""`bitline export`: write a program, or part of it, in a form for other tools."""
+
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated

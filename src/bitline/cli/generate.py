@@ -1,3 +1,5 @@
+"""`bitline generate`: continue a text with a language model, and time that."""
+
 from dataclasses import asdict
 from itertools import chain, tee
 from typing import Annotated

@@ -1,3 +1,5 @@
+"""`bitline inspect`: print a program's integer graph, its Plan or its assembly."""
+
 from enum import StrEnum
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""`bitline kernel`: run an operator's kernel with a tiling, check it and time it."""
+
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -11,6 +13,7 @@ from bitline.errors import DoesNotFit
 
 
 def _say(summary: dict[str, Any]) -> None:
+    """Print a kernel's checks, its cycles by core, and the result of any tuning."""
     verdicts = ([x["name"], "ok" if x["ok"] else "FAILED", x["detail"]] for x in summary["checks"])
     terminal.table(["check", "result", ""], verdicts, left=3)
     terminal.say()

@@ -1,3 +1,5 @@
+"""`bitline macro`: build, verify and characterize the circuit of an array."""
+
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated

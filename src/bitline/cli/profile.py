@@ -1,3 +1,5 @@
+"""`bitline profile`: time one inference, and count its energy and memory."""
+
 from dataclasses import asdict, astuple, fields
 from functools import partial
 from pathlib import Path

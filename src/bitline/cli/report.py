@@ -1,3 +1,5 @@
+"""`bitline report`: write a page that shows how a program does, and what limits it."""
+
 from pathlib import Path
 from typing import Annotated
 

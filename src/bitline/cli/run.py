@@ -1,3 +1,5 @@
+"""`bitline run`: run a program on the virtual chip, and write its outputs."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""`bitline sweep`: compile and run a model for a grid of chips and options."""
+
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -17,6 +19,7 @@ _SHOWN = 12  # points of the front
 
 
 def _say(study: Study, outcome: Outcome) -> None:
+    """Print a sweep's Pareto front, and what it ran, reused and wrote."""
     results = outcome.results
     keys = objectives(outcome.results)
     front = ranked(results, pareto_front(results), "latency_us")

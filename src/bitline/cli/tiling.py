@@ -1,3 +1,5 @@
+"""`bitline tiling`: run an operator's tiling function, and write its results."""
+
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated

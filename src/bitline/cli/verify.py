@@ -1,3 +1,5 @@
+"""`bitline verify`: compare a program with its source model, layer by layer."""
+
 from dataclasses import asdict
 from typing import Annotated
 

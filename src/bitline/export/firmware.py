@@ -79,6 +79,7 @@ def _encoding(dtype: str, scale: float | None, zero: int) -> str:
 
 
 def _transfers(link: ProgramLink) -> Iterator[_Transfer]:
+    """Yield the host's writes and reads of one inference, in the order of the loader."""
     binary = link.chip.program.binary
     for _, turn in link.chip.schedule(1, link.pace).turns:
         step = link.step(turn).instruction

@@ -65,6 +65,7 @@ class _Core:
         self.lines.append(f'{{"op":"{op}","rd":{_TO},"rs1":{_TO},"core":{other},"size":{size}}}')
 
     def add(self, operation: Operation) -> None:
+        """Append one operation as an instruction, after those that set its address registers."""
         name, to, first, second, length, item_bytes = operation
         size = length * item_bytes
         self._set(_TO, to, 0 if name == "store" else size)

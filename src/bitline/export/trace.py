@@ -13,6 +13,7 @@ MAX_SLICES = 500_000
 
 
 def _events(chip: VirtualChip, layer_name: Callable[[int], str]) -> Iterator[dict[str, Any]]:
+    """Yield the trace's events: the names of cores and queues, and then their spans of work."""
     binary, steps = chip.program.binary, chip.program.steps
     processes = [0 if q.engine == "host" else q.core + 1 for q in binary.code.queues]
     for process in sorted(set(processes)):

@@ -27,6 +27,7 @@ def _line(macro: Macro, name: str) -> dict[str, Any]:
 
 
 def figures(macro: Macro, frame: MacroFrame) -> dict[str, Any]:
+    """Return the figures of a macro's datasheet, by name."""
     matrix = macro.matrix
     left, bottom, right, top = frame.outline
     cycles = int(matrix.cost.pass_cycles(matrix.weights_per_row))

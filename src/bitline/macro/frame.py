@@ -53,6 +53,7 @@ def _ring(macro: Macro, gap: int, band: int) -> list[tuple[str, Box]]:
 
 
 def frame(macro: Macro) -> MacroFrame:
+    """Lay out the guard ring, the straps and the pins around a macro's cells."""
     cell, metal, unit = macro.cell, macro.technology.roles.metal, macro.technology.reach_nm
     rows, columns = macro.size
     across, up = cell.size_nm

@@ -10,6 +10,7 @@ DBU_UM = 0.001
 
 
 def gds(macro: Macro, frame: MacroFrame) -> bytes:
+    """Return the macro's layout as the bytes of a GDS file."""
     db = klayout()
     layout = db.Layout(False)  # not editable, which is faster to fill
     layout.dbu = DBU_UM

@@ -103,6 +103,7 @@ def _windows(macro: Macro, frame: MacroFrame) -> list[tuple[str, Box]]:
 
 
 def png(macro: Macro, frame: MacroFrame) -> bytes:
+    """Return the views of the layout side by side, as the bytes of a PNG file."""
     windows = _windows(macro, frame)
     left, bottom, *_ = frame.outline
     cell = _cell(macro)

@@ -127,6 +127,7 @@ def _words(statement: str) -> tuple[list[str], dict[str, str]]:
 
 
 def parse(text: str) -> Netlist:
+    """Parse SPICE text, or raise SpiceError with the line at fault."""
     netlist = Netlist()
     inside = None
     for line, statement in _statements(text):

@@ -74,6 +74,7 @@ def _guarded(name: str, check: Callable[[], MacroCheck]) -> MacroCheck:
 
 
 def verify(folder: Path, replay: Replay | None = None, seed: int = 0) -> list[MacroCheck]:
+    """Run every check that suits the macro's kind, and return the verdicts."""
     macro = open_macro(folder)
     digital = macro.cell.kind == "digital"
     tools.require("ngspice", "iverilog", "vvp", *(["yosys"] if digital else []))

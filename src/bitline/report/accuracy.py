@@ -80,6 +80,7 @@ def _usual_limit(program: "Program", runs: int) -> int:
 
 
 def _age_chart(scores: Mapping[float, Score], levels: Mapping[str, float]) -> Chart:
+    """Return the chart of the score against the age of the cells."""
     ages = list(scores)
     figures = [_figure(score) for score in scores.values()]
     measure = figures[0][0]

@@ -34,6 +34,7 @@ def trial_chips(first: Conditions | None, trials: int) -> Chips:
 
 
 def scorer(program: "Program", data: Any, limit: int | None, threads: int = 1) -> Scorer:
+    """Return the scorer that suits a program: perplexity for a language model, else its labels'."""
     binary = program._binary
     once = lru_cache(maxsize=1)  # an ideal chip's trials are all alike
     if binary.language:

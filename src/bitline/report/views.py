@@ -119,6 +119,7 @@ def _bytes_axis(top_bytes: int) -> charts.Axis:
 
 
 def memory_charts(chip: VirtualChip) -> Iterator[Chart]:
+    """Yield a chart for each memory, of the bytes in use during one inference."""
     cycles = int(chip.trace.done.max(initial=1))
     description = chip.program.binary.chip
     for scope, sizes in memory_over_time(chip, _BINS).items():

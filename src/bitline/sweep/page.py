@@ -79,6 +79,7 @@ def _charts(study: Study, results: Mapping[int, PointResult], front: set[int]) -
 
 
 def sweep_page(study: Study, results: Mapping[int, PointResult]) -> str:
+    """Return the HTML page of a sweep's results."""
     front = pareto_front(results)
     keys = objectives(results)
     good = {number for number, result in results.items() if result.status == OK}

@@ -40,6 +40,7 @@ def _is_a(model: object, package: str, name: str) -> bool:
 
 
 def _from_path(path: Path) -> Source:
+    """Open a model's file or folder with the reader for its format."""
     suffix = path.suffix.lower()
     if suffix in _PICKLED:
         raise BitlineError(

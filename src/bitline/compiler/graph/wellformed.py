@@ -53,6 +53,7 @@ def _check_grid(grid: QuantParams) -> None:
 
 
 def _check_node(node: Node) -> None:
+    """Check that a node's type, shape and epilogue suit its primitive and its inputs."""
     op, shapes = node.op, [x.shape for x in node.inputs]
     if node.grid:
         _check_grid(node.grid)

@@ -137,6 +137,7 @@ def _frequencies(table: Mapping[str, Any], head_width: int, positions: int) -> t
 
 
 def _gpt2(given: Mapping[str, Any]) -> Config:
+    """Read a GPT-2 configuration, with the defaults that transformers gives missing keys."""
     table = {
         **given,
         **{key: given[alias] for alias, key in GPT2_ALIASES.items() if alias in given},
@@ -164,6 +165,7 @@ def _gpt2(given: Mapping[str, Any]) -> Config:
 
 
 def _llama(table: Mapping[str, Any]) -> Config:
+    """Read a Llama configuration, with the defaults that transformers gives missing keys."""
     width, heads = _count(table, "hidden_size", 4096), _count(table, "num_attention_heads", 32)
     layers = _count(table, "num_hidden_layers", 32, _MAX_LAYERS)
     kv_heads = _count(table, "num_key_value_heads", heads)

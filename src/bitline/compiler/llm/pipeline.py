@@ -209,7 +209,8 @@ def compile_decoder(
             binary, names = lower(config, chip, layout, numbers, trim)
             break
         except DoesNotFit as error:
-            if "of global memory" in str(error) or not (smaller := next(candidates, None)):
+            lacks_global = "memory.global.size" in error.wanted  # which smaller tiles do not mend
+            if lacks_global or not (smaller := next(candidates, None)):
                 raise
             layout = smaller
     language = Language(context, decoder.end_tokens, tokenizer, decoder.rules)

@@ -52,6 +52,7 @@ def _check_types(name: str, placed: LayerPlacement) -> None:
 
 
 def _check_layer(problem: MappingProblem, layer: Layer, placed: LayerPlacement) -> None:
+    """Refuse a layer's cores, copies, arrays or corners if they are of the wrong form."""
     name, last_core = layer.name, problem.chip.cores - 1
     if not len(placed.cores) or not all(0 <= core <= last_core for core in placed.cores):
         raise WrongPlacement(

@@ -154,12 +154,10 @@ class Calibration:
         return variance if variance > power * 1e-5 else power
 
     def outputs(self) -> dict[str, Array]:
-        """Return the float outputs for the user's data, but for those whose shape depends on the
-        data.
-        """
+        """Return the float outputs for the user's data, except any whose shape varies."""
         assert self.data is not None
         ports = [port for port in self.graph.outputs if -1 not in port.node.shape]
-        if self.has_run and self.samples is self.data:
+        if self.has_run and self.samples is self.data:  # states that were fed make others
             return {port.name: np.concatenate(self._results[port.node]) for port in ports}
         return evaluate(Graph(self.graph.inputs, tuple(ports)), self.data)
 

@@ -36,6 +36,7 @@ def _lookup(f: Function, x: Value, table: Value, offset: int) -> Value:
 
 
 def _on_integers(f: Function, expr: Expr, args: Sequence[Value]) -> Value:
+    """Write one function of a formula as TOSA operators on integers."""
     fn = expr.fn
     x = args[0]
     wraps = expr.dtype not in ("int64", "bool")
@@ -106,6 +107,7 @@ def _power(f: Function, a: Value, b: Value) -> Value:
 
 
 def _on_floats(f: Function, expr: Expr, args: Sequence[Value]) -> Value:
+    """Write one function of a formula as TOSA operators on floats."""
     fn = expr.fn
     x = args[0]
     if fn in _SAME_IN_FLOATS:

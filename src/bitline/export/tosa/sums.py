@@ -66,6 +66,7 @@ def _convolve(
 
 
 def contract(f: Function, op: Contract, x: Value, w: Value, shape: Shape) -> Value:
+    """Write a convolution or a dense layer as TOSA operators, and return its sums."""
     if len(op.windows) > 3:
         raise Unsupported(f"is a convolution over {len(op.windows)} axes, and TOSA allows 3")
     x, w, _ = _factors(f, x, w)

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class VectorUnit:
+    """Its three methods for cycles are one formula, and must change together."""
+
     vector: Vector
 
     def cycles(self, elements: Sizes) -> Array:

@@ -194,6 +194,7 @@ def cores_taken(binary: Binary) -> set[int]:
 
 
 def _check_view(chip: Chip, view: View, counts: Counts, launch: Counts) -> None:
+    """Check a view's axes, its alignment and its fill, and that it lies within its memory."""
     rank = len(view.shape)
     _need(rank == len(view.strides) == len(view.start), "shape, strides and at differ in length")
     _need(max(rank, len(view.dims)) <= MAX_DIMS, f"a view has at most {MAX_DIMS} axes and dims")

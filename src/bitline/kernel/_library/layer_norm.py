@@ -81,6 +81,7 @@ def _send(band: rows.RowBand, name: str, moment: Tensor, out: Tensor | None) -> 
 
 
 def kernel(k: Kernel, *operands: Any) -> None:
+    """Normalise this core's share of the rows, a band of them at a time."""
     first = next(
         i for i, x in enumerate(operands) if isinstance(x, Tensor) and not x._buffer.read_only
     )

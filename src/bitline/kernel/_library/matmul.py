@@ -90,6 +90,7 @@ def tiling(context: Any) -> dict[str, Any]:
 
 
 def kernel(k: Kernel, *operands: Any) -> None:
+    """Compute this core's tiles of the product, and add the bias to each."""
     batch, *sizes = _sizes(operands[:-1], operands[-1:], k.attrs)
     m, n, depth = (field(k, name, most) for name, most in zip("MNK", sizes))
     base_m, base_n, base_k = (field(k, name) for name in TUNABLE)

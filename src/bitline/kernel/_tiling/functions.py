@@ -133,6 +133,7 @@ def find(root: Path, op_type: str, build: Path, installed: bool, again: bool = F
 
 
 def _in_child(path: Path, request: dict[str, Any], timeout_s: float) -> Tiling:
+    """Call a tiling function in a child process, which may crash or hang without harm."""
     who = f"the tiling {'function' if path.suffix == '.py' else 'library'} {path}"
     if not os.path.isfile(path):
         raise BitlineError(f"cannot load {who}: there is no such file")

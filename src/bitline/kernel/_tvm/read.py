@@ -191,6 +191,7 @@ class Reader:
         )
 
     def _value(self, expr: Any) -> Value:
+        """Read one of TVM's expressions as an index, a number or a function of data."""
         name = type(expr).__name__
         if name == "IntImm":
             return LoopIndex(int(expr.value))
@@ -247,6 +248,7 @@ class Reader:
         return ForLoop(Range(number, _NO, total), self.body(stmt.body), parallel)
 
     def body(self, stmt: Any) -> Body:
+        """Read one of TVM's statements, or refuse it by its name."""
         match type(stmt).__name__:
             case "SeqStmt":
                 return tuple(x for child in stmt.seq for x in self.body(child))

@@ -141,6 +141,7 @@ def _faults(
 
 
 def verilog_against_datasheet(macro: Macro, source: str, seed: int) -> MacroCheck:
+    """Drive the Verilog through each scenario, and compare its ports with the datasheet's."""
     report("Trying the Verilog's ports in Icarus")
     matrix = macro.matrix
     random = np.random.default_rng(seed)

@@ -96,6 +96,7 @@ def _is_box(shape: Any) -> bool:
 
 
 def design_rules(macro: Macro, original: Drawn) -> MacroCheck:
+    """Check the layout against the technology's rules, each distinct window once."""
     db = klayout()
     across, up = macro.cell.size_nm
     tile, outline = db.Box(0, 0, TILE * across, TILE * up), db.Box(*frame(macro).outline)

@@ -57,6 +57,7 @@ def schematic(macro: Macro, netlist: Netlist) -> flat.Flat:
     across, up = macro.cell.size_nm
 
     def add(name: str, given: dict[str, str], depth: int) -> Hashable:
+        """Turn a subcircuit with these parameters into a block, once, and return its key."""
         if (key := (name, *given.items())) in blocks:
             return key
         circuit = netlist.circuits[name]

@@ -55,6 +55,7 @@ def _currents(g: Array, vectors: Array) -> Array:
 
 
 def whole_array(macro: Macro, levels: Array, on: Array) -> MacroCheck:
+    """Compare the simulator's solver for wires with a slow one that shares no code with it."""
     report("Solving the whole array's wires")
     matrix = macro.matrix
     levels = levels[:_SIDE, :_SIDE]

@@ -152,6 +152,7 @@ def _attributes(step: isa.Instruction) -> tuple[int, tuple[float, float, float]]
 
 
 def decode(binary: Binary) -> Decoded:
+    """Return a binary's steps and views as the flat tables that the compiled kernels read."""
     steps = [
         Step(instruction, queue, position, counts)
         for queue in binary.code.queues

@@ -36,6 +36,7 @@ def _moved(runs: int, item: int, burst_bytes: float) -> tuple[int, int]:
 
 @entry
 def _measure(tables: Tables, events: Events, burst_bytes: float, runs: int, out: Array) -> None:
+    """Fill a row of `out` for each event, with its product's sizes and its operands' bytes."""
     for event in range(len(events.step)):
         fields, index, row = tables.steps[events.step[event]], events.rounds[event], out[event]
         transfers = fields[t.OPCODE] in _TRANSFERS

@@ -108,6 +108,7 @@ def _layers(
     start: Array,
     done: Array,
 ) -> dict[int, LayerTiming]:
+    """Return each layer's start, end, energy and the resource that limits it, by its tag."""
     tag = np.array([step.instruction.layer for step in program.steps], np.int64)[events.step]
     loads = np.array([step.queue.engine == "load" for step in program.steps], bool)[events.step]
     energy = sum(costs.energy_pj.values(), np.zeros(len(tag)))

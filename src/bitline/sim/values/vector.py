@@ -59,6 +59,7 @@ def _on_either(fn: int, count: int, rows: Rows, work: Any) -> bool:
 
 @kernel
 def _integer(fn: int, a: int, b: int) -> int:
+    """Return one of the vector unit's integer functions of two numbers."""
     if fn in (DIV, REM):
         quotient = 0 if b == 0 else abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
         return quotient if fn == DIV or b == 0 else a - quotient * b

@@ -117,6 +117,7 @@ def _function(model: _Model, name: str, args: Sequence[str]) -> str:
 
 
 def _primitive(model: _Model, node: Node, inputs: Sequence[str]) -> str:
+    """Write the operators for a node's primitive, and return the name of their result."""
     op, x = node.op, inputs[0]
     match op:
         case Reshape():

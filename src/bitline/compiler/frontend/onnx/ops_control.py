@@ -72,6 +72,7 @@ def loop(c: Call) -> list[Value]:
 
 @reads("Scan", any_type=True)
 def scan(c: Call) -> list[Value]:
+    """Unroll a Scan: read its body once for each step, and stack the steps' outputs."""
     if c.opset < 9:
         raise OnHost("it has the batched form of opset 8")
     body, count = c.attribute("body"), c.attribute("num_scan_inputs")

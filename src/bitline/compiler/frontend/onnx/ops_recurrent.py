@@ -102,6 +102,7 @@ def _zero_if_empty(b: Builder, state: Node, lengths: Node) -> Node:
 
 @reads(*_DEFAULTS, floats=True)
 def recurrent(c: Call) -> list[Node]:
+    """Unroll an RNN, a GRU or an LSTM in each direction, and return its outputs and states."""
     name = c.attribute("direction", "forward")
     reversals = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[name]
     swap = (1, 0, 2) if c.attribute("layout", 0) else (0, 1, 2)

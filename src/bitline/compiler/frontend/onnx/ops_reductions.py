@@ -41,6 +41,7 @@ def _product(b: Builder, x: Node, axes: Sequence[int]) -> Node:
 
 
 def _reduced(b: Builder, kind: str, x: Node, axes: Sequence[int]) -> Node:
+    """Compose one of ONNX's reductions from sums, maxima and elementwise functions."""
     plain: dict[str, Reduction] = {"Sum": "sum", "Max": "max", "Min": "min"}
     if kind in plain:
         if not x.size:

@@ -122,6 +122,7 @@ def _filtered(c: Call, x: Node, a: _Axis, positions: Array, method: str) -> Node
 
 @reads("Resize", "Upsample")
 def resize(c: Call) -> Tensor:
+    """Read a Resize or an Upsample, and resample one axis after another."""
     default = "half_pixel" if c.opset > 10 else "asymmetric"
     mode = c.attribute("coordinate_transformation_mode", default)
     method, source = c.attribute("mode", "nearest"), c.tensor(0)

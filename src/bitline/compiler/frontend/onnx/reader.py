@@ -65,6 +65,8 @@ def _read(
     fixed: Mapping[str, int],
     grids: Mapping[str, QuantParams],
 ) -> Reading:
+    """Read all the model's nodes, and return the graph and the grid of each quantized tensor."""
+
     def settle(node: Node) -> None:
         sources = {x.name for x in topological([node]) if isinstance(x.op, Input)}
         known = {x.name: v for x in inputs if x.name in sources and (v := x.only_value) is not None}
@@ -117,7 +119,10 @@ def _output_ports(scope: Scope, wanted: Mapping[str, ValueInfoProto]) -> tuple[P
 
 
 def _declared_type(port: ValueInfoProto, tensor: Tensor) -> str:
-    """Return an output's declared type, which may differ from the tensor's only among floats."""
+    """Return an output's declared type, if nodes hold it in the same type as the tensor's.
+
+    So float16 may stand for float32, and uint16 for int32.
+    """
     if not port.type.tensor_type.elem_type:
         return tensor.dtype
     declared = port_type("output", port)

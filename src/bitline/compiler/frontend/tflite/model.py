@@ -76,6 +76,7 @@ def flex_options(custom: bytes) -> Mapping[str, Any]:
 
 
 def _model(content: bytes) -> Model:
+    """Parse a .tflite file, and return the subgraph that its signature names."""
     root = checked(tflite.Model.GetRootAs(content))
     if root.Version() != _SCHEMA_VERSION:
         raise BitlineError(

@@ -137,6 +137,7 @@ def non_max_suppression(c: Call) -> list[Node]:
 
 @reads("TFLite_Detection_PostProcess", host=True, note="fast and regular suppression")
 def detection_post_process(c: Call) -> list[Node]:
+    """Read an SSD's last step: decoding the boxes, and keeping the best that do not overlap."""
     options = {"detections_per_class": 100, "use_regular_nms": False, **flex_options(c.op.custom)}
     batch, anchors, columns = c.input(1).shape
     if batch != 1 or c.x.shape[:2] != (1, anchors) or c.input(2).shape != (anchors, 4):

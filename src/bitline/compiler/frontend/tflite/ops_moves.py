@@ -85,6 +85,8 @@ def slice_(c: Call) -> Node:
 
 @reads("STRIDED_SLICE")
 def strided_slice(c: Call) -> Node:
+    """Read a STRIDED_SLICE, whose masks say how each entry indexes, as one slice and a reshape."""
+
     def is_set(mask: str, place: int) -> bool:
         return bool(c.option(f"{mask}Mask") >> place & 1)
 

@@ -17,6 +17,7 @@ _EXTRAS = (9, 10, 11, 16, 17, 20, 21, 22, 23)
     note="starts from a zero state; needs calibration data even if quantized",
 )
 def lstm(c: Call) -> Node:
+    """Unroll a fused LSTM over its time steps, from a state of zeros."""
     if any(map(c.optional, _EXTRAS)) or not c.optional(_WEIGHTS):
         raise ValueError("peepholes, projection, coupled gates and normalisation are not supported")
     if c.option("DiagonalRecurrentTensors"):

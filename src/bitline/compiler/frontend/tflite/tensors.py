@@ -58,6 +58,7 @@ def read_tensors(graph: Any, buffers: Sequence[Array]) -> dict[int, Tensor]:
 
 
 def _tensor(name: str, table: Any, buffer: Array) -> Tensor:
+    """Return one tensor of the file, with its scales and any constant data, having checked it."""
     if schema.integer(table._tab, "Tensor", "external_buffer"):
         raise BitlineError(
             f"tensor '{name}' has an external_buffer, which is not supported: convert the model "

@@ -115,6 +115,7 @@ class TileCandidates:
         load_price: float,
         byte_price: float,
     ) -> TileConfig | None:
+        """Return the cheapest candidate that fits both memories, or None if none does."""
         fits = (self.shared_bytes <= shared_bytes) & (self.register_bytes <= register_bytes)
         # The layer before may have no time for a large first load.
         hidden = np.minimum(

@@ -149,6 +149,7 @@ class EventLowering:
             self._emit("store", to, self._free if source == OUTSIDE else source, None, size, 1)
 
     def _copy(self, step: isa.Copy | isa.Gather) -> None:
+        """Add the loads, stores, moves and transfers that make up one COPY or GATHER."""
         dst, src = self._elements(0, step.dst), self._elements(1, step.src)
         if isinstance(step, isa.Gather):  # the first row stands for each that the data picks
             picks = self._elements(2, step.indices)

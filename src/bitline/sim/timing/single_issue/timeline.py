@@ -44,6 +44,7 @@ class _Work(NamedTuple):
 
 
 def _work(chip: Chip, operations: list[Operation], pass_cycles: dict[int, int]) -> _Work:
+    """Return the cycles that one event's operations take, before any waiting."""
     near, far, flit = chip.memory.shared.cost, chip.memory.global_.cost, chip.flit.cost
     vector, instruction_cycles = chip.vector.cost, chip.cost.instruction_cycles
     cycles = matrix = global_port = sent_bytes = sender = 0
@@ -114,6 +115,7 @@ def _host_cycles(chip: Chip, step: Instruction) -> int:
 
 
 def timeline(lowering: EventLowering) -> Timeline:
+    """Run the events in the order in which they become ready, and return when each is done."""
     program, events, chip = lowering.program, lowering.events, lowering.program.binary.chip
     count, steps, queue_of = len(events.step), events.step.tolist(), events.queue.tolist()
     columns = np.arange(1, chip.matrix.weights_per_row + 1)
