@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from bitline._base.types import Array
-from bitline.hardware.chip.schema import Device
+from bitline.hardware.chip.schema import Chip, Device
 
 DAY_S = 86400.0
 YEAR_S = 365 * DAY_S
@@ -17,13 +17,7 @@ YEAR_S = 365 * DAY_S
 class DeviceKeys(BaseModel):
     """The keys that one device model adds under [matrix.device], as pydantic fields."""
 
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        strict=True,
-        allow_inf_nan=False,
-        use_attribute_docstrings=True,
-    )
+    model_config = Chip.model_config  # so they are as strict as the chip's other keys
 
 
 @dataclass(frozen=True)
