@@ -156,7 +156,7 @@ def test_the_error_leaves_out_masks_and_counts_wrong_classes_alike():
 
 @pytest.mark.filterwarnings("ignore:the data for")
 @pytest.mark.parametrize("chip", CHIPS)
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(60), 289])  # the float model of the last overflows
 def test_random_hazards_stay_finite_and_within_the_bound(seed, chip):
     """benchmarks/hazards.py runs 500 seeds."""
     check_hazard_network(seed, chip)

@@ -20,7 +20,7 @@ from bitline.compiler.quant.edges import (
     joined,
     where_defined,
 )
-from bitline.compiler.quant.error import reference_for
+from bitline.compiler.quant.error import Reference, reference_for
 from bitline.compiler.quant.formats import Given, joins_unlike_bytes, lay_out
 from bitline.compiler.quant.groups import is_real, multiplies
 from bitline.compiler.quant.guards import asks_for_zero, poles_neared, silences_a_norm
@@ -117,10 +117,33 @@ def within_bound(
         return quantized
     bound = bound_for(max_error, quantized.is_delicate)
     start, end = refine(ladder, quantized.graph, reference, bound, run or with_numpy, host_model)
+    if end.error > bound.max_error and (
+        hosted := _overflow_reference(ladder, reference, host_model)
+    ):
+        start, end = refine(ladder, quantized.graph, hosted, bound, run or with_numpy, host_model)
     if end.error > bound.max_error:
         _report_miss(ladder, end, max_error)
     notes = (*quantized.notes, describe(ladder, start, end)) if end.steps else quantized.notes
     return replace(quantized, graph=end.graph, notes=notes, error=end.error)
+
+
+def _overflow_reference(
+    ladder: Ladder, reference: Reference, host_model: HostModel
+) -> Reference | None:
+    """Return ONNX Runtime's outputs for a float model that overflows, if the host could take over.
+
+    NumPy keeps tiny values that ONNX Runtime makes zero, so the two overflow at slightly different
+    places. Judged by NumPy, the host would then seem to be wrong.
+    """
+    data, graph = ladder.calibration.data, ladder.graph
+    overflows = not all(np.isfinite(y).all() for y in reference.outputs.values())
+    is_free = not ladder.pinned and not any(node.grid for node in graph.nodes)
+    if data is None or ladder.floats or not (overflows and is_free):
+        return None
+    everything = {step for rung in ladder.rungs(host_model) for step in rung}
+    with threadpool_limits(1):
+        outputs = evaluate(ladder.lower(everything, host_model), data)
+    return reference_for({name: outputs[name] for name in reference.outputs})
 
 
 def _report_miss(ladder: Ladder, best: Measured, max_error: float | None) -> None:
