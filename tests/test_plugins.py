@@ -314,6 +314,7 @@ def test_a_wrong_placement_is_refused_with_its_cause(problem, first_layer, messa
     [
         (lambda _: [Placement({})], {}, "placed wrongly: layer .* is not placed"),
         (lambda _: [{}], {}, "must yield Placements"),
+        (lambda _: Placement({}), {}, "must yield its Placement, not return it"),
         (lambda _: [Placement({}, Cut(-1))], {}, "most_arrays = -1"),
         (lambda _: [], {}, "found no placement"),
         (lambda problem: problem.missing, {}, r"failed at .*test_plugins.py, .*AttributeError"),

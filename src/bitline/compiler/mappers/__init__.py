@@ -56,7 +56,10 @@ def _placements(strategy: str, problem: MappingProblem) -> Iterator[Placement]:
     mapper = STRATEGIES.find(strategy)
     count = 0
     with STRATEGIES.blaming(strategy):
-        for placement in mapper().placements(problem):
+        placements = mapper().placements(problem)
+        if isinstance(placements, Placement):
+            raise BitlineError(f"the strategy '{strategy}' must yield its Placement, not return it")
+        for placement in placements:
             count += 1
             yield placement
     if not count:  # the compiler may then ask again, with a smaller form of the model
