@@ -16,13 +16,13 @@ from random import Random
 
 import numpy as np
 import tflite_cases
-from bitline.hardware.chip.area import area_mm2
 from networks import Network
 
 import bitline
 from bitline.compiler.graph.text import graph_text
 from bitline.export.tosa import to_tosa
 from bitline.hardware.chip.load import describe, flatten, from_description, preset_names
+from bitline.hardware.cost.area import area_mm2
 from bitline.hardware.isa.assemble import assemble
 from bitline.hardware.isa.container import pack
 from bitline.hardware.isa.disassemble import disassemble

@@ -93,7 +93,7 @@ def test_only_inputs_with_outliers_are_split(product, error):
     keys = {"mesh": [1, 1], "matrix.rows": 96, "matrix.cols": 48}
     even, spiky = (product(EVEN, x, "pcm-64", keys, goal="accuracy") for x in (X, SPIKY))
     assert [p._binary.settings[0].high_inputs for p in (even, spiky)] == [0, 32]
-    (layer,) = spiky._debug.facts.analog
+    (layer,) = spiky._debug.info.analog
     assert layer.high_bit and layer.error_after < layer.error_before / 2
 
 
@@ -113,14 +113,14 @@ def test_the_accuracy_goal_spends_cells_where_they_help_and_knows_how_much(cnn, 
     assert_binary_equals_graph(careful, x, limit=2)
     errors = [np.mean([error(p, x, seed=s, age="1d") for s in range(4)]) for p in (plain, careful)]
     assert errors[1] < errors[0] / 2
-    layers = careful._debug.facts.analog
+    layers = careful._debug.info.analog
     assert all(layer.error_after <= layer.error_before for layer in layers)
     assert len({layer.copies for layer in layers}) > 1
 
 
 def test_the_estimate_is_near_the_measured_error(product, error):
     program = product(WEIGHTS.clip(-3, 3), X, "pcm-64", {"mesh": [1, 1]}, goal="accuracy")
-    (layer,) = program._debug.facts.analog
+    (layer,) = program._debug.info.analog
     assert error(program, X, age="1d") == pytest.approx(layer.error_after, rel=0.35)
 
 
@@ -178,7 +178,7 @@ def test_copies_can_be_edited_in_a_plan(product, error, tmp_path):
 
 def test_a_digital_chip_says_that_strategies_are_idle(product):
     program = product(WEIGHTS, X, "sram-cim", goal="accuracy", enable=["pn"])
-    assert "nothing comes of pn, the goal accuracy" in program._debug.facts.notes[-1]
+    assert "nothing comes of pn, the goal accuracy" in program._debug.info.notes[-1]
 
 
 @pytest.mark.parametrize(("chip", "age"), [("pcm-64", "1d"), ("flash-tiny", None)])

@@ -73,7 +73,7 @@ def quantize(
         if calib is not None:
             edges, is_delicate = _edges(graph, calib)
             graph = balance_concats(graph, calib)
-        graph, given = by_token(graph, calib, named) if floats else (graph, Given())
+        graph, given = by_token(graph, calib, named, edges.quiet) if floats else (graph, Given())
         pinned = pinned_layers(graph, precision or {}, floats)
         calibration = Calibration(graph, calib, frozenset(() if pinned else given.floats), edges)
         layout = lay_out(graph, calibration, floats, ranges, pinned.keys(), given)

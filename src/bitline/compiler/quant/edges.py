@@ -41,10 +41,11 @@ def _is_mask(samples: Array) -> bool:
 
 def at_level(data: Samples, gain: float) -> dict[str, Array]:
     """Return the first sample with its real inputs times `gain`. A gain of 0 gives silence."""
-    return {
-        name: x[:1] * np.float32(gain) if x.dtype.kind == "f" and not _is_mask(x) else x[:1]
-        for name, x in data.items()
-    }
+    sample = {name: x[:1] for name, x in data.items()}
+    for name, x in data.items():
+        if x.dtype.kind == "f" and not _is_mask(x):
+            sample[name] = np.nan_to_num(x[:1]) * np.float32(gain)  # a mask may hold -inf
+    return sample
 
 
 def half_masked(data: Samples) -> dict[str, Array] | None:

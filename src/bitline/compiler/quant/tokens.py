@@ -101,19 +101,24 @@ def _is_sparse(tokens: Array) -> bool:
 
 
 def _smoothings(
-    graph: Graph, readers: Mapping[Node, list[Node]], samples: Mapping[str, Array]
+    graph: Graph,
+    readers: Mapping[Node, list[Node]],
+    samples: Mapping[str, Array],
+    quiet: Mapping[str, Array] | None,
 ) -> Iterator[tuple[Node, tuple[Array, Array]]]:
     """Yield each input of dense layers, with the mean and the gains of its channels."""
     total, tokens = max(map(len, samples.values())), max(x.size // x.shape[-1] for x in readers)
     count = min(-(-_TOKENS // tokens), total)
     some = {name: x[np.arange(count) * total // count] for name, x in samples.items()}
+    on_quiet = trace(graph, quiet) if quiet else ()
+    silent = {x for x, value in on_quiet if x in readers and not value[0].any()}
     for x, value in trace(graph, some):
         if x in readers:
             weights = [node.inputs[1] for node in readers[x]]
             rows = np.nan_to_num(value.reshape(-1, x.shape[-1]), posinf=0, neginf=0)
             mean, rest = centred(rows)
             # Bytes hold zeros exactly. Less a mean, each would add a rounding error.
-            if _is_rectified(x) or _is_sparse(rows):
+            if _is_rectified(x) or _is_sparse(rows) or x in silent:
                 mean *= 0
             # Weights that the model has quantized, or that it uses twice, must stay as they are.
             free = all(not w.grid and graph.has_one_use(w) for w in weights)
@@ -189,11 +194,15 @@ class _Rewriter:
 
 
 def by_token(
-    graph: Graph, calib: Mapping[str, Array] | None, pinned: Collection[str]
+    graph: Graph,
+    calib: Mapping[str, Array] | None,
+    pinned: Collection[str],
+    quiet: Mapping[str, Array] | None,
 ) -> tuple[Graph, Given]:
     """Give each token of a transformer its own scale, and return the formats that this settles.
 
-    A graph with no attention, or one that the model itself quantizes, is left as it is.
+    A graph with no attention, or one that the model itself quantizes, is left as it is. Where
+    the first of the `quiet` samples makes a layer's input zero, that stays exact.
     """
     attentions = {node: steps[0] for node in graph.nodes if (steps := _weighing(node))}
     if not attentions or any(node.grid for node in graph.nodes if not node.is_constant):
@@ -204,7 +213,10 @@ def by_token(
             readers[node.inputs[0]].append(node)
     report("Smoothing channels")
     samples = made_up(graph) if calib is None else calib
-    found, rewriter = dict(_smoothings(graph, readers, samples) if readers else ()), _Rewriter()
+    found, rewriter = (
+        dict(_smoothings(graph, readers, samples, quiet) if readers else ()),
+        _Rewriter(),
+    )
 
     def change(old: Node, node: Node) -> Node:
         if old in attentions and not {old.name, attentions[old].name} & {*pinned}:
