@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, get_args
@@ -25,6 +26,7 @@ if TYPE_CHECKING:  # Numba is slow to import, and not every command needs it
     from bitline.sim.decode.order import Order
 
 MAX_THREADS = 1024
+_MEASURING_THREADS = 4  # at most, for the run that ends a compile; each has a batch in memory
 
 
 def _how(threads: int, order: str) -> tuple[int, Order]:
@@ -242,4 +244,5 @@ def _execute(
     """Run the bytes of a program on an ideal chip."""
     binary, _ = compiled
     count = max(map(len, samples.values()), default=1)
-    return Program(pack(binary, []))._run(Samples(dict(samples), count, "stacked"), None, threads=1)
+    threads = min(os.cpu_count() or 1, _MEASURING_THREADS)
+    return Program(pack(binary, []))._run(Samples(dict(samples), count, "stacked"), None, threads)
