@@ -12,6 +12,8 @@ import numpy as np
 from bitline._base.types import Array, Shape
 
 ENOUGH_TO_HIDE_AMONG = 32  # different vectors
+# A corrected bias holds only the inputs' mean, and only as the weights' rounding errors weigh it.
+ENOUGH_FOR_A_BIAS = 16
 
 
 def distinct(rows: Array) -> Array:
@@ -25,6 +27,6 @@ def count_distinct(samples: Mapping[str, Array]) -> int:
     return len(set(zip(*digests)))
 
 
-def is_scarce(sample_count: int, shape: Shape) -> bool:
+def is_scarce(sample_count: int, shape: Shape, enough: int = ENOUGH_TO_HIDE_AMONG) -> bool:
     """Tell whether a tensor, whose last axis is its channels, has too few vectors in all."""
-    return sample_count * prod(shape[:-1]) < ENOUGH_TO_HIDE_AMONG
+    return sample_count * prod(shape[:-1]) < enough

@@ -17,6 +17,7 @@ from bitline.compiler.graph.window import Window
 from bitline.compiler.quant.affine import NodeOperands, Part, ScaledSum, number, weighted_sum
 from bitline.compiler.quant.groups import signed
 from bitline.compiler.quant.lowering import Lowering
+from bitline.compiler.quant.privacy import ENOUGH_FOR_A_BIAS
 from bitline.compiler.quant.ranges import grid_for
 from bitline.compiler.quant.weights import (
     Weights,
@@ -196,7 +197,7 @@ def _with_weights(ctx: Lowering, old: Node) -> Node:
     if old.grid and old.grid.style == "tflite" and weights.from_source:
         return _as_tflite(ctx, old, op, operands, total, step, weights)
     value = total.times(step * weights.scale)
-    corrects = not weights.from_source and not ctx.calibration.would_reveal(old)
+    corrects = not weights.from_source and not ctx.calibration.would_reveal(old, ENOUGH_FOR_A_BIAS)
     keeps_silence = ctx.calibration.edges.quiet is not None  # it must give the bias alone
     if corrects and not keeps_silence and (mean := ctx.calibration.mean(old.inputs[0])) is not None:
         # Rounding the weights moves the mean of each output, and the bias can move it back.

@@ -17,7 +17,7 @@ from bitline.compiler.quant.edges import Edges
 from bitline.compiler.quant.feedback import Moments, block_length, moments
 from bitline.compiler.quant.fixed import INFINITE
 from bitline.compiler.quant.groups import is_sum, keeps_format, pools_channels, probes
-from bitline.compiler.quant.privacy import count_distinct, is_scarce
+from bitline.compiler.quant.privacy import ENOUGH_TO_HIDE_AMONG, count_distinct, is_scarce
 from bitline.compiler.quant.samples import made_up, with_states
 
 # A bin is a float's sign, exponent and first four fraction bits, so no range is needed beforehand.
@@ -122,9 +122,9 @@ class Calibration:
     def _distinct_samples(self) -> int:
         return count_distinct(self.samples)
 
-    def would_reveal(self, node: Node) -> bool:
+    def would_reveal(self, node: Node, enough: int = ENOUGH_TO_HIDE_AMONG) -> bool:
         """Tell whether a figure for each of a node's channels would give away a user's sample."""
-        return self.data is not None and is_scarce(self._distinct_samples, node.shape)
+        return self.data is not None and is_scarce(self._distinct_samples, node.shape, enough)
 
     def seen(self, node: Node) -> TensorStats:
         while keeps_format(node) and not pools_channels(node):
