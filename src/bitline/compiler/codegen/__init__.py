@@ -10,7 +10,7 @@ from bitline.compiler.codegen.host import lower_host
 from bitline.compiler.codegen.images import Contents, Fit
 from bitline.compiler.codegen.link import link
 from bitline.compiler.codegen.pending import Allocation, PendingInstruction
-from bitline.compiler.codegen.stage import StageLowering
+from bitline.compiler.codegen.stage import Held, StageLowering
 from bitline.compiler.graph.nest import box_shape
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.plan import work
@@ -68,7 +68,7 @@ def _lower_stages(
     contents: Contents,
 ) -> tuple[list[list[PendingInstruction]], list[Allocation]]:
     """Return the instructions of each group, and the allocations that they add."""
-    held = list(zip(plan.buffers, buffers))
+    held = list(map(Held, plan.buffers, buffers))
     numbers = by_tensor(plan)
     instructions: list[list[PendingInstruction]] = [[] for _ in plan.groups]
     slots: list[Allocation] = []

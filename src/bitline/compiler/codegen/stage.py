@@ -4,7 +4,7 @@ the results.
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from bitline.compiler.codegen.pending import (
     CELLS,
@@ -27,7 +27,12 @@ from bitline.hardware.chip.schema import Chip, Scope
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.operands import Affine, Dim
 
-Held = tuple[Buffer, Allocation]
+
+class Held(NamedTuple):
+    """A buffer of the Plan, and the memory that it got."""
+
+    buffer: Buffer
+    allocation: Allocation
 
 
 class StageLowering:
@@ -158,8 +163,8 @@ class StageLowering:
         assert held is not None
         touch = work.reading(self.node, self.stage, operand)
         shape = self.node.inputs[access.input].shape
-        box = held[0].box if shape == touch.tensor.shape else whole_box(shape)
-        place = held[1], box, access.indices, dims, access.fill
+        box = held.buffer.box if shape == touch.tensor.shape else whole_box(shape)
+        place = held.allocation, box, access.indices, dims, access.fill
         return self.frame.in_buffer(*place, touch, depth, narrowed)
 
     def _load_operands(self) -> None:
@@ -167,14 +172,14 @@ class StageLowering:
         operands = self.nest.operands
         for operand in sorted(range(len(operands)), key=self._load_order):
             held, access = self.sources[operand], operands[operand]
-            if held is None or is_local(held[0], self.stage):
+            if held is None or is_local(held.buffer, self.stage):
                 continue
             source, depth = self.node.inputs[access.input], self.frame.depth(access.indices)
             if access.whole:
-                src, dims = whole(held[1]), self._table_dims(source)
+                src, dims = whole(held.allocation), self._table_dims(source)
             else:
                 src = self._source(operand, self.frame.hull_dims(access.indices), depth, {})
-                dims = self.frame.hull_dims(access.indices, 1)
+                dims = self.frame.hull_dims(access.indices, first=1)
             shape = tuple(dim.size.cap or dim.size.constant for dim in dims)
             name = f"{self.node.name}: tiles of {source.name}"
             least = self._slots_ahead(depth) if source.is_constant else 0
@@ -211,7 +216,7 @@ class StageLowering:
             held = self.sources[operand]
             assert held is not None
             dims = self._table_dims(self.node.inputs[access.input])
-            return self.frame.in_slot(slots, 0, dims, depth) if slots else whole(held[1])
+            return self.frame.in_slot(slots, 0, dims, depth) if slots else whole(held.allocation)
         dims = self.frame.dims(access.indices, axes, {}, first=slots is not None)
         if slots is None:
             return self._source(operand, dims, depth, {})

@@ -15,6 +15,7 @@ from bitline.hardware.isa.binary import image_bytes
 WeightShards = dict[str, list[WeightShard]]
 SUMS_SHARE = 0.75  # of `register`
 TILE_SHARE = 1 / 8  # of `shared`, for a tile of a systolic array's weights
+_LEAST_BLOCK_WIDTH = 4  # in arrays, so that a block is at most a quarter of a core high
 _STAGING_SHARE = 1 / 8  # of the first chip's cores, for the weights that stream
 
 
@@ -31,7 +32,7 @@ def _even(columns: int, left: int) -> int:
 def _input_parts(inputs: int, chip: Chip, arrays: int) -> list[Range]:
     """Cut a matrix's inputs into parts, since tall blocks would leave many arrays over."""
     rows = chip.matrix.rows
-    return cut(inputs, ceil(inputs / (max(arrays // 4, 1) * rows)), rows)
+    return cut(inputs, ceil(inputs / (max(arrays // _LEAST_BLOCK_WIDTH, 1) * rows)), rows)
 
 
 class _Cursor:

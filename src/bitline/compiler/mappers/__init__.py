@@ -41,8 +41,8 @@ def plans(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Plan]:
             raise BitlineError(
                 f"the strategy '{options.strategy}' placed wrongly: {error}"
             ) from None
-    elif chip.matrix.can_rewrite and options.strategy not in STRATEGIES.built_in:
-        # Swapping asks no mapper, so its figures would be taken for those of the plug-in.
+    elif chip.matrix.can_rewrite and options.strategy != "search":
+        # Swapping asks no mapper, so its figures would be taken for those of the strategy.
         refusal = too_large(layers, chip)
         reason = f"the strategy '{options.strategy}' can place only weights that stay in arrays"
         raise DoesNotFit(f"{reason}: {refusal}", refusal.wanted)

@@ -69,7 +69,11 @@ def round_with_feedback(steps: Array, seen: Moments, shares: Array, limit: int =
 
 
 def _feedback(seen: Moments, gains: Array) -> Array:
-    """Return at [block, j, i] how much of weight i's error the later weight j should take on."""
+    """Return at [block, j, i] how much of weight i's error the later weight j should take on.
+
+    `gains` scales each input as the weights meet it. Factoring the reversed covariance avoids
+    inverting it.
+    """
     length = gains.shape[1]
     mean = seen.sums.astype(np.float64) / seen.count
     # The bias makes up for the mean, so only the spread about it counts.

@@ -83,7 +83,10 @@ def _code_range(matrix: Matrix, signed: bool) -> tuple[int, int]:
 def fitted(
     matrix: Matrix, cells: Array, codes: Array, signed: bool, random: np.random.Generator
 ) -> ProductOperands:
-    """Return operands with these codes, on some of the weights, with steps that clip nothing."""
+    """Return operands with these codes, on some of the weights, with steps that clip nothing.
+
+    `codes` are the rows' inputs. Only few weights are read, which keeps Icarus quick.
+    """
     weights = range(matrix.weights_per_row)
     if not matrix.is_analog:
         return ProductOperands(codes, signed, weights, np.zeros(0, np.int64))

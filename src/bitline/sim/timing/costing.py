@@ -24,6 +24,7 @@ class Costs:
     scope_bytes: dict[str, Array]  # read and written
 
 
+_RESULT, _SOURCE, _WEIGHTS = range(3)  # the first operands of an instruction, as columns
 # What one vector costs in a step on arrays. The terms are those that the vector unit adds.
 _PASS = np.dtype([(name, float) for name in ("cycles", "cells_pj", "adc_pj", "terms_pj", "macs")])
 
@@ -80,13 +81,15 @@ def cost(program: Decoded, events: Events, resources: r.Resources, passes: Array
     shape = np.maximum(work[streams, : m.BYTES], 1).T
     matrix_cycles = cycles.astype(np.int64)
     matrix_cycles[streams] = chip.matrix.cost.streamed_cycles(*shape)
-    cells_pj[streams] = chip.matrix.cost.streamed_energy(shape[1], shape[[0, 2, 3]].prod(axis=0))
+    weights = shape[[m.GROUPS, m.DEPTH, m.COLUMNS]].prod(axis=0)
+    cells_pj[streams] = chip.matrix.cost.streamed_energy(shape[m.VECTORS], weights)
     energy["matrix"] = cells_pj
     if chip.matrix.holds_weights:
         energy["adc"] = adc_pj
-    size_bytes[streams, 1] = chip.matrix.cost.streamed_read_bytes(*shape) - size_bytes[streams, 2]
+    read_bytes = chip.matrix.cost.streamed_read_bytes(*shape)
+    size_bytes[streams, _SOURCE] = read_bytes - size_bytes[streams, _WEIGHTS]
     # Each tile of rows after the first reads the accumulators and writes them back.
-    size_bytes[streams, 0] *= 2 * ceil_div(work[streams, m.DEPTH], chip.matrix.rows) - 1
+    size_bytes[streams, _RESULT] *= 2 * ceil_div(work[streams, m.DEPTH], chip.matrix.rows) - 1
     table[on_matrix, r.LATENCY] = chip.matrix.cost.result_delay_cycles
     energy["vector"] = chip.vector.cost.energy(on_vector * vectors) + terms_pj
 
@@ -101,7 +104,7 @@ def cost(program: Decoded, events: Events, resources: r.Resources, passes: Array
             table[:, r.PORT : r.MESH] += memory.bursts(touched)
     table[on_matrix, r.PORT] = 0  # the matrix unit has its own path to the accumulators
 
-    moved = np.where(level[:, 1] >= 0, size_bytes[:, 1], size_bytes[:, 0])
+    moved = np.where(level[:, _SOURCE] >= 0, size_bytes[:, _SOURCE], size_bytes[:, _RESULT])
     links = (
         (chip.mesh_link.cost, resources.mesh_hops[step]),
         (chip.chip_link.cost, resources.chip_hops[step]),
@@ -114,7 +117,7 @@ def cost(program: Decoded, events: Events, resources: r.Resources, passes: Array
     table[:, r.CHIPS] = chip.chip_link.cost.whole_cycles(moved)
     table[:, r.BUS] = chip.memory.global_.cost.bursts(moved)
     rewrites = np.array([isinstance(s.instruction, Setw) for s in program.steps], bool)[step]
-    rows_written = rewrites * size_bytes[:, 0] * chip.matrix.rows
+    rows_written = rewrites * size_bytes[:, _RESULT] * chip.matrix.rows
     energy["matrix"] = energy["matrix"] + chip.matrix.cost.rewrite_energy(rows_written)
     table[:, r.ENGINE] = resources.engine[step]
     table[:, r.CYCLES] = (

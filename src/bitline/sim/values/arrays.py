@@ -99,9 +99,10 @@ def _panels(
         for r, weights in group:
             panel[r.output - left :, r.input - first :][: r.columns, : r.rows] += weights.T
         if len(terms):
-            places = terms[:, 1::-1] - (left, first)
+            term_rows, term_columns, term_values = terms.T
+            places = np.stack([term_columns - left, term_rows - first], axis=1)
             inside = ((places >= 0) & (places < panel.shape)).all(axis=1)
-            np.add.at(panel, tuple(places[inside].T), terms[inside, 2])
+            np.add.at(panel, tuple(places[inside].T), term_values[inside])
             terms = terms[~inside]
         yield first, left, panel
     for row, column, weight in terms.tolist():

@@ -28,6 +28,7 @@ from bitline.hardware.chip.schema import Chip
 
 _ARRAY_PRICES = [0.0, *(1.15**power for power in range(120))]  # in cycles
 _TILE_POINTS = (1, 2, 4, 8, 16)
+_WAITED_SHARE = 0.25  # of a tile's time, that its readers wait for it; a tuned guess
 _ADDITION_BYTES = 3 * 4  # two sums of four bytes are read, and one is written
 _OPERATIONS_A_STEP = 6  # of a formula: most steps rescale, and all gather their constants
 _OPERATIONS_A_TILE = 40  # that do not grow with it
@@ -114,7 +115,7 @@ def _cuts(nest: Nest, steps: int, chip: Chip) -> Iterator[_Split]:
         for grid, size in _grids(points, chip.cores // prod(parts)):
             # A tile goes down the whole chain, and a core that waits for a message waits a tile.
             ends, tile = min(
-                (n * ((chain - 1) * link + point_cycles / 4) + size / n * a_tile, n)
+                (n * ((chain - 1) * link + point_cycles * _WAITED_SHARE) + size / n * a_tile, n)
                 for n in _TILE_POINTS
             )
             yield _Split((*grid, *parts), tile, passes * wide, size * point_cycles + ends)
