@@ -21,7 +21,9 @@ from networks import Network
 import bitline
 from bitline.compiler.graph.text import graph_text
 from bitline.export.tosa import to_tosa
-from bitline.hardware.chip.load import describe, flatten, from_description, preset_names
+from bitline.hardware.chip.complete import preset_names
+from bitline.hardware.chip.keys import describe, flatten
+from bitline.hardware.chip.load import from_description
 from bitline.hardware.cost.area import area_mm2
 from bitline.hardware.isa.assemble import assemble
 from bitline.hardware.isa.container import pack

@@ -9,12 +9,14 @@ import pytest
 
 import bitline
 from bitline.debugger.commands import HELP
-from bitline.hardware.chip.load import defaults, documented_keys
+from bitline.hardware.chip.complete import IMPLIED, defaults
+from bitline.hardware.chip.keys import documented_keys
 from bitline.hardware.isa.assemble import assemble
 from bitline.hardware.isa.binary import Binary, Port
 from bitline.hardware.isa.codec import typed_fields
 from bitline.hardware.isa.container import pack
 from bitline.hardware.isa.instructions import OPCODES, Instruction, mnemonic
+from bitline.hardware.laws.derive import LAWS
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -22,7 +24,8 @@ ROOT = Path(__file__).resolve().parents[1]
 def keys():
     yield "Key", "Default", "Meaning"
     for key, meaning in documented_keys().items():
-        yield f"`{key}`", f"`{json.dumps(defaults()[key])}`" if key in defaults() else "", meaning
+        usual = f"`{json.dumps(defaults()[key])}`" if key in defaults() else IMPLIED.get(key, "")
+        yield f"`{key}`", "derived" if key in LAWS else usual, meaning
 
 
 def instructions():

@@ -10,7 +10,7 @@ from networks import random_network
 
 import bitline
 from bitline.export.arrays import to_arrays, with_arrays
-from bitline.hardware.chip.load import documented_keys
+from bitline.hardware.chip.keys import documented_keys
 from bitline.hardware.isa.assemble import assemble
 from bitline.hardware.isa.container import pack
 from bitline.hardware.isa.disassemble import disassemble

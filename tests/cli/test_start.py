@@ -9,7 +9,8 @@ import pytest
 
 import bitline as api
 from bitline.cli.main import COMMANDS
-from bitline.hardware.chip.load import flatten, preset_names
+from bitline.hardware.chip.complete import preset_names
+from bitline.hardware.chip.keys import flatten
 
 
 def test_help_imports_nothing_heavy():

@@ -5,7 +5,9 @@ import pytest
 
 import bitline
 from bitline.hardware.chip.cells import to_cells, to_weights
-from bitline.hardware.chip.load import describe, from_description, preset_names
+from bitline.hardware.chip.complete import preset_names
+from bitline.hardware.chip.keys import describe
+from bitline.hardware.chip.load import from_description
 
 
 @pytest.mark.parametrize("name", preset_names())

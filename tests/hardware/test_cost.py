@@ -8,7 +8,7 @@ import pytest
 from networks import small_cnn
 
 import bitline
-from bitline.hardware.chip.load import documented_keys
+from bitline.hardware.chip.keys import documented_keys
 from bitline.hardware.cost.digital import Digital
 from bitline.hardware.cost.kinds import KINDS
 
@@ -56,4 +56,4 @@ def test_costs_follow_the_chip_file():
     assert chip.vector.cost.cycles(np.array([1, 8, 9])).tolist() == [1, 1, 2]
     assert chip.memory.shared.cost.cycles(40, sharers=2) == 5
     assert chip.memory.shared.cost.bursts(40) == 3
-    assert chip.cost.static_energy(2, chip.clock_mhz) == pytest.approx(2e3 * chip.core_static_mw)
+    assert chip.cost.static_energy(1, chip.clock_mhz) == pytest.approx(1e3 * chip.core_static_mw)

@@ -9,6 +9,8 @@ from bitline._base.units import show_bytes
 from bitline.cli import options, terminal
 from bitline.errors import BitlineError
 from bitline.hardware.chip import load
+from bitline.hardware.chip.complete import preset_names
+from bitline.hardware.chip.keys import describe, flatten
 from bitline.hardware.chip.schema import Chip
 
 
@@ -33,18 +35,16 @@ def command(
     if schema:
         terminal.say_json(load.json_schema())
     elif chip is not None:
-        description = load.describe(load.load_chip(chip, options.overrides(settings)))
+        description = describe(load.load_chip(chip, options.overrides(settings)))
         if as_json:
             terminal.say_json(description)
         else:
-            for key, value in load.flatten(description):
+            for key, value in flatten(description):
                 terminal.say(f"{key} = {json.dumps(value, ensure_ascii=False)}")
     elif settings:
         raise BitlineError("--set needs a chip to change: name one")
     elif as_json:
-        terminal.say_json(
-            {name: load.describe(load.load_chip(name)) for name in load.preset_names()}
-        )
+        terminal.say_json({name: describe(load.load_chip(name)) for name in preset_names()})
     else:
-        rows = (_row(load.load_chip(name)) for name in load.preset_names())
+        rows = (_row(load.load_chip(name)) for name in preset_names())
         terminal.table(["preset", "matrix unit", "mesh", "shared", "global"], rows, left=2)

@@ -21,6 +21,8 @@ from bitline.cli import terminal
 from bitline.errors import BitlineError
 from bitline.hardware.analog.models import MODELS
 from bitline.hardware.chip import load
+from bitline.hardware.chip.complete import built_in_names
+from bitline.hardware.chip.keys import describe, documented_keys, flatten
 
 _SCHEMA = "bitline-chip.schema.json"
 _KEYS = "clock_mhz mesh memory.shared.size memory.global.bytes_per_cycle matrix.rows matrix.cols"
@@ -49,7 +51,7 @@ def _create(name: Path, text: str) -> Path:
 def _usual_keys(preset: str) -> Iterator[str]:
     """Yield the lines that set the keys which users most often change."""
     start = load.load_chip(preset)
-    values, meanings = dict(load.flatten(load.describe(start))), load.documented_keys()
+    values, meanings = dict(flatten(describe(start))), documented_keys()
     matrix_keys = _KEYS_OF_CELLS if start.matrix.holds_weights else "matrix.weight_slots"
     analog_keys = _ANALOG_KEYS if start.matrix.is_analog else ""
     section = ""
@@ -68,7 +70,7 @@ def chip(
 ) -> None:
     """Write a chip file, and the JSON Schema by which editors complete and check it."""
     head = Template(_template("chip.toml")).substitute(
-        preset=one_of("preset", preset, load.preset_names())
+        preset=one_of("preset", preset, built_in_names())
     )
     schema = json.dumps(load.json_schema(), indent=2)  # first, since a broken plug-in can fail it
     path = _create(name, head + "\n".join(_usual_keys(preset)) + "\n")

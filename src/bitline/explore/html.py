@@ -11,6 +11,7 @@ from bitline._base.units import show_bytes, show_figure, show_joules, show_time
 _GOLDEN_ANGLE = 137.508  # in degrees
 _PARTS = {
     "matrix": "matrix units",
+    "drivers": "DACs and drivers",
     "adc": "ADCs",
     "vector": "vector units",
     "links": "links",

@@ -8,7 +8,8 @@ import numpy as np
 from bitline._base.files import replacing
 from bitline._base.types import Array
 from bitline.errors import BitlineError
-from bitline.hardware.chip.load import describe, flatten, load_chip
+from bitline.hardware.chip.keys import describe, flatten
+from bitline.hardware.chip.load import load_chip
 from bitline.hardware.chip.measurements import COLUMNS
 from bitline.hardware.chip.schema import Chip
 from bitline.macro import ngspice, tools

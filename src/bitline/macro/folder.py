@@ -8,7 +8,8 @@ from typing import Any
 
 from bitline._base.files import read_bytes, read_text
 from bitline.errors import BitlineError, BitlineWarning
-from bitline.hardware.chip.load import describe, from_description
+from bitline.hardware.chip.keys import describe
+from bitline.hardware.chip.load import from_description
 from bitline.hardware.chip.schema import Chip
 from bitline.macro import library
 from bitline.macro.cell import Cell

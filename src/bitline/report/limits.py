@@ -9,7 +9,8 @@ from bitline._base.progress import track
 from bitline.errors import BitlineError
 from bitline.explore.html import part_name
 from bitline.explore.profile import Profile
-from bitline.hardware.chip.load import describe, flatten, load_chip
+from bitline.hardware.chip.keys import describe, flatten
+from bitline.hardware.chip.load import load_chip
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.instructions import Setw
 from bitline.hardware.isa.validate import arrays_written
@@ -21,6 +22,7 @@ _LOST_POINTS = 0.01  # of top-1, or that share of a perplexity
 _SCHEDULE_SLACK = 1.1  # cycles over the bound, from which to blame the schedule; a guess
 _ENERGY_KEYS = {
     "matrix": "matrix.cell_pj",
+    "drivers": "matrix.driver_pj",
     "adc": "matrix.adc.pj",
     "vector": "vector.pj_per_op",
     "links": "mesh_link.pj_per_byte",

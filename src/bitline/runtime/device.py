@@ -13,12 +13,14 @@ import numpy as np
 from bitline._base.arguments import whole
 from bitline._base.files import PathLike
 from bitline.errors import BitlineError, DoesNotFit
-from bitline.hardware.chip.load import describe, flatten, load_chip
+from bitline.hardware.chip.keys import describe, flatten
+from bitline.hardware.chip.load import load_chip
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.bus import Driver
 from bitline.hardware.isa.container import read_file, unpack
 from bitline.hardware.isa.validate import cores_taken, peak_bytes
+from bitline.hardware.laws.derive import LAWS
 from bitline.runtime.conditions import Age, conditions_of, warn_of_caveats
 from bitline.runtime.link import ProgramLink
 from bitline.runtime.resources import Buffer, LoadedProgram, Pool, on_stream
@@ -38,10 +40,16 @@ def _some(items: Sequence[str]) -> str:
     return f"{shown} and {len(items) - _SHOWN} more" if len(items) > _SHOWN else shown
 
 
+def _must_agree(key: str) -> bool:
+    """Say whether a key bears on running a program, and not on its price alone."""
+    labels = "name", "power_gating", "matrix.cell", "matrix.adc.kind", "memory.global.kind"
+    return key not in (*labels, *LAWS) and not key.startswith(("technology.", "uncertainty."))
+
+
 def _check_chip(name: str, binary: Binary, chip: Chip) -> None:
     compiled_for = dict(flatten(describe(binary.chip)))
     present = dict(flatten(describe(chip)))
-    differing = [k for k in present if k != "name" and compiled_for.get(k) != present[k]]
+    differing = [k for k in present if _must_agree(k) and compiled_for.get(k) != present[k]]
     if differing:
         shown = _some(
             [f"{k} = {compiled_for.get(k)!s:.40} and not {present[k]!s:.40}" for k in differing]

@@ -21,7 +21,8 @@ from bitline.data.loading import load_samples, opened
 from bitline.data.text import Tokenizer, read_tokens
 from bitline.errors import BitlineError
 from bitline.explore.evaluate import class_labels
-from bitline.hardware.chip.load import defaults, describe, flatten
+from bitline.hardware.chip.complete import defaults
+from bitline.hardware.chip.keys import describe, flatten
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.instructions import Code
 from bitline.sweep.study import GridPoint, Study

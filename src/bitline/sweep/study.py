@@ -16,14 +16,9 @@ from bitline.compiler.driver.pipeline import is_random
 from bitline.compiler.driver.request import Request, read_request
 from bitline.data.images import Preparation
 from bitline.errors import BitlineError, nearest
-from bitline.hardware.chip.load import (
-    documented_keys,
-    flatten,
-    load_chip,
-    may_be_plugin_key,
-    nearest_key,
-    preset_names,
-)
+from bitline.hardware.chip.complete import built_in_names
+from bitline.hardware.chip.keys import documented_keys, flatten, nearest_key
+from bitline.hardware.chip.load import load_chip, may_be_plugin_key
 from bitline.runtime.conditions import conditions_of
 
 MAX_POINTS = 20_000
@@ -160,7 +155,7 @@ def _points(
 ) -> Iterator[GridPoint]:
     """Yield a point for each combination of the grid. An invalid one carries its reason."""
     fixed = {key: getattr(given, key) for key in PointOptions.model_fields}
-    base = cache(lambda name: load_chip(name if name in preset_names() else _chip_file(name)))
+    base = cache(lambda name: load_chip(name if name in built_in_names() else _chip_file(name)))
 
     def _chip_file(name: str) -> Path | str:
         return folder / name if Path(name).suffix or (folder / name).is_file() else name

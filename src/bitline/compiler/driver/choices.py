@@ -14,7 +14,7 @@ from bitline.compiler.plan.options import CompileOptions, Goal
 from bitline.compiler.plan.plan import Plan
 from bitline.compiler.plan.switches import MAX_COPIES, NAMES, Choice, Switches
 from bitline.errors import BitlineError, nearest
-from bitline.hardware.chip.load import flatten
+from bitline.hardware.chip.keys import flatten
 
 Layers = PathLike | Mapping[str, Mapping[str, Any]] | None
 _MAX_EFFORT = 1000

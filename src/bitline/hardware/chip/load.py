@@ -2,60 +2,74 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cache, reduce
+from collections.abc import Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, ValidationError
 
 from bitline._base.files import PathLike, read_toml
 from bitline.errors import BitlineError, nearest
 from bitline.hardware.analog.checked_model import KEY_PREFIX, keys_class, read_keys
 from bitline.hardware.analog.models import MODELS
-from bitline.hardware.chip.measurements import COLUMNS, read_measurements
-from bitline.hardware.chip.schema import Chip, Device
+from bitline.hardware.chip.complete import built_in_names, complete, with_unit_changed
+from bitline.hardware.chip.keys import (
+    TABLE_KEY,
+    Table,
+    describe,
+    documented_keys,
+    flatten,
+    refuse_unknown,
+)
+from bitline.hardware.chip.measurements import read_measurements
+from bitline.hardware.chip.schema import Chip, Device, Origin
 
-Table = dict[str, Any]
-
-_FOLDER = Path(__file__).parent
 _MAX_EXTENDS = 16
-_MODEL, _TABLE = "matrix.device.model", "matrix.device.table"
-# A file that extends nothing must say these, since no default for them would mean anything.
-_REQUIRED = ("matrix.kind", "matrix.rows", "matrix.cols", "memory.shared.size")
-
-
-def preset_names() -> list[str]:
-    return sorted(path.stem for path in (_FOLDER / "presets").glob("*.toml"))
+_MODEL = "matrix.device.model"
 
 
 def load_chip(chip: Chip | PathLike, overrides: Mapping[str, Any] | None = None) -> Chip:
-    """Load a preset by name or a TOML file, with `overrides` such as {"matrix.adc.bits": 6}."""
+    """Load a preset by name or a TOML file, with `overrides` such as {"matrix.adc.bits": 6}.
+
+    Each energy, area and conversion time that is not given follows from the component laws.
+    """
+    if not isinstance(overrides or {}, Mapping):
+        raise BitlineError("overrides are a dict such as {'matrix.adc.bits': 6}")
+    if isinstance(chip, Chip) and not overrides:
+        return chip
     if isinstance(chip, Chip):
-        source, keys = chip.name, dict(flatten(describe(chip)))
+        source, keys = chip.name, stated_keys(chip)
     elif isinstance(chip, str) or hasattr(chip, "__fspath__"):
         source, keys = str(chip), _read_chain(str(chip))
     else:
         raise BitlineError(f"a chip is a preset's name or a path, not {type(chip).__name__}")
-    if not isinstance(overrides or {}, Mapping):
-        raise BitlineError("overrides are a dict such as {'matrix.adc.bits': 6}")
+    preset = keys.pop("extends", None)
     changes = {
         key: value.tolist() if isinstance(value, np.generic | np.ndarray) else value
         for key, value in flatten(overrides or {})
     }
     keys = _overlaid(keys, changes)
-    if isinstance(table := keys.get(_TABLE), str | os.PathLike):
-        keys[_TABLE] = read_measurements(table)  # a program must hold the figures, and not a path
+    if isinstance(table := keys.get(TABLE_KEY), str | os.PathLike):
+        keys[TABLE_KEY] = read_measurements(table)  # a program must hold the figures, not a path
     # A program's chip serves for timing and ideal runs even where its plug-in is missing.
     if not isinstance(chip, Chip) or any(key.startswith(KEY_PREFIX) for key in changes):
         keys = _with_checked_plugin_keys(keys, source)
-    return _validated(keys, source)
+    return _completed(keys, preset, source)
 
 
-def describe(chip: Chip) -> Table:
-    """Return the whole description, nested like the TOML, with sizes in bytes."""
-    return chip.model_dump(mode="json", by_alias=True)
+def stated_keys(chip: Chip) -> Table:
+    """Return the keys of a chip file that makes this chip, with `extends` if it has a preset.
+
+    They leave out what was derived. A program's chip holds plain numbers, so it states them all.
+    """
+    origin = chip._origin
+    if origin.stated is not None:
+        return ({"extends": origin.preset} if origin.preset else {}) | dict(origin.stated)
+    keys = dict(flatten(describe(chip)))
+    if chip.matrix.rows_at_once == chip.matrix.rows:  # which means all, however many they become
+        del keys["matrix.rows_at_once"]
+    return keys
 
 
 def from_description(table: Table) -> Chip:
@@ -63,27 +77,11 @@ def from_description(table: Table) -> Chip:
 
     No plug-in is loaded here. Its keys are checked when its model is used.
     """
-    return _validated(dict(flatten(table)), "the stored chip")
-
-
-def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def documented_keys(section: type[BaseModel] = Chip, prefix: str = "") -> dict[str, str]:
-    """Return each dotted key with its description."""
-    keys: dict[str, str] = {}
-    for name, field in section.model_fields.items():
-        key = prefix + (field.alias or name)
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            keys |= documented_keys(field.annotation, key + ".")
-        else:
-            keys[key] = field.description or ""
-    return keys
+    # Nothing says that an older description's figures were measured, so they keep their ranges.
+    keys: Table = {"uncertainty.known": []} | dict(flatten(table))
+    chip = _completed(keys, None, "the stored chip")
+    chip._origin = Origin()
+    return chip
 
 
 def json_schema() -> Table:
@@ -102,35 +100,33 @@ def json_schema() -> Table:
     return schema
 
 
-@cache
-def defaults() -> Table:
-    return _read(_FOLDER / "defaults.toml")
-
-
 def _read(path: Path) -> Table:
     keys = dict(flatten(read_toml(path)))
-    if isinstance(keys.get(_TABLE), str):
-        keys[_TABLE] = path.parent / keys[_TABLE]
+    if isinstance(keys.get(TABLE_KEY), str):
+        keys[TABLE_KEY] = path.parent / keys[TABLE_KEY]
     return keys
 
 
 def _find(name: str, folder: Path) -> Path:
-    if name in preset_names():
-        return _FOLDER / "presets" / f"{name}.toml"
     if re.search(r"[./\\]", name) or (len(name) < 256 and (folder / name).is_file()):
         return folder / name
-    raise BitlineError(f"there is no preset or chip file '{name}': {nearest(name, preset_names())}")
+    choice = nearest(name, built_in_names())
+    raise BitlineError(f"there is no preset or chip file '{name}': {choice}")
 
 
 def _read_chain(name: str) -> Table:
-    """Read a file and all that it extends."""
+    """Read a file and all the files that it extends. A preset at their end stays as `extends`."""
+    if name in built_in_names():
+        return {"extends": name, "name": name}
     path = _find(name, Path())
     files = [{"name": path.stem} | _read(path)]
     for _ in range(_MAX_EXTENDS):
-        if "extends" not in files[-1]:
+        parent = files[-1].get("extends")
+        if parent is None or parent in built_in_names():
             return reduce(_overlaid, reversed(files))
-        if not isinstance(parent := files[-1].pop("extends"), str):
+        if not isinstance(parent, str):
             raise BitlineError(f"{path}: 'extends' takes the name of a preset or a file, in quotes")
+        del files[-1]["extends"]
         path = _find(parent, path.parent)
         files.append(_read(path))
     raise BitlineError(f"{name}: 'extends' goes round in a circle, or over {_MAX_EXTENDS} deep")
@@ -153,7 +149,7 @@ def _overlaid(keys: Table, changes: Table) -> Table:
     plugin = _plugin_name(keys)
     if plugin is not None and changes.get(_MODEL, plugin) != plugin:
         keys = {key: value for key, value in keys.items() if not may_be_plugin_key(key)}
-    return keys | changes
+    return with_unit_changed(keys, changes)
 
 
 def _with_checked_plugin_keys(keys: Table, source: str) -> Table:
@@ -162,7 +158,7 @@ def _with_checked_plugin_keys(keys: Table, source: str) -> Table:
         return keys
     try:
         added = [KEY_PREFIX + name for name in keys_class(plugin).model_fields]
-        _refuse_unknown(keys, [*documented_keys(), *added])
+        refuse_unknown(keys, [*documented_keys(), *added])
         given = {key.removeprefix(KEY_PREFIX): keys[key] for key in added if key in keys}
         values = read_keys(plugin, given).model_dump(mode="json")
     except BitlineError as error:
@@ -172,44 +168,7 @@ def _with_checked_plugin_keys(keys: Table, source: str) -> Table:
     return others | {KEY_PREFIX + name: value for name, value in values.items()}
 
 
-def _refuse_unknown(keys: Iterable[str], known: list[str], where: str = "") -> None:
-    for key in keys:
-        if key not in known:
-            raise BitlineError(f"{where}unknown key '{key}': {nearest_key(key, known)}")
-
-
-def nearest_key(key: str, known: list[str]) -> str:
-    """Suggest a key. A right name in the wrong table beats a similar name in that table."""
-    misplaced = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
-    misplaced = [other for other in misplaced if other.endswith(f".{key}")] or misplaced
-    return nearest(key, misplaced if len(misplaced) == 1 else known)
-
-
-def _validated(keys: Table, source: str) -> Chip:
+def _completed(keys: Table, preset: str | None, source: str) -> Chip:
     added = [key for key in keys if may_be_plugin_key(key)] if _plugin_name(keys) else []
-    _refuse_unknown(keys, [*documented_keys(), *added], f"{source}: ")
-    if missing := [key for key in _REQUIRED if key not in keys]:
-        raise BitlineError(f"{source} lacks {', '.join(missing)}: set them, or `extends` a preset")
-    nested: Table = {}
-    for key, value in (defaults() | keys).items():
-        *sections, last = key.split(".")
-        table = nested
-        for section in sections:
-            table = table.setdefault(section, {})
-        table[last] = value
-    try:
-        return Chip.model_validate(nested)
-    except ValidationError as error:
-        problems = dict.fromkeys(_problem(details, keys) for details in error.errors())
-        raise BitlineError(f"{source}: {'; '.join(problems)}") from None
-
-
-def _problem(details: Mapping[str, Any], keys: Table) -> str:
-    key = ".".join(part for part in details["loc"] if isinstance(part, str))
-    if details["type"] == "value_error":
-        return f"{key}: {details['ctx']['error']}".removeprefix(": ")
-    if key == _TABLE:
-        return f"{key}: should be a CSV file, or rows of {', '.join(COLUMNS)}, none negative"
-    if key == "mesh":
-        return f"mesh = {keys[key]!r}: should be two positive whole numbers, such as [4, 4]"
-    return f"{key} = {details['input']!r}: {details['msg'].removeprefix('Input ')}"
+    refuse_unknown(keys, [*documented_keys(), *added], f"{source}: ")
+    return complete(keys, preset, source)

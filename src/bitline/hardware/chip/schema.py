@@ -1,8 +1,18 @@
 """The keys of a chip file. Editors' JSON Schema and the manual's table come from here."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    Strict,
+    model_validator,
+)
 
 from bitline._base.units import parse_bytes
 from bitline.hardware.chip.measurements import MAX_ROWS, check_measurements
@@ -19,8 +29,18 @@ else:
     Kind = Literal[tuple(KINDS)]
 
 MAX_CORES = 1 << 16
+MAX_CYCLES, MAX_AMOUNT = 10**9, 1e12
+Cell = Literal[
+    "sram-digital", "sram-charge", "sram-current", "rram", "pcm", "mram", "flash", "none"
+]  # fmt: skip
+RESISTIVE_CELLS = ("rram", "pcm", "mram", "flash")
 Scope = Literal["global", "shared", "register"]
 SCOPES: tuple[Scope, ...] = ("global", "shared", "register")  # by level
+
+
+def kind_for(cell: str) -> str:
+    """Return the kind of matrix unit that is built of these cells."""
+    return {"none": "systolic", "sram-digital": "digital"}.get(cell, "analog")
 
 
 def _size(value: Any) -> Any:
@@ -31,12 +51,13 @@ Bytes = Annotated[
     int, Field(ge=1, le=1 << 44), BeforeValidator(_size, json_schema_input_type=int | str)
 ]
 Count = Annotated[int, Field(ge=1, le=1 << 16)]
-Cycles = Annotated[int, Field(ge=0, le=10**9)]
+Cycles = Annotated[int, Field(ge=0, le=MAX_CYCLES)]
 Bits = Annotated[int, Field(ge=1, le=8)]
 Rate = Annotated[float, Field(ge=1e-3, le=1e9)]
-Amount = Annotated[float, Field(ge=0, le=1e12)]
+Amount = Annotated[float, Field(ge=0, le=MAX_AMOUNT)]
 Share = Annotated[float, Field(ge=0, le=100)]
 Chance = Annotated[float, Field(ge=0, le=1)]
+Factor = Annotated[float, Field(ge=1, le=1000)]
 Measured = Annotated[tuple[Amount, Amount, Amount, Amount, Amount], Strict(False)]
 
 
@@ -48,6 +69,15 @@ class _Section(BaseModel):
         allow_inf_nan=False,
         use_attribute_docstrings=True,
     )
+
+
+class Technology(_Section):
+    node_nm: Annotated[float, Field(ge=1, le=1000)]
+    """The process node."""
+    volts: Annotated[float, Field(ge=0.1, le=10)]
+    """The supply."""
+    fast_sram: bool
+    """True for SRAM of fast transistors, which leak 2,000 times more than low-standby ones."""
 
 
 class Memory(_Section):
@@ -64,6 +94,8 @@ class Memory(_Section):
 
 
 class GlobalMemory(Memory):
+    kind: Literal["lpddr4", "ddr4", "hbm2", "embedded-flash", "spi-flash", "sram"]
+    """`lpddr4`, `ddr4`, `hbm2`, `embedded-flash`, `spi-flash` or `sram`. It sets the energy."""
     latency_cycles: Cycles
     """From a request to its first byte."""
     read_only: bool
@@ -91,6 +123,8 @@ class Dac(_Section):
 
 
 class Adc(_Section):
+    kind: Literal["sar", "flash", "ramp"]
+    """`sar` decides a bit at a time, `flash` all levels at once, and `ramp` a level at a time."""
     bits: Annotated[int, Field(ge=1, le=32)]
     """Resolution. A step is never finer than one level of a cell under one level of input."""
     power_of_two: bool
@@ -149,8 +183,12 @@ class Device(_Section):
 class Matrix(_Section):
     kind: Kind
     """A systolic array streams its weights. The other two hold them in arrays of cells."""
+    cell: Cell
+    """`sram-digital`, `sram-charge`, `sram-current`, `rram`, `pcm`, `mram` or `flash`."""
     rows: Annotated[int, Field(ge=1, le=8192)]
-    """Inputs that an array sums at once."""
+    """Inputs that an array takes."""
+    rows_at_once: Annotated[int, Field(ge=1, le=8192)]
+    """Digital and analog: rows that one conversion or adder tree sums. Further rows take turns."""
     cols: Annotated[int, Field(ge=1, le=8192)]
     """Cells in a row."""
     weight_slots: Annotated[int, Field(ge=1, le=2)]
@@ -165,14 +203,26 @@ class Matrix(_Section):
     """Analog: a pair of cells for each slice of a weight, in place of an offset."""
     input_bits: Bits
     """Digital and analog: bits of an input applied in one step."""
-    read_cycles: Annotated[int, Field(ge=1, le=10**9)]
+    read_cycles: Annotated[int, Field(ge=1, le=MAX_CYCLES)]
     """Digital and analog: for one step of an array, without conversion."""
     write_cycles: Cycles
     """Digital and analog: to rewrite a row of an array. With 0, arrays are written only at load."""
     write_pj: Amount
-    """Energy to rewrite one cell."""
+    """Energy to write one cell."""
+    read_volts: Annotated[float, Field(ge=0, le=10)]
+    """Resistive cells: the voltage across one while it is read."""
+    line_ff: Annotated[float, Field(ge=0, le=1e6)]
+    """Resistive cells: the capacitance for each that a pulse of an input charges to the supply."""
     cell_pj: Amount
-    """Energy of one cell for one step. Systolic: of one multiply-accumulate."""
+    """Energy of one cell for one step, at the stated activity. Systolic: of one multiplier."""
+    input_share: Chance
+    """The share of `cell_pj` that follows the inputs."""
+    weight_share: Chance
+    """The share of that share that follows the weights too."""
+    driver_pj: Amount
+    """Digital and analog: energy of a row's DAC and driver for one step, at the stated activity."""
+    driver_share: Chance
+    """The share of `driver_pj` that follows the inputs."""
     dac: Dac
     adc: Adc
     device: Device
@@ -198,6 +248,11 @@ class Matrix(_Section):
         return self.cost.work_arrays
 
     @property
+    def rows_summed(self) -> int:
+        """Count the rows of one array that are read at once."""
+        return min(self.rows_at_once, self.rows)
+
+    @property
     def slices(self) -> int:
         """Count the parts into which a weight is cut, so that each fits a cell."""
         return -(-self.weight_bits // self.cell_bits)
@@ -220,6 +275,12 @@ class Matrix(_Section):
         return -(-(self.dac.bits if self.is_analog else 8) // self.input_bits)
 
     @model_validator(mode="after")
+    def _cell_suits_the_kind(self) -> Self:
+        if (needed := kind_for(self.cell)) != self.kind:
+            raise ValueError(f'cell = "{self.cell}" needs kind = "{needed}", and not "{self.kind}"')
+        return self
+
+    @model_validator(mode="after")
     def _row_holds_a_weight(self) -> Self:
         if self.weight_bits < 8 and self.is_analog and not self.differential:
             raise ValueError("4-bit weights on analog arrays need differential = true")
@@ -236,7 +297,13 @@ class Vector(_Section):
     cycles: Annotated[int, Field(ge=1, le=10**6)]
     """For one operation on all lanes."""
     pj_per_op: Amount
-    """Energy of one operation on one lane."""
+    """Energy of the simplest operation on one lane, such as adding integers."""
+    multiply_pj: Amount
+    """Added for each multiplication of integers that a function takes."""
+    float_add_pj: Amount
+    """Added for each addition of floats that a function takes."""
+    float_multiply_pj: Amount
+    """Added for each multiplication of floats that a function takes."""
     floats: bool
     """False for a unit that computes on integers alone."""
 
@@ -287,9 +354,33 @@ class Area(_Section):
     cell_um2: Amount
     """Analog: area of one cell."""
     adc_um2: Amount
-    """Analog: area of an 8-bit ADC. Each bit doubles it."""
+    """Analog: area of an 8-bit ADC."""
+    adc_growth: Factor
+    """Analog: the factor by which each further bit grows an ADC."""
     dac_um2: Amount
-    """Analog: area of a row's driver for one input bit. Each further bit doubles it."""
+    """Analog: area of a row's driver for one input bit."""
+    dac_growth: Factor
+    """Analog: the factor by which each further input bit grows a driver."""
+
+
+class Uncertainty(_Section):
+    energy: Factor
+    """The factor by which a derived energy may be off, either way."""
+    area: Factor
+    """The factor by which a derived area may be off, either way."""
+    known: Annotated[tuple[str, ...], Field(max_length=64), Strict(False)]
+    """The energies and areas that get no range. The default is those that the user gives."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a chip was made from, so that an override can derive its figures afresh.
+
+    Chips with equal figures are equal, whatever their origins.
+    """
+
+    stated: Mapping[str, Any] | None = field(default=None, compare=False)
+    preset: str | None = field(default=None, compare=False)
 
 
 class Chip(_Section):
@@ -310,7 +401,10 @@ class Chip(_Section):
     single_issue: bool
     """True if a core does one operation at a time, and a transfer needs the cores at both ends."""
     core_static_mw: Amount
-    """Power that a core in use draws whatever it does."""
+    """Power that a core leaks whatever it does."""
+    power_gating: bool
+    """True if the cores that a program does not use are switched off, and do not leak."""
+    technology: Technology
     memory: Memories
     matrix: Matrix
     vector: Vector
@@ -319,6 +413,15 @@ class Chip(_Section):
     host_link: Link
     flit: Flit
     area: Area
+    uncertainty: Uncertainty
+    _origin: Origin = PrivateAttr(Origin())
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Return a copy. One that is changed has no origin, so all its figures count as given."""
+        copied = super().model_copy(update=update, deep=deep)
+        if update:
+            copied._origin = Origin()
+        return copied
 
     @property
     def cost(self) -> Control:

@@ -23,9 +23,11 @@ class Analog(ArraysOfCells):
             columns = np.full_like(columns, self.matrix.weights_per_row)
         return np.asarray(columns * self.matrix.slices)
 
-    def area_um2(self, area: Area) -> float:
+    def area_um2(self, area: Area) -> dict[str, float]:
         matrix = self.matrix
-        cells = matrix.rows * matrix.cols * area.cell_um2
-        adcs = matrix.adc.count * area.adc_um2 * 2.0 ** (matrix.adc.bits - 8)
-        drivers = matrix.rows * area.dac_um2 * 2.0 ** (matrix.input_bits - 1)
-        return (cells + adcs + drivers) * matrix.arrays
+        each_array = {
+            "cells": matrix.rows * matrix.cols * area.cell_um2,
+            "drivers": matrix.rows * area.dac_um2 * area.dac_growth ** (matrix.input_bits - 1),
+            "adc": matrix.adc.count * area.adc_um2 * area.adc_growth ** (matrix.adc.bits - 8),
+        }
+        return {part: matrix.arrays * um2 for part, um2 in each_array.items()}

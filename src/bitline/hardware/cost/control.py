@@ -28,6 +28,7 @@ class Control:
         """Return how often something of so many cycles can be done in a second."""
         return self.chip.clock_mhz * 1e6 / cycles
 
-    def static_energy(self, cores: int, cycles: float) -> float:
-        """Return the picojoules that so many cores draw in that time, whatever they do."""
+    def static_energy(self, cores_used: int, cycles: float) -> float:
+        """Return the picojoules that leak in that time. Idle cores leak too, unless gated."""
+        cores = cores_used if self.chip.power_gating else self.chip.cores
         return cores * self.chip.core_static_mw * cycles / self.chip.clock_mhz * 1e3

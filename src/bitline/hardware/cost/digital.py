@@ -21,5 +21,6 @@ class Digital(ArraysOfCells):
             return 0
         return max(matrix.arrays // _ARRAYS_FOR_EACH_WORK_ARRAY, 1)
 
-    def area_um2(self, area: Area) -> float:
-        return self.matrix.rows * self.matrix.cols * area.digital_cell_um2 * self.matrix.arrays
+    def area_um2(self, area: Area) -> dict[str, float]:
+        cells = self.matrix.arrays * self.matrix.rows * self.matrix.cols
+        return {"cells and adders": cells * area.digital_cell_um2}

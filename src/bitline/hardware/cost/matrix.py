@@ -8,15 +8,24 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
 from bitline._base.types import Array
+from bitline.hardware.cost.activity import STATED, Activity
 from bitline.hardware.cost.sizes import Sizes, ceil_div
 
 if TYPE_CHECKING:
     from bitline.hardware.chip.schema import Area, Matrix
+
+
+class PassEnergy(NamedTuple):
+    """The picojoules of a pass, by part."""
+
+    cells: Array
+    drivers: Array
+    adc: Array
 
 
 @dataclass(frozen=True)
@@ -52,12 +61,12 @@ class MatrixUnit(ABC):
         """Return the cycles of a product whose weights come from `shared`."""
 
     @abstractmethod
-    def streamed_energy(self, vectors: Sizes, weights: Sizes) -> Array:
+    def streamed_energy(self, vectors: Sizes, weights: Sizes, activity: Activity = STATED) -> Array:
         """Return the picojoules of a product whose weights come from `shared`."""
 
     @abstractmethod
-    def area_um2(self, area: Area) -> float:
-        """Return the unit's area, with its drivers and converters."""
+    def area_um2(self, area: Area) -> dict[str, float]:
+        """Return the unit's area by part, with its drivers and converters."""
 
     def streamed_read_bytes(
         self, groups: Sizes, vectors: Sizes, depth: Sizes, columns: Sizes
@@ -81,12 +90,37 @@ class MatrixUnit(ABC):
         overlapped = (matrix.input_steps - 1) * np.maximum(matrix.read_cycles, convert)
         return np.asarray(matrix.read_cycles + overlapped + convert)
 
-    def pass_energy(self, rows: Sizes, columns: Sizes) -> tuple[Array, Array]:
-        """Return the picojoules of a pass, in the cells and in the converters."""
+    def row_groups(self, rows: Sizes) -> Array:
+        """Return the groups in which so many rows are read, one after another."""
+        return ceil_div(rows, self.matrix.rows_summed)
+
+    def cell_energy(self, activity: Activity) -> Array:
+        """Return the picojoules of one cell for one step, or of a systolic array's multiplier."""
         matrix = self.matrix
-        cells = np.asarray(rows * columns * matrix.cells_per_weight * matrix.cell_pj)
-        converters = self.conversions(columns) * matrix.adc.pj
-        return cells * matrix.input_steps, converters * matrix.input_steps
+        by_inputs = (1 - matrix.weight_share) * activity.inputs / STATED.inputs
+        by_products = matrix.weight_share * activity.products / STATED.products
+        following = matrix.input_share * (by_inputs + by_products)
+        return np.asarray(matrix.cell_pj * (1 - matrix.input_share + following))
+
+    def driver_energy(self, activity: Activity) -> Array:
+        """Return the picojoules of one row's DAC and driver for one step."""
+        share = self.matrix.driver_share
+        following = share * activity.inputs / STATED.inputs
+        return np.asarray(self.matrix.driver_pj * (1 - share + following))
+
+    def pass_energy(self, rows: Sizes, columns: Sizes, activity: Activity = STATED) -> PassEnergy:
+        matrix, steps = self.matrix, self.matrix.input_steps
+        cells = rows * columns * matrix.cells_per_weight
+        conversions = self.conversions(columns) * self.row_groups(rows)
+        return PassEnergy(
+            np.asarray(steps * cells * self.cell_energy(activity)),
+            np.asarray(steps * rows * self.driver_energy(activity)),
+            np.asarray(steps * conversions * matrix.adc.pj),
+        )
+
+    def programming_energy(self, arrays: int) -> float:
+        """Return the picojoules that it takes to write every cell of so many arrays."""
+        return float(self.rewrite_energy(arrays * self.matrix.rows))
 
     def rewrite_cycles(self, rows: Sizes) -> Array:
         return np.asarray(rows * self.matrix.write_cycles)
@@ -118,7 +152,9 @@ class ArraysOfCells(MatrixUnit):
         passes = rounds * vectors * self.pass_cycles(matrix.weights_per_row)
         return np.asarray(self.rewrite_cycles(strips * depth) + passes)
 
-    def streamed_energy(self, vectors: Sizes, weights: Sizes) -> Array:
+    def streamed_energy(self, vectors: Sizes, weights: Sizes, activity: Activity = STATED) -> Array:
+        """The cells are written and then read, each with its share of a row's driver."""
         matrix = self.matrix
-        each_cell = matrix.write_pj + vectors * matrix.input_steps * matrix.cell_pj
+        step_pj = self.cell_energy(activity) + self.driver_energy(activity) / matrix.cols
+        each_cell = matrix.write_pj + vectors * matrix.input_steps * step_pj
         return np.asarray(weights * matrix.cells_per_weight * each_cell)

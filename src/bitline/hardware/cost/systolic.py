@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bitline._base.types import Array
+from bitline.hardware.cost.activity import STATED, Activity
 from bitline.hardware.cost.matrix import MatrixUnit
 from bitline.hardware.cost.sizes import Sizes, ceil_div
 
@@ -44,8 +45,8 @@ class Systolic(MatrixUnit):
             tile_cycles = np.asarray(vectors) + self._skew_cycles
         return np.asarray(self._tiles(groups, depth, columns) * tile_cycles)
 
-    def streamed_energy(self, vectors: Sizes, weights: Sizes) -> Array:
-        return np.asarray(vectors * weights * self.matrix.cell_pj)
+    def streamed_energy(self, vectors: Sizes, weights: Sizes, activity: Activity = STATED) -> Array:
+        return np.asarray(vectors * weights * self.cell_energy(activity))
 
-    def area_um2(self, area: Area) -> float:
-        return self.matrix.rows * self.matrix.cols * area.mac_um2
+    def area_um2(self, area: Area) -> dict[str, float]:
+        return {"multipliers": self.matrix.rows * self.matrix.cols * area.mac_um2}

@@ -19,7 +19,8 @@ from bitline._base.collector import collector_paused
 from bitline._base.files import PathLike, read_bytes
 from bitline._base.stored import stored_as, stored_fields
 from bitline.errors import BitlineError
-from bitline.hardware.chip.load import describe, from_description
+from bitline.hardware.chip.keys import describe
+from bitline.hardware.chip.load import from_description
 from bitline.hardware.chip.schema import Scope
 from bitline.hardware.isa.binary import Binary, Language, Port, Segment, State, TokenRules
 from bitline.hardware.isa.codec import decode, encode

@@ -9,7 +9,7 @@ import numpy as np
 from bitline._base.arguments import one_of
 from bitline._program import load
 from bitline.errors import BitlineError
-from bitline.hardware.chip.load import describe, flatten
+from bitline.hardware.chip.keys import describe, flatten
 from bitline.hardware.chip.schema import Chip, Matrix
 from bitline.hardware.isa.instructions import Matmul
 from bitline.macro.checks.products import RecordedProduct, products

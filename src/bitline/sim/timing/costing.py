@@ -8,9 +8,9 @@ import numpy as np
 from bitline._base.types import Array
 from bitline.hardware.chip.schema import SCOPES
 from bitline.hardware.cost.sizes import ceil_div
-from bitline.hardware.isa.instructions import Matmul, Setw
+from bitline.hardware.isa.instructions import Instruction, Lut, Matmul, Reduce, Rescale, Setw, Vec
 from bitline.sim.decode.events import Events
-from bitline.sim.decode.tables import OPERANDS, Decoded
+from bitline.sim.decode.tables import FLOATS, OPERANDS, Decoded
 from bitline.sim.timing import measure as m
 from bitline.sim.timing import resources as r
 
@@ -26,7 +26,8 @@ class Costs:
 
 _RESULT, _SOURCE, _WEIGHTS = range(3)  # the first operands of an instruction, as columns
 # What one vector costs in a step on arrays. The terms are those that the vector unit adds.
-_PASS = np.dtype([(name, float) for name in ("cycles", "cells_pj", "adc_pj", "terms_pj", "macs")])
+_PASS_FIELDS = "cycles", "cells_pj", "drivers_pj", "adc_pj", "terms_pj", "macs"
+_PASS = np.dtype([(name, float) for name in _PASS_FIELDS])
 
 
 def per_vector(program: Decoded) -> Array:
@@ -38,18 +39,17 @@ def per_vector(program: Decoded) -> Array:
     chip, unit = program.binary.chip, program.binary.chip.matrix.cost
 
     @cache
-    def on_arrays(rects: tuple[tuple[int, int, int], ...]) -> tuple[float, float, float]:
+    def on_arrays(rects: tuple[tuple[int, int, int], ...]) -> tuple[float, ...]:
         array, rows, columns = np.array(rects).T
         busiest = np.bincount(array, unit.pass_cycles(columns)).max()
-        cells_pj, adc_pj = unit.pass_energy(rows, columns)
-        return busiest, cells_pj.sum(), adc_pj.sum()
+        return busiest, *(part.sum() for part in unit.pass_energy(rows, columns))
 
     result = np.zeros(len(program.steps), _PASS)
     for costs, step in zip(result, program.steps):
         if not (isinstance(matmul := step.instruction, Matmul) and matmul.rects):
             continue
         sizes = tuple((rect.array, rect.height, rect.width) for rect in matmul.rects)
-        costs["cycles"], costs["cells_pj"], costs["adc_pj"] = on_arrays(sizes)
+        costs["cycles"], costs["cells_pj"], costs["drivers_pj"], costs["adc_pj"] = on_arrays(sizes)
         costs["macs"] = sum(rect.rows * rect.columns for rect in matmul.rects)
         if matmul.settings is not None:
             settings = program.binary.settings[matmul.settings]
@@ -59,8 +59,27 @@ def per_vector(program: Decoded) -> Array:
             terms = len(settings.digital_terms) + fetched + looked_at
             vector_unit, shared = chip.vector.cost, chip.memory.shared.cost
             costs["cycles"] += vector_unit.cycles(terms)
-            costs["terms_pj"] = vector_unit.energy(terms) + shared.energy(fetched)
+            costs["terms_pj"] = vector_unit.energy(terms, "mad") + shared.energy(fetched)
     return result
+
+
+def _function_of(instruction: Instruction) -> str:
+    """Return the function of VEC that costs what an instruction does for one element."""
+    if isinstance(instruction, Vec):
+        return instruction.fn
+    multiplies = isinstance(instruction, Reduce) and instruction.times is not None
+    return "mad" if multiplies or isinstance(instruction, Rescale) else "add"
+
+
+def _element_energies(program: Decoded) -> Array:
+    """Return the picojoules for one element of each step of the vector unit, and 0 elsewhere."""
+    unit, energies = program.binary.chip.vector.cost, np.zeros(len(program.steps))
+    in_floats = program.tables.steps[:, FLOATS].tolist()
+    for number, step in enumerate(program.steps):
+        if step.queue.engine == "vector":
+            computes_floats = in_floats[number] and not isinstance(step.instruction, Lut)
+            energies[number] = unit.energy(1.0, _function_of(step.instruction), computes_floats)
+    return energies
 
 
 def cost(program: Decoded, events: Events, resources: r.Resources, passes: Array) -> Costs:
@@ -73,9 +92,8 @@ def cost(program: Decoded, events: Events, resources: r.Resources, passes: Array
     table = np.zeros((len(step), r.BUS + 1), np.int64)
     energy: dict[str, Array] = {}
 
-    cycles, cells_pj, adc_pj, terms_pj, array_macs = (
-        passes[name][step] * vectors
-        for name in ("cycles", "cells_pj", "adc_pj", "terms_pj", "macs")
+    cycles, cells_pj, drivers_pj, adc_pj, terms_pj, array_macs = (
+        passes[name][step] * vectors for name in _PASS_FIELDS
     )
     streams = on_matrix & (passes["cycles"][step] == 0)  # its weights come from `shared`
     shape = np.maximum(work[streams, : m.BYTES], 1).T
@@ -85,13 +103,13 @@ def cost(program: Decoded, events: Events, resources: r.Resources, passes: Array
     cells_pj[streams] = chip.matrix.cost.streamed_energy(shape[m.VECTORS], weights)
     energy["matrix"] = cells_pj
     if chip.matrix.holds_weights:
-        energy["adc"] = adc_pj
+        energy["drivers"], energy["adc"] = drivers_pj, adc_pj
     read_bytes = chip.matrix.cost.streamed_read_bytes(*shape)
     size_bytes[streams, _SOURCE] = read_bytes - size_bytes[streams, _WEIGHTS]
     # Each tile of rows after the first reads the accumulators and writes them back.
     size_bytes[streams, _RESULT] *= 2 * ceil_div(work[streams, m.DEPTH], chip.matrix.rows) - 1
     table[on_matrix, r.LATENCY] = chip.matrix.cost.result_delay_cycles
-    energy["vector"] = chip.vector.cost.energy(on_vector * vectors) + terms_pj
+    energy["vector"] = _element_energies(program)[step] * vectors + terms_pj
 
     level, scope_bytes = resources.scope[step], {}
     for number, scope in enumerate(SCOPES):
