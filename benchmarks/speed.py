@@ -1,6 +1,6 @@
 """ResNet-18's speeds on both kinds of chip, each beside its baseline or limit from the same run.
 
-    python benchmarks/speed.py [--model resnet18.onnx] [--chip CHIP ...]
+    python benchmarks/speed.py [--model resnet18.onnx] [--chip CHIP ...] [--profiled CHIP ...]
 
 Speed does not depend on the pixels, so the images are seeded noise. Exits with 1 if a target is
 missed. Run it on an idle machine with two cores or more.
@@ -74,6 +74,32 @@ def measure(model: Path, chip: str, images: np.ndarray, folder: Path) -> list[Ro
     ]
 
 
+def measure_profiling(model: Path, chip: str, images: np.ndarray, folder: Path) -> list[Row]:
+    """`profile` with data against `run`, for one image and for many, in three ways to call them."""
+    path, data, outputs = folder / "model.blp", folder / "data.npy", folder / "outputs.npz"
+    program = bitline.compile(model, chip, calib=images[:CALIBRATION_IMAGES])
+    program.save(path)
+    ways: dict[str, list[Callable[[], object]]] = {
+        "command": [
+            lambda: command("profile", path, "--data", data),
+            lambda: command("run", path, "--input", data, "-o", outputs),
+        ],
+        "first call": [
+            lambda: bitline.load(path).profile(data),
+            lambda: bitline.load(path).run(data),
+        ],
+        "later call": [lambda: program.profile(data), lambda: program.run(data)],
+    }
+    rows = []
+    for count in 1, IMAGES:
+        np.save(data, images[:count])
+        for way, both in ways.items():
+            profile_s, run_s = map(seconds, both)
+            times = f"{profile_s:.2f} s against {run_s:.2f} s"
+            rows.append((f"{way}, images: {count}", profile_s / run_s, "<=", 1.5, times))
+    return rows
+
+
 def resnet18(folder: Path) -> Path:
     subprocess.run([sys.executable, EXAMPLE, "-o", folder / "resnet18.onnx"], check=True)
     return folder / "resnet18.onnx"
@@ -95,12 +121,16 @@ def show(title: str, rows: Iterable[Row]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", type=Path, help="as examples/resnet18.py exports it")
-    parser.add_argument("--chip", nargs="+", default=["npu-edge", "rram-mesh"])
+    parser.add_argument("--chip", nargs="*", default=["npu-edge", "rram-mesh"])
+    parser.add_argument("--profiled", nargs="*", default=["npu-edge", "sram-cim", "rram-mesh"])
     options = parser.parse_args()
     images = np.random.default_rng(0).standard_normal((IMAGES, 3, 224, 224), np.float32)
     with tempfile.TemporaryDirectory() as folder:
         model = options.model or resnet18(Path(folder))
         met = [show(chip, measure(model, chip, images, Path(folder))) for chip in options.chip]
+        for chip in options.profiled:
+            rows = measure_profiling(model, chip, images, Path(folder))
+            met.append(show(f"profile --data / run, on {chip}", rows))
     return int(not all(met))
 
 

@@ -21,7 +21,7 @@ from bitline.runtime.conditions import conditions_of, warn_of_caveats
 from bitline.sim.analog import Conditions
 
 if TYPE_CHECKING:  # Numba is slow to import, and not every command needs it
-    from bitline.explore.profile import Profile
+    from bitline.explore.profile import Profile, Profiler
     from bitline.sim.chip import VirtualChip
     from bitline.sim.decode.order import Order
 
@@ -160,14 +160,31 @@ class Program:
             conditions=conditions,
         )
 
-    def profile(self) -> Profile:
+    @cached_property
+    def _profiler(self) -> Profiler:
+        from bitline.explore.profile import Profiler
+
+        return Profiler(self._chip, self._debug)
+
+    def profile(self, data: Any = None, *, rate: float | None = None, threads: int = 1) -> Profile:
         """Return the cycles, energy and memory of one inference.
 
-        A program with a fault has none.
+        With `data`, as `run` takes it, the energy is the mean for those inputs. With a `rate`, in
+        inferences a second, there is also `power_mw`. A program with a fault has no profile.
         """
-        from bitline.explore.profile import profile
+        from bitline.explore import metering, power
 
-        return profile(self._chip, self._debug)
+        threads = whole("threads", threads, 1, MAX_THREADS)
+        if rate is not None:
+            rate = power.checked_rate(rate)
+            power.check_reachable(rate, self._profiler.throughput_per_s)
+        if data is None:
+            return self._profiler.profile(None, rate)
+        samples = None if self._binary.language else self._samples(data)[0]
+        self._conditions(samples, ideal=True, seed=0, age=None)  # for its warnings
+        if samples is None:
+            return self._profiler.profile(metering.on_text(self._chip, data, threads), rate)
+        return self._profiler.profile(metering.on_samples(self._chip, samples, threads), rate)
 
 
 def load(path: PathLike) -> Program:

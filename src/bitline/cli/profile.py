@@ -3,7 +3,7 @@
 from dataclasses import asdict, astuple, fields
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,22 +12,65 @@ from bitline._base.csv import csv_rows
 from bitline.cli import options, terminal
 from bitline.cli.compile import memory_text, say_host_ops
 from bitline.cli.terminal import figure
+from bitline.errors import BitlineError
+
+if TYPE_CHECKING:
+    from bitline.explore.profile import Profile
+
+
+def _energy_rows(profile: "Profile") -> list[list[str]]:
+    """Return the rows that tell of energy and power."""
+    parts = sorted(profile.energy_by_part_uj.items(), key=lambda part: -part[1])
+    shares = ", ".join(f"{name} {uj / profile.energy_uj:.0%}" for name, uj in parts if uj)
+    rows = [["energy", f"{figure(profile.energy_uj)} uJ ({shares})"]]
+    if span := _span(profile.energy_range_uj):
+        rows.append(["energy range", f"{span} uJ"])
+    if profile.activity.inputs or profile.activity.samples:
+        rows.append(["activity", str(profile.activity)])
+    if profile.power_mw is not None:
+        rows.append(["power", f"{figure(profile.power_mw)} mW at {profile.rate_hz:,.10g} a second"])
+    if profile.programming_uj:
+        count = profile.break_even_inferences
+        repaid = f", repaid by inference {count:,}" if count else ""
+        rows.append(["programming", f"{figure(profile.programming_uj)} uJ at load{repaid}"])
+    return rows
+
+
+def _span(ends: list[float]) -> str:
+    """Return a range as text, or nothing if it is a single figure."""
+    low, high = map(figure, ends)
+    return "" if low == high else f"{low} to {high}"
 
 
 def command(
     program: options.ProgramFile,
+    data: Annotated[
+        Path | None,
+        typer.Option(help=f"For the energy on these inputs. {options.DATA_OR_TEXT_HELP}"),
+    ] = None,
+    rate: Annotated[
+        float | None,
+        typer.Option(metavar="HZ", help="For the power at so many inferences a second."),
+    ] = None,
+    threads: options.Threads = 1,
     csv: Annotated[Path | None, typer.Option(help="A CSV file for the table of layers.")] = None,
     trace: Annotated[Path | None, typer.Option(help="A JSON file for Perfetto.")] = None,
+    resize: options.Resize = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
     as_json: options.Json = False,
 ) -> None:
     from bitline.explore.buffers import layer_name
     from bitline.explore.profile import Layer
     from bitline.export.trace import write_trace
 
-    options.check_outputs([csv, trace], program)
+    options.check_outputs([csv, trace], program, data)
+    if data is None and (resize or mean or std):
+        raise BitlineError("--resize, --mean and --std prepare the images of --data")
     with terminal.progress():
         loaded = bitline.load(program)
-        profile = loaded.profile()
+        x = data if loaded._binary.language else options.data(data, resize, mean, std)
+        profile = loaded.profile(x, rate=rate, threads=threads)
         if csv:
             with csv_rows(csv) as write:
                 for row in [field.name for field in fields(Layer)], *map(astuple, profile.layers):
@@ -35,7 +78,8 @@ def command(
         if trace:
             write_trace(trace, loaded._chip, partial(layer_name, loaded._debug))
     if as_json:
-        terminal.say_json(asdict(profile))
+        unasked = () if rate else ("rate_hz", "power_mw")
+        terminal.say_json({key: x for key, x in asdict(profile).items() if key not in unasked})
         return
     terminal.table(
         ["layer", "limited by", "start", "cycles", "matrix cycles", "energy (uJ)"],
@@ -52,8 +96,7 @@ def command(
         ),
         left=2,
     )
-    parts = sorted(profile.energy_by_part_uj.items(), key=lambda part: -part[1])
-    shares = ", ".join(f"{name} {uj / profile.energy_uj:.0%}" for name, uj in parts if uj)
+    area_range = f" ({span})" if (span := _span(profile.area_range_mm2)) else ""
     arrays = f", with {profile.arrays_used:,} arrays" if profile.arrays_used else ""
     most = figure(profile.bound_throughput_per_s)
     rows = [
@@ -61,11 +104,11 @@ def command(
         ["latency", f"{figure(profile.latency_us)} us"],
         ["cycles", f"{profile.cycles:,} (no schedule can take under {profile.bound_cycles:,})"],
         ["throughput", f"{figure(profile.throughput_per_s)} a second (the bound is {most})"],
-        ["energy", f"{figure(profile.energy_uj)} uJ ({shares})"],
+        *_energy_rows(profile),
         ["on the chip", f"{profile.macs_on_chip:,} of {profile.macs:,} multiply-accumulates"],
         ["cores", f"{profile.cores_used}{arrays}"],
         ["memory", memory_text(profile.peak_bytes)],
-        ["area", f"{figure(profile.area_mm2)} mm2, estimated for the whole chip"],
+        ["area", f"{figure(profile.area_mm2)} mm2{area_range}, estimated for the whole chip"],
         ["instructions", f"{profile.instructions:,}"],
     ]
     if language := loaded._binary.language:

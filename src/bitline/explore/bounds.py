@@ -20,7 +20,7 @@ class Bounds:
     interval_cycles: int  # between back-to-back inferences
 
 
-def _weights(binary: Binary, work: Products) -> float:
+def model_weights(binary: Binary, work: Products) -> float:
     """Return an instruction's part of the model's weights, of which it may hold a copy."""
     assert isinstance(work.step, isa.Matmul)
     reuse = 1 if binary.language else work.step.reuse  # one token meets each weight once
@@ -41,7 +41,7 @@ def _least_cycles(binary: Binary, on_matrix: list[Products], on_vector: list[Pro
     held = 0
     if matrix.holds_weights:
         held = chip.cores * matrix.arrays * matrix.rows * matrix.weights_per_row
-    streamed = max(sum(_weights(binary, work) for work in on_matrix) - held, 0)
+    streamed = max(sum(model_weights(binary, work) for work in on_matrix) - held, 0)
     global_bytes = streamed * matrix.weight_bits / 8
     global_bytes += 0 if chip.memory.global_.read_only else link_bytes
     matrix_macs, vector_macs = (sum(x.counted for x in unit) for unit in (on_matrix, on_vector))
@@ -76,7 +76,7 @@ def _least_interval(binary: Binary, on_matrix: list[Products], least_cycles: int
     A layer needs arrays enough to hold its weights, and enough to do its work in an interval.
     """
     chip, matrix = binary.chip, binary.chip.matrix
-    weights, macs = np.array([(_weights(binary, work), work.counted) for work in on_matrix]).T
+    weights, macs = np.array([(model_weights(binary, work), work.counted) for work in on_matrix]).T
     to_hold = weights / (matrix.rows * matrix.weights_per_row)
     array_cycles = macs * matrix.arrays / matrix.cost.peak_macs()
 

@@ -7,8 +7,6 @@ from bitline.errors import Fault
 from bitline.hardware.isa import instructions as isa
 from bitline.runtime.link import ProgramLink, sizes_of
 from bitline.sim.chip import ExecutionOrder, VirtualChip
-from bitline.sim.values.arrays import images_read
-from bitline.sim.values.batch import load_constants
 
 Sizes = dict[int, int | None]  # the elements of each of the host's tensors, where they are known
 
@@ -46,9 +44,6 @@ def _check_host(chip: VirtualChip) -> None:
 
 def check_faults(chip: VirtualChip) -> None:
     """Raise the program's first fault."""
-    program = chip.program
-    if not program.binary.lacks_weights:  # whose every read of a weight is of unwritten memory
-        feeds = chip.checked.feeds
-        if any(isinstance(step.instruction, isa.Setw) for step in program.steps):
-            images_read(program, load_constants(program), feeds)
+    if not chip.program.binary.lacks_weights:  # whose every read of a weight is of unwritten memory
+        chip.checked, chip.images  # noqa: B018  # each of which raises the faults that it meets
     _check_host(chip)

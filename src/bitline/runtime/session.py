@@ -23,7 +23,7 @@ from bitline.sim.chip import ExecutionOrder, VirtualChip
 from bitline.sim.decode.order import Order
 from bitline.sim.driver import VirtualDriver
 from bitline.sim.native import sgemm_address
-from bitline.sim.values.batch import AnalogArrays
+from bitline.sim.values.batch import AnalogArrays, Meter
 from bitline.sim.values.watch import Watch
 
 # A lane is one sample of a batch. These sizes are tuned guesses, and change no result.
@@ -39,13 +39,14 @@ def connect(
     analog: AnalogArrays | None,
     watch: Watch | None = None,
     tap: Tap | None = None,
+    meter: Meter | None = None,
 ) -> Driver:
     """Return a driver of a virtual chip with the program on it.
 
     For a tap, the chip is a new one, so that the tap sees the load.
     """
     board = DeviceMemory() if tap else link.chip.board
-    virtual = VirtualDriver(board, link.pace, lambda _: analog, watch)
+    virtual = VirtualDriver(board, link.pace, lambda _: analog, watch, meter=meter)
     virtual.known = link.chip
     driver = tap(virtual) if tap else virtual
     with board.loading:
@@ -128,6 +129,7 @@ def run(
     max_lanes: int = _MAX_LANES,
     watch: Watch | None = None,
     conditions: Conditions | None = None,
+    meter: Meter | None = None,
 ) -> dict[str, Array]:
     """Return the real values of the outputs, [count, *shape], for real values of the inputs.
 
@@ -145,10 +147,11 @@ def run(
         chip.schedule(inferences, link.pace)
     with workers(threads) as pool:
         analog = chip.analog(conditions) if conditions else None
-        done = pool.map(
-            lambda batch: _run_batch(link, connect(link, analog, watch), inputs, batch), batches
-        )
-        return _gathered(link, done, count)
+
+        def run_batch(batch: Array) -> list[Slots]:
+            return _run_batch(link, connect(link, analog, watch, meter=meter), inputs, batch)
+
+        return _gathered(link, pool.map(run_batch, batches), count)
 
 
 def _joined(port: Port, parts: list[Array], count: int) -> Array:

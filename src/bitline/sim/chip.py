@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from bitline._base.types import Array
 from bitline.errors import BitlineError
 from bitline.hardware.isa import bus
 from bitline.hardware.isa.binary import Binary
+from bitline.hardware.isa.instructions import Setw
+from bitline.sim.activity.levels import Levels, read_levels
+from bitline.sim.activity.stated import Activities, stated
 from bitline.sim.analog import Conditions
 from bitline.sim.board import DeviceMemory
 from bitline.sim.decode.events import unroll
@@ -19,8 +22,11 @@ from bitline.sim.decode.order import Order, by_priority, schedule
 from bitline.sim.decode.tables import decode
 from bitline.sim.hazards import Sharing, check
 from bitline.sim.timing.timer import Timer, Timing, Trace
-from bitline.sim.values.arrays import images_read, read_panels
+from bitline.sim.values.arrays import Images, images_read, read_panels
 from bitline.sim.values.batch import AnalogArrays, Loaded, load_constants
+
+if TYPE_CHECKING:
+    from bitline.sim.activity.measured import Counters
 
 _KEPT_SCHEDULES = 4
 
@@ -79,13 +85,40 @@ class VirtualChip:
         return check(self.program, self.events)
 
     @cached_property
+    def images(self) -> Images:
+        """The images that each MATMUL reads. Only the check can tell which SETW gives them."""
+        if any(isinstance(step.instruction, Setw) for step in self.program.steps):
+            return images_read(self.program, load_constants(self.program), self.checked.feeds)
+        return images_read(self.program, np.zeros(0, np.uint8), {})
+
+    @cached_property
     def loaded(self) -> Loaded:
         if self.program.binary.lacks_weights:
             raise BitlineError("this program was compiled with --timing-only, so it has no weights")
-        constants = load_constants(self.program)
-        images = images_read(self.program, constants, self.checked.feeds)
-        panels = read_panels(self.program, images)
-        return Loaded(self.program, self.events, self.checked, images, panels, constants)
+        sharing, constants = self.checked, load_constants(self.program)
+        panels = read_panels(self.program, self.images)
+        return Loaded(self.program, self.events, sharing, self.images, panels, constants)
+
+    @cached_property
+    @collector_paused()
+    def levels(self) -> Levels | None:
+        """What the cells of each rectangle hold, or None if the program lacks its weights."""
+        return None if self.program.binary.lacks_weights else read_levels(self.program, self.images)
+
+    @cached_property
+    def activities(self) -> Activities:
+        """The activity by which energy is counted without data."""
+        return stated(self.program, self.levels)
+
+    @cached_property
+    @collector_paused()
+    def counters(self) -> "Counters":
+        """What a run needs to measure activity."""
+        from bitline.sim.activity.measured import Counters  # which compiles a kernel
+
+        self.loaded  # noqa: B018  # which refuses a program without weights
+        assert self.levels is not None
+        return Counters(self.program, self.levels)
 
     def analog(self, conditions: Conditions) -> AnalogArrays:
         """Return the arrays, programmed and trimmed. That is slow, so the last result is cached."""
@@ -101,7 +134,7 @@ class VirtualChip:
     @collector_paused()
     def timer(self) -> Timer:
         report("Timing the program")
-        return Timer(self.program, self.events)
+        return Timer(self.program, self.events, self.activities)
 
     @property
     def usual_launch(self) -> tuple[int, ...]:

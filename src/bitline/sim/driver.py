@@ -11,7 +11,7 @@ from bitline.hardware.isa import bus
 from bitline.hardware.isa.instructions import Call
 from bitline.sim.board import DeviceMemory
 from bitline.sim.chip import ExecutionOrder, VirtualChip
-from bitline.sim.values.batch import AnalogArrays, Batch, Turn
+from bitline.sim.values.batch import AnalogArrays, Batch, Meter, Turn
 from bitline.sim.values.watch import Watch
 
 
@@ -44,8 +44,9 @@ class VirtualDriver:
         programmed: Callable[[VirtualChip], AnalogArrays | None] = lambda _: None,
         watch: Watch | None = None,
         back_to_back: bool = True,
+        meter: Meter | None = None,
     ) -> None:
-        self._back_to_back = back_to_back
+        self._back_to_back, self._meter = back_to_back, meter
         self._board, self._pace, self._programmed, self._watch = board, pace, programmed, watch
         self._running: dict[int, _Running] = {}
         self._open: dict[int, tuple[Batch, Turn]] = {}  # by the address that the turn takes
@@ -108,7 +109,8 @@ class VirtualDriver:
         running.launches.clear()
         self._abandon(running)
         if running.batch is None or running.batch.samples.shape != samples.shape:
-            running.batch = Batch(running.chip.loaded, samples, running.analog, self._watch)
+            loaded = running.chip.loaded
+            running.batch = Batch(loaded, samples, running.analog, self._watch, self._meter)
         running.batch.launch(parameters, samples)
         running.turns = running.batch.run(running.chip.schedule(len(samples), self._pace).events)
 

@@ -118,17 +118,17 @@ class Binary:
         )
 
 
-def _stored_bits(matrix: Matrix) -> int:
+def stored_bits(matrix: Matrix) -> int:
     return 1 << (matrix.cell_bits - 1).bit_length()
 
 
 def image_bytes(matrix: Matrix) -> int:
-    return -(-matrix.rows * matrix.cols * _stored_bits(matrix) // 8)
+    return -(-matrix.rows * matrix.cols * stored_bits(matrix) // 8)
 
 
 def pack_image(matrix: Matrix, levels: Array) -> bytes:
     """Pack cells row after row, at 1, 2, 4 or 8 bits each, the first in a byte's low bits."""
-    bits = _stored_bits(matrix)
+    bits = stored_bits(matrix)
     cells = np.zeros((image_bytes(matrix), 8 // bits), np.uint8)
     cells.reshape(-1)[: levels.size] = levels.reshape(-1)
     packed = cells[:, 0].copy()
@@ -139,7 +139,7 @@ def pack_image(matrix: Matrix, levels: Array) -> bytes:
 
 def unpack_image(matrix: Matrix, image: bytes) -> Array:
     """Return the level of each cell, as uint8 [rows, cols]."""
-    shifts = np.arange(0, 8, _stored_bits(matrix))
+    shifts = np.arange(0, 8, stored_bits(matrix))
     table = ((np.arange(256)[:, None] >> shifts) & ((1 << matrix.cell_bits) - 1)).astype(np.uint8)
     cells = table.take(np.frombuffer(image, np.uint8), axis=0).reshape(-1)
     return cells[: matrix.rows * matrix.cols].reshape(matrix.rows, matrix.cols)

@@ -18,10 +18,18 @@ from bitline.runtime.session import workers
 from bitline.sim.analog import Conditions
 from bitline.sim.chip import ExecutionOrder, VirtualChip
 from bitline.sim.decode.order import Order
+from bitline.sim.values.batch import Meter
 
 _MAX_LANES = 8
 _BATCH_BYTES = 1 << 30  # of working memory for one thread's texts
 _MAX_LOG_PERPLEXITY = 700  # exp() overflows float64 just above this
+
+
+def _batches(chip: VirtualChip, texts: int, threads: int) -> list[Array]:
+    """Return the numbers of the texts that run side by side, for each batch."""
+    size = chip.loaded.program.layout.working.size_bytes
+    lanes = max(min(_MAX_LANES, _BATCH_BYTES // max(size, 1), -(-texts // threads)), 1)
+    return np.split(np.arange(texts), range(lanes, texts, lanes))
 
 
 def _each_token(
@@ -36,9 +44,7 @@ def _each_token(
     `keep` takes scores [texts, count, vocabulary] and the tokens that come next.
     """
     threads, order, seed = how
-    size = chip.loaded.program.layout.working.size_bytes
-    lanes = max(min(_MAX_LANES, _BATCH_BYTES // max(size, 1), -(-len(windows) // threads)), 1)
-    batches = np.split(np.arange(len(windows)), range(lanes, len(windows), lanes))
+    batches = _batches(chip, len(windows), threads)
     following = np.roll(windows, -1, axis=1)
     done: list[int] = []
 
@@ -71,6 +77,32 @@ def all_scores(
     tokens = fitting_tokens(chip.program.binary, data)
     how, windows = (threads, order, seed), np.atleast_2d(tokens)
     return _each_token(chip, windows, conditions, how, lambda y, _: y).reshape(*tokens.shape, -1)
+
+
+def feed_metered(chip: VirtualChip, data: Any, meter: Meter, threads: int) -> int:
+    """Feed all of the data's tokens to an ideal chip with a meter, and return their number.
+
+    A text that is longer than the context starts afresh each time that it has filled it.
+    """
+    binary = chip.program.binary
+    texts = np.atleast_2d(read_tokens(data, tokenizer_of(binary)))
+    if not texts.size:
+        raise BitlineError("the data holds no tokens")
+    context = language_of(binary).context
+    whole = texts.shape[1] // context * context
+    parts = texts[:, :whole].reshape(-1, context), texts[:, whole:]
+    batches = [x[rows] for x in parts if x.size for rows in _batches(chip, len(x), threads)]
+    done: list[int] = []
+
+    def feed(tokens: Array) -> None:
+        session = open_session(chip, np.arange(len(tokens)), None, meter=meter)
+        for likeliest in session.feed(tokens, with_scores=False):
+            done.append(likeliest.size)
+            report("Running", sum(done), texts.size)
+
+    with workers(threads) as pool:
+        list(pool.map(feed, batches))
+    return texts.size
 
 
 def scores_singly(link: ProgramLink, driver: Driver, tokens: Array) -> Array:

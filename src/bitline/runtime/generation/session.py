@@ -10,7 +10,7 @@ from bitline.hardware.isa.bus import Driver
 from bitline.runtime.link import ProgramLink, Slots
 from bitline.runtime.session import connect
 from bitline.sim.chip import ExecutionOrder, VirtualChip
-from bitline.sim.values.batch import AnalogArrays
+from bitline.sim.values.batch import AnalogArrays, Meter
 
 Launch = tuple[int, int, int]  # the position, the tokens less one, and whether scores are wanted
 
@@ -60,6 +60,7 @@ def open_session(
     numbers: Array,
     analog: AnalogArrays | None,
     pace: ExecutionOrder | None = None,
+    meter: Meter | None = None,
 ) -> Session:
     link = ProgramLink(chip, pace or ExecutionOrder())
-    return Session(link, connect(link, analog), numbers)
+    return Session(link, connect(link, analog, meter=meter), numbers)

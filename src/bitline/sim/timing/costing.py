@@ -13,25 +13,27 @@ from bitline.sim.decode.events import Events
 from bitline.sim.decode.tables import FLOATS, OPERANDS, Decoded
 from bitline.sim.timing import measure as m
 from bitline.sim.timing import resources as r
+from bitline.sim.timing.energy import Multiplied
 
 
 @dataclass(frozen=True)
 class Costs:
     table: Array  # with the columns that `resources` names
     matrix_cycles: Array
-    energy_pj: dict[str, Array]  # by part of the chip
+    energy_pj: dict[str, Array]  # by part of the chip, without the products, which follow the data
+    multiplied: Multiplied
     macs: Array  # of the matrix unit
     scope_bytes: dict[str, Array]  # read and written
 
 
 _RESULT, _SOURCE, _WEIGHTS = range(3)  # the first operands of an instruction, as columns
-# What one vector costs in a step on arrays. The terms are those that the vector unit adds.
-_PASS_FIELDS = "cycles", "cells_pj", "drivers_pj", "adc_pj", "terms_pj", "macs"
+# What one vector costs in a step on arrays, or one element in a step of the vector unit.
+_PASS_FIELDS = "cycles", "vector_unit_pj", "macs"
 _PASS = np.dtype([(name, float) for name in _PASS_FIELDS])
 
 
 def per_vector(program: Decoded) -> Array:
-    """Return what one vector costs in each step that multiplies on arrays, and zeros elsewhere.
+    """Return what one vector costs in each step on arrays, and one element on the vector unit.
 
     The digital terms take the vector unit's time and energy, after the arrays' passes. To split
     inputs, it looks at each once, and fetches a row of weights for each high part there may be.
@@ -39,17 +41,17 @@ def per_vector(program: Decoded) -> Array:
     chip, unit = program.binary.chip, program.binary.chip.matrix.cost
 
     @cache
-    def on_arrays(rects: tuple[tuple[int, int, int], ...]) -> tuple[float, ...]:
-        array, rows, columns = np.array(rects).T
-        busiest = np.bincount(array, unit.pass_cycles(columns)).max()
-        return busiest, *(part.sum() for part in unit.pass_energy(rows, columns))
+    def pass_cycles(rects: tuple[tuple[int, int, int], ...]) -> float:
+        array, _, columns = np.array(rects).T
+        return float(np.bincount(array, unit.pass_cycles(columns)).max())
 
     result = np.zeros(len(program.steps), _PASS)
+    result["vector_unit_pj"] = _element_energies(program)
     for costs, step in zip(result, program.steps):
         if not (isinstance(matmul := step.instruction, Matmul) and matmul.rects):
             continue
         sizes = tuple((rect.array, rect.height, rect.width) for rect in matmul.rects)
-        costs["cycles"], costs["cells_pj"], costs["drivers_pj"], costs["adc_pj"] = on_arrays(sizes)
+        costs["cycles"] = pass_cycles(sizes)
         costs["macs"] = sum(rect.rows * rect.columns for rect in matmul.rects)
         if matmul.settings is not None:
             settings = program.binary.settings[matmul.settings]
@@ -59,7 +61,7 @@ def per_vector(program: Decoded) -> Array:
             terms = len(settings.digital_terms) + fetched + looked_at
             vector_unit, shared = chip.vector.cost, chip.memory.shared.cost
             costs["cycles"] += vector_unit.cycles(terms)
-            costs["terms_pj"] = vector_unit.energy(terms, "mad") + shared.energy(fetched)
+            costs["vector_unit_pj"] = vector_unit.energy(terms, "mad") + shared.energy(fetched)
     return result
 
 
@@ -92,24 +94,20 @@ def cost(program: Decoded, events: Events, resources: r.Resources, passes: Array
     table = np.zeros((len(step), r.BUS + 1), np.int64)
     energy: dict[str, Array] = {}
 
-    cycles, cells_pj, drivers_pj, adc_pj, terms_pj, array_macs = (
-        passes[name][step] * vectors for name in _PASS_FIELDS
-    )
+    cycles, vector_unit_pj, array_macs = (passes[name][step] * vectors for name in _PASS_FIELDS)
     streams = on_matrix & (passes["cycles"][step] == 0)  # its weights come from `shared`
     shape = np.maximum(work[streams, : m.BYTES], 1).T
     matrix_cycles = cycles.astype(np.int64)
     matrix_cycles[streams] = chip.matrix.cost.streamed_cycles(*shape)
     weights = shape[[m.GROUPS, m.DEPTH, m.COLUMNS]].prod(axis=0)
-    cells_pj[streams] = chip.matrix.cost.streamed_energy(shape[m.VECTORS], weights)
-    energy["matrix"] = cells_pj
-    if chip.matrix.holds_weights:
-        energy["drivers"], energy["adc"] = drivers_pj, adc_pj
+    by_step = np.bincount(step, vectors, len(passes))
+    multiplied = Multiplied(by_step, step[streams], shape[m.VECTORS], weights)
     read_bytes = chip.matrix.cost.streamed_read_bytes(*shape)
     size_bytes[streams, _SOURCE] = read_bytes - size_bytes[streams, _WEIGHTS]
     # Each tile of rows after the first reads the accumulators and writes them back.
     size_bytes[streams, _RESULT] *= 2 * ceil_div(work[streams, m.DEPTH], chip.matrix.rows) - 1
     table[on_matrix, r.LATENCY] = chip.matrix.cost.result_delay_cycles
-    energy["vector"] = _element_energies(program)[step] * vectors + terms_pj
+    energy["vector"] = vector_unit_pj
 
     level, scope_bytes = resources.scope[step], {}
     for number, scope in enumerate(SCOPES):
@@ -136,7 +134,7 @@ def cost(program: Decoded, events: Events, resources: r.Resources, passes: Array
     table[:, r.BUS] = chip.memory.global_.cost.bursts(moved)
     rewrites = np.array([isinstance(s.instruction, Setw) for s in program.steps], bool)[step]
     rows_written = rewrites * size_bytes[:, _RESULT] * chip.matrix.rows
-    energy["matrix"] = energy["matrix"] + chip.matrix.cost.rewrite_energy(rows_written)
+    energy["matrix"] = chip.matrix.cost.rewrite_energy(rows_written)
     table[:, r.ENGINE] = resources.engine[step]
     table[:, r.CYCLES] = (
         chip.cost.instruction_cycles
@@ -147,4 +145,4 @@ def cost(program: Decoded, events: Events, resources: r.Resources, passes: Array
     )
     dense = work[:, : m.BYTES].prod(axis=1)
     macs = np.where(streams, dense, array_macs)
-    return Costs(table, matrix_cycles, energy, macs, scope_bytes)
+    return Costs(table, matrix_cycles, energy, multiplied, macs, scope_bytes)

@@ -9,11 +9,13 @@ import numpy as np
 
 from bitline._base.types import Array
 from bitline.hardware.chip.schema import Chip
+from bitline.sim.activity.stated import Activities
 from bitline.sim.decode.events import Events
 from bitline.sim.decode.order import check_finished, run_queues
 from bitline.sim.decode.tables import Decoded, launched
 from bitline.sim.timing import resources as r
 from bitline.sim.timing.costing import Costs, cost, per_vector
+from bitline.sim.timing.energy import Bill, Prices
 from bitline.sim.timing.single_issue.operations import EventLowering
 from bitline.sim.timing.single_issue.timeline import timeline
 
@@ -37,7 +39,6 @@ class LayerTiming:
     start_cycle: int
     end_cycle: int
     matrix_cycles: int  # of the busiest matrix unit that works on it
-    energy_pj: float
     limited_by: str
 
 
@@ -45,9 +46,10 @@ class LayerTiming:
 class Timing:
     cycles: int  # of one inference on an idle chip
     interval_cycles: float  # between back-to-back inferences
-    energy_pj: dict[str, float]  # of one inference, by part
+    energy_pj: dict[str, float]  # of one inference at the stated activity, by part
     layers: dict[int, LayerTiming]  # by the instructions' tag
     executed: int
+    bill: Bill  # for the energy by layer, or at another activity
 
 
 @dataclass(frozen=True)
@@ -108,10 +110,9 @@ def _layers(
     start: Array,
     done: Array,
 ) -> dict[int, LayerTiming]:
-    """Return each layer's start, end, energy and the resource that limits it, by its tag."""
+    """Return each layer's start, end and the resource that limits it, by its tag."""
     tag = np.array([step.instruction.layer for step in program.steps], np.int64)[events.step]
     loads = np.array([step.queue.engine == "load" for step in program.steps], bool)[events.step]
-    energy = sum(costs.energy_pj.values(), np.zeros(len(tag)))
     order = np.argsort(tag, kind="stable")
     tags, firsts = np.unique(tag[order], return_index=True)
     layers = {}
@@ -124,7 +125,7 @@ def _layers(
         span = int(start[working].min()), int(done[layer_events].max())
         part, cycles = _limits(resources, costs, events.step, layer_events)
         limit = part if 2 * cycles >= span[1] - span[0] else "waiting"
-        layers[layer] = LayerTiming(*span, int(busy), float(energy[layer_events].sum()), limit)
+        layers[layer] = LayerTiming(*span, int(busy), limit)
     return layers
 
 
@@ -136,19 +137,12 @@ def _steady_cycles(program: Decoded, events: Events, resources: r.Resources, cos
     return max(mean, _busiest_cycles(events, resources, costs))
 
 
-def _energy_pj(program: Decoded, costs: Costs, cycles: int) -> dict[str, float]:
-    chip, cores = program.binary.chip, program.binary.code.cores_used
-    static = chip.cost.static_energy(cores, cycles)
-    return {part: float(per_event.sum()) for part, per_event in costs.energy_pj.items()} | {
-        "static": static
-    }
-
-
 class Timer:
     """Times launches of one program, each on an idle chip."""
 
-    def __init__(self, program: Decoded, events: Events) -> None:
+    def __init__(self, program: Decoded, events: Events, activities: Activities) -> None:
         self.program, self.events = program, events
+        self.prices, self._activities = Prices(program), activities
         self._resources, self._passes = r.assign(program), per_vector(program)
 
     def _once(self, program: Decoded) -> tuple[Costs, Array, Array]:
@@ -160,10 +154,16 @@ class Timer:
         costs.table[:, r.CYCLES] = line.busy_cycles
         return replace(costs, matrix_cycles=line.matrix_cycles), line.start, line.done
 
+    def _bill(self, costs: Costs, cycles: int) -> Bill:
+        binary, step, steps = self.program.binary, self.events.step, len(self.program.steps)
+        fixed_pj = {part: np.bincount(step, pj, steps) for part, pj in costs.energy_pj.items()}
+        static_pj = binary.chip.cost.static_energy(binary.code.cores_used, cycles)
+        return Bill(self.prices, costs.multiplied, fixed_pj, static_pj)
+
     def cycles_and_pj(self, parameters: Sequence[int]) -> tuple[int, float]:
         costs, _, done = self._once(launched(self.program, parameters))
         cycles = int(done.max(initial=1))
-        return cycles, sum(_energy_pj(self.program, costs, cycles).values())
+        return cycles, self._bill(costs, cycles).energy(self._activities).total_pj
 
     def cycles_on(self, chip: Chip, parameters: Sequence[int]) -> int:
         """Return the cycles of the same code on a chip whose units are faster or slower."""
@@ -172,7 +172,7 @@ class Timer:
         original = self.program.binary.chip
         if (chip.matrix, chip.vector) != (original.matrix, original.vector):
             other._passes = per_vector(other.program)
-        return other.cycles_and_pj(parameters)[0]
+        return int(other._once(launched(other.program, parameters))[2].max(initial=1))
 
     def trace(self, parameters: Sequence[int]) -> Trace:
         costs, start, done = self._once(launched(self.program, parameters))
@@ -190,5 +190,6 @@ class Timer:
         in_turn = program.binary.chip.single_issue or program.binary.language
         interval = cycles if in_turn else _steady_cycles(program, events, resources, costs)
         layers = _layers(program, events, resources, costs, start, done)
-        energy = _energy_pj(program, costs, cycles)
-        return Timing(cycles, float(interval), energy, layers, len(events.step))
+        bill = self._bill(costs, cycles)
+        energy_pj = bill.energy(self._activities).by_part_pj
+        return Timing(cycles, float(interval), energy_pj, layers, len(events.step), bill)

@@ -1,8 +1,9 @@
 """The values pass: a batch of samples goes through the program, and the host gets its turns."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import prod
+from threading import get_ident
 
 import numpy as np
 
@@ -54,6 +55,22 @@ class AnalogArrays:
 
 
 @dataclass(frozen=True)
+class Meter:
+    """Adds up the activity of the matrix units in one run, as `kernel` counts it."""
+
+    kernel: int
+    steps: Array  # the address of each MATMUL's record
+    size: int  # of the counts
+    by_thread: dict[int, Array] = field(default_factory=dict)
+
+    def counts(self) -> Array:
+        """Return the calling thread's counts. They are integers, so their sum has no order."""
+        if get_ident() not in self.by_thread:
+            self.by_thread[get_ident()] = np.zeros(self.size, np.int64)
+        return self.by_thread[get_ident()]
+
+
+@dataclass(frozen=True)
 class Turn:
     """An event at which the chip hands over to the host."""
 
@@ -76,10 +93,11 @@ class Batch:
         samples: Array,
         analog: AnalogArrays | None = None,
         watch: Watch | None = None,
+        meter: Meter | None = None,
     ) -> None:
         if watch:
             loaded = replace(loaded, program=replace(loaded.program, tables=watch.tables))
-        self._watch = watch  # which keeps its copies alive
+        self._kept = watch, meter  # which keep their arrays alive
         program, working, lanes = loaded.program, loaded.program.layout.working, samples.shape[1]
         self.loaded, self.lanes = loaded, lanes
         self._parameters: Sequence[int] = ()
@@ -110,6 +128,9 @@ class Batch:
             self._scratch.ctypes.data,
             np.array(samples, np.int64),
             watch.steps if watch else np.zeros((0, 0), np.int64),
+            meter.kernel if meter else 0,
+            meter.steps if meter else np.zeros(0, np.int64),
+            meter.counts().ctypes.data if meter else 0,
         )
 
     @property

@@ -31,6 +31,9 @@ class Machine(NamedTuple):
     analog_scratch: int
     samples: Array  # each one's place in its call, by inference and lane
     watched: Array  # Watch.steps, or no rows
+    meter_kernel: int  # 0 unless the run measures activity
+    meter_steps: Array  # for each step, what that kernel reads
+    meter_counts: int
 
 
 @kernel

@@ -76,6 +76,27 @@ def _add_analog(
 
 
 @kernel
+def _distinct_lanes(machine: Machine, inference: int) -> int:
+    """Count the lanes before those that only fill a batch up, by repeating its last sample."""
+    samples, lanes = machine.samples, machine.lanes
+    while lanes > 1 and samples[inference, lanes - 1] == samples[inference, lanes - 2]:
+        lanes -= 1
+    return lanes
+
+
+@kernel
+def _meter(
+    machine: Machine, step: int, inference: int, block: tuple[int, int], sizes: tuple[int, ...]
+) -> None:
+    """Count the activity of a block's operands, once for each sample that they stand for."""
+    (first, count), rows, distinct = block, machine.rows, _distinct_lanes(machine, inference)
+    lanes, times = min(count, distinct - first), distinct if machine.shared_steps[step] else 1
+    where = machine.meter_steps[step], machine.meter_counts, rows[4], rows[1], rows[2]
+    if lanes > 0:
+        call(machine.meter_kernel, where + (lanes, times) + sizes)  # noqa: RUF005
+
+
+@kernel
 def matmul(
     tables: Tables,
     machine: Machine,
@@ -115,6 +136,8 @@ def matmul(
                 sums = pointer(row, np.int64)
                 for n in range(vectors * outputs):
                     sums[n] = 0
+        if machine.meter_kernel:
+            _meter(machine, step, inference, (first, count), (vectors, groups, depth, columns))
         block = count * vectors, inputs, outputs
         for g in range(groups if w >= 0 else 0):
             largest = largest_x * (128 if tables.views[w, TYPE] == INT8 else 255)
