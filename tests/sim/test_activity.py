@@ -129,6 +129,8 @@ def test_rewritten_arrays_count_the_images_that_they_are_given(cnn):
     )
     program = bitline.compile(cnn[0], chip, calib=cnn[1])
     assert any(isinstance(step.instruction, Setw) for step in program._chip.program.steps)
+    # The debugger times faulty programs, so cycles must not need the check that finds the images.
+    assert program._chip.timing.cycles > 0 and "checked" not in vars(program._chip)
     assert_counted_as_by_numpy(program, cnn[1][:2])
 
 

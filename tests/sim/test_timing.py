@@ -52,7 +52,8 @@ def test_the_bound_lies_between_the_demands_and_the_cycles(sizes):
 def test_slower_memory_costs_time_and_dearer_memory_energy():
     usual = product(1, 256, 256)
     slow = product(1, 256, 256, **{"memory.global.bytes_per_cycle": 2})
-    dear = product(1, 256, 256, **{"memory.global.pj_per_byte": 80.0})
+    twice = 2 * bitline.load_chip("npu-edge").memory.global_.pj_per_byte
+    dear = product(1, 256, 256, **{"memory.global.pj_per_byte": twice})
     assert 3 < slow.cycles / usual.cycles <= 4
     assert dear.energy_by_part_uj["global"] == pytest.approx(2 * usual.energy_by_part_uj["global"])
     assert dear.cycles == usual.cycles

@@ -75,13 +75,15 @@ def score(generated: Generated, goal: Goal) -> tuple[float, int]:
     from bitline.sim.chip import VirtualChip
 
     validate(generated.binary)
-    timing = VirtualChip(generated.binary).timing
+    chip = VirtualChip(generated.binary)
+    timing = chip.timing
+    if goal == "energy":  # which alone needs the levels in the arrays
+        return timing.bill.energy(chip.activities).total_pj, timing.cycles
     scores = {
         "latency": timing.cycles,
         "accuracy": timing.cycles,
         "throughput": timing.interval_cycles,
         "memory": peak_bytes(generated.binary)["shared"],
-        "energy": sum(timing.energy_pj.values()),
     }
     return scores[goal], timing.cycles
 

@@ -134,7 +134,7 @@ class VirtualChip:
     @collector_paused()
     def timer(self) -> Timer:
         report("Timing the program")
-        return Timer(self.program, self.events, self.activities)
+        return Timer(self.program, self.events)
 
     @property
     def usual_launch(self) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -67,7 +68,8 @@ def new_tokens(
 
 def speed(chip: VirtualChip, prompt_tokens: int, new: int) -> Speed:
     """Time a prompt and `new` tokens after it. Each launch is timed with its own parameters."""
-    binary, timed = chip.program.binary, chip.timer.cycles_and_pj
+    binary = chip.program.binary
+    timed = partial(chip.timer.cycles_and_pj, activities=chip.activities)
     with_scores = language_of(binary).rules is not None  # which the host needs to apply them
     first = sum(timed(launch)[0] for launch in launches(binary, 0, prompt_tokens, with_scores))
     last = language_of(binary).context - 1

@@ -46,10 +46,9 @@ class LayerTiming:
 class Timing:
     cycles: int  # of one inference on an idle chip
     interval_cycles: float  # between back-to-back inferences
-    energy_pj: dict[str, float]  # of one inference at the stated activity, by part
     layers: dict[int, LayerTiming]  # by the instructions' tag
     executed: int
-    bill: Bill  # for the energy by layer, or at another activity
+    bill: Bill  # which gives the energy at any activity
 
 
 @dataclass(frozen=True)
@@ -140,9 +139,9 @@ def _steady_cycles(program: Decoded, events: Events, resources: r.Resources, cos
 class Timer:
     """Times launches of one program, each on an idle chip."""
 
-    def __init__(self, program: Decoded, events: Events, activities: Activities) -> None:
+    def __init__(self, program: Decoded, events: Events) -> None:
         self.program, self.events = program, events
-        self.prices, self._activities = Prices(program), activities
+        self.prices = Prices(program)
         self._resources, self._passes = r.assign(program), per_vector(program)
 
     def _once(self, program: Decoded) -> tuple[Costs, Array, Array]:
@@ -160,10 +159,10 @@ class Timer:
         static_pj = binary.chip.cost.static_energy(binary.code.cores_used, cycles)
         return Bill(self.prices, costs.multiplied, fixed_pj, static_pj)
 
-    def cycles_and_pj(self, parameters: Sequence[int]) -> tuple[int, float]:
+    def cycles_and_pj(self, parameters: Sequence[int], activities: Activities) -> tuple[int, float]:
         costs, _, done = self._once(launched(self.program, parameters))
         cycles = int(done.max(initial=1))
-        return cycles, self._bill(costs, cycles).energy(self._activities).total_pj
+        return cycles, self._bill(costs, cycles).energy(activities).total_pj
 
     def cycles_on(self, chip: Chip, parameters: Sequence[int]) -> int:
         """Return the cycles of the same code on a chip whose units are faster or slower."""
@@ -190,6 +189,4 @@ class Timer:
         in_turn = program.binary.chip.single_issue or program.binary.language
         interval = cycles if in_turn else _steady_cycles(program, events, resources, costs)
         layers = _layers(program, events, resources, costs, start, done)
-        bill = self._bill(costs, cycles)
-        energy_pj = bill.energy(self._activities).by_part_pj
-        return Timing(cycles, float(interval), energy_pj, layers, len(events.step), bill)
+        return Timing(cycles, float(interval), layers, len(events.step), self._bill(costs, cycles))
