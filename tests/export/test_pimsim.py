@@ -231,6 +231,7 @@ def refusal(program, folder):
     [
         ({"matrix.kind": "systolic"}, "is systolic"),
         ({"chips": 2}, "2 chips"),
+        ({"matrix.rows_at_once": 4}, "reads all rows at once"),
         ({"matrix.arrays": 2, "matrix.write_cycles": 1}, "rewrites its arrays"),
     ],
 )

@@ -38,8 +38,8 @@ def test_nothing_outside_hardware_reads_a_rate_or_an_energy():
 
 def test_a_fourth_kind_of_matrix_unit_is_compiled_for_and_timed(monkeypatch):
     class Slow(Digital):
-        def pass_cycles(self, columns):
-            return 100 * super().pass_cycles(columns)
+        def pass_cycles(self, columns, rows=None):
+            return 100 * super().pass_cycles(columns, rows)
 
     monkeypatch.setitem(KINDS, "digital", Slow)
     model, x = small_cnn()

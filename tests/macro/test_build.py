@@ -134,6 +134,8 @@ def test_what_cannot_be_done_is_refused(built, command, tmp_path, monkeypatch):
     assert mine.read_text() == "mine"
     assert "systolic" in command("build", "--chip", "npu-edge", "-o", tmp_path, status=2)
     assert "is digital" in command("build", *SMALL, "--cell", "sram", "-o", tmp_path, status=2)
+    in_groups = "--set", "matrix.rows_at_once=2"
+    assert "rows_at_once" in command("build", *SMALL, *in_groups, "-o", tmp_path, status=2)
     assert "has no macro.json" in command("verify", tmp_path, status=2)
     folder, _ = built("sram-cim", 16, 16)
     assert "both --program and --input" in command("verify", folder, "--layer", "a", status=2)

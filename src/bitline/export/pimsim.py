@@ -100,6 +100,8 @@ def _obstacles(binary: Binary) -> Iterator[str]:
     kinds = {type(step) for queue in binary.code.queues for step in queue.body}
     if not chip.matrix.holds_weights:
         yield f"{chip.name} is systolic, and pimsim-nn has only crossbars; compile for pimsim-64"
+    if chip.matrix.rows_summed < chip.matrix.rows:
+        yield "its chip sets matrix.rows_at_once, and pimsim-nn reads all rows at once"
     if isa.Call in kinds:
         yield "some of its layers run on the host; `bitline profile` lists them"
     steps = (step for queue in binary.code.queues for step in queue.body)

@@ -57,6 +57,11 @@ class Macro:
                 f"the cell {cell.name} is {cell.kind}, and the arrays of {self.chip.name} are "
                 f"{self.matrix.kind}: choose another cell or chip"
             )
+        if self.matrix.rows_summed < self.matrix.rows:
+            raise BitlineError(
+                f"a macro reads all its {self.matrix.rows} rows at once, and {self.chip.name} has "
+                f"matrix.rows_at_once = {self.matrix.rows_at_once}: set the two keys alike"
+            )
         if problem := self.technology.unknown_layer([layer for layer, _ in cell.boxes()]):
             raise BitlineError(f"the cell {cell.name} cannot be drawn: {problem}")
         for name, line in cell.lines.items():

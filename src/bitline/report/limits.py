@@ -77,6 +77,8 @@ def _changes(chip: Chip) -> Iterator[tuple[str, str, Callable[[Any], Any]]]:
         return
     yield "The time to read an array", "matrix.read_cycles", _half
     yield "The input bits applied at once", "matrix.input_bits", _double
+    if matrix.rows_summed < matrix.rows:
+        yield "The rows read at once", "matrix.rows_at_once", _double
     if matrix.can_rewrite and matrix.cost.rewrite_cycles(rows=1) > 1:
         yield "The time to rewrite an array", "matrix.write_cycles", _half
     if matrix.is_analog:

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from math import sqrt
 from typing import get_args
 
 import numpy as np
 
 from bitline._base.types import Array
+from bitline.compiler.analog.adc import SPREADS_A_BIT
 from bitline.compiler.analog.fit import (
     HIGH_ONE_IN,
-    SPREADS_A_BIT,
     column_gains,
     driven_power,
     low_part,
@@ -28,6 +29,7 @@ from bitline.hardware.isa.operands import Rect
 # Sizes of the trials, which trade the estimate's noise for compile time. Both are tuned guesses.
 _MOST_COLUMNS = 64
 _TRIAL_CELLS = 1 << 14
+_ROW_DEVIATION = 1 / 3  # of one row's current, over the most, if cells and inputs are uniform
 
 
 def planned_age_s(matrix: Matrix) -> float:
@@ -54,6 +56,25 @@ def rounds_away(matrix: Matrix, rows: int) -> bool:
     cells_read = rows if matrix.paired else rows / 2
     adc_variance = (matrix.adc.noise * ((1 << matrix.cell_bits) - 1)) ** 2
     return bool((cells_read * _level_variance(matrix) + adc_variance) * strongest**2 < 0.5**2)
+
+
+def _rounding(matrix: Matrix, rect: Rect) -> float:
+    """Return the variance of the ADC's rounding, as a share of that of a column's current."""
+    adc, depth = matrix.adc, rect.rows * rect.signs
+    share = (SPREADS_A_BIT * adc.bits / 2 ** (adc.bits - 1)) ** 2 / 12
+    if adc.power_of_two:  # such steps are coarser than they need be
+        share *= 2
+    if matrix.rows_summed == matrix.rows:
+        return float(share)
+    # The variance of a group's current, over one row's. Copies of a row add up in step.
+    summed = min(rect.height, matrix.rows_summed)
+    group_variance = summed * max(summed / depth, 1)
+    strongest = ((1 << matrix.cell_bits) - 1) * ((1 << min(matrix.input_bits, matrix.dac.bits)) - 1)
+    reach = SPREADS_A_BIT * adc.bits * _ROW_DEVIATION * sqrt(group_variance)
+    if min(reach, summed) * strongest <= 2 ** (adc.bits - 1 if matrix.paired else adc.bits):
+        return 0.0  # a step is the least current, so nothing is rounded
+    groups = int(matrix.cost.row_groups(rect.height))
+    return float(share * groups * group_variance / (depth * rect.down**2))
 
 
 @dataclass(frozen=True)
@@ -127,10 +148,7 @@ class Estimate:
         copies, driven = rect.down * rect.across, self._driven[rect.signs]
         lasting = errors.lasting + errors.lasting_at_zero * max(rect.rows / self.depth - 1, 0)
         offset = 0 if self.trim else reach.at_mean + reach.lasting * (driven - self._driven[2])
-        adc = self.matrix.adc
-        rounding = (SPREADS_A_BIT * adc.bits / 2 ** (adc.bits - 1)) ** 2 / 12
-        if adc.power_of_two:  # such steps are coarser than they need be
-            rounding *= 2
+        rounding = _rounding(self.matrix, rect)
         fresh = errors.read / copies + rounding * errors.power / rect.across
         total = (reach.lasting + max(offset, 0)) * lasting / copies + reach.fresh * fresh * driven
         return float(total * self._left(pieces, high_bit))

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import log, sqrt
 
 import numpy as np
 
 from bitline._base.types import Array
+from bitline.compiler.analog.adc import FEW_VECTORS, fit_steps
 from bitline.compiler.analog.inputs import Inputs, InputsKey, inputs_key
 from bitline.compiler.codegen.images import Fit, Fitted, block_key, block_weights, with_signs
 from bitline.compiler.graph.nodes import Node
@@ -20,11 +20,11 @@ from bitline.hardware.isa.settings import Settings, words
 
 HIGH_ONE_IN = 32  # of a column's weights or a vector's inputs, at most, has a digital high part
 _WORTH_SPLITTING = 2  # times less power in the rows, or more gain at the DAC
-SPREADS_A_BIT = 0.7  # the range that best trades rounding for clipping grows so with the bits
 _DAC_HEADROOM = 1.25  # over the largest input of calibration; a tuned guess
 _DAC_GAINS = 1.2 ** np.arange(12)  # to try on a narrow DAC, over the gain that clips nothing
-_LEAST_VECTORS, _FEW_VECTORS = 24, 64
+_LEAST_VECTORS = 24
 _WORK = 1e10  # multiplications, for all a model's converters
+_WORK_A_CURRENT = 256  # multiplications that take as long as trying steps on a group's current
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def fit_dac(matrix: Matrix, inputs: Inputs, signs: int, amplify: bool) -> Drive:
     Errors grow with the inputs, so those should lie as near to 0 as the DAC allows.
     """
     low, high = inputs.limits
-    x = inputs.vectors[:_FEW_VECTORS].astype(np.float32)
+    x = inputs.vectors[:FEW_VECTORS].astype(np.float32)
     middle = (low + high + 1) // 2
     nearer = np.square(x - middle).sum() < np.square(x - low).sum()
     signed = bool(signs == 1 and matrix.dac.signed and nearer)
@@ -82,7 +82,7 @@ def fit_dac(matrix: Matrix, inputs: Inputs, signs: int, amplify: bool) -> Drive:
 def driven_power(matrix: Matrix, inputs: Inputs, signs: int) -> float:
     """Return the mean square of what goes into a row, before any gain."""
     zero = fit_dac(matrix, inputs, signs, amplify=False).zero
-    return float(np.square(inputs.vectors[:_FEW_VECTORS].astype(np.float32) - zero).mean())
+    return float(np.square(inputs.vectors[:FEW_VECTORS].astype(np.float32) - zero).mean())
 
 
 def split_inputs(
@@ -135,24 +135,6 @@ def _gains(
     return [least[rect.output :][: rect.columns] for rect in rects]
 
 
-def _reaches(matrix: Matrix, drives: Array, sensed: Array) -> Array:
-    """Return how far each converter's range should go, for drives [steps, vectors, rows]."""
-    count, bits = drives.shape[1], matrix.adc.bits
-    currents = (drives.reshape(-1, len(sensed)) @ sensed).reshape(len(drives), count, -1)
-    mean = currents.mean(axis=1)
-    currents -= mean[:, None]
-    variance = np.einsum("svc,svc->sc", currents, currents) / count
-    peak = np.maximum(currents.max(axis=1), -currents.min(axis=1))
-    # A heavy tail shows in the peak. Few vectors say little of one column, and more of all.
-    spread = np.maximum(np.sqrt(variance), peak / sqrt(2 * log(count + 1)))
-    doubt = (variance + mean**2 / count).mean(axis=1, keepdims=True) * min(
-        _FEW_VECTORS / count / 2, 1
-    )
-    reach = (np.abs(mean) + SPREADS_A_BIT * bits * np.maximum(spread, np.sqrt(doubt))).max(axis=0)
-    strongest = (1 << min(matrix.input_bits, matrix.dac.bits)) - 1
-    return np.asarray(np.minimum(reach, np.abs(sensed).sum(axis=0) * strongest))
-
-
 def _adc_steps(
     matrix: Matrix,
     rects: Sequence[Rect],
@@ -162,10 +144,7 @@ def _adc_steps(
     probes: Array,
     by_column: bool,
 ) -> Array:
-    """Return the ADC's steps, as [columns of all the rectangles, slices].
-
-    No probe may clip, or it would mislead the trim.
-    """
+    """Return the ADC's steps, as [columns of all the rectangles, slices]."""
     bands: dict[tuple[int, int], list[int]] = defaultdict(list)
     by_rect: dict[int, Array] = {}
     for number, rect in enumerate(rects):
@@ -178,15 +157,11 @@ def _adc_steps(
             for x in (vectors, probes)
         )
         sensed = np.asarray(cells.sensed(matrix, held), np.float32)
-        probe_peaks = np.abs(probe_drives.reshape(-1, len(sensed)) @ sensed).max(axis=0, initial=0)
-        reaches = np.maximum(_reaches(matrix, drives, sensed), probe_peaks)
-        reaches = rect.down * reaches.reshape(-1, matrix.slices)
+        steps = fit_steps(matrix, rect, drives, probe_drives, sensed, drive.signed)
         ends = np.cumsum([rects[n].columns for n in numbers])
-        by_rect |= dict(zip(numbers, np.split(reaches, ends[:-1])))
+        by_rect |= dict(zip(numbers, np.split(steps.reshape(-1, matrix.slices), ends[:-1])))
     ordered = (by_rect[number] for number in range(len(rects)))
-    reach = np.vstack([x if by_column else np.broadcast_to(x.max(0), x.shape) for x in ordered])
-    top = converters.adc_range(matrix, drive.signed)[1]
-    return converters.allowed_steps(matrix, reach / max(top, 1))
+    return np.vstack([x if by_column else np.broadcast_to(x.max(0), x.shape) for x in ordered])
 
 
 def fit_block(
@@ -234,6 +209,8 @@ def fitter(
     work_per_vector = (
         sum(weights.size for weights in treatments) * matrix.slices * matrix.input_steps
     )
+    if matrix.rows_summed < matrix.rows:
+        work_per_vector *= 1 + _WORK_A_CURRENT // matrix.rows_summed
     count = max(int(_WORK / max(work_per_vector, 1)), _LEAST_VECTORS)
 
     def fit(node: Node, stage: Stage) -> Fitted:

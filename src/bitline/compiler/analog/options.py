@@ -45,24 +45,27 @@ def option(node: Node, matrix: Matrix, spread: Replication, high_bit: bool) -> O
     return Option(spread, high_bit, tuple(blocks.pieces(nest, nest.box, matrix)))
 
 
-def _downs(node: Node, matrix: Matrix, across: int, signs: int) -> list[int]:
-    """Return the numbers of copies down a column that take no more arrays.
+def _downs(node: Node, matrix: Matrix, across: int, signs: int, rows: int) -> list[int]:
+    """Return the numbers of copies down a column that take no more arrays, and fit in `rows`.
 
     With wire resistance there are no copies, since their currents would load the wires.
     """
     tallest = max(
         p.height for p in option(node, matrix, Replication(1, across, signs), False).pieces
     )
-    return [
-        n for n in _COUNTS if n == 1 or (n * tallest <= matrix.rows and not matrix.device.wire_ohms)
-    ]
+    return [n for n in _COUNTS if n == 1 or (n * tallest <= rows and not matrix.device.wire_ohms)]
 
 
 def _in_spare_rows(node: Node, matrix: Matrix, signs: int) -> Replication:
-    """Return the replication that fills the rows which a layer's arrays have to spare."""
+    """Return the replication that fills the rows which a layer's arrays have to spare.
+
+    It stops at `rows_at_once`, since more rows would take more conversions.
+    """
     tallest = max(piece.rows for piece in option(node, matrix, PLAIN, False).pieces)
-    down = 1 if rounds_away(matrix, tallest) else _downs(node, matrix, 1, signs)[-1]
-    return Replication(down, 1, signs)
+    if rounds_away(matrix, tallest):
+        return Replication(1, 1, signs)
+    downs = _downs(node, matrix, 1, signs, matrix.rows_summed)
+    return Replication(downs[-1], 1, signs)
 
 
 def _exactly(node: Node, matrix: Matrix, copies: int, signs: int) -> Replication:
@@ -82,7 +85,7 @@ def _spreads(node: Node, matrix: Matrix, signs: int) -> Iterator[Replication]:
     arrays = len(option(node, matrix, PLAIN, False).pieces)
     for across in _COUNTS:
         if across == 1 or across <= min(matrix.weights_per_row, _MOST_ARRAYS / arrays):
-            downs = _downs(node, matrix, across, signs)
+            downs = _downs(node, matrix, across, signs, matrix.rows)
             yield from (Replication(n, across, signs) for n in downs if n * across <= _MOST_COPIES)
 
 
@@ -98,7 +101,7 @@ def _signs(
     if options.goal == "accuracy":
         return [1, 2]
     tallest = max(piece.rows for piece in option(node, matrix, PLAIN, False).pieces)
-    return [2 if 2 * tallest <= matrix.rows and pn_gain > _WORTH_SIGNS else 1]
+    return [2 if 2 * tallest <= matrix.rows_summed and pn_gain > _WORTH_SIGNS else 1]
 
 
 def options_for(

@@ -29,7 +29,7 @@ def _with_signs(node: Node, chip: Chip, pn: bool | None) -> Node:
     """Return the layer as large as PN makes it, if that is asked for or takes spare rows."""
     assert isinstance(node.op, Contract)
     has_signs = node.op.fill > np.iinfo(node.inputs[0].dtype).min
-    is_short = 2 * prod(node.inputs[1].shape[2:]) <= chip.matrix.rows
+    is_short = 2 * prod(node.inputs[1].shape[2:]) <= chip.matrix.rows_summed
     spread = Replication(signs=2 if has_signs and (is_short if pn is None else pn) else 1)
     return replace(node, op=replace(node.op, spread=spread))
 

@@ -50,7 +50,8 @@ def _cycles(node: Node, points: int, chip: Chip) -> float:
     width = matrix.weights_per_row
     together = max(1, min(matrix.rows // depth, width // columns, groups))
     arrays = -(-groups // together) * -(-depth // matrix.rows) * -(-columns // width)
-    return vectors * arrays * int(matrix.cost.pass_cycles(min(together * columns, width))) + moving
+    widest, tallest = min(together * columns, width), min(together * depth, matrix.rows)
+    return vectors * arrays * int(matrix.cost.pass_cycles(widest, tallest)) + moving
 
 
 def _choices(node: Node, graph: Graph) -> list[int]:

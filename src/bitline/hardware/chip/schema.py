@@ -284,6 +284,8 @@ class Matrix(_Section):
     def _row_holds_a_weight(self) -> Self:
         if self.weight_bits < 8 and self.is_analog and not self.differential:
             raise ValueError("4-bit weights on analog arrays need differential = true")
+        if self.rows_summed < self.rows and not self.holds_weights:
+            raise ValueError("a systolic array sums all its rows, so leave out rows_at_once")
         if not self.weights_per_row:
             raise ValueError(
                 f"a weight takes {self.cells_per_weight} cells, and cols = {self.cols}"

@@ -83,12 +83,16 @@ class MatrixUnit(ABC):
         """Return the cycles in which an array is read for one step of its inputs."""
         return self.matrix.read_cycles
 
-    def pass_cycles(self, columns: Sizes) -> Array:
-        """Return the cycles of a pass. One step is converted while the next is read."""
+    def pass_cycles(self, columns: Sizes, rows: Sizes | None = None) -> Array:
+        """Return the cycles of a pass through so many rows, or through all of an array's.
+
+        Groups of rows take turns. Within a group, one step is converted while the next is read.
+        """
         matrix = self.matrix
+        groups = self.row_groups(matrix.rows if rows is None else rows)
         convert = ceil_div(self.conversions(columns), matrix.adc.count) * matrix.adc.cycles
         overlapped = (matrix.input_steps - 1) * np.maximum(matrix.read_cycles, convert)
-        return np.asarray(matrix.read_cycles + overlapped + convert)
+        return np.asarray(groups * (matrix.read_cycles + overlapped + convert))
 
     def row_groups(self, rows: Sizes) -> Array:
         """Return the groups in which so many rows are read, one after another."""
@@ -142,14 +146,16 @@ class ArraysOfCells(MatrixUnit):
     def peak_macs(self) -> float:
         matrix = self.matrix
         columns = np.arange(1, matrix.weights_per_row + 1)
-        return float((matrix.arrays * matrix.rows * columns / self.pass_cycles(columns)).max())
+        rows = matrix.rows_summed  # one full group, since a last group may be partly empty
+        return float((matrix.arrays * rows * columns / self.pass_cycles(columns, rows)).max())
 
     def streamed_cycles(self, groups: Sizes, vectors: Sizes, depth: Sizes, columns: Sizes) -> Array:
         """The work arrays are written in turn, and then read at once."""
         matrix = self.matrix
         strips = groups * ceil_div(columns, matrix.weights_per_row)
         rounds = ceil_div(strips * ceil_div(depth, matrix.rows), max(self.work_arrays, 1))
-        passes = rounds * vectors * self.pass_cycles(matrix.weights_per_row)
+        tallest = np.minimum(depth, matrix.rows)
+        passes = rounds * vectors * self.pass_cycles(matrix.weights_per_row, tallest)
         return np.asarray(self.rewrite_cycles(strips * depth) + passes)
 
     def streamed_energy(self, vectors: Sizes, weights: Sizes, activity: Activity = STATED) -> Array:

@@ -14,7 +14,7 @@ from bitline.hardware.isa.instructions import Matmul
 from bitline.hardware.isa.operands import Rect
 from bitline.hardware.isa.settings import Settings, words
 from bitline.sim.analog import reading
-from bitline.sim.analog.product import packed
+from bitline.sim.analog.product import packed_in_groups
 
 _MAX_CONVERTERS = 512  # of a band of several rectangles, so that its currents stay in cache
 _FINE_STEP = 2.0**-10  # an ADC step so fine that it stands for no converter at all
@@ -34,8 +34,6 @@ class Band:
     """Rectangles that take the same inputs, prepared for `reading`.
 
     A trim may change `worths` and `offsets`.
-
-    A trim may change `worths` and `offsets`.
     """
 
     words: Array
@@ -49,7 +47,8 @@ class Band:
 def plain_settings(matrix: Matrix, step: Matmul) -> Settings:
     """Return settings for a MATMUL that has none: no gains, and ADCs that span the worst case."""
     top = ((1 << matrix.cell_bits) - 1) * ((1 << min(matrix.input_bits, matrix.dac.bits)) - 1)
-    worst = np.repeat([r.height * top for r in step.rects], [r.columns for r in step.rects])
+    summed = [min(rect.height, matrix.rows_summed) for rect in step.rects]
+    worst = top * np.repeat(summed, [rect.columns for rect in step.rects])
     steps = allowed_steps(matrix, worst / max(adc_range(matrix, False)[1], 1)).repeat(matrix.slices)
     zero = -128 if step.x.dtype == "int8" else 0
     gain = ((1 << matrix.dac.bits) - 1) / 255
@@ -75,16 +74,32 @@ def banded(matrix: Matrix, rects: Sequence[Rect]) -> Iterator[list[int]]:
     yield band
 
 
+def _merged_copies(matrix: Matrix, rect: Rect) -> int:
+    """Return how many copies down a column can be added up beforehand, into one row.
+
+    That is all of them if one conversion sums the whole rectangle. If not, each row stays apart.
+    """
+    return rect.down if rect.height <= matrix.rows_summed else 1
+
+
+def _table(matrix: Matrix, per_rect: Sequence[Array], unit: Array) -> Array:
+    """Join what `_at_converters` gives for each rectangle, and pack it in each converter's unit."""
+    height = len(per_rect[0])
+    table = np.concatenate(per_rect, axis=3).reshape(height, -1) / unit
+    return packed_in_groups(table, min(height, matrix.rows_summed))
+
+
 def _at_converters(matrix: Matrix, cells: Array, rect: Rect, pair: Callable[..., Array]) -> Array:
-    """Return a rectangle's cells as its ADCs see them: [inputs, copies across, slices, columns].
+    """Return a rectangle's cells as its ADCs see them: [rows, copies across, slices, columns].
 
     Copies down a column add up in its current. `pair` combines the two cells of a pair.
     """
     left, width = rect.column * matrix.cells_per_weight, rect.width * matrix.cells_per_weight
     part = cells[rect.row :, left:][: rect.height, :width]
     part = pair(part[:, ::2], part[:, 1::2]) if matrix.paired else part
-    part = part.reshape(rect.down, -1, rect.across, rect.columns, matrix.slices)
-    return np.asarray(part.sum(axis=0) if rect.down > 1 else part[0]).swapaxes(2, 3)
+    merged = _merged_copies(matrix, rect)
+    part = part.reshape(merged, -1, rect.across, rect.columns, matrix.slices)
+    return np.asarray(part.sum(axis=0) if merged > 1 else part[0]).swapaxes(2, 3)
 
 
 def _noise(
@@ -101,12 +116,12 @@ def _noise(
         per_rect = [
             _at_converters(matrix, np.asarray(h.read_variances), r, np.add) for r, h in parts
         ]
-        variances = packed(
-            np.concatenate(per_rect, axis=3).reshape(len(per_rect[0]), -1) / steps**2
-        )
+        variances = _table(matrix, per_rect, steps**2)
         uniform = 0.0
     cells_per_input = 2 if matrix.paired else 1
-    noises = np.outer([uniform * rect.down * cells_per_input, floor], steps**-2.0)
+    noises = np.outer(
+        [uniform * _merged_copies(matrix, rect) * cells_per_input, floor], steps**-2.0
+    )
     return variances, noises.astype(np.float32) if noises.any() or variances is not None else None
 
 
@@ -130,7 +145,8 @@ def make_band(
     per_rect = [
         _at_converters(matrix, held.conductances, rect, np.subtract) for rect, held in parts
     ]
-    currents = packed(np.concatenate(per_rect, axis=3).reshape(len(per_rect[0]), -1) / steps)
+    currents = _table(matrix, per_rect, steps)
+    height = len(per_rect[0])
     variances, noises = _noise(matrix, parts, steps, converts)
 
     scale = 1 / (settings.input_gain * settings.column_gains[columns])
@@ -153,6 +169,7 @@ def make_band(
     record[reading.INPUT :] = (
         *(first.input, first.rows, first.signs, first.output, len(columns), len(sums) - 2),
         *(matrix.input_steps, matrix.input_bits, high, int.from_bytes(digest.digest())),
+        *(height, min(height, matrix.rows_summed)),
     )
     rect = Rect(**vars(first) | {"columns": len(columns)})
     return Band(record, rect, sums[:-2], sums[-2], sums[-1], kept)
@@ -167,5 +184,10 @@ def matmul_record(bands: Sequence[Band], terms: Array, inputs: int, outputs: int
 
 
 def scratch_bytes(bands: Sequence[Band]) -> int:
-    sizes = (reading.scratch_bytes(b.rect.rows * b.rect.signs, b.worths.size) for b in bands)
+    sizes = (
+        reading.scratch_bytes(
+            band.rect.rows * band.rect.signs, int(band.words[reading.GROUP_ROWS]), band.worths.size
+        )
+        for band in bands
+    )
     return max(sizes, default=0)

@@ -35,6 +35,16 @@ def packed(matrix: Array) -> Array:
     return result
 
 
+def packed_in_groups(matrix: Array, group_rows: int) -> Array:
+    """Pack each group of so many rows, one after another. Zeros fill up the last group."""
+    depth, columns = matrix.shape
+    if group_rows == depth:
+        return packed(matrix)
+    padded = np.pad(matrix, ((0, -depth % group_rows), (0, -columns % STRIP)))
+    side_by_side = padded.reshape(-1, group_rows, padded.shape[1]).swapaxes(0, 1)
+    return packed(side_by_side.reshape(group_rows, -1))
+
+
 def _generate_tile(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     """Emit the LLVM code that multiplies TILE_ROWS rows of x by one strip, in registers."""
     x, strip, out, depth, pitch, ahead = args

@@ -1,7 +1,8 @@
 """Reading analog arrays: the DAC, the currents, read noise, the ADC, and the digital sums.
 
 A band is rectangles that take the same inputs. Its converters are in planes, one for each copy and
-slice, and each plane has a converter for every output.
+slice, and each plane has a converter for every output. A band that is taller than
+`rows_at_once` is read in groups of rows, and each group has a conversion of its own.
 """
 
 from functools import cache
@@ -16,14 +17,16 @@ from bitline.sim.native import kernel, pointer, subroutine, widest_vectors
 # A MATMUL's record is these int64s. The first three are addresses.
 BANDS, TERMS, NORMALS, BAND_COUNT, TERM_COUNT, INPUTS, OUTPUTS = range(7)
 # A band's are these. The first six are addresses, of:
-#   CURRENTS   packed conductances, in ADC steps
+#   CURRENTS   packed conductances, in ADC steps, of one group of rows after another
 #   VARIANCES  packed variances of a read, if they differ within a column; else 0
 #   NOISES     two float32s a converter: its variance for each unit of input power, then its own
 #   WORTHS     a float64 a converter; then for each output, that of the inputs' sum, and an offset
 #   REALS      float32s: the DAC's zero, gain, low and high, and the ADC's low and high
 #   DIGITAL    float32 weights [rows, columns], for the high parts of HIGH inputs a vector; else 0
 CURRENTS, VARIANCES, NOISES, WORTHS, REALS, DIGITAL = range(6)
-INPUT, ROWS, SIGNS, OUTPUT, COLUMNS, PLANES, STEPS, STEP_BITS, HIGH, KEY, BAND_WORDS = range(6, 17)
+INPUT, ROWS, SIGNS, OUTPUT, COLUMNS, PLANES, STEPS, STEP_BITS, HIGH, KEY = range(6, 16)
+# CURRENTS has HEIGHT rows, in groups of GROUP_ROWS. Row r takes input r modulo ROWS * SIGNS.
+HEIGHT, GROUP_ROWS, BAND_WORDS = range(16, 19)
 
 _BLOCK_ROWS = 96  # steps of vectors that go through a band together
 _NORMAL_COUNT = 1 << 14
@@ -41,8 +44,9 @@ def normals() -> Array:
     return np.resize(table.astype(np.float32), _NORMAL_COUNT + _MAX_CONVERTERS)
 
 
-def scratch_bytes(depth: int, converters: int) -> int:
-    return 4 * (_BLOCK_ROWS + 3) * 2 * (depth + converters + 2 * STRIP) + 64
+def scratch_bytes(depth: int, group_rows: int, converters: int) -> int:
+    """Return the room that `_read_band` needs. A block has three tables of converters."""
+    return 4 * (_BLOCK_ROWS + 3) * (depth + group_rows + 3 * (converters + STRIP)) + 64
 
 
 @kernel
@@ -107,6 +111,41 @@ def _drive(band: int, x: int, drive: int, powers: int) -> float:
 
 
 @kernel
+def _pick_group(band: int, group: int, drive: int, count: int, to: int, powers: int) -> None:
+    """Copy what drives one group of rows in each of `count` steps, with its sum of squares."""
+    fields = pointer(band, np.int64)
+    depth, group_rows = fields[ROWS] * fields[SIGNS], fields[GROUP_ROWS]
+    first, used = group * group_rows % depth, min(group_rows, fields[HEIGHT] - group * group_rows)
+    for step in range(count):
+        levels = pointer(drive + 4 * step * depth, np.float32)
+        picked = pointer(to + 4 * step * group_rows, np.float32)
+        source, power = first, np.int32(0)
+        for k in range(used):
+            picked[k], level = levels[source], np.int32(levels[source])
+            power = np.int32(power + level * level)
+            source = source + 1 if source + 1 < depth else 0  # the next copy takes the same inputs
+        for k in range(used, group_rows):
+            picked[k] = 0
+        pointer(powers, np.float32)[step] = power
+
+
+@kernel
+def _currents(band: int, group: int, drive: int, count: int, to: int, variances: int) -> None:
+    """Write one group's currents in `count` steps, and their variances if the band has a table."""
+    fields, levels = pointer(band, np.int64), pointer(drive, np.float32)
+    depth, converters = fields[GROUP_ROWS], fields[PLANES] * fields[COLUMNS]
+    pitch = converters + -converters % STRIP
+    offset = 4 * group * depth * pitch
+    for k in range(count * depth, (count + -count % TILE_ROWS) * depth):
+        levels[k] = 0  # what is left there from other bands might be slow to multiply
+    multiply(drive, count, depth, fields[CURRENTS] + offset, pitch, to)
+    if fields[VARIANCES]:
+        for k in range(count * depth):
+            levels[k] *= levels[k]
+        multiply(drive, count, depth, fields[VARIANCES] + offset, pitch, variances)
+
+
+@kernel
 def _convert(
     band: int,
     currents: int,
@@ -166,8 +205,12 @@ def _read_band(
     pitch, together = converters + -converters % STRIP, _BLOCK_ROWS // steps
     currents = scratch + -scratch % 64
     variances, readings = currents + 4 * _BLOCK_ROWS * pitch, currents + 8 * _BLOCK_ROWS * pitch
-    drive = readings + 4 * pitch
-    powers = drive + 4 * _BLOCK_ROWS * depth
+    groups = -(-fields[HEIGHT] // fields[GROUP_ROWS])
+    # With several groups, each vector keeps its readings from one group to the next.
+    readings_pitch = pitch if groups > 1 else 0
+    drive = readings + 4 * max(pitch, together * readings_pitch)
+    group_drive = drive + 4 * _BLOCK_ROWS * depth if groups > 1 else drive
+    powers = group_drive + 4 * _BLOCK_ROWS * fields[GROUP_ROWS]
     codes_sums, key = pointer(powers + 4 * _BLOCK_ROWS, np.float32), _mixed(fields[KEY], event)
     low_parts = powers + 8 * _BLOCK_ROWS
     for first in range(0, lanes * vectors, together):
@@ -181,31 +224,30 @@ def _read_band(
             codes_sums[v] = _drive(
                 band, vector_address, drive + 4 * v * steps * depth, powers + 4 * v * steps
             )
-        levels = pointer(drive, np.float32)
-        for k in range(count * steps * depth, (count * steps + -count * steps % TILE_ROWS) * depth):
-            levels[k] = 0  # what is left there from other bands might be slow to multiply
-        multiply(drive, count * steps, depth, fields[CURRENTS], pitch, currents)
-        if fields[VARIANCES]:
-            for k in range(count * steps * depth):
-                levels[k] *= levels[k]
-            multiply(drive, count * steps, depth, fields[VARIANCES], pitch, variances)
-        for v in range(count):
-            lane, vector = divmod(first + v, vectors)
-            sample_key = _mixed(key, pointer(samples, np.int64)[lane] if samples else -1)
-            sums = pointer(readings, np.float32)
-            for n in range(converters):
-                sums[n] = 0
-            for step in range(steps):
-                draw, row = _mixed(sample_key, vector * steps + step), v * steps + step
-                places = draw & (_NORMAL_COUNT - 1), (draw >> 32) & (_NORMAL_COUNT - 1)
-                normals_at = header[NORMALS] + 4 * places[0], header[NORMALS] + 4 * places[1]
-                spread = variances + 4 * row * pitch if fields[VARIANCES] else variances
-                power = pointer(powers, np.float32)[row]
-                worth = np.float32(1 << step * fields[STEP_BITS])
-                row_currents = currents + 4 * row * pitch
-                _convert(band, row_currents, spread, power, normals_at, worth, readings)  # type: ignore[arg-type]
-            totals = to + 8 * ((first + v) * header[OUTPUTS] + fields[OUTPUT])
-            _join(band, readings, codes_sums[v], totals)
+        for group in range(groups):
+            if groups > 1:
+                _pick_group(band, group, drive, count * steps, group_drive, powers)
+            _currents(band, group, group_drive, count * steps, currents, variances)
+            for v in range(count):
+                lane, vector = divmod(first + v, vectors)
+                sample_key = _mixed(key, pointer(samples, np.int64)[lane] if samples else -1)
+                sums = readings + 4 * v * readings_pitch
+                if group == 0:
+                    for n in range(converters):
+                        pointer(sums, np.float32)[n] = 0
+                for step in range(steps):
+                    draw = _mixed(sample_key, (vector * groups + group) * steps + step)
+                    places = draw & (_NORMAL_COUNT - 1), (draw >> 32) & (_NORMAL_COUNT - 1)
+                    normals_at = header[NORMALS] + 4 * places[0], header[NORMALS] + 4 * places[1]
+                    row = v * steps + step
+                    spread = variances + 4 * row * pitch if fields[VARIANCES] else variances
+                    power = pointer(powers, np.float32)[row]
+                    worth = np.float32(1 << step * fields[STEP_BITS])
+                    row_currents = currents + 4 * row * pitch
+                    _convert(band, row_currents, spread, power, normals_at, worth, sums)  # type: ignore[arg-type]
+                if group == groups - 1:
+                    totals = to + 8 * ((first + v) * header[OUTPUTS] + fields[OUTPUT])
+                    _join(band, sums, codes_sums[v], totals)
 
 
 @subroutine

@@ -42,8 +42,8 @@ def per_vector(program: Decoded) -> Array:
 
     @cache
     def pass_cycles(rects: tuple[tuple[int, int, int], ...]) -> float:
-        array, _, columns = np.array(rects).T
-        return float(np.bincount(array, unit.pass_cycles(columns)).max())
+        array, rows, columns = np.array(rects).T
+        return float(np.bincount(array, unit.pass_cycles(columns, rows)).max())
 
     result = np.zeros(len(program.steps), _PASS)
     result["vector_unit_pj"] = _element_energies(program)

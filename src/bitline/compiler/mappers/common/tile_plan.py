@@ -82,6 +82,7 @@ def _tiling_problem(
     if stage.next is not None:  # its partial sums go to another core
         store_cycles.append(chip.mesh_link.cost.cycles(item_bytes))
     widest = max((rect.width for rect in stage.rects), default=0)
+    tallest = max((rect.height for rect in stage.rects), default=0)
     axis = _streamed_axis(node, stage) if stage.tile else None
     return TilingProblem(
         nest=replace(nest, shape=box_shape(stage.box)),
@@ -92,7 +93,7 @@ def _tiling_problem(
         staged_bytes=item_bytes if staged else 0,
         incoming=senders,
         store_cycles=sum(store_cycles),
-        pass_cycles=int(chip.matrix.cost.pass_cycles(widest)) if widest else 0,
+        pass_cycles=int(chip.matrix.cost.pass_cycles(widest, tallest)) if widest else 0,
         sharers=sharers,
         row_limit=None if axis is None else (axis, stage.tile[axis]),
     )

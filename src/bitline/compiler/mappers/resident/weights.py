@@ -46,9 +46,10 @@ def demand_of(one_copy: list[Block], chip: Chip, is_shared: bool) -> Demand:
     """Return what one copy of a layer needs. Weights that layers share can have no more copies."""
     nest = one_copy[0].layer.nests[0]
     widest = max(piece.width for block in one_copy for piece in block.pieces)
+    tallest = max(piece.height for block in one_copy for piece in block.pieces)
     points = prod(nest.shape[axis] for axis in nest.axes("row"))
     side = max(block.side_cycles for block in one_copy) / points
-    cycles = max(float(chip.matrix.cost.pass_cycles(widest)), side)
+    cycles = max(float(chip.matrix.cost.pass_cycles(widest, tallest)), side)
     arrays = sum(len(block.pieces) for block in one_copy)
     return Demand.of(nest, arrays, len(one_copy), cycles, is_shared)
 

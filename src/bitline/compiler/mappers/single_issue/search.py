@@ -8,7 +8,7 @@ through `global`, since sending to a busy core would stall the sender.
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import product
 from math import prod
 
@@ -89,7 +89,8 @@ def _cuts(nest: Nest, steps: int, chip: Chip) -> Iterator[_Split]:
     units = (weights[0], -(-weights[1] // width), *weights[2:])
     add_cycles = chip.vector.cost.least_cycles(1) + chip.memory.shared.cost.cycles(_ADDITION_BYTES)
     request = far.delay_cycles + chip.cost.instruction_cycles
-    pass_cycles = int(matrix.cost.pass_cycles(min(weights[0] * weights[1], width)))
+    widest = min(weights[0] * weights[1], width)
+    pass_cycles = cache(lambda rows: int(matrix.cost.pass_cycles(widest, rows)))
     for parts in _splits(units, chip.cores):
         groups, wide, *depth = _largest(units, parts)
         columns, chain = min(wide * width, weights[1]), prod(parts[2:])
@@ -103,8 +104,10 @@ def _cuts(nest: Nest, steps: int, chip: Chip) -> Iterator[_Split]:
         if chain > 1:
             link = work.SUM_BYTES * sums / chip.flit.size * chip.flit.cost.to_core_cycles(1) + add
         stretches = prod(depth[:-2] if parts[0] == parts[-1] == 1 else depth[:-1])
+        full_arrays, last_rows = divmod(min(together, groups) * prod(depth), matrix.rows)
+        column_cycles = full_arrays * pass_cycles(matrix.rows) + pass_cycles(last_rows)
         point_cycles = (
-            passes * pass_cycles
+            -(-groups // together) * column_cycles
             + (-(-prod(depth) // matrix.rows) - 1 + steps * _OPERATIONS_A_STEP) * add
             + link
             + stretches * request

@@ -15,7 +15,7 @@ import numpy as np
 from bitline._base.types import Array
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.instructions import Instruction
-from bitline.hardware.isa.operands import ITEM_BYTES, View
+from bitline.hardware.isa.operands import ITEM_BYTES, Rect, View
 from bitline.sim.decode.order import check_finished
 from bitline.sim.timing.single_issue.moves import Operation
 from bitline.sim.timing.single_issue.operations import NO_CORE, EventLowering
@@ -43,8 +43,17 @@ class _Work(NamedTuple):
     receiver: int
 
 
-def _work(chip: Chip, operations: list[Operation], pass_cycles: dict[int, int]) -> _Work:
-    """Return the cycles that one event's operations take, before any waiting."""
+def _pass_cycles(chip: Chip, rects: tuple[Rect, ...]) -> int:
+    """Return the cycles of a pass through rectangles that share their inputs."""
+    columns = min(sum(rect.columns for rect in rects), chip.matrix.weights_per_row)
+    return int(chip.matrix.cost.pass_cycles(columns, max(rect.height for rect in rects)))
+
+
+def _work(chip: Chip, operations: list[Operation], pass_cycles: list[int]) -> _Work:
+    """Return the cycles that one event's operations take, before any waiting.
+
+    `pass_cycles` has an entry for each of the core's groups of rectangles.
+    """
     near, far, flit = chip.memory.shared.cost, chip.memory.global_.cost, chip.flit.cost
     vector, instruction_cycles = chip.vector.cost, chip.cost.instruction_cycles
     cycles = matrix = global_port = sent_bytes = sender = 0
@@ -61,7 +70,8 @@ def _work(chip: Chip, operations: list[Operation], pass_cycles: dict[int, int]) 
             sent_bytes, sender = length, cycles
             cycles = port  # from here on, they are the receiver's
         elif name == "pass":
-            matrix += pass_cycles[min(length, len(pass_cycles))]
+            assert second is not None
+            matrix += pass_cycles[second]
             cycles += ceil(near.cycles(chip.matrix.rows))
         elif name != "fill":
             cycles += vector.whole_cycles(length)
@@ -118,8 +128,10 @@ def timeline(lowering: EventLowering) -> Timeline:
     """Run the events in the order in which they become ready, and return when each is done."""
     program, events, chip = lowering.program, lowering.events, lowering.program.binary.chip
     count, steps, queue_of = len(events.step), events.step.tolist(), events.queue.tolist()
-    columns = np.arange(1, chip.matrix.weights_per_row + 1)
-    pass_cycles = dict(enumerate(chip.matrix.cost.pass_cycles(columns).tolist(), 1))
+    pass_cycles = {
+        core: [_pass_cycles(chip, rects) for rects in groups]
+        for core, groups in lowering.array_groups.items()
+    }
     message = _Work(chip.cost.instruction_cycles + 1, 0, 0, 1, 1)
     cores = _Cores(chip, {core for pair in lowering.cores for core in pair} - {NO_CORE})
     wait_start, sources, lags = (
@@ -178,8 +190,9 @@ def timeline(lowering: EventLowering) -> Timeline:
             heapq.heappush(heap, (cores.free[core], since, rank, event))
             continue
         order.append(event)
-        place[event], work = len(order), _work(chip, lowering.operations(event), pass_cycles)
-        if (step := program.steps[steps[event]]).queue.engine == "host":
+        place[event], step = len(order), program.steps[steps[event]]
+        work = _work(chip, lowering.operations(event), pass_cycles.get(step.queue.core, []))
+        if step.queue.engine == "host":
             time = max(time, cores.free[NO_CORE])
             work = work._replace(cycles=max(work.cycles, _host_cycles(chip, step.instruction)))
             cores.free[NO_CORE] = time + work.cycles
