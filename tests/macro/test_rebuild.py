@@ -11,7 +11,7 @@ import pytest
 from bitline.macro.library import DATA
 
 SOURCES = "cell.toml", "technology.toml"
-MADE = "macro.gds", "macro.lef", "macro.sp", "macro.v", "macro.png", "datasheet.md"
+MADE = "macro.gds", "macro.lef", "macro.lib", "macro.sp", "macro.v", "macro.png", "datasheet.md"
 
 
 @pytest.fixture

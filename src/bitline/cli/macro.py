@@ -27,7 +27,7 @@ def build(
     technology: Annotated[str, typer.Option(help="A technology file.")] = "generic",
     as_json: options.Json = False,
 ) -> None:
-    """Assemble one array as GDS, LEF, SPICE and Verilog, with a picture and a datasheet."""
+    """Assemble one array as GDS, LEF, Liberty, SPICE and Verilog, with a picture and a datasheet."""
     from bitline.hardware.chip.load import load_chip
     from bitline.macro import folder
 
@@ -35,13 +35,13 @@ def build(
     if as_json:
         terminal.say_json(summary)
         return
-    width, height, area, ns = (
-        terminal.figure(summary[key]) for key in ("width_um", "height_um", "area_um2", "pass_ns")
-    )
+    shown = "width_um", "height_um", "area_um2", "read_pj", "settling_ns", "pass_ns"
+    width, height, area, read_pj, settling_ns, ns = (terminal.figure(summary[key]) for key in shown)
     rows = [
         ["array", f"{summary['rows']} x {summary['cols']} {summary['cell']} cells"],
         ["area", f"{area} um2 ({width} x {height} um)"],
         ["wires", f"{terminal.figure(summary['wire_ohms'])} ohms from cell to cell"],
+        ["one read", f"about {read_pj} pJ, and {settling_ns} ns to settle"],
         ["one vector", f"{summary['pass_cycles']:,} cycles, {ns} ns"],
     ]
     terminal.table(["", ""], rows, left=2)

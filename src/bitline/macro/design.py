@@ -12,6 +12,7 @@ from bitline.macro.cell import COLUMN_LINES, ROW_LINES, SUPPLIES, Cell
 from bitline.macro.technology import Technology
 
 TILE = 16  # cells along a tile, and tiles along a bank
+SETTLED = 0.01  # an output has settled once it stays within this share of its swing
 Size = tuple[int, int]  # rows and columns of cells
 
 
@@ -115,6 +116,19 @@ class Macro:
         """Return a line's resistance from one cell to the next."""
         wire = self.cell.lines[line]
         return self.technology.layers[wire.layer].sheet_ohms * self.pitch_nm(line) / wire.width_nm
+
+    def wire_ff(self, line: str) -> float:
+        """Return the capacitance of a line's bare wire from one cell to the next."""
+        layer = self.technology.layers[self.cell.lines[line].layer]
+        return layer.ff_per_um * self.pitch_nm(line) / 1000
+
+    def cells_on(self, line: str) -> int:
+        return self.size[0 if self.cell.runs_up(line) else 1]
+
+    @property
+    def gate_line(self) -> str:
+        """Return the row's line that an active input raises to the supply."""
+        return "wl" if self.cell.kind == "analog" else "rwl"
 
     @property
     def current_lines(self) -> tuple[str, str]:

@@ -17,6 +17,7 @@ from bitline.macro.datasheet import datasheet, figures
 from bitline.macro.design import Macro, supplied_cell
 from bitline.macro.frame import frame
 from bitline.macro.layout import gds, lef
+from bitline.macro.liberty import liberty
 from bitline.macro.library import MAX_FILE_BYTES
 from bitline.macro.netlist import netlist
 from bitline.macro.picture import png
@@ -25,6 +26,7 @@ from bitline.macro.technology import Technology
 from bitline.macro.verilog import verilog
 
 GDS, LEF, SPICE, VERILOG = "macro.gds", "macro.lef", "macro.sp", "macro.v"
+LIBERTY = "macro.lib"
 CELL, TECHNOLOGY = "cell.toml", "technology.toml"
 
 
@@ -49,6 +51,7 @@ def build(
     files = {
         GDS: gds(macro, around),
         LEF: lef(macro, around).encode(),
+        LIBERTY: liberty(macro, around).encode(),
         SPICE: netlist(macro).encode(),
         VERILOG: verilog(macro).encode(),
         "macro.png": png(macro, around),
@@ -56,11 +59,10 @@ def build(
     }
     files |= {name: read_bytes(path, MAX_FILE_BYTES) for name, path in sources.items()}
     write_folder(folder, manifest, files, sources)
-    delays = {name: summary["lines"][name]["delay_ns"] for name in macro.cell.signals}
-    if delays[slowest := max(delays, key=delays.__getitem__)] > summary["read_ns"]:
+    if summary["settling_ns"] > summary["read_ns"]:
         warnings.warn(
-            f"the line {slowest} alone takes {delays[slowest]:.3g} ns, and matrix.read_cycles "
-            f"allows {summary['read_ns']:.3g} ns",
+            f"the array takes about {summary['settling_ns']:.3g} ns to settle, "
+            f"and matrix.read_cycles allows {summary['read_ns']:.3g} ns",
             BitlineWarning,
             stacklevel=2,
         )
@@ -83,4 +85,5 @@ def open_macro(folder: Path) -> Macro:
 
 def checked_files(folder: Path) -> list[Path]:
     """Return the files of a macro that the checks read."""
-    return [folder / name for name in (MANIFEST, CELL, TECHNOLOGY, GDS, LEF, SPICE, VERILOG)]
+    names = MANIFEST, CELL, TECHNOLOGY, GDS, LEF, LIBERTY, SPICE, VERILOG
+    return [folder / name for name in names]

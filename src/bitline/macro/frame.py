@@ -27,6 +27,11 @@ class MacroFrame:
     boxes: list[tuple[str, Box]]
     pins: list[Pin]
 
+    @property
+    def area_um2(self) -> float:
+        left, bottom, right, top = self.outline
+        return (right - left) * (top - bottom) / 1e6
+
 
 def _ring(macro: Macro, gap: int, band: int) -> list[tuple[str, Box]]:
     """Return the guard ring: a substrate tap under metal, with contacts all along it."""

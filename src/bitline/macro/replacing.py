@@ -39,6 +39,11 @@ def _stored_manifest(folder: Path) -> dict[str, Any] | None:
     return table if is_manifest and isinstance(table.get(_DIGESTS, {}), dict) else None
 
 
+def was_built_with(folder: Path, name: str) -> bool:
+    """Tell whether a folder's build wrote a file, which that of an earlier release may not have."""
+    return name in (_stored_manifest(folder) or {}).get(_DIGESTS, {})
+
+
 def _is_as_built(name: str, data: bytes, stored: Mapping[str, Any]) -> bool:
     if name == MANIFEST:  # whose digest covers all but the digests
         data = _json({key: value for key, value in stored.items() if key != _DIGESTS})

@@ -26,6 +26,7 @@ _FUNCTIONS: dict[str, Callable[..., float]] = {
     "max": max,
 }
 _WORD = re.compile(r"(?:\{[^{}]*\}|'[^']*'|\S)+")
+_SETTING = re.compile(r"\b(\w+)\s*=\s*(\{[^{}]*\}|'[^']*'|[^\s(),]+)")
 
 
 class SpiceError(ValueError):
@@ -44,6 +45,7 @@ class Element:
     model: str
     parameters: dict[str, str]
     line: int
+    amount: str = ""  # what follows the nets of a capacitor or the like
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Circuit:
 @dataclass(frozen=True)
 class Netlist:
     circuits: dict[str, Circuit] = field(default_factory=dict)
-    models: set[str] = field(default_factory=set)
+    models: dict[str, dict[str, str]] = field(default_factory=dict)  # with their parameters
     parameters: dict[str, str] = field(default_factory=dict)
     preamble: list[str] = field(default_factory=list)  # the statements outside all subcircuits
 
@@ -119,7 +121,7 @@ def _statements(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _words(statement: str) -> tuple[list[str], dict[str, str]]:
-    if "=" not in statement:
+    if not re.search("[={']", statement):
         return statement.split(), {}
     words = _WORD.findall(re.sub(r"\s*=\s*", "=", statement.replace("params:", " ")))
     named = dict(word.split("=", 1) for word in words if "=" in word)
@@ -144,7 +146,7 @@ def parse(text: str) -> Netlist:
                 raise SpiceError(f"line {line}: {words[1]} is inside another, or defined twice")
             inside = netlist.circuits[words[1]] = Circuit(tuple(words[2:]), parameters)
         elif head == ".model":
-            netlist.models.add(words[1])
+            netlist.models[words[1]] = dict(_SETTING.findall(statement))
         elif head == ".param":
             (inside or netlist).parameters.update(parameters)
         elif not inside and head != ".func":
@@ -153,7 +155,8 @@ def parse(text: str) -> Netlist:
             if len(words) < 3 or not head[0].isalpha():
                 raise SpiceError(f"line {line}: '{statement[:40]}' is no element")
             nets, model = (words[1:-1], words[-1]) if head[0] in "mx" else (words[1:3], head[0])
-            inside.elements.append(Element(head, tuple(nets), model, parameters, line))
+            amount = "" if head[0] in "mx" else " ".join(words[3:4])
+            inside.elements.append(Element(head, tuple(nets), model, parameters, line, amount))
         (inside.text if inside else netlist.preamble).append(statement)
         inside = None if head == ".ends" else inside
     if inside:

@@ -1,4 +1,4 @@
-"""The LEF abstract against the layout."""
+"""The LEF abstract and the Liberty file against the layout."""
 
 import re
 from collections.abc import Iterable
@@ -6,11 +6,13 @@ from pathlib import Path
 
 from bitline._base.files import read_text
 from bitline.macro.checks.drawn import Drawn
+from bitline.macro.checks.liberty import liberty_faults
 from bitline.macro.checks.result import MacroCheck, checked
 from bitline.macro.design import Macro
-from bitline.macro.folder import LEF
+from bitline.macro.folder import LEF, LIBERTY
 from bitline.macro.layout import obstructions
 from bitline.macro.library import MAX_FILE_BYTES
+from bitline.macro.replacing import was_built_with
 from bitline.macro.tools import klayout
 
 _LENGTH = r"\s+(-?\d{1,7}(?:\.\d*)?)"
@@ -85,4 +87,8 @@ def abstract(macro: Macro, drawn: Drawn, folder: Path) -> MacroCheck:
     for name in sorted(pins.keys() - set(macro.pins(macro.size))):
         faults.append(f"the LEF has a pin {name}, and the macro has none")
     faults += _outline_faults(macro, drawn, text) + _obstruction_faults(macro, text)
-    return checked("abstract", f"{len(pins):,} pins, the outline and the obstructions", faults)
+    summary = f"{len(pins):,} pins, the outline and the obstructions"
+    if was_built_with(folder, LIBERTY):
+        faults += liberty_faults(macro, folder)
+        summary += ", and the Liberty file"
+    return checked("abstract", summary, faults)
