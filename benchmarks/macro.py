@@ -13,7 +13,7 @@ import tempfile
 from speed import command
 
 PRESETS = "rram-mesh", "pcm-64", "flash-tiny", "sram-cim"
-ASSEMBLY_S, BUILD_AND_VERIFY_S = 5, 120
+ASSEMBLY_S, BUILD_AND_VERIFY_S, CHARACTERIZE_S = 5, 120, 30
 
 
 def square(side: int) -> list[str]:
@@ -43,6 +43,8 @@ def main() -> None:
         for chip in PRESETS:
             show(f"build {chip} at 1024x1024", build(chip, *square(1024)), ASSEMBLY_S)
             show(f"build and verify {chip}", build(chip) + verify(), BUILD_AND_VERIFY_S)
+            seconds = command("macro", "characterize", folder, "-o", f"{folder}/chip.toml")[0]
+            show(f"characterize {chip}", seconds, CHARACTERIZE_S)
         if given.model:
             program = f"{folder}/model.blp"
             command(

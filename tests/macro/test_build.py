@@ -139,7 +139,6 @@ def test_what_cannot_be_done_is_refused(built, command, tmp_path, monkeypatch):
     assert "has no macro.json" in command("verify", tmp_path, status=2)
     folder, _ = built("sram-cim", 16, 16)
     assert "both --program and --input" in command("verify", folder, "--layer", "a", status=2)
-    assert "is digital" in command("characterize", folder, "-o", tmp_path / "c.toml", status=2)
     (folder / "macro.gds").write_text("no layout")
     assert "no readable GDS" in command("verify", folder, status=2)
     monkeypatch.setenv("PATH", "")

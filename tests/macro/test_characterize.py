@@ -1,3 +1,7 @@
+import json
+import math
+import re
+
 import numpy as np
 import pytest
 
@@ -47,3 +51,65 @@ def test_a_refusal_keeps_the_earlier_file(built, command, tmp_path, keys, words,
     assert message in command("characterize", folder, "-o", output, *words, status=2)
     assert output.read_text() == "mine"
     assert "is an input" in command("characterize", folder, "-o", folder / "cell.toml", status=2)
+
+
+def cells_pj(chip):
+    """Returns the energy of a whole array's cells in one step."""
+    return chip.matrix.rows * chip.matrix.cols * chip.matrix.cell_pj
+
+
+def test_the_circuit_prices_the_cells_and_the_laws_the_rest(built, command, tmp_path):
+    folder, macro = built("rram-mesh", 16, 16, {"cell_pj": 5.0})
+    found = command("characterize", folder, "-o", tmp_path / "c.toml", "--samples", 16, "--json")
+    chip = bitline.load_chip(tmp_path / "c.toml")
+    assert cells_pj(chip) == pytest.approx(found["read_pj"], rel=1e-4)
+    assert found["read_pj"] == pytest.approx(found["datasheet"]["read_pj"], rel=0.1)
+    assert 0 < found["settling_ns"] < found["read_ns"] == 7
+    assert (found["cell_pj"], found["before"]["cell_pj"]) == (chip.matrix.cell_pj, 5)
+    changes = {"matrix.adc.bits": 4, "matrix.cols": 32, "matrix.read_cycles": 14}
+    changed = bitline.load_chip(tmp_path / "c.toml", changes)
+    by_law = bitline.load_chip("rram-mesh", changes | {"matrix.rows": 16}).matrix
+    assert changed.matrix.adc.pj == by_law.adc.pj < macro.matrix.adc.pj
+    assert changed.matrix.driver_pj == by_law.driver_pj > 0
+    more_fj = 0.5 * 0.1**2 * 20 * 7
+    assert changed.matrix.cell_pj - chip.matrix.cell_pj == pytest.approx(more_fj / 1000, rel=0.05)
+
+
+def test_a_digital_chip_keeps_its_adders_however_often_it_is_measured(command, tmp_path):
+    size = "--set", "matrix.rows=2", "--set", "matrix.cols=8"
+    source, chips = "sram-cim", []
+    for name in "ab":
+        command("build", "--chip", source, *size, "-o", tmp_path / name)
+        source = tmp_path / f"{name}.toml"
+        printed = command("characterize", tmp_path / name, "-o", source)
+        chips.append(bitline.load_chip(source))
+    before = bitline.load_chip("sram-cim", {"matrix.rows": 2, "matrix.cols": 8})
+    read_pj = float(re.search(r"read energy, pJ in 1 ns +(\S+)", printed)[1])
+    assert chips[0] == chips[1] and "settling time" in printed
+    assert 0.9 < (cells_pj(chips[0]) - read_pj) / cells_pj(before) < 1
+    assert chips[0].matrix.driver_pj == before.matrix.driver_pj
+    assert chips[0].uncertainty == before.uncertainty
+
+
+def test_a_slow_array_gets_a_longer_read(built, command, edit, tmp_path):
+    folder, macro = built("rram-mesh", 16, 16)
+    # The datasheet knows nothing of this load: 16 x 1 pF behind 500 ohms, which is a lag of 8 ns.
+    edit(folder / "macro.sp", "Maccess", "Cslow wl vss 1p\nMaccess")
+    found = command("characterize", folder, "-o", tmp_path / "c.toml", "--samples", 16, "--json")
+    cycles = bitline.load_chip(tmp_path / "c.toml").matrix.read_cycles
+    assert macro.matrix.read_cycles < 8 < found["settling_ns"] < 8 * 4.7
+    assert cycles == found["read_ns"] == math.ceil(found["settling_ns"])
+
+
+@pytest.mark.parametrize("age", ["no stated keys", "the preset has changed"])
+def test_an_older_folder_gives_the_chip_that_it_was_built_for(built, command, tmp_path, age):
+    folder, macro = built("rram-mesh", 16, 16)
+    manifest = json.loads((folder / "macro.json").read_text())
+    manifest["chip"]["mesh"] = [3, 5]
+    if age == "no stated keys":
+        del manifest["stated"], manifest["chip"]["technology"], manifest["chip"]["uncertainty"]
+    (folder / "macro.json").write_text(json.dumps(manifest))
+    found = command("characterize", folder, "-o", tmp_path / "c.toml", "--samples", 16, "--json")
+    chip = bitline.load_chip(tmp_path / "c.toml")
+    assert (chip.mesh, chip.matrix.adc) == ((3, 5), macro.matrix.adc)
+    assert cells_pj(chip) == pytest.approx(found["read_pj"], rel=1e-4)

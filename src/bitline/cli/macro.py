@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -27,7 +27,7 @@ def build(
     technology: Annotated[str, typer.Option(help="A technology file.")] = "generic",
     as_json: options.Json = False,
 ) -> None:
-    """Assemble one array as GDS, LEF, Liberty, SPICE and Verilog, with a picture and a datasheet."""
+    """Assemble one array as GDS, LEF, Liberty, SPICE and Verilog, with its datasheet."""
     from bitline.hardware.chip.load import load_chip
     from bitline.macro import folder
 
@@ -90,26 +90,53 @@ def verify(
 def characterize(
     folder: Folder,
     output: options.Output,
-    samples: Annotated[int, typer.Option(min=16, max=10_000, help="Cells for each target.")] = 100,
-    variation: Annotated[float, typer.Option(help="Multiplies each sigma of the cell.")] = 1.0,
+    samples: Annotated[
+        int, typer.Option(min=16, max=10_000, help="Analog: cells for each target.")
+    ] = 100,
+    variation: Annotated[
+        float, typer.Option(help="Analog: multiplies each sigma of the cell.")
+    ] = 1.0,
     seed: Seed = 0,
     as_json: options.Json = False,
 ) -> None:
-    """Fit a Monte Carlo of the cell in ngspice, and write the chip with that device model."""
+    """Simulate a read and the cell's variation in ngspice, and write the chip that they give."""
     from bitline.hardware.chip.measurements import COLUMNS
-    from bitline.macro import characterize as monte_carlo
+    from bitline.macro.characterize import characterize as simulate
     from bitline.macro.folder import checked_files
 
     options.check_output(output, *checked_files(folder))
     with terminal.progress():
-        device = monte_carlo.characterize(folder, output, samples, variation, seed).matrix.device
+        found = simulate(folder, output, samples, variation, seed)
+    figures, device = found.figures(), found.chip.matrix.device
+    is_analog = found.chip.matrix.is_analog
     if as_json:
         table = [dict(zip(COLUMNS, row)) for row in device.table]
-        terminal.say_json({"samples": samples, "wire_ohms": device.wire_ohms, "table": table})
+        errors = {"samples": samples, "wire_ohms": device.wire_ohms, "table": table}
+        terminal.say_json(figures | errors if is_analog else figures)
         return
-    new = (row[1:] for row in device.table if row[0] == device.table[0][0])
-    terminal.table(COLUMNS[1:], ([*map(terminal.figure, row)] for row in new), left=0)
-    oldest = show_seconds(device.table[-1][0])
-    terminal.say(
-        f"\nWrote {output}, with ages up to {oldest} and wires of {device.wire_ohms:g} ohms"
+    _show_read(figures)
+    ending = ""
+    if is_analog:
+        new = (row[1:] for row in device.table if row[0] == device.table[0][0])
+        terminal.say("")
+        terminal.table(COLUMNS[1:], ([*map(terminal.figure, row)] for row in new), left=0)
+        oldest = show_seconds(device.table[-1][0])
+        ending = f", with ages up to {oldest} and wires of {device.wire_ohms:g} ohms"
+    terminal.say(f"\nWrote {output}{ending}")
+
+
+def _show_read(figures: dict[str, Any]) -> None:
+    """Print a read's figures beside the datasheet's, and the chip's keys before and after."""
+    pulse = f"read energy, pJ in {terminal.figure(figures['read_ns'])} ns"
+    names = {"read_pj": pulse, "settling_ns": "settling time, ns"}
+    rows = (
+        [name, terminal.figure(figures[key]), terminal.figure(figures["datasheet"][key])]
+        for key, name in names.items()
     )
+    terminal.table(["", "ngspice", "datasheet"], rows)
+    terminal.say("")
+    rows = (
+        [f"matrix.{key}", terminal.figure(figures[key]), terminal.figure(before)]
+        for key, before in figures["before"].items()
+    )
+    terminal.table(["", "now", "before"], rows)

@@ -1,21 +1,24 @@
-"""`macro characterize`: a Monte Carlo of the cell in ngspice, as a `table` device model."""
+"""`macro characterize`: a read of the array and a Monte Carlo of its cell, as a chip file."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from bitline._base.files import replacing
 from bitline._base.types import Array
 from bitline.errors import BitlineError
-from bitline.hardware.chip.keys import describe, flatten
-from bitline.hardware.chip.load import load_chip
+from bitline.hardware.chip.load import load_chip, stated_keys
 from bitline.hardware.chip.measurements import COLUMNS
 from bitline.hardware.chip.schema import Chip
-from bitline.macro import ngspice, tools
+from bitline.macro import estimate, ngspice, tools
 from bitline.macro.checks.schematic import read_netlist
 from bitline.macro.design import Macro
-from bitline.macro.folder import open_macro
+from bitline.macro.folder import chip_keys, open_macro
+from bitline.macro.measure import Measured, measure
+from bitline.macro.pricing import priced_by_circuit
 from bitline.macro.spice import Netlist, SpiceError
 
 MAX_VARIATION = 100
@@ -24,6 +27,29 @@ _CROWDING = 2.5  # the power that crowds those targets near 0; a tuned guess
 _TABLE = "matrix.device.table"
 # The circuit's own errors take the place of these. Stuck cells are defects, and stay.
 _REPLACED = ("programming_sigma", "read_sigma", "drift_exponent")
+
+
+@dataclass(frozen=True)
+class Characterized:
+    macro: Macro
+    read: Measured
+    chip: Chip  # as it was written
+
+    def figures(self) -> dict[str, Any]:
+        """Return the read's figures with the datasheet's, and the chip's with the macro's."""
+        macro, read = self.macro, self.read
+        keys = "cell_pj", "read_cycles"
+        return {
+            "read_ns": read.pulse_ns,
+            "read_pj": read.energy_pj,
+            "settling_ns": read.settling_ns,
+            "datasheet": {
+                "read_pj": estimate.read_pj(macro, read.pulse_ns),
+                "settling_ns": estimate.settling_ns(macro),
+            },
+            **{key: getattr(self.chip.matrix, key) for key in keys},
+            "before": {key: getattr(macro.matrix, key) for key in keys},
+        }
 
 
 def _targets_us(macro: Macro) -> Array:
@@ -70,11 +96,14 @@ def _table(macro: Macro, netlist: Netlist, samples: int, variation: float, seed:
     return np.stack(np.broadcast_arrays(*columns), axis=-1).reshape(-1, len(COLUMNS))
 
 
-def _toml(chip: Chip, remark: str) -> str:
-    keys = dict(flatten(describe(chip)))
-    rows = "".join(f"    {json.dumps(row)},\n" for row in keys.pop(_TABLE))
-    lines = [f"# {remark}", *(f"{key} = {_value(value)}" for key, value in keys.items())]
-    return "\n".join([*lines, "", f"# {', '.join(COLUMNS)}", f"{_TABLE} = [\n{rows}]", ""])
+def _toml(chip: Chip, remarks: list[str]) -> str:
+    keys = stated_keys(chip)
+    rows = "".join(f"    {json.dumps(row)},\n" for row in keys.pop(_TABLE, ()))
+    lines = [f"# {remark}" for remark in remarks]
+    lines += [f"{key} = {_value(value)}" for key, value in keys.items()]
+    if rows:
+        lines += ["", f"# {', '.join(COLUMNS)}", f"{_TABLE} = [\n{rows}]"]
+    return "\n".join([*lines, ""])
 
 
 def _value(value: object) -> str:
@@ -82,28 +111,37 @@ def _value(value: object) -> str:
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def characterize(folder: Path, output: Path, samples: int, variation: float, seed: int) -> Chip:
-    """Write the macro's chip with the cell's errors and the layout's wires, and return it."""
+def _with_device_table(chip: Chip, table: Array, wire_ohms: float) -> Chip:
+    rows = [[age, target, *(round(x, 6) for x in rest)] for age, target, *rest in table.tolist()]
+    device = {"model": "table", "table": rows, "wire_ohms": wire_ohms}
+    return load_chip(chip, {"matrix": {"device": device | dict.fromkeys(_REPLACED, 0.0)}})
+
+
+def characterize(
+    folder: Path, output: Path, samples: int, variation: float, seed: int
+) -> Characterized:
+    """Write the macro's chip with the array's read and, if analog, its errors and its wires."""
     macro = open_macro(folder)
-    if macro.cell.kind == "digital":
-        raise BitlineError(
-            f"{macro.name} is digital, so its sums are exact and its chip has no device model: "
-            "characterize the macro of an analog chip, such as rram-mesh"
-        )
     if not 0 <= variation <= MAX_VARIATION:
         raise BitlineError(f"--variation must be from 0 to {MAX_VARIATION}, not {variation:g}")
     tools.require("ngspice")
     try:
-        table = _table(macro, read_netlist(macro, folder), samples, variation, seed)
+        netlist = read_netlist(macro, folder)
     except SpiceError as error:
         raise BitlineError(str(error)) from None
-    rows = [[age, target, *(round(x, 6) for x in rest)] for age, target, *rest in table.tolist()]
-    device = {"model": "table", "table": rows, "wire_ohms": macro.wire_ohms}
-    chip = load_chip(macro.chip, {"matrix": {"device": device | dict.fromkeys(_REPLACED, 0.0)}})
-    remark = (
-        f"From `bitline macro characterize` of {macro.name}: {samples} {macro.cell.name} cells a "
-        f"target, variation {variation:g}, seed {seed}."
-    )
+    read = measure(macro, netlist)
+    chip = priced_by_circuit(macro, chip_keys(folder), read)
+    remarks = [
+        f"From `bitline macro characterize` of {macro.name}, with {macro.cell.name} cells.",
+        f"A read settles in {read.settling_ns:.4g} ns, and matrix.read_cycles must cover that.",
+        f"A pulse of {read.pulse_ns:.4g} ns on half of the rows takes {read.energy_pj:.4g} pJ.",
+    ]
+    if macro.cell.kind == "analog":
+        table = _table(macro, netlist, samples, variation, seed)
+        chip = _with_device_table(chip, table, macro.wire_ohms)
+        remarks.append(
+            f"The table is of {samples} cells a target, variation {variation:g}, seed {seed}."
+        )
     with replacing(output) as file:
-        file.write(_toml(chip, remark).encode())
-    return chip
+        file.write(_toml(chip, remarks).encode())
+    return Characterized(macro, read, chip)

@@ -28,7 +28,9 @@ class Run(NamedTuple):
 def supplied_cell(matrix: Matrix) -> str:
     if not matrix.is_analog:
         return "sram"
-    return MODELS.find(matrix.device.model).macro_cell
+    of_model = MODELS.find(matrix.device.model).macro_cell
+    # A model that is of no particular cell, such as a table, says rram.
+    return matrix.cell if of_model == "rram" and matrix.cell in ("pcm", "flash") else of_model
 
 
 def _cuts(length: int, step: int) -> list[tuple[int, int, int]]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from bitline._base.files import read_bytes, read_text
 from bitline.errors import BitlineError, BitlineWarning
-from bitline.hardware.chip.keys import describe
-from bitline.hardware.chip.load import from_description
+from bitline.hardware.chip.keys import Table, describe, flatten
+from bitline.hardware.chip.load import from_description, from_stated_keys, stated_keys
 from bitline.hardware.chip.schema import Chip
 from bitline.macro import library
 from bitline.macro.cell import Cell
@@ -48,6 +48,7 @@ def build(
     around = frame(macro)
     summary = figures(macro, around)
     manifest = {"format": library.FORMAT, "figures": summary, "chip": describe(chip)}
+    manifest["stated"] = stated_keys(chip)
     files = {
         GDS: gds(macro, around),
         LEF: lef(macro, around).encode(),
@@ -69,18 +70,31 @@ def build(
     return summary | {"files": [MANIFEST, *files]}
 
 
-def open_macro(folder: Path) -> Macro:
+def _manifest(folder: Path) -> tuple[Chip, Table]:
+    """Return a folder's chip, and the keys that were stated for it, which were once all of them."""
     if not os.path.isfile(path := folder / MANIFEST):
         raise BitlineError(f"{folder} has no {MANIFEST}: give a folder from `bitline macro build`")
     try:
         manifest = json.loads(read_text(path, MAX_FILE_BYTES))
         library.check_format(manifest["format"], path)
-        chip = from_description(dict(manifest["chip"]))
+        stated = dict(flatten(dict(manifest.get("stated", manifest["chip"]))))
+        return from_description(dict(manifest["chip"])), stated
     except (ValueError, TypeError, KeyError, RecursionError):
         raise BitlineError(f"{path} is damaged: build the macro again, in a new folder") from None
+
+
+def open_macro(folder: Path) -> Macro:
+    chip, _ = _manifest(folder)
     return Macro(
         chip, library.read(Cell, folder / CELL), library.read(Technology, folder / TECHNOLOGY)
     )
+
+
+def chip_keys(folder: Path) -> Table:
+    """Return the keys that make a folder's chip, even if its preset has changed since."""
+    chip, stated = _manifest(folder)
+    today = dict(flatten(describe(from_stated_keys(stated))))
+    return stated | {key: x for key, x in flatten(describe(chip)) if today.get(key) != x}
 
 
 def checked_files(folder: Path) -> list[Path]:

@@ -15,8 +15,8 @@ from bitline.macro.transient import Read, Timing
 _SIDE = 8  # of the grid of cells that stands for the array
 _LAGS_A_REST = 10  # time constants of the gate line
 _LEAST_REST_NS = 0.05
-_PATIENCE = 4  # times that the transient is made ten times as long, for a cell that is slow
-# Each pair and each four of these is balanced, and the four about their middle.
+_PATIENCE = 5  # tries, each ten times as long as the last, for a cell that is slow
+# The rows that are on. The pattern is symmetric, so that it favours neither end of a wire.
 _HALF = np.array([1, 0, 0, 1])
 
 
@@ -38,7 +38,8 @@ def _settle(macro: Macro, netlist: Netlist, states: Array) -> tuple[float, float
     for _ in range(_PATIENCE):
         timing = Timing(2 * rest_ns, rest_ns)
         found = transient.read(macro, netlist, states, np.ones(len(states)), timing)
-        if found.settling_ns < rest_ns:
+        # Outputs also lie still while a slow gate line has yet to open the cells.
+        if max(found.settling_ns, found.charging_ns) < rest_ns:
             return found.settling_ns, rest_ns
         rest_ns *= 10
     raise tools.ToolFailed(

@@ -10,7 +10,7 @@ from block to block is then k times as long and carries k times the current, so 
 times the resistance. Every voltage, and every time, is then that of the whole array.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class Read:
 
     energy_pj: float
     settling_ns: float  # of its slowest output
+    charging_ns: float  # until the far ends of the gate lines are up, or infinity if they never are
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,18 @@ def _settling_ns(seconds: Array, outputs: Array, start_ns: float, end_ns: float)
     return float(np.interp(allowed, errors[[last + 1, last]], ns[[last + 1, last]]))
 
 
+def _gate_ends(macro: Macro, on: Array, columns: int) -> list[str]:
+    return [f"v({macro.gate_line}{i}_{columns - 1})" for i in np.flatnonzero(on)]
+
+
+def _charging_ns(macro: Macro, saved: dict[str, Array], ends: list[str], start_ns: float) -> float:
+    ns = saved["time"] * 1e9 - start_ns
+    up = ns >= 0
+    for end in ends:
+        up &= saved[end] >= (1 - SETTLED) * macro.cell.supply_v
+    return float(ns[up].min(initial=np.inf))
+
+
 def _analog(macro: Macro, netlist: Netlist, states: Array, on: Array, timing: Timing) -> Read:
     cell = macro.cell
     rows, columns = states.shape
@@ -110,7 +123,9 @@ def _analog(macro: Macro, netlist: Netlist, states: Array, on: Array, timing: Ti
         deck += _wire(macro, "bl", j, rows, f"sense{j}")
     for (i, j), state in np.ndenumerate(states):
         deck.append(f"x{i}_{j} wl{i}_{j} sl{i}_{j} bl{j}_{i} 0 {cell.name} state={state:.9e}")
+    ends = _gate_ends(macro, on, columns)
     deck += [
+        *(f".save {end}" for end in ends),
         *_meter("gate"),
         *_meter("read"),
         _OPTIONS,
@@ -119,7 +134,8 @@ def _analog(macro: Macro, netlist: Netlist, states: Array, on: Array, timing: Ti
     saved = ngspice.simulate(macro, netlist, deck)
     pj = sum(volts * _charge_pc(saved, name, *span) for name, volts in supplies.items())
     currents = np.stack([saved[f"i(vsense{j})"] for j in range(columns)], axis=1)
-    return Read(pj, _settling_ns(saved["time"], currents, *span))
+    settling_ns = _settling_ns(saved["time"], currents, *span)
+    return Read(pj, settling_ns, _charging_ns(macro, saved, ends, span[0]))
 
 
 def _digital(macro: Macro, netlist: Netlist, bits: Array, on: Array, timing: Timing) -> Read:
@@ -150,7 +166,9 @@ def _digital(macro: Macro, netlist: Netlist, bits: Array, on: Array, timing: Tim
             f"b{product} vdd {product} i=v(precharge)*v(vdd,{product})/1k",
             f".save v({product})",
         ]
+    ends = _gate_ends(macro, on, columns)
     deck += [
+        *(f".save {end}" for end in ends),
         *_meter("gate"),
         *_meter("dd"),
         _OPTIONS,
@@ -159,7 +177,8 @@ def _digital(macro: Macro, netlist: Netlist, bits: Array, on: Array, timing: Tim
     saved = ngspice.simulate(macro, netlist, deck)
     pc = _charge_pc(saved, "gate", *reads[1]) + _charge_pc(saved, "dd", *starts[1:])
     products = np.stack([saved[f"v(p{i}_{j})"] for i, j in np.ndindex(rows, columns)], axis=1)
-    return Read(volts * pc, _settling_ns(saved["time"], products, *reads[1]))
+    settling_ns = _settling_ns(saved["time"], products, *reads[1])
+    return Read(volts * pc, settling_ns, _charging_ns(macro, saved, ends, reads[1][0]))
 
 
 def read(macro: Macro, netlist: Netlist, states: Array, on: Array, timing: Timing) -> Read:
@@ -169,4 +188,4 @@ def read(macro: Macro, netlist: Netlist, states: Array, on: Array, timing: Timin
     """
     simulate = _analog if macro.cell.kind == "analog" else _digital
     grid = simulate(macro, netlist, states, on, timing)
-    return Read(grid.energy_pj * macro.size[0] * macro.size[1] / states.size, grid.settling_ns)
+    return replace(grid, energy_pj=grid.energy_pj * macro.size[0] * macro.size[1] / states.size)

@@ -72,6 +72,14 @@ def stated_keys(chip: Chip) -> Table:
     return keys
 
 
+def from_stated_keys(stated: Table) -> Chip:
+    """Undo `stated_keys`. As with a description, no plug-in is loaded."""
+    keys = dict(stated)
+    if (preset := keys.pop("extends", None)) not in (None, *built_in_names()):
+        raise BitlineError(f"the stored chip extends {preset!r}, which is no preset")
+    return _completed(keys, preset, "the stored chip")
+
+
 def from_description(table: Table) -> Chip:
     """Undo `describe`. Keys that a stored description predates take their defaults.
 

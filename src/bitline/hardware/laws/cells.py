@@ -82,6 +82,11 @@ def _digital_gates(matrix: Matrix, gate_figure: str) -> float:
     return float(products + accumulator / matrix.rows_summed)
 
 
+def multiplier_share(matrix: Matrix) -> float:
+    """Return the share of a digital cell's energy that its multipliers take, beside the adders."""
+    return matrix.input_bits * matrix.cell_bits * tech.NAND.ff / _digital_gates(matrix, "ff")
+
+
 def cell_energy(design: Design) -> Estimate:
     matrix, fitted = design.matrix, design.fitted
     if not matrix.holds_weights:

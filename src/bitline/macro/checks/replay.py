@@ -15,7 +15,10 @@ from bitline.hardware.isa.instructions import Matmul
 from bitline.macro.checks.products import RecordedProduct, products
 
 # Keys of `matrix` that change nothing in a macro's Verilog.
-_IMMATERIAL = ("arrays", "weight_slots", "write_", "cell_pj", "adc.pj", "adc.noise", "device.")
+_IMMATERIAL = (
+    *("arrays", "weight_slots", "write_", "adc.noise", "adc.kind", "device."),
+    *("read_volts", "line_ff", "input_share", "weight_share", "driver_", "adc.pj", "cell_pj"),
+)
 _WORK = 5e7  # about as many microseconds of Icarus
 
 
@@ -42,7 +45,7 @@ def _check_same_arrays(program: Chip, macro: Chip, path: Path) -> None:
     differences = [
         f"matrix.{key} is {of_program[key]}, not {value}"
         for key, value in of_macro.items()
-        if not key.startswith(ignored) and of_program[key] != value
+        if key != "cell" and not key.startswith(ignored) and of_program[key] != value
     ]
     if differences:
         raise BitlineError(
