@@ -26,7 +26,7 @@ from bitline.cli.main import main
 from bitline.demo import MODEL, digits
 
 ROOT = Path(__file__).resolve().parents[1]
-NEEDS = {"cells.md": "ngspice", "runtime.md": "gcc", "tiling.md": "cc"}
+NEEDS = {"cells.md": "ngspice", "macros.md": "ngspice", "runtime.md": "gcc", "tiling.md": "cc"}
 BLOCK = re.compile(r"^```(sh|console|python|text)\n(.*?)^```", re.S | re.M)
 PAGES = {
     page.name: blocks

@@ -6,10 +6,14 @@ Nothing is taken from a simulation.
 
 import numpy as np
 import pytest
+from networks import Network
 
 import bitline
 from bitline.hardware.cost.activity import Activity
+from bitline.hardware.isa.binary import unpack_image
 from bitline.macro import estimate, ngspice, transient
+from bitline.macro.checks.behaviour import jobs_of
+from bitline.macro.checks.replay import Replay, replayed
 from bitline.macro.checks.schematic import read_netlist
 
 ROWS, COLS = 6, 8
@@ -66,3 +70,26 @@ def test_a_read_costs_what_ngspice_finds(built, preset, pulse_ns):
         errors.append(float(pass_pj / matrix.input_steps / read.energy_pj - 1))
     print(f"{macro.cell.name}, {pulse_ns} ns:", *(f"{error:+.1%}" for error in errors))
     assert np.abs(errors).max() < 0.1
+
+
+@pytest.mark.parametrize("pulse_ns", [0.5, 500])
+@pytest.mark.parametrize("preset", ["rram-mesh", "pcm-64", "flash-tiny"])
+def test_a_program_s_profile_has_the_energy_of_its_reads(built, tmp_path, preset, pulse_ns):
+    """The layer fills one array. Each step of its input is simulated on the binary's image."""
+    folder, macro = built(preset, ROWS, COLS, BITS)
+    chip = bitline.load_chip(described(preset, macro, pulse_ns), {"mesh": [1, 1]})
+    matrix, net = chip.matrix, Network((1, ROWS))
+    model = net.model(net.dense(net.input, matrix.weights_per_row))
+    calib = np.abs(net.samples(16))
+    program = bitline.compile(model, chip, calib=calib, disable=["replicate"])
+    program.save(tmp_path / "p.blp")
+    np.savez(tmp_path / "x.npz", x=calib[:1])
+    (product,) = replayed(chip, Replay(tmp_path / "p.blp", tmp_path / "x.npz")).products
+    (job,) = jobs_of(matrix, product)
+    netlist, timing = read_netlist(macro, folder), transient.Timing(pulse_ns, REST_NS)
+    states = states_of(macro, netlist, unpack_image(matrix, job.image) / (2**matrix.cell_bits - 1))
+    steps = (job.codes[0] >> step & 1 for step in range(matrix.input_steps))
+    simulated_pj = sum(transient.read(macro, netlist, states, on, timing).energy_pj for on in steps)
+    priced_pj = program.profile(tmp_path / "x.npz").energy_by_part_uj["matrix"] * 1e6
+    print(f"{macro.cell.name}, {pulse_ns} ns: {priced_pj / simulated_pj - 1:+.1%}")
+    assert priced_pj == pytest.approx(simulated_pj, rel=0.1)

@@ -70,6 +70,6 @@ def measure(macro: Macro, netlist: Netlist) -> Measured:
 
     # A short pulse on empty cells does little but charge the lines.
     charging_fj = read(empty, rest_ns).energy_pj * 1000 / (macro.size[0] * macro.size[1] / 2)
-    energies = (read(states, pulse_ns).energy_pj for states in (half, empty))
     line_ff = charging_fj / macro.cell.supply_v**2
-    return Measured(settling_ns, read_cycles, pulse_ns, *energies, line_ff)
+    energy_pj, empty_pj = (read(states, pulse_ns).energy_pj for states in (half, empty))
+    return Measured(settling_ns, read_cycles, pulse_ns, energy_pj, empty_pj, line_ff)
