@@ -69,6 +69,7 @@ benchmark: .venv/ready
 	.venv/bin/python benchmarks/report.py
 	.venv/bin/python benchmarks/sweep.py --workloads $(WORKLOADS)
 	.venv/bin/python benchmarks/macro.py
+	.venv/bin/python benchmarks/silicon.py --tiny $(WORKLOADS)/models/mlperf_tiny
 	.venv/bin/python benchmarks/hazards.py
 	.venv/bin/python benchmarks/fuzz.py
 

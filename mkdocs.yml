@@ -47,6 +47,7 @@ nav:
       - The tiling debugger: tiling.md
       - TVM: tvm.md
   - "Guides: chip design":
+      - Energy and area: energy.md
       - Sweeps: sweeps.md
       - CIM macros: macros.md
       - Cells and technologies: cells.md
@@ -58,6 +59,7 @@ nav:
       - Timing and energy: timing.md
       - Instruction set: isa.md
       - Figures: figures.md
+      - The check against silicon: silicon.md
       - Limits that change a result: caveats.md
       - Limits on size: limits.md
       - Wall times: wall-times.md

@@ -4,7 +4,8 @@ A page's `sh`, `console` and `python` blocks run in turn in one folder. Unless t
 its own, that has the demo's model and data under the manual's usual names. In a `console` block,
 each line that is no command must match a line of the output, with `...` for any text. A
 percentage with decimals need only be close, since floats differ between processors. A `text` block
-straight after a `python` one is what that prints. Blocks that need a download or a user's own files
+straight after a `python` one is what that prints, and a `toml` block whose first line is a comment
+with a file's name becomes that file. Blocks that need a download or a user's own files
 have no language, or `py`.
 """
 
@@ -27,7 +28,7 @@ from bitline.demo import MODEL, digits
 
 ROOT = Path(__file__).resolve().parents[1]
 NEEDS = {"cells.md": "ngspice", "macros.md": "ngspice", "runtime.md": "gcc", "tiling.md": "cc"}
-BLOCK = re.compile(r"^```(sh|console|python|text)\n(.*?)^```", re.S | re.M)
+BLOCK = re.compile(r"^```(sh|console|python|text|toml(?=\n# \S+\.toml$))\n(.*?)^```", re.S | re.M)
 PAGES = {
     page.name: blocks
     for page in sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
@@ -119,6 +120,8 @@ def test_a_page_can_be_followed(page, shell, usual_files, unavailable, capsys):
             exec(text, names)
         elif kind == "text":
             assert_in_order(text.splitlines(), capsys.readouterr().out)
+        elif kind == "toml":
+            Path(text.partition("\n")[0].removeprefix("# ")).write_text(text, "utf-8")
         elif kind == "sh":
             for line in text.replace("\\\n", " ").splitlines():
                 follow(shell, line)

@@ -8,7 +8,7 @@ from bitline.errors import BitlineError
 from bitline.hardware.chip.keys import Table, flatten, validated
 from bitline.hardware.chip.schema import RESISTIVE_CELLS, Chip, Origin, kind_for
 from bitline.hardware.laws import derive as laws
-from bitline.hardware.laws.fitted import AREA_FACTOR, ENERGY_FACTOR, Fitted
+from bitline.hardware.laws.fitted import AREA_FACTOR, ARRAY_AREA_FACTOR, ENERGY_FACTOR, Fitted
 
 _FOLDER = Path(__file__).parent
 _KIND, _CELL = "matrix.kind", "matrix.cell"
@@ -23,6 +23,7 @@ IMPLIED = {
     "matrix.rows_at_once": "all",
     "uncertainty.energy": f"`{ENERGY_FACTOR}`",
     "uncertainty.area": f"`{AREA_FACTOR}`",
+    "uncertainty.array_area": f"`{ARRAY_AREA_FACTOR}`",
     "uncertainty.known": "those given",
 }
 
@@ -85,6 +86,7 @@ def _implied(keys: Table, stated: Table) -> Table:
         "matrix.rows_at_once": rows if type(rows) is int and 1 <= rows <= 8192 else 1,
         "uncertainty.energy": ENERGY_FACTOR,
         "uncertainty.area": AREA_FACTOR,
+        "uncertainty.array_area": ARRAY_AREA_FACTOR,
         "uncertainty.known": [key for key in laws.ENERGY_KEYS + laws.AREA_KEYS if key in stated],
     }
 

@@ -211,6 +211,8 @@ class Matrix(_Section):
     """Energy to write one cell."""
     read_volts: Annotated[float, Field(ge=0, le=10)]
     """Resistive cells: the voltage across one while it is read."""
+    pulse_ns: Amount
+    """Resistive cells: how long one conducts for each pulse of an input."""
     line_ff: Annotated[float, Field(ge=0, le=1e6)]
     """Resistive cells: the capacitance for each that a pulse of an input charges to the supply."""
     cell_pj: Amount
@@ -369,7 +371,9 @@ class Uncertainty(_Section):
     energy: Factor
     """The factor by which a derived energy may be off, either way."""
     area: Factor
-    """The factor by which a derived area may be off, either way."""
+    """Likewise for the area of logic and SRAM."""
+    array_area: Factor
+    """Likewise for the area of arrays of cells, with their drivers and converters."""
     known: Annotated[tuple[str, ...], Field(max_length=64), Strict(False)]
     """The energies and areas that get no range. The default is those that the user gives."""
 

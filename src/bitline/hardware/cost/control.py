@@ -28,7 +28,11 @@ class Control:
         """Return how often something of so many cycles can be done in a second."""
         return self.chip.clock_mhz * 1e6 / cycles
 
-    def static_energy(self, cores_used: int, cycles: float) -> float:
-        """Return the picojoules that leak in that time. Idle cores leak too, unless gated."""
+    def static_milliwatts(self, cores_used: int) -> float:
+        """Return the power that leaks. Idle cores leak too, unless they are gated."""
         cores = cores_used if self.chip.power_gating else self.chip.cores
-        return cores * self.chip.core_static_mw * cycles / self.chip.clock_mhz * 1e3
+        return cores * self.chip.core_static_mw
+
+    def static_energy(self, cores_used: int, cycles: float) -> float:
+        """Return the picojoules that leak in that time."""
+        return self.static_milliwatts(cores_used) * self.nanoseconds(cycles)

@@ -15,8 +15,7 @@ _READ_VOLTS = {"flash": 0.1, "mram": 0.1}
 _USUAL_READ_VOLTS = 0.2
 _WRITE_PJ = {"rram": 20.0, "pcm": 300.0, "mram": 1.0, "flash": 500.0}
 _SQUARED_FEATURES = {"rram": 60, "pcm": 60, "mram": 70, "flash": 40}  # with the access transistor
-_READ_NS = {"sram-digital": 2.0, "sram-charge": 5.0, "sram-current": 5.0}  # at 28 nm
-_RESISTIVE_READ_NS = 10.0  # for each pulse
+_READ_NS = 10.0  # for each pulse through resistive cells, and for a step in SRAM at 28 nm
 _ANALOG_SRAM_CELLS = 2  # its transistors and capacitor take the room of so many plain cells
 
 
@@ -50,19 +49,24 @@ def read_cycles(design: Design) -> Estimate:
     matrix = design.matrix
     if "matrix.cell" not in design.given or not matrix.holds_weights:
         return Estimate(1, "one cycle, unless the file names its cell", ASSUMED)
+    cycle_ns = design.chip.cost.nanoseconds(1)
     if matrix.cell in RESISTIVE_CELLS:
-        ns, law = _RESISTIVE_READ_NS * pulses(matrix), f"{_RESISTIVE_READ_NS:g} ns a pulse"
-    else:
-        at_28_nm = _READ_NS[matrix.cell]
-        ns, law = at_28_nm * design.node_nm / tech.REFERENCE_NM, f"{at_28_nm:g} ns x node/28"
-    return Estimate(ns / design.chip.cost.nanoseconds(1), law, ASSUMED)
+        ns = _READ_NS * pulses(matrix)
+        return Estimate(ns / cycle_ns, f"{_READ_NS:g} ns a pulse", ASSUMED)
+    ns = _READ_NS * design.node_nm / tech.REFERENCE_NM
+    return Estimate(ns / cycle_ns, f"{_READ_NS:g} ns x node/28", ASSUMED)
+
+
+def pulse_time(design: Design) -> Estimate:
+    read_ns = design.chip.cost.nanoseconds(design.figures["matrix.read_cycles"])
+    return Estimate(read_ns / pulses(design.matrix), "the pulses fill the time of a read", ASSUMED)
 
 
 def _resistive_pj(design: Design) -> tuple[float, float]:
     """Return what a step charges into a cell's lines, and what flows through the cell."""
     figures, matrix = design.figures, design.matrix
     lines_fj = figures["matrix.line_ff"] * design.volts**2 * pulses(matrix)
-    read_ns = design.chip.cost.nanoseconds(figures["matrix.read_cycles"])
+    read_ns = figures["matrix.pulse_ns"] * pulses(matrix)
     microsiemens = STATED_LEVEL * matrix.device.g_max_us
     flow_fj = figures["matrix.read_volts"] ** 2 * microsiemens * read_ns
     return STATED_DRIVE * lines_fj / 1e3, STATED_DRIVE * flow_fj / 1e3
@@ -92,7 +96,7 @@ def cell_energy(design: Design) -> Estimate:
     if not matrix.holds_weights:
         return logic.mac_energy(design)
     if matrix.cell in RESISTIVE_CELLS:
-        law = "drive x (line_ff x V^2 x pulses + read_volts^2 x conductance x read time)"
+        law = "drive x pulses x (line_ff x V^2 + read_volts^2 x conductance x pulse_ns)"
         return Estimate(sum(_resistive_pj(design)), law, "Ohm's law, checked with ngspice")
     if matrix.cell == "sram-digital":
         ff = fitted.digital_switching * _digital_gates(matrix, "ff")

@@ -18,6 +18,7 @@ LAWS: dict[str, Law] = {
     "memory.register.pj_per_byte": memories.register_energy,
     "matrix.read_cycles": cells.read_cycles,
     "matrix.read_volts": cells.read_volts,
+    "matrix.pulse_ns": cells.pulse_time,
     "matrix.line_ff": cells.line_capacitance,
     "matrix.cell_pj": cells.cell_energy,
     "matrix.input_share": cells.input_share,

@@ -1,23 +1,26 @@
 """All that the laws take from measured chips. `benchmarks/silicon.py` prints these numbers."""
 
 from dataclasses import dataclass
+from math import sqrt
 
 
 @dataclass(frozen=True)
 class Fitted:
-    """One constant for each family of cells. Nothing else is fitted to energies."""
+    """One constant for the energy of each family of cells. Nothing else is fitted."""
 
-    digital_switching: float = 0.5  # the share of a digital array's gates that switch in a step
-    charge_ff: float = 1.6  # for each bit of a cell, with its share of the lines
-    current_ff: float = 5.0  # likewise
-    resistive_fj: float = 22.0  # that word lines and sensing take for one cell and one pulse
+    digital_switching: float = 0.46  # the share of a digital array's gates that switch in a step
+    charge_ff: float = 1.5  # for each bit of a cell, with its share of the lines
+    current_ff: float = 5.2  # likewise
+    resistive_fj: float = 18.5  # that word lines and sensing take for one cell and one pulse
 
 
 # With each chip left out of its own fit, four chips in five are within these factors.
-ENERGY_FACTOR = 3.0
-AREA_FACTOR = 10.0
-# Likewise for the ratio of two operating points of one chip.
-COMPARISON_FACTOR = 1.5
+ENERGY_FACTOR = 3.4
+DENSITY_FACTOR = 38.0  # for TOPS/mm2
+COMPARISON_FACTOR = 1.8  # for the ratio of the energies at two operating points of one chip
+# TOPS/mm2 holds the errors of an area and of a time, taken to be independent and equally large.
+ARRAY_AREA_FACTOR = float(round(DENSITY_FACTOR ** sqrt(1 / 2)))
+AREA_FACTOR = 2.0  # assumed: counts of gates leave out wiring and the room between them
 
 
 @dataclass(frozen=True)

@@ -110,8 +110,11 @@ def leakage(design: Design) -> Estimate:
         logic_um2 += matrix.rows * matrix.cols * figures["area.mac_um2"]
     elif matrix.cell not in RESISTIVE_CELLS:
         cells = matrix.arrays * matrix.rows * matrix.cols
-        sram_bytes += cells * matrix.cell_bits / 8
-        logic_um2 += 0 if matrix.is_analog else cells * figures["area.digital_cell_um2"]
+        cell_bytes = cells * matrix.cell_bits / 8
+        sram_bytes += cell_bytes
+        if not matrix.is_analog:  # all that is not SRAM is multipliers and adders
+            sram_um2 = cell_bytes * figures["area.sram_um2_per_byte"]
+            logic_um2 += max(cells * figures["area.digital_cell_um2"] - sram_um2, 0)
     logic_mm2 = logic_um2 / 1e6 * min(_LEAKAGE_NM / design.node_nm, 1) ** 2
     sram_mw_per_mib = _SRAM_MW_PER_MIB[chip.technology.fast_sram]
     milliwatts = logic_mm2 * _LOGIC_MW_PER_MM2 + sram_bytes / 2**20 * sram_mw_per_mib

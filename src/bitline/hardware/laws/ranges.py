@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.cost.area import area_by_part_mm2
+from bitline.hardware.laws.derive import AREA_KEYS, ENERGY_KEYS
 
-# The keys that price each part. A part has no range if the user gave them all.
-_ENERGY_KEYS = {
+# The keys that price each part.
+_ENERGY_PARTS = {
     "matrix": ["matrix.cell_pj"],
     "drivers": ["matrix.driver_pj"],
     "adc": ["matrix.adc.pj"],
@@ -17,7 +18,7 @@ _ENERGY_KEYS = {
     "links": ["mesh_link.pj_per_byte", "chip_link.pj_per_byte", "host_link.pj_per_byte"],
     "static": ["core_static_mw"],
 }
-_AREA_KEYS = {
+_AREA_PARTS = {
     "multipliers": ["area.mac_um2"],
     "cells and adders": ["area.digital_cell_um2"],
     "cells": ["area.cell_um2"],
@@ -29,24 +30,38 @@ _AREA_KEYS = {
     "register": ["area.sram_um2_per_byte"],
     "control": ["area.core_um2"],
 }
+_AREAS_OF_ARRAYS = "area.digital_cell_um2", "area.cell_um2", "area.dac_um2", "area.adc_um2"
+
+
+def _factor(chip: Chip, key: str) -> float:
+    """Return the factor by which a figure may be off. It is 1 for one that has no range."""
+    uncertainty = chip.uncertainty
+    if key in uncertainty.known or key not in (*ENERGY_KEYS, *AREA_KEYS):
+        return 1
+    if key in ENERGY_KEYS:
+        return uncertainty.energy
+    return uncertainty.array_area if key in _AREAS_OF_ARRAYS else uncertainty.area
+
+
+def figure_range(chip: Chip, key: str, value: float) -> tuple[float, float] | None:
+    factor = _factor(chip, key)
+    return (value / factor, value * factor) if factor > 1 and value else None
 
 
 def _range(
-    chip: Chip, by_part: Mapping[str, float], keys: Mapping[str, list[str]], factor: float
+    chip: Chip, by_part: Mapping[str, float], keys: Mapping[str, list[str]]
 ) -> tuple[float, float]:
     """The parts' errors are taken to lean the same way, as the check measures them together."""
-    known = set(chip.uncertainty.known)
-    certain = sum(amount for part, amount in by_part.items() if known.issuperset(keys[part]))
-    derived = sum(amount for part, amount in by_part.items() if not known.issuperset(keys[part]))
-    return certain + derived / factor, certain + derived * factor
+    factors = {part: max(_factor(chip, key) for key in keys[part]) for part in by_part}
+    low = sum(amount / factors[part] for part, amount in by_part.items())
+    return low, sum(amount * factors[part] for part, amount in by_part.items())
 
 
 def energy_range(chip: Chip, energy_by_part: Mapping[str, float]) -> tuple[float, float]:
     """Return the low and the high end for the sum of a profile's parts, in their own unit."""
-    return _range(chip, energy_by_part, _ENERGY_KEYS, chip.uncertainty.energy)
+    return _range(chip, energy_by_part, _ENERGY_PARTS)
 
 
-def area_range(chip: Chip, by_part_mm2: Mapping[str, float] | None = None) -> tuple[float, float]:
-    """Return the low and the high end, in mm2, for some parts of a chip or else for all."""
-    parts = area_by_part_mm2(chip) if by_part_mm2 is None else by_part_mm2
-    return _range(chip, parts, _AREA_KEYS, chip.uncertainty.area)
+def area_range(chip: Chip) -> tuple[float, float]:
+    """Return the low and the high end of a chip's area, in mm2."""
+    return _range(chip, area_by_part_mm2(chip), _AREA_PARTS)
