@@ -109,7 +109,7 @@ def test_verify_takes_the_file_as_another_tool_saves_it(built):
     assert abstract(macro, read_layout(macro, folder), folder).ok
 
 
-def test_only_a_folder_of_an_earlier_release_may_lack_the_file(built, edit):
+def test_only_a_folder_of_an_earlier_release_may_lack_the_file(built):
     folder, macro = built("rram-mesh", 16, 16)
     (folder / "macro.lib").unlink()
     with pytest.raises(BitlineError, match=r"macro\.lib"):
@@ -117,6 +117,5 @@ def test_only_a_folder_of_an_earlier_release_may_lack_the_file(built, edit):
     manifest = json.loads((folder / "macro.json").read_text())
     del manifest["sha256"]["macro.lib"]
     (folder / "macro.json").write_text(json.dumps(manifest))
-    edit(folder / "technology.toml", "driver_ohms = 500", "")
     macro = open_macro(folder)
     assert abstract(macro, read_layout(macro, folder), folder).ok

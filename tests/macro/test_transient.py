@@ -18,14 +18,17 @@ Bcell sl bl i={state * 1u * v(sl, bl) * v(wl) / 2.5}
 """
 
 
-def test_a_linear_cell_gives_what_a_hand_calculation_does(built, edit):
-    folder, macro = built("rram-mesh", 16, 16)
+@pytest.mark.parametrize(("read_ns", "ohms"), [(7, 500), (10**9, 2000)])
+def test_a_linear_cell_gives_what_a_hand_calculation_does(built, edit, read_ns, ohms):
+    folder, _ = built("rram-mesh", 16, 16, {"read_cycles": read_ns})
+    edit(folder / "technology.toml", "format = 1", f"format = 1\ndriver_ohms = {ohms}")
+    macro = open_macro(folder)
     edit(folder / "macro.sp", macro.cell.spice, LINEAR_CELL)
     found = measure.measure(macro, read_netlist(macro, folder))
     line_ff = 2 + 0.8 * 0.2
     assert found.line_ff == pytest.approx(line_ff, rel=0.01)
-    assert found.settling_ns == pytest.approx(500 * 16 * line_ff * 1e-6 * math.log(100), rel=0.05)
-    cell_fj = line_ff * 2.5**2 + 0.1**2 * 20 * 7
+    assert found.settling_ns == pytest.approx(ohms * 16 * line_ff * 1e-6 * math.log(100), rel=0.05)
+    cell_fj = line_ff * 2.5**2 + 0.1**2 * 20 * read_ns
     assert found.energy_pj == pytest.approx(8 * 16 * cell_fj / 1000, rel=0.01)
 
 
@@ -45,7 +48,6 @@ def test_a_grid_stands_for_the_whole_array(built, edit, monkeypatch, chip, rows,
     assert grid.settling_ns == pytest.approx(whole.settling_ns, rel=0.1)
 
 
-@pytest.mark.filterwarnings("ignore:the line")
 @pytest.mark.parametrize(
     ("chip", "rows", "cols"),
     [

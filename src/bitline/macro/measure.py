@@ -10,11 +10,12 @@ from bitline._base.types import Array
 from bitline.macro import estimate, ngspice, tools, transient
 from bitline.macro.design import Macro
 from bitline.macro.spice import Netlist
-from bitline.macro.transient import Read, Timing
+from bitline.macro.transient import Timing
 
 _SIDE = 8  # of the grid of cells that stands for the array
 _LAGS_A_REST = 10  # time constants of the gate line
 _LEAST_REST_NS = 0.05
+_RESTS_SIMULATED = 1000  # of a pulse. A longer one is extrapolated, as ngspice cannot span it
 _PATIENCE = 5  # tries, each ten times as long as the last, for a cell that is slow
 # The rows that are on. The pattern is symmetric, so that it favours neither end of a wire.
 _HALF = np.array([1, 0, 0, 1])
@@ -65,11 +66,15 @@ def measure(macro: Macro, netlist: Netlist) -> Measured:
     read_cycles = max(macro.matrix.read_cycles, math.ceil(settling_ns / cycle_ns))
     pulse_ns = read_cycles * cycle_ns
 
-    def read(states: Array, ns: float) -> Read:
-        return transient.read(macro, netlist, states, on, Timing(ns, rest_ns))
+    def pulse_pj(states: Array, ns: float) -> float:
+        steady_ns = min(ns, _RESTS_SIMULATED * rest_ns)
+        pj = transient.read(macro, netlist, states, on, Timing(steady_ns, rest_ns)).energy_pj
+        if ns > steady_ns and macro.cell.kind == "analog":  # whose current goes on flowing
+            pj += (pj - pulse_pj(states, steady_ns / 2)) * (ns - steady_ns) / (steady_ns / 2)
+        return pj
 
     # A short pulse on empty cells does little but charge the lines.
-    charging_fj = read(empty, rest_ns).energy_pj * 1000 / (macro.size[0] * macro.size[1] / 2)
+    charging_fj = pulse_pj(empty, rest_ns) * 1000 / (macro.size[0] * macro.size[1] / 2)
     line_ff = charging_fj / macro.cell.supply_v**2
-    energy_pj, empty_pj = (read(states, pulse_ns).energy_pj for states in (half, empty))
+    energy_pj, empty_pj = (pulse_pj(states, pulse_ns) for states in (half, empty))
     return Measured(settling_ns, read_cycles, pulse_ns, energy_pj, empty_pj, line_ff)

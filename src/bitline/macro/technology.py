@@ -65,7 +65,7 @@ class Technology(Section):
     overhangs: tuple[Pair, ...] = ()
     devices: dict[Name, Device]
     models: str
-    driver_ohms: Annotated[float, Field(ge=1e-3, le=1e7)] = 500
+    driver_ohms: Annotated[float, Field(ge=1e-3, le=1e7)] = 500  # of a gate line's driver; assumed
 
     @property
     def reach_nm(self) -> int:
