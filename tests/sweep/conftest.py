@@ -18,7 +18,8 @@ class Inline:
 
     def __init__(self, monkeypatch):
         self.ran = []
-        monkeypatch.setattr(workers, "connected", lambda *_: nullcontext())
+        monkeypatch.setattr(workers, "connected", lambda *_: nullcontext(self))
+        monkeypatch.setattr(workers, "share", lambda _, blob: blob)
         monkeypatch.setattr(
             workers, "submit", lambda _, blob, jobs: {k: (x, blob) for k, x in jobs.items()}
         )

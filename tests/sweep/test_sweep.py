@@ -148,6 +148,7 @@ def test_a_language_model_is_sent_with_its_weights(sweep, inline):
     sweep(head + "context = 16\n[set]\nmesh = [2, 2]\n[grid]\nweight-bits = [8, 4]\n")
     eight, four = (float(row["perplexity"]) for row in rows())
     assert 1 < eight != four
+    assert float(rows()[0]["perplexity_low"]) < eight < float(rows()[0]["perplexity_high"])
 
 
 def test_the_page_shows_the_front(sweep, inline, browser):

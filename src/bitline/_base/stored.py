@@ -60,7 +60,8 @@ _RECORDS = {
     "Custom": "model ops macs kind attributes absent results",
     "Result": "index",
     # One point of a sweep.
-    "sweep result": "status reason figures warnings bitline format on_host",
+    "sweep result": "status reason figures warnings bitline format on_host scatter",
+    "sweep scatter": "samples by_group chip_variance",
 }
 
 Class = TypeVar("Class", bound=type)

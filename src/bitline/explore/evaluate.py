@@ -125,15 +125,30 @@ def _predictions(scores: Array) -> Array:
     return np.asarray(scores[:, 0] > (0.5 if 0 <= scores.min() <= scores.max() <= 1 else 0))
 
 
-def score(binary: Binary, samples: Samples, labels: Array | None, trials: Sequence[Array]) -> Score:
-    """Score several runs. `trials` holds the real values of the first output, from each run."""
-    top1 = top1_std = mse = None
+def sample_scores(
+    binary: Binary, samples: Samples, labels: Array | None, trials: Sequence[Array]
+) -> dict[str, Array]:
+    """Return the scores [runs, samples] that apply: `top1`, which is 1 for a hit, and `mse`.
+
+    `trials` holds the real values of the first output, from each run.
+    """
+    scores = {}
     if labels is not None:
-        hits = [(_predictions(y.reshape(len(y), -1)) == labels).mean() for y in trials]
-        top1, top1_std = mean_and_spread(hits)
+        hits = [_predictions(y.reshape(len(y), -1)) == labels for y in trials]
+        scores["top1"] = np.array(hits, np.float64)
     if reconstructs(binary) and (
         labels is None or binary.inputs[0].shape == binary.outputs[0].shape
     ):
-        x = samples.values[binary.inputs[0].name].astype(np.float64)
-        mse = float(np.mean([np.square(y.reshape(x.shape) - x).mean() for y in trials]))
+        x = samples.values[binary.inputs[0].name].astype(np.float64).reshape(samples.count, -1)
+        scores["mse"] = np.array([np.square(y.reshape(x.shape) - x).mean(axis=1) for y in trials])
+    return scores
+
+
+def score(binary: Binary, samples: Samples, labels: Array | None, trials: Sequence[Array]) -> Score:
+    """Score several runs, each of which gave the real values of the first output."""
+    scores = sample_scores(binary, samples, labels, trials)
+    top1 = top1_std = None
+    if "top1" in scores:
+        top1, top1_std = mean_and_spread(scores["top1"].mean(axis=1).tolist())
+    mse = float(scores["mse"].mean()) if "mse" in scores else None
     return Score(samples.count, len(trials), top1, top1_std, mse)

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from bitline._base.types import Array
 from bitline.data.samples import Samples
-from bitline.explore.evaluate import Score, class_labels, mean_and_spread, score
+from bitline.explore.evaluate import Score, class_labels, mean_and_spread, sample_scores, score
 from bitline.sim.analog import Conditions
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ class Scorer:
     samples: Samples | None  # None for a language model
     output: Callable[[Conditions | None], Any]
     judge: Callable[[Sequence[Any]], Score]
+    by_sample: Callable[[Sequence[Any]], dict[str, Array]]  # scores [results, samples], by metric
 
     def __call__(self, chips: Chips) -> Score:
         return self.judge([*map(self.output, chips)])
@@ -38,21 +41,21 @@ def scorer(program: "Program", data: Any, limit: int | None, threads: int = 1) -
     binary = program._binary
     once = lru_cache(maxsize=1)  # an ideal chip's trials are all alike
     if binary.language:
-        from bitline.runtime.generation.scores import perplexity, windows_of
+        from bitline.runtime.generation.scores import perplexity, window_losses, windows_of
 
         windows = windows_of(program._chip, data, limit)
 
-        def judge(perplexities: Sequence[float]) -> Score:
-            mean, spread = mean_and_spread(perplexities)
-            return Score(len(windows), len(perplexities), perplexity=mean, perplexity_std=spread)
+        def judge(losses: Sequence[Array]) -> Score:
+            mean, spread = mean_and_spread([*map(perplexity, losses)])
+            return Score(len(windows), len(losses), perplexity=mean, perplexity_std=spread)
 
-        return Scorer(
-            None, once(partial(perplexity, program._chip, windows, threads=threads)), judge
-        )
+        run = partial(window_losses, program._chip, windows, threads=threads)
+        return Scorer(None, once(run), judge, lambda losses: {"perplexity": np.array(losses)})
     samples, y = program._samples(data, limit)
     labels = class_labels(binary, y, samples.count, limit)
 
     def output(chip: Conditions | None) -> Array:
         return program._run(samples, chip, threads)[binary.outputs[0].name]
 
-    return Scorer(samples, once(output), partial(score, binary, samples, labels))
+    given = binary, samples, labels
+    return Scorer(samples, once(output), partial(score, *given), partial(sample_scores, *given))

@@ -37,12 +37,16 @@ def connected(scheduler: str | None, workers: int | None, jobs: int) -> Iterator
         yield stack.enter_context(client)
 
 
-def submit(client: Any, blob: bytes, jobs: Mapping[str, Job]) -> dict[Any, str]:
-    """Send the model and the jobs to the workers, and return the point key of each future."""
+def share(client: Any, blob: bytes) -> Any:
+    """Send a model to the workers, and return the future by which jobs refer to it."""
     with warnings.catch_warnings():
         # Dask would have large data scattered, but that dies with the worker which holds it.
         warnings.filterwarnings("ignore", "Sending large graph")
-        shared = client.submit(bytes, blob, key=f"model-{os.urandom(8).hex()}")
+        return client.submit(bytes, blob, key=f"model-{os.urandom(8).hex()}")
+
+
+def submit(client: Any, shared: Any, jobs: Mapping[str, Job]) -> dict[Any, str]:
+    """Send jobs to the workers, and return the point key of each future."""
     names = [f"point-{key}-{os.urandom(4).hex()}" for key in jobs]
     release = exact_version()
     futures = client.map(run_point, list(jobs.values()), key=names, blob=shared, release=release)

@@ -58,8 +58,7 @@ def _of_data(path: Path | None) -> list[tuple[str, str]]:
 def _of_model(study: Study) -> list[tuple[str, str]]:
     if not is_language_model(study.model):
         return _digest(model_files(Path(study.model)), Path(study.model))
-    needs_weights = not all(point.options.timing_only for point in study.points)
-    folder = open_source(study.model, needs_weights).folder
+    folder = open_source(study.model, study.needs_weights).folder
     if study.model.startswith("hf:"):  # the hub's cache names a folder by its revision
         return [(study.model, folder.name)]
     files = set(files_beside(str(folder)))
@@ -87,7 +86,7 @@ def fingerprint(study: Study) -> str:
 def point_key(shared: str, point: GridPoint) -> str:
     """Return the key by which a point's result is found again.
 
-    Only what differs from a default counts, so a later release's new keys change nothing.
+    The chip counts by its figures, derived ones included, and not by how its file gives them.
     """
     request = point.request
     assert request is not None

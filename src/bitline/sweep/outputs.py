@@ -1,6 +1,6 @@
 """A sweep's table and page, which are written so that no earlier ones are lost."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +8,8 @@ from bitline._base.csv import csv_rows
 from bitline._base.earlier import keep_earlier
 from bitline.errors import BitlineError
 from bitline.explore.html import write_page
+from bitline.sweep.accuracy import METRICS
+from bitline.sweep.limits import breach_text, within
 from bitline.sweep.page import sweep_page
 from bitline.sweep.ranking import pareto_front
 from bitline.sweep.results import OK, PointResult
@@ -15,7 +17,9 @@ from bitline.sweep.study import Study, value_text
 
 _ALWAYS = "latency_us", "energy_uj", "top1", "top1_std", "area_mm2"
 _IF_THERE = "mse", "perplexity", "perplexity_std"
+_INTERVALS = tuple(f"{metric}_{end}" for metric in METRICS for end in ("low", "high"))
 _REST = "throughput_per_s", "cycles", "cores_used", "arrays_used", "host_ops", "host_macs"
+_ENERGY_RANGE = "energy_low_uj", "energy_high_uj"
 
 
 @dataclass(frozen=True)
@@ -37,20 +41,27 @@ def partial_outputs(folder: Path) -> Outputs:
 
 
 def write_table(path: Path, study: Study, results: Mapping[int, PointResult]) -> None:
-    """Write a row for each point that has a result, in the grid's order."""
-    present = (key for key in _IF_THERE if any(key in x.figures for x in results.values()))
-    names = [*_ALWAYS, *present, *_REST]
-    front = pareto_front(results)
+    """Write a row for each point that has a result, in the order of the grid or the search."""
+    measured = {key for result in results.values() for key in result.figures}
+    names = [*_ALWAYS, *(key for key in (*_IF_THERE, *_INTERVALS) if key in measured), *_REST]
+    names += _ENERGY_RANGE
+    verdicts = ["within_limits", "pareto"] if study.limits else ["pareto"]
+    allowed = within(study.limits, results)
+    members: dict[str, Container[int]] = {"within_limits": allowed, "pareto": pareto_front(allowed)}
     with csv_rows(path) as write:
-        write([*study.grid, "status", *names, "pareto", "reason"])
+        write([*study.grid, "status", *names, *verdicts, "reason"])
         for number, result in sorted(results.items()):
             values = [
                 value if type(value) in (int, float) else value_text(value)
                 for value in study.points[number].values.values()
             ]
             figures = (result.figures.get(name, "") for name in names)
-            is_best = value_text(number in front) if result.status == OK else ""
-            write([*values, result.status, *figures, is_best, " ".join(result.reason.split())])
+            marks = (
+                value_text(number in members[name]) if result.status == OK else ""
+                for name in verdicts
+            )
+            reason = result.reason or breach_text(study.limits, result)
+            write([*values, result.status, *figures, *marks, " ".join(reason.split())])
 
 
 def write_outputs(outputs: Outputs, study: Study, results: Mapping[int, PointResult]) -> None:

@@ -8,6 +8,7 @@ from bitline._base.units import show_figure
 from bitline.explore.html import render
 from bitline.report import charts
 from bitline.report.charts import BLUE, GREY, ORANGE, Axis, Chart, Point, Series
+from bitline.sweep.limits import breach_text, within
 from bitline.sweep.ranking import (
     OF_THE_CHIP_ALONE,
     leaning_on_the_host,
@@ -27,14 +28,18 @@ TITLES = {
     "mse": "mean squared error",
     "perplexity": "perplexity",
 }
+_PALE = "#d9c7e8"
 _WIDE = 30  # a range of more than so many times gets a logarithmic axis
 _MAX_MARKS = 2_000  # of points off the front, in a chart
 
 
 def figure_text(key: str, result: PointResult) -> str:
-    """Return one figure of a point, marked if it leaves out work that the host does."""
-    value = result.figures[key]
-    text = f"{value:.1%}" if key == "top1" else show_figure(value)
+    """Return one figure of a point, with its interval, or a mark if it omits the host's work."""
+    show: Callable[[float], str] = "{:.1%}".format if key == "top1" else show_figure
+    figures = result.figures
+    text = show(figures[key])
+    if f"{key}_low" in figures:
+        return f"{text} ({show(figures[f'{key}_low'])} to {show(figures[f'{key}_high'])})"
     return f"{text} + host" if result.on_host and key in OF_THE_CHIP_ALONE else text
 
 
@@ -54,9 +59,11 @@ def _charts(study: Study, results: Mapping[int, PointResult], front: set[int]) -
     """Yield a scatter chart of the points for each pair of objectives."""
     good = {n: x.figures for n, x in results.items() if x.status == OK}
     keys = objectives(results)
-    others = sorted(good.keys() - front)
+    allowed = within(study.limits, results).keys()
+    others, beyond = sorted(allowed - front), sorted(good.keys() - allowed)
     leaning = leaning_on_the_host(results)
     groups = (
+        ("beyond the limits", _PALE, beyond[:: len(beyond) // _MAX_MARKS + 1]),
         ("beaten by another", GREY, others[:: len(others) // _MAX_MARKS + 1]),
         ("on the front", ORANGE, sorted(front - leaning)),
         ("on it, with more on the host", BLUE, sorted(front & leaning)),
@@ -80,10 +87,11 @@ def _charts(study: Study, results: Mapping[int, PointResult], front: set[int]) -
 
 def sweep_page(study: Study, results: Mapping[int, PointResult]) -> str:
     """Return the HTML page of a sweep's results."""
-    front = pareto_front(results)
+    allowed = within(study.limits, results)
+    front = pareto_front(allowed)
     keys = objectives(results)
     good = {number for number, result in results.items() if result.status == OK}
-    best = {key: ranked(results, front, key)[0] for key in keys}
+    best = {key: ranked(results, front, key)[0] for key in keys if front}
     # The table sorts by these, so that it too ranks no point higher for the host's work.
     places = {
         key: {number: place for place, number in enumerate(ranked(results, good, key))}
@@ -94,10 +102,13 @@ def sweep_page(study: Study, results: Mapping[int, PointResult]) -> str:
         "sweep.html",
         study=study,
         results=results,
-        order=sorted(results, key=lambda n: (n not in front, results[n].status != OK, n)),
+        order=sorted(results, key=lambda n: (n not in front, n not in allowed, n not in good, n)),
         statuses=Counter(result.status for result in results.values()),
         doubts=doubts(results),
         front=front,
+        allowed=allowed,
+        has_intervals=any(result.scatter for result in results.values()),
+        breach_text=breach_text,
         keys=keys,
         best=best,
         places=places,

@@ -2,19 +2,25 @@
 
 Latency and energy count the chip's work and not the host's. So they compare only between points
 that leave the same operators to the host, and a point that leaves more is the worse in both.
+
+Accuracy is measured on some samples and some chips, so it counts only beyond a margin. Small
+losses within that margin could add up along a chain of points. So only a point that is itself on
+the front can keep another off it.
 """
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from math import log
 
 import numpy as np
 
 from bitline._base.types import Array
+from bitline.sweep.accuracy import METRICS, margins
 from bitline.sweep.results import OK, PointResult
 
-# Each with the sign that makes less better.
-OBJECTIVES = {"latency_us": 1, "energy_uj": 1, "area_mm2": 1, "top1": -1, "mse": 1, "perplexity": 1}
 OF_THE_CHIP_ALONE = "latency_us", "energy_uj"
+_EXACT = *OF_THE_CHIP_ALONE, "area_mm2"
+# Each with the sign that makes less better.
+OBJECTIVES = dict.fromkeys(_EXACT, 1) | METRICS
 
 
 def objectives(results: Mapping[int, PointResult]) -> list[str]:
@@ -22,41 +28,63 @@ def objectives(results: Mapping[int, PointResult]) -> list[str]:
     return [key for key in OBJECTIVES if any(key in result.figures for result in results.values())]
 
 
-def _costs(result: PointResult) -> Array:
-    return np.array([sign * result.figures.get(key, 0) for key, sign in OBJECTIVES.items()])
-
-
 def _host_work(result: PointResult) -> tuple[float, int]:
     return result.figures.get("host_macs", 0), len(result.on_host)
 
 
-def _unbeaten(costs: Mapping[int, Array]) -> list[int]:
-    """Return the points than which no other is as good in every cost, and better in one."""
-    numbers = list(costs)
-    table = np.array(list(costs.values()))
-    kept: list[int] = []
-    for place in np.lexsort(table.T).tolist():  # in this order, none beats an earlier one
-        others, point = table[kept], table[place]
-        if not ((others <= point).all(axis=1) & (others < point).any(axis=1)).any():
-            kept.append(place)
-    return [numbers[place] for place in kept]
+def _error(result: PointResult, metric: str) -> float:
+    """Return a figure of accuracy on the scale of its scatter, and so that less is better."""
+    value = result.figures.get(metric, 1)
+    return log(value) if metric == "perplexity" else METRICS[metric] * value
+
+
+def _leads(point: PointResult, rivals: Sequence[PointResult], metric: str) -> Array:
+    """Return for each rival 1 if the point is surely more accurate, -1 if surely less, or 0."""
+    gains = np.array([_error(rival, metric) for rival in rivals]) - _error(point, metric)
+    if all(metric in result.scatter for result in (point, *rivals)):
+        scatters = [rival.scatter[metric] for rival in rivals]
+        gains[abs(gains) <= margins(metric, point.scatter[metric], scatters)] = 0
+    return np.asarray(np.sign(gains))
+
+
+def _is_beaten(point: PointResult, rivals: Sequence[PointResult], is_cheaper: Array) -> bool:
+    """Tell whether any rival beats a point. None of them costs more, and some cost less."""
+    leads = np.array([_leads(point, rivals, metric) for metric in METRICS])
+    return bool(((leads <= 0).all(axis=0) & (is_cheaper | (leads < 0).any(axis=0))).any())
 
 
 def pareto_front(results: Mapping[int, PointResult]) -> set[int]:
-    """Return the numbers of the points that no other beats."""
-    groups = defaultdict[frozenset[str], dict[int, Array]](dict)
-    for number, result in results.items():
-        if result.status == OK:
-            groups[frozenset(result.on_host)][number] = _costs(result)
-    is_whole = np.array([key not in OF_THE_CHIP_ALONE for key in OBJECTIVES])
-    front: set[int] = set()
-    for on_host, costs in groups.items():
-        leaner = (group for operators, group in groups.items() if operators < on_host)
-        rivals = np.array([cost[is_whole] for group in leaner for cost in group.values()])
-        for number in _unbeaten(costs):
-            if not (len(rivals) and (rivals <= costs[number][is_whole]).all(axis=1).any()):
-                front.add(number)
-    return front
+    """Return the numbers of the points that no point of the front beats.
+
+    Points are judged from the cheapest on. Whatever beats one has come before it, so there is
+    just one such front, and the first point is on it.
+    """
+
+    def costs(number: int) -> list[float]:
+        return [results[number].figures[key] for key in _EXACT]
+
+    def place(number: int) -> tuple[object, ...]:
+        result = results[number]
+        errors = [_error(result, metric) for metric in METRICS]
+        return len(result.on_host), costs(number), errors
+
+    front: list[int] = []
+    front_costs = np.empty((0, len(_EXACT)))
+    front_hosts: list[frozenset[str]] = []
+    is_whole = np.array([key not in OF_THE_CHIP_ALONE for key in _EXACT])
+    for number in sorted((n for n in results if results[n].status == OK), key=place):
+        on_host = frozenset(results[number].on_host)
+        is_leaner = np.array([other < on_host for other in front_hosts], bool)
+        is_alike = np.array([other == on_host for other in front_hosts], bool)
+        no_dearer = front_costs <= costs(number)
+        is_rival = is_alike & no_dearer.all(axis=1) | is_leaner & no_dearer[:, is_whole].all(axis=1)
+        is_cheaper = is_leaner | (front_costs < costs(number)).any(axis=1)
+        rivals = [results[front[n]] for n in np.flatnonzero(is_rival)]
+        if not _is_beaten(results[number], rivals, is_cheaper[is_rival]):
+            front.append(number)
+            front_costs = np.vstack([front_costs, costs(number)])
+            front_hosts.append(on_host)
+    return set(front)
 
 
 def ranked(results: Mapping[int, PointResult], numbers: set[int], key: str) -> list[int]:

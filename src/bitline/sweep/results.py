@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from bitline._base.files import read_bytes, replacing
 from bitline._base.stored import stored_as, stored_fields
 from bitline.errors import BitlineError
+from bitline.sweep.accuracy import Scatter
 from bitline.sweep.version import exact_version
 
 FORMAT = 1
@@ -29,6 +30,7 @@ class PointResult:
     bitline: str = ""  # the version that made it
     format: int = FORMAT
     on_host: tuple[str, ...] = ()  # the operators that the chip does not run
+    scatter: dict[str, Scatter] = field(default_factory=dict)  # of each figure of accuracy
 
 
 def _path(folder: Path, key: str) -> Path:
@@ -36,12 +38,17 @@ def _path(folder: Path, key: str) -> Path:
     return folder / POINTS / f"{key}-{exact_version()}.json"
 
 
+def json_values(values: Mapping[str, object]) -> dict[str, object]:
+    """Return a point's values for JSON. That has no infinity, which `max_error` can be."""
+    return {name: "inf" if value == inf else value for name, value in values.items()}
+
+
 def save(folder: Path, key: str, values: Mapping[str, object], result: PointResult) -> None:
     """Save a point's result. The grid's values are for people: its key alone identifies it."""
-    # JSON has no infinity, which is a value of `max_error`.
-    point = {name: "inf" if value == inf else value for name, value in values.items()}
+    scatter = {metric: stored_fields(each) for metric, each in result.scatter.items()}
+    table = {"point": json_values(values)} | stored_fields(result) | {"scatter": scatter}
     with replacing(_path(folder, key)) as file:
-        file.write(json.dumps({"point": point} | stored_fields(result), default=str).encode())
+        file.write(json.dumps(table, default=str).encode())
 
 
 def read_result(path: Path) -> PointResult | None:
@@ -62,10 +69,13 @@ def saved(folder: Path, key: str) -> PointResult | None:
     return result if result and result.bitline == exact_version() else None
 
 
-def other_versions(folder: Path, keys: set[str]) -> list[str]:
-    """Return the other versions of Bitline that have saved a result for any of these points."""
+def other_versions(folder: Path) -> list[str]:
+    """Return the other versions of Bitline that have saved results in a folder.
+
+    Their keys cannot be matched, since each version derives a chip's figures by its own laws.
+    """
     files = (folder / POINTS).glob("*.json")
-    stored = (read_result(path) for path in files if path.stem.partition("-")[0] in keys)
+    stored = (read_result(path) for path in files if not path.stem.endswith(exact_version()))
     return sorted({result.bitline for result in stored if result} - {exact_version()})
 
 

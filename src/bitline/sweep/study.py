@@ -1,9 +1,8 @@
 """A study file, and the points of its grid."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
 from itertools import product
 from math import isfinite, prod
 from pathlib import Path
@@ -17,11 +16,17 @@ from bitline.compiler.driver.request import Request, read_request
 from bitline.data.images import Preparation
 from bitline.errors import BitlineError, nearest
 from bitline.hardware.chip.complete import built_in_names
-from bitline.hardware.chip.keys import documented_keys, flatten, nearest_key
+from bitline.hardware.chip.keys import describe, documented_keys, flatten, nearest_key
 from bitline.hardware.chip.load import load_chip, may_be_plugin_key
+from bitline.hardware.chip.schema import Chip
 from bitline.runtime.conditions import conditions_of
+from bitline.sweep.accuracy import METRICS
+from bitline.sweep.limits import LIMIT_KEYS, Limits, read_limits
+from bitline.sweep.ranges import is_range, range_values
 
-MAX_POINTS = 20_000
+MAX_POINTS = 20_000  # of a grid that is run whole
+_MAX_BUDGET = 2_000
+_FIRST_ROUND = 12  # points of a search
 _TABLE = "matrix.device.table"
 _listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 _Reals = Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], _listed]
@@ -58,6 +63,19 @@ class PointOptions(_Strict):
 _OF_RUNS = {"chip", "trials", "seed", "age", "ideal"}
 
 
+class Search(_Strict):
+    """A search runs some of a grid's points, and chooses them by the results so far."""
+
+    budget: Annotated[int, Field(ge=1, le=_MAX_BUDGET)]
+    seed: Annotated[int, Field(ge=0, le=1 << 62)] = 0
+    batch: Annotated[int, Field(ge=1, le=256)] = 4  # points that are chosen, and run, together
+
+    @property
+    def widest_round(self) -> int:
+        """Return the size of the first round, which is drawn at random."""
+        return max(self.batch, _FIRST_ROUND)
+
+
 class _File(PointOptions):
     model: str
     calib: str | None = None
@@ -69,6 +87,8 @@ class _File(PointOptions):
     shapes: dict[str, list[int]] = {}
     set: dict[str, Any] = {}
     grid: dict[str, Any]
+    limits: dict[str, Any] = {}
+    search: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -89,7 +109,20 @@ class Study:
     images: Preparation
     limit: int | None
     grid: Mapping[str, list[Any]]
-    points: tuple[GridPoint, ...]
+    limits: Limits
+    search: Search | None
+    point_at: Callable[[Mapping[str, Any]], GridPoint]  # given a value for each key of the grid
+    points: tuple[GridPoint, ...]  # all of the grid's, or those that a search has chosen so far
+    needs_weights: bool
+
+    @property
+    def grid_size(self) -> int:
+        return prod(map(len, self.grid.values()))
+
+    @property
+    def planned(self) -> int:
+        """Return how many points a sweep runs at most."""
+        return min(self.search.budget, self.grid_size) if self.search else self.grid_size
 
 
 def value_text(value: Any) -> str:
@@ -112,21 +145,61 @@ def _checked(kind: Any, table: Mapping[str, Any], where: str = "") -> Any:
         first = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     key = str(first["loc"][0])
     if first["type"] == "missing":
-        raise BitlineError(f"it lacks `{key}`")
+        raise BitlineError(f"{where}it lacks `{key}`")
     if first["type"] != "extra_forbidden":
         problem = first["msg"].removeprefix("Input ")
         value = json.dumps(table[key], default=str, ensure_ascii=False)  # quotes may be the fault
         raise BitlineError(f"{where}{key} = {value:.80}: {problem}")
     if any(known == key or known.startswith(f"{key}.") for known in documented_keys()):
         raise BitlineError(f"'{key}' belongs to the chip: put it under [set] or [grid]")
-    raise BitlineError(f"unknown key '{key}': {nearest(key, kind.model_fields)}")
+    if kind is _File and key in (*Search.model_fields, *LIMIT_KEYS):
+        raise BitlineError(f"put `{key}` under [{'limits' if key in LIMIT_KEYS else 'search'}]")
+    raise BitlineError(f"{where}unknown key '{key}': {nearest(key, kind.model_fields)}")
+
+
+def _entries(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each dotted key of a grid with its list or its range."""
+    for key, value in table.items():
+        if isinstance(value, Mapping) and value and not is_range(value):
+            yield from _entries(value, f"{prefix}{key}.")
+        else:
+            yield _plain_key(prefix + key), value
+
+
+def _is_real(key: str) -> bool:
+    """Tell whether a key takes fractions, so that a range from 0 to 1 is more than its ends."""
+    # Any chip has every key, with its type.
+    example = dict(flatten(describe(load_chip(built_in_names()[0]))))
+    return key in ("max_error", "age") or isinstance(example.get(key), float)
+
+
+def _values(key: str, given: Any, is_searched: bool) -> list[Any]:
+    """Return the values that a list or a range gives a key of the grid."""
+    if is_range(given) and key not in ("mesh", "cores"):
+        try:
+            return range_values(given, _is_real(key), is_searched)
+        except BitlineError as error:
+            raise BitlineError(f"in [grid], the range of '{key}' is wrong: {error}") from None
+    if key in ("mesh", "cores") and not (
+        isinstance(given, list) and all(isinstance(item, list) for item in given)
+    ):
+        example = [given] if isinstance(given, list) else [[2, 2], [4, 4]]
+        raise BitlineError(f"in [grid], '{key}' takes a list of lists, such as {example}")
+    if not isinstance(given, list) or not given:
+        raise BitlineError(
+            f"in [grid], '{key}' takes a list of one value or more, in brackets, or a range such "
+            "as {min = 4, max = 8}"
+        )
+    if len({value_text(item) for item in given}) < len(given):
+        raise BitlineError(f"in [grid], '{key}' has a value twice")
+    return given
 
 
 def _grid(given: _File) -> dict[str, list[Any]]:
     """Return the grid's values by key, and refuse a grid that cannot be run."""
-    grid = {_plain_key(k): x for k, x in flatten(given.grid)}
+    grid = dict(_entries(given.grid))
     keys = [*documented_keys()]
-    if not grid or len(grid) < len([*flatten(given.grid)]):
+    if not grid or len(grid) < len([*_entries(given.grid)]):
         raise BitlineError("[grid] names a key twice" if grid else "[grid] has no keys")
     for key, _ in flatten(given.set):
         if key not in keys and not may_be_plugin_key(key):
@@ -135,51 +208,62 @@ def _grid(given: _File) -> dict[str, list[Any]]:
         if key in _File.model_fields and key not in PointOptions.model_fields:
             raise BitlineError(f"`{key}` cannot vary: put it above [grid]")
         if key not in keys and key not in PointOptions.model_fields and not may_be_plugin_key(key):
+            if key.rpartition(".")[0] in (*keys, *PointOptions.model_fields):
+                raise BitlineError(f"in [grid], '{key}' is no key: a range has `min` and `max`")
             hint = nearest_key(key, [*keys, *PointOptions.model_fields])
             raise BitlineError(f"[grid] has the unknown key '{key}': {hint}")
-        if not isinstance(values, list) or not values:
-            raise BitlineError(f"in [grid], '{key}' takes a list of one value or more, in brackets")
-        if key in ("mesh", "cores") and not all(isinstance(item, list) for item in values):
-            raise BitlineError(f"in [grid], '{key}' takes a list of lists, such as [{values}]")
-        if len({value_text(item) for item in values}) < len(values):
-            raise BitlineError(f"in [grid], '{key}' has a value twice")
-        for value in values if key in PointOptions.model_fields else ():
+        grid[key] = _values(key, values, given.search is not None)
+        for value in grid[key] if key in PointOptions.model_fields else ():
             _checked(PointOptions, {key: value}, "in [grid], ")
-    if (count := prod(map(len, grid.values()))) > MAX_POINTS:
-        raise BitlineError(f"the grid has {count:,} points, and the limit is {MAX_POINTS:,}")
+    if given.search is None and (count := prod(map(len, grid.values()))) > MAX_POINTS:
+        raise BitlineError(
+            f"the grid has {count:,} points, and the limit is {MAX_POINTS:,}: give it fewer "
+            "values, or a `budget` under [search]"
+        )
     return grid
 
 
-def _points(
+def _point_maker(
     given: _File, grid: Mapping[str, list[Any]], model: str, folder: Path
-) -> Iterator[GridPoint]:
-    """Yield a point for each combination of the grid. An invalid one carries its reason."""
+) -> Callable[[Mapping[str, Any]], GridPoint]:
+    """Return a function that makes the point with some values. An invalid one has its reason."""
     fixed = {key: getattr(given, key) for key in PointOptions.model_fields}
-    base = cache(lambda name: load_chip(name if name in built_in_names() else _chip_file(name)))
 
-    def _chip_file(name: str) -> Path | str:
-        return folder / name if Path(name).suffix or (folder / name).is_file() else name
+    def base_chip(name: str | None) -> Chip:
+        if name is None:
+            raise BitlineError("it lacks `chip`")
+        is_file = name not in built_in_names() and (Path(name).suffix or (folder / name).is_file())
+        return load_chip(folder / name if is_file else name)
 
-    for combination in product(*grid.values()):
-        values = dict(zip(grid, combination))
+    bases = {name: base_chip(name) for name in grid.get("chip", [given.chip])}
+
+    def point_at(values: Mapping[str, Any]) -> GridPoint:
         options = PointOptions.model_validate(
             fixed | {k: x for k, x in values.items() if k in fixed}
         )
-        if options.chip is None:
-            raise BitlineError("it lacks `chip`")
         keys = dict(flatten(given.set)) | {k: x for k, x in values.items() if k not in fixed}
         if isinstance(keys.get(_TABLE), str):
             keys[_TABLE] = folder / keys[_TABLE]
         flags = options.model_dump(exclude=_OF_RUNS)
         flags |= {key: folder / flags[key] for key in ("layers", "plan") if flags[key]}
-        chip = base(options.chip)
         try:
-            request = read_request(model, load_chip(chip, keys), shapes=given.shapes, **flags)
+            chip = load_chip(bases[options.chip], keys)
+            request = read_request(model, chip, shapes=given.shapes, **flags)
             conditions_of(request.chip, options.ideal, options.seed, options.age)
         except BitlineError as error:
-            yield GridPoint(values, options, None, str(error))
-        else:
-            yield GridPoint(values, options, request)
+            return GridPoint(values, options, None, str(error))
+        return GridPoint(values, options, request)
+
+    return point_at
+
+
+def _all_points(
+    grid: Mapping[str, list[Any]], point_at: Callable[[Mapping[str, Any]], GridPoint]
+) -> tuple[GridPoint, ...]:
+    points = tuple(point_at(dict(zip(grid, values))) for values in product(*grid.values()))
+    if not any(point.request for point in points):
+        raise BitlineError(f"no point is valid: {points[0].reason}")
+    return points
 
 
 def read_study(path: Path) -> Study:
@@ -189,16 +273,33 @@ def read_study(path: Path) -> Study:
     try:
         given: _File = _checked(_File, table)
         model = given.model if given.model.startswith("hf:") else str(folder / given.model)
+        search = None if given.search is None else _checked(Search, given.search, "in [search], ")
+        limits = read_limits(given.limits)
+        if unscored := [
+            limit.key for limit in limits if limit.figure in METRICS and not given.data
+        ]:
+            raise BitlineError(f"[limits] has {unscored[0]}, which needs `data`")
         grid = _grid(given)
-        points = tuple(_points(given, grid, model, folder))
-        if not any(point.request for point in points):
-            raise BitlineError(f"no point is valid: {points[0].reason}")
-        if given.data and any(point.options.timing_only for point in points):
+        timing_only = grid.get("timing_only", [given.timing_only])
+        if given.data and any(timing_only):
             raise BitlineError("timing_only leaves no weights, so it takes no `data`")
+        point_at = _point_maker(given, grid, model, folder)
+        points = () if search else _all_points(grid, point_at)
     except BitlineError as error:
         raise BitlineError(f"{path}: {error}") from None
     random_calib = is_random(given.calib)
-    calib = folder / given.calib if given.calib and not random_calib else None
-    data = folder / given.data if given.data else None
-    images = Preparation(tuple(given.resize), tuple(given.mean), tuple(given.std))
-    return Study(path.stem, model, calib, random_calib, data, images, given.limit, grid, points)
+    return Study(
+        name=path.stem,
+        model=model,
+        calib=folder / given.calib if given.calib and not random_calib else None,
+        random_calib=random_calib,
+        data=folder / given.data if given.data else None,
+        images=Preparation(tuple(given.resize), tuple(given.mean), tuple(given.std)),
+        limit=given.limit,
+        grid=grid,
+        limits=limits,
+        search=search,
+        point_at=point_at,
+        points=points,
+        needs_weights=not all(timing_only),
+    )

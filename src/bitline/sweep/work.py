@@ -16,6 +16,7 @@ from bitline.hardware.isa.container import pack
 from bitline.report.scoring import scorer, trial_chips
 from bitline.runtime.caveats import caveats
 from bitline.runtime.conditions import conditions_of
+from bitline.sweep.accuracy import interval, scatter_of
 from bitline.sweep.results import DOES_NOT_FIT, INVALID, OK, PointResult
 from bitline.sweep.study import PointOptions
 from bitline.sweep.version import exact_version
@@ -48,16 +49,25 @@ def _figures(shipment: Shipment, request: Request, options: PointOptions) -> Poi
     profile = program.profile()
     keys = "latency_us", "energy_uj", "area_mm2", "throughput_per_s", "cycles"
     figures = {key: profile[key] for key in (*keys, "cores_used", "arrays_used")}
+    figures["energy_low_uj"], figures["energy_high_uj"] = profile.energy_range_uj
     on_host = tuple(f"{op.op} {op.node}" for op in profile.host_ops)
     figures |= {"host_ops": len(on_host), "host_macs": profile.macs - profile.macs_on_chip}
     if shipment.data is None:
         return PointResult(OK, figures=figures, on_host=on_host)
     first = conditions_of(request.chip, options.ideal, options.seed, options.age)
     scores = scorer(program, shipment.data, None)
-    score = vars(scores(trial_chips(first, options.trials)))
+    outputs = [*map(scores.output, trial_chips(first, options.trials))]
+    score = vars(scores.judge(outputs))
     figures |= {k: x for k, x in score.items() if x is not None and k not in ("samples", "trials")}
+    scatter = {}
+    for metric, by_sample in scores.by_sample(outputs).items():
+        if ends := interval(metric, figures[metric], by_sample):
+            figures[f"{metric}_low"], figures[f"{metric}_high"] = ends
+            scatter[metric] = scatter_of(by_sample)
     doubts = caveats(program._binary, scores.samples, options.ideal, first.age_s if first else 0)
-    return PointResult(OK, figures=figures, warnings=tuple(doubts), on_host=on_host)
+    return PointResult(
+        OK, figures=figures, warnings=tuple(doubts), on_host=on_host, scatter=scatter
+    )
 
 
 def run_point(job: tuple[Request, PointOptions], blob: bytes, release: str) -> PointResult:

@@ -137,10 +137,10 @@ def windows_of(chip: VirtualChip, data: Any, limit: int | None) -> Array:
     return tokens[..., : tokens.shape[-1] // size * size].reshape(-1, size)[:limit]
 
 
-def perplexity(
+def window_losses(
     chip: VirtualChip, windows: Array, conditions: Conditions | None, threads: int
-) -> float:
-    """Return the perplexity of the windows.
+) -> Array:
+    """Return the mean surprise at a token, in nats, for each window.
 
     Each starts afresh, and all but its first token are predicted.
     """
@@ -150,4 +150,9 @@ def perplexity(
         return np.asarray(logsumexp(scores, axis=2) - chosen, np.float64)
 
     losses = _each_token(chip, windows, conditions, (threads, "consumers", 0), surprise)
-    return float(np.exp(min(losses[:, :-1].mean(), _MAX_LOG_PERPLEXITY)))
+    return np.asarray(losses[:, :-1].mean(axis=1))
+
+
+def perplexity(losses: Array) -> float:
+    """Return the perplexity of windows that have these losses."""
+    return float(np.exp(min(losses.mean(), _MAX_LOG_PERPLEXITY)))
