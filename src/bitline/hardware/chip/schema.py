@@ -51,6 +51,7 @@ Bytes = Annotated[
     int, Field(ge=1, le=1 << 44), BeforeValidator(_size, json_schema_input_type=int | str)
 ]
 Count = Annotated[int, Field(ge=1, le=1 << 16)]
+Limit = Annotated[int, Field(ge=0, le=1 << 16)]
 Cycles = Annotated[int, Field(ge=0, le=MAX_CYCLES)]
 Bits = Annotated[int, Field(ge=1, le=8)]
 Rate = Annotated[float, Field(ge=1e-3, le=1e9)]
@@ -344,6 +345,26 @@ class Flit(_Section):
         return FlitCost(self)
 
 
+class ControlLimits(_Section):
+    code_size: Annotated[
+        int, Field(ge=0, le=1 << 44), BeforeValidator(_size, json_schema_input_type=int | str)
+    ]
+    """A core's instruction memory: bytes, or text such as "64 KiB". With 0 it has no limit."""
+    counters: Limit
+    """Counters in a core, the host's among the first core's. With 0 they have no limit."""
+    waits: Limit
+    """Waits of one instruction. With 0 they have no limit."""
+    view_axes: Limit
+    """The axes of a view, and also its dims. With 0 they have no limit."""
+    loop_depth: Limit
+    """Loops that lie one inside another. With 0 they have no limit."""
+
+    @property
+    def is_finite(self) -> bool:
+        """Tell whether any limit is stated."""
+        return any((self.code_size, self.counters, self.waits, self.view_axes, self.loop_depth))
+
+
 class Area(_Section):
     core_um2: Amount
     """Area of a core's control, DMA engine and router."""
@@ -411,6 +432,7 @@ class Chip(_Section):
     power_gating: bool
     """True if the cores that a program does not use are switched off, and do not leak."""
     technology: Technology
+    control: ControlLimits
     memory: Memories
     matrix: Matrix
     vector: Vector

@@ -75,8 +75,11 @@ def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
     language = None
     if model := binary.language:
         language = model.context, model.end_tokens, blob(model.tokenizer)
+    chip = describe(binary.chip)
+    if not binary.chip.control.is_finite:
+        del chip["control"]  # as with the optional fields below
     header = _Header(
-        describe(binary.chip),
+        chip,
         binary.inputs,
         binary.outputs,
         binary.synthetic,

@@ -12,6 +12,7 @@ from bitline.errors import BitlineError, Fault
 from bitline.hardware.chip.schema import SCOPES, Chip
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary, Port, image_bytes
+from bitline.hardware.isa.census import check_limits
 from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Dim, Signal, View, Wait
 
 MAX_LOOP_DEPTH = 16
@@ -64,6 +65,7 @@ def validate(binary: Binary) -> None:
         raise BitlineError(
             f"an inference runs {executed:,} instructions, and the limit is {MAX_EXECUTED:,}"
         )
+    check_limits(binary.code, binary.chip.control)
 
 
 def _check_contents(binary: Binary) -> None:
