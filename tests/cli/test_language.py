@@ -130,7 +130,13 @@ def test_a_configuration_alone_compiles_for_timing(bitline, model):
     shutil.move("model/config.json", "7b.json")
     done = bitline("compile 7b.json --chip sram-cim --context 40 --timing-only -o bare.blp")
     assert not done.err
-    assert bitline("profile bare.blp --json").json == bitline("profile lm.blp --json").json
+    bare, whole = (bitline(f"profile {name}.blp --json").json for name in ("bare", "lm"))
+    assert [x.pop("activity")["weights"] for x in (bare, whole)] == ["stated", "stored"]
+    for figures in bare, whole:  # the cells' energy alone depends on the weights
+        del figures["energy_uj"], figures["energy_range_uj"], figures["energy_by_part_uj"]["matrix"]
+        for layer in figures["layers"]:
+            del layer["energy_uj"]
+    assert bare == whole
     for line in (
         "generate bare.blp --prompt the",
         "run bare.blp --input text.txt -o out.npz",
