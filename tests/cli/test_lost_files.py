@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from bitline import BitlineError, load
-from bitline.export.firmware import write_firmware
+from bitline.export.firmware import c_programs, write_firmware
 
 
 def contents():
@@ -94,8 +94,9 @@ def test_firmware_that_fails_half_way_keeps_both_files(bitline):
     Path("model.h").write_text(Path("model.h").read_text() + "/* earlier */")
     Path("model.c").chmod(0o444)
     before = contents()
+    programs = c_programs({"model": load("npu-edge.blp")._chip})
     with pytest.raises(BitlineError, match="read-only"):
-        write_firmware(Path("model.c"), Path("model.h"), load("npu-edge.blp")._chip, [])
+        write_firmware(Path("model.c"), Path("model.h"), programs)
     assert contents() == before
 
 

@@ -18,6 +18,7 @@ _TARGETS = (
     "tosa: the integer graph as TOSA, in a .mlir file. "
     "c: the image and a C99 loader, in a folder, or in a .c file with its header beside it."
 )
+_PROGRAMS = "A .blp file. For c, there may be several for one chip."
 _UNTIL = "For tosa: end at this layer, and give its integers. Repeat it for several."
 
 
@@ -28,19 +29,31 @@ class ExportFormat(StrEnum):
     c = "c"
 
 
-def _firmware(program: Path, output: Path) -> None:
-    from bitline.export.firmware import check_generated, files_for, write_firmware
+def _firmware(paths: list[Path], output: Path) -> None:
+    from bitline.export import firmware
 
-    source, header = files_for(output, program.stem)
+    source, header = firmware.files_for(output, "programs" if paths[1:] else paths[0].stem)
     for path in source, header:
-        check_generated(path)
+        firmware.check_generated(path)
     if source.parent.is_dir():
-        options.check_outputs([source, header], program)
-    loaded = bitline.load(program)
-    host_nodes = [op.node for op in loaded._debug.optional_facts.host_ops]
-    prefix, size = write_firmware(source, header, loaded._chip, host_nodes)
-    terminal.say(f"Wrote {source} and {header}, with an image of {show_bytes(size)}")
-    terminal.say(f"Call {prefix}_load once, and then {prefix}_run for each sample")
+        options.check_outputs([source, header], *paths)
+    named: dict[str, Path] = {}
+    for path in paths:
+        prefix = firmware.function_prefix(path.stem if paths[1:] else source.stem)
+        if prefix in named:
+            raise bitline.BitlineError(
+                f"{named[prefix]} and {path} would both be {prefix}_run in C: rename one"
+            )
+        named[prefix] = path
+    programs = firmware.c_programs({x: bitline.load(path)._chip for x, path in named.items()})
+    image, arena = map(show_bytes, firmware.write_firmware(source, header, programs))
+    terminal.say(f"Wrote {source} and {header}, with an image of {image} and an arena of {arena}")
+    for prefix in named:
+        terminal.say(f"Call {prefix}_load once, and then {prefix}_run for each sample")
+    if rivals := [program.prefix for program in programs if program.rivals]:
+        terminal.say(
+            f"These share cores, so each change between them reloads one: {', '.join(rivals)}"
+        )
 
 
 def _tosa(loaded: bitline.Program, output: Path, until: list[str]) -> None:
@@ -57,7 +70,7 @@ def _tosa(loaded: bitline.Program, output: Path, until: list[str]) -> None:
 
 
 def command(
-    program: options.ProgramFile,
+    programs: Annotated[list[Path], typer.Argument(metavar="PROGRAM...", help=_PROGRAMS)],
     to: Annotated[ExportFormat, typer.Option(help=_TARGETS)],
     output: options.Output,
     until: Annotated[list[str] | None, typer.Option(metavar="LAYER", help=_UNTIL)] = None,
@@ -66,7 +79,10 @@ def command(
         raise bitline.BitlineError("--until is for --to tosa")
     if to is ExportFormat.c:
         with terminal.progress():
-            return _firmware(program, output)
+            return _firmware(programs, output)
+    program, *others = programs
+    if others:
+        raise bitline.BitlineError(f"--to {to} takes one program: only --to c takes several")
     options.check_output(output, program)
     loaded = bitline.load(program)
     if to is ExportFormat.tosa:

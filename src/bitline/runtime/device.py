@@ -46,7 +46,7 @@ def _must_agree(key: str) -> bool:
     return key not in (*labels, *LAWS) and not key.startswith(("technology.", "uncertainty."))
 
 
-def _check_chip(name: str, binary: Binary, chip: Chip) -> None:
+def check_chip(name: str, binary: Binary, chip: Chip) -> None:
     compiled_for = dict(flatten(describe(binary.chip)))
     present = dict(flatten(describe(chip)))
     differing = [k for k in present if _must_agree(k) and compiled_for.get(k) != present[k]]
@@ -105,7 +105,7 @@ class Device:
         elif not isinstance(chip := getattr(program, "_chip", None), VirtualChip):  # type: ignore[assignment]
             raise BitlineError(f"expected a Program or a .blp file's path, not {program!r:.60}")
         binary, name = chip.program.binary, str(program) if is_path else repr(program)
-        _check_chip(name, binary, self._chip)
+        check_chip(name, binary, self._chip)
         chip.loaded  # noqa: B018  # which finds its faults before they reach a chip
         chip.schedule(1, _PACE)
         self._warn(binary)
