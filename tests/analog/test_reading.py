@@ -89,12 +89,13 @@ CHANGES = {
     "matrix.device.stuck_off": 0.01,
     "matrix.device.wire_ohms": 2.0,
     "matrix.device.table": [[age_s, g, g, 1, 0] for age_s in (0, 86400) for g in (0, 25)],
+    "matrix.adc.kind": "flash",
     "matrix.adc.count": 7,
     "matrix.adc.cycles": 50,
     "matrix.adc.pj": 1.0,
     "matrix.adc.all_columns": True,
 }
-COSTS = "count", "cycles", "pj", "all_columns"
+COSTS = "kind", "count", "cycles", "pj", "all_columns"
 
 
 @pytest.mark.parametrize(
