@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from hypervolume import share_of_front
 
+from bitline.errors import BitlineWarning
+from bitline.sweep import run
 from bitline.sweep.axes import axes_of
 from bitline.sweep.limits import Limit
 from bitline.sweep.results import PointResult
@@ -42,6 +44,8 @@ def rows(folder="out"):
         ("matrix.adc.noise = {min = 0, max = 0.3, step = 0.1}", [0, 0.1, 0.2, 0.3]),
         ("matrix.adc.noise = {min = 0, max = 1, count = 3}", [0, 0.5, 1]),
         ('max-error = {min = 0.01, max = 1, count = 3, scale = "log"}', [0.01, 0.1, 1]),
+        ('age = {min = "1min", max = "100min", count = 3, scale = "log"}', [60, 600, 6000]),
+        ('age = {min = "1h", max = "2h", step = "30min"}', [3600, 5400, 7200]),
         ('memory.shared.size = {min = "0.5 MiB", max = "1 MiB", scale = "pow2"}', [2**19, 2**20]),
     ],
 )
@@ -114,6 +118,14 @@ def test_repeats_and_invalid_or_too_large_chips_cost_no_budget(sweep, inline):
     assert sweep(HEAD + grid)["statuses"] == {"ok": 2} and len(inline.ran) == 2
 
 
+def test_a_search_tells_of_a_misspelt_value(sweep, inline):
+    Path("in/study.toml").write_text(
+        HEAD + '[grid]\nmatrix.adc.kind = ["sar", "Flash"]\n[search]\nbudget = 1\n'
+    )
+    with pytest.warns(BitlineWarning, match="passed over 1 invalid points, such as: .*'Flash'"):
+        run.sweep(read_study(Path("in/study.toml")), Path("out"), None, None)
+
+
 def searched(figures_of, lengths, budget, limits=()):
     """Search a made-up space, in which each key counts from 0."""
     axes = axes_of({str(key): range(length) for key, length in enumerate(lengths)})
@@ -175,7 +187,20 @@ ONE = "[grid]\nmatrix.arrays = [16]\n"
         ('[grid]\nmatrix.rows = {min = 0, max = 7, scale = "log"}', "must be above 0"),
         ("[grid]\nclock_mhz = {min = 100, max = 200}", "needs its `step` or `count`"),
         ("[grid]\nmesh = {min = 1, max = 2}", "a list of lists"),
+        ('[grid]\nage = {min = "1h", max = "1 KiB", count = 3}', "'1 KiB' is no time"),
+        ("[grid]\nmatrix.rows = [{min = 8, max = 9}]", "without brackets"),
+        (ONE + "[set]\nmatrix.rows = {min = 8, max = 9}", "put it under [grid]"),
+        (f"[grid]\nmatrix.rows = [{10**400}]\n[search]\nbudget = 9", "can be run: chip: matrix"),
+        (ONE + f"[limits]\nmax_area_mm2 = {10**400}", "takes a number"),
+        ("search = 60\n" + ONE, "write [search]"),
         ("budget = 9\n" + ONE, "under [search]"),
+        (ONE + "budget = 9", "put `budget` under [search]"),
+        (ONE + "[limits]\nbudget = 9", "put `budget` under [search]"),
+        (ONE + "max-area-mm2 = 9", "put `max-area-mm2` under [limits]"),
+        (ONE + "[set]\nmin_top1 = 0.9", "put `min_top1` under [limits]"),
+        (ONE + "[search]\nbudget = 9\nmin_top1 = 0.9", "put `min_top1` under [limits]"),
+        (ONE + "[search]\nbudget = 9\ntrials = 3", "put `trials` above the first table"),
+        (ONE + "[limit]\nmax_area_mm2 = 3", "is called [limits]"),
         (ONE + "[search]\n", "it lacks `budget`"),
         (ONE + "[search]\nbudget = 0", "budget = 0: should be greater"),
         (ONE + "[limits]\narea_mm2 = 3", "did you mean 'max_area_mm2'"),

@@ -96,6 +96,23 @@ def test_a_rerun_does_only_what_is_missing_or_changed(sweep, inline, cnn):
     assert ran() == 1
 
 
+def test_a_point_is_known_by_the_figures_that_the_laws_give_it(sweep, inline):
+    def energy(keys):
+        said = sweep(HEAD + f"[set]\n{keys}\n[grid]\nmatrix.adc.bits = [4]\n")
+        return said["ran"], said["front"][0]["energy_uj"]
+
+    _, derived = energy("")
+    chip = bitline.load_chip("in/chip.toml", {"matrix.adc.bits": 4})
+    assert energy(f"matrix.adc.cycles = {chip.matrix.adc.cycles}") == (0, derived)
+    # The preset's conversion time is that of 8 bits, and counts once the study states it.
+    for keys in "matrix.adc.cycles = 20", "technology.node_nm = 65", "technology.volts = 1.3":
+        ran, other = energy(keys)
+        assert ran == 1 and other > derived
+    # A figure that is given has no range, so its row differs even where its value is the law's.
+    assert energy(f"matrix.adc.pj = {chip.matrix.adc.pj}") == (1, derived)
+    assert energy("") == (0, derived)
+
+
 def test_workers_that_share_no_disk_give_the_local_rows_though_one_is_killed(sweep):
     text = HEAD + GRID.replace("[3, 8]", "[3, 4, 5, 6, 7, 8]").replace("[1, 16]", "[8, 16]")
     assert sweep(text, "--workers", "1", output="local")["statuses"] == {"ok": 12}

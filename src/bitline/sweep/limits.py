@@ -1,8 +1,8 @@
 """A study's limits: the figures that a design must keep to be of any use."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import isfinite
 from typing import Any
 
 from bitline.errors import BitlineError, nearest
@@ -54,7 +54,7 @@ def read_limits(table: Mapping[str, Any]) -> Limits:
                 f"[limits] has the unknown key '{written}': "
                 + (f"did you mean '{alike[0]}'?" if len(alike) == 1 else nearest(key, LIMIT_KEYS))
             )
-        if type(bound) not in (int, float) or not isfinite(bound) or bound <= 0:
+        if type(bound) not in (int, float) or not 0 < bound <= sys.float_info.max:
             raise BitlineError(f"in [limits], {key} takes a number above 0, not {bound!r:.40}")
         if key == "min_top1" and bound > 1:
             raise BitlineError(f"in [limits], {key} is a fraction, such as 0.85 for 85%")

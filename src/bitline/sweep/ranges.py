@@ -1,13 +1,13 @@
 """A range in a study's grid, such as {min = 32, max = 512, scale = "pow2"}, and its values."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from math import isfinite
 from typing import Any
 
 import numpy as np
 
-from bitline._base.units import parse_bytes
+from bitline._base.units import parse_bytes, parse_seconds
 from bitline.errors import BitlineError, nearest
 
 _WORDS = "min", "max", "step", "count", "scale"
@@ -23,17 +23,22 @@ def is_range(value: Any) -> bool:
     return isinstance(value, Mapping) and any(word in value for word in _WORDS if word != "count")
 
 
-def _number(table: Mapping[str, Any], word: str) -> Any:
+def parser_of(key: str) -> Callable[[str], float]:
+    """Return what reads a key's text as a number: a time for `age`, and otherwise a size."""
+    return parse_seconds if key == "age" else parse_bytes
+
+
+def _number(key: str, table: Mapping[str, Any], word: str) -> Any:
     if word not in table:
         raise BitlineError(f"it lacks `{word}`")
     value = table[word]
     if isinstance(value, str):
         try:
-            value = parse_bytes(value)
+            value = parser_of(key)(value)
         except ValueError as error:
-            raise BitlineError(f"`{word}` takes a number or a size, and {error}") from None
+            raise BitlineError(f"`{word}` is no number, and {error}") from None
     if type(value) not in (int, float) or abs(value) > _LARGEST or not isfinite(value):
-        raise BitlineError(f"`{word}` takes a finite number or a size, not {value!r:.40}")
+        raise BitlineError(f"`{word}` takes a finite number, not {value!r:.40}")
     return value
 
 
@@ -65,12 +70,13 @@ def _powers_of_two(low: Any, high: Any) -> list[Any]:
     raise BitlineError(f"no power of two lies from {low} to {high}")
 
 
-def range_values(table: Mapping[str, Any], is_real: bool, is_searched: bool) -> list[Any]:
+def range_values(key: str, table: Mapping[str, Any], is_real: bool, is_searched: bool) -> list[Any]:
     """Return a range's values, which are whole if its ends are and its key is not real."""
     for word in table:
         if word not in _WORDS:
             raise BitlineError(f"it has the unknown key '{word}': {nearest(word, _WORDS)}")
-    low, high, scale = _number(table, "min"), _number(table, "max"), table.get("scale", "linear")
+    low, high = _number(key, table, "min"), _number(key, table, "max")
+    scale = table.get("scale", "linear")
     if low > high:
         raise BitlineError("`min` is above `max`")
     if scale not in _SCALES:
@@ -84,7 +90,7 @@ def range_values(table: Mapping[str, Any], is_real: bool, is_searched: bool) -> 
             raise BitlineError('scale = "pow2" takes no `count`')
         return _powers_of_two(low, high)
     if "step" in table:
-        return _stepped(low, high, _number(table, "step"))
+        return _stepped(low, high, _number(key, table, "step"))
     if is_real:
         low, high = float(low), float(high)
     if "count" in table:

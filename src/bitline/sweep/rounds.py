@@ -31,6 +31,7 @@ def _searched(
     axes = axes_of(study.grid)
     admitted = dict[Place, GridPoint]()
     refused = dict[Place, str]()
+    invalid = list[str]()  # the reasons of the points that make no chip or no compile
     keys = set[str]()
 
     def admit(place: Place) -> bool:
@@ -40,6 +41,8 @@ def _searched(
         # Other values can make the same point, such as "1 MiB" and "1024 KiB".
         if (reason := _objection(study, point)) or (key := point_key("", point)) in keys:
             refused[place] = reason
+            if point.request is None:
+                invalid.append(reason)
             return False
         keys.add(key)
         admitted[place] = point
@@ -55,6 +58,12 @@ def _searched(
         raise BitlineError(
             f"none of the {len(refused):,} points that the search tried can be run: "
             + next(iter(refused.values()))
+        )
+    if invalid:  # they get no row, and a misspelt value would else go unnoticed
+        warnings.warn(
+            f"the search passed over {len(invalid):,} invalid points, such as: {invalid[0]}",
+            BitlineWarning,
+            stacklevel=2,
         )
     if len(admitted) < study.planned:
         warnings.warn(

@@ -21,7 +21,8 @@ from bitline.hardware.chip.load import load_chip, may_be_plugin_key
 from bitline.hardware.chip.schema import Chip
 from bitline.runtime.conditions import conditions_of
 from bitline.sweep.accuracy import METRICS
-from bitline.sweep.limits import LIMIT_KEYS, Limits, read_limits
+from bitline.sweep.limits import Limits, read_limits
+from bitline.sweep.misplaced import refuse_misplaced
 from bitline.sweep.ranges import is_range, range_values
 
 MAX_POINTS = 20_000  # of a grid that is run whole
@@ -146,14 +147,14 @@ def _checked(kind: Any, table: Mapping[str, Any], where: str = "") -> Any:
     key = str(first["loc"][0])
     if first["type"] == "missing":
         raise BitlineError(f"{where}it lacks `{key}`")
+    if first["type"] == "dict_type":
+        raise BitlineError(f"`{key}` is a table: write [{key}], and its keys on the lines below")
     if first["type"] != "extra_forbidden":
         problem = first["msg"].removeprefix("Input ")
         value = json.dumps(table[key], default=str, ensure_ascii=False)  # quotes may be the fault
         raise BitlineError(f"{where}{key} = {value:.80}: {problem}")
     if any(known == key or known.startswith(f"{key}.") for known in documented_keys()):
         raise BitlineError(f"'{key}' belongs to the chip: put it under [set] or [grid]")
-    if kind is _File and key in (*Search.model_fields, *LIMIT_KEYS):
-        raise BitlineError(f"put `{key}` under [{'limits' if key in LIMIT_KEYS else 'search'}]")
     raise BitlineError(f"{where}unknown key '{key}': {nearest(key, kind.model_fields)}")
 
 
@@ -177,7 +178,7 @@ def _values(key: str, given: Any, is_searched: bool) -> list[Any]:
     """Return the values that a list or a range gives a key of the grid."""
     if is_range(given) and key not in ("mesh", "cores"):
         try:
-            return range_values(given, _is_real(key), is_searched)
+            return range_values(key, given, _is_real(key), is_searched)
         except BitlineError as error:
             raise BitlineError(f"in [grid], the range of '{key}' is wrong: {error}") from None
     if key in ("mesh", "cores") and not (
@@ -190,6 +191,8 @@ def _values(key: str, given: Any, is_searched: bool) -> list[Any]:
             f"in [grid], '{key}' takes a list of one value or more, in brackets, or a range such "
             "as {min = 4, max = 8}"
         )
+    if any(map(is_range, given)):
+        raise BitlineError(f"in [grid], '{key}' takes its range without brackets around it")
     if len({value_text(item) for item in given}) < len(given):
         raise BitlineError(f"in [grid], '{key}' has a value twice")
     return given
@@ -201,6 +204,9 @@ def _grid(given: _File) -> dict[str, list[Any]]:
     keys = [*documented_keys()]
     if not grid or len(grid) < len([*_entries(given.grid)]):
         raise BitlineError("[grid] names a key twice" if grid else "[grid] has no keys")
+    for key, value in _entries(given.set):
+        if is_range(value):
+            raise BitlineError(f"'{key}' has a range: put it under [grid]")
     for key, _ in flatten(given.set):
         if key not in keys and not may_be_plugin_key(key):
             raise BitlineError(f"[set] has the unknown chip key '{key}': {nearest_key(key, keys)}")
@@ -271,6 +277,7 @@ def read_study(path: Path) -> Study:
     table = {_plain_key(key): x for key, x in read_toml(path).items()}
     folder = path.parent
     try:
+        refuse_misplaced(table, _File.model_fields, Search.model_fields)
         given: _File = _checked(_File, table)
         model = given.model if given.model.startswith("hf:") else str(folder / given.model)
         search = None if given.search is None else _checked(Search, given.search, "in [search], ")
