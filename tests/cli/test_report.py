@@ -1,6 +1,7 @@
 import csv
 import json
 from collections import defaultdict
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,9 +13,11 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Error, Keyword
 
 import bitline as api
+from bitline.cli.options import overrides
 from bitline.explore.activity import busy_cycles, memory_over_time, spans
 from bitline.report.accuracy import measure_accuracy
 from bitline.report.charts import linear
+from bitline.report.limits import energy_limit
 
 NAMES = "<script>alert(1)</script>", "[bold]x", "=1+1"
 
@@ -97,6 +100,20 @@ def test_a_limit_s_flag_saves_what_the_report_says(bitline, cnn, programs, chip)
     bitline(f"compile m.onnx --chip {chip} --calib data.npz -o faster.blp {flag}")
     after, before = api.load("faster.blp").profile().cycles, programs[chip].profile().cycles
     assert 100 * (1 - after / before) > saved - 5 > 0
+
+
+@pytest.mark.parametrize("chip", ["npu-edge", "rram-mesh", "sram-cim"])
+def test_the_advice_on_energy_lowers_the_part_that_it_names_and_no_other(cnn, chip):
+    """Each part is made to seem the largest in turn. The flags go to the preset, with its laws."""
+    before = api.compile(cnn[0], chip, calib=cnn[1]).profile()
+    description, parts = api.load_chip(chip), before.energy_by_part_uj
+    for part in filter(parts.get, parts):
+        flag = energy_limit(description, replace(before, energy_by_part_uj={part: 1})).flag
+        advised = api.load_chip(chip, overrides(flag.split()[1::2]))
+        after = api.compile(cnn[0], advised, calib=cnn[1]).profile().energy_by_part_uj
+        is_gated = flag == "--set power_gating=true"
+        left = before.cores_used / description.cores if is_gated else 0.5
+        assert left < 1 and after == pytest.approx(parts | {part: left * parts[part]}), flag
 
 
 @pytest.mark.parametrize("groups", [1, 2])

@@ -20,14 +20,9 @@ SHOWN = 3
 _NOTICEABLE = 0.005  # of the cycles
 _LOST_POINTS = 0.01  # of top-1, or that share of a perplexity
 _SCHEDULE_SLACK = 1.1  # cycles over the bound, from which to blame the schedule; a guess
-_ENERGY_KEYS = {
-    "matrix": "matrix.cell_pj",
-    "drivers": "matrix.driver_pj",
-    "adc": "matrix.adc.pj",
-    "vector": "vector.pj_per_op",
-    "links": "mesh_link.pj_per_byte",
-    "static": "core_static_mw",
-}
+_VECTOR_KEYS = "pj_per_op", "multiply_pj", "float_add_pj", "float_multiply_pj"
+# A stated `cell_pj` would otherwise take the drivers in, and hold for any weights.
+_KEPT_BESIDE_CELLS = "matrix.driver_pj", "matrix.weight_share"
 
 
 @dataclass(frozen=True)
@@ -140,14 +135,34 @@ def _of_rewriting(chip: VirtualChip) -> Iterator[Limit]:
             yield Limit("Weights that do not stay in arrays", evidence, f"--set chips={chips}")
 
 
-def _of_energy(chip: Chip, profile: Profile) -> Limit:
-    """Return the part of the chip that takes most energy, as a limit."""
+def _energy_keys(chip: Chip, part: str) -> list[str]:
+    """Return the keys that price one part of this chip's energy."""
+    links = {"host_link": True, "mesh_link": chip.cores_per_chip > 1, "chip_link": chip.chips > 1}
+    writes = ["matrix.write_pj"] if chip.matrix.can_rewrite else []
+    keys = {
+        "matrix": ["matrix.cell_pj", *writes],
+        "drivers": ["matrix.driver_pj"],
+        "adc": ["matrix.adc.pj"],
+        "vector": [f"vector.{name}" for name in _VECTOR_KEYS],
+        "links": [f"{link}.pj_per_byte" for link, is_there in links.items() if is_there],
+        "static": ["core_static_mw"],
+    }
+    return keys.get(part, [f"memory.{part}.pj_per_byte"])
+
+
+def energy_limit(chip: Chip, profile: Profile) -> Limit:
+    """Return the part that takes most energy, with flags that lower it and change no other."""
     part, uj = max(profile.energy_by_part_uj.items(), key=lambda pair: pair[1])
-    key = _ENERGY_KEYS.get(part, f"memory.{part}.pj_per_byte")
-    share = uj / (profile.energy_uj or 1)
-    value = dict(flatten(describe(chip)))[key]
-    evidence = f"{share:.0%} of it goes to {part_name(part)}."
-    return Limit("Energy", evidence, f"--set {key}={value / 2:.12g}")
+    evidence = f"{uj / (profile.energy_uj or 1):.0%} of it goes to {part_name(part)}"
+    if part == "static" and not chip.power_gating and profile.cores_used < chip.cores:
+        idle = f"{chip.cores - profile.cores_used:,} of {chip.cores:,}"
+        return Limit("Energy", f"{evidence}, with {idle} cores idle.", "--set power_gating=true")
+    values = dict(flatten(describe(chip)))
+    settings = {key: values[key] / 2 for key in _energy_keys(chip, part)}
+    if part == "matrix":
+        settings |= {key: values[key] for key in _KEPT_BESIDE_CELLS}
+    flags = " ".join(f"--set {key}={value:.12g}" for key, value in settings.items())
+    return Limit("Energy", f"{evidence}.", flags)
 
 
 def limits(
@@ -159,7 +174,7 @@ def limits(
     """
     ranked = sorted(_of_speed(chip, profile.cycles), key=lambda limit: -limit.gain)
     noticeable = sum(limit.gain > _NOTICEABLE for limit in ranked)
-    ranked.insert(noticeable, _of_energy(chip.program.binary.chip, profile))
+    ranked.insert(noticeable, energy_limit(chip.program.binary.chip, profile))
     slack = profile.cycles / max(profile.bound_cycles, 1)
     if slack > _SCHEDULE_SLACK and profile.bound_cycles and is_planned:
         evidence = f"It takes {slack:.3g} times the bound that no schedule can beat."
