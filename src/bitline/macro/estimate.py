@@ -66,7 +66,7 @@ def settling_ns(macro: Macro) -> float:
 
 def pulse_ns(macro: Macro) -> float:
     """Return the time for which the chip reads its array in one step."""
-    return macro.chip.cost.nanoseconds(macro.matrix.read_cycles)
+    return macro.chip.cost.nanoseconds(macro.matrix.cost.step_cycles())
 
 
 def _reached_share(macro: Macro, siemens: float, drive: float) -> float:

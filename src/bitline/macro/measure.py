@@ -26,7 +26,7 @@ class Measured:
     """These are the figures of one pulse on half of the rows."""
 
     settling_ns: float
-    read_cycles: int  # the chip's, or more if the array needs them
+    step_cycles: int  # the chip's, or more if the array needs them
     pulse_ns: float
     energy_pj: float  # with the cells at half of their largest level
     empty_pj: float  # with the cells at 0
@@ -63,8 +63,8 @@ def measure(macro: Macro, netlist: Netlist) -> Measured:
         empty = np.zeros_like(half)
     settling_ns, rest_ns = _settle(macro, netlist, slowest)
     cycle_ns = macro.chip.cost.nanoseconds(1)
-    read_cycles = max(macro.matrix.read_cycles, math.ceil(settling_ns / cycle_ns))
-    pulse_ns = read_cycles * cycle_ns
+    step_cycles = max(macro.matrix.cost.step_cycles(), math.ceil(settling_ns / cycle_ns))
+    pulse_ns = step_cycles * cycle_ns
 
     def pulse_pj(states: Array, ns: float) -> float:
         steady_ns = min(ns, _RESTS_SIMULATED * rest_ns)
@@ -77,4 +77,4 @@ def measure(macro: Macro, netlist: Netlist) -> Measured:
     charging_fj = pulse_pj(empty, rest_ns) * 1000 / (macro.size[0] * macro.size[1] / 2)
     line_ff = charging_fj / macro.cell.supply_v**2
     energy_pj, empty_pj = (pulse_pj(states, pulse_ns) for states in (half, empty))
-    return Measured(settling_ns, read_cycles, pulse_ns, energy_pj, empty_pj, line_ff)
+    return Measured(settling_ns, step_cycles, pulse_ns, energy_pj, empty_pj, line_ff)

@@ -42,7 +42,7 @@ def _outright(chip: Chip, read: Measured) -> Table:
     if matrix.is_analog:
         by_inputs *= pulses(matrix)
     else:
-        adders = matrix.cell_pj * (1 - multiplier_share(matrix))
+        adders = float(matrix.cost.cell_energy(STATED)) * (1 - multiplier_share(matrix))
         following = adders * matrix.input_share
         fixed = adders - following
         by_inputs = by_inputs * matrix.input_bits + following * (1 - matrix.weight_share)
@@ -52,7 +52,8 @@ def _outright(chip: Chip, read: Measured) -> Table:
         "matrix.cell_pj": total,
         "matrix.input_share": 1 - fixed / total if total else 1.0,
         "matrix.weight_share": by_products / (total - fixed) if total > fixed else 0.0,
-        "matrix.driver_pj": matrix.driver_pj,  # which a given cell_pj would otherwise include
+        # A given cell_pj would otherwise include the drivers.
+        "matrix.driver_pj": float(matrix.cost.driver_energy(STATED)),
     }
 
 
@@ -60,7 +61,7 @@ def priced_by_circuit(macro: Macro, stated: Table, read: Measured) -> Chip:
     """Return the chip that has the stated keys, but for the energy and time of its cells."""
     keys = {key: value for key, value in stated.items() if key not in _CELL_KEYS}
     # The cell is named, since it might otherwise change with the device model.
-    keys |= {"matrix.cell": macro.matrix.cell, "matrix.read_cycles": read.read_cycles}
+    keys |= {"matrix.cell": macro.matrix.cell, "matrix.read_cycles": read.step_cycles}
     chip = from_stated_keys(keys)
     of_preset = preset_keys(keys["extends"]) if "extends" in keys else {}
     follows_law = chip.matrix.cell in RESISTIVE_CELLS and not _CELL_KEYS & of_preset.keys()
