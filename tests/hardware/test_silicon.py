@@ -51,7 +51,9 @@ def test_the_laws_hold_what_the_check_gives(fitter, check):
 
 def test_the_manual_gives_what_the_check_gives(check):
     page = (ROOT / "docs" / "silicon.md").read_text("utf-8")
-    for factors in check.efficiency.by_chip(), check.efficiency.within_chip():
+    efficiency = check.efficiency
+    rows = efficiency.by_chip(), efficiency.by_point(), efficiency.within_chip()
+    for factors in *rows, check.density.by_chip():
         assert " | ".join(f"{x:.2f}" for x in np.quantile(factors, [0.5, 0.8, 0.9])) in page
 
 

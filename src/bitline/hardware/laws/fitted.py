@@ -16,7 +16,7 @@ class Fitted:
 
 # With each chip left out of its own fit, four chips in five are within these factors.
 ENERGY_FACTOR = 3.4
-DENSITY_FACTOR = 38.0  # for TOPS/mm2
+DENSITY_FACTOR = 21.0  # for TOPS/mm2
 COMPARISON_FACTOR = 1.8  # for the ratio of the energies at two operating points of one chip
 # TOPS/mm2 holds the errors of an area and of a time, taken to be independent and equally large.
 ARRAY_AREA_FACTOR = float(round(DENSITY_FACTOR ** sqrt(1 / 2)))
