@@ -82,10 +82,21 @@ def test_four_bits_cost_accuracy_and_halve_the_weights(model, chip):
         assert small.energy_by_part_uj["global"] < 0.7 * large.energy_by_part_uj["global"]
 
 
+def apart_from_the_weights(program):
+    """Returns the profile without what follows the weights: the cells' energy, and the trim's."""
+    figures = asdict(program.profile())
+    del figures["activity"], figures["energy_by_part_uj"]["matrix"]
+    del figures["energy_uj"], figures["energy_range_uj"]
+    del figures["programming_uj"], figures["break_even_inferences"]
+    for layer in figures["layers"]:
+        del layer["energy_uj"]
+    return figures
+
+
 @pytest.mark.parametrize("chip", ["streamed", "many chips", "npu-multi", "analog streamed"])
 def test_timing_only_gives_the_same_figures(model, chip):
     real, bare = (model.compile(*CHIPS[chip], timing_only=only) for only in (False, True))
-    assert asdict(bare.profile()) == asdict(real.profile())
+    assert apart_from_the_weights(bare) == apart_from_the_weights(real)
     assert not bare._binary.images and not bare._binary.constants_end
 
 
