@@ -1,6 +1,7 @@
 """Choosing among Plans: those that the cost model likes best are timed on the virtual chip."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 
 from bitline._base.progress import report
@@ -37,15 +38,29 @@ def effort(options: CompileOptions) -> int:
     return max(options.effort, _ENERGY_EFFORT if options.goal == "energy" else 1)
 
 
+def _fewer_contexts(plan: Plan, chip: Chip, refusal: DoesNotFit) -> int:
+    """Return the contexts to plan for, if a Plan has more queues than control can serve, or 0.
+
+    Each queue needs a counter, and surplus waits may need a spare queue.
+    """
+    used = 1 + max((stage.context for group in plan.groups for stage in group), default=0)
+    used = min(used, chip.contexts)
+    if needed := refusal.wanted.get("control.counters"):
+        return min(max(used * chip.control.counters // needed, 1), used - 1)
+    return used - 1 if "control.waits" in refusal.wanted else 0
+
+
 def _fitting(
-    graph: Graph, chip: Chip, options: CompileOptions, fit: Fit | None
+    graph: Graph, chip: Chip, options: CompileOptions, fit: Fit | None, contexts: int
 ) -> Iterator[tuple[Plan, Generated]]:
-    """Yield each Plan that fits in memory, with its code. Raise DoesNotFit if none does."""
+    """Yield each Plan for so many contexts that fits, with its code, or raise DoesNotFit."""
+    planned = chip if contexts == chip.contexts else chip.model_copy(update={"contexts": contexts})
+    fewer = 0  # the contexts of a second search, which is made once
     failure = None
     seen = set()
     fitted = False
     try:
-        for plan in plans(graph, chip, options):
+        for plan in plans(graph, planned, options):
             if plan in seen:
                 continue
             seen.add(plan)
@@ -60,6 +75,10 @@ def _fitting(
                 generated = generate(graph, plan, chip, fit)
             except DoesNotFit as error:
                 failure = error
+                if not fewer and (fewer := _fewer_contexts(plan, planned, error)):
+                    with suppress(DoesNotFit):
+                        yield from _fitting(graph, chip, options, fit, fewer)
+                        return
                 continue
             fitted = True
             yield plan, generated
@@ -116,7 +135,7 @@ def best(
     if options.plan:
         return options.plan, _as_given(graph, options.plan, chip, fit)
     report("Planning")
-    fitting = islice(_fitting(graph, chip, options, fit), effort(options))
+    fitting = islice(_fitting(graph, chip, options, fit, chip.contexts), effort(options))
     if effort(options) == 1:
         return next(fitting)
     return min(fitting, key=lambda pair: score(pair[1], options.goal))

@@ -7,6 +7,7 @@ import numpy as np
 from bitline._base.types import Array
 from bitline.compiler.debug import Debug
 from bitline.compiler.graph.nest import Box
+from bitline.hardware.isa.census import is_carrier
 from bitline.hardware.isa.operands import View
 from bitline.hardware.isa.validate import end_address, views
 from bitline.sim.decode.tables import Decoded
@@ -53,7 +54,7 @@ def find_buffers(program: Decoded, debug: Debug) -> list[NamedBuffer]:
     others: dict[tuple[str, View], NamedBuffer] = {}
     for number, step in enumerate(decoded.instruction for decoded in program.steps):
         layer = layer_name(debug, step.layer)
-        for view in views(step):
+        for view in () if is_carrier(step) else views(step):
             is_constant = view.scope == "global" and view.base < program.binary.constants_end
             if view is not step.writes and not is_constant:
                 continue

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
-from bitline._base.types import Array
+from bitline._base.types import Array, Shape
 from bitline.compiler.debug import Debug
 from bitline.compiler.graph.evaluate import real_value
 from bitline.compiler.graph.move import Permute, Reshape
-from bitline.compiler.graph.nest import Box
+from bitline.compiler.graph.nest import Box, box_shape
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.plan.plan import Buffer
 from bitline.runtime.session import run
@@ -47,8 +48,14 @@ def real_values(graph: Graph, node: Node, values: Array) -> Array:
     return real_value(node, values)
 
 
-def _buffers_written(chip: VirtualChip, debug: Debug) -> dict[int, Buffer]:
-    """Return the Plan's buffer that each step writes, by the step's number."""
+def _is_buffer(shape: Shape, buffer: Buffer, debug: Debug) -> bool:
+    """Tell whether a view has a buffer's axes, or merges those of a whole tensor for [control]."""
+    lengths, node = box_shape(buffer.box), debug.graph.by_name[buffer.tensor]
+    return shape == (lengths or (1,)) or (lengths == node.shape and prod(shape) == node.size)
+
+
+def _buffers_written(chip: VirtualChip, debug: Debug) -> dict[int, tuple[Buffer, Shape]]:
+    """Return the Plan's buffer that each step writes and its view's shape, by the step's number."""
     names = dict(enumerate(debug.info.layer_names))
     places = {
         (buffer.tensor, buffer.scope, buffer.core, address): buffer
@@ -58,14 +65,14 @@ def _buffers_written(chip: VirtualChip, debug: Debug) -> dict[int, Buffer]:
     for number, step in enumerate(chip.program.steps):
         if dst := step.instruction.writes:
             key = names.get(step.instruction.layer, ""), dst.scope, dst.core, dst.base
-            if key in places and len(dst.shape) == max(len(places[key].box), 1):
-                written[number] = places[key]
+            if key in places and _is_buffer(dst.shape, places[key], debug):
+                written[number] = places[key], dst.shape
     return written
 
 
-def _part(values: Array, box: Box) -> Array:
-    """Return a buffer's part of a tensor's values. The buffer of a scalar has one axis."""
-    return values[:, *(slice(*ends) for ends in box)] if box else values.reshape(-1, 1)
+def _part(values: Array, box: Box, shape: Shape) -> Array:
+    """Return a buffer's part of a tensor's values, with the axes of the view that writes it."""
+    return values[:, *(slice(*ends) for ends in box)].reshape(len(values), *shape)
 
 
 def layer_values(
@@ -78,9 +85,12 @@ def layer_values(
 ) -> tuple[dict[Node, WrittenValues], dict[str, Array]]:
     """Run back-to-back inferences, and return what they write for each layer, and the outputs."""
     buffers = _buffers_written(chip, debug)
-    nodes = {debug.graph.by_name[buffer.tensor] for buffer in buffers.values()}
+    nodes = {debug.graph.by_name[buffer.tensor] for buffer, _ in buffers.values()}
     copies = {x.name: np.zeros((count + 1, *x.shape), x.dtype) for x in nodes}
-    parts = {step: _part(copies[buffer.tensor], buffer.box) for step, buffer in buffers.items()}
+    parts = {
+        step: _part(copies[buffer.tensor], buffer.box, shape)
+        for step, (buffer, shape) in buffers.items()
+    }
     watched = watch(chip.program, parts)
     lanes = max(1, count // _BACK_TO_BACK)
     outputs = run(

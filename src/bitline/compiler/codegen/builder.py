@@ -231,6 +231,6 @@ class ProgramBuilder:
 
     def finish(self, launch: Shape) -> tuple[isa.Code, tuple[Segment, ...], tuple[State, ...]]:
         """Link all that was added, and return the code, the constants and the state."""
-        code, constants = link(self.allocations, self.instructions, self.chip)
+        code, constants = link(self.allocations, self.instructions, self.chip, launch=launch)
         state = tuple(State(s.scope, s.core, s.address, s.size_bytes) for s in self._state)
-        return replace(code, launch=launch), constants, state
+        return code, constants, state

@@ -16,7 +16,7 @@ from bitline.compiler.graph.host import Result
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.plan import work
 from bitline.errors import BitlineError
-from bitline.hardware.chip.schema import Chip, Scope
+from bitline.hardware.chip.schema import Chip, ControlLimits, Scope
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Counter, Signal, View, Wait
@@ -52,8 +52,11 @@ def _binary(graph: Graph, node: Node, chip: Chip, shared_bytes: int) -> Binary:
     if any(x.grid for x in (*node.inputs, *graph.users[node])):
         raise BitlineError(f"{chip.name} has no floats, and the kernel of '{node.name}' needs them")
     inputs = tuple((x.shape, x.dtype) for x in node.inputs)
+    # The limits of control are met later, by the model's code and the kernel's together.
+    no_limits = ControlLimits(**dict.fromkeys(ControlLimits.model_fields, 0))
+    unlimited = chip.model_copy(update={"control": no_limits})
     try:
-        return registered(node.op.kind).binary(node.op, inputs, chip, shared_bytes)
+        return registered(node.op.kind).binary(node.op, inputs, unlimited, shared_bytes)
     except BitlineError as error:
         raise type(error)(f"in {node.op.kind} '{node.name}': {error}") from None
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from bitline.compiler.codegen.control import within_limits
 from bitline.compiler.codegen.memory import allocate
 from bitline.compiler.codegen.pending import Allocation, MemoryAccess, PendingInstruction, QueueId
 from bitline.compiler.codegen.sync import synchronise
@@ -43,8 +44,9 @@ def link(
     instructions: Sequence[PendingInstruction],
     chip: Chip,
     counters: Sequence[Counter] = (),
+    launch: tuple[int, ...] = (),
 ) -> tuple[isa.Code, tuple[Segment, ...]]:
-    """Return the code and its constants, or raise DoesNotFit if the allocations find no room.
+    """Return the code and its constants, or raise DoesNotFit if they do not fit the chip.
 
     `counters` are those that the instructions already use.
     """
@@ -58,4 +60,4 @@ def link(
         isa.Queue(*queue_id, _body(queued)) for queue_id, queued in sorted(by_queue.items())
     )
     constants = tuple(Segment(s.scope, s.core, s.address, s.data) for s in allocations if s.data)
-    return isa.Code(counters, queues), constants
+    return within_limits(isa.Code(counters, queues, launch), chip), constants

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from bitline.errors import Fault
 from bitline.hardware.chip.schema import ControlLimits
-from bitline.hardware.isa.instructions import Code, Instruction, Queue, mnemonic
-from bitline.hardware.isa.operands import View
+from bitline.hardware.isa.instructions import Code, Instruction, Queue, Read, mnemonic
+from bitline.hardware.isa.operands import Affine, View
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,19 @@ def counters_by_core(code: Code) -> dict[int, set[int]]:
     return dict(kept)
 
 
+def is_carrier(step: Instruction) -> bool:
+    """Tell whether an instruction is there only to wait: it writes just past a one-byte buffer."""
+    dst = step.writes
+    return dst is not None and (dst.shape, dst.start, dst.dims) == ((1,), (Affine(1),), ())
+
+
 def view_axes(step: Instruction) -> int:
-    """Return the most axes or dims that any view of an instruction has."""
+    """Return the most axes or dims that any view of an instruction has.
+
+    The dims of a READ do not count, since they are the shape that the host gives its tensor.
+    """
+    if isinstance(step, Read):
+        return len(step.src.shape)
     views = [view for view in (step.writes, *step.reads) if isinstance(view, View)]
     return max((max(len(view.shape), len(view.dims)) for view in views), default=0)
 

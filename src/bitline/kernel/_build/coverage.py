@@ -9,6 +9,7 @@ import numpy as np
 from bitline._base.types import Array
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary, Port
+from bitline.hardware.isa.census import is_carrier
 from bitline.hardware.isa.operands import View
 
 _NOBODY = -1
@@ -35,7 +36,7 @@ def _touched(marks: Array, view: View, counts: tuple[int, ...]) -> Array:
 def _writes(binary: Binary, buffer: View) -> Iterator[tuple[int, View, tuple[int, ...]]]:
     for queue in binary.code.queues:
         for step, counts in queue.nested():
-            dst = step.writes
+            dst = None if is_carrier(step) else step.writes
             if dst and (dst.scope, dst.core, dst.base) == (buffer.scope, buffer.core, buffer.base):
                 yield queue.core, dst, counts
 

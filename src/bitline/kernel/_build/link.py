@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from math import prod
 
+from bitline.compiler.codegen.control import within_limits
 from bitline.hardware.chip.schema import Scope
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary, Port
@@ -97,5 +98,5 @@ def link(
         from bitline.compiler.frontend.onnx.halves import converters
 
         models = converters()
-    code = isa.Code(counters, tuple(queues))
+    code = within_limits(isa.Code(counters, tuple(queues)), trace.chip)
     return Binary(trace.chip, code, ports[: len(inputs)], ports[len(inputs) :], host_models=models)
