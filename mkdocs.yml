@@ -58,6 +58,7 @@ nav:
       - ONNX operators: operators.md
       - Timing and energy: timing.md
       - Instruction set: isa.md
+      - Limits of control: control.md
       - Figures: figures.md
       - The check against silicon: silicon.md
       - Limits that change a result: caveats.md
