@@ -12,6 +12,7 @@ from networks import Network, chain, random_chip, random_network, random_options
 import bitline
 from bitline.compiler.codegen.control import within_limits
 from bitline.errors import DoesNotFit, Fault
+from bitline.hardware.isa.assemble import assemble
 from bitline.hardware.isa.census import is_carrier, take_census
 from bitline.hardware.isa.container import pack
 from bitline.hardware.isa.validate import views
@@ -106,6 +107,30 @@ def test_compile_meets_all_limits_at_once(chip):
     assert all(after[key] <= limit for key, limit in limits.items())
     assert_binary_equals_graph(program, x[:3])
     assert_same_outputs(program, free, x)
+
+
+def test_a_counter_is_not_shared_where_a_ring_would_then_deadlock():
+    """If c1 went on from c0, the first load would wait for the VEC that waits for it."""
+    view = "shared.int8(base=0, shape=[1], strides=[1], at=[d0], size=[1])"
+    copy, vec = f"COPY dst={view}, src={view}", f"VEC dst={view}, fn='cast', args=[0]"
+    code = assemble(f"""
+        COUNTER c0, period=1
+        COUNTER c1, period=4
+        COUNTER c2, period=4
+        QUEUE core=0, context=0, engine='load'
+          LOOP count=4
+            {copy}, waits=[c1 >= i0], signals=[c2(i0+1)]
+          END
+        QUEUE core=0, context=0, engine='vector'
+          {vec}, waits=[c2 >= 1], signals=[c0(1)]
+          LOOP count=4
+            {vec}, waits=[c2 >= i0+1], signals=[c1(i0+1)]
+          END
+        QUEUE core=0, context=0, engine='store'
+          {copy}, waits=[c0 >= 1]
+    """)
+    with pytest.raises(DoesNotFit, match="needs 3 counters"):
+        within_limits(code, limited("npu-micro", counters=2))
 
 
 def test_a_chip_without_limits_keeps_its_code(programs):
