@@ -70,12 +70,17 @@ def command(
     ] = None,
     explains: Annotated[bool, typer.Option("--explain", help=_EXPLAIN)] = False,
     threads: options.Threads = 1,
+    target: options.Target = "virtual",
+    waves: options.Waves = None,
     resize: options.Resize = None,
     mean: options.Mean = None,
     std: options.Std = None,
     as_json: options.Json = False,
 ) -> None:
+    options.check_outputs([waves], program, data)
+    options.check_target(target, waves, trials=trials > 1, age=age, explain=explains)
     ages = options.ages(age)
+    counts: dict[str, int] = {}
     with terminal.progress():
         loaded = bitline.load(program)
         binary = loaded._binary
@@ -85,7 +90,12 @@ def command(
         if binary.language and explains:
             raise BitlineError("--explain is not for language models")
         inputs = data if binary.language else options.data(data, resize, mean, std)
-        scores = scorer(loaded, inputs, limit, threads)
+        if target == "virtual":
+            scores = scorer(loaded, inputs, limit, threads)
+        else:
+            from bitline.rtl.targets import scorer_on
+
+            scores, counts = scorer_on(target, loaded, inputs, limit, ideal, waves)
         explanation = None
         chips = [
             trial_chips(loaded._conditions(scores.samples, ideal, seed, one_age), trials)
@@ -101,11 +111,11 @@ def command(
         by_age = [
             {"age": one_age or "0s"} | _given(result) for one_age, result in zip(ages, results)
         ]
-        terminal.say_json(
-            _given(results[0]) | {"ages": by_age} | (_given(explanation) if explanation else {})
-        )
+        explained = _given(explanation) if explanation else {}
+        terminal.say_json(_given(results[0]) | {"ages": by_age} | explained | counts)
         return
     for one_age, result in zip(ages, results):
         _say_score(result, one_age)
+    terminal.say_counts(counts)
     if explanation:
         _say_explanation(explanation)

@@ -36,6 +36,7 @@ COMMANDS = {
     "tiling": "Run an operator's tiling function, and write its results.",
     "kernel": "Run an operator's kernel with a tiling, check it and time it.",
     "macro": "Build, verify and characterize the circuit of an array.",
+    "rtl": "Build a core as Verilog, compare it with the virtual chip, and synthesize it.",
 }
 
 

@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -38,6 +38,13 @@ Ideal = Annotated[bool, typer.Option("--ideal", help="Bypass analog noise and co
 Seed = Annotated[int, typer.Option(min=0, help="Picks one manufactured chip, and a random order.")]
 Age = Annotated[str | None, typer.Option(help="Time since programming, such as 1d.")]
 Threads = Annotated[int, typer.Option(min=1, help="Threads, each with its own samples.")]
+Target = Annotated[
+    Literal["virtual", "rtl", "board"],
+    typer.Option("--on", help="The virtual chip, its Verilog core, or that core on a board."),
+]
+Waves = Annotated[
+    Path | None, typer.Option(help="With --on rtl or board, a VCD file of the first sample.")
+]
 Order = Annotated[
     str, typer.Option(help="Which engines run first: producers, consumers or random.")
 ]
@@ -198,3 +205,11 @@ def check_outputs(outputs: Sequence[Path | None], *inputs: Path | str | None) ->
         raise BitlineError(f"{given[-1]} is named for two outputs: give each its own file")
     for path in given:
         check_output(path, *inputs)
+
+
+def check_target(target: str, waves: Path | None, **only_virtual: object) -> None:
+    """Refuse the options that `--on` would ignore. Those of `only_virtual` are true if given."""
+    if waves and target == "virtual":
+        raise BitlineError("--waves shows the signals of hardware, so it needs --on rtl or board")
+    if target != "virtual" and (given := [name for name, x in only_virtual.items() if x]):
+        raise BitlineError(f"--{given[0]} is for the virtual chip, and not for --on {target}")

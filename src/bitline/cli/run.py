@@ -36,12 +36,16 @@ def command(
     monitor: Annotated[
         Path | None, typer.Option(help="A CSV file for every call to the chip's driver.")
     ] = None,
+    target: options.Target = "virtual",
+    waves: options.Waves = None,
     resize: options.Resize = None,
     mean: options.Mean = None,
     std: options.Std = None,
     as_json: options.Json = False,
 ) -> None:
-    options.check_outputs([output, monitor], program, data)
+    options.check_outputs([output, monitor, waves], program, data)
+    is_logged = monitor and target == "rtl"
+    options.check_target(target, waves, order=order != "consumers", age=age, monitor=is_logged)
     if output.suffix.lower() == ".npy":
         raise BitlineError(f"outputs go by name in a .npz file: write {output.with_suffix('.npz')}")
     if monitor and (threads, order) != (1, "consumers"):
@@ -49,13 +53,20 @@ def command(
     with terminal.progress():
         loaded = bitline.load(program)
         x = data if loaded._binary.language else options.data(data, resize, mean, std)
-        if monitor:
+        counts: dict[str, int] = {}
+        if target != "virtual":
+            from bitline.rtl.targets import outputs_on
+
+            outputs, counts = outputs_on(target, loaded, x, ideal, waves)
+        elif monitor:
             outputs = loaded._run_monitored(x, ideal, seed, age, monitor)
         else:
             outputs = loaded.run(x, ideal=ideal, seed=seed, age=age, threads=threads, order=order)
         write_arrays(output, _storable(outputs))
     if as_json:
-        terminal.say_json({"outputs": {name: list(y.shape) for name, y in outputs.items()}})
+        shapes = {name: list(y.shape) for name, y in outputs.items()}
+        terminal.say_json({"outputs": shapes} | counts)
     else:
         shown = ", ".join(f"{name}: {y.dtype}{list(y.shape)}" for name, y in outputs.items())
         terminal.say(f"Wrote {output} with {shown}")
+        terminal.say_counts(counts)

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -39,6 +39,13 @@ def complain(kind: str, text: object) -> None:
 
 def say_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
+
+
+def say_counts(counts: Mapping[str, int]) -> None:
+    """Say the cycles that hardware counted, if any ran."""
+    counters = {"cycles": "The core", "host_cycles": "The host"}
+    for name, cycles in counts.items():
+        say(f"{counters[name]} counted {cycles:,} cycles for the first sample.")
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:

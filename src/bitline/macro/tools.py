@@ -8,7 +8,7 @@ from typing import Any
 from bitline._base.extras import extra
 from bitline.errors import BitlineError
 
-_DEBIAN = {"ngspice": "ngspice", "iverilog": "iverilog", "vvp": "iverilog", "yosys": "yosys"}
+_DEBIAN = {"vvp": "iverilog", "sta": "opensta"}  # where a package is not named as its program
 _LIMIT_S = 900
 
 
@@ -22,7 +22,7 @@ def klayout() -> Any:
 
 def require(*programs: str) -> None:
     if missing := [program for program in programs if not shutil.which(program)]:
-        packages = " ".join(dict.fromkeys(_DEBIAN[program] for program in missing))
+        packages = " ".join(dict.fromkeys(_DEBIAN.get(program, program) for program in missing))
         raise BitlineError(
             f"this needs {' and '.join(missing)}: on Debian or Ubuntu, run "
             f"sudo apt-get install {packages}"

@@ -14,6 +14,7 @@ from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary, Port, image_bytes
 from bitline.hardware.isa.census import check_limits
 from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Dim, Signal, View, Wait
+from bitline.hardware.isa.spans import MAX_NUMBER, Counts, need, span
 
 MAX_LOOP_DEPTH = 16
 MAX_DIMS = 24
@@ -21,7 +22,6 @@ MAX_PARAMETERS = 16
 _MAX_PORT_AXES = 32
 MAX_VIEW_ELEMENTS = 1 << 31
 MAX_EXECUTED = 1 << 24  # instructions in one inference
-_MAX_NUMBER = 1 << 46  # so that no address or threshold can overflow 64 bits
 
 _BINARY = (
     "add", "sub", "mul", "div", "rem", "pow", "max", "min",
@@ -32,12 +32,6 @@ _INTEGER_ONLY = ("and", "or", "xor", "shl", "shr", "bits")
 _FLOAT_ONLY = (
     "floor", "ceil", "round", "sqrt", "exp", "log", "tanh", "sigmoid", "erf", "sin", "cos", "atan",
 )  # fmt: skip
-Counts = tuple[int, ...]
-
-
-def _need(condition: object, problem: str) -> None:
-    if not condition:
-        raise Fault(problem)
 
 
 def validate(binary: Binary) -> None:
@@ -45,7 +39,7 @@ def validate(binary: Binary) -> None:
     _check_contents(binary)
     _check_work_arrays(binary)
     places = [(q.core, q.context, q.engine) for q in binary.code.queues]
-    _need(len(set(places)) == len(places), "a queue is declared twice")
+    need(len(set(places)) == len(places), "a queue is declared twice")
     writers: dict[int, int] = {}
     executed = 0
     for index, queue in enumerate(binary.code.queues):
@@ -58,7 +52,7 @@ def validate(binary: Binary) -> None:
                 _check_step(binary, queue, step, counts)
                 for signal in step.signals:
                     owner = writers.setdefault(signal.counter, index)
-                    _need(owner == index, f"another queue also signals c{signal.counter}")
+                    need(owner == index, f"another queue also signals c{signal.counter}")
         except Fault as fault:
             raise Fault(f"{where}: {fault}") from None
     if executed > MAX_EXECUTED:
@@ -72,15 +66,15 @@ def _check_contents(binary: Binary) -> None:
     """Check all but the instructions: counters, constants, images, state, launch and ports."""
     chip = binary.chip
     for counter in binary.code.counters:
-        _need(0 < counter.period < _MAX_NUMBER, "a counter's period must be positive")
-        _need(0 <= counter.start <= counter.period, "a counter must start within its period")
+        need(0 < counter.period < MAX_NUMBER, "a counter's period must be positive")
+        need(0 <= counter.start <= counter.period, "a counter must start within its period")
     for segment in binary.constants:
         end = segment.address + len(segment.data)
         inside = segment.address >= 0 and end <= chip.memory[segment.scope].size
-        _need(inside and 0 <= segment.core < chip.cores, "a constant lies outside its memory")
+        need(inside and 0 <= segment.core < chip.cores, "a constant lies outside its memory")
     for (core, array), image in binary.images.items():
         exists = 0 <= core < chip.cores and 0 <= array < chip.matrix.arrays
-        _need(exists and len(image) == image_bytes(chip.matrix), "an image suits no array")
+        need(exists and len(image) == image_bytes(chip.matrix), "an image suits no array")
     for state in binary.state:
         first = binary.constants_end if state.scope == "global" else 0
         inside = (
@@ -89,31 +83,31 @@ def _check_contents(binary: Binary) -> None:
             < state.address + state.size_bytes
             <= chip.memory[state.scope].size
         )
-        _need(inside and 0 <= state.core < chip.cores, "a state lies outside its memory")
+        need(inside and 0 <= state.core < chip.cores, "a state lies outside its memory")
     launch = binary.code.launch
-    _need(len(launch) <= MAX_PARAMETERS, f"a launch has at most {MAX_PARAMETERS} parameters")
-    _need(all(0 < count < _MAX_NUMBER for count in launch), "a parameter's limit must be positive")
+    need(len(launch) <= MAX_PARAMETERS, f"a launch has at most {MAX_PARAMETERS} parameters")
+    need(all(0 < count < MAX_NUMBER for count in launch), "a parameter's limit must be positive")
     if binary.language:
         ranks = [len(port.shape) for port in binary.inputs + binary.outputs]
         tokens = binary.inputs[0].shape[0] if ranks == [1, 2, 1] else 0
         suits = launch == (binary.language.context, tokens, 2)
-        _need(suits, "its ports or its launch are not those of a language model")
+        need(suits, "its ports or its launch are not those of a language model")
     for port in binary.inputs + binary.outputs:
         _check_port(port, port in binary.outputs)
 
 
 def _check_port(port: Port, is_output: bool) -> None:
     kind = np.dtype(port.dtype).kind if port.dtype in np.sctypeDict else "?"
-    _need(kind in "biuf", f"{port.name} has the unknown type {port.dtype}")
+    need(kind in "biuf", f"{port.name} has the unknown type {port.dtype}")
     # An output's length is -1 if it depends on the data.
     least = -1 if is_output else 0
     sized = len(port.shape) <= _MAX_PORT_AXES and min(port.shape, default=0) >= least
-    elements = prod(max(length, 1) for length in port.shape) if sized else _MAX_NUMBER
-    _need(elements < _MAX_NUMBER, f"{port.name} has an impossible shape")
+    elements = prod(max(length, 1) for length in port.shape) if sized else MAX_NUMBER
+    need(elements < MAX_NUMBER, f"{port.name} has an impossible shape")
     if port.scale is not None:
         low, high = _limits(port.dtype) if kind in "iu" else (1, 0)
         suits = 0 < port.scale < np.inf and low <= port.zero <= high
-        _need(suits, f"{port.name} has a wrong scale")
+        need(suits, f"{port.name} has a wrong scale")
 
 
 def _check_work_arrays(binary: Binary) -> None:
@@ -129,41 +123,21 @@ def _check_work_arrays(binary: Binary) -> None:
 
 
 def _check_queue(chip: Chip, queue: isa.Queue) -> None:
-    _need(0 <= queue.core < chip.cores, f"the chip has {chip.cores} cores")
+    need(0 <= queue.core < chip.cores, f"the chip has {chip.cores} cores")
     if queue.engine != "host":
-        _need(0 <= queue.context < chip.contexts, f"a core has {chip.contexts} contexts")
+        need(0 <= queue.context < chip.contexts, f"a core has {chip.contexts} contexts")
     depth = 0
     for index, step in enumerate(queue.body):
-        _need(queue.engine in step.engines, f"it cannot run {isa.mnemonic(type(step))}")
+        need(queue.engine in step.engines, f"it cannot run {isa.mnemonic(type(step))}")
         if isinstance(step, isa.Loop | isa.End):
-            _need(not step.waits and not step.signals, "LOOP and END neither wait nor signal")
+            need(not step.waits and not step.signals, "LOOP and END neither wait nor signal")
             depth += 1 if isinstance(step, isa.Loop) else -1
         if isinstance(step, isa.Loop):
-            _need(step.count > 0, "a loop's count must be positive")
-            _need(queue.body[index + 1 : index + 2] != (isa.End(),), "a loop is empty")
-        _need(depth >= 0, "an END has no LOOP")
-        _need(depth <= MAX_LOOP_DEPTH, f"loops nest at most {MAX_LOOP_DEPTH} deep")
-    _need(depth == 0, "a LOOP has no END")
-
-
-def span(value: Affine, counts: Counts, launch: Counts = ()) -> tuple[int, int]:
-    """Return the least and the greatest value of an affine number, in loops of these counts."""
-    low = high = value.constant
-    if value.launch:
-        _need(len(value.launch) <= len(launch), f"p{len(value.launch) - 1} cannot be used here")
-        low += sum(step * (count - 1) for step, count in zip(value.launch, launch) if step < 0)
-        high += sum(step * (count - 1) for step, count in zip(value.launch, launch) if step > 0)
-        _need(low > -_MAX_NUMBER and high < _MAX_NUMBER, "a number is too large")
-    if value.floor is not None:
-        _need(value.launch and not value.steps, "max() is for launch parameters, without loops")
-        low, high = max(low, value.floor), max(high, value.floor)
-    if value.steps:
-        _need(len(value.steps) <= len(counts), f"there is no loop i{len(value.steps) - 1}")
-        low += sum(step * (count - 1) for step, count in zip(value.steps, counts) if step < 0)
-        high += sum(step * (count - 1) for step, count in zip(value.steps, counts) if step > 0)
-    if low < -_MAX_NUMBER or high > _MAX_NUMBER or (value.cap or 0) < -_MAX_NUMBER:
-        raise Fault("a number is too large")
-    return (low, high) if value.cap is None else (min(low, value.cap), min(high, value.cap))
+            need(step.count > 0, "a loop's count must be positive")
+            need(queue.body[index + 1 : index + 2] != (isa.End(),), "a loop is empty")
+        need(depth >= 0, "an END has no LOOP")
+        need(depth <= MAX_LOOP_DEPTH, f"loops nest at most {MAX_LOOP_DEPTH} deep")
+    need(depth == 0, "a LOOP has no END")
 
 
 def views(step: isa.Instruction) -> Iterator[View]:
@@ -198,32 +172,32 @@ def cores_taken(binary: Binary) -> set[int]:
 def _check_view(chip: Chip, view: View, counts: Counts, launch: Counts) -> None:
     """Check a view's axes, its alignment and its fill, and that it lies within its memory."""
     rank = len(view.shape)
-    _need(rank == len(view.strides) == len(view.start), "shape, strides and at differ in length")
-    _need(max(rank, len(view.dims)) <= MAX_DIMS, f"a view has at most {MAX_DIMS} axes and dims")
-    _need(all(0 < length < _MAX_NUMBER for length in view.shape), "a shape must be positive")
+    need(rank == len(view.strides) == len(view.start), "shape, strides and at differ in length")
+    need(max(rank, len(view.dims)) <= MAX_DIMS, f"a view has at most {MAX_DIMS} axes and dims")
+    need(all(0 < length < MAX_NUMBER for length in view.shape), "a shape must be positive")
     item_bytes = ITEM_BYTES[view.dtype]
-    aligned = all(0 <= n < _MAX_NUMBER and n % item_bytes == 0 for n in (view.base, *view.strides))
-    _need(aligned, f"base and strides must be multiples of {item_bytes}, and not negative")
-    _need(not view.ring or (view.ring > 0 and 0 <= view.ring_axis < rank), "a ring needs an axis")
-    _need(0 <= view.ring_start < max(view.ring, 1), "ring_start lies outside the ring")
-    _need(0 <= view.core < (1 if view.scope == "global" else chip.cores), "there is no such core")
+    aligned = all(0 <= n < MAX_NUMBER and n % item_bytes == 0 for n in (view.base, *view.strides))
+    need(aligned, f"base and strides must be multiples of {item_bytes}, and not negative")
+    need(not view.ring or (view.ring > 0 and 0 <= view.ring_axis < rank), "a ring needs an axis")
+    need(0 <= view.ring_start < max(view.ring, 1), "ring_start lies outside the ring")
+    need(0 <= view.core < (1 if view.scope == "global" else chip.cores), "there is no such core")
     size = chip.memory[view.scope].size
     if (end := end_address(view)) > size:
         raise Fault(f"access out of range: it reaches byte {end:,} of {view.scope}'s {size:,}")
     for start in view.start:
-        _need(start.cap is start.floor is None, "a coordinate takes no min() or max()")
+        need(start.cap is start.floor is None, "a coordinate takes no min() or max()")
         span(start, counts, launch)
     elements = 1
     for dim in view.dims:
         least, most = span(dim.size, counts, launch)
-        _need(least > 0, "a size must be positive")
-        _need(not dim.step or 0 <= dim.axis < rank, "a dim moves along no axis")
-        _need(abs(dim.step) * most < _MAX_NUMBER, "a step is too large")
+        need(least > 0, "a size must be positive")
+        need(not dim.step or 0 <= dim.axis < rank, "a dim moves along no axis")
+        need(abs(dim.step) * most < MAX_NUMBER, "a step is too large")
         elements *= most
-    _need(elements <= MAX_VIEW_ELEMENTS, f"a view has at most {MAX_VIEW_ELEMENTS:,} elements")
+    need(elements <= MAX_VIEW_ELEMENTS, f"a view has at most {MAX_VIEW_ELEMENTS:,} elements")
     if view.fill is not None and view.dtype != "float32":
         low, high = (0, 1) if view.dtype == "bool" else _limits(view.dtype)
-        _need(isinstance(view.fill, int) and low <= view.fill <= high, f"fill is no {view.dtype}")
+        need(isinstance(view.fill, int) and low <= view.fill <= high, f"fill is no {view.dtype}")
 
 
 def _limits(dtype: str) -> tuple[int, int]:
@@ -240,24 +214,24 @@ def uses_floats(step: isa.Instruction) -> bool:
 def _check_step(binary: Binary, queue: isa.Queue, step: isa.Instruction, counts: Counts) -> None:
     """Check one instruction's waits, signals, views and operands, in loops of these counts."""
     chip = binary.chip
-    _need(0 <= step.layer < MAX_EXECUTED, "its layer is out of range")
+    need(0 <= step.layer < MAX_EXECUTED, "its layer is out of range")
     syncs: tuple[Wait | Signal, ...] = (*step.waits, *step.signals)
     for sync in syncs:
-        _need(0 <= sync.counter < len(binary.code.counters), f"c{sync.counter} is not declared")
+        need(0 <= sync.counter < len(binary.code.counters), f"c{sync.counter} is not declared")
         span(sync.value, counts)
     for signal in step.signals:
-        _need(all(0 <= loop < len(counts) for loop in signal.last), "`last` names no loop")
+        need(all(0 <= loop < len(counts) for loop in signal.last), "`last` names no loop")
     span(getattr(step, "keep", Affine()), counts)
     for view in views(step):
         _check_view(chip, view, counts, binary.code.launch)
         if queue.engine in ("matrix", "vector"):
             local = view.scope != "global" and view.core == queue.core
-            _need(local, f"the {queue.engine} unit reaches only its own core's memories")
+            need(local, f"the {queue.engine} unit reaches only its own core's memories")
     if step.writes and step.writes.scope == "global":
-        _need(not chip.memory.global_.read_only, "global memory is read-only")
-        _need(step.writes.base >= binary.constants_end, "it writes over the constants")
+        need(not chip.memory.global_.read_only, "global memory is read-only")
+        need(step.writes.base >= binary.constants_end, "it writes over the constants")
     if queue.engine == "vector":
-        _need(chip.vector.floats or not uses_floats(step), "the vector unit has no floats")
+        need(chip.vector.floats or not uses_floats(step), "the vector unit has no floats")
     _check_operands(binary, queue.core, step)
 
 
@@ -270,7 +244,7 @@ def _check_operands(binary: Binary, core: int, step: isa.Instruction) -> None:
 
     def same_sizes(dst: View, *operands: isa.Operand) -> None:
         alike = all(_sizes(x.dims) == _sizes(dst.dims) for x in operands if isinstance(x, View))
-        _need(alike, "its operands differ in size")
+        need(alike, "its operands differ in size")
 
     def integers(x: isa.Operand) -> bool:
         return x.dtype != "float32" if isinstance(x, View) else isinstance(x, int)
@@ -278,42 +252,42 @@ def _check_operands(binary: Binary, core: int, step: isa.Instruction) -> None:
     match step:
         case isa.Copy(dst, src):
             same_sizes(dst, src)
-            _need(dst.dtype == src.dtype, "its operands differ in type")
+            need(dst.dtype == src.dtype, "its operands differ in type")
         case isa.Gather(dst, src, indices):
-            _need(src.dims and dst.dtype == src.dtype and integers(indices), "wrong types")
-            _need(_sizes(dst.dims) == _sizes(indices.dims + src.dims[1:]), "wrong sizes")
+            need(src.dims and dst.dtype == src.dtype and integers(indices), "wrong types")
+            need(_sizes(dst.dims) == _sizes(indices.dims + src.dims[1:]), "wrong sizes")
             first = src.dims[0]
             alone = first.step == 1 and sum(d.axis == first.axis for d in src.dims if d.step) == 1
-            _need(alone and src.fill is None, "src needs no fill, and an axis for its first dim")
-            _need(not src.ring or src.ring_axis != first.axis, "it cannot gather along a ring")
+            need(alone and src.fill is None, "src needs no fill, and an axis for its first dim")
+            need(not src.ring or src.ring_axis != first.axis, "it cannot gather along a ring")
         case isa.Vec(dst, fn, args):
             same_sizes(dst, *args)
-            _need(len(args) == _ARITY.get(fn, 1), f"{fn} takes {_ARITY.get(fn, 1)} operands")
+            need(len(args) == _ARITY.get(fn, 1), f"{fn} takes {_ARITY.get(fn, 1)} operands")
             wrong = _INTEGER_ONLY if uses_floats(step) else _FLOAT_ONLY
-            _need(fn not in wrong, f"{fn} does not take these types")
+            need(fn not in wrong, f"{fn} does not take these types")
         case isa.Rescale():
             same_sizes(step.dst, *step.reads)
         case isa.Lut(dst, src, table, offset):
             same_sizes(dst, src)
-            _need(integers(src) and table.dtype == dst.dtype, "wrong types")
+            need(integers(src) and table.dtype == dst.dtype, "wrong types")
             wraps = table.ring and any(d.step and d.axis == table.ring_axis for d in table.dims)
             plain = len(table.dims) == 1 and table.fill is None and not wraps
-            _need(plain, "a table has one dim, along no ring, and no fill")
-            _need(abs(offset) < _MAX_NUMBER, "a number is too large")
+            need(plain, "a table has one dim, along no ring, and no fill")
+            need(abs(offset) < MAX_NUMBER, "a number is too large")
         case isa.Reduce(dst, _, src, times):
             same_sizes(src, times or 0)
-            _need(0 <= step.share <= 1, "a share is from 0 to 1")
-            _need(_sizes(src.dims[: len(dst.dims)]) == _sizes(dst.dims), "wrong sizes")
+            need(0 <= step.share <= 1, "a share is from 0 to 1")
+            need(_sizes(src.dims[: len(dst.dims)]) == _sizes(dst.dims), "wrong sizes")
         case isa.Matmul():
             _check_matmul(binary, core, step)
         case isa.Write(view, _, scale) | isa.Read(view, _, scale):
-            _need(not any(dim.size.steps for dim in view.dims), "its sizes must be fixed")
+            need(not any(dim.size.steps for dim in view.dims), "its sizes must be fixed")
             whole_numbers = view.dtype not in ("bool", "float32") and abs(step.zero) < 1 << 31
-            _need(scale is None or (0 < scale < np.inf and whole_numbers), "wrong scale")
+            need(scale is None or (0 < scale < np.inf and whole_numbers), "wrong scale")
         case isa.Setw():
             _check_setw(binary, core, step)
         case isa.Call(segment):
-            _need(0 <= segment < len(binary.host_models), "there is no such segment")
+            need(0 <= segment < len(binary.host_models), "there is no such segment")
 
 
 def arrays_written(chip: Chip, step: isa.Setw) -> range:
@@ -327,35 +301,35 @@ def is_rewritten(binary: Binary, core: int, step: isa.Matmul) -> bool:
 
 def _check_setw(binary: Binary, core: int, step: isa.Setw) -> None:
     matrix, src = binary.chip.matrix, step.src
-    _need(matrix.can_rewrite, "this chip's arrays cannot be rewritten")
+    need(matrix.can_rewrite, "this chip's arrays cannot be rewritten")
     size = src.shape[0] if src.shape else 0
     plain = View(
         "global", 0, "uint8", src.base, (size,), (1,), (Affine(),), (Dim(Affine(size), 0, 1),)
     )
-    _need(src == plain and size % image_bytes(matrix) == 0, "src is whole images, as global bytes")
+    need(src == plain and size % image_bytes(matrix) == 0, "src is whole images, as global bytes")
     inside = step.array >= 0 and arrays_written(binary.chip, step).stop <= matrix.arrays
-    _need(inside, f"access out of range: a core has {matrix.arrays} arrays")
+    need(inside, f"access out of range: a core has {matrix.arrays} arrays")
     held = any((core, array) in binary.images for array in arrays_written(binary.chip, step))
-    _need(not held, "an array has either an image or SETW")
+    need(not held, "an array has either an image or SETW")
 
 
 def _check_matmul(binary: Binary, core: int, step: isa.Matmul) -> None:
     matrix, x, dst = binary.chip.matrix, _sizes(step.x.dims), _sizes(step.dst.dims)
     rows = len(x) - step.groups - step.depth
-    _need(0 <= step.share <= 1 and step.reuse >= 0, "a share is from 0 to 1, and reuse 0 or more")
-    _need(min(rows, step.groups, step.depth) >= 0, "x has too few dims")
-    _need(dst and dst[:-1] == x[: rows + step.groups], "dst and x differ in size")
-    _need(step.dst.scope == "register" and step.dst.dtype == "int32", "dst is int32 in register")
+    need(0 <= step.share <= 1 and step.reuse >= 0, "a share is from 0 to 1, and reuse 0 or more")
+    need(min(rows, step.groups, step.depth) >= 0, "x has too few dims")
+    need(dst and dst[:-1] == x[: rows + step.groups], "dst and x differ in size")
+    need(step.dst.scope == "register" and step.dst.dtype == "int32", "dst is int32 in register")
     factors = [view for view in (step.x, step.w) if view]
-    _need(all(view.dtype in ("int8", "uint8") for view in factors), "it multiplies 8-bit integers")
+    need(all(view.dtype in ("int8", "uint8") for view in factors), "it multiplies 8-bit integers")
     if not matrix.holds_weights or (step.w and matrix.work_arrays and not binary.chip.single_issue):
         plain = not step.rects and step.settings is None
-        _need(step.w and plain, "it takes w here, and no rects or settings")
+        need(step.w and plain, "it takes w here, and no rects or settings")
         wanted = dst[rows:] + x[rows + step.groups :]
-        _need(step.w and _sizes(step.w.dims) == wanted, "w has the wrong sizes")
+        need(step.w and _sizes(step.w.dims) == wanted, "w has the wrong sizes")
         return
-    _need(step.rects and not step.w, "an array of cells takes rects, and no w")
-    _need(not any(size.varies for size in x[rows:] + dst[rows:]), "only dims m may vary in size")
+    need(step.rects and not step.w, "an array of cells takes rects, and no w")
+    need(not any(size.varies for size in x[rows:] + dst[rows:]), "only dims m may vary in size")
     inputs, outputs = (prod(span(size, ())[1] for size in sizes[rows:]) for sizes in (x, dst))
     for rect in step.rects:
         later = (matrix.can_rewrite or binary.lacks_weights) and 0 <= rect.array < matrix.arrays
@@ -370,13 +344,13 @@ def _check_matmul(binary: Binary, core: int, step: isa.Matmul) -> None:
         if not all(0 <= first < first + length <= limit for first, length, limit in spans):
             raise Fault(f"access out of range: a rect of array {rect.array} overhangs")
     imaged = {(core, rect.array) in binary.images for rect in step.rects}
-    _need(len(imaged) == 1, "its arrays all have images, or all are rewritten")
+    need(len(imaged) == 1, "its arrays all have images, or all are rewritten")
     forms = {(rect.down, rect.across, rect.signs) for rect in step.rects}
     if not matrix.is_analog:
         plain = forms == {(1, 1, 1)} and step.settings is None
-        _need(plain, "only analog arrays take copies, signs and settings")
-    _need(all(min(form) > 0 and form[2] <= 2 for form in forms), "a rect has wrong copies or signs")
+        need(plain, "only analog arrays take copies, signs and settings")
+    need(all(min(form) > 0 and form[2] <= 2 for form in forms), "a rect has wrong copies or signs")
     if step.settings is not None:
-        _need(0 <= step.settings < len(binary.settings), "the program has no such settings")
+        need(0 <= step.settings < len(binary.settings), "the program has no such settings")
         fits = binary.settings[step.settings].suit(matrix, step.rects, inputs, outputs)
-        _need(fits, f"settings {step.settings} are not for rects and operands of these sizes")
+        need(fits, f"settings {step.settings} are not for rects and operands of these sizes")

@@ -13,7 +13,8 @@ from bitline.hardware.chip.schema import Scope
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Dim, View
-from bitline.hardware.isa.validate import arrays_written, is_rewritten, span, uses_floats
+from bitline.hardware.isa.spans import span
+from bitline.hardware.isa.validate import arrays_written, is_rewritten, uses_floats
 from bitline.sim.decode.layout import Arenas, lay_out
 
 CELLS = cast(Scope, "arrays")

@@ -13,7 +13,7 @@ from bitline.compiler.codegen.control.precedence import Clocks
 from bitline.compiler.codegen.control.timeline import Timeline
 from bitline.hardware.chip.schema import Chip, ControlLimits
 from bitline.hardware.isa.instructions import Code, Queue
-from bitline.hardware.isa.validate import Counts
+from bitline.hardware.isa.spans import Counts
 
 
 def _reshaped(queue: Queue, launch: Counts, limits: ControlLimits) -> Queue:

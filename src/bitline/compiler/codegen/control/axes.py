@@ -11,7 +11,7 @@ from bitline.errors import DoesNotFit
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.census import view_axes
 from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Dim, View
-from bitline.hardware.isa.validate import Counts, span
+from bitline.hardware.isa.spans import Counts, span
 
 
 def _flattened(x: nests.Operand, counts: Counts, launch: Counts) -> View:

@@ -17,7 +17,7 @@ from bitline.compiler.codegen.control.timeline import Timeline
 from bitline.errors import DoesNotFit
 from bitline.hardware.isa.census import home_core
 from bitline.hardware.isa.operands import Signal, Wait
-from bitline.hardware.isa.validate import span
+from bitline.hardware.isa.spans import span
 
 _NEVER = 1 << 50
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from bitline.compiler.codegen.control.affine import with_numbers, without_loop
 from bitline.hardware.isa import instructions as isa
-from bitline.hardware.isa.validate import Counts
+from bitline.hardware.isa.spans import Counts
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from bitline.compiler.codegen.control.loops import Remedy, Unroll
 from bitline.errors import DoesNotFit
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Dim, View
-from bitline.hardware.isa.validate import Counts, span
+from bitline.hardware.isa.spans import Counts, span
 
 GUARDS = 4  # an address generator has so many, and each padded axis takes one
 

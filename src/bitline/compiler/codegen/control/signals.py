@@ -8,7 +8,7 @@ import numpy as np
 from bitline.compiler.codegen.control.affine import times
 from bitline.compiler.codegen.control.timeline import Step, Timeline, Track
 from bitline.hardware.isa.operands import Affine, Signal, Wait
-from bitline.hardware.isa.validate import span
+from bitline.hardware.isa.spans import span
 
 
 def _is_multiple(fine: Track, coarse: Track) -> bool:

@@ -17,7 +17,7 @@ from bitline._base.types import Array
 from bitline.compiler.codegen.control.affine import plus
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.operands import Affine, Counter, Signal, Wait
-from bitline.hardware.isa.validate import span
+from bitline.hardware.isa.spans import span
 
 
 @dataclass(eq=False)

@@ -1,0 +1,1 @@
+"""The core's hardware, in Amaranth. `top` puts the blocks together."""

@@ -1,0 +1,78 @@
+"""A core's Verilog, from its chip file."""
+
+from pathlib import Path
+
+from bitline._base.extras import extra
+from bitline._base.files import make_folder, read_text, replacing
+from bitline._base.progress import report
+from bitline.hardware.chip.schema import Chip
+from bitline.macro import library
+from bitline.macro.cell import Cell
+from bitline.macro.design import Macro, supplied_cell
+from bitline.macro.technology import Technology
+from bitline.macro.verilog import verilog as macro_verilog
+from bitline.rtl.scope import check_chip
+
+DATA = Path(__file__).parent / "data"
+TOP = "bitline_core"
+CORE, SRAM, ARRAY, MACRO = "core.v", "sram.v", "array.v", "macro.v"
+_IDEAL_ADC_BITS = 32
+_MOST_FILE_BYTES = 256 << 20
+
+
+def _with_ideal_converters(chip: Chip) -> Chip:
+    """Return a chip whose converters lose nothing, and take as long as the real ones."""
+    matrix = chip.matrix
+    if not matrix.is_analog:
+        return chip
+    input_bits = -(-8 // matrix.input_steps)
+    keys = {
+        "adc": matrix.adc.model_copy(update={"bits": _IDEAL_ADC_BITS}),
+        "dac": matrix.dac.model_copy(update={"bits": input_bits * matrix.input_steps}),
+        "input_bits": input_bits,
+    }
+    return chip.model_copy(update={"matrix": matrix.model_copy(update=keys)})
+
+
+def _macro(chip: Chip) -> Macro:
+    cell = library.find("cell", supplied_cell(chip.matrix), library.DATA / "cells")
+    technology = library.find("technology", "generic", library.DATA)
+    named = _with_ideal_converters(chip).model_copy(update={"name": "macro"})
+    return Macro(named, library.read(Cell, cell), library.read(Technology, technology))
+
+
+def verilog_files(chip: Chip) -> dict[str, str]:
+    """Return the text of each file of a core, by its name."""
+    check_chip(chip)
+    backend = extra("amaranth.back.verilog", "rtl")
+    from bitline.rtl.core.cim import ARRAY_MODULE, Cim
+    from bitline.rtl.core.top import Core
+
+    report("Writing the core's Verilog")
+    macro = _macro(chip) if chip.matrix.holds_weights else None
+    core = Core(chip, macro.name if macro else "")
+    # The places in the Python source would name paths of the machine that made it.
+    plain = {"emit_src": False, "strip_internal_attrs": True}
+    files = {CORE: backend.convert(core, name=TOP, ports=list(core.ports()), **plain)}
+    files[SRAM] = (DATA / SRAM).read_text(encoding="utf-8")
+    if macro and isinstance(core.matrix, Cim):
+        files[ARRAY] = backend.convert(core.matrix.array, name=ARRAY_MODULE, **plain)
+        files[MACRO] = macro_verilog(macro)
+    return files
+
+
+def write_verilog(chip: Chip, folder: Path) -> list[str]:
+    """Write a core's files to a folder, and return their names."""
+    check_chip(chip)
+    make_folder(folder)
+    files = verilog_files(chip)
+    for name, text in files.items():
+        with replacing(folder / name) as file:
+            file.write(text.encode())
+    return list(files)
+
+
+def read_verilog(chip: Chip, folder: Path) -> dict[str, str]:
+    """Return the files of a core that a user may have edited."""
+    names = (CORE, SRAM, ARRAY, MACRO) if chip.matrix.holds_weights else (CORE, SRAM)
+    return {name: read_text(folder / name, _MOST_FILE_BYTES) for name in names}

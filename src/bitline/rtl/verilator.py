@@ -1,0 +1,86 @@
+"""Building Verilog with Verilator, and keeping what was built."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from bitline._base.extras import extra
+from bitline._base.progress import report
+from bitline.hardware.chip.schema import Chip
+from bitline.hardware.words.shape import core_shape
+from bitline.macro.tools import require, run
+from bitline.rtl.generate import DATA, TOP, verilog_files
+
+_PACKAGE = Path(__file__).parent.parent
+_SOURCES = "rtl", "hardware/words", "macro/data/templates", "macro/data/cells"
+# The keys of a matrix unit that its Verilog depends on. Its energies are not among them.
+_PLAIN_KEYS = (
+    "kind", "cell", "rows", "cols", "arrays", "cell_bits", "weight_bits", "differential",
+    "input_bits", "read_cycles", "write_cycles",
+)  # fmt: skip
+_MATRIX_KEYS: dict[str, Any] = dict.fromkeys(_PLAIN_KEYS, True)
+_MATRIX_KEYS |= {"dac": {"bits"}, "adc": {"count", "cycles", "all_columns"}}
+FLAGS = "-Wno-fatal", "-Wno-lint", "-Wno-style", "--x-assign", "fast", "--x-initial", "fast"
+
+
+def cached(parts: Iterable[str], build: Callable[[Path], Path]) -> Path:
+    """Return the file that `build` makes in an empty folder, unless it is kept from these parts."""
+    require("verilator", "g++", "make")
+    digest = hashlib.sha256(run(_PACKAGE, "verilator", "--version").encode())
+    for part in parts:
+        digest.update(hashlib.sha256(part.encode()).digest())
+    kept = (
+        Path(extra("platformdirs", "rtl").user_cache_dir("bitline"), "rtl")
+        / digest.hexdigest()[:32]
+    )
+    if not kept.exists():
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        # Make takes no spaces in the path of its folder, and a home folder may have some.
+        with tempfile.TemporaryDirectory() as folder:
+            partial = shutil.copy(build(Path(folder)), f"{kept}.{os.getpid()}")
+        os.replace(partial, kept)
+    return kept
+
+
+def design_parts(chip: Chip) -> list[str]:
+    """Return all that a core's Verilog depends on, which is quicker than to make it."""
+    extra("amaranth", "rtl")
+    files = sorted(
+        x for name in _SOURCES for x in (_PACKAGE / name).rglob("*.*") if x.suffix != ".pyc"
+    )
+    sizes = chip.memory.shared.size, chip.memory.register_.size
+    return [
+        version("amaranth"),
+        repr((core_shape(chip), sizes)),
+        chip.matrix.model_dump_json(include=_MATRIX_KEYS),
+        *(path.read_text(encoding="utf-8") for path in files),
+    ]
+
+
+def verilate(folder: Path, files: Mapping[str, str], top: str, flags: Sequence[str]) -> Path:
+    """Write Verilog and C++ files to a folder, and return the program that is built from them."""
+    report("Building the core with Verilator")
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    speed = "-O3", "-MAKEFLAGS", "OPT_FAST=-O1 OPT_SLOW=-O0", "-j", str(os.cpu_count() or 1)
+    words = "--cc", "--exe", "--build", "--top-module", top, "-o", "built", *speed, *FLAGS, *flags
+    run(folder, "verilator", *words, *files)
+    return folder / "obj_dir" / "built"
+
+
+def core_library(chip: Chip, waves: bool, edited: Mapping[str, str] | None = None) -> Path:
+    """Return a shared library of a core and its harness. `edited` replaces its Verilog."""
+    shape = core_shape(chip)
+    defines = f"-DADDRESS_BITS={shape.address_bits} -DLOCAL_ADDRESS_BITS={shape.local_address_bits}"
+    flags = ["-CFLAGS", f"-std=c++17 -fPIC {defines}", "-LDFLAGS", "-shared", *["--trace"] * waves]
+
+    def build(folder: Path) -> Path:
+        harness = {"harness.cpp": (DATA / "harness.cpp").read_text(encoding="utf-8")}
+        return verilate(folder, {**(edited or verilog_files(chip)), **harness}, TOP, flags)
+
+    return cached([*design_parts(chip), *flags, *(edited or {}).values()], build)
