@@ -2,7 +2,9 @@
 
 from enum import IntEnum
 
-REGION_SHIFT = 28
+from bitline.hardware.words.scope import OFFSET_BITS
+
+REGION_SHIFT = OFFSET_BITS
 QUEUE_BITS = 10  # of a word's number among QUEUES. The bits above them number the sequencer
 
 

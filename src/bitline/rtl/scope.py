@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from bitline.errors import BitlineError
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa import instructions as isa
-from bitline.hardware.isa.binary import Binary, stored_bits
+from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.census import take_census
 from bitline.hardware.isa.operands import ITEM_BYTES
 from bitline.hardware.isa.validate import peak_bytes
@@ -14,52 +14,15 @@ from bitline.hardware.words import arrays
 from bitline.hardware.words.fields import GUARDS
 from bitline.hardware.words.pipeline import SCALES_FOR_EACH_COLUMN
 from bitline.hardware.words.program import Encoded, EncodedQueue
-from bitline.hardware.words.shape import INDEX_BITS, CoreShape, cell_address, core_shape
+from bitline.hardware.words.scope import beyond_the_core
+from bitline.hardware.words.shape import INDEX_BITS, CoreShape, core_shape
 from bitline.hardware.words.walk import Walk
-from bitline.rtl.registers import REGION_SHIFT
 
-MOST_LANES, MOST_MULTIPLIERS, MOST_CELLS = 128, 64 * 64, 1 << 23
 MOST_GLOBAL_BYTES = 1 << 31  # that a program may use
-_MOST_AXES, _MOST_COUNTERS = 16, 4096
-
-
-def _chip_problems(chip: Chip) -> Iterator[str]:
-    matrix, shape = chip.matrix, core_shape(chip)
-    cells = matrix.rows * matrix.cols
-    if chip.cores > 1:
-        yield f"it has {chip.cores} cores, and the limit is one (mesh = [1, 1], chips = 1)"
-    if chip.vector.floats:
-        yield "its vector unit has floats, and the core's has none (vector.floats = false)"
-    if chip.single_issue:
-        yield "it has single_issue, and the core's engines all run at once"
-    if chip.vector.cycles > 1:
-        yield "the core's lanes take an operation in every cycle (vector.cycles = 1)"
-    amounts = [
-        ("vector.lanes", chip.vector.lanes, MOST_LANES),
-        ("control.view_axes", shape.dims, _MOST_AXES),
-        ("control.counters", shape.counters, _MOST_COUNTERS),
-        ("memory.shared.size", chip.memory.shared.size, 1 << REGION_SHIFT),
-        ("memory.register.size", chip.memory.register_.size, 1 << REGION_SHIFT),
-        ("control.code_size", shape.code_size_bytes, 1 << REGION_SHIFT - 4),
-    ]
-    if not matrix.holds_weights:
-        amounts.append(("matrix.rows times matrix.cols", cells, MOST_MULTIPLIERS))
-    else:
-        amounts.append(("the number of cells in its arrays", matrix.arrays * cells, MOST_CELLS))
-        amounts.append(
-            ("their addresses' reach", cell_address(matrix, matrix.arrays, 0), 1 << REGION_SHIFT)
-        )
-        if matrix.rows_summed < matrix.rows:
-            yield "a macro reads all its rows at once (matrix.rows_at_once = matrix.rows)"
-        if matrix.cols * stored_bits(matrix) % 8:
-            yield "a row of cells must be whole bytes (matrix.cols times matrix.cell_bits)"
-    for what, amount, limit in amounts:
-        if amount > limit:
-            yield f"{what} is {amount:,}, and the limit is {limit:,}"
 
 
 def check_chip(chip: Chip) -> None:
-    if problems := list(_chip_problems(chip)):
+    if problems := beyond_the_core(chip):
         raise BitlineError(f"{chip.name} is beyond the Verilog core: {'; '.join(problems)}")
 
 

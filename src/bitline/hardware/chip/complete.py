@@ -9,14 +9,17 @@ from bitline.hardware.chip.keys import Table, flatten, validated
 from bitline.hardware.chip.schema import RESISTIVE_CELLS, Chip, Origin, kind_for
 from bitline.hardware.laws import derive as laws
 from bitline.hardware.laws.fitted import AREA_FACTOR, ARRAY_AREA_FACTOR, ENERGY_FACTOR, Fitted
+from bitline.hardware.words.scope import beyond_the_core
 
 _FOLDER = Path(__file__).parent
+MODELLED_KEY = "pipeline.modelled"
 _KIND, _CELL = "matrix.kind", "matrix.cell"
 # A file that extends nothing must say these, since no default for them would mean anything.
 _REQUIRED = (_KIND, "matrix.rows", "matrix.cols", "memory.shared.size")
 # For the manual's table: the defaults that depend on other keys, apart from those with a law.
 IMPLIED = {
     "power_gating": "`false`",
+    MODELLED_KEY: "`true` on such a chip",
     "memory.global.kind": "`lpddr4`, or `embedded-flash` if read-only",
     _KIND: "that of `cell`",
     _CELL: "by `kind` and `device.model`",
@@ -110,7 +113,8 @@ def _derived(
         raise BitlineError(f"{source} lacks {', '.join(missing)}: set them, or `extends` a preset")
     keys = defaults() | _implied(keys, stated) | keys
     # The laws need the other keys checked first. Until then, 1 is a valid stand-in for any figure.
-    draft = validated(dict.fromkeys(laws.LAWS, 1) | keys, source)
+    draft = validated(dict.fromkeys(laws.LAWS, 1) | {MODELLED_KEY: False} | keys, source)
+    keys = {MODELLED_KEY: not beyond_the_core(draft)} | keys
     outright = {key: keys[key] for key in laws.LAWS if key in keys}
     figures = laws.derive(draft, outright, given, at_preset, fitted)
     return keys | {key: laws.stored_value(key, x) for key, x in figures.items()}, figures

@@ -13,7 +13,7 @@ from bitline._base.files import PathLike, read_toml
 from bitline.errors import BitlineError, nearest
 from bitline.hardware.analog.checked_model import KEY_PREFIX, keys_class, read_keys
 from bitline.hardware.analog.models import MODELS
-from bitline.hardware.chip.complete import built_in_names, complete, with_unit_changed
+from bitline.hardware.chip.complete import MODELLED_KEY, built_in_names, complete, with_unit_changed
 from bitline.hardware.chip.keys import (
     TABLE_KEY,
     Table,
@@ -86,7 +86,8 @@ def from_description(table: Table) -> Chip:
     No plug-in is loaded here. Its keys are checked when its model is used.
     """
     # Nothing says that an older description's figures were measured, so they keep their ranges.
-    keys: Table = {"uncertainty.known": []} | dict(flatten(table))
+    # Its program was tiled and timed without the core's pipelines, and keeps its cycles.
+    keys: Table = {"uncertainty.known": [], MODELLED_KEY: False} | dict(flatten(table))
     chip = _completed(keys, None, "the stored chip")
     chip._origin = Origin()
     return chip

@@ -365,6 +365,17 @@ class ControlLimits(_Section):
         return any((self.code_size, self.counters, self.waits, self.view_axes, self.loop_depth))
 
 
+class Pipeline(_Section):
+    modelled: bool
+    """True to time a program as the Verilog core runs it, on a chip that this core can be."""
+    beats_ahead: Annotated[int, Field(ge=2, le=256)]
+    """Beats that a transfer asks for before it writes the first, to hide `global`'s latency."""
+    matrix_sequencers: Annotated[int, Field(ge=1, le=16)]
+    """Digital and analog: the most products that run at once, each on arrays of its own."""
+    lanes_for_each_wide: Count
+    """Of so many vector lanes, one computes on 64 bits and divides. There is at least one."""
+
+
 class Area(_Section):
     core_um2: Amount
     """Area of a core's control, DMA engine and router."""
@@ -433,6 +444,7 @@ class Chip(_Section):
     """True if the cores that a program does not use are switched off, and do not leak."""
     technology: Technology
     control: ControlLimits
+    pipeline: Pipeline
     memory: Memories
     matrix: Matrix
     vector: Vector

@@ -19,6 +19,7 @@ from bitline._base.collector import collector_paused
 from bitline._base.files import PathLike, read_bytes
 from bitline._base.stored import stored_as, stored_fields
 from bitline.errors import BitlineError
+from bitline.hardware.chip.complete import defaults
 from bitline.hardware.chip.keys import describe
 from bitline.hardware.chip.load import from_description
 from bitline.hardware.chip.schema import Scope
@@ -58,6 +59,14 @@ class _Header:
     token_rules: TokenRules | None = None
 
 
+def _unmodelled_pipeline() -> dict[str, Any]:
+    """Return the section that a stored chip gets if it has none."""
+    keys = ((key.partition("."), value) for key, value in defaults().items())
+    return {"modelled": False} | {
+        name: x for (section, _, name), x in keys if section == "pipeline"
+    }
+
+
 def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
     """Return the bytes of a .blp file.
 
@@ -78,6 +87,8 @@ def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
     chip = describe(binary.chip)
     if not binary.chip.control.is_finite:
         del chip["control"]  # as with the optional fields below
+    if chip["pipeline"] == _unmodelled_pipeline():
+        del chip["pipeline"]
     header = _Header(
         chip,
         binary.inputs,

@@ -9,8 +9,6 @@ OPERATION_BITS = 4
 LEAST_PORT_BYTES = 8  # so that one access holds any element
 _MOST_PORT_BYTES = 64  # no engine could use more, but a tall systolic array
 _LEAST_CONSTANT_BITS, _MOST_ADDRESS_BITS = 24, 31
-_LANES_FOR_EACH_WIDE_ONE = 8
-_MOST_MATRIX_SEQUENCERS = 8  # more would only queue for the one port of `shared`
 _MOST_COLUMNS_AT_ONCE = 16  # that arrays of cells hand to the accumulators
 INDEX_BITS, NUMBER_BITS = 16, 32  # of a loop's index, and of a counter or an accumulator
 # What a core is built with where its chip states no limit.
@@ -35,6 +33,7 @@ class CoreShape:
     register_bytes: int  # likewise
     lanes: int
     wide_lanes: int  # those that compute on 64 bits, and divide
+    beats_ahead: int  # that a transfer may ask for before it has written the first
     matrix_sequencers: int  # products on different arrays of cells run at once
     contexts: int
     counters: int
@@ -103,7 +102,7 @@ def _port(rate: float, useful_bytes: int) -> int:
 
 def core_shape(chip: Chip) -> CoreShape:
     matrix, memory, control, lanes = chip.matrix, chip.memory, chip.control, chip.vector.lanes
-    rows, columns = matrix.rows, matrix.cols
+    rows, columns, pipeline = matrix.rows, matrix.cols, chip.pipeline
     if matrix.holds_weights:
         rows, columns = 0, min(matrix.weights_per_row, _MOST_COLUMNS_AT_ONCE)
     local_bits = (max(memory.shared.size, memory.register_.size, 256) - 1).bit_length()
@@ -112,8 +111,9 @@ def core_shape(chip: Chip) -> CoreShape:
         shared_bytes=_port(memory.shared.bytes_per_cycle, max(_MOST_PORT_BYTES, rows)),
         register_bytes=_port(memory.register_.bytes_per_cycle, 4 * max(lanes, columns)),
         lanes=lanes,
-        wide_lanes=max(lanes // _LANES_FOR_EACH_WIDE_ONE, 1),
-        matrix_sequencers=min(matrix.arrays, _MOST_MATRIX_SEQUENCERS)
+        wide_lanes=max(lanes // pipeline.lanes_for_each_wide, 1),
+        beats_ahead=pipeline.beats_ahead,
+        matrix_sequencers=min(matrix.arrays, pipeline.matrix_sequencers)
         if matrix.holds_weights
         else 1,
         contexts=chip.contexts,

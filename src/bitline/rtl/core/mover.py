@@ -4,7 +4,6 @@ from amaranth import Cat, Elaboratable, Module, Mux, Signal, Value, signed
 from amaranth.lib.fifo import SyncFIFO
 
 from bitline.hardware.isa.instructions import Gather
-from bitline.hardware.words.pipeline import BEATS_AHEAD
 from bitline.hardware.words.shape import CoreShape
 from bitline.rtl.core.fields import Fields
 from bitline.rtl.core.memories import Port
@@ -185,7 +184,7 @@ class Mover(Elaboratable):
     def elaborate(self, _: object) -> Module:
         m, fields, oldest = Module(), self.fields, _Beat("oldest", self._shape)
         m.submodules.fields, m.submodules.walker = fields, self._walker
-        m.submodules.beats = beats = SyncFIFO(width=len(oldest.bits), depth=BEATS_AHEAD)
+        m.submodules.beats = beats = SyncFIFO(width=len(oldest.bits), depth=self._shape.beats_ahead)
         row_offset = Signal(self._shape.address_bits)
         data = self._write(m, beats, oldest)
         has_index = self._pick_row(m, beats.r_en & oldest.is_index, data, row_offset)

@@ -29,7 +29,7 @@ class Costs:
 _RESULT, _SOURCE, _WEIGHTS = range(3)  # the first operands of an instruction, as columns
 # What one vector costs in a step on arrays, or one element in a step of the vector unit.
 _PASS_FIELDS = "cycles", "vector_unit_pj", "macs"
-_PASS = np.dtype([(name, float) for name in _PASS_FIELDS])
+_PASS = np.dtype([(name, float) for name in (*_PASS_FIELDS, "digital_cycles")])
 
 
 def per_vector(program: Decoded) -> Array:
@@ -60,7 +60,8 @@ def per_vector(program: Decoded) -> Array:
             looked_at = sum(rows for _, rows in {(rect.input, rect.rows) for rect in split})
             terms = len(settings.digital_terms) + fetched + looked_at
             vector_unit, shared = chip.vector.cost, chip.memory.shared.cost
-            costs["cycles"] += vector_unit.cycles(terms)
+            costs["digital_cycles"] = vector_unit.cycles(terms)
+            costs["cycles"] += costs["digital_cycles"]
             costs["vector_unit_pj"] = vector_unit.energy(terms, "mad") + shared.energy(fetched)
     return result
 

@@ -8,12 +8,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bitline._base.types import Array
-from bitline.hardware.chip.schema import Chip
+from bitline.hardware.chip.schema import SCOPES, Chip
+from bitline.hardware.words.scope import is_timed_as_core
 from bitline.sim.activity.stated import Activities
 from bitline.sim.decode.events import Events
 from bitline.sim.decode.order import check_finished, run_queues
 from bitline.sim.decode.tables import Decoded, launched
 from bitline.sim.timing import resources as r
+from bitline.sim.timing.core import jobs as j
+from bitline.sim.timing.core.timeline import CoreTimeline, Demands
 from bitline.sim.timing.costing import Costs, cost, per_vector
 from bitline.sim.timing.energy import Bill, Prices
 from bitline.sim.timing.single_issue.operations import EventLowering
@@ -128,12 +131,22 @@ def _layers(
     return layers
 
 
-def _steady_cycles(program: Decoded, events: Events, resources: r.Resources, costs: Costs) -> float:
-    """Return the cycles between back-to-back inferences, once the pipeline is full."""
-    ends = _run(program, events, resources, costs, _WARM_UP + _MEASURED)[1].max(axis=1, initial=0)
-    # The last inferences of a run meet less contention than those of an endless one.
-    mean = float(ends[-1] - ends[_WARM_UP - 1]) / _MEASURED
-    return max(mean, _busiest_cycles(events, resources, costs))
+def _with_demands(costs: Costs, scopes: Array, demands: Demands) -> Costs:
+    """Return the costs with what the core's engines and its port of `shared` really take.
+
+    `scopes` has the level of each operand of each event.
+    """
+    table, jobs = costs.table.copy(), demands.jobs
+    slowest_stage = jobs[:, [j.CYCLES, j.PASS, j.SCATTER]].max(axis=1)
+    table[:, r.CYCLES] = demands.by_event(slowest_stage)
+    table[:, r.LATENCY] = jobs[demands.first_job[1:] - 1, j.LATENCY]
+    is_shared, ports = scopes == SCOPES.index("shared"), table[:, r.PORT : r.MESH]
+    first_shared = is_shared & (is_shared.cumsum(axis=1) == 1)
+    accesses = demands.by_event(jobs[:, j.SHARED_READS] + jobs[:, j.SHARED_WRITES])
+    ports[:] = np.where(is_shared, first_shared * accesses[:, None], ports)
+    streams = (costs.matrix_cycles > 0) & (demands.by_event(jobs[:, j.PASS]) == 0)
+    matrix_cycles = np.where(streams, table[:, r.CYCLES], costs.matrix_cycles)
+    return replace(costs, table=table, matrix_cycles=matrix_cycles)
 
 
 class Timer:
@@ -143,12 +156,44 @@ class Timer:
         self.program, self.events = program, events
         self.prices = Prices(program)
         self._resources, self._passes = r.assign(program), per_vector(program)
+        self._core = self._core_timeline()
 
-    def _once(self, program: Decoded) -> tuple[Costs, Array, Array]:
-        costs = cost(program, self.events, self._resources, self._passes)
-        if not program.binary.chip.single_issue:
-            (start,), (done,) = _run(program, self.events, self._resources, costs, 1)
+    def _core_timeline(self) -> CoreTimeline | None:
+        is_core = is_timed_as_core(self.program.binary.chip) and len(self.events.step)
+        return CoreTimeline(self.program, self.events) if is_core else None
+
+    def _back_to_back(
+        self, parameters: Sequence[int], inferences: int
+    ) -> tuple[Costs, Array, Array]:
+        """Return the costs, and when each event of each inference starts and is done."""
+        program, events, resources = (
+            launched(self.program, parameters),
+            self.events,
+            self._resources,
+        )
+        costs = cost(program, events, resources, self._passes)
+        if self._core:
+            given = costs.scope_bytes["global"], costs.table[:, r.CYCLES]
+            demands = self._core.demands(parameters, *given, self._passes["digital_cycles"])
+            if times := self._core.times(demands, inferences):
+                return _with_demands(costs, resources.scope[events.step], demands), *times
+        # If the core met a deadlock, this says where.
+        return costs, *_run(program, events, resources, costs, inferences)
+
+    def _steady_cycles(self, parameters: Sequence[int]) -> float:
+        """Return the cycles between back-to-back inferences, once the pipeline is full."""
+        costs, _, done = self._back_to_back(parameters, _WARM_UP + _MEASURED)
+        ends = done.max(axis=1, initial=0)
+        # The last inferences of a run meet less contention than those of an endless one.
+        mean = float(ends[-1] - ends[_WARM_UP - 1]) / _MEASURED
+        return max(mean, _busiest_cycles(self.events, self._resources, costs))
+
+    def _once(self, parameters: Sequence[int]) -> tuple[Costs, Array, Array]:
+        if not self.program.binary.chip.single_issue:
+            costs, (start,), (done,) = self._back_to_back(parameters, 1)
             return costs, start, done
+        program = launched(self.program, parameters)
+        costs = cost(program, self.events, self._resources, self._passes)
         line = timeline(EventLowering(program, self.events))
         costs.table[:, r.CYCLES] = line.busy_cycles
         return replace(costs, matrix_cycles=line.matrix_cycles), line.start, line.done
@@ -160,7 +205,7 @@ class Timer:
         return Bill(self.prices, costs.multiplied, fixed_pj, static_pj)
 
     def cycles_and_pj(self, parameters: Sequence[int], activities: Activities) -> tuple[int, float]:
-        costs, _, done = self._once(launched(self.program, parameters))
+        costs, _, done = self._once(parameters)
         cycles = int(done.max(initial=1))
         return cycles, self._bill(costs, cycles).energy(activities).total_pj
 
@@ -171,10 +216,11 @@ class Timer:
         original = self.program.binary.chip
         if (chip.matrix, chip.vector) != (original.matrix, original.vector):
             other._passes = per_vector(other.program)
-        return int(other._once(launched(other.program, parameters))[2].max(initial=1))
+        other._core = other._core_timeline()
+        return int(other._once(parameters)[2].max(initial=1))
 
     def trace(self, parameters: Sequence[int]) -> Trace:
-        costs, start, done = self._once(launched(self.program, parameters))
+        costs, start, done = self._once(parameters)
         stop = np.maximum(done - costs.table[:, r.LATENCY], start)
         follows = np.flatnonzero(np.diff(self.events.queue) == 0)
         stop[follows] = np.clip(start[follows + 1], start[follows], stop[follows])
@@ -183,10 +229,10 @@ class Timer:
     def timing(self, parameters: Sequence[int]) -> Timing:
         program = launched(self.program, parameters)
         events, resources = self.events, self._resources
-        costs, start, done = self._once(program)
+        costs, start, done = self._once(parameters)
         cycles = int(done.max(initial=1))
         # A language model's next launch needs the token that this one gives.
         in_turn = program.binary.chip.single_issue or program.binary.language
-        interval = cycles if in_turn else _steady_cycles(program, events, resources, costs)
+        interval = cycles if in_turn else self._steady_cycles(parameters)
         layers = _layers(program, events, resources, costs, start, done)
         return Timing(cycles, float(interval), layers, len(events.step), self._bill(costs, cycles))
