@@ -28,6 +28,8 @@ def check_chip(chip: Chip) -> None:
 
 def _walk_problems(walk: Walk, shape: CoreShape, engine: str) -> Iterator[str]:
     bits = shape.address_bits if engine in ("dma", "host") else shape.local_address_bits
+    if len(walk.slots) > shape.slots(engine):
+        yield f"its views have more than {shape.dims} dims that do not merge"
     if len(walk.guards) > GUARDS:
         yield f"it pads {len(walk.guards)} axes, and the limit is {GUARDS}"
     sizes = [slot.most for slot in walk.slots] + [guard.length for guard in walk.guards]

@@ -15,6 +15,7 @@ from bitline.hardware.isa.binary import Binary, Port, image_bytes
 from bitline.hardware.isa.census import check_limits
 from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Dim, Signal, View, Wait
 from bitline.hardware.isa.spans import MAX_NUMBER, Counts, need, span
+from bitline.hardware.words.program import code_bytes
 
 MAX_LOOP_DEPTH = 16
 MAX_DIMS = 24
@@ -60,6 +61,8 @@ def validate(binary: Binary) -> None:
             f"an inference runs {executed:,} instructions, and the limit is {MAX_EXECUTED:,}"
         )
     check_limits(binary.code, binary.chip.control)
+    if (limit := binary.chip.control.code_size) and (size := code_bytes(binary)) > limit:
+        raise Fault(f"a core has {size:,} bytes of code, and control.code_size is {limit:,}")
 
 
 def _check_contents(binary: Binary) -> None:

@@ -4,6 +4,8 @@ A window says which rows and columns a round uses. It moves on with the round's 
 sequencer's fields to the gathering of inputs, to the pass, and to the writing of sums.
 """
 
+from collections.abc import Sequence
+
 from amaranth import Cat, ClockSignal, Const, Instance, Module, Mux, ResetSignal, Signal, Value
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
@@ -16,10 +18,10 @@ from bitline.hardware.words.shape import NUMBER_BITS, CoreShape, row_bytes
 from bitline.hardware.words.walk import Window
 from bitline.rtl.core import sram
 from bitline.rtl.core.parts import (
+    chosen,
     delayed,
+    lanes_below,
     lanes_between,
-    picked,
-    rotated_down,
     rotated_up,
     total,
     widened,
@@ -43,10 +45,17 @@ def output_lanes(shape: CoreShape) -> int:
     return shape.register_bytes // 4
 
 
+def _inside(start: Value, length: Value, lanes: int) -> Value:
+    """Return the lanes of a run from `start` on that lie from 0 up to `length`."""
+    first, stop = (Mux(x < 0, 0, x).as_unsigned() for x in (-start, length - start))
+    return lanes_between(first, stop, lanes)
+
+
 class Array(wiring.Component):
     def __init__(self, matrix: Matrix, shape: CoreShape, macro_name: str) -> None:
         self._matrix, self._shape, self._macro_name = matrix, shape, macro_name
         self._bits = bits = max(shape.local_address_bits, scale_count(matrix).bit_length()) + 1
+        self._sum_bits = _ANALOG_SUM_BITS if matrix.is_analog else NUMBER_BITS
         ports = {
             # From the sequencer.
             "choose": In(1),
@@ -96,81 +105,107 @@ class Array(wiring.Component):
                 m.d.sync += [after[part].eq(before[part]) for part in WINDOW_PARTS]
         return windows[1:]
 
-    def _gather(self, m: Module, window: WindowSignals) -> tuple[list[Signal], Signal]:
-        """Keep the inputs that fall into the window. Return those of the pass, and their sum."""
-        rows, lanes = self._matrix.rows, input_lanes(self._shape)
-        start = wire(m, "start", self.input_place - window["input"])
-        stop = start + self.input_count
-        first = wire(m, "first", Mux(start < 0, 0, start)[: self._bits])
-        stop = wire(m, "stop", Mux(stop < 0, 0, Mux(stop > window["rows"], window["rows"], stop)))
-        takes = wire(
-            m, "takes", lanes_between(window["row"] + first, window["row"] + stop[:], rows)
-        )
-        aligned = wire(m, "aligned", rotated_up(self.inputs, window["row"] + start))
-        gathered = [Signal(8, name=f"gathered{row}") for row in range(rows)]
-        driven = [Signal(8, name=f"driven{row}") for row in range(rows)]
+    def _laid_out(self, codes: Sequence[Value]) -> Value:
+        """Return a code for each lane as the macro takes them: in turn, or in planes of bits."""
+        if self._matrix.is_analog:
+            return Cat(codes)
+        return Cat(code[bit] for bit in range(8) for code in codes)
+
+    def _input_sum(self, m: Module, codes: Sequence[Value], inside: Value) -> Signal:
+        """Return the sum of a pass's inputs, where cells hold their weights plus an offset."""
         gathered_sum = Signal(NUMBER_BITS)
         driven_sum = Signal(NUMBER_BITS)
-        with m.If(self.hand_over):
-            m.d.sync += [x.eq(y) for x, y in zip([*driven, driven_sum], [*gathered, gathered_sum])]
-            m.d.sync += [x.eq(0) for x in (*gathered, gathered_sum)]
-        with m.Elif(self.capture):
-            for row, byte in enumerate(gathered):
-                with m.If(takes[row]):
-                    m.d.sync += byte.eq(aligned.word_select(row % lanes, 8))
-            if self._matrix.is_analog and not self._matrix.paired:
-                counts = lanes_between(
-                    (first - start)[:], Mux(stop > first, stop - start, 0)[:], lanes
-                )
-                codes = (self.inputs.word_select(n, 8) for n in range(lanes))
-                terms = [
-                    Mux(c, Cat(x, x[-1] & self.is_signed).as_signed(), 0)
-                    for c, x in zip(counts, codes)
-                ]
+        if self._matrix.is_analog and not self._matrix.paired:
+            terms = [Mux(counts, code.as_signed(), 0) for counts, code in zip(inside, codes)]
+            with m.If(self.hand_over):
+                m.d.sync += [driven_sum.eq(gathered_sum), gathered_sum.eq(0)]
+            with m.Elif(self.capture):
                 m.d.sync += gathered_sum.eq(gathered_sum + total(terms))
-        return driven, driven_sum
+        return driven_sum
 
-    def _pass(
-        self, m: Module, gathered: WindowSignals, window: WindowSignals, x: list[Signal]
-    ) -> list[Value]:
-        """Send the inputs through the macro, and return the sum of each of its columns."""
-        matrix = self._matrix
+    def _gather(self, m: Module, window: WindowSignals) -> tuple[Value, Signal]:
+        """Keep the inputs that fall into the window. Return those of the pass, and their sum.
+
+        The rows are in blocks of as many as a run has lanes, so a run reaches at most two.
+        """
+        matrix, lanes = self._matrix, input_lanes(self._shape)
+        lane_bits, code_bits = (lanes - 1).bit_length(), 9 if matrix.is_analog else 8
+        start = wire(m, "start", self.input_place - window["input"])
+        inside = _inside(start, window["rows"], lanes) & lanes_below(self.input_count, lanes)
+        inside = wire(m, "inside", inside)
+        row = wire(m, "row", window["row"] + start)
+
+        def codes_of(run: Value) -> list[Value]:
+            signs = [run[8 * n + 7] & self.is_signed for n in range(lanes)]
+            return [Cat(run.word_select(n, 8), signs[n])[:code_bits] for n in range(lanes)]
+
+        def spread(name: str, mask: Value) -> Signal:
+            return wire(
+                m,
+                name,
+                self._laid_out([x.replicate(code_bits) for x in wire(m, f"{name}_lanes", mask)]),
+            )
+
+        codes = wire(
+            m, "codes", self._laid_out(codes_of(wire(m, "aligned", rotated_up(self.inputs, row))))
+        )
+        taken, wrapped = (
+            wire(m, "taken", rotated_up(inside, row, 1)),
+            lanes_below(row[:lane_bits], lanes),
+        )
+        here, beyond = spread("here", taken & ~wrapped), spread("beyond", taken & wrapped)
+        first_block, driven = row[lane_bits:].as_signed(), []
+        for block in range(-(-matrix.rows // lanes)):
+            gathered = Signal.like(codes, name=f"gathered{block}")
+            driven.append(Signal.like(codes, name=f"driven{block}"))
+            mask = chosen([(first_block == block, here), (first_block == block - 1, beyond)])
+            with m.If(self.hand_over):
+                m.d.sync += [driven[block].eq(gathered), gathered.eq(0)]
+            with m.Elif(self.capture):
+                m.d.sync += gathered.eq(gathered | (codes & mask))
+        if matrix.is_analog:
+            x = Cat(driven)[: code_bits * matrix.rows]
+        else:
+            planes = (Cat(block.word_select(bit, lanes) for block in driven) for bit in range(8))
+            x = Cat(plane[: matrix.rows] for plane in planes)
+        return x, self._input_sum(m, codes_of(self.inputs), inside)
+
+    def _pass(self, m: Module, gathered: WindowSignals, window: WindowSignals, x: Value) -> Signal:
+        """Send the inputs through the macro, and return the sums of its columns."""
+        matrix, cells = self._matrix, self.write_bytes
         ready = Signal()
-        is_signed = Signal(name="x_signed")
-        sum_bits = _ANALOG_SUM_BITS if matrix.is_analog else NUMBER_BITS
-        y = Signal(sum_bits * matrix.weights_per_row)
+        x_signed = Signal()
+        y = Signal(self._sum_bits * matrix.weights_per_row)
         with m.If(self.hand_over):
             m.d.sync += [
                 self.is_computing.eq(gathered["columns"] != 0),
-                is_signed.eq(self.is_signed),
+                x_signed.eq(self.is_signed),
             ]
         with m.Elif(ready & ~self.write):
             m.d.sync += self.is_computing.eq(0)
-        cells = (self.write_bytes.word_select(n, stored_bits(matrix)) for n in range(matrix.cols))
-        if matrix.is_analog:
-            ports = {
-                "i_x": Cat(Cat(byte, byte[-1] & is_signed) for byte in x),
-                "i_first_weight": widened(window["column"], 16),
-                "i_weights": widened(window["converted"], 16),
-                "i_adc_steps": Const(1, 32).replicate(matrix.weights_per_row * matrix.slices),
-            }
-        else:
-            ports = {"i_x": Cat(byte[bit] for bit in range(8) for byte in x)}
+        if (bits := stored_bits(matrix)) != matrix.cell_bits:
+            cells = Cat(cells.word_select(n, bits)[: matrix.cell_bits] for n in range(matrix.cols))
+        converters = {
+            "i_first_weight": widened(window["column"], 16),
+            "i_weights": widened(window["converted"], 16),
+            "i_adc_steps": Const(1, 32).replicate(matrix.weights_per_row * matrix.slices),
+        }
         m.submodules.macro = Instance(
             self._macro_name,
             i_clk=ClockSignal(),
             i_reset=ResetSignal(),
             i_write=self.write,
             i_write_row=self.write_row,
-            i_write_data=Cat(cell[: matrix.cell_bits] for cell in cells),
+            i_write_data=cells,
             i_compute=self.is_computing,
-            i_x_signed=is_signed,
+            i_x=x,
+            i_x_signed=x_signed,
             o_ready=ready,
             o_y=y,
-            **ports,
+            **(converters if matrix.is_analog else {}),
         )
         m.d.comb += self.written.eq(ready & self.write)
-        return [y.word_select(n, sum_bits)[:NUMBER_BITS] for n in range(matrix.weights_per_row)]
+        return y
 
     def _unscaled(
         self, m: Module, sums: list[Value], place: Value, input_sum: Value
@@ -184,28 +219,24 @@ class Array(wiring.Component):
         products = (x * scales.word_select(n, NUMBER_BITS) for n, x in enumerate(exact))
         return [((x + (1 << SCALE_BITS - 1)) >> SCALE_BITS)[:NUMBER_BITS] for x in products]
 
-    def _give(self, m: Module, window: WindowSignals, y: list[Value], driven_sum: Signal) -> None:
+    def _give(self, m: Module, window: WindowSignals, y: Signal, driven_sum: Signal) -> None:
         """Give the sums that fall into a run of outputs, and 0 in its other lanes."""
-        lanes = output_lanes(self._shape)
-        held = [Signal(NUMBER_BITS, name=f"held{n}") for n in range(len(y))]
-        held_sum = Signal.like(driven_sum)
+        lanes, bits = output_lanes(self._shape), self._sum_bits
+        held = Signal.like(y, name="held", reset_less=True)
+        held_sum = Signal.like(driven_sum, name="held_sum")
         with m.If(self.latch):
-            m.d.sync += [a.eq(b) for a, b in zip([*held, held_sum], [*y, driven_sum])]
+            m.d.sync += [held.eq(y), held_sum.eq(driven_sum)]
         start = wire(m, "output_start", self.output_place - window["output"])
-        room = window["columns"] - start
-        inside = lanes_between(Mux(start < 0, -start, 0)[:], Mux(room < 0, 0, room)[:], lanes)
-        column = delayed(m, "output_column", (window["column"] + start)[: self._bits])
-        # Each lane of the port serves every so many columns, as the banks of a memory do.
-        lane_bits = (lanes - 1).bit_length()
-        banks = [
-            picked(
-                (column[lane_bits:] + (column[:lane_bits] > n)),
-                held[n::lanes] or [Const(0, NUMBER_BITS)],
-            )
-            for n in range(lanes)
-        ]
-        run = wire(m, "output_run", rotated_down(Cat(banks), column, NUMBER_BITS))
-        sums = [run.word_select(n, NUMBER_BITS) for n in range(lanes)]
+        inside = _inside(start, window["columns"], lanes)
+        # A run may start before the first column, so a run of zeros lies there.
+        column = (window["column"] + start + lanes)[: (len(y) // bits + lanes).bit_length()]
+        padded = Cat(Const(0, lanes * bits), held)
+        run = wire(
+            m,
+            "output_run",
+            padded.bit_select(delayed(m, "output_column", column) * bits, lanes * bits),
+        )
+        sums = [run.word_select(n, bits)[:NUMBER_BITS] for n in range(lanes)]
         if self._matrix.is_analog:
             sums = self._unscaled(m, sums, (window["scales"] + start)[: self._bits], held_sum)
         gives = delayed(m, "gives", inside)

@@ -187,13 +187,14 @@ class Cim(Elaboratable):
         """Collect the bytes of a row of cells. Return it, and the array that is to write it."""
         matrix, cells, lanes = self._matrix, self.cells, self._shape.beat_bytes
         row_bit, array_bit = (cell_address(matrix, *x).bit_length() - 1 for x in ((0, 1), (1, 0)))
-        beat = self.cells_address[(lanes - 1).bit_length() : row_bit]
-        held = [Signal(8, name=f"cell_byte{n}") for n in range(row_bytes(matrix))]
+        beat, size = self.cells_address[(lanes - 1).bit_length() : row_bit], row_bytes(matrix)
+        held = [Signal.like(cells.data, name=f"cell_bytes{n}") for n in range(-(-size // lanes))]
+        mask = wire(m, "cell_mask", Cat(bit.replicate(8) for bit in cells.mask))
         is_writing = Signal()
-        for number, byte in enumerate(held):
-            comes = cells.valid & (beat == number // lanes) & cells.mask[number % lanes]
-            with m.If(comes):
-                m.d.sync += byte.eq(cells.data.word_select(number % lanes, 8))
+        for number, part in enumerate(held):
+            with m.If(cells.valid & (beat == number)):
+                m.d.sync += part.eq((part & ~mask) | (cells.data & mask))
+        comes = cells.valid & (beat == len(held) - 1) & cells.mask[(size - 1) % lanes]
         m.d.sync += is_writing.eq(comes & ~written)  # the last byte starts the write
         m.d.comb += cells.granted.eq(~comes | written)
         row = {"write_row": self.cells_address[row_bit:array_bit], "write_bytes": Cat(held)}

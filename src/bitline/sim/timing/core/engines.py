@@ -37,10 +37,10 @@ class Engines(NamedTuple):
 
 
 def new_engines(count: int) -> Engines:
-    whole, real = np.zeros((4, count), np.int64), np.zeros((8, count))
-    whole[0] = -1
-    backlog = np.zeros((count, BACKLOG), np.int64)
-    return Engines(whole[0], real[0], backlog, *whole[1:3], real[1], whole[3], *real[2:])
+    arrays = {name: np.zeros(count) for name in Engines._fields}
+    arrays |= {name: np.zeros(count, np.int64) for name in ("taken", "served")}
+    arrays |= {"pending": np.full(count, -1), "backlog": np.zeros((count, BACKLOG), np.int64)}
+    return Engines(**arrays)
 
 
 @kernel

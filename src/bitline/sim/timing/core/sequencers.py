@@ -48,10 +48,10 @@ def new_queues(phrases: p.Phrases, first_jobs: Array) -> Queues:
 
 
 def new_sequencers(phrases: p.Phrases, count: int) -> Sequencers:
-    whole, signals = np.zeros((6, count), np.int64), np.zeros((count, SIGNALS_AHEAD, 4), np.int64)
-    whole[0] = -1
-    acts, counters = np.ones(count), phrases.counters.copy()
-    return Sequencers(acts, *whole[:4], signals, *whole[4:], np.zeros(count), counters)
+    arrays = {name: np.zeros(count, np.int64) for name in Sequencers._fields}
+    arrays |= {"acts": np.ones(count), "queue": np.full(count, -1), "raises_from": np.zeros(count)}
+    signals = np.zeros((count, SIGNALS_AHEAD, _SINCE + 1), np.int64)
+    return Sequencers(**arrays | {"signals": signals, "counters": phrases.counters.copy()})
 
 
 @kernel
