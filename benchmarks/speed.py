@@ -8,6 +8,7 @@ missed. Run it on an idle machine with two cores or more.
 
 import argparse
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,18 @@ def seconds(work: Callable[[], object]) -> float:
         work()
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def processor_seconds(work: Callable[[], object]) -> float:
+    """The processor's time for one run, here and in children. A busy machine adds little to it."""
+
+    def used() -> float:
+        usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+        return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+
+    start = used()
+    work()
+    return used() - start
 
 
 def command(*arguments: object) -> tuple[float, float]:
@@ -94,7 +107,8 @@ def measure_profiling(model: Path, chip: str, images: np.ndarray, folder: Path) 
     for count in 1, IMAGES:
         np.save(data, images[:count])
         for way, both in ways.items():
-            profile_s, run_s = map(seconds, both)
+            turns = [[processor_seconds(work) for work in both] for _ in range(REPEATS)]
+            profile_s, run_s = np.min(turns, axis=0)
             times = f"{profile_s:.2f} s against {run_s:.2f} s"
             rows.append((f"{way}, images: {count}", profile_s / run_s, "<=", 1.5, times))
     return rows
@@ -130,7 +144,7 @@ def main() -> int:
         met = [show(chip, measure(model, chip, images, Path(folder))) for chip in options.chip]
         for chip in options.profiled:
             rows = measure_profiling(model, chip, images, Path(folder))
-            met.append(show(f"profile --data / run, on {chip}", rows))
+            met.append(show(f"profile --data / run, in processor time, on {chip}", rows))
     return int(not all(met))
 
 
