@@ -26,6 +26,7 @@ nav:
   - Tutorials:
       - From PyTorch to a report: tutorial.md
       - A convolution, step by step: convolution.md
+      - Choosing an ADC and an array: choosing.md
   - "Guides: models":
       - PyTorch, Keras and others: frameworks.md
       - TFLite: tflite.md
