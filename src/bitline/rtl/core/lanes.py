@@ -41,13 +41,26 @@ class Orders:
         return self.is_a(isa.Vec) & is_one_of(self.fn, FUNCTIONS, *functions)
 
 
-def _magnitude(number: Value) -> Value:
-    return Mux(number < 0, -number, number)[: len(number)]
+def _sum(a: Value, b: Value, carry: Value) -> Value:
+    """Add two signed numbers and a bit, in one chain of carries."""
+    return (Cat(carry, a).as_signed() + Cat(carry, b).as_signed())[1:].as_signed()
+
+
+def _flipped(number: Value, flips: Value) -> Value:
+    return (number ^ flips.replicate(len(number)))[: len(number)].as_signed()
+
+
+def _negated(number: Value, negates: Value) -> Value:
+    return (_flipped(number, negates) + negates)[: len(number)]
 
 
 def _bit_length(number: Value) -> Value:
-    highest = ((number[bit:] == 1, bit + 1) for bit in range(len(number)))
-    return chosen(highest)
+    """Find the highest bit by halving. The number has a power of two of bits."""
+    place: list[Value] = []
+    while half := len(number) // 2:
+        place.insert(0, number[half:].any())
+        number = Mux(place[0], number[half:], number[:half])
+    return Cat(place) + number
 
 
 class Lane(Elaboratable):
@@ -56,8 +69,8 @@ class Lane(Elaboratable):
         self.a, self.b, self.c, self.d = (Signal(signed(bits), name=name) for name in "abcd")
         self.result = Signal(signed(bits))  # two cycles after the operands
 
-    def _divided(self, m: Module) -> tuple[Value, Value]:
-        """Return the quotient and the remainder, which are ready after DIVIDE_CYCLES more."""
+    def _divided(self, m: Module, magnitude: Value) -> Value:
+        """Return the quotient or the remainder, which is ready after DIVIDE_CYCLES more."""
         a, b, cycle = self.a, self.b, self._orders.division_cycle
         digits = Signal(WIDE)
         rest = Signal(WIDE)
@@ -66,25 +79,32 @@ class Lane(Elaboratable):
         for bit in range(WIDE // DIVIDE_CYCLES):
             doubled = Cat(quotient[-1], partial)
             less = wire(m, f"less{bit}", doubled - divisor)
-            quotient, partial = Cat(less >= 0, quotient[:-1]), Mux(less < 0, doubled, less)[:WIDE]
+            quotient, partial = Cat(~less[-1], quotient[:-1]), Mux(less[-1], doubled, less)[:WIDE]
         with m.If(cycle == 0):
-            m.d.sync += [digits.eq(_magnitude(a)), rest.eq(0), divisor.eq(_magnitude(b))]
+            m.d.sync += [digits.eq(magnitude), rest.eq(0), divisor.eq(_negated(b, b[-1]))]
         with m.Elif(cycle <= DIVIDE_CYCLES):
             m.d.sync += [digits.eq(quotient), rest.eq(partial)]
-        signed_quotient = Mux(a[-1] ^ b[-1], -digits, digits)
-        return Mux(b == 0, 0, signed_quotient), Mux(b == 0, 0, Mux(a < 0, -rest, rest))
+        divides = self._orders.computes("div")
+        return Mux(b == 0, 0, _negated(Mux(divides, digits, rest), a[-1] ^ (divides & b[-1])))
+
+    def _added(self, m: Module) -> Signal:
+        """One adder adds, subtracts, compares and negates. For other functions it passes `a` on."""
+        a, b, orders = self.a, self.b, self._orders
+        subtracts = orders.computes("sub", "max", "min", "lt", "le")
+        takes_b = subtracts | orders.computes("add") | orders.is_a(isa.Rescale)
+        negates = orders.computes("neg") | (orders.computes("abs", "div", "rem", "bits") & a[-1])
+        term = Mux(takes_b, _flipped(b, subtracts), 0)
+        return wire(m, "added", _sum(_flipped(a, negates), term, subtracts | negates))
 
     def _plain_results(self, m: Module, added: Value) -> dict[tuple[str, ...], Value]:
         """Return each function of VEC that needs no multiplier and no shift to the right."""
         a, b, c, orders = self.a, self.b, self.c, self._orders
-        is_less, is_equal = wire(m, "is_less", a < b), wire(m, "is_equal", a == b)
+        is_less, is_equal = added[-1], wire(m, "is_equal", a == b)
         takes_a = Mux(orders.computes("min"), is_less, ~is_less)
         results = {
-            ("cast", "shr"): a,
-            ("add", "sub"): added,
+            ("cast", "shr", "add", "sub", "neg", "abs"): added,
             ("max", "min"): Mux(takes_a, a, b),
-            ("neg", "abs"): Mux(orders.computes("neg") | (a < 0), -a, a),
-            ("sign",): Mux(a < 0, -1, a != 0),
+            ("sign",): Mux(a[-1], -1, a != 0),
             ("eq",): is_equal,
             ("lt",): is_less,
             ("le",): is_less | is_equal,
@@ -94,17 +114,16 @@ class Lane(Elaboratable):
             ("xor",): a ^ b,
         }
         if self._bits == WIDE:
-            results["div",], results["rem",] = self._divided(m)
+            results["div", "rem"] = self._divided(m, added[:WIDE])
             results["shl",] = Mux(b[6:].any(), 0, (a << b[:6])[:WIDE])
-            results["bits",] = _bit_length(wire(m, "magnitude", _magnitude(a)))
+            results["bits",] = _bit_length(added[:WIDE])
         return results
 
     def _first_stage(self, m: Module) -> tuple[Signal, Signal, Signal]:
         """Return a value, what is to be added to it, and the bits by which to shift it."""
-        a, b, c, d, orders = self.a, self.b, self.c, self.d, self._orders
-        rescales, subtracts = orders.is_a(isa.Rescale), orders.computes("sub")
-        added = wire(m, "added", (a + Mux(subtracts, ~b, b) + subtracts)[: self._bits + 1])
-        factor = wire(m, "factor", Mux(rescales, added.as_signed(), a)[:WIDE].as_signed())
+        b, c, d, orders = self.b, self.c, self.d, self._orders
+        rescales, added = orders.is_a(isa.Rescale), self._added(m)
+        factor = added[:WIDE].as_signed()
         product = wire(m, "product", (factor * Mux(rescales, c, b))[:WIDE].as_signed())
         results = [
             (orders.computes(*names), x) for names, x in self._plain_results(m, added).items()
@@ -112,7 +131,7 @@ class Lane(Elaboratable):
         plain = Signal(signed(self._bits))
         m.d.comb += plain.eq(chosen([*results, (orders.is_a(isa.Lut), b)]))
         multiplies = rescales | orders.is_a(isa.Reduce) | orders.computes("mul", "mad")
-        held_shift = Mux(d < 0, 0, Mux(d > _MOST_SHIFT, _MOST_SHIFT, d))
+        held_shift = Mux(d[-1], 0, Mux(d[6:].any() | d[:6].all(), _MOST_SHIFT, d[:6]))
         shifts = [(rescales, held_shift), (orders.computes("shr"), Mux(b[6:].any(), 63, b[:6]))]
         value = Signal(signed(WIDE))
         addend = Signal(signed(self._bits))
@@ -123,44 +142,50 @@ class Lane(Elaboratable):
             m.d.sync += shift.eq(chosen(shifts))
         return value, addend, shift
 
-    def _shifted(self, m: Module, value: Signal, shift: Signal) -> Value:
-        """Return the value shifted right, and for a RESCALE rounded."""
-        orders = self._orders
+    def _shifted(self, m: Module, value: Signal, shift: Signal) -> tuple[Value, Value]:
+        """Return the value shifted right, and whether a RESCALE is to round that up.
+
+        For a RESCALE, a narrow lane saturates at 33 bits, so that the clip still sees it.
+        """
+        orders, bits = self._orders, min(self._bits + 1, WIDE)
 
         def rounds(name: str) -> Value:
             return is_one_of(orders.rounding, ROUNDINGS, name)
 
         is_second = wire(m, "is_second", rounds("twice") & (shift > _FIRST_SHIFT))
-        once = (value[_FIRST_SHIFT:] + value[_FIRST_SHIFT - 1])[: WIDE - _FIRST_SHIFT]
-        exact = wire(m, "exact", Mux(is_second, Cat(Const(0, _FIRST_SHIFT), once), value[:]))
+        upper = value[_FIRST_SHIFT:] + (is_second & value[_FIRST_SHIFT - 1])
+        exact = wire(m, "exact", Cat(value[:_FIRST_SHIFT], upper)[:WIDE])
         # One more bit below the result is the half, and any bit that falls beyond it breaks a tie.
-        kept, lost = Cat(0, exact).as_signed(), Const(0)
+        kept, sign = Cat(0, exact).as_signed(), exact[-1]
+        lost = overflows = Const(0)
         for bit in reversed(range(len(shift))):
-            lost = lost | (shift[bit] & kept[: 1 << bit].any())
-            kept = Mux(shift[bit], kept >> (1 << bit), kept)
-        kept = wire(m, "shifted", kept)
-        tie_goes_down = Mux(rounds("even"), ~kept[1], (rounds("away") | is_second) & exact[-1])
-        goes_up = orders.is_a(isa.Rescale) & kept[0] & (lost | ~tie_goes_down)
-        return kept[1:].as_signed() + wire(m, "round_up", goes_up)
+            distance = 1 << bit
+            is_rounded_off = is_second if distance > _FIRST_SHIFT else Const(0)
+            lost = lost | (shift[bit] & ~is_rounded_off & kept[:distance].any())
+            needed = bits + distance  # by the shifts that are still to come
+            if needed < len(kept):
+                overflows = overflows | (~shift[bit] & _flipped(kept[needed - 1 :], sign).any())
+            kept = Mux(shift[bit], kept >> distance, kept)[:needed].as_signed()
+        kept, rescales = wire(m, "shifted", kept), orders.is_a(isa.Rescale)
+        tie_goes_down = Mux(rounds("even"), ~kept[1], (rounds("away") | is_second) & sign)
+        goes_up = wire(m, "round_up", rescales & kept[0] & (lost | ~tie_goes_down))
+        limit = Cat((~sign).replicate(bits - 1), sign)
+        return Mux(rescales & overflows, limit, kept[1:]).as_signed(), goes_up
 
     def _second_stage(self, m: Module, value: Signal, addend: Signal, shift: Signal) -> Signal:
+        """One adder rounds and sums. For a REDUCE's max or min, it gets only the winner."""
         orders, term = self._orders, value[: self._bits].as_signed()
-        # A narrow lane saturates a little beyond 32 bits, so that the clip still sees it.
         total = Signal(signed(min(self._bits + 2, WIDE)))
-        rounded = wire(m, "rounded", self._shifted(m, value, shift))
-        upper, limit = rounded[len(total) - 1 :], 1 << len(total) - 1
-        held = Mux(upper.all() | ~upper.any(), rounded, Mux(rounded < 0, -limit, limit - 1))
+        shifted, goes_up = self._shifted(m, value, shift)
         reduces, so_far = orders.is_a(isa.Reduce), total[: self._bits].as_signed()
         before = wire(m, "before", Mux(reduces & ~orders.is_first_term, so_far, addend))
         starts = reduces & orders.is_first_term & ~orders.keeps
+        compares = reduces & ~starts & ~is_one_of(orders.fn, REDUCTIONS, "sum")
         term_wins = (term > before) == is_one_of(orders.fn, REDUCTIONS, "max")
+        new = Mux(compares & ~term_wins, 0, shifted)
+        old = Mux(starts | (compares & term_wins), 0, before)
         with m.If(orders.moves & orders.has_term):
-            with m.If(orders.is_a(isa.Rescale) | orders.computes("shr")):
-                m.d.sync += total.eq(held)
-            with m.Elif(starts | (reduces & ~is_one_of(orders.fn, REDUCTIONS, "sum"))):
-                m.d.sync += total.eq(Mux(starts | term_wins, term, before))
-            with m.Else():
-                m.d.sync += total.eq(term + before)
+            m.d.sync += total.eq(_sum(new, old, goes_up))
         return total
 
     def elaborate(self, _: object) -> Module:
@@ -169,8 +194,8 @@ class Lane(Elaboratable):
         zero, low, high = (
             x[: self._bits].as_signed() for x in (orders.zero, orders.low, orders.high)
         )
-        moved = wire(m, "moved", total + zero)
-        raised = Mux(moved < low, low, moved)
-        clipped = Mux(raised > high, high, raised)
-        m.d.comb += self.result.eq(Mux(orders.is_a(isa.Rescale), clipped, total))
+        rescales = orders.is_a(isa.Rescale)
+        moved = wire(m, "moved", total + zero)  # only a RESCALE has a zero
+        raised = Mux(rescales & (moved < low), low, moved)
+        m.d.comb += self.result.eq(Mux(rescales & (raised > high), high, raised))
         return m

@@ -72,6 +72,7 @@ class Mover(Elaboratable):
         self._shape, self.fields = shape, Fields(name, shape)
         slots, bits = shape.slots(name), shape.address_bits
         self._walker = Walker(self.fields, slots, 3, bits, {slots - 1: "chunk"}, shape.beat_bytes)
+        self._can_gather = name == "dma"  # if not, synthesis drops all that serves it
         self._fill = self.fields.add("operand1_value", 64).now
         self._overlaps = self.fields.add("overlaps", 1)
         self._rows = self.fields.add("length", bits).now  # among which a GATHER picks
@@ -90,7 +91,7 @@ class Mover(Elaboratable):
         walker, beat = self._walker, _Beat("asked", self._shape)
         result, source, indices = walker.operands
         asked_index = Signal()
-        gathers = self.fields.opcode.now == Gather.opcode
+        gathers = (self.fields.opcode.now == Gather.opcode) & self._can_gather
         needs_index = wire(m, "needs_index", gathers & indices.moved & ~has_index)
         shift = item_shift(source.dtype)
         edges = [x << shift for x in (source.first, source.stop, result.first, result.stop)]
@@ -187,7 +188,8 @@ class Mover(Elaboratable):
         m.submodules.beats = beats = SyncFIFO(width=len(oldest.bits), depth=self._shape.beats_ahead)
         row_offset = Signal(self._shape.address_bits)
         data = self._write(m, beats, oldest)
-        has_index = self._pick_row(m, beats.r_en & oldest.is_index, data, row_offset)
+        index_arrives = beats.r_en & oldest.is_index & self._can_gather
+        has_index = self._pick_row(m, index_arrives, data, row_offset)
         self._ask(m, beats, row_offset, has_index)
         may_follow = ~beats.r_rdy | (self._overlaps.now & self._overlaps.next)
         m.d.comb += fields.take.eq(fields.pending & ~self._walker.busy & may_follow)
