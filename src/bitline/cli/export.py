@@ -7,16 +7,19 @@ from typing import Annotated
 import typer
 
 import bitline
+from bitline._base.files import make_folder, replacing
 from bitline._base.units import show_bytes
 from bitline.cli import options, terminal
 from bitline.data.loading import write_arrays
 from bitline.export.arrays import to_arrays
+from bitline.hardware.isa.validate import peak_bytes
 
 _TARGETS = (
     "arrays: each array's cells, in a .npz file. "
     "pimsim: instructions for the simulator pimsim-nn, in a .json or .json.gz file. "
     "tosa: the integer graph as TOSA, in a .mlir file. "
-    "c: the image and a C99 loader, in a folder, or in a .c file with its header beside it."
+    "c: the image and a C99 loader, in a folder, or in a .c file with its header beside it. "
+    "board: what the development board's RAM and global memory start with, in a folder."
 )
 _PROGRAMS = "A .blp file. For c, there may be several for one chip."
 _UNTIL = "For tosa: end at this layer, and give its integers. Repeat it for several."
@@ -27,6 +30,7 @@ class ExportFormat(StrEnum):
     pimsim = "pimsim"
     tosa = "tosa"
     c = "c"
+    board = "board"
 
 
 def _firmware(paths: list[Path], output: Path) -> None:
@@ -56,6 +60,27 @@ def _firmware(paths: list[Path], output: Path) -> None:
         )
 
 
+def _board(path: Path, folder: Path) -> None:
+    from bitline.rtl.board.firmware import firmware_of, global_image
+
+    ram, constants = folder / "ram.bin", folder / "global.bin"
+    if folder.is_dir():
+        options.check_outputs([ram, constants], path)
+    loaded = bitline.load(path)
+    binary, firmware = loaded._binary, firmware_of(loaded._chip)
+    make_folder(folder)
+    with replacing(ram) as ram_file, replacing(constants) as constants_file:
+        ram_file.write(firmware.image)
+        constants_file.write(global_image(binary))
+    terminal.say(f"Wrote {ram} and {constants}")
+    terminal.say(
+        f"The board needs {firmware.ram_bytes:,} bytes of RAM, and "
+        f"{peak_bytes(binary)['global']:,} of global"
+    )
+    rows = [[name, f"{address:#010x}", size] for address, (name, size) in firmware.buffers.items()]
+    terminal.table(["buffer", "address", "bytes"], rows)
+
+
 def _tosa(loaded: bitline.Program, output: Path, until: list[str]) -> None:
     from bitline.export.tosa import write_tosa
 
@@ -83,6 +108,9 @@ def command(
     program, *others = programs
     if others:
         raise bitline.BitlineError(f"--to {to} takes one program: only --to c takes several")
+    if to is ExportFormat.board:
+        with terminal.progress():
+            return _board(program, output)
     options.check_output(output, program)
     loaded = bitline.load(program)
     if to is ExportFormat.tosa:

@@ -11,6 +11,8 @@ from bitline.cli import options, terminal
 from bitline.data.loading import write_arrays
 from bitline.errors import BitlineError
 
+_MONITOR = "A CSV file for every call to the chip's driver, or on the board every SPI transaction."
+
 
 def _storable(outputs: dict[str, Array]) -> dict[str, Array]:
     """Return the outputs as arrays that a .npz file can hold.
@@ -33,9 +35,7 @@ def command(
     age: options.Age = None,
     threads: options.Threads = 1,
     order: options.Order = "consumers",
-    monitor: Annotated[
-        Path | None, typer.Option(help="A CSV file for every call to the chip's driver.")
-    ] = None,
+    monitor: Annotated[Path | None, typer.Option(help=_MONITOR)] = None,
     target: options.Target = "virtual",
     waves: options.Waves = None,
     resize: options.Resize = None,
@@ -54,10 +54,12 @@ def command(
         loaded = bitline.load(program)
         x = data if loaded._binary.language else options.data(data, resize, mean, std)
         counts: dict[str, int] = {}
+        uart: list[str] = []
         if target != "virtual":
             from bitline.rtl.targets import outputs_on
 
-            outputs, counts = outputs_on(target, loaded, x, ideal, waves)
+            probes = {"monitor": monitor, "uart": uart.append} if target == "board" else {}
+            outputs, counts = outputs_on(target, loaded, x, ideal, waves, **probes)
         elif monitor:
             outputs = loaded._run_monitored(x, ideal, seed, age, monitor)
         else:
@@ -65,8 +67,10 @@ def command(
         write_arrays(output, _storable(outputs))
     if as_json:
         shapes = {name: list(y.shape) for name, y in outputs.items()}
-        terminal.say_json({"outputs": shapes} | counts)
+        terminal.say_json({"outputs": shapes} | counts | ({"uart": uart} if uart else {}))
     else:
+        for line in uart:
+            terminal.say(f"UART: {line}")
         shown = ", ".join(f"{name}: {y.dtype}{list(y.shape)}" for name, y in outputs.items())
         terminal.say(f"Wrote {output} with {shown}")
         terminal.say_counts(counts)

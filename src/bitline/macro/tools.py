@@ -8,7 +8,9 @@ from typing import Any
 from bitline._base.extras import extra
 from bitline.errors import BitlineError
 
-_DEBIAN = {"vvp": "iverilog", "sta": "opensta"}  # where a package is not named as its program
+# The packages that are not named as their programs.
+_DEBIAN = {"vvp": "iverilog", "sta": "opensta"}
+_DEBIAN["riscv64-unknown-elf-gcc"] = "gcc-riscv64-unknown-elf picolibc-riscv64-unknown-elf"
 _LIMIT_S = 900
 
 

@@ -13,9 +13,10 @@ from bitline._base.types import Array
 from bitline._program import Program
 from bitline.data.samples import Samples, as_output
 from bitline.report.scoring import Scorer, scorer
+from bitline.rtl.board.session import run_on_board
 from bitline.rtl.session import HardwareRun, check_runs_on_hardware, run_on_rtl
 
-_TARGETS = {"rtl": run_on_rtl}
+_TARGETS = {"rtl": run_on_rtl, "board": run_on_board}
 
 
 @contextmanager
@@ -31,19 +32,24 @@ def _draft_of(waves: Path | None) -> Iterator[Path | None]:
                     shutil.copyfileobj(written, file)
 
 
-def _run(target: str, program: Program, samples: Samples, waves: Path | None) -> HardwareRun:
+def _run(
+    target: str, program: Program, samples: Samples, waves: Path | None, **probes: Any
+) -> HardwareRun:
     program._conditions(samples, True, 0, None)  # which warns of made-up ranges
     with _draft_of(waves) as draft:
-        return _TARGETS[target](program._chip, samples, draft)
+        return _TARGETS[target](program._chip, samples, draft, **probes)
 
 
 def outputs_on(
-    target: str, program: Program, data: Any, ideal: bool, waves: Path | None
+    target: str, program: Program, data: Any, ideal: bool, waves: Path | None, **probes: Any
 ) -> tuple[dict[str, Array], dict[str, int]]:
-    """Return what `Program.run` does, and the cycles that the hardware counted."""
+    """Return what `Program.run` does, and the cycles that the hardware counted.
+
+    `probes` are the board's `monitor` and `uart`.
+    """
     check_runs_on_hardware(program._binary, ideal)
     samples, _ = program._samples(data)
-    real, counts = _run(target, program, samples, waves)
+    real, counts = _run(target, program, samples, waves, **probes)
     ports = program._binary.outputs
     return {port.name: as_output(port, real[port.name], samples.form) for port in ports}, counts
 
