@@ -107,7 +107,7 @@ def test_a_run_shows_on_the_uart_the_monitor_and_the_waves(quantized, tmp_path, 
 def test_evaluate_scores_what_the_board_gives(quantized, tmp_path, capsys):
     program, x, blp, _ = quantized
     (scores,) = program.run(x).values()
-    labels = (scores.argmax(1) + (0, 0, 1)) % scores.shape[1]
+    labels = (scores.argmax(1) + np.array([0, 0, 1])) % scores.shape[1]
     np.savez(data := tmp_path / "labelled.npz", x=x, y=labels)
     report = json.loads(command(capsys, "evaluate", blp, "--data", data, "--on", "board", "--json"))
     assert report["top1"] == pytest.approx(2 / 3)
@@ -154,7 +154,7 @@ def test_an_empty_board_gets_the_exported_files_over_spi(quantized, tmp_path, ca
     with booted(binary, firmware, log, preloads=False) as master:
         (real,) = infer(master, binary, firmware, sample).outputs.values()
     (port,), (expected,) = binary.outputs, program.run(x[:1]).values()
-    np.testing.assert_array_equal(np.rint(real / port.scale) + port.zero, expected)
+    np.testing.assert_array_equal(np.rint(real[0] / port.scale) + port.zero, expected)
 
     printed = command(capsys, "export", blp, "--to", "board", "-o", tmp_path)
     rows = list(csv.DictReader(log.read_text().splitlines()))

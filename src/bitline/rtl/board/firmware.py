@@ -74,7 +74,7 @@ def host_writes(writes: Array) -> bytes:
     register = np.full(len(firsts), DEVICES_ADDRESS + 4 * Device.NEXT_WRITE)
     pairs = np.stack([register, setting, CORE_ADDRESS | address[firsts], data[firsts]], axis=1)
     is_needed = np.stack([setting != 0, np.ones(len(firsts), bool)], axis=1)
-    return pairs.reshape(-1, 2, 2)[is_needed].astype("<u4").tobytes()
+    return np.asarray(pairs.reshape(-1, 2, 2)[is_needed], "<u4").tobytes()
 
 
 def global_image(binary: Binary) -> bytes:

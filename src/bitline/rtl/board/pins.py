@@ -68,11 +68,10 @@ def spi_transactions(capture: Array) -> Iterator[Transaction]:
 
 
 def uart_bytes(capture: Array) -> bytes:
-    """Decode a capture that starts and ends with the UART at rest. Bits are read at their middles."""
+    """Decode a capture that starts and ends with the UART at rest."""
     cycles, is_high = capture[:, 0], _is_high(capture, Pin.UART_TX)
-    middles = (
-        UART_BIT_CYCLES * np.arange(1, 10) + UART_BIT_CYCLES // 2
-    )  # of 8 bits and the stop bit
+    # The 8 bits and the stop bit are read at their middles.
+    middles = UART_BIT_CYCLES * np.arange(1, 10) + UART_BIT_CYCLES // 2
     received, busy_until = bytearray(), -1
     for start in cycles[_edges(is_high, was_high=True)[1]]:
         if start > busy_until:

@@ -44,9 +44,7 @@ def _monitor(path: Path | None, firmware: Firmware) -> Iterator[Callable[[Transa
             cycle, command, address, data = transaction
             when = cycle, f"{cycle / CLOCK_MHZ:.2f}"
             where = "" if address is None else f"{address:#010x}"
-            shown = (
-                f"0x{data.hex()}" if data else ""
-            )  # so that no spreadsheet takes it for a number
+            shown = f"0x{data.hex()}" if data else ""  # which spreadsheets leave as text
             log((*when, command.name.lower(), where, len(data), names.get(address, ""), shown))
 
         log(COLUMNS)
@@ -104,7 +102,7 @@ def run_on_board(
     monitor: Path | None = None,
     uart: Callable[[str], object] | None = None,
 ) -> HardwareRun:
-    """Run each sample in turn. A waveform shows the first, and `uart` gets each line that is sent."""
+    """Run each sample in turn. A waveform shows the first, and `uart` gets each line of text."""
     require("verilator", "g++", "make", GCC)
     binary, firmware, runs = chip.program.binary, firmware_of(chip), []
     with booted(binary, firmware, monitor) as master:

@@ -50,7 +50,7 @@ def rendered(name: str, **values: object) -> str:
     template = jinja2.Template(
         text, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
     )
-    return template.render(Command=Command, Device=Device, **values)
+    return str(template.render(Command=Command, Device=Device, **values))
 
 
 def picorv32() -> str:
