@@ -41,6 +41,7 @@ nav:
       - The debugger: debugger.md
   - "Guides: deploying":
       - The runtime: runtime.md
+      - The development board: board.md
       - Export to TOSA: tosa.md
       - Export to pimsim-nn: pimsim.md
   - "Guides: operators":
