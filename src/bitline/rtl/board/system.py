@@ -9,7 +9,6 @@ import jinja2
 from bitline._base.extras import extra
 from bitline.errors import BitlineError
 from bitline.hardware.chip.schema import Chip
-from bitline.hardware.words.pipeline import BEATS_AHEAD
 from bitline.hardware.words.shape import core_shape
 from bitline.rtl.generate import verilog_files
 
@@ -78,7 +77,6 @@ def system_files(chip: Chip, ram_bytes: int, global_bytes: int) -> dict[str, str
         shape=shape,
         ram_bytes=ram_bytes,
         global_bytes=global_bytes,
-        beats_ahead=BEATS_AHEAD,
         uart_bit_cycles=UART_BIT_CYCLES,
         global_cycles=_cycles_by_size(shape.beat_bytes, memory.bytes_per_cycle),
         link_cycles=_cycles_by_size(shape.beat_bytes, link.bytes_per_cycle),
