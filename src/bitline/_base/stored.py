@@ -47,6 +47,7 @@ _RECORDS = {
     "Constant": "data",
     "Map": "",
     "Contract": "windows fill spread",
+    "Depthwise": "windows fill spread",
     "Product": "",
     "WrittenProduct": "",
     "Reduce": "fn windows fill",

@@ -14,13 +14,19 @@ from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.mappers import STRATEGIES
 from bitline.compiler.mappers.resident import capacity
 from bitline.compiler.passes.attention_blocks import in_blocks
+from bitline.compiler.passes.for_core import (
+    with_depthwise_on_vector_unit,
+    with_tall_kernels_transposed,
+)
 from bitline.compiler.passes.fuse_formulas import fuse_formulas
 from bitline.compiler.passes.multi_point import multi_point
 from bitline.compiler.plan import work
 from bitline.compiler.plan.options import CompileOptions
+from bitline.compiler.plan.switches import NAMES
 from bitline.compiler.quant.check import violations
 from bitline.errors import BitlineError
 from bitline.hardware.chip.schema import Chip
+from bitline.hardware.cost.core import core_costs
 
 _TILES_TO_FUSE = 8  # a tuned guess: `register` must hold so many tiles of sums for fusing to pay
 
@@ -100,6 +106,21 @@ def _with_written_products(graph: Graph, chip: Chip) -> Graph:
     return graph if crowds and capacity.fits(layers, chip, True) else variant
 
 
+def _for_core(graph: Graph, chip: Chip, options: CompileOptions) -> Graph:
+    """Give convolutions the forms that suit a chip which is timed as the core."""
+    if not (core := core_costs(chip)):
+        return graph
+
+    def may_move(node: Node) -> bool:
+        """A switch says how a layer is to lie on the matrix unit, and so keeps it there."""
+        return all(options.switches.choice(name, node.name) is None for name in NAMES)
+
+    graph = with_depthwise_on_vector_unit(graph, core, may_move)
+    if chip.matrix.holds_weights or options.goal == "memory":  # a transpose takes room
+        return graph
+    return with_tall_kernels_transposed(graph, core)
+
+
 def variants(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Graph]:
     """Return the integer graph in the forms that may suit the chip, the likeliest first."""
     if broken := violations(graph, chip.vector.floats):
@@ -107,6 +128,17 @@ def variants(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Grap
     for node in graph.nodes:
         if not node.size and (not work.from_host(node) or not graph.has_one_use(node)):
             raise BitlineError(f"'{node.name}' has shape {list(node.shape)}, and so no elements")
+    suited = _for_core(graph, chip, options)
+    yield from _forms(suited, chip, options)
+    if [node.op for node in suited.nodes] != [node.op for node in graph.nodes]:
+        yield from _forms(graph, chip, options)
+    if options.plan and core_costs(chip):  # it may have been made without the core's timing
+        pipeline = chip.pipeline.model_copy(update={"modelled": False})
+        yield from _forms(graph, chip.model_copy(update={"pipeline": pipeline}), options)
+
+
+def _forms(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Graph]:
+    """Yield the graph with multi-point convolution where that may pay, and then without it."""
     frugal = options.goal == "memory"
     # On analog arrays, the cells that shifted kernels leave empty add errors of their own.
     careful = options.goal == "accuracy" and chip.matrix.is_analog

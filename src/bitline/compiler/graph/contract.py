@@ -1,7 +1,7 @@
 """Sums of products: convolutions, dense layers and products of two activations."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
@@ -91,6 +91,36 @@ class Contract(Op):
         roles: tuple[Role, ...] = (*rows, "group", "column", *depth)
         operands = Access(0, x, self.fill), Access(1, w)
         return [Nest("product", points + weights, roles, operands, y, self.spread)]
+
+
+@stored_as("Depthwise")
+@dataclass(frozen=True)
+class Depthwise(Contract):
+    """This convolution keeps its channels apart, and is for the vector unit.
+
+    Its weights are [taps..., channels], so that the lanes find theirs side by side.
+    """
+
+    @property
+    def as_contract(self) -> Contract:
+        return Contract(self.windows, self.fill)
+
+    @staticmethod
+    def _grouped(weights: Shape) -> Shape:
+        return (*weights[-1:], 1, *weights[:-1], 1)
+
+    def shape(self, shapes: Sequence[Shape]) -> Shape:
+        return self.as_contract.shape([shapes[0], self._grouped(shapes[1])])
+
+    def evaluate(self, values: Sequence[Array]) -> Array:
+        weights = np.moveaxis(values[1], -1, 1)[:, :, None, ..., None]
+        return self.as_contract.evaluate([values[0], weights])
+
+    def nests(self, shapes: Sequence[Shape]) -> list[Nest]:
+        (nest,) = self.as_contract.nests([shapes[0], self._grouped(shapes[1])])
+        x, weights = nest.operands
+        group, _, *taps, _ = weights.indices
+        return [replace(nest, operands=(x, Access(1, (*taps, group))))]
 
 
 @stored_as("Product")

@@ -16,9 +16,11 @@ from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.expr import tables
 from bitline.compiler.graph.move import Permute, Reshape
 from bitline.compiler.graph.nodes import Graph, Node, with_unique_names
-from bitline.compiler.graph.op import Constant
+from bitline.compiler.graph.runs import product_tile
 from bitline.compiler.graph.window import Window
+from bitline.compiler.passes.for_core import constant_like, is_plain_convolution
 from bitline.hardware.chip.schema import Chip
+from bitline.hardware.cost.core import core_costs
 
 _MAX_POINTS = 16
 _WORTHWHILE = 0.75  # of the cycles without it; more weights and another transfer are its price
@@ -43,33 +45,34 @@ def _cycles(node: Node, points: int, chip: Chip) -> float:
     vectors = prod(node.shape[:-1]) // points
     needs_shuffle = groups > 1 and points > 1  # the results are read and written once more
     moving = chip.memory.shared.cost.cycles(2 * node.size * node.itemsize if needs_shuffle else 0)
+    if core := core_costs(chip):
+        nest = node.nests[0]
+        run = channels * (last if groups == 1 else 1)
+        layer = product_tile(nest, nest.shape)
+        if points > 1:
+            layer = layer._replace(vectors=vectors, depth=depth, columns=columns, run=run)
+        run_bytes = columns // points * node.itemsize
+        pieces = node.size * node.itemsize // run_bytes
+        moving = 2 * int(core.transfer_beats(pieces, run_bytes)) if needs_shuffle else 0
     if not matrix.holds_weights:
         loading = chip.memory.global_.cost.cycles(groups * columns * (depth + _RESCALE_BYTES))
+        if core:
+            return max(core.streamed_layer_cycles(layer), loading) + moving
         busy = int(matrix.cost.streamed_cycles(groups, vectors, depth, columns))
         return max(busy / chip.cores, loading) + moving / chip.cores
     width = matrix.weights_per_row
     together = max(1, min(matrix.rows // depth, width // columns, groups))
     arrays = -(-groups // together) * -(-depth // matrix.rows) * -(-columns // width)
     widest, tallest = min(together * columns, width), min(together * depth, matrix.rows)
-    return vectors * arrays * int(matrix.cost.pass_cycles(widest, tallest)) + moving
+    passes = arrays * int(matrix.cost.pass_cycles(widest, tallest))
+    return (int(core.array_cycles(layer, passes)) if core else vectors * passes) + moving
 
 
 def _choices(node: Node, graph: Graph) -> list[int]:
     """Return the numbers of points, above one, that a layer could compute in a pass."""
-    if not isinstance(node.op, Contract) or not node.op.windows:
+    if not is_plain_convolution(node, graph):
         return []
-    weights, whole = node.inputs[1], tables(node.epilogue)
-    per_channel = all(
-        index in whole or (x.is_constant and x.size == (1, *x.shape)[-1])
-        for index, x in enumerate(node.inputs[2:], 2)
-    )
-    plain = weights.is_constant and weights.dtype == "int8" and graph.has_one_use(weights)
-    divisors = [p for p in range(2, _MAX_POINTS + 1) if node.shape[-2] % p == 0]
-    return divisors if plain and per_channel and node.inputs[0].itemsize == 1 else []
-
-
-def _constant(old: Node, data: np.ndarray) -> Node:
-    return Node(old.name, Constant(np.ascontiguousarray(data)), (), data.shape, old.dtype)
+    return [p for p in range(2, _MAX_POINTS + 1) if node.shape[-2] % p == 0]
 
 
 def _rewritten(node: Node, points: int) -> Node:
@@ -82,10 +85,10 @@ def _rewritten(node: Node, points: int) -> Node:
     for point in range(points):
         first = point * window.stride
         kernel[:, point, ..., first : first + window.reach : window.dilation, :] = weights.data
-    operands = [x, _constant(weights, kernel.reshape(groups, -1, *kernel.shape[3:]))]
+    operands = [x, constant_like(weights, kernel.reshape(groups, -1, *kernel.shape[3:]))]
     for index, operand in enumerate(rest, 2):
         if index not in tables(node.epilogue) and operand.size > 1:
-            operand = _constant(
+            operand = constant_like(
                 operand, operand.data.reshape(groups, 1, columns).repeat(points, 1).ravel()
             )
         operands.append(operand)

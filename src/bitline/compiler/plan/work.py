@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bitline._base.types import Shape
-from bitline.compiler.graph.contract import Contract, WrittenProduct
+from bitline.compiler.graph.contract import Contract, Depthwise, WrittenProduct
 from bitline.compiler.graph.custom import Custom
 from bitline.compiler.graph.expr import Expr, call, head, substitute, walk
 from bitline.compiler.graph.host import Host, Result
@@ -28,6 +28,8 @@ def unit_of(node: Node, chip: Chip) -> Unit:
     if kind in ("copy", "gather"):
         return "dma"
     if kind != "product" or any(x.dtype not in ("int8", "uint8") for x in node.inputs[:2]):
+        return "vector"
+    if isinstance(node.op, Depthwise):
         return "vector"
     weights = node.inputs[1]
     fixed = isinstance(node.op, Contract) and weights.is_constant and weights.dtype == "int8"

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from bitline._base.files import PathLike, replacing
 from bitline.compiler.debug import Debug
-from bitline.compiler.graph.contract import Contract, Product
+from bitline.compiler.graph.contract import Contract, Depthwise, Product
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.move import Concat, Gather, Permute, Reshape, Slice
 from bitline.compiler.graph.nodes import Graph, Node, topological
@@ -42,6 +44,10 @@ def _primitive(f: Function, node: Node, inputs: Sequence[Value]) -> Value | None
             return None
         case Constant():
             return constant(op.data, node.dtype.replace("uint8", "int32"))
+        case Depthwise():
+            by_channel = np.moveaxis(node.inputs[1].data, -1, 0)[:, None, ..., None]
+            weights = constant(by_channel, node.inputs[1].dtype)
+            return sums.contract(f, op, inputs[0], weights, node.shape)
         case Contract():
             return sums.contract(f, op, inputs[0], inputs[1], node.shape)
         case Product():

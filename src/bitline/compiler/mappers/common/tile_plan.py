@@ -8,11 +8,10 @@ from bitline._base.units import show_shortage
 from bitline.compiler.graph.expr import walk
 from bitline.compiler.graph.nest import box_shape
 from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.mappers.common.tiles import TileLoad, TilingProblem
 from bitline.compiler.mappers.common.tiling import (
     TileCandidates,
     TileConfig,
-    TileLoad,
-    TilingProblem,
     tile_candidates,
 )
 from bitline.compiler.plan import work

@@ -1,56 +1,27 @@
 """The tiles, loop order and buffering of one stage: thousands of choices, costed at once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, reduce
-from itertools import product
 from math import prod
 
 import numpy as np
 
 from bitline._base.types import Array, Shape
-from bitline.compiler.graph.nest import Index, Nest
-from bitline.compiler.plan.work import ALIGNMENT_BYTES, SUM_BYTES, Unit
+from bitline.compiler.mappers.common.tile_work import unit_cycles
+from bitline.compiler.mappers.common.tiles import TileLoad, Tiles, TilingProblem, product_over
+from bitline.compiler.plan.work import ALIGNMENT_BYTES, SUM_BYTES
 from bitline.hardware.chip.schema import Chip
+from bitline.hardware.cost.core import core_costs
 from bitline.hardware.cost.sizes import ceil_div
 
 _MAX_TILE_ELEMENTS = 1 << 21  # of one operand; it bounds the virtual chip's working space
-# The numbers of parts that are tried for each axis. Powers of two from 32 on follow them.
-_CUTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 28)
 _INSTRUCTION_CYCLES = 4  # a nudge towards fewer, larger instructions
 # Work that overlaps is not free: it takes energy, and other layers' time. So much of it is counted.
 _OVERLAPPED_SHARE = 0.25
 # Tuned guesses: a prefetch hides so much of the first load, and at most so much of the busy time.
 _HIDDEN_SHARE_OF_LOAD = 1 / 2
 _HIDDEN_SHARE_OF_WORK = 1 / 32
-
-
-@dataclass(frozen=True)
-class TileLoad:
-    """DMA brings this operand to `shared` a tile at a time. A table has no indices."""
-
-    indices: tuple[Index, ...]
-    item_bytes: int
-    row_length: int  # of the tensor's last axis
-    constant: bool
-    is_weights: bool
-
-
-@dataclass(frozen=True)
-class TilingProblem:
-    """This is all that the choice of a stage's tile depends on. Equal problems are costed once."""
-
-    nest: Nest  # with the shape of the stage's box
-    unit: Unit
-    loads: tuple[TileLoad, ...]
-    operations: int  # of the formula
-    temporary_bytes: tuple[int, ...]  # for each element
-    staged_bytes: int  # for each element that waits in `shared` for DMA
-    incoming: int  # streams of partial sums
-    store_cycles: float  # for each element
-    pass_cycles: int  # for each vector, if the weights are on arrays
-    sharers: int  # cores that take turns at the port of `global`
-    row_limit: tuple[int, int] | None  # in a pipeline: the outermost axis, and its largest tile
 
 
 @dataclass(frozen=True)
@@ -145,86 +116,21 @@ class TileCandidates:
         return int(self.shared_bytes[usable].min()), int(self.register_bytes[usable].min())
 
 
-def _lengths(length: int, unit: int) -> list[int]:
-    """Return the tile lengths to try: even cuts of an axis, and multiples of the hardware's."""
-    cuts = [*_CUTS, *(32 << i for i in range(length.bit_length()))]
-    sizes = {-(-length // cut) for cut in cuts}
-    sizes |= {min(length, unit * -(-length // (unit * cut))) for cut in cuts}
-    return sorted(sizes)
-
-
-def _chain(
-    shape: Shape, axes: Sequence[int], unit: int, whole: bool, limit: tuple[int, int] | None
-) -> list[Shape]:
-    """Return tiles from a point to the whole: an axis grows only once those inside it are
-    complete.
-    """
-    tile = [1] * len(axes)
-    chain = [tuple(tile)]
-    for place in reversed(range(len(axes))):
-        sizes = _lengths(shape[axes[place]], unit if place == len(axes) - 1 else 1)
-        if limit and limit[0] == axes[place]:
-            sizes = [*(size for size in sizes if size < limit[1]), limit[1]]
-        for size in sizes[1:]:
-            tile[place] = size
-            chain.append(tuple(tile))
-    return chain[-1:] if whole else chain
-
-
-def _product(values: Sequence[Array], axes: Sequence[int]) -> Array:
-    return reduce(np.multiply, (values[axis] for axis in axes), np.ones((1, 1, 1), np.int64))
-
-
 def _aligned(size_bytes: Array) -> Array:
     return ceil_div(size_bytes, ALIGNMENT_BYTES) * ALIGNMENT_BYTES
 
 
-class _Tiles:
-    """These are all tiles of a problem. Each axis's sizes broadcast over the three chains."""
-
-    def __init__(self, problem: TilingProblem, chip: Chip) -> None:
-        nest, held = problem.nest, problem.pass_cycles > 0
-        self.chains = nest.axes("row"), nest.axes("group", "column"), nest.axes("depth")
-        wide = (
-            (chip.matrix.weights_per_row, chip.matrix.rows) if problem.unit == "matrix" else (1, 1)
-        )
-        whole = False, held, held or nest.kind == "gather"
-        sizes: dict[int, Array] = {}
-        for place, (axes, unit, fixed) in enumerate(zip(self.chains, (1, *wide), whole)):
-            chain = np.array(_chain(nest.shape, axes, unit, fixed, problem.row_limit), np.int64)
-            spread = [-1 if other == place else 1 for other in range(3)]
-            sizes |= {axis: chain[:, i].reshape(spread) for i, axis in enumerate(axes)}
-        self.size = [sizes[axis] for axis in range(len(nest.shape))]
-        self.count = [ceil_div(n, size) for n, size in zip(nest.shape, self.size)]
-        self.edge = [n - (c - 1) * size for n, c, size in zip(nest.shape, self.count, self.size)]
-        outer = self.chains[0] + self.chains[1]
-        self.outputs, self.points = _product(self.size, outer), _product(self.size, [*sizes])
-        self.output_steps, self.steps = _product(self.count, outer), _product(self.count, [*sizes])
-
-    def kinds(self) -> Iterator[tuple[Array, list[Array]]]:
-        """Yield the count and the sizes of each kind of tile: full, or cut short at some edges."""
-        at_edge = [np.where(e < s, 1, c) for e, s, c in zip(self.edge, self.size, self.count)]
-        for edges in product((False, True), repeat=3):
-            times, sizes = np.ones((1, 1, 1), np.int64), list(self.size)
-            for axes, is_edge in zip(self.chains, edges):
-                last = _product(at_edge, axes)
-                times = times * (last if is_edge else _product(self.count, axes) - last)
-                for axis in axes if is_edge else ():
-                    sizes[axis] = self.edge[axis]
-            yield times, sizes
-
-
-def _allowed(problem: TilingProblem, tiles: _Tiles) -> Array:
+def _allowed(problem: TilingProblem, tiles: Tiles) -> Array:
     """Return a mask of the tiles that are not too large, and whose loads can be expressed."""
     allowed = tiles.outputs <= _MAX_TILE_ELEMENTS
     if problem.unit == "vector":
         allowed = allowed & (tiles.points <= _MAX_TILE_ELEMENTS)
     elif problem.unit == "matrix":
         for roles in ("row", "group", "depth"), ("group", "column", "depth"):
-            elements = _product(tiles.size, problem.nest.axes(*roles))
+            elements = product_over(tiles.size, problem.nest.axes(*roles))
             allowed = allowed & ((elements <= _MAX_TILE_ELEMENTS) | (tiles.outputs == 1))
     if problem.pass_cycles:  # the arrays set the least tile, whatever its size
-        allowed = allowed | (_product(tiles.size, tiles.chains[0]) == 1)
+        allowed = allowed | (product_over(tiles.size, tiles.chains[0]) == 1)
     for index in (index for load in problem.loads for index in load.indices):
         # The size of a load can shrink in the last round of one loop, but not of two.
         ragged = sum((tiles.edge[axis] < tiles.size[axis]).astype(int) for axis, _ in index.terms)
@@ -232,36 +138,8 @@ def _allowed(problem: TilingProblem, tiles: _Tiles) -> Array:
     return allowed
 
 
-def _matrix_cycles(problem: TilingProblem, tiles: _Tiles, chip: Chip) -> Array:
-    total = tiles.steps * float(chip.cost.instruction_cycles)
-    if problem.pass_cycles:
-        return total + problem.pass_cycles * prod(
-            problem.nest.shape[axis] for axis in tiles.chains[0]
-        )
-    roles = [problem.nest.axes(role) for role in ("group", "row", "depth", "column")]
-    for times, sizes in tiles.kinds():
-        shape = [_product(sizes, axes) for axes in roles]
-        port = chip.memory.shared.cost.cycles(chip.matrix.cost.streamed_read_bytes(*shape))
-        total = total + times * np.maximum(chip.matrix.cost.streamed_cycles(*shape), port)
-    return np.asarray(total)
-
-
-def _vector_cycles(problem: TilingProblem, tiles: _Tiles, chip: Chip) -> Array:
-    def cycles(steps: Array, elements: int) -> Array:
-        step_cycles = (
-            chip.vector.cost.cycles(ceil_div(elements, steps)) + chip.cost.instruction_cycles
-        )
-        return np.asarray(steps * step_cycles)
-
-    outputs = prod(problem.nest.shape[axis] for axis in tiles.chains[0] + tiles.chains[1])
-    total = problem.operations * cycles(tiles.output_steps, outputs)
-    if problem.unit == "vector" and problem.nest.kind != "map":
-        total = total + cycles(tiles.steps, prod(problem.nest.shape))
-    return np.asarray(total)
-
-
 def _load(
-    load: TileLoad, tiles: _Tiles, order: Sequence[int], sharers: int, chip: Chip
+    load: TileLoad, tiles: Tiles, order: Sequence[int], sharers: int, chip: Chip
 ) -> list[Array]:
     """Return how often an operand is loaded, and the bytes and cycles of one load."""
     moving = {axis for index in load.indices for axis, _ in index.terms}
@@ -271,29 +149,31 @@ def _load(
         times = np.where(tiles.count[axis] > 1, rounds, times) if axis in moving else times
     extents = [np.asarray(index.extent(tiles.size)) for index in load.indices]
     run = extents[-1] if extents else np.asarray(load.row_length)
-    rows, port = _product(extents, range(len(extents) - 1)), chip.memory.global_.cost
+    rows, port = product_over(extents, range(len(extents) - 1)), chip.memory.global_.cost
     size_bytes = rows * run * load.item_bytes
     bursts = rows * port.bursts(run * load.item_bytes)
     cycles = (
         sharers * np.where(run < load.row_length, bursts, port.cycles(size_bytes))
         + chip.cost.instruction_cycles
     )
+    if core := core_costs(chip):
+        in_rows = core.transfer_beats(rows, run * load.item_bytes)
+        beats = np.where(run < load.row_length, in_rows, core.transfer_beats(1, size_bytes))
+        cycles = np.maximum(cycles, core.load_cycles(beats))
     return [times, size_bytes, cycles]
 
 
 @lru_cache(maxsize=256)
 def tile_candidates(problem: TilingProblem, chip: Chip) -> TileCandidates:
     """Cost every tile, loop order and buffering of a problem at once."""
-    tiles = _Tiles(problem, chip)
+    tiles = Tiles(problem, chip)
     rows, columns, depth = tiles.chains
     orders = [(*rows, *columns, *depth)]
     if not problem.row_limit:  # a pipeline needs its rows outermost
         orders.append((*columns, *rows, *depth))
     on_matrix = problem.unit == "matrix"
-    matrix = _matrix_cycles(problem, tiles, chip) if on_matrix else np.zeros(1)
-    vector = _vector_cycles(problem, tiles, chip)
+    matrix, vector, latency, busy = unit_cycles(problem, tiles, chip)
     store = problem.store_cycles * prod(problem.nest.shape[axis] for axis in rows + columns)
-    latency = tiles.output_steps * (chip.matrix.cost.result_delay_cycles if on_matrix else 0)
     temporaries = sum(_aligned(tiles.outputs * size) for size in problem.temporary_bytes)
     allowed = _allowed(problem, tiles)
     costs = []
@@ -305,7 +185,7 @@ def tile_candidates(problem: TilingProblem, chip: Chip) -> TileCandidates:
         trips = reduce(np.maximum, (times for times, _, _ in loads), np.zeros(1))
         serial = matrix + vector + dma + latency + trips * chip.memory.global_.cost.delay_cycles
         ends = sum(cycles for _, _, cycles in loads) + (vector + store) / tiles.output_steps
-        busiest = np.maximum(np.maximum(matrix, vector), np.maximum(dma, serial / 2))
+        busiest = np.maximum(busy, np.maximum(dma, serial / 2))
         drain = np.where(dma > matrix, matrix / np.maximum(trips, 1), 0)
         overlapped = np.minimum(serial, busiest + ends + drain)
         early = sum(cycles for load, (_, _, cycles) in zip(problem.loads, loads) if load.constant)
@@ -318,7 +198,7 @@ def tile_candidates(problem: TilingProblem, chip: Chip) -> TileCandidates:
                 shared = shared + _aligned(np.minimum(buffering, times) * size_bytes)
             register = temporaries + sum_bytes if on_matrix else temporaries
             total = np.where(allowed, cycles + nudge + (matrix + dma) * _OVERLAPPED_SHARE, np.inf)
-            figures = total, early, shared, register, np.maximum(matrix, vector), loading, weights
+            figures = total, early, shared, register, busy, loading, weights
             costs.append(np.broadcast_arrays(tiles.steps, *figures)[1:])
     shape = (len(orders), 2, *costs[0][0].shape)
     return TileCandidates(
