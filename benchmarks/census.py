@@ -13,6 +13,7 @@ from pathlib import Path
 
 import bitline
 from bitline.hardware.isa.census import Census, take_census
+from bitline.hardware.words.program import code_bytes
 
 MODELS = {
     "DS-CNN": "dscnn_kws",
@@ -21,23 +22,25 @@ MODELS = {
     "Autoencoder": "autoencoder_toycar",
 }
 CHIPS = "npu-micro", "flash-tiny"
-NO_LIMITS = {f"control.{field.name}": 0 for field in fields(Census)}
+NO_LIMITS = {f"control.{field.name}": 0 for field in fields(Census)} | {"control.code_size": 0}
+COLUMNS = "Counters", "Waits", "Axes", "Loop depth", "Instructions", "Bytes of code", "Cycles"
 MOST_SLOWDOWN = 1.01
 
 
 def figures(model: Path, chip: str, overrides: dict[str, int]) -> tuple[int, ...]:
-    """Return a program's census, its stored instructions and its cycles."""
+    """Return a program's census, its stored instructions, their bytes and its cycles."""
     program = bitline.compile(model, bitline.load_chip(chip, overrides))
     code = program._binary.code
-    return *astuple(take_census(code)), code.stored_instructions, program.profile().cycles
+    sizes = code.stored_instructions, code_bytes(program._binary)
+    return *astuple(take_census(code)), *sizes, program.profile().cycles
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--tiny", type=Path, required=True, help="holds dscnn_kws_int8.tflite")
     folder, too_slow = parser.parse_args().tiny, False
-    print("| int8 model | Chip | Counters | Waits | Axes | Loop depth | Instructions | Cycles |")
-    print("|---" * 8 + "|")
+    print(f"| int8 model | Chip | {' | '.join(COLUMNS)} |")
+    print("|---" * (2 + len(COLUMNS)) + "|")
     for chip in CHIPS:
         for title, name in MODELS.items():
             model = folder / f"{name}_int8.tflite"

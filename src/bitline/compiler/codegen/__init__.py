@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitline._base.units import show_shortage
 from bitline.compiler.codegen import custom
 from bitline.compiler.codegen.host import lower_host
 from bitline.compiler.codegen.images import Contents, Fit
@@ -21,7 +20,6 @@ from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.operands import Counter
-from bitline.hardware.words.program import code_bytes
 
 _KERNEL_PARTS = (1, 2, 8, 32)  # a kernel is offered `shared` divided by each of these in turn
 
@@ -132,16 +130,6 @@ def _with_kernels(
     return [pending for time in sorted(timed) for pending in timed[time]], (len(groups) + 1) * pace
 
 
-def _check_code_size(binary: Binary) -> None:
-    limit = binary.chip.control.code_size
-    if limit and (size := code_bytes(binary)) > limit:
-        needed, present = show_shortage(size, limit)
-        raise DoesNotFit(
-            f"a core needs {needed} for its code, and the chip has {present} (control.code_size)",
-            {"control.code_size": size},
-        )
-
-
 def generate(graph: Graph, plan: Plan, chip: Chip, fit: Fit | None = None) -> Generated:
     """Return the binary for a Plan. Raise DoesNotFit if its buffers and tiles find no room."""
     # The Plan leaves no room for a kernel, so its tiling is offered less and less of `shared`.
@@ -196,5 +184,4 @@ def _generate(
         host.models,
         settings=tuple(contents.settings),
     )
-    _check_code_size(binary)
     return Generated(binary, names, tuple(allocation.address for allocation in buffers))
