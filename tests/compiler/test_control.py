@@ -16,6 +16,7 @@ from bitline.hardware.isa.assemble import assemble
 from bitline.hardware.isa.census import is_carrier, take_census
 from bitline.hardware.isa.container import pack
 from bitline.hardware.isa.validate import views
+from bitline.hardware.words.program import code_bytes
 from bitline.kernel import build, register
 
 KEYS = "counters", "waits", "view_axes", "loop_depth"
@@ -153,6 +154,18 @@ def test_a_limit_that_cannot_be_met_is_named_with_a_value_that_can(cnn, chip, ke
     with pytest.raises(DoesNotFit, match=rf"has 1 \(control.{key}\); it fits with") as refusal:
         bitline.compile(model, limited(chip, **{key: 1}), calib=x)
     bitline.compile(model, bitline.load_chip(limited(chip), refusal.value.wanted), calib=x)
+
+
+def test_code_that_is_too_long_takes_another_plan_or_is_refused(cnn):
+    model, x = cnn
+    size = code_bytes(bitline.compile(model, "flash-tiny", calib=x)._binary)
+    chip = bitline.load_chip("flash-tiny", {"control.code_size": size - 1})
+    shorter = bitline.compile(model, chip, calib=x)
+    assert code_bytes(shorter._binary) < size
+    assert_binary_equals_graph(shorter, x)
+    with pytest.raises(DoesNotFit, match=r"\(control.code_size\); it fits with") as refusal:
+        bitline.compile(model, bitline.load_chip(chip, {"control.code_size": 256}), calib=x)
+    bitline.compile(model, bitline.load_chip(chip, refusal.value.wanted), calib=x)
 
 
 def test_a_pipeline_with_more_queues_than_counters_is_planned_in_fewer_contexts():

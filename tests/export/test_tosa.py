@@ -97,6 +97,15 @@ def test_a_random_network_equals_the_binary(seed, iree):
             assert_allclose(got, wanted, rtol=1e-5 * has_floats, strict=True)
 
 
+def test_a_depthwise_layer_on_the_vector_unit_equals_the_binary(iree):
+    net = Network((1, 6, 7, 5))
+    model, x = net.model(net.conv(net.input, 6, (3, 2), group=6)), net.samples(2)
+    program = bitline.compile(model, "flash-tiny", calib=x)
+    assert not program._binary.images
+    (got,) = iree(to_tosa(program._debug.graph).text)(x[0])
+    assert_array_equal(got, *program.run(x[0]).values())
+
+
 def by_fractions(fn, product, shift):
     if fn == "rescale_twice":
         first = by_fractions("rescale_up", product, min(shift, 31))

@@ -65,7 +65,7 @@ def _cycles(node: Node, points: int, chip: Chip) -> float:
     arrays = -(-groups // together) * -(-depth // matrix.rows) * -(-columns // width)
     widest, tallest = min(together * columns, width), min(together * depth, matrix.rows)
     passes = arrays * int(matrix.cost.pass_cycles(widest, tallest))
-    return (int(core.array_cycles(layer, passes)) if core else vectors * passes) + moving
+    return vectors * max(passes, int(core.gather_beats(layer)) if core else 0) + moving
 
 
 def _choices(node: Node, graph: Graph) -> list[int]:

@@ -1,0 +1,106 @@
+"""The compiler's choices for a chip that is timed as the Verilog core."""
+
+import numpy as np
+import pytest
+from checks import assert_binary_equals_graph
+from networks import Network
+
+import bitline
+from bitline.compiler.graph.contract import Contract, Depthwise
+from bitline.compiler.graph.nest import box_shape
+from bitline.compiler.graph.runs import product_tile
+from bitline.hardware.cost.core import core_costs
+
+IDEAL = {"pipeline.modelled": False}
+ONE_CORE = {"mesh": [1, 1], "vector.floats": False}
+
+
+def convolution(shape, channels, kernel, **more):
+    net = Network(shape)
+    return net.model(net.conv(net.input, channels, kernel, **more)), net.samples(4)
+
+
+def products(program):
+    return [node for node in program._debug.graph.nodes if isinstance(node.op, Contract)]
+
+
+def assert_same_outputs(program, reference, x):
+    got, wanted = (each.run(x, ideal=True) for each in (program, reference))
+    assert all(np.array_equal(got[name], wanted[name]) for name in wanted)
+
+
+def test_other_chips_keep_the_ideal_costs():
+    assert core_costs(bitline.load_chip("npu-micro"))
+    assert core_costs(bitline.load_chip("npu-micro", IDEAL)) is None
+    assert core_costs(bitline.load_chip("npu-edge")) is None
+
+
+@pytest.mark.parametrize(
+    ("shape", "channels", "kernel", "more"),
+    [
+        ((1, 3, 12, 12), 16, (3, 3), {}),
+        ((1, 20, 6, 6), 12, (3, 3), {"dilations": (2, 2)}),
+        ((1, 40, 4, 4), 8, (1, 1), {}),
+        ((1, 24, 8, 8), 24, (3, 3), {"group": 24}),
+        ((1, 12, 6, 6), 6, (3, 3), {"group": 3}),
+    ],
+)
+def test_the_expected_beats_are_those_that_the_array_takes(shape, channels, kernel, more):
+    model, x = convolution(shape, channels, kernel, **more)
+    program = bitline.compile(model, "npu-micro", calib=x, disable=["multi-point"])
+    (node,), stages = products(program), sum(program._debug.plan.groups, ())
+    (stage,) = (stage for stage in stages if stage.layer == node.name)
+    lengths, core = box_shape(stage.box), core_costs(program._binary.chip)
+    expected = 0
+    for place in np.ndindex(*(-(-n // size) for n, size in zip(lengths, stage.tile))):
+        sizes = [min(size, n - i * size) for n, size, i in zip(lengths, stage.tile, place)]
+        expected += core.systolic_beats(product_tile(node.nests[0], sizes))
+    tag = program._debug.info.layer_names.index(node.name)
+    assert program._chip.timing.layers[tag].matrix_cycles == expected
+
+
+@pytest.mark.parametrize(("name", "keys"), [("flash-tiny", {}), ("sram-cim", ONE_CORE)])
+def test_a_depthwise_layer_leaves_arrays_of_cells_unless_a_switch_keeps_it(name, keys, tmp_path):
+    model, x = convolution((1, 20, 11, 9), 20, (3, 2), strides=(2, 1), dilations=(1, 2), group=20)
+    chip = bitline.load_chip(name, keys)
+    bitline.compile(model, chip, calib=x).save(tmp_path / "m.blp")
+    moved = bitline.load(tmp_path / "m.blp")
+    kept = bitline.compile(model, chip, calib=x, disable=["multi-point"])
+    assert [type(node.op) for node in products(moved) + products(kept)] == [Depthwise, Contract]
+    assert moved.profile().cycles < kept.profile().cycles
+    assert moved.profile().macs == kept.profile().macs
+    assert_binary_equals_graph(moved, x)
+    assert_same_outputs(moved, kept, x)
+
+
+def test_a_tall_kernel_over_one_channel_lies_on_its_side():
+    model, x = convolution((1, 1, 40, 9), 32, (10, 3), strides=(2, 1), pads=[4, 0, 5, 2])
+    program = bitline.compile(model, "npu-micro", calib=x)
+    upright = bitline.compile(model, "npu-micro", calib=x, goal="memory")
+    assert [node.inputs[1].shape[2:4] for node in products(program)] == [(3, 10)]
+    assert program.profile().cycles < upright.profile().cycles
+    assert_binary_equals_graph(program, x)
+    assert_same_outputs(program, upright, x)
+
+
+@pytest.mark.parametrize("name", ["npu-micro", "flash-tiny"])
+def test_a_plan_that_was_made_by_the_ideal_costs_still_applies(name, tmp_path):
+    model, x = convolution((1, 8, 48, 48), 8, (3, 3), group=8)
+    ideal = bitline.compile(model, bitline.load_chip(name, IDEAL), calib=x)
+    assert products(ideal)[0].inputs[1].shape[1] > 1  # it has several points
+    (tmp_path / "plan.json").write_text(str(ideal._debug.plan))
+    program = bitline.compile(model, name, calib=x, plan=tmp_path / "plan.json")
+    assert program._binary.code == ideal._binary.code
+
+
+@pytest.mark.parametrize(
+    ("name", "chip", "most_cycles"),
+    [
+        ("dscnn_kws", "npu-micro", 95_000),
+        ("mobilenetv1_vww", "npu-micro", 314_000),
+        ("dscnn_kws", "flash-tiny", 120_000),
+    ],
+)
+def test_depthwise_networks_keep_their_speed(workloads, name, chip, most_cycles):
+    model = workloads / f"models/mlperf_tiny/{name}_int8.tflite"
+    assert bitline.compile(model, chip).profile().cycles <= most_cycles
