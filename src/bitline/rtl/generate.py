@@ -11,6 +11,7 @@ from bitline.macro.cell import Cell
 from bitline.macro.design import Macro, supplied_cell
 from bitline.macro.technology import Technology
 from bitline.macro.verilog import verilog as macro_verilog
+from bitline.rtl.readable import readable
 from bitline.rtl.scope import check_chip
 
 DATA = Path(__file__).parent / "data"
@@ -53,10 +54,10 @@ def verilog_files(chip: Chip) -> dict[str, str]:
     core = Core(chip, macro.name if macro else "")
     # The places in the Python source would name paths of the machine that made it.
     plain = {"emit_src": False, "strip_internal_attrs": True}
-    files = {CORE: backend.convert(core, name=TOP, ports=list(core.ports()), **plain)}
+    files = {CORE: readable(backend.convert(core, name=TOP, ports=list(core.ports()), **plain))}
     files[SRAM] = (DATA / SRAM).read_text(encoding="utf-8")
     if macro and isinstance(core.matrix, Cim):
-        files[ARRAY] = backend.convert(core.matrix.array, name=ARRAY_MODULE, **plain)
+        files[ARRAY] = readable(backend.convert(core.matrix.array, name=ARRAY_MODULE, **plain))
         files[MACRO] = macro_verilog(macro)
     return files
 

@@ -13,7 +13,7 @@ from bitline.hardware.words.fields import Operation as Op
 from bitline.hardware.words.pipeline import SIGNALS_AHEAD, WRAP_CYCLES
 from bitline.hardware.words.shape import INDEX_BITS, NUMBER_BITS, OPERATION_BITS, CoreShape
 from bitline.rtl.core.fields import Fields
-from bitline.rtl.core.parts import chosen, delayed, picked, widened, wire
+from bitline.rtl.core.parts import chosen, delayed, lanes_below, picked, widened, wire
 
 _TAG_BITS = 6  # to count the instructions that an engine has under way, twice over
 
@@ -80,6 +80,7 @@ class Sequencer(Elaboratable):
         cycle = Signal(range(WRAP_CYCLES), name="wrap_cycle")
         bits = NUMBER_BITS // WRAP_CYCLES
         digits, divisor = self._accumulator.word_select(~cycle, bits), self._constant[:-1]
+        digits = wire(m, "digits", digits)
         partial = Mux(cycle == 0, 0, rest)
         for bit in reversed(range(bits)):
             doubled = Cat(digits[bit], partial)
@@ -141,7 +142,7 @@ class Sequencer(Elaboratable):
 
     def _next_queue(self, m: Module) -> Signal:
         """Return the first queue that is awake after the last one that ran, going round."""
-        later = self._awake & Cat(self._queue < queue for queue in range(self._queues))
+        later = self._awake & ~lanes_below(self._queue + 1, self._queues)
         pool = wire(m, "candidates", Mux(later.any(), later, self._awake))
         lowest = wire(m, "lowest", (pool & -pool)[: self._queues])
         number = chosen((lowest[queue], queue) for queue in range(self._queues))
@@ -207,7 +208,7 @@ class Sequencer(Elaboratable):
         is_full, is_owing = self._signals(m, number, index)
         self._hand_over(m, number)
 
-        others = Cat(self._awake[n] & (self._queue != n) for n in range(self._queues)).any()
+        others = wire(m, "others_awake", (self._awake & ~(1 << self._queue)).any())
         at_body = has_word & self._is(Op.BODY)
         yields = wire(m, "yields", at_body & had_turn & others)
         is_held = (self._is(Op.WRAP) & ~has_remainder) | (self._is(Op.SIGNAL) & is_full)

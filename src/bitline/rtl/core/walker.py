@@ -191,7 +191,8 @@ class Walker(Elaboratable):
         cuts = [operand.guards[n] & guard.adjacent for n, guard in enumerate(self._guards)]
         stop = wire(m, f"{operand.name}_cut", chosen(zip(cuts, stops)))
         stop = Mux(any_of(cuts) & (stop < self.lanes), stop, self.lanes)
-        m.d.comb += operand.first.eq(chosen(zip(cuts, firsts)))
+        first = wire(m, f"{operand.name}_skipped", chosen(zip(cuts, firsts)))
+        m.d.comb += operand.first.eq(Mux(first < self.lanes, first, self.lanes))
         m.d.comb += operand.stop.eq(Mux((operand.guards & Cat(bars)).any(), 0, stop))
         # A beat may start in padding before a ring's first row, which has wrapped to its end.
         skipped = operand.first << item_shift(operand.dtype)

@@ -1,0 +1,137 @@
+"""The Verilog core writes what the virtual chip writes, in the cycles that `profile` gives.
+
+These are the short runs of benchmarks/rtl.py. A core takes a minute to build, so they share few.
+"""
+
+import re
+
+import numpy as np
+import pytest
+from core_faults import switched_on, with_faults
+from core_programs import (
+    SMALL_ANALOG,
+    SMALL_DIGITAL,
+    compared,
+    compiled_network,
+    random_assembly,
+)
+from networks import Network, small_cnn
+
+import bitline
+from bitline.errors import Fault
+from bitline.hardware.isa.assemble import assemble
+from bitline.hardware.isa.binary import Binary, Port
+from bitline.hardware.isa.census import is_carrier
+from bitline.hardware.isa.container import pack
+from bitline.hardware.isa.instructions import Matmul, Setw
+from bitline.rtl.generate import verilog_files
+from bitline.rtl.session import link_to, loaded_core, run_on_rtl
+from bitline.runtime.session import run_singly
+
+
+def assert_alike(result, error=0.1):
+    assert result.first_difference is None
+    assert result.ok
+    if result.rtl_cycles >= 5000:
+        assert result.model_cycles == pytest.approx(result.rtl_cycles, rel=error)
+
+
+def instructions(program):
+    return [step for queue in program._binary.code.queues for step in queue.body]
+
+
+def test_random_instructions_of_every_kind_and_type(small_chip):
+    for seed in range(25):
+        assert_alike(compared(*random_assembly(seed, small_chip)))
+
+
+def test_random_networks(small_chip):
+    for seed in range(20):
+        assert_alike(compared(*compiled_network(seed, small_chip)))
+
+
+def test_a_keyword_model_on_the_preset(verilator, workloads):
+    model = workloads / "models/mlperf_tiny/dscnn_kws_int8.tflite"
+    result = compared(bitline.compile(model, "npu-micro"), workloads / "data/kws/test.npz")
+    assert_alike(result, error=0.05)
+    longest = max(result.layers, key=lambda layer: layer.rtl_cycles)
+    assert longest.model_cycles == pytest.approx(longest.rtl_cycles, rel=0.1)
+
+
+def test_waits_that_carriers_take(small_chip):
+    chip = bitline.load_chip(small_chip, {"control.waits": 1})
+    program, x = compiled_network(3, chip)
+    assert any(map(is_carrier, instructions(program)))
+    assert_alike(compared(program, x))
+
+
+def test_later_inferences_go_on_round_rings_and_counters(small_chip):
+    for seed in 3, 7, 11:
+        program, x = compiled_network(seed, small_chip)
+        samples, link = program._samples(x)[0], link_to(program._chip)
+        wanted = program._run(samples, None, 1)
+        with loaded_core(link) as driver:
+            driver._loaded = (*driver._loaded[:2], driver.image._replace(most_inferences=3))
+            got = run_singly(link, driver, samples.values, samples.count)
+        assert len(driver.cycles) == 5
+        np.testing.assert_equal(got, wanted)
+
+
+def test_an_index_beyond_its_table_is_a_fault(small_chip):
+    indices = "shared.int8(base=0, shape=[2], strides=[1], at=[d0], size=[2])"
+    result = indices.replace("base=0", "base=8")
+    code = f"""
+        COUNTER c0, period=1
+        COUNTER c1, period=1
+        QUEUE engine='host'
+        WRITE dst={indices}, slot=0, signals=[c0(1)]
+        READ src={result}, slot=1, waits=[c1 >= 1]
+        QUEUE engine='load'
+        GATHER dst={result}, src={indices}, indices={indices}, waits=[c0 >= 1], signals=[c1(1)]
+    """
+    ports = (Port("x", (2,), "int8", 0),), (Port("y", (2,), "int8", 1),)
+    program = bitline.Program(pack(Binary(small_chip, assemble(code), *ports), []))
+
+    def on_the_core(*x):
+        return run_on_rtl(program._chip, program._samples(np.array([x], np.int8))[0]).outputs["y"]
+
+    assert on_the_core(-1, -2).tolist() == [[-2, -1]]
+    with pytest.raises(Fault, match="an index beyond its table"):
+        on_the_core(0, 2)
+
+
+def depthwise_network():
+    net = Network([1, 3, 9, 8])
+    wide = net.op("Relu", [net.conv(net.input, 7)], (1, 7, 9, 8))
+    return net.model(net.dense(net.conv(wide, 7, group=7, strides=(2, 2)), 6)), net.samples(4)
+
+
+def test_analog_arrays_with_offsets_gains_and_copies(verilator):
+    chip, (model, x) = bitline.load_chip("flash-tiny", SMALL_ANALOG), depthwise_network()
+    program = bitline.compile(model, chip, calib=x)
+    products = [step for step in instructions(program) if isinstance(step, Matmul)]
+    assert any(rect.height > rect.rows for step in products for rect in step.rects)
+    assert_alike(compared(program, x, samples=2))
+
+
+def test_digital_arrays_that_are_rewritten(verilator):
+    chip, (model, x) = bitline.load_chip("sram-cim", SMALL_DIGITAL), depthwise_network()
+    program = bitline.compile(model, chip, calib=x)
+    assert any(isinstance(step, Setw) for step in instructions(program))
+    assert_alike(compared(program, x, samples=2))
+
+
+def test_planted_faults_are_found_where_they_act(small_chip):
+    (model, x), files = small_cnn(), with_faults(verilog_files(small_chip))
+    program = bitline.compile(model, small_chip, calib=x)
+    assert compared(program, x, verilog=files).ok
+    for fault, assembly in (
+        ("a dropped wait", r"RESCALE .* waits="),
+        ("a wrong rounding", "RESCALE"),
+        ("a stuck address bit", "MATMUL"),
+    ):
+        with switched_on(fault):
+            result = compared(program, x, verilog=files)
+        assert not result.ok
+        assert re.match(assembly, result.first_difference.assembly), fault
+        assert result.first_difference.rounds in ([], [0], [0, 0], [0, 0, 0])
