@@ -15,8 +15,10 @@ def command(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(line, status=0):
-        assert main(line.split()) == status, capsys.readouterr().err
+        with pytest.raises(SystemExit) as exit:
+            main(line.split())
         printed = capsys.readouterr()
+        assert exit.value.code == status, printed
         return json.loads(printed.out) if "--json" in line else printed.out + printed.err
 
     return run

@@ -17,7 +17,12 @@ from bitline.macro.tools import require, run
 from bitline.rtl.generate import DATA, TOP, verilog_files
 
 _PACKAGE = Path(__file__).parent.parent
-_SOURCES = "rtl", "hardware/words", "macro/data/templates", "macro/data/cells"
+_SOURCES = (
+    "rtl/core/*.py", "rtl/data/*", "rtl/generate.py", "rtl/readable.py", "rtl/registers.py",
+    "rtl/verilator.py", "hardware/isa/instructions.py", "hardware/words/fields.py",
+    "hardware/words/pipeline.py", "hardware/words/shape.py", "hardware/words/walk.py",
+    "macro/verilog.py", "macro/data/templates/*.v.j2", "macro/data/cells/*",
+)  # fmt: skip
 # The keys of a matrix unit that its Verilog depends on. Its energies are not among them.
 _PLAIN_KEYS = (
     "kind", "cell", "rows", "cols", "arrays", "cell_bits", "weight_bits", "differential",
@@ -50,9 +55,7 @@ def cached(parts: Iterable[str], build: Callable[[Path], Path]) -> Path:
 def design_parts(chip: Chip) -> list[str]:
     """Return all that a core's Verilog depends on, which is quicker than to make it."""
     extra("amaranth", "rtl")
-    files = sorted(
-        x for name in _SOURCES for x in (_PACKAGE / name).rglob("*.*") if x.suffix != ".pyc"
-    )
+    files = sorted(path for pattern in _SOURCES for path in _PACKAGE.glob(pattern))
     sizes = chip.memory.shared.size, chip.memory.register_.size
     return [
         version("amaranth"),

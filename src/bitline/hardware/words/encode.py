@@ -8,8 +8,7 @@ from typing import NamedTuple
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.operands import Affine, Signal
 from bitline.hardware.words import fields
-from bitline.hardware.words.fields import Operation
-from bitline.hardware.words.lowering import DIAGONAL
+from bitline.hardware.words.fields import DIAGONAL, Operation
 from bitline.hardware.words.shape import CoreShape
 from bitline.hardware.words.walk import Ring, Stream, Walk
 

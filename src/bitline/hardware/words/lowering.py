@@ -13,14 +13,12 @@ from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import image_bytes
 from bitline.hardware.isa.operands import Affine, View
+from bitline.hardware.words.fields import BY_COLUMNS, BY_WEIGHTS, DIAGONAL
 from bitline.hardware.words.shape import CoreShape, cell_address, row_bytes
 from bitline.hardware.words.walk import Bounds, Slot, Stream, Walk, nest
 
 RESULT = 0  # the operand that is written
 WIDE_FUNCTIONS = "div", "rem", "pow", "shl", "bits"  # which only the wide lanes have
-# How a systolic array takes a tile of weights: a column at a time, a weight at a time, or one
-# weight for each column, on its diagonal.
-BY_COLUMNS, BY_WEIGHTS, DIAGONAL = range(3)
 _X, _W = 1, 2
 _NOTHING = Stream("immediate", "int32")
 

@@ -7,8 +7,7 @@ tile follows the last vector of the old one with no gap.
 from amaranth import Cat, Elaboratable, Module, Mux, Signal, Value, signed
 
 from bitline.hardware.chip.schema import Matrix
-from bitline.hardware.words.fields import DTYPES
-from bitline.hardware.words.lowering import BY_WEIGHTS, DIAGONAL
+from bitline.hardware.words.fields import BY_WEIGHTS, DIAGONAL, DTYPES
 from bitline.hardware.words.shape import NUMBER_BITS, CoreShape
 from bitline.rtl.core.fields import Fields
 from bitline.rtl.core.memories import Port

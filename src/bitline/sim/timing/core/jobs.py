@@ -11,7 +11,7 @@ from bitline.hardware.cost.sizes import ceil_div
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.operands import Affine
 from bitline.hardware.words import pipeline
-from bitline.hardware.words.lowering import BY_WEIGHTS
+from bitline.hardware.words.fields import BY_WEIGHTS
 from bitline.hardware.words.shape import CoreShape, row_bytes
 from bitline.hardware.words.walk import Slot, Walk
 
