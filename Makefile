@@ -17,6 +17,7 @@ VERSION_TESTS = tests/test_installs.py tests/runtime/test_images.py \
 	$(addprefix tests/compiler/frontend/tflite/test_,operators.py reader.py) \
 	tests/kernel/test_tvm.py \
 	tests/macro/test_build.py::test_every_cell_passes_every_check[rram-mesh-rram-size0] \
+	tests/sweep/test_search.py::test_a_search_keeps_to_its_limits \
 	tests/sweep/test_local.py::test_every_port_asks_for_the_cluster_s_certificate
 
 .PHONY: demo docs golden quick test lint versions oldest newest benchmark
@@ -69,8 +70,10 @@ benchmark: .venv/ready
 	.venv/bin/python benchmarks/llm.py
 	.venv/bin/python benchmarks/report.py
 	.venv/bin/python benchmarks/sweep.py --workloads $(WORKLOADS)
+	.venv/bin/python benchmarks/search.py --workloads $(WORKLOADS)
 	.venv/bin/python benchmarks/macro.py
 	.venv/bin/python benchmarks/silicon.py --tiny $(WORKLOADS)/models/mlperf_tiny
+	.venv/bin/python benchmarks/rtl.py --workloads $(WORKLOADS)
 	.venv/bin/python benchmarks/hazards.py
 	.venv/bin/python benchmarks/fuzz.py
 

@@ -53,6 +53,7 @@ nav:
       - Sweeps: sweeps.md
       - CIM macros: macros.md
       - Cells and technologies: cells.md
+      - The Verilog core: rtl.md
       - Mappers and device models of your own: extending.md
   - Reference:
       - Commands, Python and data: commands.md

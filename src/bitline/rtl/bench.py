@@ -87,7 +87,7 @@ class Bench:
     def run_until(self, register: Control, value: int, most_cycles: int) -> None:
         """Run until a register has a value. It is a fault if the core stops or goes on for ever."""
         address = word_address(Region.CONTROL, register)
-        while self.read(Control.CYCLES) <= most_cycles:
+        for _ in range(0, most_cycles, _CYCLES_AT_ONCE):
             stop = self._call("run", address, value % (1 << 32), _CYCLES_AT_ONCE)
             if stop == _REACHED:
                 return

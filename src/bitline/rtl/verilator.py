@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,10 +12,11 @@ from typing import Any
 
 from bitline._base.extras import extra
 from bitline._base.progress import report
+from bitline.errors import BitlineError
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.words.shape import core_shape
 from bitline.macro.tools import require, run
-from bitline.rtl.generate import DATA, TOP, verilog_files
+from bitline.rtl.generate import CORE, DATA, TOP, verilog_files
 
 _PACKAGE = Path(__file__).parent.parent
 _SOURCES = (
@@ -76,6 +78,28 @@ def verilate(folder: Path, files: Mapping[str, str], top: str, flags: Sequence[s
     return folder / "obj_dir" / "built"
 
 
+def _bench_module(core: str) -> str:
+    """Return the core with a flip-flop on each input.
+
+    Verilator works out all that depends on a top-level input whenever it is called, and nearly
+    everything depends on the reset. This makes it three times as fast.
+    """
+    top = re.search(rf"(?ms)^module {TOP}\b.*?^endmodule", core)
+    ports = re.findall(r"(?m)^\s*(input|output) +(\[\d+:0\] +)?(\w+);", top[0] if top else "")
+    if not ports:
+        raise BitlineError(f"{CORE} has no module {TOP}")
+    held = [(width, name) for kind, width, name in ports if kind == "input" and name != "clk"]
+    wires = {name: name for _, _, name in ports} | {name: f"{name}_held" for _, name in held}
+    lines = [
+        f"module bench({', '.join(f'{kind} {width}{name}' for kind, width, name in ports)});",
+        *(f"  reg {width}{name}_held;" for width, name in held),
+        *(f"  always @(posedge clk) {name}_held <= {name};" for _, name in held),
+        f"  {TOP} core({', '.join(f'.{name}({wire})' for name, wire in wires.items())});",
+        "endmodule\n",
+    ]
+    return "\n".join(lines)
+
+
 def core_library(chip: Chip, waves: bool, edited: Mapping[str, str] | None = None) -> Path:
     """Return a shared library of a core and its harness. `edited` replaces its Verilog."""
     shape = core_shape(chip)
@@ -83,7 +107,9 @@ def core_library(chip: Chip, waves: bool, edited: Mapping[str, str] | None = Non
     flags = ["-CFLAGS", f"-std=c++17 -fPIC {defines}", "-LDFLAGS", "-shared", *["--trace"] * waves]
 
     def build(folder: Path) -> Path:
-        harness = {"harness.cpp": (DATA / "harness.cpp").read_text(encoding="utf-8")}
-        return verilate(folder, {**(edited or verilog_files(chip)), **harness}, TOP, flags)
+        files = dict(edited or verilog_files(chip))
+        files["bench.v"] = _bench_module(files[CORE])
+        files["harness.cpp"] = (DATA / "harness.cpp").read_text(encoding="utf-8")
+        return verilate(folder, files, "bench", flags)
 
     return cached([*design_parts(chip), *flags, *(edited or {}).values()], build)

@@ -1,5 +1,8 @@
 // What surrounds a core in Verilator: its clock, `global` memory, and the link to the host.
 // Python drives it through the functions at the end.
+//
+// The module `bench` has a flip-flop on each of the core's inputs, so what is set here reaches the
+// core after the next edge.
 
 #include <algorithm>
 #include <cmath>
@@ -9,7 +12,7 @@
 #include <memory>
 #include <vector>
 
-#include "Vbitline_core.h"
+#include "Vbench.h"
 #include "verilated.h"
 #if VM_TRACE
 #include "verilated_vcd_c.h"
@@ -60,7 +63,7 @@ struct Timing {
 
 struct Bench {
     VerilatedContext context;
-    Vbitline_core core{&context};
+    Vbench core{&context};
     Mover movers[2] = {MOVER(host), MOVER(dma)};
     uint64_t cycle = 0, address_mask = 0;
     std::vector<uint8_t> global, to_host;
@@ -93,6 +96,7 @@ struct Bench {
         const int size_bytes = mover.read_stop - mover.read_first;
         for (int lane = mover.read_first; lane < mover.read_stop; lane++) {
             if (mover.read_is_link) {
+                if (from_host.empty()) break;
                 answer.data[lane] = from_host.front();
                 from_host.pop_front();
             } else if (uint64_t at = address(mover, mover.read_address, lane); at < global.size()) {
@@ -128,10 +132,9 @@ struct Bench {
             occupy_memory(size_bytes);
     }
 
-    // Sets what the core sees in this cycle. None of it depends on what the core does in it.
+    // Sets what the core will see in the cycle that begins.
     void offer(Mover &mover) {
-        const int wanted = mover.read_stop - mover.read_first;
-        mover.read_ready = !mover.read_is_link || int(from_host.size()) >= wanted;
+        mover.read_ready = 1;
         mover.answer_valid = !mover.answers.empty() && mover.answers.front().cycle <= cycle;
         if (mover.answer_valid) memcpy(mover.read_data, mover.answers.front().data, mover.data_size);
         // A write is posted, but it waits while the port has more than its latency of work.
@@ -167,10 +170,7 @@ struct Bench {
 #endif
     }
 
-    // Returns whether the bus's write ended in this cycle.
-    bool tick() {
-        for (Mover &mover : movers) offer(mover);
-        settle(0);
+    void tick() {
         for (int n = 0; n < 2; n++) {
             Mover &mover = movers[n];
             if (mover.answer_valid && mover.answer_ready) mover.answers.pop_front();
@@ -178,10 +178,10 @@ struct Bench {
             if (mover.read_valid && mover.read_ready) serve_read(mover);
         }
         if (is_tracing) trace();
-        const bool is_ready = core.bus_ready;
-        settle(1);
         cycle++;
-        return is_ready;
+        for (Mover &mover : movers) offer(mover);
+        settle(0);
+        settle(1);
     }
 };
 
@@ -208,7 +208,8 @@ void bench_reset(Bench *bench) {
     bench->core.rst = 1;
     bench->tick();
     bench->core.rst = 0;
-    for (Mover &mover : bench->movers) mover.answers.clear();
+    bench->tick();
+    for (Mover &mover : bench->movers) mover.answers.clear(), mover.answer_valid = 0;
     bench->from_host.clear();
     bench->to_host.clear();
 }
@@ -234,32 +235,32 @@ void bench_global(Bench *bench, uint64_t address, const uint8_t *data, uint64_t 
 
 // Each write is three words: its address, its data and its mask. Returns how many ended in time.
 uint64_t bench_write(Bench *bench, const uint32_t *writes, uint64_t count, uint64_t most_cycles) {
-    Vbitline_core &core = bench->core;
+    Vbench &core = bench->core;
     uint64_t ended = 0;
     core.bus_write = 1;
     for (uint64_t waited = 0; ended < count && waited < most_cycles; waited++) {
         core.bus_address = writes[3 * ended];
         core.bus_data = writes[3 * ended + 1];
         core.bus_mask = writes[3 * ended + 2];
-        if (bench->tick()) ended++, waited = 0;
+        bench->tick();
+        if (core.bus_ready) ended++, waited = 0;
     }
     core.bus_write = 0;
     return ended;
 }
 
+// It takes a cycle.
 uint32_t bench_read(Bench *bench, uint32_t address) {
     bench->core.bus_address = address;
-    bench->core.eval();
+    bench->tick();
     return bench->core.bus_read_data;
 }
 
 // Runs until a register of the bus has a value, or the core has nothing to do.
 int bench_run(Bench *bench, uint32_t address, uint32_t value, uint64_t most_cycles) {
-    bench_read(bench, address);
     for (uint64_t cycle = 0; cycle < most_cycles; cycle++) {
-        if (bench->core.bus_read_data == value) return REACHED;
+        if (bench_read(bench, address) == value) return REACHED;
         if (!bench->core.busy) return IDLE;
-        bench->tick();
     }
     return LIMIT;
 }
