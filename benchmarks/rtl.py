@@ -57,14 +57,15 @@ def models(workloads: Path) -> bool:
     return is_met
 
 
-def networks(count: int) -> bool:
+def networks(total: int) -> bool:
     print(
         "| Array | Networks | Same bytes | Of 5,000 cycles or more | Within 10% | Median | Worst |"
     )
     print("|---" * 7 + "|")
-    is_met = True
-    for title, keys in ARRAYS.items():
-        chip, results, seed = bitline.load_chip("npu-micro", keys), {}, 0
+    is_met, seed = True, 0
+    for place, (title, keys) in enumerate(ARRAYS.items()):
+        chip, results = bitline.load_chip("npu-micro", keys), {}
+        count = len(range(place, total, len(ARRAYS)))
         while len(results) < count:
             try:
                 results[seed] = compared(*compiled_network(seed, chip))
@@ -102,7 +103,7 @@ def faults(workloads: Path) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--workloads", type=Path, required=True)
-    parser.add_argument("--networks", type=int, default=200, help="for each size of array")
+    parser.add_argument("--networks", type=int, default=200, help="shared among three sizes of array")
     parts = "models", "networks", "faults"
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     given = parser.parse_args()

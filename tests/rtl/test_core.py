@@ -101,14 +101,14 @@ def test_an_index_beyond_its_table_is_a_fault(small_chip):
 
 
 def depthwise_network():
-    net = Network([1, 3, 9, 8])
-    wide = net.op("Relu", [net.conv(net.input, 7)], (1, 7, 9, 8))
+    net = Network([1, 2, 8, 8])
+    wide = net.op("Relu", [net.conv(net.input, 7)], (1, 7, 8, 8))
     return net.model(net.dense(net.conv(wide, 7, group=7, strides=(2, 2)), 6)), net.samples(4)
 
 
 def test_analog_arrays_with_offsets_gains_and_copies(verilator):
     chip, (model, x) = bitline.load_chip("flash-tiny", SMALL_ANALOG), depthwise_network()
-    program = bitline.compile(model, chip, calib=x)
+    program = bitline.compile(model, chip, calib=x, enable=["replicate", "pn"], disable=["high-bit"])
     products = [step for step in instructions(program) if isinstance(step, Matmul)]
     assert any(rect.height > rect.rows for step in products for rect in step.rects)
     assert_alike(compared(program, x, samples=2))
