@@ -1,5 +1,7 @@
 """`bitline chips CHIP --explain`."""
 
+from pathlib import Path
+
 import pytest
 
 
@@ -20,3 +22,13 @@ def test_each_figure_says_where_it_is_from(bitline):
     assert "given; the law gives 20" in said["matrix.write_pj"]
     assert "CACTI" in said["memory.shared.pj_per_byte"]
     assert "TOPS/W" in said["efficiency"]
+
+
+def test_a_printed_chip_reads_all_its_rows_however_many_they_become(bitline):
+    def rows_at_once(chip):
+        Path("mine.toml").write_text(bitline(f"chips {chip}").out)
+        taller = bitline("chips mine.toml --set matrix.rows=512 --json").json
+        return taller["matrix"]["rows_at_once"]
+
+    assert rows_at_once("npu-edge") == rows_at_once("rram-mesh") == 512
+    assert rows_at_once("rram-mesh --set matrix.rows_at_once=16") == 16

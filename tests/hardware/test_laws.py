@@ -148,6 +148,16 @@ def test_fewer_rows_at_once_take_more_conversions():
     assert mac_energy_pj(quarter)["adc"] == pytest.approx(4 * mac_energy_pj(whole)["adc"])
 
 
+@pytest.mark.parametrize("name", ["flash-tiny", "pcm-64", "sram-cim", "neurram"])
+def test_another_cell_is_not_read_as_the_presets_is(name):
+    preset = bitline.load_chip(name)
+    assert bitline.load_chip(name, {"matrix.cell": preset.matrix.cell}) == preset
+    mram = bitline.load_chip(name, {"matrix.cell": "mram"}).matrix
+    assert (mram.pulse_ns, mram.read_volts) == (10, 0.1)
+    timed = bitline.load_chip(name, {"matrix.cell": "mram", "matrix.read_cycles": 3})
+    assert timed.matrix.read_cycles == 3
+
+
 def test_the_cell_and_the_kind_imply_each_other(chip_file):
     assert bitline.load_chip("rram-mesh", {"matrix.cell": "sram-digital"}).matrix.kind == "digital"
     assert bitline.load_chip("rram-mesh", {"matrix.kind": "digital"}).matrix.cell == "sram-digital"
@@ -166,6 +176,7 @@ def test_the_cell_and_the_kind_imply_each_other(chip_file):
         ({"technology.volts": 0}, "technology.volts = 0"),
         ({"technology.node_nm": "7 nm"}, "technology.node_nm"),
         ({"matrix.rows_at_once": 0}, "matrix.rows_at_once = 0"),
+        ({"uncertainty.known": ["adc.pj"]}, "known has the unknown key 'adc.pj'.*matrix.adc.pj"),
     ],
 )
 def test_bad_designs_are_named(keys, message):
@@ -199,6 +210,34 @@ def test_a_given_figure_has_no_range():
     assert ranges.energy_range(chip, {"adc": 10.0, "shared": 4.0}) == (12, 18)
 
 
+def test_a_link_that_a_chip_lacks_gives_it_no_range():
+    chip = bitline.load_chip("npu-edge", {"host_link.pj_per_byte": 1.0, "uncertainty.energy": 2.0})
+    assert ranges.energy_range(chip, {"links": 4.0}) == (4, 4)
+    for more in {"mesh": [2, 1]}, {"chips": 2}:
+        assert ranges.energy_range(bitline.load_chip(chip, more), {"links": 4.0}) == (2, 8)
+
+
+TIMES = {"matrix.read_cycles": 7, "matrix.adc.cycles": 20}
+AREAS = {"area.cell_um2": 0.1, "area.dac_um2": 5.0, "area.adc_um2": 900.0}
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "factor"),
+    [
+        ("rram-mesh", {}, 21),
+        ("rram-mesh", TIMES, 9),
+        ("rram-mesh", TIMES | {"uncertainty.array_area": 3.0}, 3),
+        ("rram-mesh", TIMES | AREAS, 1),
+        ("npu-edge", {}, 2),
+        ("npu-edge", {"area.mac_um2": 500.0}, 1),
+    ],
+)
+def test_the_range_of_the_density_narrows_with_what_is_given(name, keys, factor):
+    told = explain(bitline.load_chip(name, keys))
+    density = told.peak.tops_per_mm2
+    assert told.tops_per_mm2_range == pytest.approx((density / factor, density * factor))
+
+
 def test_a_design_outside_a_laws_range_is_named():
     assert explain(bitline.load_chip("rram-mesh")).outside == []
     keys = {"matrix.adc.bits": 14, "memory.shared.size": "16 MiB"}
@@ -207,3 +246,11 @@ def test_a_design_outside_a_laws_range_is_named():
         "memory.shared.pj_per_byte",
         "matrix.adc.cycles",
     ]
+
+
+@pytest.mark.parametrize(
+    ("volts", "is_named"), [(0.3, True), (0.7, False), (1.2, False), (5, True)]
+)
+def test_a_supply_far_from_the_nodes_usual_one_is_named(volts, is_named):
+    remarks = explain(bitline.load_chip("npu-edge", {"technology.volts": volts})).outside
+    assert [remark.split()[0] for remark in remarks] == (["technology.volts"] if is_named else [])

@@ -34,6 +34,15 @@ def _list(heading: str, names: list[str]) -> None:
     terminal.table([heading, "matrix unit", "mesh", "shared", "global"], rows, left=2)
 
 
+def _say_toml(chip: Chip) -> None:
+    """Print a chip file. If all rows are read at once, that must still hold when `rows` changes."""
+    reads_all_rows = chip.matrix.rows_at_once == chip.matrix.rows
+    for key, value in flatten(describe(chip)):
+        line = f"{key} = {json.dumps(value, ensure_ascii=False)}"
+        is_all_rows = key == "matrix.rows_at_once" and reads_all_rows
+        terminal.say(f"# {line}, which is all rows" if is_all_rows else line)
+
+
 def _show(chip: Chip, explains: bool, as_json: bool) -> None:
     description = describe(chip)
     if as_json:
@@ -41,8 +50,7 @@ def _show(chip: Chip, explains: bool, as_json: bool) -> None:
     elif explains:
         say_explanation(chip, explain(chip))
     else:
-        for key, value in flatten(description):
-            terminal.say(f"{key} = {json.dumps(value, ensure_ascii=False)}")
+        _say_toml(chip)
 
 
 def command(

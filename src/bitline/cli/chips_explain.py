@@ -4,7 +4,6 @@ from bitline.cli import terminal
 from bitline.cli.terminal import figure
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.laws.explain import Explained, Explanation
-from bitline.hardware.laws.fitted import DENSITY_FACTOR
 
 _PART_NAMES = {"matrix": "cells", "adc": "ADCs", "drivers": "DACs and drivers"}
 
@@ -43,9 +42,7 @@ def _summary(chip: Chip, explanation: Explanation) -> list[list[str]]:
         low_pj, high_pj = explanation.mac_energy_range_pj
         efficiency = _with_span(peak.tops_per_w, "TOPS/W", (2 / high_pj, 2 / low_pj))
         rows.append(["efficiency", f"{efficiency}, or {figure(peak.tops_per_w_1b)} in 1-bit terms"])
-    if peak.tops_per_mm2:
-        factor = DENSITY_FACTOR if matrix.holds_weights else chip.uncertainty.area
-        ends = peak.tops_per_mm2 / factor, peak.tops_per_mm2 * factor
+    if peak.tops_per_mm2 and (ends := explanation.tops_per_mm2_range):
         rows.append(["density", _with_span(peak.tops_per_mm2, "TOPS/mm2", ends)])
     leakage = f"{figure(chip.cost.static_milliwatts(chip.cores))} mW"
     gated = ", less that of the cores that a program leaves idle" if chip.power_gating else ""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bitline._base.files import read_toml
 from bitline.errors import BitlineError
-from bitline.hardware.chip.keys import Table, flatten, validated
+from bitline.hardware.chip.keys import Table, flatten, refuse_unknown, validated
 from bitline.hardware.chip.schema import RESISTIVE_CELLS, Chip, Origin, kind_for
 from bitline.hardware.laws import derive as laws
 from bitline.hardware.laws.fitted import AREA_FACTOR, ARRAY_AREA_FACTOR, ENERGY_FACTOR, Fitted
@@ -16,6 +16,8 @@ MODELLED_KEY = "pipeline.modelled"
 _KIND, _CELL = "matrix.kind", "matrix.cell"
 # A file that extends nothing must say these, since no default for them would mean anything.
 _REQUIRED = (_KIND, "matrix.rows", "matrix.cols", "memory.shared.size")
+# What a preset says of a read holds for its own kind of cell alone.
+_OF_A_READ = "matrix.read_cycles", "matrix.read_volts", "matrix.pulse_ns"
 # For the manual's table: the defaults that depend on other keys, apart from those with a law.
 IMPLIED = {
     "power_gating": "`false`",
@@ -114,6 +116,8 @@ def _derived(
     keys = defaults() | _implied(keys, stated) | keys
     # The laws need the other keys checked first. Until then, 1 is a valid stand-in for any figure.
     draft = validated(dict.fromkeys(laws.LAWS, 1) | {MODELLED_KEY: False} | keys, source)
+    priced = [*laws.ENERGY_KEYS, *laws.AREA_KEYS]
+    refuse_unknown(draft.uncertainty.known, priced, f"{source}: uncertainty.known has the ")
     keys = {MODELLED_KEY: not beyond_the_core(draft)} | keys
     outright = {key: keys[key] for key in laws.LAWS if key in keys}
     figures = laws.derive(draft, outright, given, at_preset, fitted)
@@ -127,6 +131,8 @@ def _resolved(
         return _derived(stated, stated, {}, source, fitted)
     at_preset = _at_design_point(preset, fitted)
     base = {key: value for key, value in preset_keys(preset).items() if key not in at_preset}
+    if _CELL in stated and stated[_CELL] != base.get(_CELL):
+        base = {key: value for key, value in base.items() if key not in _OF_A_READ}
     return _derived(with_unit_changed(base, stated), stated, at_preset, source, fitted)
 
 

@@ -15,6 +15,7 @@ from bitline.hardware.laws.fitted import COMPARISON_FACTOR
 _OF_RESISTIVE_CELLS = "matrix.read_volts", "matrix.line_ff", "matrix.pulse_ns"
 _OF_CONVERTERS = "matrix.adc.", "area.adc_", "area.dac_", "area.cell_um2"
 _OF_ARRAYS = "matrix.read_cycles", "matrix.driver_", "matrix.write_pj"
+_SUPPLY_FACTOR = 1.5  # assumed: so far from a node's usual supply, energy still goes as its square
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Explanation:
     figures: list[Explained]
     outside: list[str]  # how the design leaves the ranges that its laws were fitted on
     peak: Peak
+    tops_per_mm2_range: tuple[float, float] | None
     mac_energy_by_part_pj: dict[str, float]  # of one multiply-accumulate in a full array
     mac_energy_range_pj: tuple[float, float]
     vector_energy_pj: dict[str, float]  # of each function on one lane
@@ -51,13 +53,13 @@ def _is_used(chip: Chip, key: str) -> bool:
         return matrix.is_analog
     if key.startswith(_OF_ARRAYS):
         return matrix.holds_weights
+    if key.endswith("_link.pj_per_byte"):
+        return key in ranges.link_keys(chip)
     if key.startswith("vector.float_"):
         return chip.vector.floats
     return {
         "area.mac_um2": not matrix.holds_weights,
         "area.digital_cell_um2": matrix.holds_weights and not matrix.is_analog,
-        "mesh_link.pj_per_byte": chip.cores_per_chip > 1,
-        "chip_link.pj_per_byte": chip.chips > 1,
     }.get(key, True)
 
 
@@ -76,6 +78,13 @@ def _outside(chip: Chip, figures: dict[str, Figure]) -> list[str]:
             for remark in figure.estimate.outside:
                 keys_by_remark.setdefault(remark, []).append(key)
     remarks = [f"{', '.join(keys)}: {remark}" for remark, keys in keys_by_remark.items()]
+    supply = figures["technology.volts"]
+    usual_volts = supply.estimate.value
+    if not usual_volts / _SUPPLY_FACTOR <= supply.value <= usual_volts * _SUPPLY_FACTOR:
+        remarks.append(
+            f"technology.volts is {supply.value:g} V, and the laws of logic and SRAM are for "
+            f"about {usual_volts:g} V at this node"
+        )
     if chip.matrix.holds_weights and chip.matrix.rows_at_once > chip.matrix.rows:
         remarks.append(
             "matrix.rows_at_once is above matrix.rows: the peak has several arrays share a "
@@ -97,10 +106,13 @@ def explain(chip: Chip) -> Explanation:
     preset = stated.pop("extends", None)
     figures = {key: x for key, x in figures_of(stated, preset).items() if _is_used(chip, key)}
     energies, areas = mac_energy_pj(chip), area_by_part_mm2(chip)
+    best = peak(chip)
+    knows_time = all(x.origin == "given" for key, x in figures.items() if key.endswith("cycles"))
     return Explanation(
         [_explained(chip, key, figure) for key, figure in figures.items()],
         _outside(chip, figures),
-        peak(chip),
+        best,
+        ranges.density_range(chip, best.tops_per_mm2, knows_time) if best.tops_per_mm2 else None,
         energies,
         ranges.energy_range(chip, energies),
         _vector_energy_pj(chip),

@@ -1,7 +1,7 @@
 """All that the laws take from measured chips. `benchmarks/silicon.py` prints these numbers."""
 
 from dataclasses import dataclass
-from math import sqrt
+from math import exp, log, sqrt
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ DENSITY_FACTOR = 21.0  # for TOPS/mm2
 COMPARISON_FACTOR = 1.8  # for the ratio of the energies at two operating points of one chip
 # TOPS/mm2 holds the errors of an area and of a time, taken to be independent and equally large.
 ARRAY_AREA_FACTOR = float(round(DENSITY_FACTOR ** sqrt(1 / 2)))
+ARRAY_TIME_FACTOR = exp(sqrt(log(DENSITY_FACTOR) ** 2 - log(ARRAY_AREA_FACTOR) ** 2))
 AREA_FACTOR = 2.0  # assumed: counts of gates leave out wiring and the room between them
 
 

@@ -1,10 +1,12 @@
 """How far a real chip may be from a derived energy or area."""
 
 from collections.abc import Mapping
+from math import exp, hypot, log
 
 from bitline.hardware.chip.schema import Chip
-from bitline.hardware.cost.area import area_by_part_mm2
+from bitline.hardware.cost.area import area_by_part_mm2, matrix_area_mm2
 from bitline.hardware.laws.derive import AREA_KEYS, ENERGY_KEYS
+from bitline.hardware.laws.fitted import ARRAY_TIME_FACTOR
 
 # The keys that price each part.
 _ENERGY_PARTS = {
@@ -15,7 +17,6 @@ _ENERGY_PARTS = {
     "global": ["memory.global.pj_per_byte"],
     "shared": ["memory.shared.pj_per_byte"],
     "register": ["memory.register.pj_per_byte"],
-    "links": ["mesh_link.pj_per_byte", "chip_link.pj_per_byte", "host_link.pj_per_byte"],
     "static": ["core_static_mw"],
 }
 _AREA_PARTS = {
@@ -57,11 +58,27 @@ def _range(
     return low, sum(amount * factors[part] for part, amount in by_part.items())
 
 
+def link_keys(chip: Chip) -> list[str]:
+    """Return the keys that price the links which this chip has."""
+    has = {"mesh": chip.cores_per_chip > 1, "chip": chip.chips > 1, "host": True}
+    return [f"{link}_link.pj_per_byte" for link in has if has[link]]
+
+
 def energy_range(chip: Chip, energy_by_part: Mapping[str, float]) -> tuple[float, float]:
     """Return the low and the high end for the sum of a profile's parts, in their own unit."""
-    return _range(chip, energy_by_part, _ENERGY_PARTS)
+    return _range(chip, energy_by_part, _ENERGY_PARTS | {"links": link_keys(chip)})
 
 
 def area_range(chip: Chip) -> tuple[float, float]:
     """Return the low and the high end of a chip's area, in mm2."""
     return _range(chip, area_by_part_mm2(chip), _AREA_PARTS)
+
+
+def density_range(chip: Chip, tops_per_mm2: float, knows_time: bool) -> tuple[float, float]:
+    """Return the ends of the peak's TOPS/mm2, from independent errors in its area and its time."""
+    by_part = matrix_area_mm2(chip)
+    mm2 = sum(by_part.values())
+    least_mm2, most_mm2 = _range(chip, by_part, _AREA_PARTS)
+    of_time = 0 if knows_time else log(ARRAY_TIME_FACTOR)
+    down, up = (exp(hypot(log(end / mm2), of_time)) for end in (most_mm2, least_mm2))
+    return tops_per_mm2 / down, tops_per_mm2 * up
