@@ -24,7 +24,8 @@ KEYS = "counters", "waits", "view_axes", "loop_depth"
 
 def limited(chip, **limits):
     """The chip with these limits, and no others."""
-    return bitline.load_chip(chip, {f"control.{key}": limits.get(key, 0) for key in KEYS})
+    keys = *KEYS, "code_size"
+    return bitline.load_chip(chip, {f"control.{key}": limits.get(key, 0) for key in keys})
 
 
 def with_code(program, code, chip):

@@ -19,8 +19,10 @@ from bitline.compiler.plan.buffers import by_tensor, is_local, target_buffers, w
 from bitline.compiler.plan.plan import Buffer, Plan, Stage
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Chip
+from bitline.hardware.cost.core import core_costs
 
 _BYTE_PRICES = [2.0**power for power in range(-6, 31)]  # in cycles, from negligible to decisive
+_HIDDEN_SHARE_OF_WAITS = 1 / 3  # a tuned guess: short rings let stages overlap only so far
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,16 @@ def _share(
     return None
 
 
+def _together(configs: list[TileConfig], chip: Chip) -> float:
+    """Estimate the cycles of the stages that run on one core at once."""
+    in_turn = sum(choice.cycles for choice in configs)
+    if len(configs) == 1 or not core_costs(chip):
+        return in_turn
+    # Much of a small tile's time is decoding and latency, in which another stage can work.
+    working = max(sum(x.busy_cycles for x in configs), sum(x.load_cycles for x in configs))
+    return in_turn - _HIDDEN_SHARE_OF_WAITS * (in_turn - working)
+
+
 def _shortage(
     stages: list[tuple[Stage, TileCandidates]], free_bytes: float, sharers: int, chip: Chip
 ) -> tuple[int, str, str]:
@@ -184,7 +196,7 @@ def tiled(
             register = chip.memory["register"].size / sharers
             if configs := _share(list(stages.values()), free, register, load_price):
                 chosen |= zip(stages, configs)
-                slowest = max(slowest, sum(choice.cycles for choice in configs))
+                slowest = max(slowest, _together(configs, chip))
             else:
                 shortages.append(_shortage(list(stages.values()), free, sharers, chip))
         if not shortages:
