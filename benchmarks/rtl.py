@@ -18,6 +18,7 @@ from core_programs import LARGE, SMALL, compared, compiled_network
 
 import bitline
 from bitline.errors import DoesNotFit
+from bitline.hardware.chip.schema import Chip
 from bitline.rtl.generate import verilog_files
 
 ONE_DIGITAL_CORE = {"mesh": [1, 1], "vector.floats": False, "vector.lanes": 16, "matrix.arrays": 16}
@@ -34,7 +35,7 @@ MOST_MODEL_ERROR, MOST_NETWORK_ERROR, LEAST_SHARE, LEAST_CYCLES = 0.05, 0.10, 0.
 SAMPLES = 2
 
 
-def model_program(workloads: Path, name: str, data: str, chip: bitline.Chip):
+def model_program(workloads: Path, name: str, data: str, chip: Chip):
     model = workloads / "models" / "mlperf_tiny" / f"{name}_int8.tflite"
     samples = workloads / "data" / data / "calib.npz"
     return bitline.compile(model, chip, calib=samples), samples
@@ -92,10 +93,8 @@ def faults(workloads: Path) -> bool:
     for name in FAULTS:
         with switched_on(name):
             first = compared(program, samples, SAMPLES, files).first_difference
-        print(
-            f"| {name} | {f'{first.instruction}: {first.problem}' if first else 'NONE'} |",
-            flush=True,
-        )
+        found = f"{first.instruction}: {first.problem}" if first else "NONE"
+        print(f"| {name} | {found} |", flush=True)
         is_met &= first is not None
     return is_met
 
@@ -103,7 +102,9 @@ def faults(workloads: Path) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--workloads", type=Path, required=True)
-    parser.add_argument("--networks", type=int, default=200, help="shared among three sizes of array")
+    parser.add_argument(
+        "--networks", type=int, default=200, help="shared among three sizes of array"
+    )
     parts = "models", "networks", "faults"
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     given = parser.parse_args()

@@ -108,7 +108,9 @@ def depthwise_network():
 
 def test_analog_arrays_with_offsets_gains_and_copies(verilator):
     chip, (model, x) = bitline.load_chip("flash-tiny", SMALL_ANALOG), depthwise_network()
-    program = bitline.compile(model, chip, calib=x, enable=["replicate", "pn"], disable=["high-bit"])
+    program = bitline.compile(
+        model, chip, calib=x, enable=["replicate", "pn"], disable=["high-bit"]
+    )
     products = [step for step in instructions(program) if isinstance(step, Matmul)]
     assert any(rect.height > rect.rows for step in products for rect in step.rects)
     assert_alike(compared(program, x, samples=2))
