@@ -104,3 +104,23 @@ def test_a_plan_that_was_made_by_the_ideal_costs_still_applies(name, tmp_path):
 def test_depthwise_networks_keep_their_speed(workloads, name, chip, most_cycles):
     model = workloads / f"models/mlperf_tiny/{name}_int8.tflite"
     assert bitline.compile(model, chip).profile().cycles <= most_cycles
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_the_other_forms_change_no_output_on_chips_with_little_memory(seed):
+    net = Network((1 + seed % 2, 1, 17 + seed, 5 + seed % 4), seed)
+    channels = net.pick(3, 8, 20)
+    y = net.conv(net.input, channels, (net.pick(5, 9), net.pick(1, 2)), net.pick((1, 1), (2, 1)))
+    for kernel in (3, 3), net.pick((1, 4), (5, 1), (1, 1)):
+        y = net.conv(y, channels, kernel, net.pick((1, 1), (1, 2)), group=channels)
+        y = net.op(net.pick("Relu", "Tanh"), [y], y[1])
+    model, x = net.model(y), net.samples(3)
+    name, keys = [("npu-micro", {}), ("flash-tiny", {}), ("sram-cim", ONE_CORE)][seed % 3]
+    keys = keys | {"vector.lanes": net.pick(6, 32), "memory.register.size": net.pick(1000, 8192)}
+    keys["memory.shared.size"] = 32_000 if name == "npu-micro" else net.pick(1500, 20_000)
+    options = {"calib": x, "max_error": np.inf, "goal": net.pick("latency", "latency", "memory")}
+    program = bitline.compile(model, bitline.load_chip(name, keys), **options)
+    assert_binary_equals_graph(program, x)
+    assert_same_outputs(
+        program, bitline.compile(model, bitline.load_chip(name, keys | IDEAL), **options), x
+    )
