@@ -98,9 +98,8 @@ class Array(wiring.Component):
                 m.d.sync += windows[0][part].eq(0)
             with m.Elif(puts):
                 m.d.sync += windows[0][part].eq(self.value)
-        for moves, before, after in zip(
-            (self.take, self.hand_over, self.latch), windows, windows[1:]
-        ):
+        moving = self.take, self.hand_over, self.latch
+        for moves, before, after in zip(moving, windows, windows[1:]):
             with m.If(moves):
                 m.d.sync += [after[part].eq(before[part]) for part in WINDOW_PARTS]
         return windows[1:]
@@ -140,19 +139,13 @@ class Array(wiring.Component):
             return [Cat(run.word_select(n, 8), signs[n])[:code_bits] for n in range(lanes)]
 
         def spread(name: str, mask: Value) -> Signal:
-            return wire(
-                m,
-                name,
-                self._laid_out([x.replicate(code_bits) for x in wire(m, f"{name}_lanes", mask)]),
-            )
+            lane_masks = [bit.replicate(code_bits) for bit in wire(m, f"{name}_lanes", mask)]
+            return wire(m, name, self._laid_out(lane_masks))
 
-        codes = wire(
-            m, "codes", self._laid_out(codes_of(wire(m, "aligned", rotated_up(self.inputs, row))))
-        )
-        taken, wrapped = (
-            wire(m, "taken", rotated_up(inside, row, 1)),
-            lanes_below(row[:lane_bits], lanes),
-        )
+        aligned = wire(m, "aligned", rotated_up(self.inputs, row))
+        codes = wire(m, "codes", self._laid_out(codes_of(aligned)))
+        taken = wire(m, "taken", rotated_up(inside, row, 1))
+        wrapped = lanes_below(row[:lane_bits], lanes)
         here, beyond = spread("here", taken & ~wrapped), spread("beyond", taken & wrapped)
         first_block, driven = row[lane_bits:].as_signed(), []
         for block in range(-(-matrix.rows // lanes)):

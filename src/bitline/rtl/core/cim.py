@@ -80,11 +80,9 @@ class _Unit(Elaboratable):
         is_sealed = Signal()
         is_full = Signal()
         is_passing = Signal()
-        gathered, passing, lanes = (
-            _Job("gathered", bits),
-            _Job("passing", bits),
-            output_lanes(self._shape),
-        )
+        gathered = _Job("gathered", bits)
+        passing = _Job("passing", bits)
+        lanes = output_lanes(self._shape)
         m.d.comb += [
             fields.take.eq(fields.pending & ~walker.busy & ~is_sealed),
             walker.lanes.eq(*walker.counts.values()),
@@ -140,10 +138,8 @@ class Cim(Elaboratable):
             read.address.eq(of_turn("address", [x.address for x in sources])),
             *(unit.gather_granted.eq(turn & read.granted) for unit, turn in zip(units, turns)),
         ]
-        first, stop = (
-            of_turn("first", [x.first for x in sources]),
-            of_turn("stop", [x.stop for x in sources]),
-        )
+        first = of_turn("first", [x.first for x in sources])
+        stop = of_turn("stop", [x.stop for x in sources])
         is_read = delayed(m, "is_read", lanes_between(first, stop, lanes))
         fill = delayed(m, "fill", of_turn("fill", [unit.fill for unit in units]))
         place = of_turn("place", [unit.walker.operands[2].address for unit in units])

@@ -154,11 +154,9 @@ class Systolic(Elaboratable):
 
     def elaborate(self, _: object) -> Module:
         m, fields = Module(), self.fields
-        m.submodules.fields, m.submodules.walker, m.submodules.grid = (
-            fields,
-            self._walker,
-            self._grid,
-        )
+        m.submodules.fields = fields
+        m.submodules.walker = self._walker
+        m.submodules.grid = self._grid
         self._feed(m)
         self._accumulate(m)
         m.d.comb += fields.take.eq(fields.pending & ~self._walker.busy)

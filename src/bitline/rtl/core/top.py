@@ -32,10 +32,8 @@ class Core(Elaboratable):
             Sequencer(shape, shape.queues(name), fields)
             for name, fields in zip(shape.sequencers, engines)
         ]
-        self._code, self._counters = (
-            Code(shape, self._sequencers),
-            Counters(shape, self._sequencers),
-        )
+        self._code = Code(shape, self._sequencers)
+        self._counters = Counters(shape, self._sequencers)
         self._bus_write = Port("bus_memory", shape, 4)
         # The matrix unit's writes come first, because its pipeline cannot stall.
         writers = [
@@ -83,12 +81,10 @@ class Core(Elaboratable):
 
     def _load(self, m: Module) -> None:
         """Let the bus write the memories, the code, the counters and the queues."""
-        memory, code, counters, number = (
-            self._bus_write,
-            self._code,
-            self._counters,
-            self._word_number,
-        )
+        memory = self._bus_write
+        code = self._code
+        counters = self._counters
+        number = self._word_number
         code_upper = Signal(self.shape.word_bits - 32)
         with m.If(self._sets(Control.CODE_UPPER)):
             m.d.sync += code_upper.eq(self.bus_data)

@@ -171,10 +171,8 @@ class Vector(Elaboratable):
         return Mux(access.adjacent, picked(item_shift(access.dtype), by_size), data[:bits])
 
     def _unpack(self, m: Module, access: _Access) -> None:
-        data, fill = (
-            self.read.held_data(m),
-            wire(m, "fill", chosen(zip(access.operands, self._values))),
-        )
+        data = self.read.held_data(m)
+        fill = wire(m, "fill", chosen(zip(access.operands, self._values)))
         for number, lane in enumerate(self._lanes):
             raw = wire(m, f"lane{number}_bytes", self._element(data, access, number))
             element = Signal.like(lane.a, name=f"lane{number}_element")

@@ -166,11 +166,9 @@ class Timer:
         self, parameters: Sequence[int], inferences: int
     ) -> tuple[Costs, Array, Array]:
         """Return the costs, and when each event of each inference starts and is done."""
-        program, events, resources = (
-            launched(self.program, parameters),
-            self.events,
-            self._resources,
-        )
+        program = launched(self.program, parameters)
+        events = self.events
+        resources = self._resources
         costs = cost(program, events, resources, self._passes)
         if self._core:
             given = costs.scope_bytes["global"], costs.table[:, r.CYCLES]
