@@ -16,6 +16,9 @@ from tflite_writer import convert
 import bitline
 from bitline.cli.main import main
 from bitline.errors import Fault
+from bitline.hardware.isa.assemble import assemble
+from bitline.hardware.isa.binary import Binary, Port
+from bitline.hardware.isa.container import pack
 from bitline.rtl.board import firmware as firmwares
 from bitline.rtl.board import pins
 from bitline.rtl.board.firmware import GCC, firmware_of, host_writes
@@ -81,7 +84,8 @@ def test_a_run_shows_on_the_uart_the_monitor_and_the_waves(quantized, tmp_path, 
     ((name, expected),) = program.run(x).items()
     np.testing.assert_equal(dict(np.load(out)), {name: expected})
     assert report["uart"] == [f"sample {n}: top class {y.argmax()}" for n, y in enumerate(expected)]
-    assert program.profile().cycles / 2 < report["cycles"] < report["host_cycles"]
+    # The core fetches weights while the host prepares its turn, so less of its work overlaps.
+    assert 0.9 * program.profile().cycles < report["cycles"] < report["host_cycles"]
 
     rows = list(csv.DictReader(log.read_text().splitlines()))
     assert [row["command"] for row in rows] == ["run", "read"] + 3 * [
@@ -130,6 +134,44 @@ def test_the_host_runs_a_segment_between_two_layers(chip):
     program = bitline.compile(model, chip, calib=x, max_error=np.inf)
     assert program._binary.host_models
     assert_equals_the_virtual_chip(program, x[:2])
+
+
+def row(memory, base, size):
+    return f"{memory}.int8(base={base}, shape=[{size}], strides=[1], at=[d0], size=[{size}])"
+
+
+def assembled(chip, size, first, instruction, last):
+    """A program whose input goes to `first`, and whose output comes from `last`."""
+    code = f"""
+        COUNTER c0, period=1
+        COUNTER c1, period=1
+        QUEUE engine='host'
+        WRITE dst={first}, slot=0, signals=[c0(1)]
+        READ src={last}, slot=1, waits=[c1 >= 1]
+        QUEUE engine='load'
+        {instruction}, waits=[c0 >= 1], signals=[c1(1)]
+    """
+    ports = (Port("x", (size,), "int8", 0),), (Port("y", (size,), "int8", 1),)
+    return bitline.Program(pack(Binary(chip, assemble(code), *ports), []))
+
+
+def test_both_movers_write_and_read_global_at_its_pace(chip):
+    size = 203
+    first, last = row("global", 3, size), row("global", 1001, size)
+    program = assembled(chip, size, first, f"COPY dst={last}, src={first}", last)
+    x = np.random.default_rng(0).integers(-128, 128, (2, size), np.int8)
+    outputs, counts = outputs_on("board", program, x, True, None)
+    np.testing.assert_array_equal(outputs["y"], x)
+    # Each byte passes the memory's port four times, at one byte a cycle.
+    assert 4 * size < counts["cycles"] < 5 * size
+
+
+def test_an_index_beyond_its_table_is_a_fault(chip):
+    x, y = row("shared", 0, 2), row("shared", 8, 2)
+    program = assembled(chip, 2, x, f"GATHER dst={y}, src={x}, indices={x}", y)
+    assert_equals_the_virtual_chip(program, np.array([-1, -2], np.int8))
+    with pytest.raises(Fault, match="an index beyond its table"):
+        outputs_on("board", program, np.array([0, 2], np.int8), True, None)
 
 
 def test_the_firmware_resets_the_core_before_its_indices_overflow(quantized, monkeypatch):
