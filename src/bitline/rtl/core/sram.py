@@ -31,7 +31,7 @@ def _rows(m: Module, name: str, address: Value, banks: int, depth: int) -> list[
     bank_bits, bits = (banks - 1).bit_length(), _address_bits(depth)
     row = wire(m, f"{name}_row", widened(address[bank_bits:], bits))
     following = wire(m, f"{name}_next_row", (row + 1)[:bits])
-    return [Mux(address[:bank_bits] > bank, following, row) for bank in range(banks)]
+    return [*(Mux(address[:bank_bits] > n, following, row) for n in range(banks - 1)), row]
 
 
 def _in_order(m: Module, name: str, address: Value, lanes: Sequence[Value]) -> Signal:

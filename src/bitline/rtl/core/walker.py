@@ -51,6 +51,8 @@ class _Guard:
 
 def _exceeds(number: Value, small: Value | int, bits: int) -> Value:
     """Compare with what has only so many bits, which needs no long chain of carries."""
+    if isinstance(small, int) and small == (1 << bits) - 1:  # which lint would call constant
+        return number[bits:].any()
     return number[bits:].any() | (number[:bits] > small)
 
 
@@ -86,7 +88,7 @@ class Walker(Elaboratable):
         self._stepping = Signal(range(slots), name="stepping")  # the slot that the next beat steps
 
     def _inside(self, flags: Value, level: Value) -> Value:
-        return Cat(flag | (level >= slot) for slot, flag in enumerate(flags)).all()
+        return Cat(flags[slot] | (level >= slot) for slot in range(1, len(flags))).all()
 
     def begins(self, level: Value) -> Value:
         """Tell whether this is the first beat of all slots inside that one."""
