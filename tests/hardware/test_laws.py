@@ -119,6 +119,38 @@ def test_an_override_is_the_same_by_every_way(chip_file):
     assert expected.matrix.rows_at_once == 256
 
 
+@pytest.mark.parametrize(
+    ("key", "values"),
+    [
+        ("contexts", (1, 8, 32)),
+        ("control.counters", (8, 64, 512)),
+        ("control.view_axes", (2, 6, 8)),
+        ("control.loop_depth", (1, 4, 8)),
+    ],
+)
+def test_the_area_of_control_grows_with_its_limits(key, values):
+    for preset in "npu-micro", "flash-tiny":
+        areas = [area_by_part_mm2(bitline.load_chip(preset, {key: x})) for x in values]
+        assert all(a["control"] < b["control"] for a, b in pairwise(areas))
+
+
+def test_instruction_memory_is_sram():
+    plain = bitline.load_chip("npu-micro", {"control.code_size": 0})
+    chip = bitline.load_chip(plain, {"control.code_size": "64 KiB"})
+    parts = area_by_part_mm2(chip)
+    assert parts["code"] == pytest.approx(parts["shared"] / 4)
+    assert "code" not in area_by_part_mm2(plain)
+    low, high = ranges.area_range(chip)
+    assert low < area_mm2(chip) < high
+
+
+def test_a_chip_without_limits_keeps_the_flat_areas():
+    limits = "code_size", "counters", "waits", "view_axes", "loop_depth"
+    keys = {f"control.{name}": 0 for name in limits} | {"technology.node_nm": 28}
+    area = bitline.load_chip("npu-micro", keys).area
+    assert (area.core_um2, area.lane_um2) == (80_000 * 0.614, 6677.89)
+
+
 def test_a_stored_chip_holds_plain_numbers():
     chip = bitline.load_chip("rram-mesh")
     stored = from_description(describe(chip))

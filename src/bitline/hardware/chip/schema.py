@@ -380,7 +380,7 @@ class Area(_Section):
     core_um2: Amount
     """Area of a core's control, DMA engine and router."""
     sram_um2_per_byte: Amount
-    """Area of `shared` and `register`."""
+    """Area of `shared`, `register` and the instruction memory."""
     lane_um2: Amount
     """Area of one lane of the vector unit."""
     mac_um2: Amount

@@ -18,6 +18,8 @@ def area_by_part_mm2(chip: Chip) -> dict[str, float]:
         "register": memory.register_.size * area.sram_um2_per_byte,
         "control": area.core_um2,
     }
+    if chip.control.code_size:
+        core_um2["code"] = chip.control.code_size * area.sram_um2_per_byte
     parts = matrix_area_mm2(chip) | {part: chip.cores * x / 1e6 for part, x in core_um2.items()}
     if memory.global_.kind == "sram":
         parts["global"] = memory.global_.size * area.sram_um2_per_byte / 1e6

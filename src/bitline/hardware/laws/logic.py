@@ -3,6 +3,7 @@
 from math import log2
 
 from bitline.hardware.chip.schema import RESISTIVE_CELLS
+from bitline.hardware.laws import core_logic
 from bitline.hardware.laws import technology as tech
 from bitline.hardware.laws.design import ASSUMED, ZIGZAG, Design, Estimate, Law
 
@@ -85,6 +86,9 @@ def lane_area(design: Design) -> Estimate:
     adder_um2 = 64 * tech.FULL_ADDER.um2
     um2 = _multiplier_um2(32, 32) + adder_um2 + shifter_um2 + 3 * 32 * tech.FLIP_FLOP.um2
     law = "a 32-bit multiplier, an adder, a shifter and three registers"
+    if design.chip.control.is_finite:
+        um2 = core_logic.lanes_um2(design.chip) / design.chip.vector.lanes
+        law = "the mean of the narrow and the wide lanes, with their operands, rounding and clip"
     if design.chip.vector.floats:
         um2 += _multiplier_um2(24, 24) + adder_um2 + 2 * shifter_um2
         law += "; and those of floats"
@@ -92,6 +96,10 @@ def lane_area(design: Design) -> Estimate:
 
 
 def core_area(design: Design) -> Estimate:
+    if design.chip.control.is_finite:
+        blocks = core_logic.control_blocks_um2(design.chip)
+        um2 = tech.at_node_um2(design, sum(blocks.values()))
+        return Estimate(um2, f"a count of its {', '.join(blocks)}", f"gates of {ZIGZAG}")
     um2 = tech.at_node_um2(design, _CONTROL_GATES * tech.NAND.um2)
     return Estimate(um2, f"{_CONTROL_GATES:,} gates", ASSUMED)
 
@@ -104,6 +112,7 @@ def leakage(design: Design) -> Estimate:
     chip, figures, matrix = design.chip, design.figures, design.matrix
     logic_um2 = figures["area.core_um2"] + chip.vector.lanes * figures["area.lane_um2"]
     sram_bytes = float(chip.memory.shared.size + chip.memory.register_.size)
+    sram_bytes += chip.control.code_size
     if chip.memory.global_.kind == "sram":
         sram_bytes += chip.memory.global_.size / chip.cores
     if not matrix.holds_weights:

@@ -29,6 +29,7 @@ _AREA_PARTS = {
     "global": ["area.sram_um2_per_byte"],
     "shared": ["area.sram_um2_per_byte"],
     "register": ["area.sram_um2_per_byte"],
+    "code": ["area.sram_um2_per_byte"],
     "control": ["area.core_um2"],
 }
 _AREAS_OF_ARRAYS = "area.digital_cell_um2", "area.cell_um2", "area.dac_um2", "area.adc_um2"
