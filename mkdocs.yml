@@ -54,6 +54,7 @@ nav:
       - CIM macros: macros.md
       - Cells and technologies: cells.md
       - The Verilog core: rtl.md
+      - Synthesis: synthesis.md
       - Mappers and device models of your own: extending.md
   - Reference:
       - Commands, Python and data: commands.md

@@ -31,8 +31,8 @@ def require(*programs: str) -> None:
         )
 
 
-def run(folder: Path, *words: str) -> str:
-    """Run a program in a folder, and return what it prints."""
+def run(folder: Path, *words: str, is_long: bool = False) -> str:
+    """Run a program in a folder, and return what it prints. A long one has no limit of time."""
     try:
         done = subprocess.run(
             words,
@@ -42,7 +42,7 @@ def run(folder: Path, *words: str) -> str:
             stderr=subprocess.STDOUT,
             encoding="utf-8",
             errors="replace",
-            timeout=_LIMIT_S,
+            timeout=None if is_long else _LIMIT_S,
         )
     except subprocess.TimeoutExpired:
         raise ToolFailed(f"{words[0]} did not finish in {_LIMIT_S} s") from None

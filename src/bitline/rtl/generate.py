@@ -1,5 +1,6 @@
 """A core's Verilog, from its chip file."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from bitline._base.extras import extra
@@ -62,14 +63,18 @@ def verilog_files(chip: Chip) -> dict[str, str]:
     return files
 
 
+def write_files(files: Mapping[str, str], folder: Path) -> None:
+    for name, text in files.items():
+        with replacing(folder / name) as file:
+            file.write(text.encode())
+
+
 def write_verilog(chip: Chip, folder: Path) -> list[str]:
     """Write a core's files to a folder, and return their names."""
     check_chip(chip)
     make_folder(folder)
     files = verilog_files(chip)
-    for name, text in files.items():
-        with replacing(folder / name) as file:
-            file.write(text.encode())
+    write_files(files, folder)
     return list(files)
 
 
