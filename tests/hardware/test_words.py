@@ -67,6 +67,27 @@ def test_only_adjacent_bytes_share_a_beat():
     assert copy_cycles("d1, d0", **{"pipeline.modelled": False}) == 2 * 64 * 64 / 16
 
 
+def test_a_write_holds_up_a_read_of_the_same_port():
+    """Each beat reads `register` once and `shared` three times, and its write is a fifth cycle."""
+
+    def row(scope, dtype, base):
+        item_bytes = 4 if dtype == "int32" else 1
+        buffer = f"base={base}, shape=[320], strides=[{item_bytes}]"
+        return f"{scope}.{dtype}({buffer}, at=[d0], size=[320])"
+
+    operands = {
+        "dst": row("shared", "int8", 0),
+        "src": row("register", "int32", 0),
+        "bias": row("shared", "int32", 2000),
+        "multiplier": row("shared", "int32", 4000),
+        "shift": row("shared", "int8", 6000),
+    }
+    given = ", ".join(f"{name}={view}" for name, view in operands.items())
+    line = f"RESCALE {given}, zero=0, low=-128, high=127, rounding='up'"
+    trace = VirtualChip(binary_of([line], **{"memory.shared.bytes_per_cycle": 64})).trace
+    assert (trace.done - trace.start).tolist() == [204]  # as the Verilog takes
+
+
 def test_just_the_chips_that_the_core_can_be_are_timed_as_it_runs():
     one_digital = bitline.load_chip("sram-cim", {"mesh": [1, 1], "vector.floats": False})
     assert all(

@@ -97,10 +97,14 @@ def _local_memories(binary: Binary) -> Iterator[Array]:
 
 
 def _cells(matrix: Matrix, array: int, image: bytes) -> Iterator[Array]:
-    size = row_bytes(matrix)
+    """The core keeps the row before, so a word that is the same there need not come again."""
+    size, before = row_bytes(matrix), None
     for row in range(matrix.rows):
         address = byte_address(Region.CELLS, cell_address(matrix, array, row))
-        yield _bytes(address, image[row * size : (row + 1) * size])
+        writes = _bytes(address, image[row * size : (row + 1) * size])
+        is_sent = np.ones(len(writes), bool) if before is None else writes[:, 1] != before
+        is_sent[-1], before = True, writes[:, 1]  # the last word starts the write
+        yield writes[is_sent]
 
 
 def _scales(binary: Binary) -> Iterator[Array]:

@@ -14,6 +14,7 @@ from bitline.hardware.words import pipeline
 from bitline.hardware.words.fields import BY_WEIGHTS
 from bitline.hardware.words.shape import CoreShape, row_bytes
 from bitline.hardware.words.walk import Slot, Walk
+from bitline.sim.timing.core.collisions import lost_cycles_a_write
 
 # The columns of a job. It holds its engine for CYCLES, and is done LATENCY later. In that time it
 # takes so many cycles of each port. A product on arrays does so for each of its VECTORS.
@@ -90,6 +91,17 @@ def _transfer(runs: Executions, step: isa.Instruction, walk: Walk) -> Demands:
     }
 
 
+def _lost_cycles_a_write(shape: CoreShape, walk: Walk, level: int) -> float:
+    lanes, fetches = walk.slots[0], []
+    for number, stream in enumerate(walk.streams[1:], 1):
+        size_bytes = min(lanes.chunk, lanes.most) * stream.item_bytes if lanes.steps[number] else 1
+        pieces = int(ceil_div(size_bytes, shape.port_bytes(stream.space)))
+        if stream.space != "immediate":
+            fetches.append((walk.deepest(number), pieces, stream.space == "shared"))
+    counts = tuple(int(ceil_div(slot.most, slot.chunk)) for slot in walk.slots)
+    return lost_cycles_a_write(counts, tuple(fetches), level)
+
+
 def _vector(runs: Executions, step: isa.Instruction, walk: Walk) -> Demands:
     """A beat takes a cycle for each access of an operand that has moved, and at least one."""
     lanes, slots = walk.slots[0], walk.slots
@@ -107,14 +119,17 @@ def _vector(runs: Executions, step: isa.Instruction, walk: Walk) -> Demands:
         reads[stream.space] += times * (pieces if lanes.steps[number] else chunks)
         fetching = np.maximum(fetching, times * chunks)
     idle = fetching if isinstance(step, isa.Lut) else beats - fetching  # a LUT awaits its indices
-    level = walk.fields.get("level")
-    results = runs.beats(slots[: level + 1]) if isinstance(level, int) else beats
+    level = walk.fields.get("level", len(slots) - 1)
+    assert isinstance(level, int)
+    results = runs.beats(slots[: level + 1])
     writes = {space: results * (space == walk.streams[0].space) for space in reads}
-    cycles = np.maximum(sum(reads.values()) + idle, reads["shared"] + writes["shared"])
+    lost = writes["shared"] * _lost_cycles_a_write(runs.shape, walk, level)
+    unhindered = sum(reads.values()) + idle
+    cycles = np.maximum(unhindered + lost, reads["shared"] + writes["shared"])
+    # The last writes come after the last reads, and so take no cycle from them.
+    overlap = np.minimum(cycles - unhindered - lost, pipeline.VECTOR_LATENCY_CYCLES)
     if isinstance(step, isa.Vec) and step.fn in ("div", "rem"):
         cycles = cycles + beats * (pipeline.DIVIDE_CYCLES + 1)
-    # The last writes come after the last reads, and so take no cycle from them.
-    overlap = np.minimum(cycles - sum(reads.values()) - idle, pipeline.VECTOR_LATENCY_CYCLES)
     return {
         CYCLES: cycles,
         LATENCY: pipeline.VECTOR_LATENCY_CYCLES - overlap,
