@@ -58,16 +58,17 @@ class Executions:
 
 def _transfer(runs: Executions, step: isa.Instruction, walk: Walk) -> Demands:
     """A beat is read and then written. `global` and the host's link go at their rates."""
-    far, link, (target, source, *_) = runs.chip.memory.global_, runs.chip.host_link, walk.streams
+    far, link = runs.chip.memory.global_.cost, runs.chip.host_link.cost
+    target, source, *_ = walk.streams
     *outer, run = walk.slots
     beats, item_bytes = runs.beats(walk.slots), source.item_bytes
     size_bytes = runs.beats(outer) * runs.value(run.size) * item_bytes
     spaces = source.space, target.space
     reads, writes = (beats * (space == "shared") for space in spaces)
-    bursts = runs.beats(outer) * runs.accesses(run, item_bytes, far.bytes_per_cycle)
+    bursts = runs.beats(outer) * runs.accesses(run, item_bytes, far.burst_bytes)
     port = bursts * np.minimum(runs.global_bytes / size_bytes, spaces.count("global"))
-    latency = {"global": far.latency_cycles, "link": link.latency_cycles}.get(source.space, 0)
-    bounds = [beats, reads + writes, port, ("link" in spaces) * size_bytes / link.bytes_per_cycle]
+    latency = {"global": far.delay_cycles, "link": link.delay_cycles(1)}.get(source.space, 0)
+    bounds = [beats, reads + writes, port, ("link" in spaces) * link.cycles(size_bytes)]
     if source.space == "global":  # no more beats are under way than its queue holds
         ahead = runs.shape.beats_ahead
         bounds.append((beats > ahead) * (beats * (latency + 2) / ahead - latency))
@@ -76,7 +77,7 @@ def _transfer(runs: Executions, step: isa.Instruction, walk: Walk) -> Demands:
         bounds.append(beats + runs.chip.matrix.cost.rewrite_cycles(rows))
     cycles = np.max(bounds, axis=0)
     if isinstance(step, isa.Gather):  # each index waits for the row before, and then for itself
-        index_latency = far.latency_cycles * (walk.streams[2].space == "global")
+        index_latency = far.delay_cycles * (walk.streams[2].space == "global")
         picks = runs.beats(walk.slots[: walk.deepest(2) + 1])
         cycles = cycles + picks * (max(latency, index_latency) + pipeline.PICK_CYCLES)
     return {
