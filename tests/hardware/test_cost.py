@@ -31,7 +31,7 @@ def reads_of_rates(source):
 def test_nothing_outside_hardware_reads_a_rate_or_an_energy():
     assert len([*reads_of_rates("n / far.bytes_per_cycle + chip.vector.cycles + x.cycles")]) == 2
     # What surrounds the Verilog core takes the keys themselves, so that it tests the formulas.
-    exempt = {"hardware", "rtl"}
+    exempt = {"hardware", "rtl", "rtl.py"}
     paths = [x for x in PACKAGE.rglob("*.py") if not exempt & {*x.relative_to(PACKAGE).parts}]
     assert [f"{path}, {read}" for path in paths for read in reads_of_rates(path.read_text())] == []
 

@@ -18,6 +18,7 @@ from bitline.rtl.scope import check_chip
 DATA = Path(__file__).parent / "data"
 TOP = "bitline_core"
 CORE, SRAM, ARRAY, MACRO = "core.v", "sram.v", "array.v", "macro.v"
+_DIGITAL_MODULE = "bitline_digital_array"
 _IDEAL_ADC_BITS = 32
 _MOST_FILE_BYTES = 256 << 20
 
@@ -25,8 +26,6 @@ _MOST_FILE_BYTES = 256 << 20
 def _with_ideal_converters(chip: Chip) -> Chip:
     """Return a chip whose converters lose nothing, and take as long as the real ones."""
     matrix = chip.matrix
-    if not matrix.is_analog:
-        return chip
     input_bits = -(-8 // matrix.input_steps)
     keys = {
         "adc": matrix.adc.model_copy(update={"bits": _IDEAL_ADC_BITS}),
@@ -36,7 +35,7 @@ def _with_ideal_converters(chip: Chip) -> Chip:
     return chip.model_copy(update={"matrix": matrix.model_copy(update=keys)})
 
 
-def _macro(chip: Chip) -> Macro:
+def _analog_macro(chip: Chip) -> Macro:
     cell = library.find("cell", supplied_cell(chip.matrix), library.DATA / "cells")
     technology = library.find("technology", "generic", library.DATA)
     named = _with_ideal_converters(chip).model_copy(update={"name": "macro"})
@@ -51,15 +50,16 @@ def verilog_files(chip: Chip) -> dict[str, str]:
     from bitline.rtl.core.top import Core
 
     report("Writing the core's Verilog")
-    macro = _macro(chip) if chip.matrix.holds_weights else None
-    core = Core(chip, macro.name if macro else "")
+    macro = _analog_macro(chip) if chip.matrix.is_analog else None
+    core = Core(chip, macro.name if macro else _DIGITAL_MODULE)
     # The places in the Python source would name paths of the machine that made it.
     plain = {"emit_src": False, "strip_internal_attrs": True}
     files = {CORE: readable(backend.convert(core, name=TOP, ports=list(core.ports()), **plain))}
     files[SRAM] = (DATA / SRAM).read_text(encoding="utf-8")
-    if macro and isinstance(core.matrix, Cim):
+    if isinstance(core.matrix, Cim):
         files[ARRAY] = readable(backend.convert(core.matrix.array, name=ARRAY_MODULE, **plain))
-        files[MACRO] = macro_verilog(macro)
+        digital = (DATA / "digital_array.v").read_text(encoding="utf-8")
+        files[MACRO] = macro_verilog(macro) if macro else digital
     return files
 
 

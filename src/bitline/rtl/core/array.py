@@ -104,12 +104,6 @@ class Array(wiring.Component):
                 m.d.sync += [after[part].eq(before[part]) for part in WINDOW_PARTS]
         return windows[1:]
 
-    def _laid_out(self, codes: Sequence[Value]) -> Value:
-        """Return a code for each lane as the macro takes them: in turn, or in planes of bits."""
-        if self._matrix.is_analog:
-            return Cat(codes)
-        return Cat(code[bit] for bit in range(8) for code in codes)
-
     def _input_sum(self, m: Module, codes: Sequence[Value], inside: Value) -> Signal:
         """Return the sum of a pass's inputs, where cells hold their weights plus an offset."""
         gathered_sum = Signal(NUMBER_BITS)
@@ -139,11 +133,11 @@ class Array(wiring.Component):
             return [Cat(run.word_select(n, 8), signs[n])[:code_bits] for n in range(lanes)]
 
         def spread(name: str, mask: Value) -> Signal:
-            lane_masks = [bit.replicate(code_bits) for bit in wire(m, f"{name}_lanes", mask)]
-            return wire(m, name, self._laid_out(lane_masks))
+            ones = (1 << code_bits) - 1
+            return wire(m, name, Cat(Mux(bit, ones, 0) for bit in wire(m, f"{name}_lanes", mask)))
 
         aligned = wire(m, "aligned", rotated_up(self.inputs, row))
-        codes = wire(m, "codes", self._laid_out(codes_of(aligned)))
+        codes = wire(m, "codes", Cat(codes_of(aligned)))
         taken = wire(m, "taken", rotated_up(inside, row, 1))
         wrapped = lanes_below(row[:lane_bits], lanes)
         here, beyond = spread("here", taken & ~wrapped), spread("beyond", taken & wrapped)
@@ -156,11 +150,7 @@ class Array(wiring.Component):
                 m.d.sync += [driven[block].eq(gathered), gathered.eq(0)]
             with m.Elif(self.capture):
                 m.d.sync += gathered.eq(gathered | (codes & mask))
-        if matrix.is_analog:
-            x = Cat(driven)[: code_bits * matrix.rows]
-        else:
-            planes = (Cat(block.word_select(bit, lanes) for block in driven) for bit in range(8))
-            x = Cat(plane[: matrix.rows] for plane in planes)
+        x = Cat(driven)[: code_bits * matrix.rows]
         return x, self._input_sum(m, codes_of(self.inputs), inside)
 
     def _pass(self, m: Module, gathered: WindowSignals, window: WindowSignals, x: Value) -> Signal:
@@ -183,6 +173,17 @@ class Array(wiring.Component):
             "i_weights": widened(window["converted"], 16),
             "i_adc_steps": Const(1, 32).replicate(matrix.weights_per_row * matrix.slices),
         }
+        sizes = {
+            "p_ROWS": matrix.rows,
+            "p_ROW_BITS": len(self.write_row),
+            "p_DATA_BITS": len(cells),
+            "p_WEIGHTS": matrix.weights_per_row,
+            "p_WEIGHT_BITS": matrix.weight_bits,
+            "p_WEIGHT_PITCH": matrix.slices * matrix.cell_bits,
+            "p_INPUT_BITS": matrix.input_bits,
+            "p_READ_CYCLES": matrix.read_cycles,
+            "p_WRITE_CYCLES": max(matrix.write_cycles, 1),
+        }
         m.submodules.macro = Instance(
             self._macro_name,
             i_clk=ClockSignal(),
@@ -195,7 +196,7 @@ class Array(wiring.Component):
             i_x_signed=x_signed,
             o_ready=ready,
             o_y=y,
-            **(converters if matrix.is_analog else {}),
+            **(converters if matrix.is_analog else sizes),
         )
         m.d.comb += self.written.eq(ready & self.write)
         return y
