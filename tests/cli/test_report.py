@@ -17,7 +17,7 @@ from bitline.cli.options import overrides
 from bitline.explore.activity import busy_cycles, memory_over_time, spans
 from bitline.report.accuracy import measure_accuracy
 from bitline.report.charts import linear
-from bitline.report.limits import energy_limit
+from bitline.report.limits import energy_limit, limits
 
 NAMES = "<script>alert(1)</script>", "[bold]x", "=1+1"
 
@@ -197,3 +197,10 @@ def test_pygments_knows_all_of_the_assembly(bitline, hostile):
 )
 def test_a_slip_is_explained(bitline, line, message):
     assert message in bitline(line, 2).err
+
+
+def test_a_chip_beyond_the_verilog_core_is_not_advised_for_its_ideal_costs(cnn):
+    model, x = cnn
+    program = api.compile(model, api.load_chip("npu-micro", {"vector.lanes": 128}), calib=x)
+    advice = limits(program._chip, program.profile(), analog_loss=0, is_planned=False)
+    assert "--set vector.lanes=256" not in [limit.flag for limit in advice]

@@ -15,7 +15,7 @@ from tflite_writer import convert
 
 import bitline
 from bitline.cli.main import main
-from bitline.errors import Fault
+from bitline.errors import BitlineError, Fault
 from bitline.hardware.isa.assemble import assemble
 from bitline.hardware.isa.binary import Binary, Port
 from bitline.hardware.isa.container import pack
@@ -210,6 +210,12 @@ def test_a_host_without_firmware_traps(quantized):
     empty = replace(firmware_of(program._chip), image=b"")
     with pytest.raises(Fault, match="cannot run"), booted(program._binary, empty):
         pass
+
+
+def test_a_program_without_outputs_is_refused():
+    empty = Binary(bitline.load_chip("npu-micro"), assemble(""), (), ())
+    with pytest.raises(BitlineError, match="this one has none"):
+        firmware_of(bitline.Program(pack(empty, []))._chip)
 
 
 def test_a_missing_compiler_is_named_with_its_packages(quantized, tmp_path, monkeypatch, capsys):

@@ -2,16 +2,21 @@
 
 import csv
 import re
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from onnx import parser
 
 import bitline
+from bitline.errors import BitlineWarning
+from bitline.sweep import run
 from bitline.sweep.ranking import pareto_front, ranked
 from bitline.sweep.results import PointResult
+from bitline.sweep.study import read_study
 
 KEYS = "latency_us", "energy_uj", "area_mm2", "top1"
 
@@ -64,3 +69,16 @@ def test_a_sweep_does_not_prefer_the_point_that_leaves_layers_to_the_host(sweep,
     page = Path("out/results.html").read_text("utf-8")
     assert set(re.findall(r"<h2>Best .*?max_error = (\w+)", page)) == {"inf"}
     assert page.count("+ host</td>") == 2
+
+
+def test_a_sweep_warns_if_only_some_points_have_ideal_costs(sweep, inline):
+    def run_study(text):
+        head = 'model = "m.onnx"\nchip = "npu-micro"\n[grid]\nvector.lanes = [128, 256]\n'
+        Path("in/study.toml").write_text(head + text)
+        run.sweep(read_study(Path("in/study.toml")), Path("out"), None, None)
+
+    with pytest.warns(BitlineWarning, match="the others by ideal costs"):
+        run_study("")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*ideal costs")
+        run_study("[set]\npipeline.modelled = false\n")

@@ -14,6 +14,7 @@ from bitline.hardware.chip.load import load_chip
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.instructions import Setw
 from bitline.hardware.isa.validate import arrays_written
+from bitline.hardware.words.scope import is_timed_as_core
 from bitline.sim.chip import VirtualChip
 
 SHOWN = 3
@@ -97,6 +98,8 @@ def _of_speed(chip: VirtualChip, cycles: int) -> Iterator[Limit]:
             continue
         if (faster := _changed(description, key, better)) is None:
             continue
+        if is_timed_as_core(faster) != is_timed_as_core(description):
+            continue  # it would gain from the ideal costs, and not from the key
         gain = 1 - chip.timer.cycles_on(faster, chip.usual_launch) / cycles
         saves = f"takes {gain:.0%} fewer cycles" if gain > _NOTICEABLE else "is hardly faster"
         evidence = f"With {better:g} in place of {values[key]:g}, this same program {saves}."

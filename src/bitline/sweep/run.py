@@ -11,6 +11,8 @@ from time import monotonic
 from bitline._base.files import make_folder
 from bitline._base.progress import report
 from bitline.errors import BitlineError, BitlineWarning
+from bitline.hardware.chip.complete import MODELLED_KEY
+from bitline.hardware.words.scope import is_timed_as_core
 from bitline.sweep import outputs, results
 from bitline.sweep.inputs import check_apart, fingerprint, point_key
 from bitline.sweep.limits import check_measured
@@ -79,6 +81,17 @@ def _run(study: Study, outcome: Outcome, workers: Workers, folder: Path) -> Iter
             report("Running points", len(outcome.results), study.planned)
 
 
+def _warn_of_mixed_timing(study: Study) -> None:
+    kinds = {is_timed_as_core(point.request.chip) for point in study.points if point.request}
+    if len(kinds) > 1 and MODELLED_KEY not in study.grid:
+        warnings.warn(
+            "some points are timed as the Verilog core runs, and the others by ideal costs, which "
+            f"flatter them: to compare them, put {MODELLED_KEY} = false under [set]",
+            BitlineWarning,
+            stacklevel=3,
+        )
+
+
 def sweep(study: Study, folder: Path, scheduler: str | None, workers: int | None) -> Outcome:
     """Run the points of a study that its folder lacks, and write the table and the page."""
     check_apart(study, folder)
@@ -105,4 +118,5 @@ def sweep(study: Study, folder: Path, scheduler: str | None, workers: int | None
         outcome.earlier = outputs.replace_outputs(folder, outcome.study, outcome.results)
     for doubt in results.doubts(outcome.results):
         warnings.warn(doubt, BitlineWarning, stacklevel=2)
+    _warn_of_mixed_timing(outcome.study)
     return outcome

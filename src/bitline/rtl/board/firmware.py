@@ -132,6 +132,8 @@ def _placed(tensors: Sequence[Tensor], address: int) -> tuple[dict[int, Tensor],
 
 
 def firmware_of(chip: VirtualChip) -> Firmware:
+    if not chip.program.binary.outputs:
+        raise BitlineError("the board reports a program's first output, and this one has none")
     require_compiler()
     report("Compiling the firmware")
     with tempfile.TemporaryDirectory() as name:
