@@ -67,6 +67,8 @@ def test_the_verilog_names_no_path_of_its_machine(command, tmp_path):
         ("npu-edge", "vector.floats = false"),
         ("npu-micro --set mesh=[2,1]", "it has 2 cores, and the limit is one"),
         ("npu-micro --set vector.lanes=256", "vector.lanes is 256, and the limit is 128"),
+        ("npu-micro --set control.loop_depth=300", "loop_depth is 300, and the limit is 64"),
+        ("npu-micro --set control.code_size=4", "must hold at least 4 words"),
         ("flash-tiny --set matrix.rows_at_once=64", "matrix.rows_at_once"),
     ],
 )

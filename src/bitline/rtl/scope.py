@@ -12,7 +12,7 @@ from bitline.hardware.isa.operands import ITEM_BYTES
 from bitline.hardware.isa.validate import peak_bytes
 from bitline.hardware.words import arrays
 from bitline.hardware.words.fields import GUARDS
-from bitline.hardware.words.pipeline import SCALES_FOR_EACH_COLUMN
+from bitline.hardware.words.pipeline import CODE_BANKS, SCALES_FOR_EACH_COLUMN
 from bitline.hardware.words.program import Encoded, EncodedQueue
 from bitline.hardware.words.scope import beyond_the_core
 from bitline.hardware.words.shape import INDEX_BITS, CoreShape, core_shape
@@ -22,7 +22,10 @@ MOST_GLOBAL_BYTES = 1 << 31  # that a program may use
 
 
 def check_chip(chip: Chip) -> None:
-    if problems := beyond_the_core(chip):
+    problems = beyond_the_core(chip)
+    if core_shape(chip).code_words < CODE_BANKS:
+        problems.append(f"control.code_size must hold at least {CODE_BANKS} words")
+    if problems:
         raise BitlineError(f"{chip.name} is beyond the Verilog core: {'; '.join(problems)}")
 
 

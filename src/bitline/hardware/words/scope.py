@@ -8,7 +8,7 @@ from bitline.hardware.words.shape import cell_address, core_shape
 
 OFFSET_BITS = 28  # of an address within one region of the core's bus
 MOST_LANES, MOST_MULTIPLIERS, MOST_CELLS = 128, 64 * 64, 1 << 23
-_MOST_AXES, _MOST_COUNTERS = 16, 4096
+_MOST_AXES, _MOST_LOOPS, _MOST_COUNTERS = 16, 64, 4096
 
 
 def _problems(chip: Chip) -> Iterator[str]:
@@ -25,6 +25,7 @@ def _problems(chip: Chip) -> Iterator[str]:
     amounts = [
         ("vector.lanes", chip.vector.lanes, MOST_LANES),
         ("control.view_axes", shape.dims, _MOST_AXES),
+        ("control.loop_depth", shape.loops, _MOST_LOOPS),
         ("control.counters", shape.counters, _MOST_COUNTERS),
         ("memory.shared.size", chip.memory.shared.size, 1 << OFFSET_BITS),
         ("memory.register.size", chip.memory.register_.size, 1 << OFFSET_BITS),
