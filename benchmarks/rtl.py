@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from core_faults import FAULTS, switched_on, with_faults
+from core_faults import FAULTS, FIRST_TO_DIFFER, switched_on, with_faults
 from core_programs import LARGE, SMALL, compared, compiled_network
 
 import bitline
@@ -75,7 +75,7 @@ def networks(total: int) -> bool:
             seed += 1
         wrong = [seed for seed, result in results.items() if not result.ok]
         long = [x for x in results.values() if (x.rtl_cycles or 0) >= LEAST_CYCLES]
-        errors = np.array([abs(x.model_cycles / x.rtl_cycles - 1) for x in long])
+        errors = np.array([abs(x.model_cycles / x.rtl_cycles - 1) for x in long] or [np.nan])
         share = (errors <= MOST_NETWORK_ERROR).mean()
         counts = f"{count} | {count - len(wrong)} | {len(long)} | {share:.1%}"
         print(f"| {title} | {counts} | {np.median(errors):.1%} | {errors.max():.1%} |", flush=True)
@@ -90,12 +90,13 @@ def faults(workloads: Path) -> bool:
     chip, is_met = bitline.load_chip("npu-micro"), True
     program, samples = model_program(workloads, "dscnn_kws", "kws", chip)
     files = with_faults(verilog_files(chip))
+    is_met &= compared(program, samples, SAMPLES, files).ok  # with every fault switched off
     for name in FAULTS:
         with switched_on(name):
             first = compared(program, samples, SAMPLES, files).first_difference
         found = f"{first.instruction}: {first.problem}" if first else "NONE"
         print(f"| {name} | {found} |", flush=True)
-        is_met &= first is not None
+        is_met &= first is not None and first.assembly.startswith(FIRST_TO_DIFFER[name])
     return is_met
 
 

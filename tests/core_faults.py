@@ -13,6 +13,7 @@ FAULTS = {
     "a wrong rounding": ("vector.lane1", "round_up", "({}) & 1'b0"),
     "a stuck address bit": ("matrix", "matrix_read_address", "({}) | 4"),
 }
+FIRST_TO_DIFFER = dict(zip(FAULTS, ("RESCALE", "RESCALE", "MATMUL")))  # in a convolution
 
 
 def with_faults(files):

@@ -3,11 +3,9 @@
 These are the short runs of benchmarks/rtl.py. A core takes a minute to build, so they share few.
 """
 
-import re
-
 import numpy as np
 import pytest
-from core_faults import switched_on, with_faults
+from core_faults import FIRST_TO_DIFFER, switched_on, with_faults
 from core_programs import (
     SMALL_ANALOG,
     SMALL_DIGITAL,
@@ -127,13 +125,9 @@ def test_planted_faults_are_found_where_they_act(small_chip):
     (model, x), files = small_cnn(), with_faults(verilog_files(small_chip))
     program = bitline.compile(model, small_chip, calib=x)
     assert compared(program, x, verilog=files).ok
-    for fault, assembly in (
-        ("a dropped wait", r"RESCALE .* waits="),
-        ("a wrong rounding", "RESCALE"),
-        ("a stuck address bit", "MATMUL"),
-    ):
+    for fault, mnemonic in FIRST_TO_DIFFER.items():
         with switched_on(fault):
             result = compared(program, x, verilog=files)
         assert not result.ok
-        assert re.match(assembly, result.first_difference.assembly), fault
+        assert result.first_difference.assembly.startswith(mnemonic), fault
         assert result.first_difference.rounds in ([], [0], [0, 0], [0, 0, 0])
