@@ -63,6 +63,7 @@ def command(
     from bitline.explore.buffers import layer_name
     from bitline.explore.profile import Layer
     from bitline.export.trace import write_trace
+    from bitline.hardware.words.scope import is_timed_as_core
 
     options.check_outputs([csv, trace], program, data)
     if data is None and (resize or mean or std):
@@ -111,6 +112,8 @@ def command(
         ["area", f"{figure(profile.area_mm2)} mm2{area_range}, estimated for the whole chip"],
         ["instructions", f"{profile.instructions:,}"],
     ]
+    if is_timed_as_core(loaded._binary.chip):
+        rows.insert(1, ["timed", "as the Verilog core runs it, and not by ideal costs"])
     if language := loaded._binary.language:
         rows.insert(1, ["timed", f"one token, the last of a context of {language.context:,}"])
     terminal.say()
