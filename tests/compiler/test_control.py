@@ -217,7 +217,9 @@ def test_a_kernel_meets_the_limits():
 
 
 def test_a_kernel_inside_a_model_meets_the_limits():
-    register("acme.Plus", add_by_tiles, np.add, tiling=lambda _: {"block_dim": 2})
+    register(
+        "acme.Plus", add_by_tiles, np.add, tiling=lambda _: {"block_dim": 2}, keep_schedule=True
+    )
     net = Network((1024,))
     doubled = net.op("Add", [net.input, net.input], (1024,))
     model = net.model(net.op("Relu", [net.op("Plus", [doubled, net.input], (1024,))], (1024,)))

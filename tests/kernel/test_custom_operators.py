@@ -49,11 +49,18 @@ def failures(program, proto):
     return {check.first_difference for check in checks if not check.ok}
 
 
-@pytest.mark.parametrize("chip", ["npu-multi", "sram-cim"])
+@pytest.mark.parametrize(
+    ("chip", "keeps"),
+    [("npu-multi", True), ("sram-cim", True), ("npu-multi", False), ("npu-micro", False)],
+)
 @pytest.mark.parametrize("lines", [BETWEEN, CHAINED], ids=["between", "chained"])
-def test_a_kernel_runs_on_the_chip_among_other_layers(chip, lines):
+def test_a_kernel_runs_on_the_chip_among_other_layers(chip, keeps, lines):
     register(
-        "acme.Axpy", axpy, lambda x, y, alpha: alpha * x + y, tiling=lambda _: {"block_dim": 3}
+        "acme.Axpy",
+        axpy,
+        lambda x, y, alpha: alpha * x + y,
+        tiling=lambda context: {"block_dim": min(context.cores, 3)},
+        keep_schedule=keeps,
     )
     program = bitline.compile(model(lines), chip, calib=X)
     session = onnxruntime.InferenceSession(model(lines, custom=False).SerializeToString())
@@ -61,13 +68,17 @@ def test_a_kernel_runs_on_the_chip_among_other_layers(chip, lines):
     assert np.linalg.norm(program.run(X)["y"] - wanted) < 0.04 * np.linalg.norm(wanted)
     figures = program.profile()
     assert not figures.host_ops and not program._binary.host_models
-    assert next(layer.cycles for layer in figures.layers if layer.name == "Axpy_f") > 0
+    assert any(layer.name.startswith("Axpy_f") and layer.cycles for layer in figures.layers)
+    assert keeps == any("keep_schedule" in note for note in program._debug.info.notes)
     assert failures(program, model(lines)) == set()
 
 
-@pytest.mark.parametrize(("lines", "name"), [(BETWEEN, "f"), (["Axpy x c y"], "output y")])
-def test_verify_finds_a_kernel_that_differs_from_its_reference(lines, name):
-    register("Axpy", axpy, lambda x, y, alpha: alpha * x + 1.02 * y)
+@pytest.mark.parametrize(
+    ("lines", "keeps", "name"),
+    [(BETWEEN, True, "f"), (["Axpy x c y"], True, "output y"), (BETWEEN, False, "Axpy_f")],
+)
+def test_verify_finds_a_kernel_that_differs_from_its_reference(lines, keeps, name):
+    register("Axpy", axpy, lambda x, y, alpha: alpha * x + 1.02 * y, keep_schedule=keeps)
     assert failures(bitline.compile(model(lines), "npu-edge", calib=X), model(lines)) == {name}
 
 
@@ -78,5 +89,5 @@ def test_a_new_project_compiles_from_the_command_line(cli, cc):
     assert "--kernels" in cli(*line, status=2).err
     cli("new", "op", "Axpy")
     cli(*line, "--kernels", "Axpy/kernel.py")
-    assert "kind='Axpy'" in cli("inspect", "m.blp").out
+    assert "Axpy_f" in cli("inspect", "m.blp").out
     cli("verify", "m.blp", "--model", "m.onnx", "--data", "x.npy", "--kernels", "Axpy/kernel.py")

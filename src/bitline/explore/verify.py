@@ -11,7 +11,9 @@ from bitline._base.progress import report
 from bitline._base.types import Array
 from bitline.compiler.codegen.host import signature
 from bitline.compiler.debug import Debug, DebugInfo
+from bitline.compiler.frontend.lifting import lift_kernels
 from bitline.compiler.frontend.source import Source, open_model
+from bitline.compiler.graph.custom import Custom
 from bitline.compiler.graph.evaluate import evaluate_node, input_value, real_value, trace
 from bitline.compiler.graph.expr import is_float, walk
 from bitline.compiler.graph.fingerprint import fingerprints
@@ -207,12 +209,14 @@ def _signature(ports: tuple[Port, ...]) -> str:
     return ", ".join(f"{port.name}: {port.dtype}{list(port.shape)}" for port in ports)
 
 
-def float_graph(binary: Binary, model: Any, samples: Samples) -> tuple[Source, Graph]:
+def float_graph(binary: Binary, debug: Debug, model: Any, samples: Samples) -> tuple[Source, Graph]:
+    """Return a program's model and its graph, with those kernels lifted that the program has so."""
     shapes = {port.name: port.shape for port in binary.inputs}
     example = {name: x[0, ...] for name, x in samples.values.items()}
     report("Reading the model")
     source = open_model(model, shapes, example)
-    graph = simplify(source.read(shapes, example))
+    kernels = [node.op for node in debug.graph.nodes if isinstance(node.op, Custom)]
+    graph = simplify(lift_kernels(source.read(shapes, example), binary.chip, kernels)[0])
     theirs = _signature(tuple(map(signature, graph.inputs + graph.outputs)))
     if theirs != (ours := _signature(binary.inputs + binary.outputs)):
         raise BitlineError(
@@ -223,7 +227,7 @@ def float_graph(binary: Binary, model: Any, samples: Samples) -> tuple[Source, G
 
 def verify(chip: VirtualChip, debug: Debug, model: Any, samples: Samples) -> list[Check]:
     """Run all the checks, from the source model down to the binary."""
-    source, graph = float_graph(chip.program.binary, model, samples)
+    source, graph = float_graph(chip.program.binary, debug, model, samples)
     report("Evaluating the graphs")
     floats = {
         node: value

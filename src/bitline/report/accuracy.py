@@ -214,7 +214,11 @@ def measure_accuracy(
     elif model is not None:
         raise BitlineError("a language model's report takes --data alone: `verify` has its layers")
     warn_of_caveats(binary, samples, False, age)
-    graph = float_graph(binary, model, samples)[1] if samples and model is not None else None
+    graph = (
+        float_graph(binary, program._debug, model, samples)[1]
+        if samples and model is not None
+        else None
+    )
     accuracy = Accuracy()
     charts = list[Chart]()
     if samples is None or labels is not None or reconstructs(binary):

@@ -12,6 +12,7 @@ from bitline.compiler.codegen.host import signature
 from bitline.compiler.debug import DebugInfo, dump_debug, identity
 from bitline.compiler.driver.shares import with_shares
 from bitline.compiler.driver.variants import variants
+from bitline.compiler.frontend.lifting import lift_kernels
 from bitline.compiler.frontend.source import open_model
 from bitline.compiler.graph.fingerprint import fingerprints
 from bitline.compiler.graph.host import Host
@@ -118,7 +119,7 @@ class Network:
 
 def read_network(
     model: Any,
-    floats: bool,
+    chip: Chip,
     calib: Any,
     shapes: Mapping[str, Shape],
     precision: Mapping[str, str],
@@ -130,12 +131,14 @@ def read_network(
     calib = None if wants_random else _joined(opened(calib))
     raw = _raw_arrays(calib)
     report("Reading the model")
-    graph = simplify(open_model(model, shapes, raw).read(shapes, raw))
+    graph, notes = lift_kernels(open_model(model, shapes, raw).read(shapes, raw), chip)
+    graph, floats = simplify(graph), chip.vector.floats
     switches.check_layers(graph)  # before the long work
     ports = [signature(port) for port in graph.inputs]
     samples = None if calib is None else load_samples(ports, calib)[0].values
     report("Quantizing")
     quantized = quantize(graph, samples, floats=floats, precision=precision, ranges=ranges)
+    quantized = replace(quantized, notes=(*notes, *quantized.notes))
     images = calib.preparation if isinstance(calib, Folder) else None
     return Network(graph, quantized, images, timing_only=quantized.synthetic and not wants_random)
 

@@ -130,8 +130,7 @@ def _read(model: Any, calib: Any, request: Request) -> Prepared:
     if is_language_model(model):
         text = None if is_random(calib) else calib
         return open_decoder(model, text, r.chip.matrix.weight_bits, r.context, r.timing_only)
-    floats = r.chip.vector.floats
-    return read_network(model, floats, calib, r.shapes, r.precisions, r.ranges, r.options.switches)
+    return read_network(model, r.chip, calib, r.shapes, r.precisions, r.ranges, r.options.switches)
 
 
 def prepare(model: Any, calib: Any, request: Request) -> Prepared:

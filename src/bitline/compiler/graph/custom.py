@@ -1,4 +1,7 @@
-"""Operators that a registered kernel runs on the chip, between two groups of the Plan."""
+"""Operators for which a kernel is registered.
+
+Most are lifted into other primitives at once. The rest run between two groups of the Plan.
+"""
 
 import json
 from collections.abc import Sequence
@@ -8,6 +11,7 @@ from typing import Any, Protocol
 from bitline._base.stored import stored_as
 from bitline._base.types import Array, Shape
 from bitline.compiler.graph.host import Host
+from bitline.compiler.graph.nodes import Node
 from bitline.errors import BitlineError
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.binary import Binary
@@ -37,12 +41,19 @@ class Custom(Host):
         return registered(self.kind).reference(self.arguments(inputs), json.loads(self.attributes))
 
 
+class CannotLift(Exception):
+    """No primitives were found that compute what a kernel does. The text says why."""
+
+
 class Registered(Protocol):
-    """The compiler needs these two things of a registered kernel."""
+    """The compiler needs these things of a registered kernel."""
 
     def reference(
         self, arguments: Sequence[Array | None], attrs: dict[str, Any]
     ) -> list[Array]: ...
+
+    def lift(self, node: Node, wanted: Sequence[int], chip: Chip) -> dict[int, Node]:
+        """Return nodes for some outputs, by their numbers, or raise CannotLift."""
 
     def binary(self, op: Custom, inputs: Signature, chip: Chip, shared_bytes: int) -> Binary:
         """Compile the kernel as a separate program that uses `shared_bytes` of each core."""

@@ -72,6 +72,12 @@ def takes_bytes(chip: Chip) -> bool:
     return not chip.matrix.holds_weights or bool(chip.matrix.work_arrays)
 
 
+def on_matrix_unit(chip: Chip, dst: Tensor, factors: Sequence[Any]) -> bool:
+    """Tell whether the matrix unit takes a sum of these factors' products."""
+    suits = (len(factors), dst.scope, dst.dtype) == (2, "register", "int32")
+    return suits and all(x.dtype in BYTES for x in factors) and takes_bytes(chip)
+
+
 class Kernel:
     """A kernel function builds one core's work with this. Operations take effect in call order."""
 
@@ -183,14 +189,14 @@ class Kernel:
                 raise BitlineError(f"{x} belongs to core {x._buffer.core}: pass it through global")
             if unit and x.scope == "global":
                 raise BitlineError(f"the {unit} unit cannot reach {x}: copy it by way of shared")
-            if unit and "float" in x.dtype and not self.chip.vector.floats:
+            if unit and "float" in x.dtype and not self._trace.chip.vector.floats:
                 raise BitlineError(f"{self.chip.name} has no floats, and cannot compute on {x}")
         if dst._buffer.read_only:
             raise BitlineError(f"{dst} is an input, and cannot be written")
 
     def _check_types(self, fn: str, *terms: Term) -> None:
         reals = [x for x in terms if "float" in getattr(x, "dtype", type(x).__name__)]
-        if reals and not self.chip.vector.floats:
+        if reals and not self._trace.chip.vector.floats:
             raise BitlineError(f"{self.chip.name} has no floats, and cannot compute on {reals[0]}")
         if reals and fn in _INTEGER_ONLY:
             raise BitlineError(f"'{fn}' is for integers, and cannot take {reals[0]}")
@@ -234,10 +240,11 @@ class Kernel:
         long = [axis for axis, length in enumerate(dst.shape) if length > 1]
         kept = [axis for axis in long if dst._strides[axis]]
         depth = [axis for axis in long if not dst._strides[axis]]
-        suits = (len(factors), dst.scope, dst.dtype) == (2, "register", "int32")
-        if suits and all(x.dtype in BYTES for x in factors) and takes_bytes(self.chip):
+        if on_matrix_unit(self.chip, dst, factors):
             self._multiply(dst, *factors, kept=kept, depth=depth, accumulate=bool(accumulate))
             return
+        if len(factors) == 2 and not takes_bytes(self.chip):
+            self._trace.bypasses_arrays = True
         roles = zip(("terms", "factors"), factors)
         wide = [self._apart(role, self._as_float32(role, x), dst) for role, x in roles]
         total = self._as_float32("totals", dst, accumulate)._axes(kept)

@@ -1,5 +1,6 @@
 """Running a kernel function once for each core, and making a Program of what it did."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -9,7 +10,7 @@ from typing import Any
 from bitline._base.types import Shape
 from bitline._program import Program
 from bitline.compiler.debug import DebugInfo, identity, info_text
-from bitline.errors import BitlineError, Fault
+from bitline.errors import BitlineError, BitlineWarning, Fault
 from bitline.hardware.chip.schema import SCOPES, Chip
 from bitline.hardware.isa.container import pack
 from bitline.kernel._build.builder import Kernel
@@ -46,6 +47,7 @@ class Launch:
     tiling_key: int = 0
     attrs: Mapping[str, Any] = field(default_factory=dict)
     most_operations: int = MAX_OPERATIONS
+    is_alone: bool = True  # a program of its own, and no part of a model's
 
 
 def specs(arguments: Sequence[Argument]) -> list[Spec]:
@@ -89,13 +91,10 @@ def _allocations(trace: KernelTrace) -> str:
     )
 
 
-def assemble(function: Callable[..., object], chip: Chip, launch: Launch) -> tuple[Program, int]:
-    """Return a kernel's program, and the bytes that the kernel allocates in `global`."""
-    if not 1 <= launch.cores <= chip.cores:
-        raise BitlineError(f"the kernel is for {launch.cores} cores, and the chip has {chip.cores}")
-    if chip.single_issue:
-        raise BitlineError(f"{chip.name} has single-issue cores, which run no kernels")
-    trace = KernelTrace(chip, launch.most_operations)
+def call_for_each_core(
+    function: Callable[..., object], trace: KernelTrace, launch: Launch, builders: Sequence[Kernel]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Allocate a kernel's operands and call it with each builder. Return its inputs and outputs."""
     ins, outs = specs(launch.inputs), specs(launch.outputs)
     if not outs:
         raise BitlineError("a kernel needs an output")
@@ -112,11 +111,30 @@ def assemble(function: Callable[..., object], chip: Chip, launch: Launch) -> tup
             return [given(item) for item in x]
         return tensors[x.name] if isinstance(x, Spec) else x
 
-    for core in range(launch.cores):
-        k = Kernel(trace, core, launch.cores, launch.tiling, launch.tiling_key, launch.attrs)
+    for k in builders:
         with blamed("the kernel"):
             function(k, *map(given, [*launch.inputs, *launch.outputs]))
-    binary = link(trace, launch.cores, given(ins), given(outs))
+    return given(ins), given(outs)
+
+
+def assemble(function: Callable[..., object], chip: Chip, launch: Launch) -> tuple[Program, int]:
+    """Return a kernel's program, and the bytes that the kernel allocates in `global`."""
+    if not 1 <= launch.cores <= chip.cores:
+        raise BitlineError(f"the kernel is for {launch.cores} cores, and the chip has {chip.cores}")
+    if chip.single_issue:
+        raise BitlineError(f"{chip.name} has single-issue cores, which run no kernels")
+    trace = KernelTrace(chip, launch.most_operations)
+    builders = [
+        Kernel(trace, core, launch.cores, launch.tiling, launch.tiling_key, launch.attrs)
+        for core in range(launch.cores)
+    ]
+    binary = link(trace, launch.cores, *call_for_each_core(function, trace, launch, builders))
+    if trace.bypasses_arrays and launch.is_alone:
+        message = (
+            f"the matmul of '{launch.name}' runs on the vector unit, since the arrays of "
+            f"{chip.name} cannot be rewritten. In a model, constant weights go to the arrays"
+        )
+        warnings.warn(message, BitlineWarning, stacklevel=1)
     by_core = [f"{launch.name}/core{core}" for core in range(launch.cores)]
     names = "inputs", *(by_core if launch.cores > 1 else [launch.name]), "outputs"
     info = DebugInfo(
@@ -124,7 +142,7 @@ def assemble(function: Callable[..., object], chip: Chip, launch: Launch) -> tup
     )
     signature = "".join(
         f"{role} {x.name!r}: {x.dtype}{list(x.shape)}\n"
-        for role, operands in (("input", ins), ("output", outs))
+        for role, operands in (("input", specs(launch.inputs)), ("output", specs(launch.outputs)))
         for x in operands
     )
     debug = info_text(info), _allocations(trace), f"kernel {launch.name!r}\n{signature}"

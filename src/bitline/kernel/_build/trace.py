@@ -69,6 +69,7 @@ class KernelTrace:
         self.queues: dict[QueueId, list[Operation]] = defaultdict(list)
         self.barriers: dict[int, list[dict[QueueId, int]]] = defaultdict(list)
         self.used_bytes: dict[Memory, int] = defaultdict(int)
+        self.bypasses_arrays = False  # it has a matmul, and the chip's arrays cannot be rewritten
         self._count = 0
         self._forms: dict[Form, Form] = {}
         self._slots: dict[tuple[KernelBuffer, int, int], _Slot] = defaultdict(_Slot)
@@ -148,12 +149,16 @@ class KernelTrace:
                 "limit: use larger tiles"
             )
 
+    def count(self) -> None:
+        """Count one more operation against the limit."""
+        self._count += 1
+        self.expect(self._count)
+
     def add(
         self, queue_id: QueueId, kind: str, fn: str, terms: Sequence[Term], accumulate: bool
     ) -> None:
         """Record an operation and its waits. The first term is written, and the others are read."""
-        self._count += 1
-        self.expect(self._count)
+        self.count()
         dst, *sources = tensors = [x for x in terms if isinstance(x, Tensor)]
         if dst._buffer.slots > 1:
             self._note_write(dst, accumulate or any(x._buffer is dst._buffer for x in sources))
