@@ -15,7 +15,7 @@ def assert_binary_equals_graph(program, data, orders=ORDERS, limit=None):
         assert [layer for layer in layers if not layer.ok] == [], order
     figures = program.profile()
     assert figures.bound_cycles <= figures.cycles
-    rounding = 1 / max(figures.bound_cycles, 1)  # the bound is 0 if the host does everything
-    assert figures.throughput_per_s <= figures.bound_throughput_per_s * (1 + rounding)
+    assert sum(figures.above_bound_cycles.values()) == figures.cycles - figures.bound_cycles
+    assert figures.throughput_per_s <= figures.bound_throughput_per_s
     chip = program._binary.chip
     assert all(size <= chip.memory[scope].size for scope, size in figures.peak_bytes.items())

@@ -97,3 +97,24 @@ def test_the_trim_adds_its_reads_to_the_programming(cnn):
     )
     assert trimmed.arrays_used == plain.arrays_used
     assert trimmed.programming_uj > plain.programming_uj
+
+
+def test_the_text_and_the_report_say_what_sets_the_bound_and_what_lies_above_it(bitline):
+    figures = bitline("profile npu-edge.blp --json").json
+    set_by, above = figures["bound_set_by"], figures["above_bound_cycles"]
+    assert figures["bound_demands_cycles"][set_by] == figures["bound_cycles"]
+    assert sum(above.values()) == figures["cycles"] - figures["bound_cycles"]
+    bitline("report npu-edge.blp -o report.html")
+    shown, page = bitline("profile npu-edge.blp").out, Path("report.html").read_text("utf-8")
+    assert f"set by the {set_by}" in shown and f"which the {set_by} sets" in page
+    for part, cycles in above.items():
+        assert f"{part} {cycles:,}" in shown and f">{part}</td><td>{cycles:,}<" in page
+
+
+def test_changed_code_loses_the_critical_path_which_may_no_longer_hold(bitline):
+    code = bitline("inspect npu-edge.blp --stage asm").out
+    for text, has_path in (code, True), (code.replace("rounding='up'", "rounding='even'"), False):
+        Path("code.s").write_text(text)
+        bitline("asm code.s --base npu-edge.blp -o again.blp")
+        demands = bitline("profile again.blp --json").json["bound_demands_cycles"]
+        assert (demands["critical path"] > 0) == has_path

@@ -18,11 +18,13 @@ from pydantic import ConfigDict
 _RECORDS = {
     # The header of a .blp file.
     "header": "chip inputs outputs synthetic code constants images host_models debug blob_bytes "
-    "settings blind=uncalibrated state language timing_only high_inputs token_rules",
+    "settings blind=uncalibrated state language timing_only high_inputs token_rules flow",
     "header port": "name shape dtype slot scale zero fixed",
     "state": "scope core address size_bytes",
     "token rules": "repetition_penalty no_repeat_ngram_size suppress_tokens min_length "
     "min_new_tokens",
+    "layer flow": "feeds vector_operations suits_either_unit",
+    "feed": "layer need is_factor is_used_up",
     # The first blob of its debug section.
     "debug info": "layer_names addresses host_ops notes compiler fingerprints images analog kernel "
     "output_error describes",

@@ -34,7 +34,8 @@ def command(
         try:
             if not (code := assemble(text)).queues:
                 raise BitlineError("it holds no code")
-            program = bitline.Program(pack(replace(binary, code=code), old._debug.blobs))
+            flow = binary.flow if code == binary.code else ()  # other code may compute otherwise
+            program = bitline.Program(pack(replace(binary, code=code, flow=flow), old._debug.blobs))
         except BitlineError as error:
             raise BitlineError(f"{source}: {error}") from None
         program.save(output)

@@ -18,6 +18,21 @@ if TYPE_CHECKING:
     from bitline.explore.profile import Profile
 
 
+def _bound_rows(profile: "Profile") -> list[list[str]]:
+    """Return the rows that tell what sets the bound, and where the cycles above it go."""
+
+    def listed(cycles: dict[str, int]) -> str:
+        largest_first = sorted(cycles.items(), key=lambda part: -part[1])
+        return ", ".join(f"{name} {count:,}" for name, count in largest_first)
+
+    rows = [
+        ["bound", f"set by the {profile.bound_set_by} ({listed(profile.bound_demands_cycles)})"]
+    ]
+    if above := profile.above_bound_cycles:
+        rows.append(["above it", f"{sum(above.values()):,} ({listed(above)})"])
+    return rows
+
+
 def _energy_rows(profile: "Profile") -> list[list[str]]:
     """Return the rows that tell of energy and power."""
     parts = sorted(profile.energy_by_part_uj.items(), key=lambda part: -part[1])
@@ -104,6 +119,7 @@ def command(
         ["chip", profile.chip],
         ["latency", f"{figure(profile.latency_us)} us"],
         ["cycles", f"{profile.cycles:,} (no schedule can take under {profile.bound_cycles:,})"],
+        *_bound_rows(profile),
         ["throughput", f"{figure(profile.throughput_per_s)} a second (the bound is {most})"],
         *_energy_rows(profile),
         ["on the chip", f"{profile.macs_on_chip:,} of {profile.macs:,} multiply-accumulates"],

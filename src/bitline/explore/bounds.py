@@ -1,23 +1,37 @@
 """The fewest cycles in which any schedule could do the work that a program's instructions do."""
 
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import ceil
 
 import numpy as np
 
+from bitline.explore.critical_path import LayerWork, critical_path_cycles
+from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary
-from bitline.hardware.isa.workload import Products, host_link_bytes, products
+from bitline.hardware.isa.workload import Products, host_tensors, products, vector_elements
+from bitline.hardware.words.scope import is_timed_as_core
 
+CRITICAL_PATH = "critical path"
+_ON_CRITICAL_PATH = ["matrix unit", "vector unit", "host link", "latency"]
 _ROUNDING = 1e-9  # of sums of shares, which must not tip a bound over a whole number
 
 
 @dataclass(frozen=True)
 class Bounds:
-    cycles: int  # of one inference
+    demands_cycles: dict[str, int]  # of one inference, which takes no less than any of them
     interval_cycles: int  # between back-to-back inferences
+
+    @property
+    def set_by(self) -> str:
+        return max(self.demands_cycles, key=self.demands_cycles.__getitem__)
+
+    @property
+    def cycles(self) -> int:
+        return self.demands_cycles[self.set_by]
 
 
 def model_weights(binary: Binary, work: Products) -> float:
@@ -29,29 +43,65 @@ def model_weights(binary: Binary, work: Products) -> float:
 
 def _suits_either_unit(binary: Binary, step: isa.Matmul | isa.Reduce) -> bool:
     """Tell whether either unit could do a product, as with two activations and work arrays."""
-    return bool(binary.chip.matrix.work_arrays) and not (
-        isinstance(step, isa.Matmul) and step.rects
-    )
+    if isinstance(step, isa.Matmul):
+        return bool(binary.chip.matrix.work_arrays) and not step.rects
+    is_moved = step.layer < len(binary.flow) and binary.flow[step.layer].suits_either_unit
+    return is_moved or bool(binary.chip.matrix.work_arrays)
 
 
-def _least_cycles(binary: Binary, on_matrix: list[Products], on_vector: list[Products]) -> int:
-    """Return the cycles that the busiest resource needs: a kind of unit, `global` or the link."""
+def _least_pass_cycles(chip: Chip) -> int:
+    """Return the cycles from the first input of the smallest product to its sum."""
+    unit = chip.matrix.cost
+    if chip.matrix.holds_weights:
+        return int(unit.pass_cycles(1, 1))
+    if is_timed_as_core(chip):  # which loads no more weights than it needs
+        return chip.matrix.rows + chip.matrix.cols
+    return int(unit.streamed_cycles(1, 1, 1, 1)) + unit.result_delay_cycles
+
+
+def _layer_work(binary: Binary, tied: list[Products]) -> dict[int, LayerWork]:
+    """Return the least cycles of each layer by its tag, given the products that need their unit."""
+    chip, link = binary.chip, binary.chip.host_link.cost
+    matrix_macs, vector_macs, written, read = (defaultdict[int, float](float) for _ in range(4))
+    for work in tied:
+        macs = matrix_macs if isinstance(work.step, isa.Matmul) else vector_macs
+        macs[work.step.layer] += work.counted
+    for step, size_bytes in host_tensors(binary):
+        (written if isinstance(step, isa.Write) else read)[step.layer] += size_bytes
+    # A schedule may add vector work, such as partial sums. The flow says what the model needs.
+    executed = vector_elements(binary)
+    needed = Counter({tag: layer.vector_operations for tag, layer in enumerate(binary.flow)})
+    peak_macs, pass_cycles = chip.cores * chip.matrix.cost.peak_macs(), _least_pass_cycles(chip)
+
+    def layer_work(tag: int) -> LayerWork:
+        elements = vector_macs[tag] + min(needed[tag], executed[tag])
+        return LayerWork(
+            matrix_macs[tag] / peak_macs,
+            chip.vector.cost.least_cycles(elements / chip.cores),
+            link.cycles(written[tag]),
+            link.cycles(read[tag]),
+            pass_cycles if matrix_macs[tag] and not vector_macs[tag] else 0,
+            link.delay_cycles(1) if written[tag] else chip.vector.cycles * (elements > 0),
+        )
+
+    return {tag: layer_work(tag) for tag in {*needed, *matrix_macs, *vector_macs, *written, *read}}
+
+
+def _global_cycles(binary: Binary, on_matrix: list[Products]) -> float:
+    """Return the cycles for the weights that no array can keep, and for inputs and outputs."""
     chip, matrix = binary.chip, binary.chip.matrix
-    link_bytes = host_link_bytes(binary)
     held = 0
     if matrix.holds_weights:
         held = chip.cores * matrix.arrays * matrix.rows * matrix.weights_per_row
     streamed = max(sum(model_weights(binary, work) for work in on_matrix) - held, 0)
-    global_bytes = streamed * matrix.weight_bits / 8
-    global_bytes += 0 if chip.memory.global_.read_only else link_bytes
-    matrix_macs, vector_macs = (sum(x.counted for x in unit) for unit in (on_matrix, on_vector))
-    demands = (
-        matrix_macs / (chip.cores * matrix.cost.peak_macs()),
-        chip.vector.cost.least_cycles(vector_macs / chip.cores),
-        chip.memory.global_.cost.cycles(global_bytes),
-        chip.host_link.cost.cycles(link_bytes),
-    )
-    return ceil(max(demands) * (1 - _ROUNDING))
+    size_bytes = streamed * matrix.weight_bits / 8
+    if not chip.memory.global_.read_only:
+        size_bytes += sum(size for _, size in host_tensors(binary))
+    return chip.memory.global_.cost.cycles(size_bytes)
+
+
+def _whole(cycles: float) -> int:
+    return ceil(cycles * (1 - _ROUNDING))
 
 
 def _each_array_keeps_one_layer(binary: Binary, on_matrix: list[Products]) -> bool:
@@ -91,9 +141,37 @@ def bounds(binary: Binary) -> Bounds:
     """Return what no schedule of the program's work can beat on its chip."""
     tied = [work for work in products(binary) if not _suits_either_unit(binary, work.step)]
     on_matrix = [work for work in tied if isinstance(work.step, isa.Matmul)]
-    on_vector = [work for work in tied if isinstance(work.step, isa.Reduce)]
-    cycles = _least_cycles(binary, on_matrix, on_vector)
+    layers = _layer_work(binary, tied)
+    of_resources = {
+        "matrix unit": _whole(sum(x.matrix_cycles for x in layers.values())),
+        "vector unit": _whole(sum(x.vector_cycles for x in layers.values())),
+        "global memory": _whole(_global_cycles(binary, on_matrix)),
+        "host link": _whole(sum(x.writing_cycles + x.reading_cycles for x in layers.values())),
+    }
+    in_order = [layers[tag] for tag in range(len(binary.flow))]
+    demands = of_resources | {CRITICAL_PATH: _whole(critical_path_cycles(binary.flow, in_order))}
     # A language model's tokens do not overlap, so its arrays cannot work as a pipeline.
-    if binary.language or not _each_array_keeps_one_layer(binary, on_matrix):
-        return Bounds(cycles, cycles)
-    return Bounds(cycles, _least_interval(binary, on_matrix, cycles))
+    if binary.language:
+        return Bounds(demands, max(demands.values()))
+    interval = max(of_resources.values())
+    if _each_array_keeps_one_layer(binary, on_matrix):
+        interval = _least_interval(binary, on_matrix, interval)
+    return Bounds(demands, interval)
+
+
+def above_bound(bound: Bounds, chain_cycles: Mapping[str, int]) -> dict[str, int]:
+    """Return what is left of the critical chain's cycles by part, once the bound is taken out.
+
+    It is taken from the parts whose demand sets it, and as far as those lack it, from all.
+    """
+    left, due = Counter(chain_cycles), bound.cycles
+    is_path = bound.set_by == CRITICAL_PATH
+    for parts in _ON_CRITICAL_PATH if is_path else [bound.set_by], list(left):
+        total = sum(left[part] for part in parts)
+        taken = min(due, total)
+        due -= taken
+        for part in (part for part in parts if left[part]):  # in proportion, and in whole cycles
+            share = taken * left[part] // total
+            taken, total = taken - share, total - left[part]
+            left[part] -= share
+    return dict((+left).most_common())

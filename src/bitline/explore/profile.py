@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from bitline._base.collector import collector_paused
 from bitline.compiler.debug import Debug
-from bitline.explore.bounds import bounds
+from bitline.explore.bounds import above_bound, bounds
 from bitline.explore.buffers import layer_name
 from bitline.explore.host_work import host_ops, macs_on_host
 from bitline.explore.metering import Measured
@@ -87,6 +87,9 @@ class Profile(_Record):
     break_even_inferences: int | None
     rate_hz: float | None
     power_mw: float | None  # at that rate
+    bound_set_by: str  # the largest of the demands
+    bound_demands_cycles: dict[str, int]
+    above_bound_cycles: dict[str, int]  # by the part that takes them, the largest first
 
     def _repr_html_(self) -> str:
         from bitline.explore.notebook import profile_html
@@ -106,6 +109,7 @@ class Profiler:
         self._names = {tag: layer_name(debug, tag) for tag in timing.layers}
         self._host_ops = [HostOp(op.node, op.op, op.reason) for op in host_ops(binary, debug)]
         self._bounds, self._peak_bytes = bounds(binary), peak_bytes(binary)
+        self._above_bound = above_bound(self._bounds, chip.timer.chain_cycles(chip.usual_launch))
         self._macs = macs_on_chip(binary), macs_on_host(binary)
         self._counts = binary.code.stored_instructions, binary.code.cores_used
         self._arrays_used = binary.code.arrays_used
@@ -172,4 +176,7 @@ class Profiler:
             break_even_inferences=self._programming.break_even_inferences,
             rate_hz=rate_hz,
             power_mw=power,
+            bound_set_by=self._bounds.set_by,
+            bound_demands_cycles=dict(self._bounds.demands_cycles),
+            above_bound_cycles=dict(self._above_bound),
         )

@@ -180,7 +180,11 @@ def limits(
     ranked.insert(noticeable, energy_limit(chip.program.binary.chip, profile))
     slack = profile.cycles / max(profile.bound_cycles, 1)
     if slack > _SCHEDULE_SLACK and profile.bound_cycles and is_planned:
-        evidence = f"It takes {slack:.3g} times the bound that no schedule can beat."
+        part, cycles = next(iter(profile.above_bound_cycles.items()))
+        evidence = (
+            f"It takes {slack:.3g} times the bound that no schedule can beat. The largest part of "
+            f"the excess is {part}, with {cycles:,} cycles."
+        )
         ranked.insert(noticeable, Limit("The schedule", evidence, "--effort 8"))
     place = min(noticeable, 1)  # after the best gain in speed, if there is one
     ranked[place:place] = _of_rewriting(chip)

@@ -10,6 +10,7 @@ from bitline._base.types import Array, Shape
 from bitline.compiler.analog.mapping import Mapped, idle_choices, map_onto_analog
 from bitline.compiler.codegen.host import signature
 from bitline.compiler.debug import DebugInfo, dump_debug, identity
+from bitline.compiler.driver.flow import with_flow
 from bitline.compiler.driver.shares import with_shares
 from bitline.compiler.driver.variants import variants
 from bitline.compiler.frontend.lifting import lift_kernels
@@ -104,6 +105,7 @@ def build(
         mapped.layers,
         describes=identity(binary),
     )
+    binary = with_flow(binary, integer, generated.layer_names)
     return with_shares(binary, graph, generated.layer_names), dump_debug(info, plan, integer)
 
 

@@ -1,7 +1,7 @@
 """A decoder's one program, which serves a prompt's tokens several at a time and new ones singly."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from bitline.compiler.llm.reference import GELU_CUBIC, GELU_LINEAR
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary, Port
+from bitline.hardware.isa.flow import Feed, LayerFlow
 from bitline.hardware.isa.operands import Affine
 
 _HOST: tuple[int, int, isa.Engine] = 0, 0, "host"
@@ -190,6 +191,19 @@ class _Decoder:
         b.emit(_HOST, isa.Read, src=scores.cut("n", 0, _if_wanted(size)).use(), slot=_SCORES)
 
 
+def _flow(config: Config, layout: DecoderLayout, names: tuple[str, ...]) -> tuple[LayerFlow, ...]:
+    """Return the layers as a chain. The vector unit scales each sum, and raises e to each score."""
+    flow = [LayerFlow()]  # the embedding
+    for before, name in enumerate(names[1:]):
+        if name in layout.slabs:
+            sums = max(shard.outputs[1] for shard in layout.slabs[name])
+            flow.append(LayerFlow((Feed(before, "all"),), sums))
+        else:
+            scores = config.kv_heads * config.group * layout.context
+            flow.append(LayerFlow((Feed(before, "some"),), scores))
+    return tuple(flow)
+
+
 @collector_paused()
 def lower(
     config: Config, chip: Chip, layout: DecoderLayout, numbers: Numbers | None, trim: bool = True
@@ -215,4 +229,5 @@ def lower(
     )
     images, settings = decoder.products.images, tuple(decoder.products.settings)
     contents = {"state": state, "settings": settings, "timing_only": numbers is None}
-    return Binary(chip, code, inputs, outputs, constants, images, **contents), b.layer_names  # type: ignore[arg-type]
+    binary = Binary(chip, code, inputs, outputs, constants, images, **contents)  # type: ignore[arg-type]
+    return replace(binary, flow=_flow(config, layout, b.layer_names)), b.layer_names

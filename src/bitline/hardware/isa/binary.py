@@ -8,6 +8,7 @@ import numpy as np
 from bitline._base.stored import stored_as
 from bitline._base.types import Array, Shape
 from bitline.hardware.chip.schema import Chip, Matrix, Scope
+from bitline.hardware.isa.flow import LayerFlow
 from bitline.hardware.isa.instructions import Code
 from bitline.hardware.isa.settings import Settings
 
@@ -98,6 +99,7 @@ class Binary:
     state: tuple[State, ...] = field(default=(), repr=False)
     language: Language | None = None
     timing_only: bool = False  # it lacks its weights, or its ranges if it is also `synthetic`
+    flow: tuple[LayerFlow, ...] = field(default=(), repr=False)  # by the instructions' tag
 
     @property
     def lacks_weights(self) -> bool:

@@ -25,6 +25,7 @@ from bitline.hardware.chip.load import from_description
 from bitline.hardware.chip.schema import Scope
 from bitline.hardware.isa.binary import Binary, Language, Port, Segment, State, TokenRules
 from bitline.hardware.isa.codec import decode, encode
+from bitline.hardware.isa.flow import LayerFlow
 from bitline.hardware.isa.settings import Settings
 from bitline.hardware.isa.validate import validate
 
@@ -57,6 +58,7 @@ class _Header:
     timing_only: bool = False
     high_inputs: tuple[tuple[int, int], ...] = ()  # the number of the settings, and their value
     token_rules: TokenRules | None = None
+    flow: tuple[LayerFlow, ...] = ()
 
 
 def _unmodelled_pipeline() -> dict[str, Any]:
@@ -107,9 +109,10 @@ def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
         binary.timing_only,
         tuple((n, s.high_inputs) for n, s in enumerate(binary.settings) if s.high_inputs),
         token_rules=binary.language.rules if binary.language else None,
+        flow=binary.flow,
     )
     # Left out when unused, so that `asm` gives any program's own bytes back.
-    optional = ("high_inputs", "token_rules")
+    optional = ("high_inputs", "token_rules", "flow")
     fields = {key: x for key, x in stored_fields(header).items() if x or key not in optional}
     text = json.dumps(fields, default=stored_fields, separators=(",", ":")).encode()
     total = _PREFIX.size + len(text) + sum(header.blob_bytes) + _DIGEST_BYTES
@@ -164,6 +167,10 @@ def parse(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
         ]
         for number, one_in in header.high_inputs:
             settings[number] = replace(settings[number], high_inputs=one_in)
+        if any(
+            not 0 <= x.layer < tag for tag, layer in enumerate(header.flow) for x in layer.feeds
+        ):
+            raise ValueError("a layer is fed by a later one")
         language = None
         if header.language:
             context, end_tokens, tokenizer = header.language
@@ -182,6 +189,7 @@ def parse(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
             header.state,
             language,
             header.timing_only,
+            header.flow,
         )
         debug = tuple(blobs[index] for index in header.debug)
     except (ValueError, IndexError, RecursionError):

@@ -1,5 +1,6 @@
 """What one inference multiplies and moves, counted from a program's instructions."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -50,6 +51,10 @@ def _of_matmul(step: isa.Matmul, counts: tuple[int, ...], launch: tuple[int, ...
     return min(products, vectors * sum(rect.rows * rect.columns for rect in step.rects))
 
 
+def _sums_products(step: isa.Instruction) -> bool:
+    return isinstance(step, isa.Reduce) and step.times is not None and step.fn == "sum"
+
+
 def products(binary: Binary) -> Iterator[Products]:
     """Yield each instruction that multiplies and accumulates."""
     launch = binary.usual_launch
@@ -57,7 +62,7 @@ def products(binary: Binary) -> Iterator[Products]:
         for step, counts in queue.nested():
             if isinstance(step, isa.Matmul):
                 yield Products(queue.core, step, _of_matmul(step, counts, launch))
-            elif isinstance(step, isa.Reduce) and step.times and step.fn == "sum":
+            elif isinstance(step, isa.Reduce) and _sums_products(step):
                 yield Products(queue.core, step, _elements(step.src.dims, counts, launch))
 
 
@@ -73,12 +78,23 @@ def host_steps(binary: Binary) -> Iterator[tuple[isa.Instruction, int]]:
             yield from ((step, prod(counts)) for step, counts in queue.nested())
 
 
-def host_link_bytes(binary: Binary) -> int:
-    """Return the bytes of the tensors that pass to and from the host, each counted once."""
-    tensors: dict[tuple[type, int], int] = {}
+def vector_elements(binary: Binary) -> Counter[int]:
+    """Return the elements that each layer's vector instructions take, but for sums of products."""
+    elements = Counter[int]()
+    for queue in binary.code.queues:
+        for step, counts in queue.nested() if queue.engine == "vector" else ():
+            view = step.src if isinstance(step, isa.Reduce) else step.writes
+            if view and not _sums_products(step):
+                elements[step.layer] += _elements(view.dims, counts, binary.usual_launch)
+    return elements
+
+
+def host_tensors(binary: Binary) -> list[tuple[isa.Write | isa.Read, int]]:
+    """Return each tensor that passes to or from the host once, with its bytes."""
+    tensors: dict[tuple[type, int], tuple[isa.Write | isa.Read, int]] = {}
     for step, _ in host_steps(binary):
         if isinstance(step, isa.Write | isa.Read):
             view = step.dst if isinstance(step, isa.Write) else step.src
             size = _elements(view.dims, (), binary.usual_launch)
-            tensors[type(step), step.slot] = size * ITEM_BYTES[view.dtype]
-    return sum(tensors.values())
+            tensors[type(step), step.slot] = step, size * ITEM_BYTES[view.dtype]
+    return list(tensors.values())

@@ -66,6 +66,16 @@ def _matrix_units(steps: list[Step]) -> dict[int, Name]:
     return {number: ("matrix", *min(unit_of[array])) for number, array in first.items()}
 
 
+def loads(steps: Array, resources: Resources, costs: Array) -> Array:
+    """Return the cycles of each engine, port and link, given each event's step and costs."""
+    count, names = len(resources.engine), len(resources.names)
+    totals = np.stack([np.bincount(steps, column, count) for column in costs.T], 1)
+    user = np.repeat(np.arange(count), np.diff(resources.use_start))
+    resource, column = resources.uses.T
+    shared = np.bincount(resource, totals[user, column], names)
+    return np.asarray(shared + np.bincount(resources.engine, totals[:, CYCLES], names))
+
+
 def assign(program: Decoded) -> Resources:
     """Number the resources, and list those that each step occupies."""
     chip, units = program.binary.chip, _matrix_units(program.steps)

@@ -15,6 +15,7 @@ from bitline.sim.decode.events import Events
 from bitline.sim.decode.order import check_finished, run_queues
 from bitline.sim.decode.tables import Decoded, launched
 from bitline.sim.timing import resources as r
+from bitline.sim.timing.chain import LATENCY, critical_chain
 from bitline.sim.timing.core import jobs as j
 from bitline.sim.timing.core.timeline import CoreTimeline, Demands
 from bitline.sim.timing.costing import Costs, cost, per_vector
@@ -75,16 +76,6 @@ def _run(
     )
     check_finished(program, events, done, progress)
     return start.reshape(inferences, -1), done[:-1].reshape(inferences, -1)
-
-
-def _busiest_cycles(events: Events, resources: r.Resources, costs: Costs) -> float:
-    """Return the cycles of one inference on the engine, port or link that has most work."""
-    steps = len(resources.engine)
-    totals = np.stack([np.bincount(events.step, column, steps) for column in costs.table.T], 1)
-    user = np.repeat(np.arange(steps), np.diff(resources.use_start))
-    resource, column = resources.uses.T
-    shared = np.bincount(resource, totals[user, column])
-    return float(max([*shared, *np.bincount(resources.engine, totals[:, r.CYCLES]), 1]))
 
 
 def _limits(
@@ -184,7 +175,9 @@ class Timer:
         ends = done.max(axis=1, initial=0)
         # The last inferences of a run meet less contention than those of an endless one.
         mean = float(ends[-1] - ends[_WARM_UP - 1]) / _MEASURED
-        return max(mean, _busiest_cycles(self.events, self._resources, costs))
+        return max(
+            mean, float(r.loads(self.events.step, self._resources, costs.table).max(initial=1))
+        )
 
     def _once(self, parameters: Sequence[int]) -> tuple[Costs, Array, Array]:
         if not self.program.binary.chip.single_issue:
@@ -217,12 +210,27 @@ class Timer:
         other._core = other._core_timeline()
         return int(other._once(parameters)[2].max(initial=1))
 
-    def trace(self, parameters: Sequence[int]) -> Trace:
-        costs, start, done = self._once(parameters)
+    def _stop(self, costs: Costs, start: Array, done: Array) -> Array:
+        """Return when each event's queue may go on."""
         stop = np.maximum(done - costs.table[:, r.LATENCY], start)
         follows = np.flatnonzero(np.diff(self.events.queue) == 0)
         stop[follows] = np.clip(start[follows + 1], start[follows], stop[follows])
-        return Trace(start, stop, done, costs.macs, costs.scope_bytes)
+        return np.asarray(stop)
+
+    def trace(self, parameters: Sequence[int]) -> Trace:
+        costs, start, done = self._once(parameters)
+        return Trace(start, self._stop(costs, start, done), done, costs.macs, costs.scope_bytes)
+
+    def chain_cycles(self, parameters: Sequence[int]) -> dict[str, int]:
+        """Return the cycles of one inference, by the part that holds up its critical chain."""
+        costs, start, done = self._once(parameters)
+        if not done.any():
+            return {LATENCY: 1}
+        single_issue = self.program.binary.chip.single_issue
+        stop = done if single_issue else self._stop(costs, start, done)
+        times = start, stop, done
+        by_kind = critical_chain(self.events, self._resources, costs.table, times, single_issue)
+        return {_PARTS.get(kind, kind): cycles for kind, cycles in by_kind.most_common()}
 
     def timing(self, parameters: Sequence[int]) -> Timing:
         program = launched(self.program, parameters)
