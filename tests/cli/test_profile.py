@@ -3,10 +3,12 @@
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from networks import Network
 
 import bitline as api
+from bitline.hardware.isa.container import pack
 
 
 def test_cells_at_zero_cost_less_than_cells_at_full_conductance(bitline):
@@ -118,3 +120,10 @@ def test_changed_code_loses_the_critical_path_which_may_no_longer_hold(bitline):
         bitline("asm code.s --base npu-edge.blp -o again.blp")
         demands = bitline("profile again.blp --json").json["bound_demands_cycles"]
         assert (demands["critical path"] > 0) == has_path
+
+
+def test_a_report_compares_with_the_model_without_a_debug_section(bitline, programs, cnn):
+    api.Program(pack(programs["npu-edge"]._binary, [])).save("bare.blp")
+    onnx.save(cnn[0], "source.onnx")
+    bitline("report bare.blp --data data.npz --model source.onnx -o bare.html")
+    assert "The bound" in Path("bare.html").read_text("utf-8")

@@ -215,7 +215,8 @@ def float_graph(binary: Binary, debug: Debug, model: Any, samples: Samples) -> t
     example = {name: x[0, ...] for name, x in samples.values.items()}
     report("Reading the model")
     source = open_model(model, shapes, example)
-    kernels = [node.op for node in debug.graph.nodes if isinstance(node.op, Custom)]
+    compiled = debug.graph.nodes if debug.optional_facts.addresses else ()  # a report needs none
+    kernels = [node.op for node in compiled if isinstance(node.op, Custom)]
     graph = simplify(lift_kernels(source.read(shapes, example), binary.chip, kernels)[0])
     theirs = _signature(tuple(map(signature, graph.inputs + graph.outputs)))
     if theirs != (ours := _signature(binary.inputs + binary.outputs)):
