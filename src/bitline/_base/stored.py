@@ -55,6 +55,7 @@ _RECORDS = {
     "Reduce": "fn windows fill",
     "Reshape": "to",
     "Permute": "axes",
+    "Interleave": "points groups",
     "Slice": "starts steps to fill",
     "Concat": "axis",
     "Gather": "axis",

@@ -9,7 +9,7 @@ import numpy as np
 from bitline._base.types import Array, Shape
 from bitline.compiler.debug import Debug
 from bitline.compiler.graph.evaluate import real_value
-from bitline.compiler.graph.move import Permute, Reshape
+from bitline.compiler.graph.move import Interleave, Permute, Reshape
 from bitline.compiler.graph.nest import Box, box_shape
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.plan.plan import Buffer
@@ -45,6 +45,10 @@ def real_values(graph: Graph, node: Node, values: Array) -> Array:
         if isinstance(reader.op, Permute) and reader.inputs[0] is node:
             axes = [0, *(axis + 1 for axis in reader.op.axes)]
             return real_values(graph, reader, values.transpose(axes)).transpose(np.argsort(axes))
+        if isinstance(reader.op, Interleave) and reader.inputs[0] is node:
+            places = reader.op.evaluate([np.arange(node.size).reshape(1, *node.shape)]).ravel()
+            real = real_values(graph, reader, reader.op.evaluate([values]))
+            return real.reshape(len(values), -1)[:, np.argsort(places)].reshape(values.shape)
     return real_value(node, values)
 
 

@@ -51,7 +51,7 @@ def test_cores_that_exchange_most_lie_close():
     chip = program._binary.chip
     traffic, hops = (
         traffic_bytes(program._debug.graph, program._debug.plan, chip.cores),
-        distances(chip),
+        distances(chip, range(chip.cores)),
     )
     assert (traffic * hops).sum() / traffic.sum() < hops.mean() / 2
 

@@ -7,6 +7,7 @@ from math import prod
 
 import numpy as np
 
+from bitline.compiler.driver import forms
 from bitline.compiler.graph.contract import Contract, Product, WrittenProduct
 from bitline.compiler.graph.move import Permute, Reshape
 from bitline.compiler.graph.nest import Replication
@@ -22,7 +23,6 @@ from bitline.compiler.passes.fuse_formulas import fuse_formulas
 from bitline.compiler.passes.multi_point import multi_point
 from bitline.compiler.plan import work
 from bitline.compiler.plan.options import CompileOptions
-from bitline.compiler.plan.switches import NAMES
 from bitline.compiler.quant.check import violations
 from bitline.errors import BitlineError
 from bitline.hardware.chip.schema import Chip
@@ -111,11 +111,7 @@ def _for_core(graph: Graph, chip: Chip, options: CompileOptions) -> Graph:
     if not (core := core_costs(chip)):
         return graph
 
-    def may_move(node: Node) -> bool:
-        """A switch says how a layer is to lie on the matrix unit, and so keeps it there."""
-        return all(options.switches.choice(name, node.name) is None for name in NAMES)
-
-    graph = with_depthwise_on_vector_unit(graph, core, may_move)
+    graph = with_depthwise_on_vector_unit(graph, core, lambda x: forms.may_leave_matrix(x, options))
     if chip.matrix.holds_weights or options.goal == "memory":  # a transpose takes room
         return graph
     return with_tall_kernels_transposed(graph, core)
@@ -128,6 +124,8 @@ def variants(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Grap
     for node in graph.nodes:
         if not node.size and (not work.from_host(node) or not graph.has_one_use(node)):
             raise BitlineError(f"'{node.name}' has shape {list(node.shape)}, and so no elements")
+    if chip.matrix.holds_weights and not core_costs(chip) and not chip.single_issue:
+        yield from _for_arrays(graph, chip, options)
     suited = _for_core(graph, chip, options)
     yield from _forms(suited, chip, options)
     if [node.op for node in suited.nodes] != [node.op for node in graph.nodes]:
@@ -142,14 +140,38 @@ def _forms(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Graph]
     frugal = options.goal == "memory"
     # On analog arrays, the cells that shifted kernels leave empty add errors of their own.
     careful = options.goal == "accuracy" and chip.matrix.is_analog
-    # A longer formula needs temporaries, for which a small `register` would pay with small tiles.
-    tile_bytes = 4 * min(chip.matrix.rows, 32) * chip.matrix.weights_per_row
-    roomy = chip.memory["register"].size >= _TILES_TO_FUSE * tile_bytes
     takes_multi_point = STRATEGIES.find(options.strategy).takes_multi_point
     sizes = set()
     for usual in (False,) if frugal or careful or not takes_multi_point else (None, False):
         variant = _with_points(graph, chip, options, usual)
         if len(variant.nodes) not in sizes:
             sizes.add(len(variant.nodes))
-            variant = _with_written_products(in_blocks(_in_readers_shape(variant), chip), chip)
-            yield fuse_formulas(variant) if roomy or frugal else variant
+            yield _fused(_with_products(variant, chip), chip, options)
+
+
+def _with_products(graph: Graph, chip: Chip) -> Graph:
+    return _with_written_products(in_blocks(_in_readers_shape(graph), chip), chip)
+
+
+def _fused(graph: Graph, chip: Chip, options: CompileOptions) -> Graph:
+    # A longer formula needs temporaries, for which a small `register` would pay with small tiles.
+    tile_bytes = 4 * min(chip.matrix.rows, 32) * chip.matrix.weights_per_row
+    roomy = chip.memory["register"].size >= _TILES_TO_FUSE * tile_bytes
+    return fuse_formulas(graph) if roomy or options.goal == "memory" else graph
+
+
+def _for_arrays(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Graph]:
+    """Yield the graph with its convolutions in the forms that the search finds best."""
+    if options.strategy != "search" or "multi-point" in options.switches.enabled:
+        return
+    graph = _with_products(graph, chip)
+    careful = options.goal == "accuracy" and chip.matrix.is_analog
+    if options.plan:
+        chosen = [forms.of_plan(graph, options.plan)]
+    else:
+        frugal = options.goal == "memory" or careful
+        chosen = [] if frugal else list(forms.searched(graph, chip, options))
+        chosen.append(forms.fewest_cells(graph, options))
+    for number, choice in enumerate(chosen):
+        if choice not in chosen[:number]:
+            yield _fused(forms.in_forms(graph, choice), chip, options)

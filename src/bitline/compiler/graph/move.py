@@ -60,6 +60,54 @@ class Permute(Op):
         return [_copy(self.shape(shapes), Access(0, source))]
 
 
+@stored_as("Interleave")
+@dataclass(frozen=True)
+class Interleave(Op):
+    """This moves points from a tensor's channels to its spatial axes, as depth-to-space does.
+
+    The input is x[..., spatial..., (groups, points..., channels)]. Unlike a transpose between two
+    reshapes, it gives its first rows as soon as it has its input's first row.
+    """
+
+    points: tuple[int, ...]  # for each spatial axis
+    groups: int
+
+    def split(self, shape: Shape) -> Shape:
+        """Return the input's shape with an axis for each part of its channels."""
+        channels, rest = divmod(shape[-1], max(self.groups * prod(self.points), 1))
+        if rest or min((self.groups, *self.points)) < 1 or len(shape) <= len(self.points):
+            raise ValueError(f"shape {shape} has no {self.groups} groups of {self.points} points")
+        return (*shape[:-1], self.groups, *self.points, channels)
+
+    def order(self, rank: int) -> tuple[int, ...]:
+        """Return the axes of `split` in the order of the output, for an input of this rank."""
+        lead = rank - 1 - len(self.points)
+        pairs = (axis for n in range(len(self.points)) for axis in (lead + n, rank + n))
+        return (*range(lead), *pairs, rank - 1, rank + len(self.points))
+
+    def shape(self, shapes: Sequence[Shape]) -> Shape:
+        x, lead = shapes[0], len(shapes[0]) - 1 - len(self.points)
+        spatial = (length * points for length, points in zip(x[lead:], self.points))
+        return (*x[:lead], *spatial, self.groups * self.split(x)[-1])
+
+    def evaluate(self, values: Sequence[Array]) -> Array:
+        samples, *shape = values[0].shape
+        split = values[0].reshape(samples, *self.split(tuple(shape)))
+        ordered = split.transpose(0, *(axis + 1 for axis in self.order(len(shape))))
+        return ordered.reshape(samples, *self.shape([tuple(shape)]))
+
+    def nests(self, shapes: Sequence[Shape]) -> list[Nest]:
+        loops, group = self.split(shapes[0]), len(shapes[0]) - 1
+        lead, channel = group - len(self.points), len(loops) - 1
+        packed = Index(tuple((a, prod(loops[a + 1 :])) for a in range(group, len(loops))))
+        spatial = (Index(((lead + n, p), (group + 1 + n, 1))) for n, p in enumerate(self.points))
+        output = (*identity(lead), *spatial, Index(((group, loops[-1]), (channel, 1))))
+        rows: list[Role] = ["row"] * group
+        parts: list[Role] = ["group"] * (channel - group)
+        source = Access(0, (*identity(group), packed))
+        return [Nest("copy", loops, (*rows, *parts, "column"), (source,), output)]
+
+
 @stored_as("Slice")
 @dataclass(frozen=True)
 class Slice(Op):

@@ -19,7 +19,7 @@ from bitline.compiler.graph.contract import Contract, Depthwise, Product, Writte
 from bitline.compiler.graph.custom import Custom
 from bitline.compiler.graph.expr import Expr
 from bitline.compiler.graph.host import Host, HostOp, Result
-from bitline.compiler.graph.move import Concat, Gather, Permute, Reshape, Slice
+from bitline.compiler.graph.move import Concat, Gather, Interleave, Permute, Reshape, Slice
 from bitline.compiler.graph.nest import Replication
 from bitline.compiler.graph.nodes import Graph, Node, Origin, Port, QuantParams
 from bitline.compiler.graph.op import Constant, Input, Map
@@ -32,7 +32,7 @@ _CLASSES = {
     for kind in (
         Graph, Port, Node, QuantParams, Origin, Expr, Window, HostOp, Input, Constant, Map,
         Contract, Product, Reduce, Reshape, Permute, Slice, Concat, Gather, Host, Result,
-        Replication, WrittenProduct, Custom, Depthwise,
+        Replication, WrittenProduct, Custom, Depthwise, Interleave,
     )
 }  # fmt: skip
 

@@ -9,7 +9,7 @@ from bitline.compiler.mappers.completion import completions
 from bitline.compiler.mappers.interface import Mapper, MappingProblem, Placement
 from bitline.compiler.mappers.placement_check import WrongPlacement
 from bitline.compiler.mappers.problem import mapping_problem
-from bitline.compiler.mappers.resident import swapping
+from bitline.compiler.mappers.resident import search, swapping
 from bitline.compiler.mappers.resident.capacity import fits, too_large
 from bitline.compiler.mappers.resident.puma import Puma
 from bitline.compiler.mappers.resident.search import Search
@@ -34,6 +34,8 @@ def plans(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Plan]:
         yield from single_issue.plans(graph, chip)
     layers, for_weights = work.on_matrix(graph, chip), work.for_weights(graph, chip)
     if fits(layers, for_weights, share_arrays=True):
+        if options.strategy == "search" and options.goal != "memory":
+            yield from search.plans(graph, chip, options.goal)
         problem = mapping_problem(graph, chip, options.goal)
         try:
             yield from completions(problem, _placements(options.strategy, problem))

@@ -51,7 +51,17 @@ def _vector_cycles(node: Node, core: CoreCosts) -> float:
     return float(beats * (2 * prod(node.inputs[1].shape[2:]) + 1))
 
 
-def _on_vector_unit(node: Node) -> Node:
+def is_depthwise(node: Node) -> bool:
+    """Tell whether a layer of 8-bit factors has one kernel for each of its channels."""
+    if type(node.op) is not Contract or not node.op.windows:
+        return False
+    x, weights = node.inputs[:2]
+    groups, columns, *_, channels = weights.shape
+    is_fixed = weights.is_constant and weights.dtype == "int8"
+    return is_fixed and x.itemsize == 1 and groups > 1 and columns == channels == 1
+
+
+def on_vector_unit(node: Node) -> Node:
     assert isinstance(node.op, Contract)
     x, weights, *rest = node.inputs
     by_taps = constant_like(weights, np.moveaxis(weights.data[:, 0, ..., 0], 0, -1))
@@ -64,14 +74,10 @@ def with_depthwise_on_vector_unit(
     """Take each depthwise layer off the matrix unit, if the vector unit is faster at it."""
 
     def change(old: Node, node: Node) -> Node:
-        if not is_plain_convolution(old, graph) or not may_move(old):
+        if not (is_depthwise(old) and is_plain_convolution(old, graph) and may_move(old)):
             return node
-        groups, columns, *_, channels = node.inputs[1].shape
-        is_depthwise = groups > 1 and columns == channels == 1
-        pays = is_depthwise and _vector_cycles(node, core) < _WORTHWHILE * _matrix_cycles(
-            node, core
-        )
-        return _on_vector_unit(node) if pays else node
+        pays = _vector_cycles(node, core) < _WORTHWHILE * _matrix_cycles(node, core)
+        return on_vector_unit(node) if pays else node
 
     return graph.rebuild(change)
 

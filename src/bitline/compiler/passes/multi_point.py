@@ -2,35 +2,50 @@
 
 A thin or depthwise layer leaves most columns of a matrix unit empty. With P copies along its last
 spatial axis, it is a convolution with a wider kernel, P times the stride and P times the outputs.
+A window of points, such as 2x2, widens the kernel along two axes, and its points share more inputs.
 """
 
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import product
 from math import inf, prod
 
 import numpy as np
 
 from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.expr import tables
-from bitline.compiler.graph.move import Permute, Reshape
+from bitline.compiler.graph.move import Interleave, Permute, Reshape
 from bitline.compiler.graph.nodes import Graph, Node, with_unique_names
 from bitline.compiler.graph.runs import product_tile
 from bitline.compiler.graph.window import Window
 from bitline.compiler.passes.for_core import constant_like, is_plain_convolution
-from bitline.hardware.chip.schema import Chip
+from bitline.hardware.chip.schema import Chip, Matrix
 from bitline.hardware.cost.core import core_costs
 
 _MAX_POINTS = 16
 _WORTHWHILE = 0.75  # of the cycles without it; more weights and another transfer are its price
 _RESCALE_BYTES = 4 + 4 + 1  # for each column: its bias, its multiplier and its shift
+INTERLEAVED = "/in order"  # follows a layer's name, in that of the layer that orders its points
+Points = tuple[int, ...]  # of one pass, along each spatial axis
 Wanted = Callable[[Node], bool | None]
 
 
 def _widened(window: Window, points: int) -> Window:
+    if points == 1:
+        return window
     size = window.reach + (points - 1) * window.stride
     return Window(size, points * window.stride, 1, window.before, window.after)
+
+
+def _on_arrays(groups: int, depth: int, columns: int, matrix: Matrix) -> tuple[int, int]:
+    """Return the arrays that a layer's weights take, and the cycles of a pass through one."""
+    width = matrix.weights_per_row
+    together = max(1, min(matrix.rows // depth, width // columns, groups))
+    arrays = -(-groups // together) * -(-depth // matrix.rows) * -(-columns // width)
+    widest, tallest = min(together * columns, width), min(together * depth, matrix.rows)
+    return arrays, int(matrix.cost.pass_cycles(widest, tallest))
 
 
 def _cycles(node: Node, points: int, chip: Chip) -> float:
@@ -40,7 +55,7 @@ def _cycles(node: Node, points: int, chip: Chip) -> float:
     """
     assert isinstance(node.op, Contract)
     matrix, (groups, columns, *taps, channels) = chip.matrix, node.inputs[1].shape
-    last = taps[-1] if points == 1 else _widened(node.op.windows[-1], points).size
+    last = _widened(node.op.windows[-1], points).size
     depth, columns = prod(taps[:-1]) * last * channels, columns * points
     vectors = prod(node.shape[:-1]) // points
     needs_shuffle = groups > 1 and points > 1  # the results are read and written once more
@@ -60,11 +75,7 @@ def _cycles(node: Node, points: int, chip: Chip) -> float:
             return max(core.streamed_layer_cycles(layer), loading) + moving
         busy = int(matrix.cost.streamed_cycles(groups, vectors, depth, columns))
         return max(busy / chip.cores, loading) + moving / chip.cores
-    width = matrix.weights_per_row
-    together = max(1, min(matrix.rows // depth, width // columns, groups))
-    arrays = -(-groups // together) * -(-depth // matrix.rows) * -(-columns // width)
-    widest, tallest = min(together * columns, width), min(together * depth, matrix.rows)
-    passes = arrays * int(matrix.cost.pass_cycles(widest, tallest))
+    passes = prod(_on_arrays(groups, depth, columns, matrix))
     return vectors * max(passes, int(core.gather_beats(layer)) if core else 0) + moving
 
 
@@ -75,29 +86,77 @@ def _choices(node: Node, graph: Graph) -> list[int]:
     return [p for p in range(2, _MAX_POINTS + 1) if node.shape[-2] % p == 0]
 
 
-def _rewritten(node: Node, points: int) -> Node:
-    """Return the convolution with `points` shifted kernels, and its results put back in order."""
+def _shifted(node: Node, points: Points) -> Node:
+    """Return the convolution with a shifted kernel for each point of a window."""
     assert isinstance(node.op, Contract)
     x, weights, *rest = node.inputs
-    window, (groups, columns, *taps, channels) = node.op.windows[-1], weights.shape
-    wide = _widened(window, points)
-    kernel = np.zeros((groups, points, columns, *taps[:-1], wide.size, channels), np.int8)
-    for point in range(points):
-        first = point * window.stride
-        kernel[:, point, ..., first : first + window.reach : window.dilation, :] = weights.data
+    windows, (groups, columns, *_, channels) = node.op.windows, weights.shape
+    wide, count = tuple(map(_widened, windows, points)), prod(points)
+    kernel = np.zeros((groups, count, columns, *(w.size for w in wide), channels), np.int8)
+    for number, point in enumerate(np.ndindex(points)):
+        taps = (
+            np.s_[at * w.stride : at * w.stride + w.reach : w.dilation] if n > 1 else np.s_[:]
+            for w, n, at in zip(windows, points, point)
+        )
+        kernel[:, number, :, *taps] = weights.data
     operands = [x, constant_like(weights, kernel.reshape(groups, -1, *kernel.shape[3:]))]
     for index, operand in enumerate(rest, 2):
         if index not in tables(node.epilogue) and operand.size > 1:
             operand = constant_like(
-                operand, operand.data.reshape(groups, 1, columns).repeat(points, 1).ravel()
+                operand, operand.data.reshape(groups, 1, columns).repeat(count, 1).ravel()
             )
         operands.append(operand)
-    lead = (*node.shape[:-2], node.shape[-2] // points)
-    op = replace(node.op, windows=(*node.op.windows[:-1], wide))
+    lead = len(node.shape) - 1 - len(points)
+    passes = (length // n for length, n in zip(node.shape[lead:], points))
+    shape = (*node.shape[:lead], *passes, groups * count * columns)
     # A scale for each channel would be in the wrong order until the end.
     grid = node.grid if node.grid and len(node.grid.scale) == 1 else None
-    shape = (*lead, groups * points * columns)
-    y = replace(node, op=op, inputs=tuple(operands), shape=shape, grid=grid, origin=None)
+    op = replace(node.op, windows=wide)
+    return replace(node, op=op, inputs=tuple(operands), shape=shape, grid=grid, origin=None)
+
+
+def interleaved(node: Node, points: Points) -> Node:
+    """Return the convolution with a window of points a pass, and its results put in order."""
+    op, y = Interleave(points, node.inputs[1].shape[0]), _shifted(node, points)
+    result = Node(node.name + INTERLEAVED, op, (y,), node.shape, node.dtype)
+    return replace(result, grid=node.grid, origin=node.origin)
+
+
+def windows_of_points(node: Node, graph: Graph, chip: Chip) -> list[Points]:
+    """Return the windows that save a layer on arrays many passes, each for more arrays."""
+    if not is_plain_convolution(node, graph):
+        return []
+    assert isinstance(node.op, Contract)
+    matrix, windows = chip.matrix, node.op.windows
+    groups, columns, *_, channels = node.inputs[1].shape
+    lengths = node.shape[-1 - len(windows) : -1]
+
+    def depth(points: Points) -> int:
+        return channels * prod(_widened(w, n).size for w, n in zip(windows, points))
+
+    def cost(points: Points) -> tuple[int, float]:
+        arrays, cycles = _on_arrays(groups, depth(points), columns * prod(points), matrix)
+        return arrays, cycles / prod(points)
+
+    divisors = ([n for n in range(1, _MAX_POINTS + 1) if length % n == 0] for length in lengths)
+    one, *shapes = (points for points in product(*divisors) if prod(points) <= _MAX_POINTS)
+    # Rows for the negative parts of inputs win back more accuracy than any other technique.
+    has_signs = matrix.is_analog and node.op.fill > np.iinfo(node.inputs[0].dtype).min
+    if has_signs and 2 * depth(one) <= matrix.rows_summed:
+        shapes = [points for points in shapes if 2 * depth(points) <= matrix.rows_summed]
+    worthwhile = [points for points in shapes if prod(cost(points)) < _WORTHWHILE * prod(cost(one))]
+    chosen: list[Points] = []
+    for points in sorted(worthwhile, key=lambda x: (*cost(x), depth(x), x)):
+        if not chosen or cost(points)[1] < cost(chosen[-1])[1]:
+            chosen.append(points)
+    return chosen
+
+
+def _rewritten(node: Node, points: int) -> Node:
+    """Return the convolution with `points` shifted kernels, and its results put back in order."""
+    groups, columns, *taps, _ = node.inputs[1].shape
+    y = _shifted(node, (*[1] * (len(taps) - 1), points))
+    lead, grid = y.shape[:-1], y.grid
     if groups > 1:
         split, rank = (*lead, groups, points, columns), len(lead)
         y = Node(f"{node.name}/split", Reshape(split), (y,), split, node.dtype, grid=grid)

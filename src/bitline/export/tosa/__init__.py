@@ -9,7 +9,7 @@ from bitline._base.files import PathLike, replacing
 from bitline.compiler.debug import Debug
 from bitline.compiler.graph.contract import Contract, Depthwise, Product
 from bitline.compiler.graph.host import Host
-from bitline.compiler.graph.move import Concat, Gather, Permute, Reshape, Slice
+from bitline.compiler.graph.move import Concat, Gather, Interleave, Permute, Reshape, Slice
 from bitline.compiler.graph.nodes import Graph, Node, topological
 from bitline.compiler.graph.op import Constant, Input, Map
 from bitline.compiler.graph.reduce import Reduce
@@ -58,6 +58,10 @@ def _primitive(f: Function, node: Node, inputs: Sequence[Value]) -> Value | None
             return f.reshape(inputs[0], node.shape)
         case Permute():
             return moves.transpose(f, inputs[0], op.axes)
+        case Interleave():
+            shape = node.inputs[0].shape
+            split = f.reshape(inputs[0], op.split(shape))
+            return f.reshape(moves.transpose(f, split, op.order(len(shape))), node.shape)
         case Concat():
             return moves.concat(f, inputs, op.axis)
         case Gather():

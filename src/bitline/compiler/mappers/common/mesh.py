@@ -1,5 +1,6 @@
 """Moving whole cores about the mesh, so that those which exchange most lie closest."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
@@ -35,28 +36,34 @@ def traffic_bytes(graph: Graph, plan: Plan, cores: int) -> Array:
     return np.asarray(traffic + traffic.T)
 
 
-def distances(chip: Chip) -> Array:
+def distances(chip: Chip, cores: Sequence[int]) -> Array:
     """Return the hops between each pair of cores. A chip link counts as two mesh crossings."""
-    position = np.array([chip.locate(core) for core in range(chip.cores)])
+    position = np.array([chip.locate(core) for core in cores])
     return np.asarray(np.abs(position[:, None] - position) @ [2.0 * sum(chip.mesh), 1, 1])
 
 
 def shorten_routes(graph: Graph, plan: Plan, chip: Chip) -> Plan:
-    """Swap the two cores whose exchange saves most byte-hops, until no swap saves any."""
-    if chip.cores > _MAX_CORES:
+    """Swap the two cores whose exchange saves most byte-hops, until no swap saves any.
+
+    Only cores that the Plan uses trade places, so the size of the mesh around them changes nothing.
+    """
+    used = {stage.core for group in plan.groups for stage in group}
+    cores = sorted(used | {buffer.core for buffer in plan.buffers if buffer.scope == "shared"})
+    if not 1 < len(cores) <= _MAX_CORES:
         return plan
-    traffic, hops = traffic_bytes(graph, plan, chip.cores), distances(chip)
-    place = np.arange(chip.cores)
+    pairs = np.ix_(cores, cores)
+    traffic, hops = traffic_bytes(graph, plan, cores[-1] + 1)[pairs], distances(chip, cores)
+    place = np.arange(len(cores))
     for _ in range(_MAX_SWAPS):
         apart = hops[np.ix_(place, place)]
         there = traffic @ apart  # whole numbers, so the sums are exact in any order
         moved = there - there.diagonal()[:, None]
         change = moved + moved.T + 2 * traffic * apart
-        a, b = divmod(int(change.argmin()), chip.cores)
+        a, b = divmod(int(change.argmin()), len(cores))
         if change[a, b] >= 0:
             break
         place[[a, b]] = place[[b, a]]
-    to = place.tolist()
+    to = {core: cores[at] for core, at in zip(cores, place.tolist())}
     return Plan(
         tuple(replace(b, core=to[b.core]) if b.scope == "shared" else b for b in plan.buffers),
         tuple(tuple(replace(s, core=to[s.core]) for s in group) for group in plan.groups),

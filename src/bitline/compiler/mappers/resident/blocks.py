@@ -1,5 +1,6 @@
 """Cutting a layer's weights into blocks that one core's arrays can hold."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 from itertools import product
@@ -46,6 +47,28 @@ def pieces(nest: Nest, box: Box, matrix: Matrix) -> list[Rect]:
         for k in range(0, depth, matrix.rows)
         for rows, width in [(min(matrix.rows, depth - k), min(matrix.weights_per_row, columns - n))]
     ]
+
+
+def _lengths(total: int, most: int) -> list[tuple[int, int]]:
+    """Return the lengths into which `total` is cut, each with how often it occurs."""
+    pairs = (most, total // most), (total % most, 1)
+    return [(length, count) for length, count in pairs if length and count]
+
+
+def piece_sizes(nest: Nest, box: Box, matrix: Matrix) -> Counter[tuple[int, int]]:
+    """Count a block's `pieces` by their height and width, without making them."""
+    groups, _, depth, columns = nest.product_shape(box_shape(box))
+    down, across = nest.spread.down * nest.spread.signs, nest.spread.across
+    rows, width = matrix.rows // down, matrix.weights_per_row // across
+    if together := min(rows // depth, width // columns):
+        sizes = {(n * depth, n * columns): count for n, count in _lengths(groups, together)}
+    else:
+        sizes = {
+            (tall, wide): groups * high * along
+            for tall, high in _lengths(depth, rows)
+            for wide, along in _lengths(columns, width)
+        }
+    return Counter({(tall * down, wide * across): n for (tall, wide), n in sizes.items()})
 
 
 def _depth_parts(depth: Shape, rows: int, order: Sequence[int]) -> list[int]:

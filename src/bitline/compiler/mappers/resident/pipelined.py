@@ -7,6 +7,7 @@ from math import ceil, prod
 
 import numpy as np
 
+from bitline._base.types import Array
 from bitline.compiler.graph.contract import Product
 from bitline.compiler.graph.host import Host
 from bitline.compiler.graph.nest import Box, Nest, box_shape
@@ -20,11 +21,13 @@ from bitline.compiler.mappers.resident.copies import strips
 from bitline.compiler.plan import work
 from bitline.compiler.plan.plan import Groups, Plan, Stage
 from bitline.hardware.chip.schema import Chip
+from bitline.hardware.cost.sizes import Sizes, ceil_div
 
 # These are all tuned guesses.
 _LEAST_ROW_STEPS, _MAX_ROW_STEPS = 24, 256
 _LEAST_POINTS = 3  # in a step
 _TILE_SHARE = 0.9  # of the `shared` that tensors leave; the rest is for gaps between buffers
+_MARGIN = 4  # a ring with a margin has one more row for so many
 _MAX_STRIPS = 8  # of a layer without arrays
 _MAX_HEADS, _LEAST_CYCLES = 16, 256  # for the parts of a product of two activations
 
@@ -35,6 +38,7 @@ class Style:
 
     share: float = 0.75  # of `shared`, for rings and constants; what is too large goes by `global`
     slack: Slack = "steady"
+    has_margin: bool = False  # rings are longer than the timetable needs, where there is room
     barriers: bool = False  # layers overlap only across inferences
     moves_cores: bool = False  # whole cores trade places, to shorten their routes
 
@@ -77,14 +81,28 @@ def beside_arrays(
     return stages
 
 
-def _rows_a_step(node: Node, stage: Stage) -> int:
-    """Return one row, unless rows are so many or short that finer steps only add instructions."""
-    sizes = box_shape(stage.box)
-    rows, *rest = [sizes[a] for a in node.nests[stage.part].axes("row") if sizes[a] > 1] or [1]
+def rows_a_step(node: Node, rows: Sizes, points: Sizes) -> Array:
+    """Return one row, unless rows are so many or short that finer steps only add instructions.
+
+    The stage has so many `rows`, with so many `points` in each.
+    """
     if work.is_written(node):  # each step writes the arrays anew
-        return rows
-    for_short_rows = min(-(-_LEAST_POINTS // prod(rest)), rows // _LEAST_ROW_STEPS)
-    return max(-(-rows // _MAX_ROW_STEPS), for_short_rows)
+        return np.asarray(rows)
+    for_short_rows = np.minimum(ceil_div(_LEAST_POINTS, points), rows // _LEAST_ROW_STEPS)
+    return np.asarray(np.maximum(ceil_div(rows, _MAX_ROW_STEPS), for_short_rows))
+
+
+def _streaming(node: Node, stages: list[Stage]) -> list[Stage]:
+    """Give a layer's stages equal steps, since readers wait for the one that takes most rows."""
+
+    def wanted_rows(stage: Stage) -> int:
+        sizes = box_shape(stage.box)
+        rows, *rest = [sizes[a] for a in node.nests[stage.part].axes("row") if sizes[a] > 1] or [1]
+        return int(rows_a_step(node, rows, prod(rest)))
+
+    by_shape = {(stage.part, box_shape(stage.box)): stage for stage in stages}
+    rows = (max if work.is_written(node) else min)(map(wanted_rows, by_shape.values()), default=1)
+    return [by_rows(node, stage, rows) for stage in stages]
 
 
 def _grouped(
@@ -94,7 +112,7 @@ def _grouped(
     groups: list[list[Stage]] = [[]]
     used: Counter[int] = Counter()
     for node in graph.nodes:
-        layer_stages = stages.get(node, [])
+        layer_stages = _streaming(node, stages.get(node, []))
         wanted = Counter(stage.core for stage in layer_stages)
         # A join of more parts than there are contexts has a group to itself, and takes turns.
         crowded = any(used[core] + count > chip.contexts for core, count in wanted.items())
@@ -104,15 +122,17 @@ def _grouped(
         first = len(groups[-1])
         for stage in layer_stages:
             after = None if stage.next is None else first + stage.next
-            streaming = by_rows(node, stage, _rows_a_step(node, stage))
-            groups[-1].append(
-                replace(streaming, context=used[stage.core] % chip.contexts, next=after)
-            )
+            groups[-1].append(replace(stage, context=used[stage.core] % chip.contexts, next=after))
             used[stage.core] += 1
         if max(wanted.values(), default=0) > chip.contexts:
             groups.append([])
             used.clear()
     return tuple(tuple(group) for group in groups if group)
+
+
+def _with_margin(ring: int) -> int:
+    """Return a longer ring. The timetable knows no delays, and each would stall a full ring."""
+    return ring and ring + 1 + ring // _MARGIN
 
 
 def plan(
@@ -138,9 +158,25 @@ def plan(
     shared_bytes = chip.memory.shared.size
     spilled, live = wiring.spill(wanted, sizes, style.share * shared_bytes, chip)
 
+    roomy = set()  # the cores whose rings get a margin
+    if style.has_margin:
+        more: Counter[int] = Counter()
+        for tensor, core in sizes.keys() - spilled:
+            longer = _with_margin(rings[tensor.name, core])
+            more[core] += wanted[tensor, core].size_bytes(tensor, longer) - sizes[tensor, core]
+        roomy = {
+            c for c, size in more.items() if live[c].max() + size <= style.share * shared_bytes
+        }
+        live |= {core: live[core] + more[core] for core in roomy}
+
     def free_bytes(group: int, core: int) -> float:
         return _TILE_SHARE * (shared_bytes - int(live[core][group : group + 1].max(initial=0)))
 
     with_tiles = tiled(graph, wired(sizes.keys() - spilled), chip, free_bytes).plan
     done = with_rings(graph, with_tiles, style.slack)
+    buffers = (
+        replace(x, ring=_with_margin(x.ring)) if x.scope == "shared" and x.core in roomy else x
+        for x in done.buffers
+    )
+    done = replace(done, buffers=tuple(buffers))
     return shorten_routes(graph, done, chip) if style.moves_cores else done

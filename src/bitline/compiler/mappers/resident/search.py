@@ -1,26 +1,174 @@
-"""Bitline's own mapper for chips that hold their weights: it spends spare arrays on copies."""
+"""Bitline's own search for chips that hold their weights: which design, and on which cores."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from itertools import islice
+from math import ceil, inf, sqrt
+from typing import Literal
 
+import numpy as np
+
+from bitline._base.types import Array
+from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.mappers.interface import Mapper, MappingProblem, Placement
-from bitline.compiler.mappers.resident.replication import (
-    candidates,
-    then_without_copies,
-    usual_rules,
-)
+from bitline.compiler.mappers.resident import flow, pipelined
+from bitline.compiler.mappers.resident.copies import strips
+from bitline.compiler.mappers.resident.designs import Designs, designs
+from bitline.compiler.mappers.resident.flow import Forms
+from bitline.compiler.mappers.resident.pipelined import Style
+from bitline.compiler.mappers.resident.replication import then_without_copies
+from bitline.compiler.mappers.resident.seating import Seating, seatings
+from bitline.compiler.plan import work
+from bitline.compiler.plan.plan import Plan, Stage
+from bitline.errors import DoesNotFit
+from bitline.hardware.chip.schema import Chip
 
-# From balancing the pipeline, which is best for throughput, to making its first result early.
-_LATENCY_WEIGHTS = (0.0, 0.5, 1.0)
+Figure = Literal["cycles", "interval_cycles", "energy_pj"]
+_FIGURES: dict[str, Figure] = {
+    "latency": "cycles",
+    "throughput": "interval_cycles",
+    "energy": "energy_pj",
+}
+# Twice the arrays and stages must gain 4%. A smaller gain may be the model's error, and ignoring it
+# gives all chips that are large enough the same design.
+_THRIFT = 0.03
+_MOST_SEATED = 12  # designs for each figure and number of chips
+_SIZES_AN_OCTAVE, _SEATED_OF_A_SIZE = 3, 2  # a design's size is its number of stages
+_RETREAT = 0.985  # of what a design fills, after it found too few cores
+_REFUSALS_A_STEP = 4  # after so many, each retreat goes one step further
+_RIVAL = 1.15  # another goal's choice is offered too, if the model puts it so close
 
 
 class Search(Mapper):
+    """This places one copy of each weight. Faster designs say more than a Placement can."""
+
     takes_multi_point = True
 
     def placements(self, problem: MappingProblem) -> Iterator[Placement]:
-        packings = candidates(problem, _LATENCY_WEIGHTS, usual_rules)
-        if problem.goal == "throughput":
-            packings.sort(key=lambda x: (x.interval_cycles, x.first_result_cycles))
-        else:
-            packings.sort(key=lambda x: x.first_result_cycles)
-        for candidate in then_without_copies(packings, problem):
+        for candidate in then_without_copies([], problem):
             yield Placement(candidate.layers, candidate.cut, may_move_cores=True)
+
+
+def _merit(figure: Array | float, arrays: Array | int, stages: Array | int) -> Array:
+    return np.asarray(figure * (np.maximum(arrays, 1) * stages) ** _THRIFT)
+
+
+def _merit_of(seating: Seating, figure: Figure) -> float:
+    return float(_merit(getattr(seating, figure), seating.arrays, seating.stages))
+
+
+def _promising(
+    found: Designs, figure: Figure, chip: Chip, chips: int, seated: Callable[[int], list[Seating]]
+) -> Iterator[Seating]:
+    """Seat the designs that promise most on so many chips, until no other can beat the best.
+
+    A design keeps less of its promise the more stages share a core, so all sizes get their turn.
+    """
+    cores = chips * chip.cores_per_chip
+    bounds = {
+        "cycles": found.cycles,
+        "interval_cycles": found.interval_cycles,
+        "energy_pj": found.active_pj + chip.cost.static_energy(1, 1) * found.cycles,
+    }
+    promise = _merit(bounds[figure], found.arrays, found.stages)
+    size = np.floor(np.log2(found.stages) * _SIZES_AN_OCTAVE)
+    is_open = found.arrays <= cores * chip.matrix.arrays
+    is_open &= found.stages <= max(cores * chip.contexts, found.stages.min())
+    of_arrays = (found.arrays + found.gaps / 2) / chip.matrix.arrays
+    fill = np.maximum(of_arrays, found.stages / chip.contexts)  # in cores
+    least, tried, refused = inf, Counter[float](), 0
+    for design in np.argsort(promise, kind="stable").tolist():
+        if promise[design] >= least or tried.total() == _MOST_SEATED:
+            return
+        if not is_open[design] or tried[size[design]] == _SEATED_OF_A_SIZE:
+            continue
+        if ways := seated(design):
+            yield from ways
+            least = min(least, *(_merit_of(seating, figure) for seating in ways))
+            tried[size[design]] += 1
+            continue
+        refused += 1
+        retreat = _RETREAT ** (1 + refused // _REFUSALS_A_STEP)
+        is_open &= fill < retreat * fill[design]
+
+
+def choices(graph: Graph, chip: Chip, goal: str, forms: Forms) -> list[Seating]:
+    """Return the best seating for the goal, and then its rivals. Layers may take other `forms`.
+
+    All goals choose among the same seatings, so that none has a better one for another's figure.
+    """
+    chip = work.for_weights(graph, chip)
+    layers = flow.layers_of(graph, chip, forms)
+    if not layers or (found := designs(graph, layers, chip)) is None:
+        return []
+    pool: list[Seating] = []
+    for chips in sorted({chip.chips, *(1 << n for n in range(chip.chips.bit_length()))}):
+        seated = cache(partial(seatings, graph, layers, found, chip, chips))
+        for figure in _FIGURES.values():
+            pool += _promising(found, figure, chip, chips, seated)
+        if len(pool) and max(seating.chips for seating in pool) <= chips // 2:
+            break  # more chips would stay empty too
+    wanted = _FIGURES.get(goal, "cycles")
+    winners = []
+    for figure in dict.fromkeys([wanted, *_FIGURES.values()]) if pool else ():
+        first, *rest = sorted(pool, key=partial(_merit_of, figure=figure))
+        winners += [first, *islice((x for x in rest if x.chips < first.chips), 1)]
+    close = [x for x in winners if getattr(x, wanted) <= _RIVAL * getattr(winners[0], wanted)]
+    return list(dict.fromkeys(close))
+
+
+def _cores(seats: Array, chip: Chip) -> dict[int, int]:
+    """Return the core of each seat. A chip's seats wind through a square in its corner."""
+    across, down = chip.mesh
+    cores = {}
+    for number in np.unique(seats // chip.cores_per_chip).tolist():
+        used = np.unique(seats[seats // chip.cores_per_chip == number]).tolist()
+        width = min(max(ceil(sqrt(len(used))), ceil(len(used) / down)), across)
+        for place, seat in enumerate(used):
+            y, x = divmod(place, width)
+            x = width - 1 - x if y % 2 else x
+            cores[seat] = number * chip.cores_per_chip + y * across + x
+    return cores
+
+
+def stages_of(seating: Seating, chip: Chip) -> dict[Node, list[Stage]]:
+    """Return every layer's stages, not yet tiled."""
+    cores = _cores(np.concatenate(seating.seats), chip)
+    taken = dict.fromkeys(cores, 0)  # arrays
+    stages: dict[Node, list[Stage]] = {}
+    for member, seats in zip(seating.members, seating.seats):
+        node, owner, shares = member.layer.node, member.layer.owner, member.split.shares
+        rank = len(node.nests[0].axes("row")) if member.split.arrays else 0
+        nests = [node.nests[share.part] for share in shares]
+        boxes = [
+            strips(nest, nest.box[:rank] + share.box[rank:], member.copies)
+            for nest, share in zip(nests, shares)
+        ]
+        pieces = [member.split.pieces(nest, share) for nest, share in zip(nests, shares)]
+        stages[node] = []
+        for number, seat in enumerate(seats.tolist()):
+            copy, block = divmod(number, len(shares))
+            if owner is node:
+                rects = tuple(replace(x, array=i) for i, x in enumerate(pieces[block], taken[seat]))
+                taken[seat] += len(rects)
+            else:
+                rects = stages[owner][number].rects
+            share, after = shares[block], number + 1 if shares[block].continues else None
+            stages[node].append(
+                Stage(
+                    node.name, share.part, cores[seat], boxes[block][copy], rects=rects, next=after
+                )
+            )
+    return stages
+
+
+def plans(graph: Graph, chip: Chip, goal: str) -> Iterator[Plan]:
+    """Yield the Plans of the best few designs."""
+    for seating in choices(graph, chip, goal, {}):
+        with suppress(DoesNotFit):
+            yield pipelined.plan(
+                graph, stages_of(seating, chip), chip, Style(has_margin=True, moves_cores=True), ()
+            )
