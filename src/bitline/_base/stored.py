@@ -32,9 +32,9 @@ _RECORDS = {
     "analog layer": "name copies high_bit pn cells error_before error_after",
     # A Plan, in the debug section and as a file.
     "plan": "buffers groups",
-    "buffer": "tensor scope core box ring barrier overwrites",
+    "buffer": "tensor scope core box ring barrier overwrites block loaded_from context",
     "stage": "layer part core box context tile order buffering prefetch weight_slots sources rects "
-    "rewrites next",
+    "rewrites next joined load_context",
     "rect": "array row column rows columns input output down across signs",
     # The integer graph, whose records are stored with these names too.
     "Graph": "inputs outputs",

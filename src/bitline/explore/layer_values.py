@@ -12,6 +12,7 @@ from bitline.compiler.graph.evaluate import real_value
 from bitline.compiler.graph.move import Interleave, Permute, Reshape
 from bitline.compiler.graph.nest import Box, box_shape
 from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.plan.buffers import block_counts, stored_shape
 from bitline.compiler.plan.plan import Buffer
 from bitline.runtime.session import run
 from bitline.sim.analog import Conditions
@@ -55,7 +56,8 @@ def real_values(graph: Graph, node: Node, values: Array) -> Array:
 def _is_buffer(shape: Shape, buffer: Buffer, debug: Debug) -> bool:
     """Tell whether a view has a buffer's axes, or merges those of a whole tensor for [control]."""
     lengths, node = box_shape(buffer.box), debug.graph.by_name[buffer.tensor]
-    return shape == (lengths or (1,)) or (lengths == node.shape and prod(shape) == node.size)
+    is_packed = bool(buffer.block) or lengths == node.shape
+    return shape == stored_shape(buffer) or (is_packed and prod(shape) == prod(stored_shape(buffer)))
 
 
 def _buffers_written(chip: VirtualChip, debug: Debug) -> dict[int, tuple[Buffer, Shape]]:
@@ -79,6 +81,18 @@ def _part(values: Array, box: Box, shape: Shape) -> Array:
     return values[:, *(slice(*ends) for ends in box)].reshape(len(values), *shape)
 
 
+def _from_blocks(blocks: Array, buffer: Buffer, values: Array) -> None:
+    """Copy a buffer's blocks [samples, blocks, *block] to their places in a tensor's values."""
+    counts = block_counts(buffer)
+    for number, position in enumerate(np.ndindex(*counts.values())):
+        box = list(buffer.box)
+        for axis, index in zip(counts, position):
+            start = box[axis][0] + index * buffer.block[axis]
+            box[axis] = start, min(start + buffer.block[axis], box[axis][1])
+        inside = (slice(length) for length in box_shape(tuple(box)))
+        values[:, *(slice(*ends) for ends in box)] = blocks[:, number, *inside]
+
+
 def layer_values(
     chip: VirtualChip,
     debug: Debug,
@@ -91,8 +105,15 @@ def layer_values(
     buffers = _buffers_written(chip, debug)
     nodes = {debug.graph.by_name[buffer.tensor] for buffer, _ in buffers.values()}
     copies = {x.name: np.zeros((count + 1, *x.shape), x.dtype) for x in nodes}
+    in_blocks = {
+        buffer: np.zeros((count + 1, *stored_shape(buffer)), copies[buffer.tensor].dtype)
+        for buffer, _ in buffers.values()
+        if buffer.block
+    }
     parts = {
-        step: _part(copies[buffer.tensor], buffer.box, shape)
+        step: in_blocks[buffer].reshape(count + 1, *shape)
+        if buffer.block
+        else _part(copies[buffer.tensor], buffer.box, shape)
         for step, (buffer, shape) in buffers.items()
     }
     watched = watch(chip.program, parts)
@@ -100,4 +121,6 @@ def layer_values(
     outputs = run(
         chip, inputs, count, order=order, max_lanes=lanes, watch=watched, conditions=conditions
     )
+    for buffer, blocks in in_blocks.items():
+        _from_blocks(blocks, buffer, copies[buffer.tensor])
     return {x: WrittenValues(copies[x.name][:-1], copies[x.name][-1] != 0) for x in nodes}, outputs

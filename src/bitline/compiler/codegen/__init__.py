@@ -6,15 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitline.compiler.codegen import custom
+from bitline.compiler.codegen.constants import load_constant
 from bitline.compiler.codegen.host import lower_host
 from bitline.compiler.codegen.images import Contents, Fit
 from bitline.compiler.codegen.link import link
 from bitline.compiler.codegen.pending import Allocation, PendingInstruction
-from bitline.compiler.codegen.stage import Held, StageLowering
-from bitline.compiler.graph.nest import box_shape
+from bitline.compiler.codegen.stage import StageLowering
+from bitline.compiler.codegen.views import Held
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.plan import work
-from bitline.compiler.plan.buffers import by_tensor, target_buffers
+from bitline.compiler.plan.buffers import by_tensor, stored_shape, target_buffers
 from bitline.compiler.plan.plan import Buffer, Plan, Stage
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Chip
@@ -37,15 +38,15 @@ def _allocation(graph: Graph, buffer: Buffer) -> Allocation:
     """Return the allocation for a buffer of the Plan, with its bytes if it is a constant."""
     node = graph.by_name[buffer.tensor]
     data = None
-    if node.is_constant:
+    if node.is_constant and buffer.loaded_from is None:
         data = np.asarray(node.data[tuple(slice(*e) for e in buffer.box)], node.dtype).tobytes()
     return Allocation(
         node.name,
         buffer.scope,
         buffer.core,
         node.dtype,
-        shape=box_shape(buffer.box) or (1,),
-        axis=work.row_axis(node.shape),
+        shape=stored_shape(buffer),
+        axis=0 if buffer.block else work.row_axis(node.shape),
         ring=buffer.ring,
         data=data,
         barrier=buffer.barrier,
@@ -73,7 +74,18 @@ def _lower_stages(
     instructions: list[list[PendingInstruction]] = [[] for _ in plan.groups]
     slots: list[Allocation] = []
     images: dict[bytes, Allocation] = {}
+    unloaded = {n for n, buffer in enumerate(plan.buffers) if buffer.loaded_from is not None}
     for index, group in enumerate(plan.groups):
+        readers = {n: stage for stage in reversed(group) for n in stage.sources if n in unloaded}
+        for number in dict.fromkeys(n for stage in group for n in stage.sources if n in readers):
+            target, layer = held[number], tags[readers[number].layer]
+            name = target.buffer.tensor
+            source = next(held[n] for n in numbers[name] if held[n].buffer.scope == "global")
+            instructions[index].append(
+                load_constant(graph.by_name[name], target, source, layer, chip)
+            )
+            target.allocation.first_group = min(target.buffer.loaded_from or 0, index)
+            unloaded.remove(number)
         lowerings = [
             StageLowering(
                 graph.by_name[stage.layer],
@@ -97,10 +109,13 @@ def _lower_stages(
                 lowering.lower([], lowerings[stage.next].receive())
             for pending in lowering.instructions:
                 pending.keep_alive(index)
+                pending.joint = ((index, stage.context),) * stage.joined
             for allocation in lowering.prefetched:
                 allocation.first_group = max(index - stage.prefetch, 0)
             instructions[index] += lowering.instructions
             slots += lowering.allocations
+        # What lies outside joint loops must come before them, or it would cut them in two.
+        instructions[index].sort(key=lambda p: min(len(p.counts) - len(p.joint), 0))
     return instructions, [*slots, *images.values()]
 
 

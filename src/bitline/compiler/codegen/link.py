@@ -26,8 +26,10 @@ def _body(instructions: Sequence[PendingInstruction]) -> tuple[isa.Instruction, 
     """Return one queue's code. Neighbours with the same owner share their outer loops."""
     body: list[isa.Instruction] = []
     depth, owner = 0, None
+    joint: tuple[object, ...] = ()
     for pending in instructions:
-        kept = min(depth, len(pending.counts)) if pending.owner is owner else 0
+        shared = depth if pending.owner is owner else len(joint) if pending.joint == joint else 0
+        kept, joint = min(depth, len(pending.counts), shared), pending.joint
         body += [isa.End()] * (depth - kept) + [isa.Loop(count) for count in pending.counts[kept:]]
         depth, owner = len(pending.counts), pending.owner
         if pending.passage:

@@ -121,6 +121,7 @@ class PendingInstruction:
     ] = ()  # allocations that count as written, though no operand names them
     # Finished code that stands in its place, and is asked for once the allocations have addresses.
     passage: Callable[[], Sequence[Instruction]] | None = None
+    joint: tuple[object, ...] = ()  # names those of its outer loops that other owners share
 
     def __post_init__(self) -> None:
         for access in self.accesses():

@@ -3,8 +3,9 @@ the results.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 from bitline.compiler.codegen.pending import (
     CELLS,
@@ -14,25 +15,19 @@ from bitline.compiler.codegen.pending import (
     Progress,
     QueueId,
 )
-from bitline.compiler.codegen.views import LoopFrame, Narrowed, whole
+from bitline.compiler.codegen.views import Held, LoopFrame, Narrowed, whole
 from bitline.compiler.graph.arithmetic import ROUNDINGS
 from bitline.compiler.graph.expr import Expr, Term, walk
 from bitline.compiler.graph.nest import Index, along, whole_box
 from bitline.compiler.graph.nodes import Node
 from bitline.compiler.graph.reduce import Reduce
+from bitline.compiler.graph.reshaping import covering
 from bitline.compiler.plan import work
-from bitline.compiler.plan.buffers import is_local, writes_in_place
+from bitline.compiler.plan.buffers import home_of, is_local
 from bitline.compiler.plan.plan import Buffer, Stage
 from bitline.hardware.chip.schema import Chip, Scope
 from bitline.hardware.isa import instructions as isa
-from bitline.hardware.isa.operands import Affine, Dim
-
-
-class Held(NamedTuple):
-    """A buffer of the Plan, and the memory that it got."""
-
-    buffer: Buffer
-    allocation: Allocation
+from bitline.hardware.isa.operands import Affine, Dim, DType
 
 
 class StageLowering:
@@ -90,8 +85,12 @@ class StageLowering:
         formula = work.stage_formula(self.node, len(self.incoming), receiver is None)
         sums = self._multiply() if self.unit == "matrix" else None
         box = work.writing(self.node, self.stage).box
-        if receiver is None and writes_in_place([b for b, _ in targets], self.stage, box):
-            self._compute(formula, sums, self._target(targets[0], self._outputs, {}))
+        if (place := home_of([buffer for buffer, _ in targets], self.stage, box)) is not None:
+            home = targets[place]
+            self._compute(formula, sums, self._target(home, self._outputs, {}))
+            for target in (target for target in targets if target is not home):
+                narrowed = self._narrowed(target.buffer)
+                self._send(*(self._target(end, self._outputs, narrowed) for end in (target, home)))
             return
         results = sums
         if results is None or not formula.is_leaf:
@@ -104,9 +103,17 @@ class StageLowering:
             dst = self._target(target, self._outputs, narrowed)
             self._send(dst, self._result(results, narrowed=narrowed))
 
-    def _emit(self, engine: isa.Engine, at: int, kind: type[isa.Instruction], **rest: Any) -> None:
+    def _emit(
+        self,
+        engine: isa.Engine,
+        at: int,
+        kind: type[isa.Instruction],
+        context: int | None = None,
+        **rest: Any,
+    ) -> None:
         """Add an instruction inside the outer `at` loops."""
-        queue_id = QueueId(self.stage.core, self.stage.context, engine)
+        stage = self.stage
+        queue_id = QueueId(stage.core, stage.context if context is None else context, engine)
         cells = whole(self._cells) if self._cells and kind in (isa.Setw, isa.Matmul) else None
         self.instructions.append(
             PendingInstruction(
@@ -147,12 +154,11 @@ class StageLowering:
 
     def _target(self, target: Held, axes: list[int], narrowed: Narrowed) -> MemoryAccess:
         """Return the current tile of results in one of the output's buffers."""
-        buffer, allocation = target
         output = self.nest.output
         dims = self.frame.dims(output, axes, narrowed)
         touch = work.writing(self.node, self.stage)
         return self.frame.in_buffer(
-            allocation, buffer.box, output, dims, 0, touch, self._outer, narrowed
+            target, target.buffer.box, output, dims, 0, touch, self._outer, narrowed
         )
 
     def _source(
@@ -163,8 +169,8 @@ class StageLowering:
         assert held is not None
         touch = work.reading(self.node, self.stage, operand)
         shape = self.node.inputs[access.input].shape
-        box = held.buffer.box if shape == touch.tensor.shape else whole_box(shape)
-        place = held.allocation, box, access.indices, dims, access.fill
+        box = covering(held.buffer.box, touch.tensor.shape, shape)
+        place = held, box, access.indices, dims, access.fill
         return self.frame.in_buffer(*place, touch, depth, narrowed)
 
     def _load_operands(self) -> None:
@@ -189,7 +195,8 @@ class StageLowering:
             if source.is_constant:
                 self.prefetched.append(slots)
             dst = self.frame.in_slot(slots, depth, dims, depth)
-            self._emit("load", depth, isa.Copy, dst=dst, src=src)
+            context = self.stage.load_context if source.is_constant else None
+            self._emit("load", depth, isa.Copy, context, dst=dst, src=src)
 
     def _slots_ahead(self, depth: int) -> int:
         """Return the slots that a constant needs to run as far ahead as the weights in
@@ -274,7 +281,7 @@ class StageLowering:
         self.allocations += slots
         dims = self.frame.dims([along(axis) for axis in self._outputs], self._outputs, {})
         by_input = {access.input: i for i, access in enumerate(self.nest.operands)}
-        heads = [leaf for leaf in slot_of if leaf.fn == "head"]
+        heads = [] if sums else [leaf for leaf in slot_of if leaf.fn == "head"]
 
         def value(term: Term) -> MemoryAccess | int | float:
             if not isinstance(term, Expr):
@@ -285,6 +292,10 @@ class StageLowering:
                 return self._result(self.incoming[-1 - term.index])
             if term.fn == "arg":
                 return self._operand(by_input[term.index], self._outputs, self._outer)
+            if sums and slot_of[term] == work.IN_SUMS:
+                tile = self._result(sums)
+                retyped = replace(tile.view, dtype=cast(DType, term.dtype))
+                return MemoryAccess(sums, retyped, tile.progress)
             allocation, dtype = slots[slot_of[term]], (heads[0] if term.is_leaf else term).dtype
             view = allocation.view((Affine(),) * len(shape), dims, dtype=dtype)
             return MemoryAccess(

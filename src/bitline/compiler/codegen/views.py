@@ -1,17 +1,27 @@
 """A stage's loops, and the views of buffers and tile slots that move with them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
 from bitline._base.types import Shape
 from bitline.compiler.codegen.pending import Allocation, MemoryAccess, Progress
 from bitline.compiler.graph.nest import Box, Index, box_shape, intersect, region, whole_box
 from bitline.compiler.plan import work
-from bitline.compiler.plan.plan import Stage
+from bitline.compiler.plan.buffers import block_counts
+from bitline.compiler.plan.plan import Buffer, Stage
 from bitline.hardware.chip.schema import Scope
 from bitline.hardware.isa.operands import Affine, Dim
 
 Narrowed = Mapping[int, tuple[int, int]]  # for axes with no loop: points skipped, and points kept
+
+
+class Held(NamedTuple):
+    """A buffer of the Plan, and the memory that it got."""
+
+    buffer: Buffer
+    allocation: Allocation
 
 
 def whole(allocation: Allocation, shape: Shape = ()) -> MemoryAccess:
@@ -73,7 +83,7 @@ class LoopFrame:
 
     def in_buffer(
         self,
-        allocation: Allocation,
+        held: Held,
         box: Box,
         indices: Sequence[Index],
         dims: tuple[Dim, ...],
@@ -82,17 +92,19 @@ class LoopFrame:
         depth: int,
         narrowed: Narrowed,
     ) -> MemoryAccess:
-        """Return a tile of an allocation that holds `box` of the tensor that `indices` address."""
+        """Return a tile of a buffer, which holds `box` of the tensor that `indices` address."""
+        buffer, allocation = held
         box, indices = box or ((0, 1),), indices or (Index(),)
         start = tuple(self._start(i, low, narrowed) for i, (low, _) in zip(indices, box))
         touched = region(indices, self.stage.box)
-        strays = intersect(touched, box) != touched
-        view = allocation.view(start, dims, fill if strays else None, box_shape(box))
-        origin = (
-            [low for low, _ in box]
-            if view.shape == allocation.shape
-            else [0] * len(allocation.shape)
-        )
+        outside = fill if intersect(touched, box) != touched else None
+        if buffer.block:
+            cut = block_counts(buffer)
+            inside = [Affine() if axis in cut else corner for axis, corner in enumerate(start)]
+            dims = tuple(replace(dim, axis=dim.axis + 1) for dim in dims)
+            return self._in_tile(allocation, len(cut), inside, dims, depth, outside)
+        view = allocation.view(start, dims, outside, box_shape(box))
+        origin = [low for low, _ in buffer.box or box]
         return MemoryAccess(allocation, view, self._progress(allocation, origin, touch, depth))
 
     def _progress(
@@ -129,9 +141,21 @@ class LoopFrame:
         """Return the current tile of slots made for `made_at` loops, seen from inside `depth`
         loops.
         """
-        steps = tuple(prod(self.counts[loop + 1 : made_at]) for loop in range(made_at))
         inside = [Affine(n) for n in skipped] or [Affine()] * (len(allocation.shape) - 1)
-        view = allocation.view((Affine(0, steps), *inside), dims)
+        return self._in_tile(allocation, made_at, inside, dims, depth)
+
+    def _in_tile(
+        self,
+        allocation: Allocation,
+        made_at: int,
+        inside: Sequence[Affine],
+        dims: tuple[Dim, ...],
+        depth: int,
+        fill: float | None = None,
+    ) -> MemoryAccess:
+        """Return a view from the corner `inside` of the tile that the outer loops have reached."""
+        steps = tuple(prod(self.counts[loop + 1 : made_at]) for loop in range(made_at))
+        view = allocation.view((Affine(0, steps), *inside), dims, fill)
         after = Affine(1, steps)
         progress = Progress(whole_box(allocation.shape), after, after, tuple(range(made_at, depth)))
         return MemoryAccess(allocation, view, progress)

@@ -1,9 +1,17 @@
 """Which buffers of a Plan a stage reads and writes. Mappers and code generator agree on this."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from math import prod
 
-from bitline.compiler.graph.nest import Box, intersect
+from bitline._base.types import Shape
+from bitline.compiler.graph.nest import Box, box_shape, intersect
+from bitline.compiler.graph.nodes import Node
 from bitline.compiler.plan.plan import Buffer, Plan, Stage
+from bitline.compiler.plan.work import row_axis
+from bitline.hardware.chip.schema import Chip
+
+_PIECE_CYCLES = 1024  # of a constant's load: other transfers get their turn between its pieces
 
 
 def by_tensor(plan: Plan) -> dict[str, list[int]]:
@@ -23,7 +31,40 @@ def is_local(buffer: Buffer, stage: Stage) -> bool:
     return buffer.scope == "shared" and buffer.core == stage.core
 
 
-def writes_in_place(buffers: list[Buffer], stage: Stage, box: Box) -> bool:
-    """Return whether results need no DMA: their only buffer is in the core and holds them all."""
-    alone = len(buffers) == 1 and is_local(buffers[0], stage)
-    return alone and intersect(buffers[0].box, box) == box
+def home_of(buffers: Sequence[Buffer], stage: Stage, box: Box) -> int | None:
+    """Return which of a stage's targets its vector unit writes: one in the core that holds all.
+
+    DMA serves the other targets from there, or from slots if there is no such buffer.
+    """
+    for place, buffer in enumerate(buffers):
+        # DMA would have to wait for all that lies behind a barrier.
+        is_open = len(buffers) == 1 or not buffer.barrier
+        if is_open and is_local(buffer, stage) and intersect(buffer.box, box) == box:
+            return place
+    return None
+
+
+def block_counts(buffer: Buffer) -> dict[int, int]:
+    """Return the number of blocks along each axis that a buffer's blocks cut."""
+    pairs = enumerate(zip(box_shape(buffer.box), buffer.block))
+    return {axis: -(-length // size) for axis, (length, size) in pairs if size < length}
+
+
+def stored_shape(buffer: Buffer) -> Shape:
+    """Return the shape by which code sees a buffer. Blocks follow one another on a first axis."""
+    if buffer.block:
+        return (prod(block_counts(buffer).values()), *buffer.block)
+    return box_shape(buffer.box) or (1,)
+
+
+def loading_stage(constant: Node, buffer: Buffer, chip: Chip) -> Stage:
+    """Return the loops that load a constant's buffer, some rows at a time."""
+    tile, axis = list(box_shape(buffer.box)), row_axis(constant.shape)
+    if buffer.block:
+        tile = list(buffer.block)
+    elif tile:
+        row_bytes = prod(tile) // tile[axis] * constant.itemsize
+        rows = int(chip.memory.global_.cost.bytes_in(_PIECE_CYCLES) // row_bytes)
+        tile[axis] = min(max(rows, 1), tile[axis])
+    order = tuple(range(len(tile)))
+    return Stage(constant.name, 0, buffer.core, buffer.box, buffer.context, tuple(tile), order)

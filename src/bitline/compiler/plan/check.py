@@ -9,8 +9,10 @@ from math import prod
 
 from bitline.compiler.graph.nest import Box, Nest, box_shape, intersect, region, whole_box
 from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.graph.reshaping import box_in_all, covering
 from bitline.compiler.plan import work
 from bitline.compiler.plan.check_arrays import array_problems, overlap, rect_problems
+from bitline.compiler.plan.check_chains import chain_problems
 from bitline.compiler.plan.plan import Buffer, Plan, Stage
 from bitline.errors import nearest
 from bitline.hardware.chip.schema import Chip
@@ -28,10 +30,11 @@ def problems(graph: Graph, plan: Plan, chip: Chip) -> list[str]:
         for g, group in enumerate(plan.groups)
         for i, stage in enumerate(group)
     ]
+    stored = {(buffer.tensor, buffer.box) for buffer in plan.buffers if buffer.scope == "global"}
     messages = [
         f"buffer {number} ({buffer.tensor}) {problem}"
         for number, buffer in enumerate(plan.buffers)
-        for problem in _buffer(buffer, graph, plan, chip)
+        for problem in _buffer(buffer, graph, plan, chip, stored)
     ]
     messages += [
         f"{name} {problem}" for name, _, stage in stages for problem in _form(stage, graph, chip)
@@ -47,15 +50,17 @@ def problems(graph: Graph, plan: Plan, chip: Chip) -> list[str]:
             *_sources(stage, node, plan),
             *rect_problems(stage, node, for_weights),
         ]
-        faults += _sums(place[1], plan.groups[place[0]], node.nests[stage.part])
+        on_matrix = work.unit_of(node, chip) == "matrix"
+        faults += _sums(place[1], plan.groups[place[0]], node.nests[stage.part], on_matrix)
         if any(last.get(work.holder(x).name, (-1, 0)) >= place for x in node.inputs):
             faults.append("comes before a stage that computes its input")
         messages += [f"{name} {problem}" for problem in faults]
     if messages:
         return messages
     messages = [*_coverage(graph, plan), *_for_host(graph, plan), *array_problems(graph, plan)]
+    messages += chain_problems(graph, plan)
     rings = defaultdict(list)
-    for buffer in (buffer for buffer in plan.buffers if buffer.ring):
+    for buffer in (buffer for buffer in plan.buffers if buffer.ring and not buffer.block):
         rings[buffer.tensor].append(buffer)
     return messages or [
         f"{name} {problem}"
@@ -69,8 +74,10 @@ def _within(box: Box, whole: Box) -> bool:
     return len(box) == len(whole) and intersect(box, whole) == box
 
 
-def _buffer(buffer: Buffer, graph: Graph, plan: Plan, chip: Chip) -> Iterator[str]:
-    """Yield what is wrong with one buffer."""
+def _buffer(
+    buffer: Buffer, graph: Graph, plan: Plan, chip: Chip, stored: set[tuple[str, Box]]
+) -> Iterator[str]:
+    """Yield what is wrong with one buffer. `stored` has the tensors and boxes in `global`."""
     if (node := graph.by_name.get(buffer.tensor)) is None:
         yield f"names no tensor of the graph: {nearest(buffer.tensor, graph.by_name)}"
         return
@@ -83,13 +90,26 @@ def _buffer(buffer: Buffer, graph: Graph, plan: Plan, chip: Chip) -> Iterator[st
     if work.holder(node) is not node:
         yield f"names a reshape, whose elements lie in the buffers of {work.holder(node).name}"
     if not 0 <= buffer.ring < _MAX_NUMBER or (
-        buffer.ring and (node.is_constant or work.from_host(node))
+        buffer.ring and not buffer.block and (node.is_constant or work.from_host(node))
     ):
         yield "cannot have this ring: only what the chip computes has one, of 1 row or more"
     elif buffer.barrier and buffer.ring and len(buffer.box) == len(node.shape):
         rows = (*box_shape(buffer.box), 1)[work.row_axis(node.shape)]
         if buffer.ring < rows:
             yield f"has a barrier, so its ring must be 0 or keep all of its {rows} rows"
+    if buffer.block:
+        fits = len(buffer.block) == len(buffer.box) and _within(
+            whole_box(buffer.block), whole_box(box_shape(buffer.box))
+        )
+        is_given = work.from_host(node) or (node.is_constant and buffer.loaded_from is None)
+        if not fits or is_given or buffer.overwrites is not None:
+            yield "cannot have this block: it lies within the box of what the chip computes or loads"
+    if buffer.loaded_from is not None:
+        is_stored = (buffer.tensor, whole_box(node.shape)) in stored
+        if not (node.is_constant and buffer.scope == "shared" and is_stored):
+            yield "can be loaded only into `shared`, from a buffer in `global` of a whole constant"
+        if not (0 <= buffer.loaded_from < len(plan.groups) and 0 <= buffer.context < chip.contexts):
+            yield "is loaded from a group that the Plan lacks, or by a context that the chip lacks"
     if buffer.overwrites is not None:
         old = dict(enumerate(plan.buffers)).get(buffer.overwrites)
         writers = [s for group in plan.groups for s in group if s.layer == buffer.tensor]
@@ -113,12 +133,12 @@ def _form(stage: Stage, graph: Graph, chip: Chip) -> Iterator[str]:
         yield f"names no layer, or no part of it: {nearest(stage.layer, names)}"
         return
     nest, sizes = node.nests[stage.part], box_shape(stage.box)
-    if not (0 <= stage.core < chip.cores and 0 <= stage.context < chip.contexts):
+    contexts = stage.context, stage.load_context or 0
+    if not (0 <= stage.core < chip.cores and all(0 <= n < chip.contexts for n in contexts)):
         yield f"names a core or context beyond the chip's {chip.cores} and {chip.contexts}"
-    if not all(
-        0 <= n < _MAX_NUMBER for n in (stage.buffering - 1, stage.prefetch, stage.weight_slots)
-    ):
-        yield "needs a buffering of 1 or more, and a prefetch and weight_slots of 0 or more"
+    numbers = stage.buffering - 1, stage.prefetch, stage.weight_slots, stage.joined
+    if not all(0 <= n < _MAX_NUMBER for n in numbers):
+        yield "needs a buffering of 1 or more, and a prefetch, weight_slots and joined of 0 or more"
     if not _within(stage.box, nest.box):
         yield f"has a box outside the layer's loops, {list(nest.shape)}"
     elif len(stage.tile) != len(sizes) or not all(0 < t <= n for t, n in zip(stage.tile, sizes)):
@@ -158,15 +178,18 @@ def _sources(stage: Stage, node: Node, plan: Plan) -> Iterator[str]:
         source, tensor = node.inputs[access.input], work.holder(node.inputs[access.input])
         buffer = plan.buffers[number] if 0 <= number < len(plan.buffers) else None
         needed: Box | None = whole_box(tensor.shape)
-        if source.shape == tensor.shape and not access.whole:
-            needed = intersect(region(access.indices, stage.box), whole_box(tensor.shape))
+        if not access.whole:
+            inside = intersect(region(access.indices, stage.box), whole_box(source.shape))
+            needed = inside and covering(inside, source.shape, tensor.shape)
         if (
             not buffer
             or buffer.tensor != tensor.name
             or (needed and not _within(needed, buffer.box))
         ):
             yield f"reads {source.name} from buffer {number}, which does not hold what it needs"
-        elif buffer.ring and work.reading(node, stage, operand).rows is None:
+        elif box_in_all(buffer.box, tensor.shape, [source.shape]) != buffer.box:
+            yield f"reads {source.name} from buffer {number}, which is no box in that shape"
+        elif buffer.ring and not buffer.block and work.reading(node, stage, operand).rows is None:
             yield f"reads {source.name} in another shape, so buffer {number} cannot be a ring"
         elif (buffer.scope, buffer.core) != ("shared", stage.core) and nest.kind in (
             "product",
@@ -196,15 +219,13 @@ def _rings(stage: Stage, node: Node, rings: list[Buffer]) -> Iterator[str]:
             yield f"writes {most} rows at once, and a ring keeps too few rows: {buffer.ring}"
 
 
-def _sums(place: int, group: tuple[Stage, ...], nest: Nest) -> Iterator[str]:
+def _sums(place: int, group: tuple[Stage, ...], nest: Nest, on_matrix: bool) -> Iterator[str]:
     """Yield what is wrong with the way that a stage hands on its partial sums."""
     stage, outputs = group[place], nest.axes("row", "group", "column")
     if stage.next is None:
         return
-    if not (
-        place < stage.next < len(group) and group[stage.next].layer == stage.layer and stage.rects
-    ):
-        yield "must hold weights and send its sums to a later stage of its layer"
+    if not (place < stage.next < len(group) and group[stage.next].layer == stage.layer and on_matrix):
+        yield "must use the matrix unit and send its sums to a later stage of its layer"
         return
     after = group[stage.next]
     steps = [[(a, s.box[a], s.tile[a]) for a in s.order if a in outputs] for s in (stage, after)]
@@ -235,7 +256,7 @@ def _coverage(graph: Graph, plan: Plan) -> Iterator[str]:
 
 def _for_host(graph: Graph, plan: Plan) -> Iterator[str]:
     """Yield a problem for each tensor that the host reads and that no buffer holds whole."""
-    kept = {(buffer.tensor, buffer.box) for buffer in plan.buffers if not buffer.ring}
+    kept = {(buffer.tensor, buffer.box) for buffer in plan.buffers if not (buffer.ring or buffer.block)}
     for node in map(work.holder, work.read_by_host(graph)):
         if (node.name, whole_box(node.shape)) not in kept:
             yield f"the host reads {node.name}, so one buffer must hold all of it, with no ring"

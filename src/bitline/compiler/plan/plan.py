@@ -25,6 +25,13 @@ class Buffer:
     ring: int = 0  # the rows that it keeps at once; 0 for all
     barrier: bool = False  # its readers wait for all of it, and not row by row
     overwrites: int | None = None  # the buffer whose ring it follows on in, as that one is read
+    # With a block, `ring` counts blocks of that shape. Every stage that touches the buffer goes
+    # through those blocks in its outermost loops.
+    block: Shape = ()
+    # A constant in `shared` is there from the start, or else is loaded in each inference: from this
+    # group on, and by the load queue of this context.
+    loaded_from: int | None = None
+    context: int = 0
 
 
 @stored_as("stage", refuses_others=True)
@@ -46,6 +53,8 @@ class Stage:
     rects: tuple[Rect, ...] = ()  # the cells that hold its weights
     rewrites: bool = False  # it writes those cells itself, in each inference
     next: int | None = None  # the stage of its group that takes its partial sums
+    joined: int = 0  # outer loops that it shares with the other stages of its group and context
+    load_context: int | None = None  # whose queue loads its constants, if that is another context
 
 
 Groups = tuple[tuple[Stage, ...], ...]

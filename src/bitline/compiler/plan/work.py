@@ -10,9 +10,10 @@ from bitline.compiler.graph.custom import Custom
 from bitline.compiler.graph.expr import Expr, call, head, substitute, walk
 from bitline.compiler.graph.host import Host, Result
 from bitline.compiler.graph.move import Reshape
-from bitline.compiler.graph.nest import Box, Index, Nest, region, whole_box
+from bitline.compiler.graph.nest import Box, Index, Nest, intersect, region, whole_box
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.graph.op import Input
+from bitline.compiler.graph.reshaping import covering
 from bitline.compiler.plan.plan import Groups, Stage
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.operands import ITEM_BYTES
@@ -20,6 +21,7 @@ from bitline.hardware.isa.operands import ITEM_BYTES
 Unit = Literal["matrix", "vector", "dma"]
 ALIGNMENT_BYTES = 8
 SUM_BYTES = 4  # sums of products are int32
+IN_SUMS = -1  # the slot of a temporary that takes the place of the matrix unit's sums
 
 
 def unit_of(node: Node, chip: Chip) -> Unit:
@@ -152,11 +154,16 @@ def reading(node: Node, stage: Stage, operand: int) -> Touch:
     source = node.inputs[access.input]
     tensor = holder(source)
     axis, box = row_axis(tensor.shape), whole_box(tensor.shape)
-    if access.whole or not box or source.shape[: axis + 1] != tensor.shape[: axis + 1]:
+    if access.whole or not box:
         return Touch(tensor, box, None)
     touched = region(access.indices, stage.box)
-    box = touched if source.shape == tensor.shape else (*touched[: axis + 1], *box[axis + 1 :])
-    return Touch(tensor, box, access.indices[axis])
+    if source.shape == tensor.shape:
+        return Touch(tensor, touched, access.indices[axis])
+    if inside := intersect(touched, whole_box(source.shape)):
+        box = covering(inside, source.shape, tensor.shape)
+    if source.shape[: axis + 1] != tensor.shape[: axis + 1]:
+        return Touch(tensor, box, None)
+    return Touch(tensor, (*touched[: axis + 1], *box[axis + 1 :]), access.indices[axis])
 
 
 def writing(node: Node, stage: Stage) -> Touch:
@@ -192,17 +199,27 @@ def stage_formula(node: Node, senders: int, is_last: bool) -> Expr:
 
 
 def temporaries(formula: Expr, keeps_head: bool) -> tuple[dict[Expr, int], list[int]]:
-    """Return the slot of each value within a formula, and the bytes an element of each slot."""
+    """Return the slot of each value within a formula, and the bytes an element of each slot.
+
+    Unless the vector unit `keeps_head` in a slot, that is a tile of sums. Once it is used up, it
+    serves as the slot `IN_SUMS`.
+    """
     steps = [e for e in walk(formula) if not e.is_leaf]
     last_use = {part: step for step in steps for part in step.args if isinstance(part, Expr)}
-    heads = [e for e in walk(formula) if e.fn == "head" and keeps_head]
-    slot_of: dict[Expr, int] = dict.fromkeys(heads, 0)
-    sizes = [max(ITEM_BYTES[e.dtype] for e in heads)] if heads else []
+    heads = [e for e in walk(formula) if e.fn == "head"]
+    slot_of: dict[Expr, int] = dict.fromkeys(heads, 0 if keeps_head else IN_SUMS)
+    sizes = [max(ITEM_BYTES[e.dtype] for e in heads)] if heads and keeps_head else []
     free: list[int] = []
+
+    def item_bytes(slot: int) -> int:
+        return SUM_BYTES if slot == IN_SUMS else sizes[slot]
+
     for step in steps[:-1]:
         spent = [x for x in dict.fromkeys(step.args) if isinstance(x, Expr) and x in slot_of]
-        free += [slot_of[x] for x in spent if last_use[x] is step and x.fn != "head"]
-        slot = next((s for s in free if sizes[s] == ITEM_BYTES[step.dtype]), len(sizes))
+        # Heads of several types lie in one slot, so that is never free.
+        spent = [x for x in spent if x.fn != "head" or len(heads) == 1]
+        free += [slot_of[x] for x in spent if last_use[x] is step]
+        slot = next((s for s in free if item_bytes(s) == ITEM_BYTES[step.dtype]), len(sizes))
         if slot == len(sizes):
             sizes.append(ITEM_BYTES[step.dtype])
         else:

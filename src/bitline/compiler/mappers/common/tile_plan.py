@@ -15,7 +15,7 @@ from bitline.compiler.mappers.common.tiling import (
     tile_candidates,
 )
 from bitline.compiler.plan import work
-from bitline.compiler.plan.buffers import by_tensor, is_local, target_buffers, writes_in_place
+from bitline.compiler.plan.buffers import by_tensor, home_of, is_local, target_buffers
 from bitline.compiler.plan.plan import Buffer, Plan, Stage
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Chip
@@ -71,14 +71,14 @@ def _tiling_problem(
             loads.append(TileLoad(access.indices, x.itemsize, row_length, x.is_constant, weights))
     formula = work.stage_formula(node, senders, stage.next is None)
     item_bytes = node.itemsize if stage.next is None else work.SUM_BYTES
-    in_place = writes_in_place(targets, stage, work.writing(node, stage).box)
-    staged = unit != "dma" and not formula.is_leaf and not in_place
+    home = home_of(targets, stage, work.writing(node, stage).box)
+    staged = unit != "dma" and not formula.is_leaf and home is None
     store_cycles = [
         chip.memory[target.scope].cost.cycles(
             item_bytes, sharers if target.scope == "global" else 1
         )
-        for target in targets
-        if not in_place
+        for place, target in enumerate(targets)
+        if place != home
     ]
     if stage.next is not None:  # its partial sums go to another core
         store_cycles.append(chip.mesh_link.cost.cycles(item_bytes))

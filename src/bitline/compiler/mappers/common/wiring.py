@@ -7,9 +7,10 @@ from math import prod
 
 import numpy as np
 
-from bitline._base.types import Array
+from bitline._base.types import Array, Shape
 from bitline.compiler.graph.nest import Box, box_shape, hull, intersect, whole_box
 from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.graph.reshaping import box_in_all
 from bitline.compiler.plan import work
 from bitline.compiler.plan.plan import Buffer, Groups, Plan, Stage
 from bitline.hardware.chip.schema import Chip
@@ -46,6 +47,7 @@ def needs(graph: Graph, groups: Groups) -> dict[Place, Need]:
         )
 
     home: dict[str, int] = {}
+    reshaped: dict[Place, set[Shape]] = defaultdict(set)
     for number, group in enumerate(groups):
         for stage in group:
             node = graph.by_name[stage.layer]
@@ -53,13 +55,18 @@ def needs(graph: Graph, groups: Groups) -> dict[Place, Need]:
             for operand, touch in work.touches(graph, stage):
                 tensor, whole = touch.tensor, whole_box(touch.tensor.shape)
                 source = node.inputs[node.nests[stage.part].operands[operand].input]
-                if work.from_host(tensor) or source.shape != tensor.shape:
+                if source.shape != tensor.shape:
+                    reshaped[tensor, stage.core].add(source.shape)
+                if work.from_host(tensor):
                     want(tensor, stage.core, whole, number)
                 else:  # a stage may read nothing but padding
                     box = intersect(touch.box, whole) or whole_box((1,) * len(whole))
                     want(tensor, stage.core, box, number)
     for tensor in map(work.holder, work.read_by_host(graph)):
         want(tensor, home.get(tensor.name, 0), whole_box(tensor.shape), done[tensor])
+    for place, shapes in reshaped.items():
+        box = box_in_all(by_place[place].box, place[0].shape, shapes)
+        by_place[place] = replace(by_place[place], box=box)
     return by_place
 
 

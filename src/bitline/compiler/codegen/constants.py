@@ -1,0 +1,28 @@
+"""Loading a constant into `shared` ahead of the stages that read it."""
+
+from bitline.compiler.codegen.pending import PendingInstruction, QueueId
+from bitline.compiler.codegen.views import Held, LoopFrame
+from bitline.compiler.graph.nest import identity
+from bitline.compiler.graph.nodes import Node
+from bitline.compiler.plan import work
+from bitline.compiler.plan.buffers import loading_stage
+from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa import instructions as isa
+
+
+def load_constant(
+    constant: Node, target: Held, source: Held, layer: int, chip: Chip
+) -> PendingInstruction:
+    """Return the loop that copies a buffer's part of a constant from `global`."""
+    stage = loading_stage(constant, target.buffer, chip)
+    frame, indices = LoopFrame(stage), identity(len(constant.shape))
+    rows = indices[work.row_axis(constant.shape)] if indices else None
+    touch, dims = work.Touch(constant, stage.box, rows), frame.hull_dims(indices)
+    dst, src = (
+        frame.in_buffer(end, end.buffer.box, indices, dims, 0, touch, len(frame.counts), {})
+        for end in (target, source)
+    )
+    queue_id = QueueId(stage.core, stage.context, "load")
+    return PendingInstruction(
+        queue_id, frame, frame.counts, layer, isa.Copy, {"dst": dst, "src": src}
+    )
