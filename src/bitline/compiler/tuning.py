@@ -1,12 +1,14 @@
 """Choosing among Plans: those that the cost model likes best are timed on the virtual chip."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
+from math import inf
 
 from bitline._base.progress import report
 from bitline.compiler.codegen import Generated, generate
 from bitline.compiler.codegen.images import Fit
+from bitline.compiler.estimate import estimate
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.mappers import STRATEGIES, plans
 from bitline.compiler.plan.check import problems
@@ -18,6 +20,8 @@ from bitline.hardware.isa.validate import peak_bytes, validate
 
 _ENERGY_EFFORT = 4  # at least: the cost model counts cycles, and only the virtual chip energy
 _PROBLEMS_SHOWN = 10
+_MOST_RIVALS = 3  # that are timed, unless `effort` asks for more
+_ESTIMATE_ERROR = 1.08  # a Plan that is estimated at so many times the best may yet be better
 
 
 class WrongPlan(BitlineError):
@@ -93,18 +97,49 @@ def score(generated: Generated, goal: Goal) -> tuple[float, int]:
     """Time a program, and return its figure for the goal and then its cycles. Less is better."""
     from bitline.sim.chip import VirtualChip
 
-    validate(generated.binary)
     chip = VirtualChip(generated.binary)
-    timing = chip.timing
+    if goal == "throughput":
+        return chip.timing.interval_cycles, chip.timing.cycles
     if goal == "energy":  # which alone needs the levels in the arrays
-        return timing.bill.energy(chip.activities).total_pj, timing.cycles
-    scores = {
-        "latency": timing.cycles,
-        "accuracy": timing.cycles,
-        "throughput": timing.interval_cycles,
-        "memory": peak_bytes(generated.binary)["shared"],
-    }
-    return scores[goal], timing.cycles
+        cycles, energy_pj = chip.timer.cycles_and_pj((), chip.activities)
+        return energy_pj, cycles
+    cycles = chip.timer.cycles(())
+    return peak_bytes(generated.binary)["shared"] if goal == "memory" else cycles, cycles
+
+
+def estimated(graph: Graph, plan: Plan, chip: Chip, goal: Goal) -> tuple[float, float]:
+    """Return what `score` would, by the estimate. It says nothing of memory, and gives cycles."""
+    figures = estimate(graph, plan, chip)
+    by_goal = {"throughput": figures.interval_cycles, "energy": figures.energy_pj}
+    return by_goal.get(goal, figures.cycles), figures.cycles
+
+
+def best_of(
+    offers: Iterable[tuple[Graph, Plan]],
+    chip: Chip,
+    options: CompileOptions,
+    fit: Fit | None = None,
+) -> tuple[Graph, Plan, Generated] | None:
+    """Return the best of some Plans, with its graph and its code, or None if none fits the chip.
+
+    The estimate ranks them, and the timing pass judges those that it cannot tell apart.
+    """
+    scored = [(estimated(*offer, chip, options.goal), offer) for offer in dict.fromkeys(offers)]
+    fitting: list[tuple[Graph, Plan, Generated]] = []
+    limit = inf
+    for (figure, _), (graph, plan) in sorted(scored, key=lambda pair: pair[0]):
+        is_rival = figure <= limit and len(fitting) < _MOST_RIVALS
+        if figure == inf or not (is_rival or len(fitting) < options.effort):
+            break
+        if wrong := problems(graph, plan, chip):
+            raise AssertionError(f"the planner made a bad plan: {wrong[0]}")
+        report("Generating code")
+        with suppress(DoesNotFit):
+            fitting.append((graph, plan, generate(graph, plan, chip, fit)))
+            limit = min(limit, figure * _ESTIMATE_ERROR)
+    if len(fitting) < 2:
+        return next(iter(fitting), None)
+    return min(fitting, key=lambda candidate: score(candidate[2], options.goal))
 
 
 def _as_given(graph: Graph, plan: Plan, chip: Chip, fit: Fit | None) -> Generated:

@@ -57,7 +57,9 @@ def _is_buffer(shape: Shape, buffer: Buffer, debug: Debug) -> bool:
     """Tell whether a view has a buffer's axes, or merges those of a whole tensor for [control]."""
     lengths, node = box_shape(buffer.box), debug.graph.by_name[buffer.tensor]
     is_packed = bool(buffer.block) or lengths == node.shape
-    return shape == stored_shape(buffer) or (is_packed and prod(shape) == prod(stored_shape(buffer)))
+    return shape == stored_shape(buffer) or (
+        is_packed and prod(shape) == prod(stored_shape(buffer))
+    )
 
 
 def _buffers_written(chip: VirtualChip, debug: Debug) -> dict[int, tuple[Buffer, Shape]]:
@@ -89,8 +91,8 @@ def _from_blocks(blocks: Array, buffer: Buffer, values: Array) -> None:
         for axis, index in zip(counts, position):
             start = box[axis][0] + index * buffer.block[axis]
             box[axis] = start, min(start + buffer.block[axis], box[axis][1])
-        inside = (slice(length) for length in box_shape(tuple(box)))
-        values[:, *(slice(*ends) for ends in box)] = blocks[:, number, *inside]
+        inside = [slice(None), *(slice(length) for length in box_shape(tuple(box)))]
+        values[:, *(slice(*ends) for ends in box)] = blocks[:, number][tuple(inside)]
 
 
 def layer_values(

@@ -122,7 +122,9 @@ class Timeline:
                 first = number - max(stage.prefetch, stage.rewrites)
                 self._queue_load(tasks.early, stage.core, context, first)
                 if 0 < tasks.early_share < 1:  # its other loads come first in that queue
-                    end = Wait(task, (task.steps - 1,), tasks.early_share * task.steps * task.period)
+                    end = Wait(
+                        task, (task.steps - 1,), tasks.early_share * task.steps * task.period
+                    )
                     self._last_load[stage.core, context] = end
         for stage, tasks in zip(group, made):
             self._on_core[stage.core].setdefault(number, []).append(tasks)
@@ -158,16 +160,16 @@ class Timeline:
 
         for number in filled:
             self._writers[number].append(visit(written, buffers[number], tasks.before_results))
-        for operand, number in enumerate(stage.sources):
-            if number is None:
+        for operand, source in enumerate(stage.sources):
+            if source is None:
                 continue
-            is_constant = self.graph.by_name[buffers[number].tensor].is_constant
-            if not is_constant or buffers[number].loaded_from is not None:
+            is_constant = self.graph.by_name[buffers[source].tensor].is_constant
+            if not is_constant or buffers[source].loaded_from is not None:
                 lead = tasks.before_formula if operand >= 2 and node.op.arity == 2 else 0
-                reader = visit(work.reading(node, stage, operand), buffers[number], lead)
+                reader = visit(work.reading(node, stage, operand), buffers[source], lead)
                 if is_constant and reader.pace:  # it follows the load within a step too
                     reader = reader._replace(lead=lead + tasks.work.period * (1 - steps / rounds))
-                self._readers[number].append(reader)
+                self._readers[source].append(reader)
         return tasks
 
     def _order(self, buffer: Buffer, writers: list[_Visit], readers: list[_Visit]) -> None:

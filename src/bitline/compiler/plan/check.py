@@ -103,7 +103,7 @@ def _buffer(
         )
         is_given = work.from_host(node) or (node.is_constant and buffer.loaded_from is None)
         if not fits or is_given or buffer.overwrites is not None:
-            yield "cannot have this block: it lies within the box of what the chip computes or loads"
+            yield "cannot have this block: it must lie in the box of what is computed or loaded"
     if buffer.loaded_from is not None:
         is_stored = (buffer.tensor, whole_box(node.shape)) in stored
         if not (node.is_constant and buffer.scope == "shared" and is_stored):
@@ -224,7 +224,9 @@ def _sums(place: int, group: tuple[Stage, ...], nest: Nest, on_matrix: bool) -> 
     stage, outputs = group[place], nest.axes("row", "group", "column")
     if stage.next is None:
         return
-    if not (place < stage.next < len(group) and group[stage.next].layer == stage.layer and on_matrix):
+    if not (
+        place < stage.next < len(group) and group[stage.next].layer == stage.layer and on_matrix
+    ):
         yield "must use the matrix unit and send its sums to a later stage of its layer"
         return
     after = group[stage.next]
@@ -256,7 +258,9 @@ def _coverage(graph: Graph, plan: Plan) -> Iterator[str]:
 
 def _for_host(graph: Graph, plan: Plan) -> Iterator[str]:
     """Yield a problem for each tensor that the host reads and that no buffer holds whole."""
-    kept = {(buffer.tensor, buffer.box) for buffer in plan.buffers if not (buffer.ring or buffer.block)}
+    kept = {
+        (buffer.tensor, buffer.box) for buffer in plan.buffers if not (buffer.ring or buffer.block)
+    }
     for node in map(work.holder, work.read_by_host(graph)):
         if (node.name, whole_box(node.shape)) not in kept:
             yield f"the host reads {node.name}, so one buffer must hold all of it, with no ring"

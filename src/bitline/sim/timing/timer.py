@@ -195,6 +195,9 @@ class Timer:
         static_pj = binary.chip.cost.static_energy(binary.code.cores_used, cycles)
         return Bill(self.prices, costs.multiplied, fixed_pj, static_pj)
 
+    def cycles(self, parameters: Sequence[int]) -> int:
+        return int(self._once(parameters)[2].max(initial=1))
+
     def cycles_and_pj(self, parameters: Sequence[int], activities: Activities) -> tuple[int, float]:
         costs, _, done = self._once(parameters)
         cycles = int(done.max(initial=1))
@@ -208,7 +211,7 @@ class Timer:
         if (chip.matrix, chip.vector) != (original.matrix, original.vector):
             other._passes = per_vector(other.program)
         other._core = other._core_timeline()
-        return int(other._once(parameters)[2].max(initial=1))
+        return other.cycles(parameters)
 
     def _stop(self, costs: Costs, start: Array, done: Array) -> Array:
         """Return when each event's queue may go on."""
