@@ -125,5 +125,5 @@ def test_a_larger_chip_is_no_slower(key, values):
 
 def test_the_search_knows_what_its_design_will_take():
     program = compiled(separable(32), "rram-mesh", {"mesh": [4, 4]})
-    best, *_ = search.choices(program._debug.graph, program._binary.chip, "latency", {})
+    best, *_ = search.rivals(search.pool(program._debug.graph, program._binary.chip, {}), "latency")
     assert best.cycles == pytest.approx(program.profile().cycles, rel=0.15)

@@ -10,6 +10,7 @@ from typing import get_args
 
 import numpy as np
 
+from bitline._base.progress import report
 from bitline._base.units import show_seconds
 from bitline.compiler.analog import LayerReport
 from bitline.compiler.analog.estimate import Estimate, planned_age_s
@@ -17,13 +18,14 @@ from bitline.compiler.analog.fit import Treatment, driven_power, fitter
 from bitline.compiler.analog.inputs import gather_inputs, guess_inputs, inputs_key
 from bitline.compiler.analog.options import Option, Room, option, options_for
 from bitline.compiler.analog.sensitivity import Sensitivity, sensitivities
-from bitline.compiler.codegen import Generated
+from bitline.compiler.codegen import Generated, generate
 from bitline.compiler.graph.nest import PLAIN
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.mappers.resident import capacity
 from bitline.compiler.plan import work
+from bitline.compiler.plan.check import problems
 from bitline.compiler.plan.options import CompileOptions
-from bitline.compiler.plan.plan import Plan
+from bitline.compiler.plan.plan import Plan, Stage
 from bitline.compiler.plan.switches import by_source_name
 from bitline.compiler.quant.statistics import Calibration
 from bitline.compiler.tuning import best
@@ -213,6 +215,32 @@ def _summary(layers: Sequence[LayerReport], chip: Chip, limited: bool) -> str:
         f"at an age of {show_seconds(planned_age_s(chip.matrix))}, analog errors are estimated at "
         f"{after:.1%} of the outputs' deviation, down from {before:.1%}; {why}"
     )
+
+
+def onto_spare_rows(
+    graph: Graph, plan: Plan, calibration: Calibration, chip: Chip, options: CompileOptions
+) -> Mapped:
+    """Generate a Plan whose rectangles have an array each, with what their spare rows allow."""
+    mapper = _Mapper(graph, calibration, chip, options)
+    chosen = {weights: only for weights, (only,) in mapper.offers("all").items()}
+
+    def filled(stage: Stage) -> Stage:
+        if not stage.rects:
+            return stage
+        spread = chosen[graph.by_name[stage.layer].inputs[1]].spread
+        if spread == PLAIN:
+            return stage
+        rects = (replace(rect, down=spread.down, signs=spread.signs) for rect in stage.rects)
+        return replace(stage, rects=tuple(rects))
+
+    spread = mapper.spread(chosen)
+    plan = replace(plan, groups=tuple(tuple(map(filled, group)) for group in plan.groups))
+    if wrong := problems(spread, plan, chip):
+        raise AssertionError(f"the planner made a bad plan: {wrong[0]}")
+    treatments = {w: mapper.treatment(w, choice.high_bit) for w, choice in chosen.items()}
+    report("Generating code")
+    fit = fitter(chip.matrix, mapper.inputs, treatments)
+    return Mapped(spread, plan, generate(spread, plan, chip, fit))
 
 
 def map_onto_analog(

@@ -5,9 +5,10 @@ pass. What pays depends on the arrays that the other layers leave, so the mapper
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal
 
+from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.nodes import Graph, Node, with_unique_names
 from bitline.compiler.mappers.resident import search
 from bitline.compiler.passes.for_core import is_depthwise, is_plain_convolution, on_vector_unit
@@ -19,17 +20,33 @@ from bitline.hardware.chip.schema import Chip
 
 Form = Points | Literal["vector"]
 Forms = Mapping[str, Form]  # by the layer's name; a layer that is left out stays as it is
+Fuse = Callable[[Graph], Graph]  # it merges elementwise layers into those that feed them
 
 
 def _in_form(node: Node, form: Form) -> Node:
     return on_vector_unit(node) if form == "vector" else interleaved(node, form)
 
 
-def in_forms(graph: Graph, forms: Forms) -> Graph:
+def _rewritten(graph: Graph, forms: Forms) -> Graph:
     def change(old: Node, node: Node) -> Node:
         return _in_form(node, forms[old.name]) if old.name in forms else node
 
     return with_unique_names(graph.rebuild(change)) if forms else graph
+
+
+def in_forms(graph: Graph, fuse: Fuse, forms: Forms) -> Graph:
+    """Return the graph with its layers in these forms, and with its formulas fused.
+
+    A formula stays out of a layer with several points if it joins the results with other tensors.
+    """
+    fused = fuse(graph)
+    first = {
+        name: form
+        for name, form in forms.items()
+        if form != "vector" and not is_plain_convolution(fused.by_name[name], fused)
+    }
+    fused = fuse(_rewritten(graph, first)) if first else fused
+    return _rewritten(fused, {name: form for name, form in forms.items() if name not in first})
 
 
 def may_leave_matrix(node: Node, options: CompileOptions) -> bool:
@@ -37,25 +54,37 @@ def may_leave_matrix(node: Node, options: CompileOptions) -> bool:
     return all(options.switches.choice(name, node.name) is None for name in NAMES)
 
 
-def fewest_cells(graph: Graph, options: CompileOptions) -> Forms:
-    """Return the forms in which no depthwise layer takes cells."""
+def _off_arrays(graph: Graph, options: CompileOptions) -> Forms:
     movable = (x for x in graph.nodes if is_depthwise(x) and may_leave_matrix(x, options))
     return {node.name: "vector" for node in movable}
 
 
-def searched(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Forms]:
-    """Yield the forms of the best design for the goal, and then those of its rivals."""
-    off_arrays = fewest_cells(graph, options)
-    offered: dict[Node, list[Form]] = defaultdict(list)
-    for node in graph.nodes:
-        if node.name in off_arrays:
-            offered[node].append("vector")
+def with_fewest_cells(graph: Graph, options: CompileOptions) -> Graph:
+    """Return the graph in which no depthwise layer takes cells."""
+    return _rewritten(graph, _off_arrays(graph, options))
+
+
+def searched(graph: Graph, fuse: Fuse, chip: Chip, options: CompileOptions) -> list[Forms]:
+    """Return the forms of the best design for the goal, and then those of its rivals."""
+    fused, off_arrays = fuse(graph), _off_arrays(graph, options)
+    offered: dict[Node, dict[Form, Node]] = {}
+    for node in (node for node in fused.nodes if type(node.op) is Contract):
+        forms: dict[Form, Node] = (
+            {"vector": on_vector_unit(node)} if node.name in off_arrays else {}
+        )
         if options.switches.flag("multi-point", node.name) is not False:
-            offered[node] += windows_of_points(node, graph, chip)
-    others = {x: [_in_form(x, form) for form in forms] for x, forms in offered.items() if forms}
-    for seating in search.choices(graph, chip, options.goal, others) if others else ():
-        changed = (member for member in seating.members if member.form)
-        yield {x.layer.node.name: offered[x.layer.node][x.form - 1] for x in changed}
+            is_plain = is_plain_convolution(node, fused)
+            alone, whole = (node, fused) if is_plain else (graph.by_name[node.name], graph)
+            forms |= {x: interleaved(alone, x) for x in windows_of_points(alone, whole, chip)}
+        if forms:
+            offered[node] = forms
+    if not offered:
+        return [{}]
+    others = {node: list(forms.values()) for node, forms in offered.items()}
+    return [
+        {x.layer.node.name: [*offered[x.layer.node]][x.form - 1] for x in seating.members if x.form}
+        for seating in search.rivals(search.pool(fused, chip, others), options.goal)
+    ]
 
 
 def of_plan(graph: Graph, plan: Plan) -> Forms:

@@ -11,6 +11,7 @@ from bitline.compiler.analog.mapping import Mapped, idle_choices, map_onto_analo
 from bitline.compiler.codegen.host import signature
 from bitline.compiler.debug import DebugInfo, dump_debug, identity
 from bitline.compiler.driver.flow import with_flow
+from bitline.compiler.driver.resident import best_pipeline
 from bitline.compiler.driver.shares import with_shares
 from bitline.compiler.driver.variants import variants
 from bitline.compiler.frontend.lifting import lift_kernels
@@ -60,6 +61,8 @@ def _mapped(quantized: Quantized, chip: Chip, options: CompileOptions) -> Mapped
     mappings, failures = [], []
     if chip.matrix.is_analog and quantized.calibration.data is not None:
         refuse_constant(quantized.graph, quantized.calibration.data)  # converters are fitted to it
+    if pipeline := best_pipeline(quantized, chip, options):
+        return pipeline
     for variant in variants(quantized.graph, chip, options):
         try:
             if chip.matrix.is_analog:

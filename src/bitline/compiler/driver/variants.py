@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
+from functools import partial
+from itertools import islice, product
 from math import prod
 
 import numpy as np
@@ -117,16 +118,22 @@ def _for_core(graph: Graph, chip: Chip, options: CompileOptions) -> Graph:
     return with_tall_kernels_transposed(graph, core)
 
 
-def variants(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Graph]:
-    """Return the integer graph in the forms that may suit the chip, the likeliest first."""
+def _check(graph: Graph, chip: Chip) -> None:
     if broken := violations(graph, chip.vector.floats):
         raise AssertionError(f"the quantizer made a bad graph: {broken[0]}")
     for node in graph.nodes:
         if not node.size and (not work.from_host(node) or not graph.has_one_use(node)):
             raise BitlineError(f"'{node.name}' has shape {list(node.shape)}, and so no elements")
-    if chip.matrix.holds_weights and not core_costs(chip) and not chip.single_issue:
+
+
+def variants(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Graph]:
+    """Return the integer graph in the forms that may suit the chip, the likeliest first."""
+    _check(graph, chip)
+    if _searches_forms(chip, options):
         yield from _for_arrays(graph, chip, options)
-    suited = _for_core(graph, chip, options)
+        suited = forms.with_fewest_cells(graph, options)
+    else:
+        suited = _for_core(graph, chip, options)
     yield from _forms(suited, chip, options)
     if [node.op for node in suited.nodes] != [node.op for node in graph.nodes]:
         yield from _forms(graph, chip, options)
@@ -160,18 +167,31 @@ def _fused(graph: Graph, chip: Chip, options: CompileOptions) -> Graph:
     return fuse_formulas(graph) if roomy or options.goal == "memory" else graph
 
 
+def _searches_forms(chip: Chip, options: CompileOptions) -> bool:
+    """Tell whether the mapper's search chooses the forms of convolutions."""
+    is_pipelined = chip.matrix.holds_weights and not chip.single_issue and not core_costs(chip)
+    is_asked = "multi-point" in options.switches.enabled
+    return is_pipelined and options.strategy == "search" and not is_asked
+
+
 def _for_arrays(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Graph]:
-    """Yield the graph with its convolutions in the forms that the search finds best."""
-    if options.strategy != "search" or "multi-point" in options.switches.enabled:
-        return
-    graph = _with_products(graph, chip)
+    """Yield the graph in the forms that the search finds best, or that a given Plan has."""
     careful = options.goal == "accuracy" and chip.matrix.is_analog
+    if not options.plan and (careful or options.goal == "memory"):
+        return
+    graph, fuse = _with_products(graph, chip), partial(_fused, chip=chip, options=options)
     if options.plan:
-        chosen = [forms.of_plan(graph, options.plan)]
-    else:
-        frugal = options.goal == "memory" or careful
-        chosen = [] if frugal else list(forms.searched(graph, chip, options))
-        chosen.append(forms.fewest_cells(graph, options))
+        yield forms.in_forms(graph, fuse, forms.of_plan(graph, options.plan))
+        return
+    chosen = forms.searched(graph, fuse, chip, options)
     for number, choice in enumerate(chosen):
         if choice not in chosen[:number]:
-            yield _fused(forms.in_forms(graph, choice), chip, options)
+            yield forms.in_forms(graph, fuse, choice)
+
+
+def searched_variants(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Graph]:
+    """Return the variants whose pipelines are worth comparing, on a chip that holds its weights."""
+    if not _searches_forms(chip, options):
+        return islice(variants(graph, chip, options), 1)
+    _check(graph, chip)
+    return _for_arrays(graph, chip, options)

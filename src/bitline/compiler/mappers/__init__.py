@@ -35,7 +35,8 @@ def plans(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Plan]:
     layers, for_weights = work.on_matrix(graph, chip), work.for_weights(graph, chip)
     if fits(layers, for_weights, share_arrays=True):
         if options.strategy == "search" and options.goal != "memory":
-            yield from search.plans(graph, chip, options.goal)
+            offers = search.offers([graph], chip, options.goal, options.effort)
+            yield from (plan for _, plan in offers)
         problem = mapping_problem(graph, chip, options.goal)
         try:
             yield from completions(problem, _placements(options.strategy, problem))

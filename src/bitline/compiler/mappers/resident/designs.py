@@ -18,8 +18,14 @@ from bitline._base.types import Array
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.mappers.common.host_link import transfer_cycles
 from bitline.compiler.mappers.resident import flow
-from bitline.compiler.mappers.resident.flow import Layer, Loads
-from bitline.compiler.mappers.resident.layouts import MAX_STAGES, Layouts
+from bitline.compiler.mappers.resident.flow import Layer, Loads, Timing
+from bitline.compiler.mappers.resident.layouts import (
+    MAX_STAGES,
+    Intake,
+    Layouts,
+    overhead_cycles,
+    whole_intake,
+)
 from bitline.hardware.chip.schema import Chip
 
 _PACES_AN_OCTAVE = 12
@@ -63,8 +69,12 @@ class Designs:
 
 def _lag_cycles(layer: Layer, loads: Loads) -> Array:
     """Return by how much a layer delays the next: a step, and the rows that windows look ahead."""
-    ahead = max((feed.needs[0] - 1 / layer.rows for feed in layer.feeds), default=0)
-    return np.asarray(loads.step + loads.busy * (ahead if 0 < ahead < 1 / 2 else 0))
+    windows = (feed.window for feed in layer.feeds if feed.window is not None)
+    ahead = max((window[1, 0] - 1 / layer.rows for window in windows), default=0)
+    # The rows of an image come one after another, so the last run of rows starts late.
+    is_image = any(sum(n > 1 for n in feed.tensor.shape[:-1]) > 1 for feed in layer.feeds)
+    late = np.where(layer.layouts.runs > 1, is_image, 0)
+    return np.asarray(loads.step + loads.busy * np.maximum(late, ahead if ahead < 1 / 2 else 0))
 
 
 def _pick(layer: Layer, prices: Prices, sent: Array, chip: Chip) -> Array:
@@ -72,11 +82,14 @@ def _pick(layer: Layer, prices: Prices, sent: Array, chip: Chip) -> Array:
     layouts = layer.layouts
     if len(layouts.copies) == 1:
         return np.zeros(len(prices.array), int)
-    cases, case_of = np.unique(sent[0] + 1j * sent[1], return_inverse=True)
-    loads = flow.loads(layer, layouts, cases.real[:, None], cases.imag[:, None], chip)
-    # A layout that needs its inputs several times keeps the layer before it sending.
-    feeding = chip.mesh_link.cost.cycles(layouts.intake_bytes.sum(axis=1) / layouts.stages)
-    lag = _lag_cycles(layer, loads) + feeding / layouts.steps
+    # Many designs ask the same of a layer, so each case is costed once.
+    _, firsts, case_of = np.unique(sent[0] + 1j * sent[1] / sent[2], True, True)
+    loads = flow.loads(layer, layouts, Intake(*sent[:, firsts, None]), chip)
+    # The layer before must send each stage its inputs, one stage after another.
+    taken_bytes = layouts.intake[:, :, 0].sum(axis=1) / layouts.stages / layouts.steps
+    transfers = layouts.stages / layouts.copies
+    feeding = chip.mesh_link.cost.cycles(taken_bytes) + overhead_cycles(chip) * transfers
+    lag = _lag_cycles(layer, loads) + feeding
     figures = layouts.arrays / layer.uses, layouts.stages, layouts.gaps, layouts.energy_pj
     cost = np.stack([prices.array, prices.stage, prices.gap, prices.picojoule], axis=1) @ np.stack(
         figures
@@ -86,20 +99,27 @@ def _pick(layer: Layer, prices: Prices, sent: Array, chip: Chip) -> Array:
     return np.asarray(cost.argmin(axis=1))
 
 
-def _send(layer: Layer, layouts: Layouts, sent: dict[Node, Array]) -> None:
+def _nothing_sent(designs: int) -> dict[Node, Array]:
+    """Return for each tensor the fields of an Intake, with an item for each design."""
+    return defaultdict(lambda: np.outer((0.0, 0.0, 1.0), np.ones(designs)))
+
+
+def _send(layer: Layer, intake: Array, sent: dict[Node, Array]) -> None:
     """Add what a layer takes to what each of its sources must send."""
     for feed in layer.feeds:
-        sent[feed.tensor] += layouts.intake_bytes[:, feed.input], layouts.inlets[:, feed.input]
+        total, taken = sent[feed.tensor], intake[:, feed.input].T
+        total[:2] += taken[:2]
+        total[2] = np.maximum(total[2], taken[2])
 
 
 def _picks(layers: Sequence[Layer], prices: Prices, chip: Chip) -> Array:
     """Choose from the last layer to the first, since readers decide what a layer must send."""
-    sent = defaultdict[Node, Array](lambda: np.zeros((2, len(prices.array))))
+    sent = _nothing_sent(len(prices.array))
     by_owner: dict[Node, Array] = {}
     for layer in reversed(layers):
         if layer.owner not in by_owner:
             by_owner[layer.owner] = _pick(layer, prices, sent[layer.node], chip)
-        _send(layer, layer.layouts[by_owner[layer.owner]], sent)
+        _send(layer, layer.layouts.intake[by_owner[layer.owner]], sent)
     return np.array([by_owner[layer.owner] for layer in layers])
 
 
@@ -112,14 +132,16 @@ def _sizes(layers: Sequence[Layer], picks: Array) -> tuple[Array, Array]:
 
 def _weighed(graph: Graph, layers: Sequence[Layer], picks: Array, chip: Chip) -> Designs:
     layouts = [layer.layouts[pick] for layer, pick in zip(layers, picks)]
-    sent = defaultdict[Node, Array](lambda: np.zeros((2, picks.shape[1])))
+    sent = _nothing_sent(picks.shape[1])
     for layer, chosen in zip(layers, layouts):
-        _send(layer, chosen, sent)
+        _send(layer, chosen.intake, sent)
     loads = [
-        flow.loads(layer, chosen, sent[layer.node][0], sent[layer.node][1], chip)
+        flow.loads(layer, chosen, Intake(*sent[layer.node]), chip)
         for layer, chosen in zip(layers, layouts)
     ]
-    timings = [(x.busy, x.step, chosen.step_share) for x, chosen in zip(loads, layouts)]
+    timings = [
+        Timing(x.busy, x.step, chosen.steps, chosen.runs) for x, chosen in zip(loads, layouts)
+    ]
     of_cores = sum(np.array(x[:3]) * chosen.stages for x, chosen in zip(loads, layouts))
     shared = np.maximum(np.max(of_cores, axis=0) / chip.cores, sum(x.far for x in loads))
     interval = np.maximum(np.max([x.busy for x in loads], axis=0), shared)
@@ -154,8 +176,8 @@ def _paces(layers: Sequence[Layer], chip: Chip) -> Array:
     fastest = slowest = 1.0
     array_cycles = 0.0
     for layer in layers:
-        layouts, size_bytes = layer.layouts, np.array(layer.node.size * layer.node.itemsize)
-        busy = flow.loads(layer, layouts, size_bytes, np.array(1), chip).busy
+        layouts, once = layer.layouts, whole_intake(layer.node, np.ones(1))
+        busy = flow.loads(layer, layouts, Intake(*once.T), chip).busy
         fastest, slowest = max(fastest, busy.min()), max(slowest, busy[0])
         array_cycles += (layouts.arrays * layouts.matrix).min()
     fastest = max(fastest, array_cycles / (chip.cores * chip.matrix.arrays) / 2)

@@ -4,7 +4,6 @@ This is the search's model. It sees layers and not stages, so it can weigh thous
 once: the arrays here have an item for each design.
 """
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -12,15 +11,18 @@ from typing import NamedTuple
 import numpy as np
 
 from bitline._base.types import Array
+from bitline.compiler.graph.expr import walk
 from bitline.compiler.graph.move import Interleave
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.mappers.resident.layouts import (
+    Intake,
     Layouts,
     hop_cycles,
     layouts_of,
     overhead_cycles,
     runs_of_a_transfer,
     streamed_axis,
+    whole_intake,
 )
 from bitline.compiler.mappers.resident.splits import Split
 from bitline.compiler.plan import work
@@ -37,7 +39,8 @@ class Feed(NamedTuple):
 
     input: int
     tensor: Node
-    needs: Array  # for each row of the layer, the share of the tensor that must be there
+    # For each row of the layer, the first and the last row that it reads, as shares of the tensor.
+    window: Array | None  # None if it needs all
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,19 @@ class Loads(NamedTuple):
     sending: Array  # the part of `step` that a reader in the same core would save
 
 
+class Timing(NamedTuple):
+    """This is how a layer goes through its rows. The fields are those of Loads and Layouts."""
+
+    busy: Array
+    step: Array
+    steps: Array
+    runs: Array
+
+
 def _streams(node: Node) -> bool:
     """Tell whether a layer makes its tensor's rows one after another."""
+    if work.from_host(node):
+        return False
     axis, output = streamed_axis(node.nests[0]), node.nests[0].output
     return axis is not None and axis in dict(output[work.row_axis(node.shape)].terms)
 
@@ -82,33 +96,42 @@ def _feeds(node: Node, rows: int) -> list[Feed]:
             touch = work.reading(node, stage, operand)
             if touch.tensor.is_constant:
                 continue
-            needs = np.ones(rows)
-            if axis is not None and touch.rows and not work.from_host(touch.tensor):
-                _, high, step = touch.sweep(stage, axis)
-                last = ceil_div(np.arange(1, rows + 1) * nest.shape[axis], rows) - 1
+            window = None
+            if axis is not None and touch.rows and _streams(touch.tensor):
+                low, high, step = touch.sweep(stage, axis)
+                edges = ceil_div(np.arange(rows + 1) * nest.shape[axis], rows)
+                ends = np.stack([low + 1 + step * edges[:-1], high + step * (edges[1:] - 1)])
                 height = touch.tensor.shape[work.row_axis(touch.tensor.shape)]
-                if _streams(touch.tensor):
-                    needs = np.clip(high + step * last, 1, height) / height
-            feeds.append(Feed(access.input, touch.tensor, needs))
+                window = np.clip(ends, 1, height) / height if step else None
+            feeds.append(Feed(access.input, touch.tensor, window))
     return feeds
 
 
-def _with_interleaving(layouts: Layouts, result: Node, chip: Chip) -> Layouts:
-    """Add what it takes to put the results of several points a pass in their places."""
-    stage_bytes = result.size * result.itemsize / layouts.senders
-    moving = chip.mesh_link.cost.cycles(stage_bytes)
+def _operations(node: Node) -> int:
+    return sum(not step.is_leaf for step in walk(node.epilogue)) if node.epilogue else 0
+
+
+def _in_order(layouts: Layouts, worker: Node, node: Node, chip: Chip) -> Layouts:
+    """Add what follows a layer that computes several points a pass, to give `node`'s results.
+
+    The points are put in order. Only then can a formula join them with other tensors.
+    """
+    port, stage_bytes = chip.memory.shared.cost, node.size * node.itemsize / layouts.senders
+    joined = [whole_intake(x, layouts.copies) * (not x.is_constant) for x in node.inputs]
+    operations = _operations(node) - _operations(worker)
+    moves = 2 if operations else 1
+    vector = operations * chip.vector.cost.cycles(ceil_div(node.size, layouts.senders))
+    moving = chip.mesh_link.cost.cycles(stage_bytes) / layouts.steps + overhead_cycles(chip)
     return replace(
         layouts,
-        port=layouts.port + chip.memory.shared.cost.cycles(2 * stage_bytes),
-        delay=layouts.delay + moving / layouts.steps + overhead_cycles(chip) + hop_cycles(chip),
+        vector=layouts.vector + vector,
+        port=layouts.port + port.cycles((2 * moves + 3 * (moves - 1)) * stage_bytes),
+        delay=layouts.delay + moves * (moving + hop_cycles(chip)),
         energy_pj=layouts.energy_pj
-        + chip.memory.shared.cost.energy(2 * stage_bytes * layouts.senders),
+        + port.energy((2 * moves + 3 * (moves - 1)) * node.size * node.itemsize)
+        + chip.vector.cost.energy(operations * node.size, "mad"),
+        intake=np.hstack([layouts.intake, np.stack(joined, axis=1)[:, len(worker.inputs) :]]),
     )
-
-
-def computing(form: Node) -> Node:
-    """Return the node that does a form's work."""
-    return form.inputs[0] if isinstance(form.op, Interleave) else form
 
 
 def layers_of(graph: Graph, chip: Chip, others: Forms) -> list[Layer]:
@@ -119,14 +142,14 @@ def layers_of(graph: Graph, chip: Chip, others: Forms) -> list[Layer]:
     layers = []
     for node in work.layers(graph):
         users = sharing[node.inputs[1]] if work.has_rects(node, chip) else [node]
-        may_copy = len(Counter(user.shape for user in users)) == 1
+        may_copy = len({user.shape for user in users}) == 1
         forms = [node, *(others.get(node, ()) if all(x in others for x in users) else ())]
         splits, parts = [], []
         for number, form in enumerate(forms):
-            worker = computing(form) if number else form
+            worker = form.inputs[0] if number and isinstance(form.op, Interleave) else form
             form_splits, layouts = layouts_of(worker, number, chip, may_copy)
             splits.append(form_splits)
-            parts.append(layouts if worker is form else _with_interleaving(layouts, form, chip))
+            parts.append(layouts if worker is form else _in_order(layouts, worker, node, chip))
         axis = streamed_axis(node.nests[0])
         rows = 1 if axis is None else min(node.nests[0].shape[axis], _MAX_ROWS)
         joined = Layouts.joined(parts)
@@ -134,12 +157,14 @@ def layers_of(graph: Graph, chip: Chip, others: Forms) -> list[Layer]:
     return layers
 
 
-def loads(layer: Layer, layouts: Layouts, sent_bytes: Array, inlets: Array, chip: Chip) -> Loads:
-    """Return a layer's loads, if its readers take so many bytes, at so many `inlets`."""
+def loads(layer: Layer, layouts: Layouts, sent: Intake, chip: Chip) -> Loads:
+    """Return a layer's loads, given what all its readers take of its results."""
     port, node = chip.memory.shared.cost, layer.node
-    stage_bytes = sent_bytes / layouts.senders
+    stage_bytes = sent.size_bytes / layouts.senders
     # A strip goes to each reader whose window covers it, and is cut where a reader's begins.
-    readers = sent_bytes / (node.size * node.itemsize) + np.maximum(inlets - 1, 0) / layouts.copies
+    readers = sent.size_bytes / (node.size * node.itemsize)
+    readers = readers + np.maximum(sent.readers - 1, 0) / layouts.copies
+    readers = readers * np.maximum(sent.slices * (layouts.copies / layouts.senders), 1)
     transfers = layouts.steps * np.maximum(readers, 1)
     rate = min(chip.mesh_link.bytes_per_cycle, chip.memory.shared.bytes_per_cycle)
     sending, far = stage_bytes / rate + overhead_cycles(chip) * transfers, layouts.far
@@ -167,33 +192,50 @@ def _host_cycles(node: Node, chip: Chip) -> float:
     return link.cycles(max(node.size, 0) * node.itemsize) + link.delay_cycles(1)
 
 
+def _rows_done(ready: Array, timing: Timing) -> Array:
+    """Return when each row of a layer's results is there, given when its inputs are."""
+    busy, step, steps, runs = (figure[:, None] for figure in timing)
+    rows = ready.shape[1]
+    length, together = ceil_div(rows, runs), np.maximum(np.rint(rows / runs / steps), 1).astype(int)
+    run, place = np.divmod(np.arange(rows), length)
+    first = place // together * together  # of the row's step, within its run
+    last = np.minimum(run * length + np.minimum(first + together, length), rows) - 1
+    # No run waits for the one before, so each is set later than all times of that one.
+    offset = first * busy / length - run * (ready.max() + busy)
+    starts = np.maximum.accumulate(np.take_along_axis(ready, last, axis=1) - offset, axis=1)
+    return np.asarray(starts + offset + step)
+
+
 def latency(
     graph: Graph,
     layers: Sequence[Layer],
-    timings: Sequence[tuple[Array, Array, Array]],
+    timings: Sequence[Timing],
     chip: Chip,
 ) -> Array:
-    """Return the cycles of one inference, given each layer's `busy`, `step` and `step_share`."""
+    """Return the cycles of one inference in each design."""
     designs = len(timings[0][0])
     by_node = {layer.node: (layer, timing) for layer, timing in zip(layers, timings)}
     done: dict[Node, Array] = {}  # when each row is there
     for node in graph.nodes:
         if node in by_node:
-            layer, (busy, step, step_share) = by_node[node]
+            layer, timing = by_node[node]
             ready = np.zeros((designs, layer.rows))
             for feed in layer.feeds:
                 rows = done[feed.tensor]
-                last = np.ceil(feed.needs * rows.shape[1] - 1e-9).astype(int) - 1
-                ready = np.maximum(ready, rows[:, last])
-            together = np.maximum(np.rint(step_share * layer.rows), 1).astype(int)[:, None]
-            first = np.arange(layer.rows) // together * together
-            ready = np.take_along_axis(ready, np.minimum(first + together, layer.rows) - 1, axis=1)
-            elapsed = first * (busy / layer.rows)[:, None]
-            done[node] = np.maximum.accumulate(ready - elapsed, axis=1) + elapsed + step[:, None]
+                if feed.window is None:
+                    ready = np.maximum(ready, rows.max(axis=1, keepdims=True))
+                else:
+                    ends = np.ceil(feed.window * rows.shape[1] - 1e-9).astype(int) - 1
+                    ready = np.maximum(ready, rows[:, ends].max(axis=1))
+            done[node] = _rows_done(ready, timing)
         elif work.from_host(node):
-            sources = (done[x][:, -1:] for x in map(work.holder, node.inputs) if x in done)
+            sources = (
+                done[x].max(axis=1, keepdims=True)
+                for x in map(work.holder, node.inputs)
+                if x in done
+            )
             start = np.max([np.zeros((designs, 1)), *sources], axis=0)
             done[node] = start + _host_cycles(node, chip)
     results = [work.holder(port.node) for port in graph.outputs]
-    ends = (done[x][:, -1] + _host_cycles(x, chip) for x in results if x in done)
+    ends = (done[x].max(axis=1) + _host_cycles(x, chip) for x in results if x in done)
     return np.asarray(np.max([np.ones(designs), *ends], axis=0))

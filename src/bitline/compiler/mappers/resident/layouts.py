@@ -7,6 +7,7 @@ of the points. All layouts of a layer are costed at once, as arrays with an item
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,14 @@ _HOPS = 2  # that a transfer within a chip typically makes
 _LOCAL_SHARE = 0.75  # of `shared`; a larger tensor of the host's lies in `global`
 
 
+class Intake(NamedTuple):
+    """This is what the stages of a layer take of one tensor."""
+
+    size_bytes: Array  # in all
+    readers: Array  # the stages that read each channel
+    slices: Array  # into which they cut the channels
+
+
 @dataclass(frozen=True)
 class Layouts:
     """Cycles are those of a layout's largest stage, for one inference, without sending results."""
@@ -44,7 +53,7 @@ class Layouts:
     gaps: Array  # arrays beside its blocks, which other blocks may fail to fill
     area: Array  # in weights
     steps: Array  # of a stage
-    step_share: Array  # of the layer's rows, which are done together
+    runs: Array  # of rows, which its copies take if the layer has no columns of points to share
     matrix: Array
     vector: Array
     dma: Array
@@ -52,8 +61,7 @@ class Layouts:
     far: Array  # at the port of `global`, for all stages
     delay: Array  # in each step, for which no unit is busy
     energy_pj: Array
-    intake_bytes: Array  # of all stages, with a column for each input of the layer
-    inlets: Array  # likewise, the stages that read each channel of the input
+    intake: Array  # [layouts, inputs of the layer, fields of an Intake]
 
     def __getitem__(self, picks: Array) -> "Layouts":
         return Layouts(*(getattr(self, field.name)[picks] for field in fields(self)))
@@ -62,6 +70,11 @@ class Layouts:
     def joined(parts: Sequence["Layouts"]) -> "Layouts":
         names = [field.name for field in fields(Layouts)]
         return Layouts(*(np.concatenate([getattr(x, name) for x in parts]) for name in names))
+
+
+def whole_intake(tensor: Node, copies: Array) -> Array:
+    """Return the intake of so many strips that each read their own part of a tensor."""
+    return np.stack(np.broadcast_arrays(tensor.size * tensor.itemsize, copies, 1), axis=1)
 
 
 def overhead_cycles(chip: Chip) -> float:
@@ -143,37 +156,46 @@ class _Costing:
             elements = elements * np.minimum(index.extent(self.sizes), length)
         return np.asarray(elements * source.itemsize)
 
-    def intakes(self) -> tuple[Array, Array, Array]:
-        """Return each input's bytes and transfers, and the cycles of loading from `global`."""
-        node, far = self.node, self.chip.memory.global_.cost
-        intake, inlets = np.zeros((2, len(self.copies), len(node.inputs)))
-        loading = np.zeros(len(self.copies))
+    def channel_share(self, access: Access) -> Array:
+        """Return the share of an operand's channels that a stage reads, of those that any does."""
+        source, whole = self.node.inputs[access.input], np.ones(len(self.copies))
+        if not access.indices or source.shape != work.holder(source).shape:
+            return whole
+        last = access.indices[-1]
+        return np.asarray(whole * last.extent(self.sizes) / last.extent(self.nest.shape))
+
+    def loading_cycles(self, access: Access) -> Array:
+        """Return the cycles for which a stage loads an operand from `global`, step by step."""
+        far, kept = self.chip.memory.global_.cost, self.kept_bytes(access)
+        index = next((x for x in access.indices if self.streamed in dict(x.terms)), None)
+        if index is None or self.streamed is None:
+            return far.bursts(kept)
+        step = list(self.sizes)
+        step[self.streamed] = ceil_div(self.rows, self.steps)
+        row_bytes = ceil_div(kept, np.asarray(index.extent(self.sizes)))
+        return np.asarray(self.steps * index.extent(step) * far.bursts(row_bytes))
+
+    def intakes(self) -> tuple[Array, Array]:
+        """Return `Layouts.intake`, and the cycles for which a stage loads from `global`."""
+        node, loading = self.node, np.zeros(len(self.copies))
+        intake = np.zeros((len(self.copies), len(node.inputs), len(Intake._fields)))
         accesses = {access.input: access for access in self.nest.operands}
         for number, source in enumerate(node.inputs):
             tensor, size_bytes = work.holder(source), source.size * source.itemsize
             if tensor.is_constant:
                 continue
             if len(node.nests) > 1:
-                intake[:, number], inlets[:, number] = size_bytes, self.copies
+                intake[:, number] = whole_intake(source, self.copies)
                 continue
             kept = self.kept_bytes(accesses[number])
             readers = self.stages if number < node.op.arity else self.copies * self.slices
-            intake[:, number] = kept * readers
-            channels = np.minimum(kept * self.copies / size_bytes, 1)  # the share that it reads
-            inlets[:, number] = readers * channels
+            channels = self.channel_share(accesses[number])
+            intake[:, number] = np.stack([kept * readers, readers * channels, 1 / channels], 1)
             if work.from_host(tensor):
                 is_large = size_bytes > _LOCAL_SHARE * self.chip.memory.shared.size
-                runs = self.steps * self.window_rows(accesses[number])
-                bursts = runs * far.bursts(
-                    ceil_div(kept * self.window_rows(accesses[number]), runs)
-                )
-                loading += np.where(is_large | (readers > 1), bursts, 0)
-        return intake, inlets, loading
-
-    def window_rows(self, access: Access) -> Array:
-        """Return how many rows of an operand one row of results reads."""
-        index = next((x for x in access.indices if self.streamed in dict(x.terms)), None)
-        return self.along([a for a, _ in index.terms if a != self.streamed] if index else [])
+                is_far = is_large | (readers > 1)
+                loading += np.where(is_far, self.loading_cycles(accesses[number]), 0)
+        return intake, loading
 
     def unit_cycles(self) -> tuple[Array, Array, Array, Array]:
         """Return the cycles of the matrix and vector units, their reads, and vector operations."""
@@ -208,13 +230,14 @@ class _Costing:
     def layouts(self, form: int) -> Layouts:
         chip, memory = self.chip, self.chip.memory
         matrix, vector, unit_bytes, elements = self.unit_cycles()
-        intake, inlets, loading = self.intakes()
+        intake, loading = self.intakes()
+        taken = intake[:, :, 0].sum(axis=1)
         sum_bytes = np.where(self.chain > 1, self.outputs * work.SUM_BYTES, 0)
         passing = chip.mesh_link.cost.cycles(sum_bytes) + (self.chain > 1) * self.overhead
         adding = chip.vector.cost.cycles(self.outputs) + self.overhead
         further = np.maximum(self.chain - 2, 0) * (passing + adding) / self.steps
-        port_bytes = unit_bytes + intake.sum(axis=1) / self.stages + 2 * sum_bytes
-        moved = intake.sum(axis=1) + sum_bytes * (self.stages - self.copies * self.slices)
+        port_bytes = unit_bytes + taken / self.stages + 2 * sum_bytes
+        moved = taken + sum_bytes * (self.stages - self.copies * self.slices)
         vectors = prod(self.nest.shape[axis] for axis in self.nest.axes("row"))
         return Layouts(
             form=np.full_like(self.copies, form),
@@ -227,7 +250,7 @@ class _Costing:
             gaps=self.copies * self.of_splits([s.gaps(chip.matrix.arrays) for s in self.splits]),
             area=self.copies * self.of_splits([s.area for s in self.splits]),
             steps=self.steps,
-            step_share=1 / self.steps,
+            runs=self.copies ** (strip_axis(self.nest) == self.streamed),
             matrix=matrix,
             vector=vector,
             dma=passing + (0 if self.unit == "dma" else loading + (loading > 0) * self.overhead),
@@ -239,11 +262,10 @@ class _Costing:
             energy_pj=vectors * self.of_splits([s.pass_pj for s in self.splits])
             + self.stages * chip.vector.cost.energy(elements, "mad")
             + self.stages * memory.register_.cost.energy(2 * work.SUM_BYTES * self.outputs)
-            + memory.shared.cost.energy(self.stages * port_bytes + intake.sum(axis=1))
+            + memory.shared.cost.energy(self.stages * port_bytes + taken)
             + memory.global_.cost.energy(memory.global_.cost.bytes_in(loading * self.stages))
             + chip.mesh_link.cost.energy(_HOPS * moved),
-            intake_bytes=intake,
-            inlets=inlets,
+            intake=intake,
         )
 
 

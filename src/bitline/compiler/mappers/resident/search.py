@@ -1,7 +1,7 @@
 """Bitline's own search for chips that hold their weights: which design, and on which cores."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -32,14 +32,16 @@ _FIGURES: dict[str, Figure] = {
     "throughput": "interval_cycles",
     "energy": "energy_pj",
 }
-# Twice the arrays and stages must gain 4%. A smaller gain may be the model's error, and ignoring it
-# gives all chips that are large enough the same design.
-_THRIFT = 0.03
+# Twice the arrays must gain 2%, and twice the stages 3%. A smaller gain may be the model's error,
+# and ignoring it gives all chips that are large enough the same design.
+_ARRAY_THRIFT, _STAGE_THRIFT = 0.025, 0.045
 _MOST_SEATED = 12  # designs for each figure and number of chips
 _SIZES_AN_OCTAVE, _SEATED_OF_A_SIZE = 3, 2  # a design's size is its number of stages
 _RETREAT = 0.985  # of what a design fills, after it found too few cores
 _REFUSALS_A_STEP = 4  # after so many, each retreat goes one step further
-_RIVAL = 1.15  # another goal's choice is offered too, if the model puts it so close
+_RIVAL = 1.08  # the model may be wrong about two seatings whose figures lie so close
+_SMALLER = 0.8  # a rival with so few of the stages waits less for links, which the model leaves out
+_RIVALS_STAGES = 640  # in all, which bounds the time that it takes to judge them
 
 
 class Search(Mapper):
@@ -53,7 +55,7 @@ class Search(Mapper):
 
 
 def _merit(figure: Array | float, arrays: Array | int, stages: Array | int) -> Array:
-    return np.asarray(figure * (np.maximum(arrays, 1) * stages) ** _THRIFT)
+    return np.asarray(figure * np.maximum(arrays, 1) ** _ARRAY_THRIFT * stages**_STAGE_THRIFT)
 
 
 def _merit_of(seating: Seating, figure: Figure) -> float:
@@ -95,29 +97,40 @@ def _promising(
         is_open &= fill < retreat * fill[design]
 
 
-def choices(graph: Graph, chip: Chip, goal: str, forms: Forms) -> list[Seating]:
-    """Return the best seating for the goal, and then its rivals. Layers may take other `forms`.
+def pool(graph: Graph, chip: Chip, forms: Forms) -> list[Seating]:
+    """Return the seatings among which every goal chooses. Layers may take the other `forms`.
 
-    All goals choose among the same seatings, so that none has a better one for another's figure.
+    Since all goals see the same, none has a better one for another's figure.
     """
     chip = work.for_weights(graph, chip)
     layers = flow.layers_of(graph, chip, forms)
     if not layers or (found := designs(graph, layers, chip)) is None:
         return []
-    pool: list[Seating] = []
+    ways: list[Seating] = []
     for chips in sorted({chip.chips, *(1 << n for n in range(chip.chips.bit_length()))}):
         seated = cache(partial(seatings, graph, layers, found, chip, chips))
         for figure in _FIGURES.values():
-            pool += _promising(found, figure, chip, chips, seated)
-        if len(pool) and max(seating.chips for seating in pool) <= chips // 2:
+            ways += _promising(found, figure, chip, chips, seated)
+        if ways and max(seating.chips for seating in ways) <= chips // 2:
             break  # more chips would stay empty too
+    return list(dict.fromkeys(ways))
+
+
+def rivals(ways: Sequence[Seating], goal: str, effort: int = 1) -> list[Seating]:
+    """Return the best seating for the goal, and then those that may really be better.
+
+    Those are the choices of other goals and of fewer chips, where the model puts them close.
+    """
+    if not ways:
+        return []
     wanted = _FIGURES.get(goal, "cycles")
-    winners = []
-    for figure in dict.fromkeys([wanted, *_FIGURES.values()]) if pool else ():
-        first, *rest = sorted(pool, key=partial(_merit_of, figure=figure))
-        winners += [first, *islice((x for x in rest if x.chips < first.chips), 1)]
-    close = [x for x in winners if getattr(x, wanted) <= _RIVAL * getattr(winners[0], wanted)]
-    return list(dict.fromkeys(close))
+    best, *rest = sorted(ways, key=partial(_merit_of, figure=wanted))
+    others = [min(ways, key=partial(_merit_of, figure=figure)) for figure in _FIGURES.values()]
+    others += islice((x for x in rest if x.chips < best.chips), 1)
+    others += islice((x for x in rest if x.stages < _SMALLER * best.stages), 1)
+    close = [x for x in others if getattr(x, wanted) <= _RIVAL * getattr(best, wanted)]
+    chosen = list(dict.fromkeys([best, *close]))[: max(_RIVALS_STAGES // best.stages, 1)]
+    return list(dict.fromkeys([*chosen, *rest]))[: max(len(chosen), effort)]
 
 
 def _cores(seats: Array, chip: Chip) -> dict[int, int]:
@@ -165,10 +178,13 @@ def stages_of(seating: Seating, chip: Chip) -> dict[Node, list[Stage]]:
     return stages
 
 
-def plans(graph: Graph, chip: Chip, goal: str) -> Iterator[Plan]:
-    """Yield the Plans of the best few designs."""
-    for seating in choices(graph, chip, goal, {}):
+def offers(
+    graphs: Sequence[Graph], chip: Chip, goal: str, effort: int
+) -> Iterator[tuple[Graph, Plan]]:
+    """Yield the Plans that are worth timing, each with the variant of the graph that it is for."""
+    graph_of = {seating: graph for graph in graphs for seating in pool(graph, chip, {})}
+    style = Style(has_margin=True, moves_cores=True)
+    for seating in rivals(list(graph_of), goal, effort):
+        graph = graph_of[seating]
         with suppress(DoesNotFit):
-            yield pipelined.plan(
-                graph, stages_of(seating, chip), chip, Style(has_margin=True, moves_cores=True), ()
-            )
+            yield graph, pipelined.plan(graph, stages_of(seating, chip), chip, style, ())

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice, product
+from functools import cached_property
+from itertools import islice
 from math import inf
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.mappers.common.host_link import transfer_cycles
 from bitline.compiler.mappers.resident import flow
 from bitline.compiler.mappers.resident.designs import Designs, with_smaller_blocks
-from bitline.compiler.mappers.resident.flow import Layer
+from bitline.compiler.mappers.resident.flow import Layer, Timing
 from bitline.compiler.mappers.resident.splits import Split
 from bitline.compiler.plan import work
 from bitline.hardware.chip.schema import Chip
@@ -21,10 +21,12 @@ from bitline.hardware.chip.schema import Chip
 # The most that the stages of a core may ask of one of its units, as a share of their time.
 _LIMITS = (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 8)
 _MOST_REPAIRS = 3  # layers that get smaller blocks, where a design finds too few cores
+_FULLEST = 0.9  # of the cores; stages that need more seldom find seats
 _BRIEF = 1 / 4  # of the pace: a layer that is faster counts as if it took so long
 
 
-class Member(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Member:
     """This is a layer as one design has it."""
 
     layer: Layer
@@ -35,13 +37,20 @@ class Member(NamedTuple):
     busy_cycles: float
     step_cycles: float
     sending_cycles: float
-    step_share: float
+    steps: int
+    runs: int
     intake_bytes: Array
 
-    @property
+    @cached_property
     def arrays(self) -> list[int]:
         """The arrays of each of its stages."""
         return [share.arrays for share in self.split.shares] * self.copies
+
+    @cached_property
+    def by_size(self) -> list[tuple[int, Array]]:
+        """The stages that have each number of arrays, the largest first."""
+        sizes = sorted(set(self.arrays), reverse=True)
+        return [(size, np.flatnonzero(np.equal(self.arrays, size))) for size in sizes]
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +78,9 @@ def _members(layers: Sequence[Layer], designs: Designs, design: int) -> list[Mem
             loads.busy[design],
             loads.step[design],
             loads.sending[design],
-            layouts.step_share[design],
-            layouts.intake_bytes[design],
+            layouts.steps[design],
+            layouts.runs[design],
+            layouts.intake[design, :, 0],
         )
         for layer, layouts, loads in zip(layers, designs.layouts, designs.loads)
     ]
@@ -103,10 +113,8 @@ class _Cores:
         room = np.minimum(spare, min(in_step, self.contexts)).astype(int)
         room = np.minimum(room, (self.most_stages - self.stages[cores]) // uses)
         room = np.maximum(room, self.stages[cores] == 0)
-        wanted = np.array(member.arrays)
-        seats = np.zeros(len(wanted), int)
-        for size in np.unique(wanted)[::-1]:
-            stages = np.flatnonzero(wanted == size)
+        seats = np.zeros(len(member.arrays), int)
+        for size, stages in member.by_size:
             takes = np.minimum(room, arrays // size) if size else room
             chosen = np.searchsorted(takes.cumsum(), np.arange(len(stages)), "right")
             if chosen[-1] == len(takes):
@@ -170,11 +178,12 @@ def _seats(
 def _crossings(
     graph: Graph, members: Sequence[Member], seats: Sequence[Array], chip: Chip, chips: int
 ) -> tuple[Array, Array]:
-    """Return the bytes on each link between chips, each way, and the delay for each layer."""
-    link_bytes, delays = np.zeros((2, chips - 1)), np.zeros(len(members))
+    """Return the bytes on each link between chips, each way, and the links that each layer uses."""
+    link_bytes = np.zeros((2, chips - 1))
+    uses = np.zeros((len(members), 2, chips - 1), bool)
     if chips == 1:
-        return link_bytes, delays
-    link, host = chip.chip_link.cost, np.zeros(chips - 1)
+        return link_bytes, uses
+    host = np.zeros(chips - 1)
     beyond = {  # the share of a layer's stages that lie beyond each link
         member.layer.node: (x[:, None] // chip.cores_per_chip > np.arange(chips - 1)).mean(axis=0)
         for member, x in zip(members, seats)
@@ -194,10 +203,8 @@ def _crossings(
         for source, target, size_bytes in moves:
             crossing = size_bytes * np.array([(1 - source) * target, source * (1 - target)])
             link_bytes += crossing
-            hops = int(np.count_nonzero(crossing.sum(axis=0)))
-            delay = link.delay_cycles(hops) + link.cycles(crossing.max()) * member.step_share
-            delays[number] = max(delays[number], delay)
-    return link_bytes, delays
+            uses[number] |= crossing > 0
+    return link_bytes, uses
 
 
 def _seating(
@@ -209,25 +216,33 @@ def _seating(
     counts = np.array([np.bincount(x, minlength=cores) for x in seats])
     shares, unit_cycles = _shares(members), np.array([x.unit_cycles for x in members])
     load, work_cycles = counts.T @ shares, counts.T @ unit_cycles
-    link_bytes, delays = _crossings(graph, members, seats, chip, chips)
+    link_bytes, uses = _crossings(graph, members, seats, chip, chips)
+    link = chip.chip_link.cost
+    # A layer that needs a link goes at that link's pace.
+    link_cycles = link.cycles((uses * link_bytes).max(axis=(1, 2), initial=0))
+    delays = link.delay_cycles(uses.any(axis=1).sum(axis=1))
     readers: dict[Node, set[int]] = {}
     for member, layer_seats in zip(members, seats):
         for feed in member.layer.feeds:
             readers.setdefault(feed.tensor, set()).update(layer_seats.tolist())
     timings = []
-    for member, at, count, share, delay in zip(members, seats, counts, shares, delays):
+    for number, (member, at, count, share) in enumerate(zip(members, seats, counts, shares)):
         siblings = count[at, None]
         others = load[at] - siblings * share if member.layer.rows > 1 else 0
         slowed = np.minimum(
             member.unit_cycles * (siblings + others / (share + 1e-9)), work_cycles[at]
         )
-        busy = max(member.busy_cycles, slowed.max())
-        waits = (member.unit_cycles * (siblings - 1 + others)).max() * member.step_share
+        busy = max(member.busy_cycles, slowed.max(), link_cycles[number])
+        waits = (member.unit_cycles * (siblings - 1 + others)).max() / member.steps
+        crossing = (
+            link_cycles[number] if member.steps > 1 else link.cycles(member.intake_bytes.sum())
+        )
+        delay = delays[number] and delays[number] + crossing / member.steps
         is_local = len(readers.get(member.layer.node, set()) | set(at.tolist())) == 1
         step = member.step_cycles + waits + delay - is_local * member.sending_cycles
-        timings.append((np.array([busy]), np.array([step]), np.array([member.step_share])))
-    slowest = max(busy[0] for busy, _, _ in timings)
-    shared = max(work_cycles.max(), chip.chip_link.cost.cycles(link_bytes.max(initial=0)))
+        timings.append(Timing(*(np.array([x]) for x in (busy, step, member.steps, member.runs))))
+    slowest = max(timing.busy[0] for timing in timings)
+    shared = work_cycles.max()
     layers = [member.layer for member in members]
     cycles = float(flow.latency(graph, layers, timings, chip)[0])
     cycles = max(cycles, shared + (cycles - slowest) / 2) if shared > slowest else cycles
@@ -237,7 +252,7 @@ def _seating(
         seats,
         cycles,
         max(slowest, shared, transfer_cycles(graph, chip)),
-        active_pj + leak_pj + chip.chip_link.cost.energy(link_bytes.sum()),
+        active_pj + leak_pj + link.energy(link_bytes.sum()),
         arrays=sum(sum(x.arrays) for x in members if x.layer.owner is x.layer.node),
         stages=int(counts.sum()),
         chips=chips,
@@ -260,9 +275,12 @@ def seatings(
             return []
         designs, design = repaired, 0
     assert not isinstance(closest, int)
-    demand = _shares(members).max(axis=1) @ [len(member.arrays) for member in members]
-    limits = [x for x in _LIMITS if 2 * max(x, 1) * chips * chip.cores_per_chip >= demand]
-    orders = (False, True) if chips == 1 or largest_first else (False,)
-    tries = (_seats(members, chip, chips, *rule) for rule in product(limits, orders))
+    # A stage that asks for more than the limit has a core to itself.
+    shares, stages = _shares(members), np.array([len(member.arrays) for member in members])
+    room = _FULLEST * chips * chip.cores_per_chip
+    limits = (x for x in _LIMITS if (stages @ np.minimum(shares / x, 1)).max() <= room)
+    is_full = designs.arrays[design] > _FULLEST * room * chip.matrix.arrays
+    order = largest_first or (chips == 1 and is_full)
+    tries = (_seats(members, chip, chips, limit, order) for limit in limits)
     ways = closest, *islice((seats for seats in tries if not isinstance(seats, int)), 1)
     return [_seating(graph, members, seats, designs.active_pj[design], chip) for seats in ways]
