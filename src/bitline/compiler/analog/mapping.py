@@ -19,7 +19,7 @@ from bitline.compiler.analog.inputs import gather_inputs, guess_inputs, inputs_k
 from bitline.compiler.analog.options import Option, Room, option, options_for
 from bitline.compiler.analog.sensitivity import Sensitivity, sensitivities
 from bitline.compiler.codegen import Generated, generate
-from bitline.compiler.graph.nest import PLAIN
+from bitline.compiler.graph.nest import PLAIN, Replication
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.mappers.resident import capacity
 from bitline.compiler.plan import work
@@ -31,6 +31,7 @@ from bitline.compiler.quant.statistics import Calibration
 from bitline.compiler.tuning import best
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa.operands import Rect
 
 _ENOUGH = 0.01  # an error at the outputs below this, of their deviation, is not worth more cells
 _PRICES = 1.07 ** np.arange(150, -450, -1)  # of an array, in variance at the outputs
@@ -217,12 +218,31 @@ def _summary(layers: Sequence[LayerReport], chip: Chip, limited: bool) -> str:
     )
 
 
+def _heights(plan: Plan, graph: Graph, rows: int) -> dict[Node, int]:
+    """Return how many times over each set of weights has its rows, down to the next rectangle."""
+    placed = defaultdict[tuple[int, int], list[tuple[Rect, Node]]](list)
+    for stage in (stage for group in plan.groups for stage in group):
+        for rect in stage.rects:
+            placed[stage.core, rect.array].append((rect, graph.by_name[stage.layer].inputs[1]))
+    heights: dict[Node, int] = {}
+    for pairs in placed.values():
+        for rect, weights in pairs:
+            under = (x for x, _ in pairs if -x.width < x.column - rect.column < rect.width)
+            floor = min((x.row for x in under if x.row > rect.row), default=rows)
+            heights[weights] = min(heights.get(weights, rows), (floor - rect.row) // rect.rows)
+    return heights
+
+
 def onto_spare_rows(
     graph: Graph, plan: Plan, calibration: Calibration, chip: Chip, options: CompileOptions
 ) -> Mapped:
-    """Generate a Plan whose rectangles have an array each, with what their spare rows allow."""
+    """Generate a Plan that was made for plain weights, with what its spare rows allow."""
     mapper = _Mapper(graph, calibration, chip, options)
-    chosen = {weights: only for weights, (only,) in mapper.offers("all").items()}
+    heights, chosen = _heights(plan, graph, chip.matrix.rows), {}
+    for weights, (offer,) in mapper.offers("all").items():
+        signs = min(offer.spread.signs, heights[weights])
+        down = min(offer.spread.down, heights[weights] // signs)
+        chosen[weights] = replace(offer, spread=Replication(down, 1, signs))
 
     def filled(stage: Stage) -> Stage:
         if not stage.rects:

@@ -6,35 +6,45 @@ pass. What pays depends on the arrays that the other layers leave, so the mapper
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from math import prod
 from typing import Literal
 
 from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.nodes import Graph, Node, with_unique_names
 from bitline.compiler.mappers.resident import search
 from bitline.compiler.passes.for_core import is_depthwise, is_plain_convolution, on_vector_unit
-from bitline.compiler.passes.multi_point import INTERLEAVED, Points, interleaved, windows_of_points
+from bitline.compiler.passes.multi_point import (
+    INTERLEAVED,
+    Points,
+    in_a_row,
+    interleaved,
+    windows_of_points,
+)
 from bitline.compiler.plan.options import CompileOptions
 from bitline.compiler.plan.plan import Plan, Stage
 from bitline.compiler.plan.switches import NAMES
 from bitline.hardware.chip.schema import Chip
+from bitline.hardware.cost.core import core_costs
 
 Form = Points | Literal["vector"]
 Forms = Mapping[str, Form]  # by the layer's name; a layer that is left out stays as it is
 Fuse = Callable[[Graph], Graph]  # it merges elementwise layers into those that feed them
 
 
-def _in_form(node: Node, form: Form) -> Node:
-    return on_vector_unit(node) if form == "vector" else interleaved(node, form)
+def _in_form(node: Node, form: Form, chip: Chip) -> Node:
+    if form == "vector":
+        return on_vector_unit(node)
+    return in_a_row(node, form[-1]) if core_costs(chip) else interleaved(node, form)
 
 
-def _rewritten(graph: Graph, forms: Forms) -> Graph:
+def _rewritten(graph: Graph, forms: Forms, chip: Chip) -> Graph:
     def change(old: Node, node: Node) -> Node:
-        return _in_form(node, forms[old.name]) if old.name in forms else node
+        return _in_form(node, forms[old.name], chip) if old.name in forms else node
 
     return with_unique_names(graph.rebuild(change)) if forms else graph
 
 
-def in_forms(graph: Graph, fuse: Fuse, forms: Forms) -> Graph:
+def in_forms(graph: Graph, fuse: Fuse, forms: Forms, chip: Chip) -> Graph:
     """Return the graph with its layers in these forms, and with its formulas fused.
 
     A formula stays out of a layer with several points if it joins the results with other tensors.
@@ -45,8 +55,10 @@ def in_forms(graph: Graph, fuse: Fuse, forms: Forms) -> Graph:
         for name, form in forms.items()
         if form != "vector" and not is_plain_convolution(fused.by_name[name], fused)
     }
-    fused = fuse(_rewritten(graph, first)) if first else fused
-    return _rewritten(fused, {name: form for name, form in forms.items() if name not in first})
+    fused = fuse(_rewritten(graph, first, chip)) if first else fused
+    return _rewritten(
+        fused, {name: form for name, form in forms.items() if name not in first}, chip
+    )
 
 
 def may_leave_matrix(node: Node, options: CompileOptions) -> bool:
@@ -59,9 +71,9 @@ def _off_arrays(graph: Graph, options: CompileOptions) -> Forms:
     return {node.name: "vector" for node in movable}
 
 
-def with_fewest_cells(graph: Graph, options: CompileOptions) -> Graph:
+def with_fewest_cells(graph: Graph, chip: Chip, options: CompileOptions) -> Graph:
     """Return the graph in which no depthwise layer takes cells."""
-    return _rewritten(graph, _off_arrays(graph, options))
+    return _rewritten(graph, _off_arrays(graph, options), chip)
 
 
 def searched(graph: Graph, fuse: Fuse, chip: Chip, options: CompileOptions) -> list[Forms]:
@@ -75,7 +87,7 @@ def searched(graph: Graph, fuse: Fuse, chip: Chip, options: CompileOptions) -> l
         if options.switches.flag("multi-point", node.name) is not False:
             is_plain = is_plain_convolution(node, fused)
             alone, whole = (node, fused) if is_plain else (graph.by_name[node.name], graph)
-            forms |= {x: interleaved(alone, x) for x in windows_of_points(alone, whole, chip)}
+            forms |= {x: _in_form(alone, x, chip) for x in windows_of_points(alone, whole, chip)}
         if forms:
             offered[node] = forms
     if not offered:
@@ -87,7 +99,7 @@ def searched(graph: Graph, fuse: Fuse, chip: Chip, options: CompileOptions) -> l
     ]
 
 
-def of_plan(graph: Graph, plan: Plan) -> Forms:
+def of_plan(graph: Graph, plan: Plan, chip: Chip) -> Forms:
     """Return the forms that a Plan was made for, as its stages show them."""
     stages: dict[str, list[Stage]] = defaultdict(list)
     for stage in (stage for group in plan.groups for stage in group):
@@ -96,11 +108,15 @@ def of_plan(graph: Graph, plan: Plan) -> Forms:
     for node in (node for node in graph.nodes if node.name in stages):
         if is_depthwise(node) and not any(stage.rects for stage in stages[node.name]):
             forms[node.name] = "vector"
-        elif is_plain_convolution(node, graph) and node.name + INTERLEAVED in stages:
+        elif is_plain_convolution(node, graph) and (
+            core_costs(chip) or node.name + INTERLEAVED in stages
+        ):
             spatial = len(node.inputs[1].shape) - 3
             boxes = (stage.box[: len(node.shape) - 1] for stage in stages[node.name])
             passes = [max(1, *(stop for _, stop in spans)) for spans in zip(*boxes)]
             pairs = list(zip(node.shape, passes))[-spatial:]
-            if len(passes) == len(node.shape) - 1 and not any(n % count for n, count in pairs):
-                forms[node.name] = tuple(length // count for length, count in pairs)
+            points = tuple(length // count for length, count in pairs)
+            divides = len(passes) == len(node.shape) - 1 and not any(n % x for n, x in pairs)
+            if divides and prod(points) > 1:
+                forms[node.name] = points
     return forms

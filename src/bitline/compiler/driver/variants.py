@@ -6,8 +6,6 @@ from functools import partial
 from itertools import islice, product
 from math import prod
 
-import numpy as np
-
 from bitline.compiler.driver import forms
 from bitline.compiler.graph.contract import Contract, Product, WrittenProduct
 from bitline.compiler.graph.move import Permute, Reshape
@@ -21,7 +19,7 @@ from bitline.compiler.passes.for_core import (
     with_tall_kernels_transposed,
 )
 from bitline.compiler.passes.fuse_formulas import fuse_formulas
-from bitline.compiler.passes.multi_point import multi_point
+from bitline.compiler.passes.multi_point import has_signed_inputs, multi_point
 from bitline.compiler.plan import work
 from bitline.compiler.plan.options import CompileOptions
 from bitline.compiler.quant.check import violations
@@ -35,9 +33,10 @@ _TILES_TO_FUSE = 8  # a tuned guess: `register` must hold so many tiles of sums 
 def _with_signs(node: Node, chip: Chip, pn: bool | None) -> Node:
     """Return the layer as large as PN makes it, if that is asked for or takes spare rows."""
     assert isinstance(node.op, Contract)
-    has_signs = node.op.fill > np.iinfo(node.inputs[0].dtype).min
     is_short = 2 * prod(node.inputs[1].shape[2:]) <= chip.matrix.rows_summed
-    spread = Replication(signs=2 if has_signs and (is_short if pn is None else pn) else 1)
+    spread = Replication(
+        signs=2 if has_signed_inputs(node) and (is_short if pn is None else pn) else 1
+    )
     return replace(node, op=replace(node.op, spread=spread))
 
 
@@ -131,9 +130,9 @@ def variants(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Grap
     _check(graph, chip)
     if _searches_forms(chip, options):
         yield from _for_arrays(graph, chip, options)
-        suited = forms.with_fewest_cells(graph, options)
-    else:
-        suited = _for_core(graph, chip, options)
+    suited = _for_core(graph, chip, options)
+    if _searches_forms(chip, options) and not core_costs(chip):
+        suited = forms.with_fewest_cells(graph, chip, options)
     yield from _forms(suited, chip, options)
     if [node.op for node in suited.nodes] != [node.op for node in graph.nodes]:
         yield from _forms(graph, chip, options)
@@ -169,7 +168,7 @@ def _fused(graph: Graph, chip: Chip, options: CompileOptions) -> Graph:
 
 def _searches_forms(chip: Chip, options: CompileOptions) -> bool:
     """Tell whether the mapper's search chooses the forms of convolutions."""
-    is_pipelined = chip.matrix.holds_weights and not chip.single_issue and not core_costs(chip)
+    is_pipelined = chip.matrix.holds_weights and not chip.single_issue
     is_asked = "multi-point" in options.switches.enabled
     return is_pipelined and options.strategy == "search" and not is_asked
 
@@ -179,14 +178,15 @@ def _for_arrays(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[G
     careful = options.goal == "accuracy" and chip.matrix.is_analog
     if not options.plan and (careful or options.goal == "memory"):
         return
+    graph = graph if options.plan else _for_core(graph, chip, options)
     graph, fuse = _with_products(graph, chip), partial(_fused, chip=chip, options=options)
     if options.plan:
-        yield forms.in_forms(graph, fuse, forms.of_plan(graph, options.plan))
+        yield forms.in_forms(graph, fuse, forms.of_plan(graph, options.plan, chip), chip)
         return
     chosen = forms.searched(graph, fuse, chip, options)
     for number, choice in enumerate(chosen):
         if choice not in chosen[:number]:
-            yield forms.in_forms(graph, fuse, choice)
+            yield forms.in_forms(graph, fuse, choice, chip)
 
 
 def searched_variants(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Graph]:

@@ -115,6 +115,12 @@ def _shifted(node: Node, points: Points) -> Node:
     return replace(node, op=op, inputs=tuple(operands), shape=shape, grid=grid, origin=None)
 
 
+def has_signed_inputs(node: Node) -> bool:
+    """Tell whether a convolution or a dense layer may meet inputs below zero."""
+    assert isinstance(node.op, Contract)
+    return bool(node.op.fill > np.iinfo(node.inputs[0].dtype).min)
+
+
 def interleaved(node: Node, points: Points) -> Node:
     """Return the convolution with a window of points a pass, and its results put in order."""
     op, y = Interleave(points, node.inputs[1].shape[0]), _shifted(node, points)
@@ -140,9 +146,10 @@ def windows_of_points(node: Node, graph: Graph, chip: Chip) -> list[Points]:
 
     divisors = ([n for n in range(1, _MAX_POINTS + 1) if length % n == 0] for length in lengths)
     one, *shapes = (points for points in product(*divisors) if prod(points) <= _MAX_POINTS)
+    if core_costs(chip):  # moving points would take the one port, and a row of them needs no move
+        shapes = [points for points in shapes if groups == 1 and prod(points[:-1]) == 1]
     # Rows for the negative parts of inputs win back more accuracy than any other technique.
-    has_signs = matrix.is_analog and node.op.fill > np.iinfo(node.inputs[0].dtype).min
-    if has_signs and 2 * depth(one) <= matrix.rows_summed:
+    if matrix.is_analog and has_signed_inputs(node) and 2 * depth(one) <= matrix.rows_summed:
         shapes = [points for points in shapes if 2 * depth(points) <= matrix.rows_summed]
     worthwhile = [points for points in shapes if prod(cost(points)) < _WORTHWHILE * prod(cost(one))]
     chosen: list[Points] = []
@@ -152,7 +159,7 @@ def windows_of_points(node: Node, graph: Graph, chip: Chip) -> list[Points]:
     return chosen
 
 
-def _rewritten(node: Node, points: int) -> Node:
+def in_a_row(node: Node, points: int) -> Node:
     """Return the convolution with `points` shifted kernels, and its results put back in order."""
     groups, columns, *taps, _ = node.inputs[1].shape
     y = _shifted(node, (*[1] * (len(taps) - 1), points))
@@ -204,7 +211,7 @@ def multi_point(graph: Graph, chip: Chip, wanted: Wanted, fits: Callable[[Graph]
 
         def change(old: Node, node: Node) -> Node:
             points = steps[old][taken[old]]
-            return _rewritten(node, points) if points > 1 else node
+            return in_a_row(node, points) if points > 1 else node
 
         return with_unique_names(graph.rebuild(change))
 

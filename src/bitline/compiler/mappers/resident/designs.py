@@ -7,7 +7,7 @@ out the designs that it cannot hold. So a larger chip has the designs of a small
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from math import ceil, floor, log2
 from typing import NamedTuple
@@ -38,6 +38,10 @@ _CROWDED = 0.6  # of the arrays; gaps do not matter to a design that takes fewer
 _WORTH = ((0.5, 0), (1, 0), (2, 0), (4, 0), (16, 0), (0, 4), (0, 64))
 _SLOWEST = 4  # times the pace of the smallest design; prices alone then shape a design
 _MORE_ARRAYS, _SLOWER = 1.15, 1.01  # what smaller blocks may cost a layer
+_COUNTERS_A_STAGE = 3  # on a chip with [control]: one for each of its queues
+_FEW_ARRAYS = 64  # on a chip with more, sharing them gains too little for the time of its search
+# Where layers share arrays: the price of all an array's time, in that of all its cells.
+_TURN_PRICES = (0.25, 0.5, 1, 2, 4, 8)
 _TOO_SLOW = 1e6  # the price of missing the pace by all of it
 
 
@@ -48,6 +52,8 @@ class Prices(NamedTuple):
     array: Array
     stage: Array
     gap: Array
+    cell: Array  # for a weight
+    turn: Array  # for a cycle of an array
     cycle: Array  # by which a layer delays the next
     picojoule: Array
 
@@ -65,6 +71,7 @@ class Designs:
     cycles: Array
     interval_cycles: Array
     active_pj: Array  # without what leaks
+    share_arrays: bool = False  # if so, `arrays` are those that their rectangles would fill
 
 
 def _lag_cycles(layer: Layer, loads: Loads) -> Array:
@@ -90,10 +97,10 @@ def _pick(layer: Layer, prices: Prices, sent: Array, chip: Chip) -> Array:
     transfers = layouts.stages / layouts.copies
     feeding = chip.mesh_link.cost.cycles(taken_bytes) + overhead_cycles(chip) * transfers
     lag = _lag_cycles(layer, loads) + feeding
-    figures = layouts.arrays / layer.uses, layouts.stages, layouts.gaps, layouts.energy_pj
-    cost = np.stack([prices.array, prices.stage, prices.gap, prices.picojoule], axis=1) @ np.stack(
-        figures
-    )
+    arrays, area = layouts.arrays / layer.uses, layouts.area / layer.uses
+    amounts = arrays, layouts.stages, layouts.gaps, area, layouts.arrays * layouts.matrix
+    cost = np.stack(prices[1:-2], axis=1) @ np.stack(amounts)
+    cost += prices.picojoule[:, None] * layouts.energy_pj
     cost += prices.cycle[:, None] * lag[case_of]
     cost += _TOO_SLOW * np.maximum(loads.busy[case_of] / prices.pace_cycles[:, None] - 1, 0)
     return np.asarray(cost.argmin(axis=1))
@@ -188,9 +195,12 @@ def _paces(layers: Sequence[Layer], chip: Chip) -> Array:
 
 def _is_possible(arrays: Array, stages: Array, chip: Chip) -> Array:
     """Tell which designs the chip may hold. A deep model may have to take turns at the contexts."""
-    least = int(stages.min())
-    most_stages = min(max(MAX_STAGES, least + MAX_STAGES // 2), chip.cores * chip.contexts)
-    return (arrays <= chip.cores * chip.matrix.arrays) & (stages <= max(most_stages, least))
+    has_arrays = arrays <= chip.cores * chip.matrix.arrays
+    least = int(stages[has_arrays].min(initial=stages.max()))
+    most = min(max(MAX_STAGES, least + MAX_STAGES // 2), chip.cores * chip.contexts)
+    if chip.control.counters:
+        most = min(most, chip.cores * chip.control.counters // _COUNTERS_A_STAGE)
+    return has_arrays & (stages <= max(most, least))
 
 
 def designs(graph: Graph, layers: Sequence[Layer], chip: Chip) -> Designs | None:
@@ -198,19 +208,20 @@ def designs(graph: Graph, layers: Sequence[Layer], chip: Chip) -> Designs | None
     pairs = product(_paces(layers, chip), _SIZE_PRICES)
     rungs, stage, gap = np.array([(rung, *prices) for rung, prices in pairs]).T
     pace, free = 2 ** (rungs / _PACES_AN_OCTAVE), np.zeros(len(rungs))
-    picks = _picks(layers, Prices(pace, free + 1, stage, gap, free, free), chip)
+    picks = _picks(layers, Prices(pace, free + 1, stage, gap, free, free, free, free), chip)
     arrays, stages = _sizes(layers, picks)
     is_crowded = arrays > _CROWDED * chip.cores * chip.matrix.arrays
     is_possible = _is_possible(arrays, stages, chip) & (is_crowded | (gap == 0))
     if not is_possible.any():
         return None
     priced = is_possible & (rungs % _PRICED_EVERY == 0)
+    priced[np.argmax(is_possible)] = True
     plain = _weighed(graph, layers, picks[:, priced], chip)
     pace, stage, gap = pace[priced], stage[priced], gap[priced]
     size, cycles = plain.arrays + stage * plain.stages, np.maximum(plain.cycles, pace)
     leak_pj = chip.cost.static_energy(1, 1)
     energy_pj = plain.active_pj + leak_pj * cycles
-    of_size = pace, 1 / size, stage / size, gap / size
+    of_size = pace, 1 / size, stage / size, gap / size, 0 * size, 0 * size
     families = [
         (*of_size, quick / cycles + lean * leak_pj / energy_pj, lean / energy_pj)
         for quick, lean in _WORTH
@@ -218,3 +229,27 @@ def designs(graph: Graph, layers: Sequence[Layer], chip: Chip) -> Designs | None
     prices = Prices(*map(np.concatenate, zip(*families)))
     picks = np.unique(np.hstack([picks[:, is_possible], _picks(layers, prices, chip)]), axis=1)
     return _weighed(graph, layers, picks[:, _is_possible(*_sizes(layers, picks), chip)], chip)
+
+
+def sharing_designs(graph: Graph, layers: Sequence[Layer], chip: Chip) -> Designs | None:
+    """Return the designs whose layers share arrays, if the model leaves few of them spare."""
+    matrix, owners = chip.matrix, [layer for layer in layers if layer.owner is layer.node]
+    arrays, size = chip.cores * matrix.arrays, matrix.rows * matrix.weights_per_row
+    if not arrays / 2 < sum(x.layouts.arrays.min() for x in owners) or arrays > _FEW_ARRAYS:
+        return None
+    rungs, turn = np.array(list(product(_paces(layers, chip), _TURN_PRICES))).T
+    pace, free = 2 ** (rungs / _PACES_AN_OCTAVE), np.zeros(len(rungs))
+    little = free + 1 / arrays / 4  # for each piece and each stage, since many would pack badly
+    prices = Prices(pace, little, little, free, free + 1 / size, turn / pace, free, free)
+    found = _weighed(graph, layers, np.unique(_picks(layers, prices, chip), axis=1), chip)
+    pairs = list(zip(layers, found.layouts))
+    filled = np.asarray(sum(x.area / layer.uses for layer, x in pairs) / size)
+    evenly = sum(x.arrays * x.matrix for _, x in pairs) / arrays
+    return replace(
+        found,
+        arrays=np.where(_is_possible(filled, found.stages, chip), filled, np.inf),
+        gaps=0 * filled,
+        cycles=np.maximum(found.cycles, evenly),
+        interval_cycles=np.maximum(found.interval_cycles, evenly),
+        share_arrays=True,
+    )

@@ -12,7 +12,7 @@ import numpy as np
 
 from bitline._base.types import Array
 from bitline.compiler.graph.expr import walk
-from bitline.compiler.graph.move import Interleave
+from bitline.compiler.graph.move import Interleave, Reshape
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.mappers.resident.layouts import (
     Intake,
@@ -111,27 +111,39 @@ def _operations(node: Node) -> int:
     return sum(not step.is_leaf for step in walk(node.epilogue)) if node.epilogue else 0
 
 
-def _in_order(layouts: Layouts, worker: Node, node: Node, chip: Chip) -> Layouts:
+def _in_order(layouts: Layouts, form: Node, node: Node, chip: Chip) -> Layouts:
     """Add what follows a layer that computes several points a pass, to give `node`'s results.
 
     The points are put in order. Only then can a formula join them with other tensors.
     """
     port, stage_bytes = chip.memory.shared.cost, node.size * node.itemsize / layouts.senders
     joined = [whole_intake(x, layouts.copies) * (not x.is_constant) for x in node.inputs]
+    worker = form.inputs[0]
     operations = _operations(node) - _operations(worker)
-    moves = 2 if operations else 1
+    moves = isinstance(form.op, Interleave) + (operations > 0)
+    passes = 2 * moves + 3 * (operations > 0)  # of the results through `shared`
     vector = operations * chip.vector.cost.cycles(ceil_div(node.size, layouts.senders))
     moving = chip.mesh_link.cost.cycles(stage_bytes) / layouts.steps + overhead_cycles(chip)
     return replace(
         layouts,
         vector=layouts.vector + vector,
-        port=layouts.port + port.cycles((2 * moves + 3 * (moves - 1)) * stage_bytes),
+        port=layouts.port + port.cycles(passes * stage_bytes),
         delay=layouts.delay + moves * (moving + hop_cycles(chip)),
         energy_pj=layouts.energy_pj
-        + port.energy((2 * moves + 3 * (moves - 1)) * node.size * node.itemsize)
+        + port.energy(passes * node.size * node.itemsize)
         + chip.vector.cost.energy(operations * node.size, "mad"),
         intake=np.hstack([layouts.intake, np.stack(joined, axis=1)[:, len(worker.inputs) :]]),
     )
+
+
+def _worker(form: Node, is_first: bool) -> Node:
+    moves_points = not is_first and isinstance(form.op, Interleave | Reshape)
+    return form.inputs[0] if moves_points else form
+
+
+def worker_of(layer: Layer, form: int) -> Node:
+    """Return the node that does the work of one of a layer's forms."""
+    return _worker(layer.forms[form], form == 0)
 
 
 def layers_of(graph: Graph, chip: Chip, others: Forms) -> list[Layer]:
@@ -146,10 +158,10 @@ def layers_of(graph: Graph, chip: Chip, others: Forms) -> list[Layer]:
         forms = [node, *(others.get(node, ()) if all(x in others for x in users) else ())]
         splits, parts = [], []
         for number, form in enumerate(forms):
-            worker = form.inputs[0] if number and isinstance(form.op, Interleave) else form
+            worker = _worker(form, number == 0)
             form_splits, layouts = layouts_of(worker, number, chip, may_copy)
             splits.append(form_splits)
-            parts.append(layouts if worker is form else _in_order(layouts, worker, node, chip))
+            parts.append(layouts if worker is form else _in_order(layouts, form, node, chip))
         axis = streamed_axis(node.nests[0])
         rows = 1 if axis is None else min(node.nests[0].shape[axis], _MAX_ROWS)
         joined = Layouts.joined(parts)

@@ -223,7 +223,10 @@ class _Costing:
             vector = vector + np.maximum(chip.matrix.cost.streamed_cycles(*shape), reading)
         elif factors:
             terms = self.along(range(len(nest.shape)))
-            vector = vector + np.maximum(lanes.cycles(terms), reading) + self.overhead
+            beats = lanes.cycles(terms) * (
+                factors if core_costs(chip) else 1
+            )  # one for each access
+            vector = vector + np.maximum(beats, reading) + self.overhead
             elements = elements + terms
         return matrix, vector, sum(reads) + written, elements
 

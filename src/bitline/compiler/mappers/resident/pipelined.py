@@ -130,9 +130,10 @@ def _grouped(
     return tuple(tuple(group) for group in groups if group)
 
 
-def _with_margin(ring: int) -> int:
+def _with_margin(tensor: Node, ring: int) -> int:
     """Return a longer ring. The timetable knows no delays, and each would stall a full ring."""
-    return ring and ring + 1 + ring // _MARGIN
+    is_vector = tensor.size == (1, *tensor.shape)[-1]  # whose ring must keep it in one piece
+    return ring if is_vector or not ring else ring + 1 + ring // _MARGIN
 
 
 def plan(
@@ -162,7 +163,7 @@ def plan(
     if style.has_margin:
         more: Counter[int] = Counter()
         for tensor, core in sizes.keys() - spilled:
-            longer = _with_margin(rings[tensor.name, core])
+            longer = _with_margin(tensor, rings[tensor.name, core])
             more[core] += wanted[tensor, core].size_bytes(tensor, longer) - sizes[tensor, core]
         roomy = {
             c for c, size in more.items() if live[c].max() + size <= style.share * shared_bytes
@@ -175,7 +176,7 @@ def plan(
     with_tiles = tiled(graph, wired(sizes.keys() - spilled), chip, free_bytes).plan
     done = with_rings(graph, with_tiles, style.slack)
     buffers = (
-        replace(x, ring=_with_margin(x.ring)) if x.scope == "shared" and x.core in roomy else x
+        replace(x, ring=_with_margin(graph.by_name[x.tensor], x.ring)) if x.scope == "shared" and x.core in roomy else x
         for x in done.buffers
     )
     done = replace(done, buffers=tuple(buffers))

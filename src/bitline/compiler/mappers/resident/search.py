@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
-from math import ceil, inf, sqrt
+from math import inf
 from typing import Literal
 
 import numpy as np
@@ -16,11 +16,12 @@ from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.mappers.interface import Mapper, MappingProblem, Placement
 from bitline.compiler.mappers.resident import flow, pipelined
 from bitline.compiler.mappers.resident.copies import strips
-from bitline.compiler.mappers.resident.designs import Designs, designs
+from bitline.compiler.mappers.resident.designs import Designs, designs, sharing_designs
 from bitline.compiler.mappers.resident.flow import Forms
 from bitline.compiler.mappers.resident.pipelined import Style
 from bitline.compiler.mappers.resident.replication import then_without_copies
 from bitline.compiler.mappers.resident.seating import Seating, seatings
+from bitline.compiler.mappers.resident.seats import on_mesh
 from bitline.compiler.plan import work
 from bitline.compiler.plan.plan import Plan, Stage
 from bitline.errors import DoesNotFit
@@ -78,7 +79,9 @@ def _promising(
     promise = _merit(bounds[figure], found.arrays, found.stages)
     size = np.floor(np.log2(found.stages) * _SIZES_AN_OCTAVE)
     is_open = found.arrays <= cores * chip.matrix.arrays
-    is_open &= found.stages <= max(cores * chip.contexts, found.stages.min())
+    is_open &= found.stages <= max(
+        cores * chip.contexts, found.stages[is_open].min(initial=1 << 30)
+    )
     of_arrays = (found.arrays + found.gaps / 2) / chip.matrix.arrays
     fill = np.maximum(of_arrays, found.stages / chip.contexts)  # in cores
     least, tried, refused = inf, Counter[float](), 0
@@ -104,13 +107,15 @@ def pool(graph: Graph, chip: Chip, forms: Forms) -> list[Seating]:
     """
     chip = work.for_weights(graph, chip)
     layers = flow.layers_of(graph, chip, forms)
-    if not layers or (found := designs(graph, layers, chip)) is None:
+    if not layers:
         return []
+    families = [*filter(None, (designs(graph, layers, chip), sharing_designs(graph, layers, chip)))]
     ways: list[Seating] = []
     for chips in sorted({chip.chips, *(1 << n for n in range(chip.chips.bit_length()))}):
-        seated = cache(partial(seatings, graph, layers, found, chip, chips))
-        for figure in _FIGURES.values():
-            ways += _promising(found, figure, chip, chips, seated)
+        for found in families:
+            seated = cache(partial(seatings, graph, layers, found, chip, chips))
+            for figure in _FIGURES.values():
+                ways += _promising(found, figure, chip, chips, seated)
         if ways and max(seating.chips for seating in ways) <= chips // 2:
             break  # more chips would stay empty too
     return list(dict.fromkeys(ways))
@@ -133,26 +138,12 @@ def rivals(ways: Sequence[Seating], goal: str, effort: int = 1) -> list[Seating]
     return list(dict.fromkeys([*chosen, *rest]))[: max(len(chosen), effort)]
 
 
-def _cores(seats: Array, chip: Chip) -> dict[int, int]:
-    """Return the core of each seat. A chip's seats wind through a square in its corner."""
-    across, down = chip.mesh
-    cores = {}
-    for number in np.unique(seats // chip.cores_per_chip).tolist():
-        used = np.unique(seats[seats // chip.cores_per_chip == number]).tolist()
-        width = min(max(ceil(sqrt(len(used))), ceil(len(used) / down)), across)
-        for place, seat in enumerate(used):
-            y, x = divmod(place, width)
-            x = width - 1 - x if y % 2 else x
-            cores[seat] = number * chip.cores_per_chip + y * across + x
-    return cores
-
-
 def stages_of(seating: Seating, chip: Chip) -> dict[Node, list[Stage]]:
     """Return every layer's stages, not yet tiled."""
-    cores = _cores(np.concatenate(seating.seats), chip)
+    cores = on_mesh(np.concatenate(seating.seats), chip)
     taken = dict.fromkeys(cores, 0)  # arrays
     stages: dict[Node, list[Stage]] = {}
-    for member, seats in zip(seating.members, seating.seats):
+    for place, (member, seats) in enumerate(zip(seating.members, seating.seats)):
         node, owner, shares = member.layer.node, member.layer.owner, member.split.shares
         rank = len(node.nests[0].axes("row")) if member.split.arrays else 0
         nests = [node.nests[share.part] for share in shares]
@@ -164,7 +155,9 @@ def stages_of(seating: Seating, chip: Chip) -> dict[Node, list[Stage]]:
         stages[node] = []
         for number, seat in enumerate(seats.tolist()):
             copy, block = divmod(number, len(shares))
-            if owner is node:
+            if seating.shared and place in seating.shared.rects:
+                rects = seating.shared.rects[place][number]
+            elif owner is node:
                 rects = tuple(replace(x, array=i) for i, x in enumerate(pieces[block], taken[seat]))
                 taken[seat] += len(rects)
             else:
