@@ -115,7 +115,7 @@ def test_spending_a_large_chip_changes_no_layer(seed):
 
 @pytest.mark.parametrize(
     ("key", "values"),
-    [("mesh", [[2, 2], [4, 4], [8, 8]]), ("chips", [1, 2, 4])],
+    [("mesh", [[2, 2], [4, 4], [8, 8]]), ("chips", [1, 2, 4]), ("matrix.arrays", [1, 4, 16])],
 )
 def test_a_larger_chip_is_no_slower(key, values):
     chips = ({"mesh": [3, 3], key: value} for value in values)
@@ -127,3 +127,32 @@ def test_the_search_knows_what_its_design_will_take():
     program = compiled(separable(32), "rram-mesh", {"mesh": [4, 4]})
     best, *_ = search.rivals(search.pool(program._debug.graph, program._binary.chip, {}), "latency")
     assert best.cycles == pytest.approx(program.profile().cycles, rel=0.15)
+
+
+def test_few_arrays_are_shared_so_that_none_is_idle():
+    network, keys = thin(layers=5), {"mesh": [2, 1]}
+    program = compiled(network, "pcm-64", keys)
+    plain = compiled(network, "pcm-64", keys | {"matrix.rows": 512}, disable=["multi-point"])
+    rows = compiled(network, "pcm-64", keys | {"matrix.rows": 512})
+    for each in program, rows:
+        assert len({(s.core, rect.array) for s in stages(each) for rect in s.rects}) == 2
+    assert rows.profile().cycles < 0.6 * plain.profile().cycles
+
+
+def test_a_layer_with_signed_inputs_keeps_its_rows_for_them_in_a_shared_array():
+    net, y = thin(layers=8)
+    x = np.random.default_rng(0).standard_normal((32, *net.input[1]))
+    program = bitline.compile(net.model(y), "flash-tiny", calib=x)
+    first, *others = (stage for stage in stages(program) if stage.rects)
+    assert len(others) >= program._binary.chip.matrix.arrays
+    assert {rect.signs for rect in first.rects} == {2}
+
+
+@pytest.mark.parametrize("chip", ["rram-mesh", "pcm-64", "sram-cim"])
+def test_no_other_goal_beats_the_one_asked_for(chip):
+    figures = {"latency": "cycles", "throughput": "interval_cycles", "energy": "energy_uj"}
+    network = separable(32, blocks=2)
+    got = {goal: compiled(network, chip, {"mesh": [3, 3]}, goal=goal).profile() for goal in figures}
+    for goal, figure in figures.items():
+        best = min(getattr(profile, figure) for profile in got.values())
+        assert getattr(got[goal], figure) <= 1.02 * best, goal

@@ -10,7 +10,6 @@ from typing import get_args
 
 import numpy as np
 
-from bitline._base.progress import report
 from bitline._base.units import show_seconds
 from bitline.compiler.analog import LayerReport
 from bitline.compiler.analog.estimate import Estimate, planned_age_s
@@ -18,12 +17,12 @@ from bitline.compiler.analog.fit import Treatment, driven_power, fitter
 from bitline.compiler.analog.inputs import gather_inputs, guess_inputs, inputs_key
 from bitline.compiler.analog.options import Option, Room, option, options_for
 from bitline.compiler.analog.sensitivity import Sensitivity, sensitivities
-from bitline.compiler.codegen import Generated, generate
+from bitline.compiler.codegen import Generated
+from bitline.compiler.codegen.images import Fit
 from bitline.compiler.graph.nest import PLAIN, Replication
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.mappers.resident import capacity
 from bitline.compiler.plan import work
-from bitline.compiler.plan.check import problems
 from bitline.compiler.plan.options import CompileOptions
 from bitline.compiler.plan.plan import Plan, Stage
 from bitline.compiler.plan.switches import by_source_name
@@ -235,8 +234,8 @@ def _heights(plan: Plan, graph: Graph, rows: int) -> dict[Node, int]:
 
 def onto_spare_rows(
     graph: Graph, plan: Plan, calibration: Calibration, chip: Chip, options: CompileOptions
-) -> Mapped:
-    """Generate a Plan that was made for plain weights, with what its spare rows allow."""
+) -> tuple[Graph, Plan, Fit]:
+    """Give a Plan that was made for plain weights what its spare rows allow, and fit it."""
     mapper = _Mapper(graph, calibration, chip, options)
     heights, chosen = _heights(plan, graph, chip.matrix.rows), {}
     for weights, (offer,) in mapper.offers("all").items():
@@ -253,14 +252,9 @@ def onto_spare_rows(
         rects = (replace(rect, down=spread.down, signs=spread.signs) for rect in stage.rects)
         return replace(stage, rects=tuple(rects))
 
-    spread = mapper.spread(chosen)
     plan = replace(plan, groups=tuple(tuple(map(filled, group)) for group in plan.groups))
-    if wrong := problems(spread, plan, chip):
-        raise AssertionError(f"the planner made a bad plan: {wrong[0]}")
     treatments = {w: mapper.treatment(w, choice.high_bit) for w, choice in chosen.items()}
-    report("Generating code")
-    fit = fitter(chip.matrix, mapper.inputs, treatments)
-    return Mapped(spread, plan, generate(spread, plan, chip, fit))
+    return mapper.spread(chosen), plan, fitter(chip.matrix, mapper.inputs, treatments)
 
 
 def map_onto_analog(

@@ -5,9 +5,13 @@ Rivals are timed before any converter is fitted, since that takes long and chang
 
 from bitline._base.progress import report
 from bitline.compiler.analog.mapping import Mapped, idle_choices, onto_spare_rows
+from bitline.compiler.codegen import generate
 from bitline.compiler.driver.variants import searched_variants
+from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.mappers.resident import search
+from bitline.compiler.plan.check import problems
 from bitline.compiler.plan.options import CompileOptions
+from bitline.compiler.plan.plan import Plan
 from bitline.compiler.quant import Quantized
 from bitline.compiler.tuning import best_of
 from bitline.errors import DoesNotFit
@@ -23,6 +27,19 @@ def _is_for(chip: Chip, options: CompileOptions) -> bool:
     return is_searched and not (takes_arrays and chip.matrix.is_analog)
 
 
+def _generated(
+    graph: Graph, plan: Plan, quantized: Quantized, chip: Chip, options: CompileOptions
+) -> Mapped:
+    fit, notes = None, idle_choices(chip, options)
+    if chip.matrix.is_analog:
+        graph, plan, fit = onto_spare_rows(graph, plan, quantized.calibration, chip, options)
+        notes = ()
+    if wrong := problems(graph, plan, chip):
+        raise AssertionError(f"the planner made a bad plan: {wrong[0]}")
+    report("Generating code")
+    return Mapped(graph, plan, generate(graph, plan, chip, fit), notes=notes)
+
+
 def best_pipeline(quantized: Quantized, chip: Chip, options: CompileOptions) -> Mapped | None:
     """Return None if this search does not apply, or if none of its Plans fits."""
     if not _is_for(chip, options):
@@ -30,13 +47,13 @@ def best_pipeline(quantized: Quantized, chip: Chip, options: CompileOptions) -> 
     report("Planning")
     graphs = list(searched_variants(quantized.graph, chip, options))
     offers = list(search.offers(graphs, chip, options.goal, options.effort))
-    if len(offers) > 1 or not chip.matrix.is_analog:
+    if len(offers) > 1:
         if (winner := best_of(offers, chip, options)) is None:
             return None
         if not chip.matrix.is_analog:
             return Mapped(*winner, notes=idle_choices(chip, options))
         offers = [winner[:2]]
     try:
-        return onto_spare_rows(*offers[0], quantized.calibration, chip, options) if offers else None
+        return _generated(*offers[0], quantized, chip, options) if offers else None
     except DoesNotFit:
         return None

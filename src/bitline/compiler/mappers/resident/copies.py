@@ -8,8 +8,6 @@ from math import prod
 from bitline.compiler.graph.nest import Box, Nest
 from bitline.compiler.mappers.common.split import cut
 
-_LAG_ROWS = 1.5  # by which a layer of a pipeline typically trails the one before
-
 
 def strip_axis(nest: Nest) -> int | None:
     """Return the innermost axis of points, so that all copies work on the same row at once."""
@@ -31,13 +29,12 @@ class Demand:
     blocks: int
     cycles: float  # for all the layer's points
     width: int  # the most strips that it can be cut into
-    rows: int
 
     @staticmethod
     def of(nest: Nest, arrays: int, blocks: int, vector_cycles: float, shared: bool) -> "Demand":
         lengths = [nest.shape[axis] for axis in nest.axes("row") if nest.shape[axis] > 1] or [1]
         width = 1 if shared else lengths[-1]
-        return Demand(arrays, blocks, prod(lengths) * vector_cycles, width, lengths[0])
+        return Demand(arrays, blocks, prod(lengths) * vector_cycles, width)
 
     def time(self, copies: int) -> float:
         """Return the cycles of the widest strip, with so many copies."""
@@ -53,47 +50,23 @@ def interval(demands: Mapping[str, Demand], copies: Mapping[str, int]) -> float:
     return max((demand.time(copies[name]) for name, demand in demands.items()), default=0)
 
 
-def latency(demands: Mapping[str, Demand], copies: Mapping[str, int]) -> float:
-    """Return the slowest layer, and the rows that each layer waits for."""
-    lags = (
-        demand.time(copies[name]) * min(1, _LAG_ROWS / demand.rows)
-        for name, demand in demands.items()
-    )
-    return interval(demands, copies) + sum(lags)
-
-
 def grow(
-    demands: Mapping[str, Demand],
-    arrays: int,
-    blocks: int,
-    floor_cycles: float,
-    latency_weight: float,
+    demands: Mapping[str, Demand], arrays: int, blocks: int, floor_cycles: float
 ) -> Iterator[dict[str, int]]:
-    """Yield ever more copies, each time adding some to the layer that is furthest behind.
-
-    With a `latency_weight` of 0 that is the slowest, which balances a pipeline. With 1, layers that
-    are cheap to copy or have few rows get ahead, which makes the sum of their lags least.
-    """
+    """Yield ever more copies, each time adding some to the slowest layer, while it can have any."""
     copies = dict.fromkeys(demands, 1)
     arrays -= sum(demand.arrays for demand in demands.values())
     blocks -= sum(demand.blocks for demand in demands.values())
-
-    def entry(name: str) -> tuple[float, str]:
-        demand = demands[name]
-        price = (demand.arrays * demand.cycles * demand.rows) ** (latency_weight / 2)
-        return -demand.time(copies[name]) / price, name
-
-    heap = sorted(map(entry, demands))
+    heap = sorted((-demand.time(1), name) for name, demand in demands.items())
     yield dict(copies)
     while heap:
         name = heapq.heappop(heap)[1]
         demand = demands[name]
         can_gain = copies[name] < demand.width and demand.time(copies[name]) > floor_cycles
         added = demand.more(copies[name]) - copies[name] if can_gain else 0
-        if added and added * demand.arrays <= arrays and added * demand.blocks <= blocks:
-            copies[name] += added
-            arrays, blocks = arrays - added * demand.arrays, blocks - added * demand.blocks
-            heapq.heappush(heap, entry(name))
-            yield dict(copies)
-        elif not latency_weight:
+        if not added or added * demand.arrays > arrays or added * demand.blocks > blocks:
             return
+        copies[name] += added
+        arrays, blocks = arrays - added * demand.arrays, blocks - added * demand.blocks
+        heapq.heappush(heap, (-demand.time(copies[name]), name))
+        yield dict(copies)

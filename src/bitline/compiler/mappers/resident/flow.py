@@ -4,7 +4,7 @@ This is the search's model. It sees layers and not stages, so it can weigh thous
 once: the arrays here have an item for each design.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -146,12 +146,23 @@ def worker_of(layer: Layer, form: int) -> Node:
     return _worker(layer.forms[form], form == 0)
 
 
+def _likeness(node: Node) -> Hashable:
+    """Return all of a layer that its layouts depend on."""
+    tensors = zip(node.inputs, map(work.holder, node.inputs))
+    inputs = tuple(
+        (x.shape, x.dtype, tensor.shape, x.is_constant, tensor.is_constant, work.from_host(tensor))
+        for x, tensor in tensors
+    )
+    return type(node.op), *node.nests, node.dtype, _operations(node), inputs
+
+
 def layers_of(graph: Graph, chip: Chip, others: Forms) -> list[Layer]:
     """Describe each layer with all its layouts, in its own form and in the `others`."""
     sharing: dict[Node, list[Node]] = {}
     for node in work.on_matrix(graph, chip):
         sharing.setdefault(node.inputs[1], []).append(node)
     layers = []
+    known: dict[Hashable, tuple[list[Split], Layouts]] = {}  # deep models repeat their layers
     for node in work.layers(graph):
         users = sharing[node.inputs[1]] if work.has_rects(node, chip) else [node]
         may_copy = len({user.shape for user in users}) == 1
@@ -159,7 +170,9 @@ def layers_of(graph: Graph, chip: Chip, others: Forms) -> list[Layer]:
         splits, parts = [], []
         for number, form in enumerate(forms):
             worker = _worker(form, number == 0)
-            form_splits, layouts = layouts_of(worker, number, chip, may_copy)
+            if (key := (_likeness(worker), number, may_copy)) not in known:
+                known[key] = layouts_of(worker, number, chip, may_copy)
+            form_splits, layouts = known[key]
             splits.append(form_splits)
             parts.append(layouts if worker is form else _in_order(layouts, form, node, chip))
         axis = streamed_axis(node.nests[0])
@@ -208,6 +221,11 @@ def _rows_done(ready: Array, timing: Timing) -> Array:
     """Return when each row of a layer's results is there, given when its inputs are."""
     busy, step, steps, runs = (figure[:, None] for figure in timing)
     rows = ready.shape[1]
+    if rows == 1:
+        return np.asarray(ready + step)
+    if runs.max() == 1 and steps.min() >= rows:  # the usual case, which needs no search for steps
+        elapsed = np.arange(rows) * (busy / rows)
+        return np.asarray(np.maximum.accumulate(ready - elapsed, axis=1) + elapsed + step)
     length, together = ceil_div(rows, runs), np.maximum(np.rint(rows / runs / steps), 1).astype(int)
     run, place = np.divmod(np.arange(rows), length)
     first = place // together * together  # of the row's step, within its run

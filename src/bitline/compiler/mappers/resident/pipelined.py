@@ -176,7 +176,9 @@ def plan(
     with_tiles = tiled(graph, wired(sizes.keys() - spilled), chip, free_bytes).plan
     done = with_rings(graph, with_tiles, style.slack)
     buffers = (
-        replace(x, ring=_with_margin(graph.by_name[x.tensor], x.ring)) if x.scope == "shared" and x.core in roomy else x
+        replace(x, ring=_with_margin(graph.by_name[x.tensor], x.ring))
+        if x.scope == "shared" and x.core in roomy
+        else x
         for x in done.buffers
     )
     done = replace(done, buffers=tuple(buffers))

@@ -18,7 +18,7 @@ class Puma(Mapper):
             raise BitlineError(
                 f"the strategy 'puma' is for crossbar chips, and {problem.chip.name} is systolic"
             )
-        packings = candidates(problem, latency_weights=[0.0], rules=_one_layer_a_core)
-        packings.sort(key=lambda x: (x.interval_cycles, x.first_result_cycles))
+        packings = candidates(problem, rules=_one_layer_a_core)
+        packings.sort(key=lambda x: x.interval_cycles)
         for candidate in then_without_copies(packings, problem):
             yield Placement(candidate.layers, candidate.cut, waits_for_whole_inputs=True)

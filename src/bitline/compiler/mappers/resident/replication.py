@@ -27,7 +27,6 @@ class Candidate:
     layers: dict[str, LayerPlacement]
     cut: Cut
     interval_cycles: float  # of the slowest layer
-    first_result_cycles: float  # by the cost model
 
 
 def usual_rules(most_blocks: int, interval_cycles: float) -> list[Rules]:
@@ -65,8 +64,7 @@ def _packed(
         )
         for name, layer_spots in by_layer.items()
     }
-    cycles = copies.interval(weights.demands, counts), copies.latency(weights.demands, counts)
-    return Candidate(layers, weights.cut, *cycles)
+    return Candidate(layers, weights.cut, copies.interval(weights.demands, counts))
 
 
 def one_copy(weights: WeightBlocks, share_arrays: bool) -> Candidate | None:
@@ -104,19 +102,16 @@ def then_without_copies(
     yield plain
 
 
-def _with_copies(
-    weights: WeightBlocks, latency_weight: float, floor_cycles: float, rules: RulesFor
-) -> Candidate | None:
+def _with_copies(weights: WeightBlocks, floor_cycles: float, rules: RulesFor) -> Candidate | None:
     """Return the packing with the most copies that fits, or None if none with copies does."""
     chip = weights.chip
     most_blocks = min(_MAX_BLOCKS, chip.cores * max(chip.contexts // 2, 1))
     budget = chip.cores * chip.matrix.arrays
-    first, *more = copies.grow(weights.demands, budget, most_blocks, floor_cycles, latency_weight)
-    if not latency_weight:  # the last copies are wasted if they leave the slowest layer as it was
-        fewest: dict[float, dict[str, int]] = {}
-        for counts in (first, *more):
-            fewest.setdefault(copies.interval(weights.demands, counts), counts)
-        more = list(fewest.values())[1:]
+    # The last copies are wasted if they leave the slowest layer as it was.
+    fewest: dict[float, dict[str, int]] = {}
+    for counts in copies.grow(weights.demands, budget, most_blocks, floor_cycles):
+        fewest.setdefault(copies.interval(weights.demands, counts), counts)
+    _, *more = fewest.values()
     for counts in reversed(more):
         if weights.arrays(counts) <= budget:
             if packing := _packed(weights, counts, _tries(weights, counts, rules)):
@@ -125,18 +120,11 @@ def _with_copies(
     return None
 
 
-def candidates(
-    problem: MappingProblem, latency_weights: Sequence[float], rules: RulesFor
-) -> list[Candidate]:
-    """Return packings with copies. No layer gets those that would outrun the host's link."""
+def candidates(problem: MappingProblem, rules: RulesFor) -> list[Candidate]:
+    """Return packings whose copies balance the pipeline, up to the pace of the host's link."""
     if problem.goal == "memory":  # each copy needs its own rows of the input
         return []
     chip = work.for_weights(problem.graph, problem.chip)
     layers, floor_cycles = work.on_matrix(problem.graph, chip), transfer_cycles(problem.graph, chip)
     ways = [WeightBlocks.of(layers, chip, Cut(tight=tight)) for tight in (False, True)]
-    packings = (
-        _with_copies(weights, latency_weight, floor_cycles, rules)
-        for latency_weight in latency_weights
-        for weights in ways
-    )
-    return list(filter(None, packings))
+    return list(filter(None, (_with_copies(weights, floor_cycles, rules) for weights in ways)))

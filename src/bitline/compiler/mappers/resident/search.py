@@ -36,13 +36,14 @@ _FIGURES: dict[str, Figure] = {
 # Twice the arrays must gain 2%, and twice the stages 3%. A smaller gain may be the model's error,
 # and ignoring it gives all chips that are large enough the same design.
 _ARRAY_THRIFT, _STAGE_THRIFT = 0.025, 0.045
-_MOST_SEATED = 12  # designs for each figure and number of chips
+# For each figure and number of chips, so many designs are seated, and so many layers in all.
+_SEATED_DESIGNS, _SEATED_LAYERS = (3, 12), 400
 _SIZES_AN_OCTAVE, _SEATED_OF_A_SIZE = 3, 2  # a design's size is its number of stages
 _RETREAT = 0.985  # of what a design fills, after it found too few cores
 _REFUSALS_A_STEP = 4  # after so many, each retreat goes one step further
 _RIVAL = 1.08  # the model may be wrong about two seatings whose figures lie so close
 _SMALLER = 0.8  # a rival with so few of the stages waits less for links, which the model leaves out
-_RIVALS_STAGES = 640  # in all, which bounds the time that it takes to judge them
+_RIVALS_STAGES = 400  # in all, which bounds the time that it takes to judge them
 
 
 class Search(Mapper):
@@ -84,9 +85,10 @@ def _promising(
     )
     of_arrays = (found.arrays + found.gaps / 2) / chip.matrix.arrays
     fill = np.maximum(of_arrays, found.stages / chip.contexts)  # in cores
+    most_seated = np.clip(_SEATED_LAYERS // len(found.picks), *_SEATED_DESIGNS)
     least, tried, refused = inf, Counter[float](), 0
     for design in np.argsort(promise, kind="stable").tolist():
-        if promise[design] >= least or tried.total() == _MOST_SEATED:
+        if promise[design] >= least or tried.total() >= most_seated:
             return
         if not is_open[design] or tried[size[design]] == _SEATED_OF_A_SIZE:
             continue

@@ -8,7 +8,7 @@ from math import inf
 import numpy as np
 
 from bitline._base.types import Array
-from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.mappers.common.host_link import transfer_cycles
 from bitline.compiler.mappers.resident import flow
 from bitline.compiler.mappers.resident.designs import Designs, with_smaller_blocks
@@ -72,6 +72,36 @@ def _crossings(
     return link_bytes, uses
 
 
+def _at_units(members: Sequence[Member], seats: Sequence[Array]) -> tuple[Array, Array, float]:
+    """Return what the stages of a core cost each other at its units.
+
+    That is each layer's cycles at its slowest stage, the cycles that such a stage waits in all, and
+    the cycles of the busiest unit.
+    """
+    at, lengths = np.concatenate(seats), [len(x) for x in seats]
+    layer, firsts = np.repeat(np.arange(len(seats)), lengths), np.cumsum([0, *lengths[:-1]])
+    counts = np.zeros((len(seats), at.max() + 1))
+    np.add.at(counts, (layer, at), 1)
+    shares, cycles = unit_shares(members), np.array([member.unit_cycles for member in members])
+    core_cycles, siblings = (counts.T @ cycles)[at], counts[layer, at, None]
+    streams = np.array([member.layer.rows > 1 for member in members])[layer, None]
+    others = streams * ((counts.T @ shares)[at] - siblings * shares[layer])
+    slowed = np.minimum(cycles[layer] * (siblings + others / (shares[layer] + 1e-9)), core_cycles)
+    waits = cycles[layer] * (siblings - 1 + others)
+    slowest, longest = (np.maximum.reduceat(x.max(axis=1), firsts) for x in (slowed, waits))
+    return slowest, longest, float(core_cycles.max())
+
+
+def _stay_in_core(members: Sequence[Member], seats: Sequence[Array]) -> Array:
+    """Tell for each layer whether it lies in one core with all its readers."""
+    cores = {member.layer.node: set(x.tolist()) for member, x in zip(members, seats)}
+    with_readers = {node: set(its_cores) for node, its_cores in cores.items()}
+    for member in members:
+        for feed in member.layer.feeds:
+            with_readers.get(feed.tensor, set()).update(cores[member.layer.node])
+    return np.array([len(its_cores) == 1 for its_cores in with_readers.values()])
+
+
 def _seating(
     graph: Graph,
     members: list[Member],
@@ -81,56 +111,41 @@ def _seating(
     chip: Chip,
 ) -> Seating:
     """Work out a design's figures, now that stages wait for each other at units and links."""
-    cores = max(int(x.max()) for x in seats) + 1
-    chips = -(-cores // chip.cores_per_chip)
-    counts = np.array([np.bincount(x, minlength=cores) for x in seats])
-    shares, unit_cycles = unit_shares(members), np.array([x.unit_cycles for x in members])
-    load, work_cycles = counts.T @ shares, counts.T @ unit_cycles
+    used, link = np.unique(np.concatenate(seats)), chip.chip_link.cost
+    chips = int(used[-1]) // chip.cores_per_chip + 1
+    busy, step, sending, matrix, steps, runs = np.array(
+        [
+            (x.busy_cycles, x.step_cycles, x.sending_cycles, x.matrix_cycles, x.steps, x.runs)
+            for x in members
+        ]
+    ).T
+    slowed, waits, busiest = _at_units(members, seats)
+    teams = np.array([shared.team_cycles.get(n, 0) if shared else 0 for n in range(len(members))])
+    # A step finds another stage of its team at work, half done.
+    waits += (steps > 1) * np.maximum(teams - matrix, 0) / 2
+    # A layer that needs a link between chips goes at that link's pace.
     link_bytes, uses = _crossings(graph, members, seats, chip, chips)
-    link = chip.chip_link.cost
-    # A layer that needs a link goes at that link's pace.
-    link_cycles = link.cycles((uses * link_bytes).max(axis=(1, 2), initial=0))
-    delays = link.delay_cycles(uses.any(axis=1).sum(axis=1))
-    readers: dict[Node, set[int]] = {}
-    for member, layer_seats in zip(members, seats):
-        for feed in member.layer.feeds:
-            readers.setdefault(feed.tensor, set()).update(layer_seats.tolist())
-    timings = []
-    for number, (member, at, count, share) in enumerate(zip(members, seats, counts, shares)):
-        siblings = count[at, None]
-        others = load[at] - siblings * share if member.layer.rows > 1 else 0
-        slowed = np.minimum(
-            member.unit_cycles * (siblings + others / (share + 1e-9)), work_cycles[at]
-        )
-        team_cycles = shared.team_cycles.get(number, 0) if shared else 0
-        busy = max(member.busy_cycles, slowed.max(), link_cycles[number], team_cycles)
-        waits = (member.unit_cycles * (siblings - 1 + others)).max() / member.steps
-        if member.steps > 1:  # a step finds another stage of its team at work, half done
-            waits += max(team_cycles - member.matrix_cycles, 0) / member.steps / 2
-        crossing = (
-            link_cycles[number] if member.steps > 1 else link.cycles(member.intake_bytes.sum())
-        )
-        delay = delays[number] and delays[number] + crossing / member.steps
-        is_local = len(readers.get(member.layer.node, set()) | set(at.tolist())) == 1
-        step = member.step_cycles + waits + delay - is_local * member.sending_cycles
-        timings.append(Timing(*(np.array([x]) for x in (busy, step, member.steps, member.runs))))
-    slowest = max(timing.busy[0] for timing in timings)
-    busiest = work_cycles.max()
-    layers = [member.layer for member in members]
-    cycles = float(flow.latency(graph, layers, timings, chip)[0])
-    cycles = max(cycles, busiest + (cycles - slowest) / 2) if busiest > slowest else cycles
-    leak_pj = chip.cost.static_energy(int(counts.any(axis=0).sum()), cycles)
+    crossing = link.cycles((uses * link_bytes).max(axis=(1, 2), initial=0))
+    hops = uses.any(axis=1).sum(axis=1)
+    alone = link.cycles(np.array([member.intake_bytes.sum() for member in members]))
+    waits += (hops > 0) * np.where(steps > 1, crossing, alone)
+    busy = np.max([busy, slowed, crossing, teams], axis=0)
+    step += waits / steps + link.delay_cycles(hops) - _stay_in_core(members, seats) * sending
+    timings = list(map(Timing, *(x[:, None] for x in (busy, step, steps, runs.astype(int)))))
+    cycles = float(flow.latency(graph, [member.layer for member in members], timings, chip)[0])
+    if busiest > busy.max():
+        cycles = max(cycles, busiest + (cycles - busy.max()) / 2)
+    arrays = sum(sum(member.arrays) for member in members if not member.borrows)
+    leak_pj = chip.cost.static_energy(len(used), cycles)
     return Seating(
         members,
         seats,
         shared,
         cycles,
-        max(slowest, busiest, transfer_cycles(graph, chip)),
+        max(busy.max(), busiest, transfer_cycles(graph, chip)),
         active_pj + leak_pj + link.energy(link_bytes.sum()),
-        arrays=min(
-            sum(sum(x.arrays) for x in members if not x.borrows), chip.cores * chip.matrix.arrays
-        ),
-        stages=int(counts.sum()),
+        arrays=min(arrays, chip.cores * chip.matrix.arrays),
+        stages=sum(map(len, seats)),
         chips=chips,
     )
 
@@ -164,6 +179,9 @@ def seatings(
             return []
         ways = _close_and_apart(members, chip, chips, shared.seats if shared else {})
         if not isinstance(ways, int):
+            # Close together, stages gain only where their cores have time to spare.
+            is_crowded = 2 * _at_units(members, ways[0])[2] > designs.cycles[design]
+            ways = ways[-1:] if is_crowded or chip.cores == 1 else ways
             return [
                 _seating(graph, members, x, shared, designs.active_pj[design], chip) for x in ways
             ]

@@ -4,8 +4,10 @@ Stages that share an array take turns, and so do all that are joined through sha
 set is a *team*. The busiest team sets the pace, so small rectangles join the idlest.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +28,7 @@ class _Block(NamedTuple):
     stage: int
     pieces: list[Rect]
     signs: int  # times its height that each piece takes, to leave rows for negative inputs
+    area: int
     cycles: float
 
 
@@ -48,7 +51,7 @@ class _Core:
         ]
         self.team = list(range(matrix.arrays))  # of each array
         self.cycles = [0.0] * matrix.arrays  # of each team
-        self.stages = 0
+        self.stages, self.room = 0, matrix.arrays * matrix.rows * matrix.weights_per_row
 
     def take(self, block: _Block, most_cycles: float) -> tuple[Rect, ...] | None:
         """Put each piece in the smallest space of a team that has the time, or else none."""
@@ -74,7 +77,7 @@ class _Core:
             self.free += _left_of(space, block.signs * piece.height, piece.width)
         self.team = [min(teams) if team in teams else team for team in self.team]
         self.cycles[min(teams)] = cycles
-        self.stages += 1
+        self.stages, self.room = self.stages + 1, self.room - block.area
         return tuple(
             replace(piece, array=space.array, row=space.row, column=space.column)
             for piece, space in zip(block.pieces, spaces.values())
@@ -104,11 +107,10 @@ def _blocks(members: Sequence[Member], chip: Chip) -> list[_Block]:
         has_room = chip.matrix.is_analog and 2 * tallest <= chip.matrix.rows_summed
         signs = 2 if has_room and has_signed_inputs(worker) else 1
         cycles = member.matrix_cycles * member.uses
-        blocks += [
-            _Block(number, stage, block, signs, cycles)
-            for stage, block in enumerate(pieces * member.copies)
-        ]
-    return sorted(blocks, key=lambda x: -x.signs * sum(p.height * p.width for p in x.pieces))
+        for stage, block in enumerate(pieces * member.copies):
+            area = signs * sum(piece.height * piece.width for piece in block)
+            blocks.append(_Block(number, stage, block, signs, area, cycles))
+    return sorted(blocks, key=lambda block: -block.area)
 
 
 def _packed(blocks: Sequence[_Block], chip: Chip, chips: int, most_cycles: float) -> Shared | None:
@@ -116,7 +118,8 @@ def _packed(blocks: Sequence[_Block], chip: Chip, chips: int, most_cycles: float
     places = {}
     for block in blocks:
         for seat, core in enumerate(cores):
-            if core.stages < chip.contexts and (rects := core.take(block, most_cycles)):
+            has_room = core.room >= block.area and core.stages < chip.contexts
+            if has_room and (rects := core.take(block, most_cycles)):
                 places[block.member, block.stage] = seat, rects
                 break
         else:
@@ -139,7 +142,12 @@ def share_arrays(members: Sequence[Member], chip: Chip, chips: int) -> Shared | 
     arrays = chips * chip.cores_per_chip * chip.matrix.arrays
     evenly = sum(block.cycles * len(block.pieces) for block in blocks) / arrays
     least = max(evenly, *(block.cycles for block in blocks))
-    limits = (x * least for x in _TEAM_LIMITS if x * least < max(loosest.team_cycles.values()))
-    busiest_first = sorted(blocks, key=lambda block: -block.cycles)
-    tries = (_packed(order, chip, chips, x) for x in limits for order in (busiest_first, blocks))
-    return next(filter(None, tries), loosest)
+    limits = [x * least for x in _TEAM_LIMITS if x * least < max(loosest.team_cycles.values())]
+    orders = sorted(blocks, key=lambda block: -block.cycles), blocks
+
+    @cache
+    def within(limit: float) -> Shared | None:
+        return next(filter(None, (_packed(x, chip, chips, limit) for x in orders)), None)
+
+    tightest = bisect_left(limits, True, key=lambda limit: within(limit) is not None)
+    return within(limits[tightest]) if tightest < len(limits) else loosest
