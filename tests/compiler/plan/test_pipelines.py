@@ -131,12 +131,11 @@ def test_the_search_knows_what_its_design_will_take():
 
 def test_few_arrays_are_shared_so_that_none_is_idle():
     network, keys = thin(layers=5), {"mesh": [2, 1]}
-    program = compiled(network, "pcm-64", keys)
-    plain = compiled(network, "pcm-64", keys | {"matrix.rows": 512}, disable=["multi-point"])
-    rows = compiled(network, "pcm-64", keys | {"matrix.rows": 512})
-    for each in program, rows:
-        assert len({(s.core, rect.array) for s in stages(each) for rect in s.rects}) == 2
-    assert rows.profile().cycles < 0.6 * plain.profile().cycles
+    program, taller = (compiled(network, "pcm-64", keys | {"matrix.rows": n}) for n in (256, 512))
+    plain = compiled(network, "pcm-64", keys, disable=["multi-point"])
+    assert program.profile().arrays_used == 2
+    assert taller.profile().cycles <= 1.02 * program.profile().cycles
+    assert program.profile().cycles < 0.5 * plain.profile().cycles
 
 
 def test_a_layer_with_signed_inputs_keeps_its_rows_for_them_in_a_shared_array():
@@ -150,9 +149,8 @@ def test_a_layer_with_signed_inputs_keeps_its_rows_for_them_in_a_shared_array():
 
 @pytest.mark.parametrize("chip", ["rram-mesh", "pcm-64", "sram-cim"])
 def test_no_other_goal_beats_the_one_asked_for(chip):
-    figures = {"latency": "cycles", "throughput": "interval_cycles", "energy": "energy_uj"}
-    network = separable(32, blocks=2)
-    got = {goal: compiled(network, chip, {"mesh": [3, 3]}, goal=goal).profile() for goal in figures}
-    for goal, figure in figures.items():
-        best = min(getattr(profile, figure) for profile in got.values())
-        assert getattr(got[goal], figure) <= 1.02 * best, goal
+    network, keys = separable(32, blocks=2), {"mesh": [3, 3]}
+    goals = "latency", "throughput", "energy"
+    profiles = [compiled(network, chip, keys, goal=goal).profile() for goal in goals]
+    figures = np.array([(x.cycles, 1 / x.throughput_per_s, x.energy_uj) for x in profiles])
+    assert np.all(figures.diagonal() <= 1.02 * figures.min(axis=0)), figures

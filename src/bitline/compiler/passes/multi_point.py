@@ -129,7 +129,7 @@ def interleaved(node: Node, points: Points) -> Node:
 
 
 def windows_of_points(node: Node, graph: Graph, chip: Chip) -> list[Points]:
-    """Return the windows that save a layer on arrays many passes, each for more arrays."""
+    """Return the windows that save a layer on arrays many passes, the smallest first."""
     if not is_plain_convolution(node, graph):
         return []
     assert isinstance(node.op, Contract)
@@ -153,10 +153,11 @@ def windows_of_points(node: Node, graph: Graph, chip: Chip) -> list[Points]:
         shapes = [points for points in shapes if 2 * depth(points) <= matrix.rows_summed]
     worthwhile = [points for points in shapes if prod(cost(points)) < _WORTHWHILE * prod(cost(one))]
     chosen: list[Points] = []
-    for points in sorted(worthwhile, key=lambda x: (*cost(x), depth(x), x)):
-        if not chosen or cost(points)[1] < cost(chosen[-1])[1]:
-            chosen.append(points)
-    return chosen
+    for count in sorted({prod(points) for points in worthwhile}):
+        alike = [points for points in worthwhile if prod(points) == count]
+        # A square window takes the fewest cells, and a flat one waits for the fewest rows.
+        chosen += min(alike, key=lambda x: (depth(x), x)), min(alike, key=lambda x: (cost(x), x))
+    return list(dict.fromkeys(chosen))
 
 
 def in_a_row(node: Node, points: int) -> Node:

@@ -15,6 +15,7 @@ from bitline.compiler.graph.expr import walk
 from bitline.compiler.graph.move import Interleave, Reshape
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.mappers.resident.layouts import (
+    ROUNDING_CYCLES,
     Intake,
     Layouts,
     hop_cycles,
@@ -198,7 +199,10 @@ def loads(layer: Layer, layouts: Layouts, sent: Intake, chip: Chip) -> Loads:
         bursts = chip.memory.global_.cost.cycles(stage_bytes) + runs
         sending = np.where(far > 0, bursts + transfers, sending)
         far = np.where(far > 0, bursts * layouts.senders, 0)
-    dma, through = layouts.dma + sending, layouts.port + port.cycles(stage_bytes)
+    dma, through = (
+        layouts.dma + sending,
+        layouts.port + port.cycles(stage_bytes) + ROUNDING_CYCLES * transfers,
+    )
     in_turn = layouts.matrix + layouts.vector + dma
     busy = np.maximum(np.maximum(layouts.matrix, layouts.vector), np.maximum(dma, through))
     busy = np.maximum(busy * np.where(layouts.arrays > 0, layer.uses, 1), far)

@@ -26,7 +26,7 @@ from bitline.hardware.cost.sizes import ceil_div
 
 MAX_STAGES = 512  # more buy little, and swell the code
 _LEAST_STRIP_ELEMENTS = 256  # of a layer without arrays
-_ROUNDING_CYCLES = 0.5  # by which an instruction's last cycle is partly empty, on average
+ROUNDING_CYCLES = 0.5  # by which the last cycle of an instruction or an access is empty, on average
 _HOPS = 2  # that a transfer within a chip typically makes
 _LOCAL_SHARE = 0.75  # of `shared`; a larger tensor of the host's lies in `global`
 
@@ -79,7 +79,7 @@ def whole_intake(tensor: Node, copies: Array) -> Array:
 
 def overhead_cycles(chip: Chip) -> float:
     """Return what one instruction takes beyond its work."""
-    return OTHER_WORDS if core_costs(chip) else chip.cost.instruction_cycles + _ROUNDING_CYCLES
+    return OTHER_WORDS if core_costs(chip) else chip.cost.instruction_cycles + ROUNDING_CYCLES
 
 
 def hop_cycles(chip: Chip) -> float:
@@ -241,6 +241,7 @@ class _Costing:
         further = np.maximum(self.chain - 2, 0) * (passing + adding) / self.steps
         port_bytes = unit_bytes + taken / self.stages + 2 * sum_bytes
         moved = taken + sum_bytes * (self.stages - self.copies * self.slices)
+        accesses = self.steps * (len(self.nest.operands) + (self.chain > 1) * 2 + 1)
         vectors = prod(self.nest.shape[axis] for axis in self.nest.axes("row"))
         return Layouts(
             form=np.full_like(self.copies, form),
@@ -257,7 +258,7 @@ class _Costing:
             matrix=matrix,
             vector=vector,
             dma=passing + (0 if self.unit == "dma" else loading + (loading > 0) * self.overhead),
-            port=memory.shared.cost.cycles(port_bytes),
+            port=memory.shared.cost.cycles(port_bytes) + ROUNDING_CYCLES * accesses,
             far=loading * self.stages,
             delay=(self.chain - 1) * hop_cycles(chip)
             + further

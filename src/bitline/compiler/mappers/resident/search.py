@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 from math import inf
+from operator import attrgetter
 from typing import Literal
 
 import numpy as np
@@ -40,8 +41,10 @@ _ARRAY_THRIFT, _STAGE_THRIFT = 0.025, 0.045
 _SEATED_DESIGNS, _SEATED_LAYERS = (3, 12), 400
 _SIZES_AN_OCTAVE, _SEATED_OF_A_SIZE = 3, 2  # a design's size is its number of stages
 _RETREAT = 0.985  # of what a design fills, after it found too few cores
-_REFUSALS_A_STEP = 4  # after so many, each retreat goes one step further
+_FREE_REFUSALS = 10  # after so many, each retreat is one step longer than the last
 _RIVAL = 1.08  # the model may be wrong about two seatings whose figures lie so close
+_SMALL_RIVAL, _FEW_STAGES = 1.25, 64  # it errs more on small designs, which are quick to time
+_NOTICEABLE = 1.01  # a larger design than thrift allows is a rival if it gains so much
 _SMALLER = 0.8  # a rival with so few of the stages waits less for links, which the model leaves out
 _RIVALS_STAGES = 400  # in all, which bounds the time that it takes to judge them
 
@@ -85,6 +88,7 @@ def _promising(
     )
     of_arrays = (found.arrays + found.gaps / 2) / chip.matrix.arrays
     fill = np.maximum(of_arrays, found.stages / chip.contexts)  # in cores
+    needs = np.stack([found.arrays, found.gaps, found.stages])
     most_seated = np.clip(_SEATED_LAYERS // len(found.picks), *_SEATED_DESIGNS)
     least, tried, refused = inf, Counter[float](), 0
     for design in np.argsort(promise, kind="stable").tolist():
@@ -98,8 +102,10 @@ def _promising(
             tried[size[design]] += 1
             continue
         refused += 1
-        retreat = _RETREAT ** (1 + refused // _REFUSALS_A_STEP)
-        is_open &= fill < retreat * fill[design]
+        if refused <= _FREE_REFUSALS:  # a design with fewer gaps or fewer stages may yet fit
+            is_open &= (needs < _RETREAT * needs[:, [design]]).any(axis=0)
+        else:
+            is_open &= fill < _RETREAT ** (refused - _FREE_REFUSALS) * fill[design]
 
 
 def pool(graph: Graph, chip: Chip, forms: Forms) -> list[Seating]:
@@ -126,16 +132,20 @@ def pool(graph: Graph, chip: Chip, forms: Forms) -> list[Seating]:
 def rivals(ways: Sequence[Seating], goal: str, effort: int = 1) -> list[Seating]:
     """Return the best seating for the goal, and then those that may really be better.
 
-    Those are the choices of other goals and of fewer chips, where the model puts them close.
+    Those are the choices of other goals, of fewer chips or stages, and of a search without thrift,
+    where the model puts them close.
     """
     if not ways:
         return []
     wanted = _FIGURES.get(goal, "cycles")
     best, *rest = sorted(ways, key=partial(_merit_of, figure=wanted))
-    others = [min(ways, key=partial(_merit_of, figure=figure)) for figure in _FIGURES.values()]
+    others = [min(ways, key=partial(_merit_of, figure=x)) for x in _FIGURES.values()]
     others += islice((x for x in rest if x.chips < best.chips), 1)
     others += islice((x for x in rest if x.stages < _SMALLER * best.stages), 1)
-    close = [x for x in others if getattr(x, wanted) <= _RIVAL * getattr(best, wanted)]
+    figure = attrgetter(wanted)
+    margin = _SMALL_RIVAL if best.stages <= _FEW_STAGES else _RIVAL
+    others += [x for x in [min(ways, key=figure)] if _NOTICEABLE * figure(x) < figure(best)]
+    close = sorted((x for x in others if figure(x) <= margin * figure(best)), key=figure)
     chosen = list(dict.fromkeys([best, *close]))[: max(_RIVALS_STAGES // best.stages, 1)]
     return list(dict.fromkeys([*chosen, *rest]))[: max(len(chosen), effort)]
 

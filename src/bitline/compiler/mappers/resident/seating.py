@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from math import inf
+from math import ceil, inf
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from bitline.compiler.mappers.resident import flow
 from bitline.compiler.mappers.resident.designs import Designs, with_smaller_blocks
 from bitline.compiler.mappers.resident.flow import Layer, Timing
 from bitline.compiler.mappers.resident.members import Member, members_of, unit_shares
-from bitline.compiler.mappers.resident.seats import first_fit
+from bitline.compiler.mappers.resident.seats import Rules, first_fit
 from bitline.compiler.mappers.resident.sharing import Shared, share_arrays
 from bitline.compiler.plan import work
 from bitline.hardware.chip.schema import Chip
@@ -154,18 +154,26 @@ def _close_and_apart(
     members: list[Member], chip: Chip, chips: int, given: Mapping[int, Array]
 ) -> list[list[Array]] | int:
     """Return seats with the stages close together and far apart, or the layer that has none."""
-    closest = first_fit(members, chip, chips, inf, False, given)
+    all_arrays = chip.matrix.arrays
+    closest = first_fit(members, chip, chips, Rules(inf, all_arrays, False), given)
     if largest_first := isinstance(closest, int):
-        closest = first_fit(members, chip, chips, inf, True, given)
+        closest = first_fit(members, chip, chips, Rules(inf, all_arrays, True), given)
     if isinstance(closest, int):
         return closest
     # A stage that asks for more than the limit has a core to itself.
     shares, stages = unit_shares(members), np.array([len(member.arrays) for member in members])
     room = _FULLEST * chips * chip.cores_per_chip
     limits = (x for x in _LIMITS if (stages @ np.minimum(shares / x, 1)).max() <= room)
-    is_full = sum(sum(x.arrays) for x in members) > _FULLEST * room * chip.matrix.arrays
-    order = largest_first or (chips == 1 and is_full)
-    tries = (first_fit(members, chip, chips, limit, order, given) for limit in limits)
+    arrays = [size for member in members if not member.borrows for size in member.arrays]
+    # Stages spread as they would on the smallest cores that hold them, so larger ones do no harm.
+    least = max(*arrays, ceil(sum(arrays) / room), 1)
+    sizes = dict.fromkeys((min(1 << (least - 1).bit_length(), all_arrays), all_arrays))
+    orders = {size: chips == 1 and sum(arrays) > _FULLEST * room * size for size in sizes}
+    tries = (
+        first_fit(members, chip, chips, Rules(limit, size, largest_first or orders[size]), given)
+        for limit in limits
+        for size in sizes
+    )
     return [closest, *islice((seats for seats in tries if not isinstance(seats, int)), 1)]
 
 

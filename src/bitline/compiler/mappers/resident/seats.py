@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from math import ceil, sqrt
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,13 +11,21 @@ from bitline.compiler.mappers.resident.members import Member, unit_shares
 from bitline.hardware.chip.schema import Chip
 
 
+class Rules(NamedTuple):
+    """These say how full a core may get, and in which order layers take their seats."""
+
+    limit: float  # the share of each unit's time that its stages may ask for
+    arrays: int
+    largest_first: bool  # else in the model's order
+
+
 class _Cores:
     """These are the cores of some chips, as they fill up."""
 
-    def __init__(self, chip: Chip, chips: int, limit: float, most_stages: int) -> None:
+    def __init__(self, chip: Chip, chips: int, rules: Rules, most_stages: int) -> None:
         count = chips * chip.cores_per_chip
-        self.limit, self.most_stages, self.contexts = limit, most_stages, chip.contexts
-        self.arrays = np.full(count, chip.matrix.arrays)
+        self.limit, self.most_stages, self.contexts = rules.limit, most_stages, chip.contexts
+        self.arrays = np.full(count, rules.arrays)
         self.stages = np.zeros(count, int)
         self.load = np.zeros((count, 3))
 
@@ -62,25 +71,23 @@ def first_fit(
     members: Sequence[Member],
     chip: Chip,
     chips: int,
-    limit: float,
-    largest_first: bool,
+    rules: Rules,
     given: Mapping[int, Array],
 ) -> list[Array] | int:
     """Put each stage in the first core that has room, or return the layer for which none has.
 
-    The stages of a core may ask `limit` of the time of each unit. In the model's order, the layers
-    fill one chip after another, and each lies on one chip if it can, so that few tensors cross a
-    link. Some layers may have seats `given`.
+    In the model's order, the layers fill one chip after another, and each lies on one chip if it
+    can, so that few tensors cross a link. Some layers may have seats `given`.
     """
     size, shares = chip.cores_per_chip, unit_shares(members)
     # A core with more stages than contexts ends a group, which is the last resort.
     stages = sum(len(member.arrays) for member in members)
     turns = max(ceil(stages / (chips * size)), *(member.uses for member in members))
-    cores = _Cores(chip, chips, limit, chip.contexts * ceil(turns / chip.contexts))
+    cores = _Cores(chip, chips, rules, chip.contexts * ceil(turns / chip.contexts))
     # Stages without arrays come last, or they would take the contexts that arrays need.
     order = sorted(
         enumerate(members),
-        key=lambda pair: -max(pair[1].arrays) if largest_first else not pair[1].split.arrays,
+        key=lambda pair: -max(pair[1].arrays) if rules.largest_first else not pair[1].split.arrays,
     )
     number_of = {member.layer.node: number for number, member in enumerate(members)}
     seats: dict[int, Array] = {}
@@ -89,7 +96,7 @@ def first_fit(
             seats[number] = seats[number_of[member.layer.owner]]
             continue
         near = next((int(seats[n].max()) for n in reversed(range(number)) if n in seats), 0)
-        orders = _orders(member, near, chips, size, largest_first)
+        orders = _orders(member, near, chips, size, rules.largest_first)
         tries = (cores.seat(member, shares[number], order) for order in orders)
         found = (
             given[number] if number in given else next((x for x in tries if x is not None), None)
