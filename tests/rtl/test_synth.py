@@ -5,6 +5,7 @@ import re
 import shutil
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 
 import bitline
@@ -12,7 +13,7 @@ from bitline.cli.main import main
 from bitline.hardware.cost.area import area_by_part_mm2
 from bitline.macro.tools import ToolFailed, run
 from bitline.rtl.generate import TOP, verilog_files, write_files
-from bitline.rtl.synth import cells, fpga
+from bitline.rtl.synth import cells, floorplan, fpga
 from bitline.rtl.synth.liberty import OSU018, read_library
 from bitline.rtl.synth.modules import merged
 
@@ -36,6 +37,7 @@ CORES = {
     "sram-cim": ARRAY,
     "flash-tiny": ARRAY | {"matrix.adc.count": 4},
 }
+MULTIPLIER_PORTS = ("A", 18), ("B", 18), ("P", 36)
 
 
 @pytest.fixture
@@ -184,6 +186,63 @@ def test_a_multiplier_in_carry_chains_is_proved_equal_to_a_product(yowasp, tmp_p
     """
     fpga._yosys(tmp_path, "proof", script)
     assert "SUCCESS" in (tmp_path / "proof.log").read_text("utf-8")
+
+
+def test_products_keep_their_values_on_the_part_s_multipliers(yowasp, tmp_path):
+    text = """
+        module top(input [31:0] a, b, output [17:0] small_signed, small_unsigned, output [31:0] low,
+                   output [55:0] whole);
+          assign small_signed = $signed(a[8:0]) * $signed(b[6:0]);
+          assign small_unsigned = a[8:0] * b[6:0];
+          assign low = $signed(a) * $signed(b);
+          assign whole = $signed(b) * $signed(a[23:0]);
+        endmodule
+    """
+    a, b, p = (", ".join(f"{x}{n}" for n in range(bits)[::-1]) for x, bits in MULTIPLIER_PORTS)
+    model = f"""
+        module model(input {a}, {b}, {a.replace("A", "C")}, SIGNEDA, SIGNEDB, SOURCEA, SOURCEB,
+                     output {p});
+          assign {{{p}}} = $signed({{SIGNEDA & A17, {a}}}) * $signed({{SIGNEDB & B17, {b}}});
+        endmodule
+    """
+    write_files({"top.v": text, "model.v": model}, tmp_path)
+    fpga._synthesize(tmp_path, ["top.v"], "top", [])
+    # `low` needs only three of its four pieces, and the fourth must not count against the part.
+    assert fpga._json(tmp_path / "cut.json")["design"]["num_cells_by_type"]["product"] == 9
+    pairs = np.random.default_rng(0).integers(1 << 32, size=(30, 2)).tolist()
+    script = """
+        read_json board.json; delete =A:blackbox; chtype -map MULT18X18D model
+        read_verilog -defer model.v +/ecp5/cells_sim.v; hierarchy -top top; proc; flatten -wb
+    """
+    script += "".join(f"eval -set a 32'd{a} -set b 32'd{b} top\n" for a, b in pairs)
+    fpga._yosys(tmp_path, "values", script)
+
+    def signed(number, bits):
+        return (number + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
+
+    wanted = {
+        "small_signed": [signed(a, 9) * signed(b, 7) % 2**18 for a, b in pairs],
+        "small_unsigned": [a % 2**9 * (b % 2**7) for a, b in pairs],
+        "low": [a * b % 2**32 for a, b in pairs],
+        "whole": [signed(b, 32) * signed(a, 24) % 2**56 for a, b in pairs],
+    }
+    log = (tmp_path / "values.log").read_text("utf-8")
+    for name, products in wanted.items():
+        shown = re.findall(rf"\\{name} = (\d+')?(\d+)", log)
+        assert [int(digits, 2 if is_binary else 10) for is_binary, digits in shown] == products
+
+
+def test_blocks_in_a_chain_get_sites_near_each_other():
+    order = np.random.default_rng(0).permutation(52).tolist()
+    chain = {}
+    for n in order:
+        chain[f"block{n}"] = {"type": "DP16KD", "connections": {"D": [2 * n], "Q": [2 * n + 1]}}
+        chain[f"lut{n}"] = {"type": "LUT4", "connections": {"A": [2 * n + 1], "Z": [2 * n + 2]}}
+    sites = floorplan.block_sites(chain)
+    assert len(set(sites.values())) == len(sites) == 52
+    points = np.array([floorplan.SITES["DP16KD"][sites[f"block{n}"]] for n in range(52)])
+    # Sites that were drawn at random would lie some 65 tiles apart.
+    assert abs(np.diff(points, axis=0)).sum(axis=1).mean() < 12
 
 
 def test_multipliers_beyond_the_part_s_go_to_luts(yowasp, tmp_path):

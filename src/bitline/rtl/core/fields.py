@@ -7,7 +7,7 @@ from amaranth.lib.memory import Memory
 
 from bitline.hardware.words.fields import LONG_FIELDS, field_numbers
 from bitline.hardware.words.shape import NUMBER_BITS, CoreShape
-from bitline.rtl.core.parts import chosen, picked, wire
+from bitline.rtl.core.parts import chosen, data_register, picked, wire
 
 _OPCODE_BITS = 4
 
@@ -49,7 +49,7 @@ class Fields(Elaboratable):
     def add(self, name: str, shape: int | Shape, usual: int = 0, is_kept: bool = True) -> Field:
         """Declare a field. One that the engine reads only as it starts needs no second copy."""
         coming = Signal(shape, name=f"next_{name}", init=usual)
-        self._fields[name] = Field(coming, Signal(shape, name=name) if is_kept else coming)
+        self._fields[name] = Field(coming, data_register(shape, name) if is_kept else coming)
         return self._fields[name]
 
     def add_table(self, name: str, count: int, bits: int, usual: int = 0) -> Table:

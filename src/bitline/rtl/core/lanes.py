@@ -10,7 +10,7 @@ from amaranth import Cat, Const, Elaboratable, Module, Mux, Signal, Value, signe
 
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.words.pipeline import DIVIDE_CYCLES
-from bitline.rtl.core.parts import chosen, is_one_of, wire
+from bitline.rtl.core.parts import chosen, data_register, delayed, is_one_of, wire
 
 FUNCTIONS, REDUCTIONS = get_args(isa.Function), get_args(isa.Reduction)
 ROUNDINGS = get_args(isa.Rounding)
@@ -28,6 +28,7 @@ class Orders:
     zero: Value
     low: Value
     high: Value
+    is_crossed: Value  # `low` is above `high`, which then wins
     keeps: Value
     moves: Value  # the pipeline does not stall in this cycle
     division_cycle: Value
@@ -39,6 +40,11 @@ class Orders:
 
     def computes(self, *functions: str) -> Value:
         return self.is_a(isa.Vec) & is_one_of(self.fn, FUNCTIONS, *functions)
+
+
+def _decoded(m: Module, name: str, order: Value) -> Value:
+    """Keep decoding out of the long paths. Orders come two cycles before the first operands."""
+    return delayed(m, name, order, resets=False)
 
 
 def _sum(a: Value, b: Value, carry: Value) -> Value:
@@ -72,9 +78,7 @@ class Lane(Elaboratable):
     def _divided(self, m: Module, magnitude: Value) -> Value:
         """Return the quotient or the remainder, which is ready after DIVIDE_CYCLES more."""
         a, b, cycle = self.a, self.b, self._orders.division_cycle
-        digits = Signal(WIDE)
-        rest = Signal(WIDE)
-        divisor = Signal(WIDE)
+        digits, rest, divisor = (data_register(WIDE, x) for x in ("digits", "rest", "divisor"))
         quotient, partial = digits, rest
         for bit in range(WIDE // DIVIDE_CYCLES):
             doubled = Cat(quotient[-1], partial)
@@ -92,7 +96,9 @@ class Lane(Elaboratable):
         a, b, orders = self.a, self.b, self._orders
         subtracts = orders.computes("sub", "max", "min", "lt", "le")
         takes_b = subtracts | orders.computes("add") | orders.is_a(isa.Rescale)
-        negates = orders.computes("neg") | (orders.computes("abs", "div", "rem", "bits") & a[-1])
+        subtracts, takes_b = _decoded(m, "subtracts", subtracts), _decoded(m, "takes_b", takes_b)
+        drops_sign = _decoded(m, "drops_sign", orders.computes("abs", "div", "rem", "bits"))
+        negates = _decoded(m, "flips_sign", orders.computes("neg")) | (drops_sign & a[-1])
         term = Mux(takes_b, _flipped(b, subtracts), 0)
         return wire(m, "added", _sum(_flipped(a, negates), term, subtracts | negates))
 
@@ -122,7 +128,7 @@ class Lane(Elaboratable):
     def _first_stage(self, m: Module) -> tuple[Signal, Signal, Signal]:
         """Return a value, what is to be added to it, and the bits by which to shift it."""
         b, c, d, orders = self.b, self.c, self.d, self._orders
-        rescales, added = orders.is_a(isa.Rescale), self._added(m)
+        rescales, added = _decoded(m, "rescales", orders.is_a(isa.Rescale)), self._added(m)
         factor = added[:WIDE].as_signed()
         product = wire(m, "product", (factor * Mux(rescales, c, b))[:WIDE].as_signed())
         results = [
@@ -133,9 +139,9 @@ class Lane(Elaboratable):
         multiplies = rescales | orders.is_a(isa.Reduce) | orders.computes("mul", "mad")
         held_shift = Mux(d[-1], 0, Mux(d[6:].any() | d[:6].all(), _MOST_SHIFT, d[:6]))
         shifts = [(rescales, held_shift), (orders.computes("shr"), Mux(b[6:].any(), 63, b[:6]))]
-        value = Signal(signed(WIDE))
-        addend = Signal(signed(self._bits))
-        shift = Signal(6)
+        value = data_register(signed(WIDE), "value")
+        addend = data_register(signed(self._bits), "addend")
+        shift = data_register(6, "shift")
         with m.If(orders.moves):
             m.d.sync += value.eq(Mux(multiplies, product, plain))
             m.d.sync += addend.eq(Mux(orders.is_a(isa.Reduce) | orders.computes("mad"), c, 0))
@@ -175,7 +181,7 @@ class Lane(Elaboratable):
     def _second_stage(self, m: Module, value: Signal, addend: Signal, shift: Signal) -> Signal:
         """One adder rounds and sums. For a REDUCE's max or min, it gets only the winner."""
         orders, term = self._orders, value[: self._bits].as_signed()
-        total = Signal(signed(min(self._bits + 2, WIDE)))
+        total = data_register(signed(min(self._bits + 2, WIDE)), "total")
         shifted, goes_up = self._shifted(m, value, shift)
         reduces, so_far = orders.is_a(isa.Reduce), total[: self._bits].as_signed()
         before = wire(m, "before", Mux(reduces & ~orders.is_first_term, so_far, addend))
@@ -197,5 +203,6 @@ class Lane(Elaboratable):
         rescales = orders.is_a(isa.Rescale)
         moved = wire(m, "moved", total + zero)  # only a RESCALE has a zero
         raised = Mux(rescales & (moved < low), low, moved)
-        m.d.comb += self.result.eq(Mux(rescales & (raised > high), high, raised))
+        is_high = orders.is_crossed | (moved > high)
+        m.d.comb += self.result.eq(Mux(rescales & is_high, high, raised))
         return m

@@ -12,6 +12,7 @@ from bitline.rtl.core.parts import (
     SHARED,
     SPACE_BITS,
     chosen,
+    data_register,
     delayed,
     first_asking,
     widened,
@@ -36,7 +37,7 @@ class Port:
 
     def held_data(self, m: Module) -> Signal:
         """Return the data of the last read, for an engine that may have to stall with it."""
-        kept = Signal.like(self.data, name=f"{self.name}_kept")
+        kept = data_register(len(self.data), f"{self.name}_kept")
         arrives = delayed(m, f"{self.name}_arrives", self.granted)
         data = wire(m, f"{self.name}_latest", Mux(arrives, self.data, kept))
         m.d.sync += kept.eq(data)
@@ -82,13 +83,15 @@ class Memories(Elaboratable):
         addresses = [port.address for port in readers]
         address = wire(m, "shared_access", shared.address | chosen(zip(shared_reads, addresses)))
         shared_data = sram.one_port(
-            m, "shared", memory.shared.size, address, shared.data, shared.mask
+            m, "shared", memory.shared.size, address, shared.data, shared.mask, shared.address
         )
+        # Accumulators lie at multiples of their four bytes, so their port has less to rotate.
+        totals_address = self._totals.address[2:].shift_left(2)
         register_data, totals = sram.three_ports(
             m,
             "register",
             memory.register_.size,
-            [wire(m, "register_access", chosen(zip(reads, addresses))), self._totals.address],
+            [wire(m, "register_access", chosen(zip(reads, addresses))), totals_address],
             register.address,
             register.data,
             register.mask,

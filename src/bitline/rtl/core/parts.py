@@ -5,6 +5,7 @@ from functools import reduce
 from operator import or_
 
 from amaranth import Cat, Const, Module, Mux, Signal, Value
+from amaranth.hdl import ShapeLike
 
 from bitline.hardware.isa.operands import ITEM_BYTES
 from bitline.hardware.words.fields import DTYPES, SPACES
@@ -20,10 +21,15 @@ def wire(m: Module, name: str, value: Value) -> Signal:
     return signal
 
 
-def delayed(m: Module, name: str, value: Value, cycles: int = 1) -> Value:
+def data_register(shape: ShapeLike, name: str) -> Signal:
+    """Return a register that is always written before it is used, and so needs no reset."""
+    return Signal(shape, name=name, reset_less=True)
+
+
+def delayed(m: Module, name: str, value: Value, cycles: int = 1, resets: bool = True) -> Value:
     for cycle in range(cycles):
         suffix = f"_{cycle + 1}" if cycles > 1 else ""
-        later = Signal(Value.cast(value).shape(), name=name + suffix)
+        later = Signal(Value.cast(value).shape(), name=name + suffix, reset_less=not resets)
         m.d.sync += later.eq(value)
         value = later
     return value

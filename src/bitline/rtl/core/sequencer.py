@@ -4,7 +4,7 @@ A queue runs until a wait is not met, and then sleeps until that counter changes
 instruction it makes way for any other queue that is awake.
 """
 
-from amaranth import Cat, Elaboratable, Module, Mux, Signal, Value, signed
+from amaranth import Cat, Const, Elaboratable, Module, Mux, Signal, Value, signed
 from amaranth.lib.fifo import SyncFIFO
 from amaranth.lib.memory import Memory
 
@@ -13,9 +13,35 @@ from bitline.hardware.words.fields import Operation as Op
 from bitline.hardware.words.pipeline import SIGNALS_AHEAD, WRAP_CYCLES
 from bitline.hardware.words.shape import INDEX_BITS, NUMBER_BITS, OPERATION_BITS, CoreShape
 from bitline.rtl.core.fields import Fields
-from bitline.rtl.core.parts import chosen, delayed, lanes_below, picked, widened, wire
+from bitline.rtl.core.parts import (
+    data_register,
+    delayed,
+    lanes_below,
+    picked,
+    widened,
+    wire,
+)
 
 _TAG_BITS = 6  # to count the instructions that an engine has under way, twice over
+
+
+def _rest(m: Module, name: str, partial: Value, digits: Value, divisor: Value) -> Value:
+    """Go on with a long division by some more digits, and return what is then left."""
+    for bit in reversed(range(len(digits))):
+        doubled = Cat(digits[bit], partial)
+        less = wire(m, f"{name}{bit}", doubled - divisor)
+        partial = Mux(less < 0, doubled, less)[: len(divisor)]
+    return partial
+
+
+def _lowest_bit(bits: Value) -> Value:
+    """Return the place of the lowest bit that is set, through a tree of multiplexers."""
+    if len(bits) == 1:
+        return Const(0, 0)
+    place_bits = (len(bits) - 1).bit_length() - 1
+    low, high = bits[: 1 << place_bits], bits[1 << place_bits :]
+    place = Mux(low.any(), _lowest_bit(low), _lowest_bit(high)) if place_bits else Const(0, 0)
+    return Cat(place, ~low.any())
 
 
 class Sequencer(Elaboratable):
@@ -47,6 +73,7 @@ class Sequencer(Elaboratable):
         self._awake = Signal(queues, name="awake")
         self._executes = Signal(name="executes")
         self._word = Signal(shape.word_bits, name="word")
+        self._kept = data_register(shape.word_bits, "kept")  # the word of the last cycle
         self._accumulator = Signal(signed(NUMBER_BITS), name="accumulator")
         self._target = self._word[OPERATION_BITS:][: shape.target_bits]
         self._constant = self._word[OPERATION_BITS + shape.target_bits :].as_signed()
@@ -79,15 +106,15 @@ class Sequencer(Elaboratable):
         rest = Signal(self._shape.constant_bits - 1, name="rest")
         cycle = Signal(range(WRAP_CYCLES), name="wrap_cycle")
         bits = NUMBER_BITS // WRAP_CYCLES
-        digits, divisor = self._accumulator.word_select(~cycle, bits), self._constant[:-1]
-        digits = wire(m, "digits", digits)
-        partial = Mux(cycle == 0, 0, rest)
-        for bit in reversed(range(bits)):
-            doubled = Cat(digits[bit], partial)
-            less = wire(m, f"less{bit}", doubled - divisor)
-            partial = Mux(less < 0, doubled, less)[: len(rest)]
+        digits = wire(m, "digits", self._accumulator.word_select(~cycle, bits))
+        divisor = self._kept[-len(self._constant) : -1]
+        partial = _rest(m, "less", rest, digits, divisor)
+        # In the first cycle the word comes late, from SRAM. Only a small divisor can then go in.
+        top, small = self._accumulator[-bits:], self._constant[:bits]
+        first = _rest(m, "first_less", Const(0, bits), top, small)
+        first = Mux(self._constant[bits:].any(), top, first)
         with m.If(has_word & self._is(Op.WRAP)):
-            m.d.sync += [rest.eq(partial), cycle.eq(cycle + 1)]
+            m.d.sync += [rest.eq(Mux(cycle == 0, first, partial)), cycle.eq(cycle + 1)]
         return partial, cycle == WRAP_CYCLES - 1
 
     def _accumulate(self, m: Module, index: Value, remainder: Value) -> None:
@@ -142,18 +169,18 @@ class Sequencer(Elaboratable):
 
     def _next_queue(self, m: Module) -> Signal:
         """Return the first queue that is awake after the last one that ran, going round."""
-        later = self._awake & ~lanes_below(self._queue + 1, self._queues)
-        pool = wire(m, "candidates", Mux(later.any(), later, self._awake))
-        lowest = wire(m, "lowest", (pool & -pool)[: self._queues])
-        number = chosen((lowest[queue], queue) for queue in range(self._queues))
+        is_later = ~lanes_below(self._queue, self._queues) << 1
+        later = wire(m, "later_awake", (self._awake & is_later)[: self._queues])
+        number = Mux(later.any(), _lowest_bit(later), _lowest_bit(self._awake))
         return wire(m, "next_queue", widened(number, len(self._queue)))
 
     def _fetch(self, m: Module, has_word: Signal, stalls: Value, jumps: Value) -> Signal:
         """Keep the next word coming, and return the address of this one."""
         address = Signal.like(self.fetch_address, name="address")
-        arrives, kept = delayed(m, "arrives", self.fetch_granted), delayed(m, "kept", self._word)
+        arrives = delayed(m, "arrives", self.fetch_granted)
+        m.d.sync += self._kept.eq(self._word)
         m.d.comb += [
-            self._word.eq(Mux(arrives, self.fetched, kept)),
+            self._word.eq(Mux(arrives, self.fetched, self._kept)),
             self.fetch.eq(self._active & ~stalls),
             self.fetch_address.eq(address + has_word),
         ]

@@ -39,12 +39,24 @@ def _in_order(m: Module, name: str, address: Value, lanes: Sequence[Value]) -> S
     return wire(m, name, rotated_down(Cat(lanes), first_bank, len(lanes[0])))
 
 
-def one_port(m: Module, name: str, size: int, address: Value, data: Value, mask: Value) -> Signal:
-    """Add a memory of `size` lanes that writes those of `mask`, and return what it reads."""
+def one_port(
+    m: Module,
+    name: str,
+    size: int,
+    address: Value,
+    data: Value,
+    mask: Value,
+    write_address: Value | None = None,
+) -> Signal:
+    """Add a memory of `size` lanes that writes those of `mask`, and return what it reads.
+
+    `write_address` equals `address` in a write. If it settles sooner, the data need not wait.
+    """
+    start = address if write_address is None else write_address
     banks = len(mask)
     lane_bits, depth = len(data) // banks, -(-size // banks)
-    spread = wire(m, f"{name}_bank_data", rotated_up(data, address, lane_bits))
-    writes = wire(m, f"{name}_bank_writes", rotated_up(mask, address, 1))
+    spread = wire(m, f"{name}_bank_data", rotated_up(data, start, lane_bits))
+    writes = wire(m, f"{name}_bank_writes", rotated_up(mask, start, 1))
     lanes = [
         sram(m, f"{name}_bank{n}", depth, row, writes[n], spread.word_select(n, lane_bits))
         for n, row in enumerate(_rows(m, name, address, banks, depth))

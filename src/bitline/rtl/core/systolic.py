@@ -11,7 +11,14 @@ from bitline.hardware.words.fields import BY_WEIGHTS, DIAGONAL, DTYPES
 from bitline.hardware.words.shape import NUMBER_BITS, CoreShape
 from bitline.rtl.core.fields import Fields
 from bitline.rtl.core.memories import Port
-from bitline.rtl.core.parts import REGISTER, delayed, lanes_below, lanes_between, wire
+from bitline.rtl.core.parts import (
+    REGISTER,
+    data_register,
+    delayed,
+    lanes_below,
+    lanes_between,
+    wire,
+)
 from bitline.rtl.core.walker import Walker
 
 _FACTOR = signed(9)  # which holds an int8 or a uint8
@@ -21,33 +28,38 @@ class Grid(Elaboratable):
     """`sums` are those of the `inputs` of `latency` cycles ago."""
 
     def __init__(self, rows: int, columns: int) -> None:
-        self.inputs = [Signal(_FACTOR, name=f"input{row}") for row in range(rows)]
-        self.loads = Signal()  # the inputs are weights, for `column`
-        self.merges = Signal()  # they join those that the column has just got
-        self.column = Signal(range(columns + 1))
+        self.inputs = [data_register(_FACTOR, f"input{row}") for row in range(rows)]
+        self.loads = Signal(rows)  # a bit for each input that is a weight, for `column`
+        self.column = Signal(range(max(columns, 2)))
         self.sums = [Signal(signed(NUMBER_BITS), name=f"sum{n}") for n in range(columns)]
         self.latency = rows + columns - 1
 
     def elaborate(self, _: object) -> Module:
         m, columns = Module(), len(self.sums)
+
+        def later(name: str, value: Value, cycles: int) -> Value:
+            return delayed(m, name, value, cycles, resets=False)
+
         # An input reaches the cell of row r and column c after r + c cycles, and so does its mark.
-        marks = [Cat(self.loads, self.merges, self.column)]
+        marks = [self.column]
         for cycle in range(1, self.latency):
-            marks.append(delayed(m, f"mark{cycle}", marks[-1]))
+            marks.append(later(f"mark{cycle}", marks[-1], 1))
         above: list[Value] = [0] * columns
         for row, entering in enumerate(self.inputs):
-            x = delayed(m, f"skew{row}", entering, row)
+            x = later(f"skew{row}", entering, row)
+            loads = later(f"loads_skew{row}", self.loads[row], row)
             for column in range(columns):
-                cell, mark = f"{row}_{column}", marks[row + column]
-                weight = Signal(_FACTOR, name=f"weight{cell}")
-                with m.If(mark[0] & (mark[2:] == column)):
-                    m.d.sync += weight.eq(x | Mux(mark[1], weight, 0))
-                partial = Signal(signed(17 + row.bit_length()), name=f"partial{cell}")
+                cell = f"{row}_{column}"
+                weight = data_register(_FACTOR, f"weight{cell}")
+                with m.If(loads & (marks[row + column] == column)):
+                    m.d.sync += weight.eq(x)
+                partial = data_register(signed(17 + row.bit_length()), f"partial{cell}")
                 m.d.sync += partial.eq(above[column] + x * weight)
                 above[column] = partial
-                x = delayed(m, f"x{cell}", x, int(column + 1 < columns))
+                if column + 1 < columns:
+                    x, loads = later(f"x{cell}", x, 1), later(f"loads{cell}", loads, 1)
         for column, (output, bottom) in enumerate(zip(self.sums, above)):
-            m.d.comb += output.eq(delayed(m, f"deskew{column}", bottom, columns - 1 - column))
+            m.d.comb += output.eq(later(f"deskew{column}", bottom, columns - 1 - column))
         return m
 
 
@@ -120,8 +132,10 @@ class Systolic(Elaboratable):
             byte = read.data.word_select(number, 8)
             padding = Mux(is_used[number], self._fill, 0)
             m.d.sync += entering.eq(Mux(is_read[number], Cat(byte, byte[-1] & is_signed), padding))
-        mark = delayed(m, "mark", Cat(loads & read.granted, row != 0, column), 2)
-        m.d.comb += Cat(grid.loads, grid.merges, grid.column).eq(mark)
+        # Where weights come one at a time, the rows above keep those that they have just got.
+        loaded_rows = Mux(loads & read.granted, ~lanes_below(row, rows), 0)
+        m.d.comb += grid.loads.eq(delayed(m, "loaded_rows", loaded_rows, 2))
+        m.d.comb += grid.column.eq(delayed(m, "loaded_column", column, 2))
 
     def _accumulate(self, m: Module) -> None:
         """Read the accumulators a cycle before the sums come, and write them back."""
@@ -135,7 +149,10 @@ class Systolic(Elaboratable):
             "last": walker.last,
         }
         cycles = self._grid.latency + 1
-        early = {name: delayed(m, f"beat_{name}", x, cycles) for name, x in parts.items()}
+        early = {
+            name: delayed(m, f"beat_{name}", x, cycles, resets=name == "valid")
+            for name, x in parts.items()
+        }
         now = {name: delayed(m, f"summed_{name}", x) for name, x in early.items()}
         before = wire(m, "before", Mux(now["adds"], self.totals.data, 0))
         sums = [

@@ -4,7 +4,7 @@ It makes one access in a cycle. An operand that is the same as in the last beat,
 channel's bias, stays in the lanes.
 """
 
-from amaranth import Cat, Elaboratable, Module, Mux, Signal, Value, signed
+from amaranth import Cat, Const, Elaboratable, Module, Mux, Signal, Value, signed
 
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.words.fields import DTYPES, OPERANDS
@@ -18,6 +18,8 @@ from bitline.rtl.core.parts import (
     REGISTER,
     any_of,
     chosen,
+    data_register,
+    delayed,
     extended,
     first_asking,
     item_shift,
@@ -26,7 +28,7 @@ from bitline.rtl.core.parts import (
     widened,
     wire,
 )
-from bitline.rtl.core.walker import Walker
+from bitline.rtl.core.walker import Operand, Walker
 
 _TABLE = 1  # the place of a LUT's table among the operands that are read
 _ITEM_SHIFTS = range(4)
@@ -71,13 +73,15 @@ class Vector(Elaboratable):
         self._level = fields.add("level", range(slots)).now  # a REDUCE sums the slots inside it
         self._entries, self._pitch = (fields.add(x, bits + 1).now for x in ("length", "pitch"))
         self._offset = fields.add("offset", signed(NARROW)).now
+        low, high = (fields.add(x, signed(WIDE)).now for x in ("low", "high"))
         self._orders = Orders(
             fields.opcode.now,
             fields.add("fn", range(len(FUNCTIONS))).now,
             fields.add("rounding", range(len(ROUNDINGS))).now,
             zero=fields.add("zero", signed(WIDE)).now,
-            low=fields.add("low", signed(WIDE)).now,
-            high=fields.add("high", signed(WIDE)).now,
+            low=low,
+            high=high,
+            is_crossed=low > high,
             keeps=fields.add("keep", signed(NARROW)).now > 0,
             moves=Signal(name="moves"),
             division_cycle=Signal(range(DIVIDE_CYCLES + 2), name="division_cycle"),
@@ -89,6 +93,16 @@ class Vector(Elaboratable):
         size_bytes = max(shape.shared_bytes, shape.register_bytes)
         self.read = Port("vector_read", shape, size_bytes)
         self.write = Port("vector_write", shape, size_bytes)
+
+    def _lanes_in_a_read(self, source: Operand) -> Value:
+        shape = self._shape
+
+        def through(port_bytes: int) -> Value:
+            by_size = [Const(min(port_bytes >> shift, shape.lanes)) for shift in _ITEM_SHIFTS]
+            return picked(item_shift(source.dtype), by_size)
+
+        ports = through(shape.register_bytes), through(shape.shared_bytes)
+        return Mux(source.adjacent, Mux(source.space == REGISTER, *ports), shape.lanes)
 
     def _fetch_operands(self, m: Module, access: _Access) -> tuple[Value, Value]:
         """Read each operand that has moved. Return whether any is left, and whether this is all."""
@@ -108,11 +122,9 @@ class Vector(Elaboratable):
 
         space, dtype, adjacent = of_turn("space"), of_turn("dtype"), of_turn("adjacent")
         # A port may be too narrow for all lanes, which then come in pieces. `piece` counts lanes.
-        port_bytes = Mux(space == REGISTER, shape.register_bytes, shape.shared_bytes)
-        beyond = wire(
-            m, "beyond", Mux(adjacent, piece + (port_bytes >> item_shift(dtype)), shape.lanes)
-        )
-        is_whole = wire(m, "is_whole", beyond >= walker.lanes)
+        ends = [piece + self._lanes_in_a_read(x) for x in self._sources]
+        beyond = wire(m, "beyond", chosen(zip(turns, ends)))
+        is_whole = wire(m, "is_whole", chosen(zip(turns, (x >= walker.lanes for x in ends))))
         m.d.comb += [
             read.valid.eq(walker.busy & self._orders.moves & any_of(wanted)),
             read.space.eq(space),
@@ -131,12 +143,15 @@ class Vector(Elaboratable):
             m.d.sync += fetched.eq(0)
         return any_of(wanted), read.granted & is_whole & (Cat(wanted) == Cat(turns))
 
-    def _look_up(self, m: Module, access: _Access, has_source: Value) -> Value:
-        """Read a LUT's entries, a lane at a time. Return whether this is the last."""
+    def _look_up(self, m: Module, access: _Access, has_source: Value, next_a: Value) -> Value:
+        """Read a LUT's entries, a lane at a time. Return whether this is the last.
+
+        Each place is worked out a cycle ahead. The first is from `next_a`, as lane 0 takes that.
+        """
         walker, table, lanes = self._walker, self._sources[_TABLE], self._shape.lanes
         lane = Signal(range(lanes + 1), name="table_lane")
         is_reading = Signal()
-        place = wire(m, "table_place", picked(lane, [x.a for x in self._lanes]) + self._offset)
+        place = data_register(signed(WIDE + 1), "table_place")
         held = Mux(place < 0, 0, Mux(place >= self._entries, self._entries - 1, place))
         entry = wire(m, "table_entry", held[: len(self._entries)])
         m.d.comb += is_reading.eq(walker.busy & self._orders.is_a(isa.Lut) & has_source)
@@ -154,6 +169,9 @@ class Vector(Elaboratable):
         is_last = lane + 1 == walker.lanes
         with m.If(is_reading & self.read.granted):
             m.d.sync += lane.eq(Mux(is_last, 0, lane + 1))
+        following = picked(lane, [x.a for x in self._lanes[1:]] or [next_a])
+        with m.If(~is_reading | self.read.granted):
+            m.d.sync += place.eq(Mux(is_reading & ~is_last, following, next_a) + self._offset)
         return is_reading & self.read.granted & is_last
 
     def _element(self, data: Value, access: _Access, lane: int) -> Value:
@@ -170,20 +188,25 @@ class Vector(Elaboratable):
         by_size = [at(shift) for shift in _ITEM_SHIFTS if 8 << shift <= bits]
         return Mux(access.adjacent, picked(item_shift(access.dtype), by_size), data[:bits])
 
-    def _unpack(self, m: Module, access: _Access) -> None:
-        data = self.read.held_data(m)
-        fill = wire(m, "fill", chosen(zip(access.operands, self._values)))
+    def _unpack(self, m: Module, access: _Access) -> Value:
+        """Give the lanes their operands. Return the `a` that lane 0 has in the next cycle."""
+        data, next_operands = self.read.held_data(m), []
         for number, lane in enumerate(self._lanes):
             raw = wire(m, f"lane{number}_bytes", self._element(data, access, number))
             element = Signal.like(lane.a, name=f"lane{number}_element")
-            m.d.comb += element.eq(Mux(access.inside[number], extended(access.dtype, raw), fill))
+            m.d.comb += element.eq(extended(access.dtype, raw))
             for n, given in enumerate((lane.a, lane.b, lane.c, lane.d)):
-                held = Signal.like(given, name=f"lane{number}_operand{n + 1}")
-                with m.If(self._orders.moves & access.operands[n] & access.lanes[number]):
-                    m.d.sync += held.eq(element)
-                m.d.comb += given.eq(
-                    Mux(self._sources[n].space == IMMEDIATE, self._values[n], held)
-                )
+                held = data_register(given.shape(), f"lane{number}_operand{n + 1}")
+                # An operand's value is the immediate itself, or else what pads its view.
+                is_immediate = self._sources[n].space == IMMEDIATE
+                is_read = access.inside[number] & ~is_immediate
+                arrives = self._orders.moves & access.operands[n] & access.lanes[number]
+                new = Mux(is_read, element, self._values[n][: len(held)].as_signed())
+                next_operands.append(Mux(arrives | is_immediate, new, held))
+                with m.If(arrives | is_immediate):
+                    m.d.sync += held.eq(new)
+                m.d.comb += given.eq(held)
+        return next_operands[0]
 
     def _write(self, m: Module, beat: _Beat) -> Value:
         """Pack the lanes' results and write them. Return whether the memory keeps them waiting."""
@@ -215,8 +238,9 @@ class Vector(Elaboratable):
         fetch, *later = beats = [_Beat(stage, self._shape) for stage in stages]
         asked, arriving = _Access("asked", self._shape), _Access("arriving", self._shape)
         is_wanting, completes = self._fetch_operands(m, asked)
-        has_entries = self._look_up(m, asked, ~is_wanting & ~arriving.operands[0])
-        self._unpack(m, arriving)
+        is_starting = delayed(m, "is_starting", fields.take)  # as immediates enter the lanes
+        has_source = ~is_wanting & ~arriving.operands[0] & ~is_starting
+        has_entries = self._look_up(m, asked, has_source, self._unpack(m, arriving))
         is_complete = Mux(orders.is_a(isa.Lut), has_entries, completes | ~is_wanting)
         reduces = orders.is_a(isa.Reduce)
         m.d.comb += [

@@ -7,7 +7,7 @@ from amaranth.lib.memory import Memory
 
 from bitline.hardware.words.fields import GUARDS, MODE_BITS
 from bitline.rtl.core.fields import Fields
-from bitline.rtl.core.parts import any_of, chosen, item_shift, wire
+from bitline.rtl.core.parts import any_of, chosen, data_register, item_shift, wire
 
 
 def _mode_part(mode: Value, wanted: str) -> Value:
@@ -148,10 +148,13 @@ class Walker(Elaboratable):
                 m.d.comb += origin.eq(slot)
         return origin
 
-    def _pointer(self, m: Module, of: Operand | _Guard, origin: Signal) -> Signal:
-        """Return a number that grows with each slot. It is saved where each slot last stepped."""
+    def _pointer(self, m: Module, of: Operand | _Guard, origin: Signal) -> tuple[Signal, Signal]:
+        """Return a number that grows with each slot, and what it will be in the next beat.
+
+        It is saved where each slot last stepped.
+        """
         slots, bits = len(self.at_last), len(of.start.next)
-        pointer = Signal(bits, name=f"{of.name}_pointer")
+        pointer = data_register(bits, f"{of.name}_pointer")
         m.submodules[f"{of.name}_saved"] = saved = Memory(shape=bits, depth=slots + 1, init=[])
         read, write = saved.read_port(domain="comb"), saved.write_port()
         grown = wire(m, f"{of.name}_grown", read.data + of.steps.entry)
@@ -167,22 +170,25 @@ class Walker(Elaboratable):
         ]
         with m.If(write.en):
             m.d.sync += pointer.eq(write.data)
-        return pointer
+        return pointer, write.data
 
     def _held_to_lanes(self, number: Value) -> Value:
         most, bits = self._most_lanes, len(self.lanes)
         return Mux(number[-1], 0, Mux(_exceeds(number, most, bits), most, number[:bits]))
 
-    def _guarded(self, m: Module, guard: _Guard, pointer: Signal) -> tuple[Value, Value, Value]:
+    def _guarded(self, m: Module, guard: _Guard, origin: Signal) -> tuple[Value, Value, Value]:
         """Return whether a guard bars the whole beat, or else its first lane and the one after."""
+        pointer, coming = self._pointer(m, guard, origin)
         place, bits = pointer.as_signed(), len(self.lanes)
         room = wire(m, f"{guard.name}_room", guard.length - place)
         is_outside = place[-1] | room[-1] | ~room.any()
         bars = wire(m, f"{guard.name}_bars", ~guard.adjacent & is_outside)
         # Only a place just below 0 needs negating. Further below, all lanes are padding.
-        near = self._held_to_lanes(-Cat(place[:bits], 1).as_signed())
-        before = Mux(place[bits:].all(), near, self._most_lanes)
-        first = wire(m, f"{guard.name}_first", Mux(place[-1], before, 0))
+        near = self._held_to_lanes(-Cat(coming[:bits], 1).as_signed())
+        before = Mux(coming[bits:].all(), near, self._most_lanes)
+        first = data_register(bits, f"{guard.name}_first")  # a beat ahead, as addresses wait for it
+        with m.If(self._take | self.advance):
+            m.d.sync += first.eq(Mux(coming[-1], before, 0))
         return bars, first, wire(m, f"{guard.name}_stop", self._held_to_lanes(room))
 
     def _place(
@@ -197,7 +203,7 @@ class Walker(Elaboratable):
         m.d.comb += operand.first.eq(Mux(first < self.lanes, first, self.lanes))
         m.d.comb += operand.stop.eq(Mux((operand.guards & Cat(bars)).any(), 0, stop))
         # A beat may start in padding before a ring's first row, which has wrapped to its end.
-        skipped = operand.first << item_shift(operand.dtype)
+        skipped = first[: len(self.lanes)] << item_shift(operand.dtype)
         over, bits = wire(m, f"{operand.name}_over", offset - operand.span), len(skipped)
         reaches = (over >> bits).all() & ((over & (1 << bits) - 1)[:bits] + skipped)[bits]
         m.d.comb += operand.address.eq(operand.base + Mux(~over[-1] | reaches, over, offset))
@@ -209,8 +215,9 @@ class Walker(Elaboratable):
             m.d.sync += self.busy.eq(1)
         with m.Elif(self.advance & self.last):
             m.d.sync += self.busy.eq(0)
-        limits = [self._guarded(m, x, self._pointer(m, x, origin)) for x in self._guards]
+        limits = [self._guarded(m, guard, origin) for guard in self._guards]
         for operand in self.operands:
-            self._place(m, operand, self._pointer(m, operand, origin), limits)
+            offset, _ = self._pointer(m, operand, origin)
+            self._place(m, operand, offset, limits)
             m.d.comb += operand.moved.eq(self.begins(operand.deepest))
         return m

@@ -14,10 +14,12 @@ module board_answers #(parameter BITS = 64, BEATS_AHEAD = 2) (
 
     reg [BITS-1:0] datas [0:2**PLACE_BITS-1];
     reg [31:0] dues [0:2**PLACE_BITS-1];
-    reg [PLACE_BITS:0] arrived, taken;
-    wire [31:0] cycles_late = now - dues[taken[PLACE_BITS-1:0]];
+    reg [PLACE_BITS:0] arrived, released, taken;
+    // Each is released a cycle before it is due, so that the core need not wait for the comparison.
+    wire is_waiting = arrived != released;
+    wire [31:0] cycles_late = now + 1 - (is_waiting ? dues[released[PLACE_BITS-1:0]] : arriving_due);
 
-    assign valid = arrived != taken && !cycles_late[31];
+    assign valid = released != taken;
     assign data = datas[taken[PLACE_BITS-1:0]];
 
     always @(posedge clk) begin
@@ -26,7 +28,8 @@ module board_answers #(parameter BITS = 64, BEATS_AHEAD = 2) (
             dues[arrived[PLACE_BITS-1:0]] <= arriving_due;
             arrived <= arrived + 1;
         end
+        if ((is_waiting || arrives) && !cycles_late[31]) released <= released + 1;
         if (valid && ready) taken <= taken + 1;
-        if (rst) {arrived, taken} <= 0;
+        if (rst) {arrived, released, taken} <= 0;
     end
 endmodule

@@ -5,14 +5,16 @@ module board_pace #(parameter LANES = 8, LATENCY = 0, parameter [32*LANES+31:0] 
     input [31:0] now,
     input serves,
     input [$clog2(LANES):0] size_bytes,
-    output [31:0] due,  // the cycle in which a read that is served now has its answer
+    output [31:0] due,  // the cycle in which a read that was served a cycle ago has its answer
     output takes_write  // a write is posted, but waits while the port has a latency's work to do
 );
-    reg [31:0] backlog;  // in cycles
-    wire [31:0] with_this = backlog + (serves ? CYCLES[32*size_bytes +: 32] : 0);
+    reg [31:0] backlog;  // in cycles, as it was a cycle ago
+    wire [31:0] left = backlog - (backlog != 0);
 
-    assign due = now + with_this + LATENCY;
-    assign takes_write = backlog <= LATENCY;
+    assign due = now + backlog + (LATENCY - 1);
+    assign takes_write = backlog <= LATENCY + 1;
 
-    always @(posedge clk) backlog <= rst || with_this == 0 ? 0 : with_this - 1;
+    always @(posedge clk)
+        if (rst) backlog <= 0;
+        else backlog <= left + (serves ? CYCLES[32*size_bytes +: 32] : 0);
 endmodule
