@@ -28,8 +28,11 @@ class Index:
 
     def bounds(self, box: Box) -> tuple[int, int]:
         """Return start and stop of the coordinates that the points of `box` touch."""
-        ends = [sorted((c * box[axis][0], c * (box[axis][1] - 1))) for axis, c in self.terms]
-        return self.offset + sum(e[0] for e in ends), self.offset + sum(e[1] for e in ends) + 1
+        low = high = self.offset
+        for axis, coefficient in self.terms:
+            first, last = coefficient * box[axis][0], coefficient * (box[axis][1] - 1)
+            low, high = (low + first, high + last) if first < last else (low + last, high + first)
+        return low, high + 1
 
     def extent(self, tile: Sequence[Size]) -> Size | int:
         """Return how many coordinates lie between the first and last that a tile touches."""
@@ -118,8 +121,12 @@ def box_shape(box: Box) -> Shape:
 
 
 def intersect(a: Box, b: Box) -> Box | None:
-    box = tuple((max(p[0], q[0]), min(p[1], q[1])) for p, q in zip(a, b))
-    return box if all(start < stop for start, stop in box) else None
+    box = []
+    for (start, stop), (low, high) in zip(a, b):
+        if start >= high or low >= stop or start >= stop or low >= high:
+            return None
+        box.append((start if start > low else low, stop if stop < high else high))
+    return tuple(box)
 
 
 def hull(a: Box, b: Box) -> Box:
