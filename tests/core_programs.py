@@ -206,10 +206,30 @@ class _Writer:
         x = self.source(x_type, sizes, may_pad=True)
         w_axes = [(1, 1)] * groups + [(0, 1), self.pick((2, 1), (2, 0))]
         w_sizes = [*sizes[1:2] * groups, columns, sizes[2]]
-        w = self.view("shared", w_type, DTYPES.index(w_type), w_sizes, w_axes)
+        ring = self.pick("", "", ", ring=4, ring_axis=0, ring_start=3")
+        w = self.view("shared", w_type, DTYPES.index(w_type), w_sizes, w_axes, ring)
         dst = self.result("matrix", "int32", [*sizes[:2], columns], ["register"])
         keep = self.pick("0", "i0")
         return f"MATMUL dst={dst}, x={x}, w={w}, groups={groups}, depth=1, keep={keep}"
+
+    def depthwise(self):
+        """Its groups have one column each, and their weights lie side by side or a row apart."""
+        vectors, taps, groups = self.sizes(3)
+        groups, w_axes = self.pick(
+            (groups, [(2, 1), (0, 0), (1, 1)]),
+            ("min(-3*i0+7, 6)", [(2, 1), (0, 0), (1, 1)]),
+            ("5", [(1, 1), (0, 0), (2, 1)]),
+        )
+        x_type, w_type = (self.pick("int8", "uint8") for _ in "xw")
+        x_axes, padding = [(0, 1), (2, 1), (1, 1)], self.pick("", f", fill={self.number(x_type)}")
+        x = self.view(
+            "shared", x_type, DTYPES.index(x_type), [vectors, groups, taps], x_axes, padding
+        )
+        w_scope = self.pick("shared", "register")
+        w = self.view(w_scope, w_type, DTYPES.index(w_type), [groups, "1", taps], w_axes)
+        number, dst_axes = len(DTYPES) + ENGINES.index("matrix"), [(1, 1), (2, 1), (0, 0)]
+        dst = self.view("register", "int32", number, [vectors, groups, "1"], dst_axes)
+        return f"MATMUL dst={dst}, x={x}, w={w}, groups=1, depth=1, keep={self.pick('0', 'i0')}"
 
 
 def random_assembly(seed, chip):
@@ -229,7 +249,7 @@ def random_assembly(seed, chip):
     kinds = {
         "vector": [writer.vec] * 8 + [writer.rescale] * 4 + [writer.reduce, writer.lut] * 2,
         "load": [writer.copy, writer.copy, writer.gather] * 3,
-        "matrix": [writer.matmul] * 5,
+        "matrix": [writer.matmul] * 5 + [writer.depthwise, writer.matmul, writer.depthwise],
     }
     for number, engine in enumerate(ENGINES):
         lines.append(f"QUEUE engine='{engine}'")

@@ -5,6 +5,8 @@ These are the short runs of benchmarks/rtl.py. A core takes a minute to build, s
 
 import numpy as np
 import pytest
+from amaranth import Module
+from amaranth.sim import Simulator
 from core_faults import FIRST_TO_DIFFER, switched_on, with_faults
 from core_programs import (
     SMALL_ANALOG,
@@ -22,6 +24,11 @@ from bitline.hardware.isa.binary import Binary, Port
 from bitline.hardware.isa.census import is_carrier
 from bitline.hardware.isa.container import pack
 from bitline.hardware.isa.instructions import Matmul, Setw
+from bitline.hardware.words.fields import Operation
+from bitline.hardware.words.pipeline import WRAP_CYCLES
+from bitline.hardware.words.shape import core_shape
+from bitline.rtl.core.fields import Fields
+from bitline.rtl.core.sequencer import Sequencer
 from bitline.rtl.generate import verilog_files
 from bitline.rtl.session import link_to, loaded_core, run_on_rtl
 from bitline.runtime.session import run_singly
@@ -98,10 +105,81 @@ def test_an_index_beyond_its_table_is_a_fault(small_chip):
         on_the_core(0, 2)
 
 
+def test_a_table_at_an_immediate_and_limits_that_cross(small_chip):
+    x = "shared.int8(base=0, shape=[7], strides=[1], at=[d0], size=[7])"
+    y = x.replace("base=0", "base=8")
+    code = f"""
+        COUNTER c0, period=1
+        COUNTER c1, period=1
+        QUEUE engine='host'
+        WRITE dst={x}, slot=0, signals=[c0(1)]
+        READ src={y}, slot=1, waits=[c1 >= 1]
+        QUEUE engine='vector'
+        LUT dst={y}, src=3, table={x}, offset=2, waits=[c0 >= 1]
+        LUT dst={y}, src=1, table={x}, offset=0
+        RESCALE dst={y}, src={x}, bias=0, multiplier=1, shift=0, zero=0, low=5, high=-5, \
+            rounding='up', signals=[c1(1)]
+    """
+    ports = (Port("x", (7,), "int8", 0),), (Port("y", (7,), "int8", 1),)
+    program = bitline.Program(pack(Binary(small_chip, assemble(code), *ports), []))
+    assert_alike(compared(program, np.array([[-9, -6, -3, 0, 3, 6, 9]], np.int8)))
+
+
+def test_a_sequencer_s_remainder_is_right_for_all_32_bits(small_chip):
+    shape, m = core_shape(small_chip), Module()
+    sequencer = Sequencer(shape, 1, Fields("vector", shape))
+    m.d.sync += sequencer._kept.eq(sequencer._word)
+    remainder, is_ready = sequencer._remainder(m, 1)
+    random = np.random.default_rng(0)
+
+    async def divide(bench):
+        for _ in range(200):
+            number = int(random.integers(1 << 32))
+            length = int(random.integers(1, 1 << random.integers(1, shape.constant_bits)))
+            bench.set(sequencer._accumulator, number)
+            bench.set(sequencer._word, Operation.WRAP)
+            bench.set(sequencer._constant, length)
+            await bench.tick().repeat(WRAP_CYCLES - 1)
+            assert bench.get(is_ready) and bench.get(remainder) == number % length
+            await bench.tick()
+
+    simulator = Simulator(m)
+    simulator.add_clock(1e-6)
+    simulator.add_testbench(divide)
+    simulator.run()
+
+
 def depthwise_network():
     net = Network([1, 2, 8, 8])
     wide = net.op("Relu", [net.conv(net.input, 7)], (1, 7, 8, 8))
     return net.model(net.dense(net.conv(wide, 7, group=7, strides=(2, 2)), 6)), net.samples(4)
+
+
+@pytest.mark.parametrize("is_by_taps", [True, False])
+def test_a_diagonal_takes_one_beat_only_if_its_weights_are_adjacent(small_chip, is_by_taps):
+    """The product has 7 groups, 60 taps and 2 vectors, and the array has 3 columns."""
+    x = "shared.int8(base=0, shape=[61, 7], strides=[7, 1], at=[d0, d1], size=[61, 7])"
+    windows = x.replace("[d0, d1], size=[61, 7]", "[d0+d2, d1], size=[2, 7, 60]")
+    strides = [1, 7] if is_by_taps else [60, 1]
+    w = f"shared.int8(base=7, shape=[7, 60], strides={strides}, at=[d0, d2], size=[7, 1, 60])"
+    y = "register.int32(base=0, shape=[2, 7], strides=[28, 4], at=[d0, d1], size=[2, 7])"
+    sums = y.replace("size=[2, 7]", "size=[2, 7, 1]")
+    code = f"""
+        COUNTER c0, period=1
+        COUNTER c1, period=1
+        QUEUE engine='host'
+        WRITE dst={x}, slot=0, signals=[c0(1)]
+        READ src={y}, slot=1, waits=[c1 >= 1]
+        QUEUE engine='matrix'
+        MATMUL dst={sums}, x={windows}, w={w}, groups=1, depth=1, waits=[c0 >= 1], signals=[c1(1)]
+    """
+    ports = (Port("x", (61, 7), "int8", 0),), (Port("y", (2, 7), "int32", 1),)
+    program = bitline.Program(pack(Binary(small_chip, assemble(code), *ports), []))
+    result = compared(program, np.random.default_rng(0).integers(-128, 128, (1, 61, 7), np.int8))
+    assert_alike(result)
+    beats = 60 * ((3 if is_by_taps else 7) + 3 * 2)
+    assert beats < result.rtl_cycles < beats + 200
+    assert result.model_cycles == pytest.approx(result.rtl_cycles, abs=10)
 
 
 def test_analog_arrays_with_offsets_gains_and_copies(verilator):

@@ -50,6 +50,7 @@ _RECORDS = {
     "Map": "",
     "Contract": "windows fill spread",
     "Depthwise": "windows fill spread",
+    "DiagonalDepthwise": "windows fill spread",
     "Product": "",
     "WrittenProduct": "",
     "Reduce": "fn windows fill",

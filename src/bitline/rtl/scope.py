@@ -40,8 +40,6 @@ def _walk_problems(walk: Walk, shape: CoreShape, engine: str) -> Iterator[str]:
         yield f"a dim has {max(sizes):,} elements, and the limit is {1 << bits:,}"
     if engine == "matrix" and any(guard.operand != arrays.INPUTS for guard in walk.guards):
         yield "only x may have padding"
-    if engine == "matrix" and walk.streams[2].turns:
-        yield "w may not cross the end of a ring"
 
 
 def _product_problems(binary: Binary, step: isa.Matmul) -> Iterator[str]:

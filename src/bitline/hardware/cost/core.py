@@ -34,6 +34,7 @@ class ProductTile(NamedTuple):
     run: Sizes  # so many inputs of a vector lie side by side
     has_weight_runs: bool  # and so do their weights
     has_adjacent_groups: bool  # one input of each group lies side by side, as in a depthwise layer
+    has_adjacent_diagonals: bool  # and so does one weight of each
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,15 @@ class CoreCosts:
         skew = 0 if matrix.holds_weights else matrix.rows + matrix.cols
         return PRODUCT_WORDS + skew + RESCALE_WORDS
 
+    def tile_vectors(self, columns: int) -> int:
+        """Return the most vectors in a tile of so many columns, if `register` is to hold two."""
+        return max(self.chip.memory.register_.size // (2 * _SUM_BYTES * columns), 1)
+
     def systolic_beats(self, tile: ProductTile) -> Array:
         """Return the beats of a product, in the best of the orders that the core has.
 
-        Each tile of weights takes a beat for each column, and then one for each vector.
+        Each tile of weights takes a beat for each column, and then one for each vector. A
+        diagonal whose weights lie side by side takes one beat in all.
         """
         groups, vectors, depth, columns = tile[:4]
         streaming = ceil_div(columns, self.sum_width) * vectors
@@ -73,7 +79,9 @@ class CoreCosts:
         beats = (runs if tile.has_weight_runs else groups * depth) * columns + runs * streaming
         if not tile.has_adjacent_groups:
             return np.asarray(beats)
-        diagonal = depth * (groups + ceil_div(groups, min(self._rows, self.sum_width)) * vectors)
+        diagonals = ceil_div(groups, min(self._rows, self.sum_width))
+        loads = diagonals if tile.has_adjacent_diagonals else groups
+        diagonal = depth * (loads + diagonals * vectors)
         return np.asarray(np.where(np.equal(columns, 1), np.minimum(beats, diagonal), beats))
 
     def gather_beats(self, tile: ProductTile) -> Array:
@@ -91,6 +99,12 @@ class CoreCosts:
         """Return the beats of one operation on rows of so many adjacent elements."""
         return np.asarray(rows * ceil_div(run, self.lanes))
 
+    def channel_beats(self, channels: Sizes, item_bytes: int) -> Array:
+        """Return the accesses that bring a number for each channel, which the lanes then keep."""
+        whole, rest = np.divmod(channels, self.lanes)
+        each, last = (ceil_div(n * item_bytes, self.shape.shared_bytes) for n in (self.lanes, rest))
+        return np.asarray(whole * each + last)
+
     def vector_cycles(self, beats: Sizes) -> Array:
         """Return the cycles from one operation of so many beats to the next."""
         return np.asarray(np.maximum(beats + VECTOR_LATENCY_CYCLES + 1, OTHER_WORDS))
@@ -107,8 +121,7 @@ class CoreCosts:
         """Estimate a whole product and its rescaling, in tiles of which `register` holds two."""
         outputs = int(layer.groups * layer.columns)
         width = min(outputs, self.sum_width)
-        room = max(self.chip.memory.register_.size // (2 * _SUM_BYTES * width), 1)
-        strips = int(ceil_div(layer.vectors, room))
+        strips = int(ceil_div(layer.vectors, self.tile_vectors(width)))
         strip = layer._replace(vectors=ceil_div(layer.vectors, strips))
         busy = self.systolic_beats(strip) + self.vector_beats(strip.vectors, outputs)
         handovers = ceil_div(outputs, width) * self.handover_cycles
@@ -116,6 +129,11 @@ class CoreCosts:
 
 
 @lru_cache(maxsize=16)
+def _core_costs(chip: Chip) -> CoreCosts | None:
+    return CoreCosts(chip, core_shape(chip)) if is_timed_as_core(chip) else None
+
+
 def core_costs(chip: Chip) -> CoreCosts | None:
     """Return the costs of a chip that is timed as the core, and None for any other."""
-    return CoreCosts(chip, core_shape(chip)) if is_timed_as_core(chip) else None
+    # Searches ask this very often, and most chips are told apart faster than they are hashed.
+    return None if chip.vector.floats else _core_costs(chip)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.operands import Affine, Signal
 from bitline.hardware.words import fields
-from bitline.hardware.words.fields import DIAGONAL, Operation
+from bitline.hardware.words.fields import BY_COLUMNS, BY_WEIGHTS, Operation
 from bitline.hardware.words.shape import CoreShape
 from bitline.hardware.words.walk import Ring, Stream, Walk
 
@@ -145,7 +145,7 @@ class Encoder:
         is_transfer = engine not in ("matrix", "vector") or bool(walk.windows)
         first_slot = max(self.shape.slots(engine) - len(walk.slots), 0) if is_transfer else 0
         chunked = len(walk.slots) - 1 if is_transfer else 0
-        has_runs = walk.fields.get("loading", DIAGONAL) != DIAGONAL
+        has_runs = walk.fields.get("loading") in (BY_COLUMNS, BY_WEIGHTS)
         run = 1 if has_runs else chunked
         yield from self._put("chunk", walk.slots[chunked].chunk, usual=1)
         if has_runs:

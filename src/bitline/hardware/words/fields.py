@@ -34,8 +34,8 @@ class Operation(IntEnum):
 SPACES = "immediate", "shared", "register", "global", "link", "arrays"
 DTYPES: tuple[str, ...] = get_args(DType)
 # How a systolic array takes a tile of weights: a column at a time, a weight at a time, or one
-# weight for each column, on its diagonal.
-BY_COLUMNS, BY_WEIGHTS, DIAGONAL = range(3)
+# weight for each column, on its diagonal. If those lie side by side, it takes them all at once.
+BY_COLUMNS, BY_WEIGHTS, DIAGONAL, DIAGONAL_AT_ONCE = range(4)
 OPERANDS, GUARDS = 5, 4
 # The parts of an operand's `mode`, lowest first, with their bits.
 MODE_BITS = {"space": 3, "dtype": 3, "adjacent": 1, "deepest": 5, "guards": GUARDS}

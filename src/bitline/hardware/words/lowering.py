@@ -13,7 +13,7 @@ from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import image_bytes
 from bitline.hardware.isa.operands import Affine, View
-from bitline.hardware.words.fields import BY_COLUMNS, BY_WEIGHTS, DIAGONAL
+from bitline.hardware.words.fields import BY_COLUMNS, BY_WEIGHTS, DIAGONAL, DIAGONAL_AT_ONCE
 from bitline.hardware.words.shape import CoreShape, cell_address, row_bytes
 from bitline.hardware.words.walk import Bounds, Slot, Stream, Walk, nest
 
@@ -178,7 +178,8 @@ def _systolic_beats(walk: Walk) -> int:
     tiles = [slot for slot in walk.slots if slot.role != "vector"]
     vectors = prod(slot.most for slot in walk.slots if slot.role == "vector")
     columns, run = (min(slot.most, slot.chunk) for slot in tiles[:2])
-    loads = columns * run if walk.fields["loading"] == BY_WEIGHTS else columns
+    loading = walk.fields["loading"]
+    loads = 1 if loading == DIAGONAL_AT_ONCE else columns * (run if loading == BY_WEIGHTS else 1)
     return prod(map(_chunks, tiles)) * (loads + vectors)
 
 
@@ -199,7 +200,8 @@ def _systolic(walk: Walk, chip: Chip, shape: CoreShape) -> Walk:
             orders.append(_tiled(walk, columns, run, _others(walk, outputs, slot), loading))
         elif slot.role == "group" and slot in adjacent:  # as in a depthwise layer
             groups = replace(slot, chunk=min(rows, width))
-            orders.append(_tiled(walk, groups, no_run, _others(walk, slot), DIAGONAL))
+            loading = DIAGONAL_AT_ONCE if slot.steps[_W] == 1 else DIAGONAL
+            orders.append(_tiled(walk, groups, no_run, _others(walk, slot), loading))
     return min(orders, key=_systolic_beats)
 
 

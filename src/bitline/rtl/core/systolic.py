@@ -1,13 +1,14 @@
 """A systolic matrix unit. Weights stay in the grid, inputs go across it, and sums go down.
 
 A tile's weights enter as inputs do, and each column keeps those that are marked as its. So a new
-tile follows the last vector of the old one with no gap.
+tile follows the last vector of the old one with no gap. One beat may also hold a whole diagonal:
+each row then keeps its input in the column of its own number, and clears its other cells.
 """
 
 from amaranth import Cat, Elaboratable, Module, Mux, Signal, Value, signed
 
 from bitline.hardware.chip.schema import Matrix
-from bitline.hardware.words.fields import BY_WEIGHTS, DIAGONAL, DTYPES
+from bitline.hardware.words.fields import BY_WEIGHTS, DIAGONAL, DIAGONAL_AT_ONCE, DTYPES
 from bitline.hardware.words.shape import NUMBER_BITS, CoreShape
 from bitline.rtl.core.fields import Fields
 from bitline.rtl.core.memories import Port
@@ -31,6 +32,7 @@ class Grid(Elaboratable):
         self.inputs = [data_register(_FACTOR, f"input{row}") for row in range(rows)]
         self.loads = Signal(rows)  # a bit for each input that is a weight, for `column`
         self.column = Signal(range(max(columns, 2)))
+        self.loads_diagonal = Signal()  # each input is a weight, for the column of its own number
         self.sums = [Signal(signed(NUMBER_BITS), name=f"sum{n}") for n in range(columns)]
         self.latency = rows + columns - 1
 
@@ -41,9 +43,10 @@ class Grid(Elaboratable):
             return delayed(m, name, value, cycles, resets=False)
 
         # An input reaches the cell of row r and column c after r + c cycles, and so does its mark.
-        marks = [self.column]
+        marks, diagonals = [self.column], [self.loads_diagonal]
         for cycle in range(1, self.latency):
             marks.append(later(f"mark{cycle}", marks[-1], 1))
+            diagonals.append(later(f"diagonal{cycle}", diagonals[-1], 1))
         above: list[Value] = [0] * columns
         for row, entering in enumerate(self.inputs):
             x = later(f"skew{row}", entering, row)
@@ -51,7 +54,9 @@ class Grid(Elaboratable):
             for column in range(columns):
                 cell = f"{row}_{column}"
                 weight = data_register(_FACTOR, f"weight{cell}")
-                with m.If(loads & (marks[row + column] == column)):
+                with m.If(diagonals[row + column]):
+                    m.d.sync += weight.eq(x if row == column else 0)
+                with m.Elif(loads & (marks[row + column] == column)):
                     m.d.sync += weight.eq(x)
                 partial = data_register(signed(17 + row.bit_length()), f"partial{cell}")
                 m.d.sync += partial.eq(above[column] + x * weight)
@@ -97,7 +102,7 @@ class Systolic(Elaboratable):
         with m.If(loads & self.read.granted):
             with m.If((self._loading == BY_WEIGHTS) & (row + 1 < walker.counts[1])):
                 m.d.sync += [row.eq(row + 1), down.eq(down + self._row_pitch - 1)]
-            with m.Elif(column + 1 < walker.counts[0]):
+            with m.Elif((self._loading != DIAGONAL_AT_ONCE) & (column + 1 < walker.counts[0])):
                 m.d.sync += [row.eq(0), down.eq(0), column.eq(column + 1)]
                 m.d.sync += across.eq(across + self._pitch - (self._loading == DIAGONAL))
             with m.Else():
@@ -112,7 +117,8 @@ class Systolic(Elaboratable):
         walker, read, grid, rows = self._walker, self.read, self._grid, len(self._grid.inputs)
         _, x, w = walker.operands
         loads, column, row, offset = self._load(m)
-        is_diagonal = self._loading == DIAGONAL
+        is_at_once = self._loading == DIAGONAL_AT_ONCE
+        is_diagonal = is_at_once | (self._loading == DIAGONAL)
         m.d.comb += [
             walker.lanes.eq(Mux(is_diagonal, walker.counts[0], walker.counts[1])),
             walker.advance.eq(read.granted & ~loads),
@@ -121,7 +127,7 @@ class Systolic(Elaboratable):
             read.address.eq(Mux(loads, w.address + offset, x.address)),
         ]
         lone = Mux(is_diagonal, column, row)
-        is_lone = is_diagonal | (self._loading == BY_WEIGHTS)
+        is_lone = (self._loading == DIAGONAL) | (self._loading == BY_WEIGHTS)
         first = Mux(loads, lone, x.first)
         stop = Mux(loads, Mux(is_lone, lone + 1, walker.lanes), x.stop)
         is_read = delayed(m, "is_read", lanes_between(first, stop, rows))
@@ -136,6 +142,8 @@ class Systolic(Elaboratable):
         loaded_rows = Mux(loads & read.granted, ~lanes_below(row, rows), 0)
         m.d.comb += grid.loads.eq(delayed(m, "loaded_rows", loaded_rows, 2))
         m.d.comb += grid.column.eq(delayed(m, "loaded_column", column, 2))
+        loads_diagonal = loads & read.granted & is_at_once
+        m.d.comb += grid.loads_diagonal.eq(delayed(m, "loaded_diagonal", loads_diagonal, 2))
 
     def _accumulate(self, m: Module) -> None:
         """Read the accumulators a cycle before the sums come, and write them back."""

@@ -11,7 +11,7 @@ from bitline.hardware.cost.sizes import ceil_div
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.operands import Affine
 from bitline.hardware.words import pipeline
-from bitline.hardware.words.fields import BY_WEIGHTS
+from bitline.hardware.words.fields import BY_WEIGHTS, DIAGONAL_AT_ONCE
 from bitline.hardware.words.shape import CoreShape, row_bytes
 from bitline.hardware.words.walk import Slot, Walk
 from bitline.sim.timing.core.collisions import lost_cycles_a_write
@@ -144,9 +144,10 @@ def _systolic(runs: Executions, walk: Walk) -> Demands:
     """A tile's weights, and then its vectors, come through one port."""
     matrix, (columns, run, *rest) = runs.chip.matrix, walk.slots
     others = runs.beats([slot for slot in rest if slot.role != "vector"])
-    is_by_weights = walk.fields["loading"] == BY_WEIGHTS
-    rows = runs.value(run.size) if is_by_weights else runs.beats([run])
-    loads, vectors = others * runs.value(columns.size) * rows, runs.beats(walk.slots)
+    loading = walk.fields["loading"]
+    down = runs.value(run.size) if loading == BY_WEIGHTS else runs.beats([run])
+    across = runs.beats([columns]) if loading == DIAGONAL_AT_ONCE else runs.value(columns.size)
+    loads, vectors = others * across * down, runs.beats(walk.slots)
     _, x, w = walk.streams
     return {
         CYCLES: loads + vectors,
