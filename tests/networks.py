@@ -81,6 +81,22 @@ def chain(shape, layers, channels):
     return net, y
 
 
+def inverted_residuals(side, blocks, channels=24, gated=False):
+    """Blocks that expand, filter each channel and project, as in MobileNetV2, and their output."""
+    net = Network((1, channels, side, side))
+    x, wide = net.input, 6 * channels
+    for _ in range(blocks):
+        y = net.conv(x, wide, kernel=(1, 1))
+        y = net.conv(net.op("Relu", [y], y[1]), wide, group=wide)
+        y = net.op("Relu", [y], y[1])
+        if gated:
+            mean = net.op("GlobalAveragePool", [y], (1, wide, 1, 1))
+            gate = net.op("Sigmoid", [net.conv(mean, wide, (1, 1))], mean[1])
+            y = net.op("Mul", [y, gate], y[1])
+        x = net.op("Add", [net.conv(y, channels, kernel=(1, 1)), x], x[1])
+    return net, x
+
+
 def _conv(net, x):
     channels = x[1][1]
     group = net.pick(1, 1, channels, *(g for g in (2, 3) if channels % g == 0))

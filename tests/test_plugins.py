@@ -275,6 +275,25 @@ def test_layers_can_share_an_array(cnn, programs):
     np.testing.assert_equal(program.run(x), programs["rram-mesh"].run(x, ideal=True))
 
 
+@pytest.mark.parametrize("chip", ["npu-multi", "rram-mesh"])
+def test_the_estimate_tells_a_mapper_what_its_placement_will_take(cnn, chip):
+    def on_core_after_core(problem):
+        layers = enumerate(problem.layers)
+        yield Placement({x.name: LayerPlacement([n] * max(len(x.blocks), 1)) for n, x in layers})
+
+    model, x = cnn
+    problem = plugins.problem_for(model, chip, calib=x)
+    (placement,) = on_core_after_core(problem)
+    figures = plugins.estimate(problem, placement)
+    assert figures == plugins.estimate(problem, plugins.complete(problem, placement))
+    strategy = strategy_of(on_core_after_core)
+    measured = bitline.compile(model, chip, calib=x, strategy=strategy).profile()
+    assert figures.cycles == pytest.approx(measured.cycles, rel=0.1)
+    assert figures.energy_pj == pytest.approx(1e6 * measured.energy_uj, rel=0.1)
+    with pytest.raises(bitline.BitlineError, match="or a problem and its Placement"):
+        plugins.estimate(problem, "plan.json")
+
+
 @pytest.fixture(scope="module")
 def problem(cnn):
     chip = bitline.load_chip("sram-cim", {"matrix.arrays": 4, "contexts": 4})

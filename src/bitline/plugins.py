@@ -8,7 +8,10 @@ import numpy as np
 from bitline._base.arguments import whole
 from bitline._base.files import PathLike
 from bitline._base.types import Array
+from bitline._program import Program
 from bitline.compiler.driver.request import first_variant, read_request
+from bitline.compiler.estimate import Estimate
+from bitline.compiler.estimate import estimate as estimate_plan
 from bitline.compiler.mappers.completion import complete
 from bitline.compiler.mappers.interface import (
     Cut,
@@ -19,6 +22,9 @@ from bitline.compiler.mappers.interface import (
     Placement,
 )
 from bitline.compiler.mappers.problem import mapping_problem, recut
+from bitline.compiler.plan.check import problems
+from bitline.compiler.plan.plan import Plan
+from bitline.compiler.tuning import WrongPlan
 from bitline.errors import BitlineError
 from bitline.hardware.analog.device_model import DeviceKeys, DeviceModel, ProgrammedCells
 from bitline.hardware.analog.devices import Cells
@@ -30,6 +36,7 @@ __all__ = [
     "Cut",
     "DeviceKeys",
     "DeviceModel",
+    "Estimate",
     "Layer",
     "LayerPlacement",
     "Mapper",
@@ -37,6 +44,7 @@ __all__ = [
     "Placement",
     "ProgrammedCells",
     "complete",
+    "estimate",
     "problem_for",
     "recut",
     "sample_cells",
@@ -54,6 +62,25 @@ def problem_for(
     """Return what a mapper is given for a model, so that it can be tried without a compile."""
     request = read_request(model, chip, goal=goal, shapes=shapes, disable=["multi-point"])
     return mapping_problem(first_variant(model, calib, request), request.chip, goal)
+
+
+def estimate(
+    subject: MappingProblem | Program, candidate: Placement | Plan | None = None
+) -> Estimate:
+    """Return the cycles and the energy of a Plan, without running any code.
+
+    That is a program's own Plan or, for a problem, a placement or the Plan that `complete` made of
+    one. Raises BitlineError, with the cause, if it is wrong or its buffers do not fit.
+    """
+    if isinstance(subject, Program) and candidate is None:
+        return estimate_plan(subject._debug.graph, subject._debug.plan, subject._binary.chip)
+    if not (isinstance(subject, MappingProblem) and isinstance(candidate, Placement | Plan)):
+        raise BitlineError("estimate takes a program, or a problem and its Placement or Plan")
+    if isinstance(candidate, Placement):
+        candidate = complete(subject, candidate)
+    elif wrong := problems(subject.graph, candidate, subject.chip):
+        raise WrongPlan(*wrong)
+    return estimate_plan(subject.graph, candidate, subject.chip)
 
 
 def sample_cells(

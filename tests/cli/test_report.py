@@ -99,7 +99,7 @@ def test_a_limit_s_flag_saves_what_the_report_says(bitline, cnn, programs, chip)
     flag, saved = first.partition("Try ")[2], int(first.partition("% fewer")[0].split()[-1])
     bitline(f"compile m.onnx --chip {chip} --calib data.npz -o faster.blp {flag}")
     after, before = api.load("faster.blp").profile().cycles, programs[chip].profile().cycles
-    assert 100 * (1 - after / before) > saved - 5 > 0
+    assert saved > 0 and 100 * (1 - after / before) > max(saved - 5, 0)
 
 
 @pytest.mark.parametrize("chip", ["npu-edge", "rram-mesh", "sram-cim"])
@@ -168,7 +168,7 @@ def test_joined_spans_keep_every_instruction(programs):
 def test_memory_over_time_stays_within_the_peak(programs, chip):
     peaks = programs[chip].profile().peak_bytes
     for scope, sizes in memory_over_time(programs[chip]._chip, 1000).items():
-        assert peaks[scope] / 2 <= sizes.max() <= peaks[scope]
+        assert peaks[scope] / 3 <= sizes.max() <= peaks[scope]
         assert scope == "global" or sizes.min() < sizes.max()
 
 

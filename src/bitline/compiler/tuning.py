@@ -1,9 +1,16 @@
-"""Choosing among Plans: those that the cost model likes best are timed on the virtual chip."""
+"""Choosing among Plans, of which the likeliest are timed on the virtual chip.
+
+Bitline's searches offer their Plans together, to `best_of`. `best` serves all that come one at a
+time in a mapper's own order: those of plug-ins, of the goals `memory` and `accuracy`, and those
+that are left when nothing of a search fits.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from heapq import heappop, heappush
 from itertools import islice
 from math import inf
+from typing import NamedTuple
 
 from bitline._base.progress import report
 from bitline.compiler.codegen import Generated, generate
@@ -18,10 +25,22 @@ from bitline.errors import BitlineError, DoesNotFit, Fault
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.validate import peak_bytes, validate
 
-_ENERGY_EFFORT = 4  # at least: the cost model counts cycles, and only the virtual chip energy
+_ENERGY_EFFORT = 4  # at least, since a mapper's own order goes by cycles
 _PROBLEMS_SHOWN = 10
-_MOST_RIVALS = 3  # that are timed, unless `effort` asks for more
-_ESTIMATE_ERROR = 1.08  # a Plan that is estimated at so many times the best may yet be better
+_TIE = 1.003  # of Plans so close to the best, that with the shortest code wins
+
+
+class _Judging(NamedTuple):
+    """So many rivals are timed, unless `effort` asks for more."""
+
+    rivals: int
+    stages: int  # in all of them together, which bounds the time that it takes
+    error: float  # a Plan that is estimated at so many times the best may yet be better
+
+
+# The estimate errs most on short programs, which are quick to time.
+_JUDGINGS = _Judging(3, 300, 1.08), _Judging(8, 64, 1.25)
+_FOR_THROUGHPUT = _Judging(8, 400, 1.2)  # since it is rougher about intervals than about cycles
 
 
 class WrongPlan(BitlineError):
@@ -115,31 +134,54 @@ def estimated(graph: Graph, plan: Plan, chip: Chip, goal: Goal) -> tuple[float, 
 
 
 def best_of(
-    offers: Iterable[tuple[Graph, Plan]],
+    offers: Iterable[tuple[Graph, Plan | Iterator[Plan]]],
     chip: Chip,
     options: CompileOptions,
     fit: Fit | None = None,
 ) -> tuple[Graph, Plan, Generated] | None:
     """Return the best of some Plans, with its graph and its code, or None if none fits the chip.
 
-    The estimate ranks them, and the timing pass judges those that it cannot tell apart.
+    The estimate ranks them, and the timing pass judges those that it cannot tell apart. An offer
+    may be several Plans, of which each is tried only if the one before it finds no room.
     """
-    scored = [(estimated(*offer, chip, options.goal), offer) for offer in dict.fromkeys(offers)]
-    fitting: list[tuple[Graph, Plan, Generated]] = []
-    limit = inf
-    for (figure, _), (graph, plan) in sorted(scored, key=lambda pair: pair[0]):
-        is_rival = figure <= limit and len(fitting) < _MOST_RIVALS
-        if figure == inf or not (is_rival or len(fitting) < options.effort):
-            break
+    ranked: list[tuple[tuple[float, float], int, Graph, Plan, Iterator[Plan]]] = []
+    seen: set[tuple[Graph, Plan]] = set()
+
+    def add(graph: Graph, plan: Plan | None, series: Iterator[Plan]) -> None:
+        if plan is None or (graph, plan) in seen:
+            return
+        seen.add((graph, plan))
         if wrong := problems(graph, plan, chip):
             raise AssertionError(f"the planner made a bad plan: {wrong[0]}")
+        figures = estimated(graph, plan, chip, options.goal)
+        heappush(ranked, (figures, len(seen), graph, plan, series))
+
+    for graph, offer in offers:
+        series = iter([offer]) if isinstance(offer, Plan) else offer
+        add(graph, next(series, None), series)
+    fitting: list[tuple[Graph, Plan, Generated]] = []
+    judgings = (*_JUDGINGS, _FOR_THROUGHPUT) if options.goal == "throughput" else _JUDGINGS
+    least = inf  # the best estimate of a Plan that fits
+    while ranked:
+        (figure, _), _, graph, plan, series = heappop(ranked)
+        stages = sum(len(group) for x in (plan, *(x for _, x, _ in fitting)) for group in x.groups)
+        is_rival = any(
+            len(fitting) < x.rivals and stages <= x.stages and figure <= x.error * least
+            for x in judgings
+        )
+        if figure == inf or not (is_rival or len(fitting) < options.effort):
+            break
         report("Generating code")
-        with suppress(DoesNotFit):
+        try:
             fitting.append((graph, plan, generate(graph, plan, chip, fit)))
-            limit = min(limit, figure * _ESTIMATE_ERROR)
+            least = min(least, figure)
+        except DoesNotFit:
+            add(graph, next((x for x in series if (graph, x) not in seen), None), series)
     if len(fitting) < 2:
         return next(iter(fitting), None)
-    return min(fitting, key=lambda candidate: score(candidate[2], options.goal))
+    figures = [score(generated, options.goal)[0] for *_, generated in fitting]
+    tied = (x for x, figure in zip(fitting, figures) if figure <= _TIE * min(figures))
+    return min(tied, key=lambda candidate: candidate[2].binary.code.stored_instructions)
 
 
 def _as_given(graph: Graph, plan: Plan, chip: Chip, fit: Fit | None) -> Generated:

@@ -75,13 +75,14 @@ def _layer_work(binary: Binary, tied: list[Products]) -> dict[int, LayerWork]:
 
     def layer_work(tag: int) -> LayerWork:
         elements = vector_macs[tag] + min(needed[tag], executed[tag])
+        vector_delay = chip.vector.cost.whole_cycles(1) if elements else 0
         return LayerWork(
             matrix_macs[tag] / peak_macs,
             chip.vector.cost.least_cycles(elements / chip.cores),
             link.cycles(written[tag]),
             link.cycles(read[tag]),
             pass_cycles if matrix_macs[tag] and not vector_macs[tag] else 0,
-            link.delay_cycles(1) if written[tag] else chip.vector.cycles * (elements > 0),
+            link.delay_cycles(1) if written[tag] else vector_delay,
         )
 
     return {tag: layer_work(tag) for tag in {*needed, *matrix_macs, *vector_macs, *written, *read}}

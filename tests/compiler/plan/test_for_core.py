@@ -6,7 +6,7 @@ from checks import assert_binary_equals_graph
 from networks import Network
 
 import bitline
-from bitline.compiler.graph.contract import Contract, Depthwise
+from bitline.compiler.graph.contract import Contract, Depthwise, DiagonalDepthwise
 from bitline.compiler.graph.nest import box_shape
 from bitline.compiler.graph.runs import product_tile
 from bitline.hardware.cost.core import core_costs
@@ -83,21 +83,54 @@ def test_a_tall_kernel_over_one_channel_lies_on_its_side():
     assert_same_outputs(program, upright, x)
 
 
-@pytest.mark.parametrize("name", ["npu-micro", "flash-tiny"])
-def test_a_plan_that_was_made_by_the_ideal_costs_still_applies(name, tmp_path):
-    model, x = convolution((1, 8, 48, 48), 8, (3, 3), group=8)
-    ideal = bitline.compile(model, bitline.load_chip(name, IDEAL), calib=x)
-    assert products(ideal)[0].inputs[1].shape[1] > 1  # it has several points
+def test_a_depthwise_layer_s_weights_lie_by_taps_for_a_systolic_array(tmp_path):
+    model, x = convolution((1, 20, 11, 9), 20, (3, 2), strides=(2, 1), dilations=(1, 2), group=20)
+    bitline.compile(model, "npu-micro", calib=x).save(tmp_path / "m.blp")
+    program = bitline.load(tmp_path / "m.blp")
+    (node,) = products(program)
+    assert type(node.op) is DiagonalDepthwise and node.inputs[1].shape == (3, 2, 20)
+    assert_binary_equals_graph(program, x)
+    (tmp_path / "plan.json").write_text(str(program._debug.plan))
+    again = bitline.compile(model, "npu-micro", calib=x, plan=tmp_path / "plan.json")
+    assert again._binary.code == program._binary.code
+
+
+@pytest.mark.parametrize(("side", "tile"), [(48, (2, 16)), (24, (4, 8))])
+def test_a_tile_takes_parts_of_several_rows_to_fill_register(side, tile):
+    model, x = convolution((1, 8, side, side), 8, (3, 3), group=8, pads=[1, 1, 1, 1])
+    program = bitline.compile(model, "npu-micro", calib=x)
+    (node,), stages = products(program), sum(program._debug.plan.groups, ())
+    assert [stage.tile[1:3] for stage in stages if stage.layer == node.name] == [tile]
+    assert_binary_equals_graph(program, x)
+
+
+@pytest.mark.parametrize(
+    ("name", "channels", "group", "keys"),
+    [
+        ("npu-micro", 3, 3, {}),  # several points
+        ("npu-micro", 8, 8, {}),  # weights by channel
+        ("npu-micro", 8, 8, {"matrix.rows": 64}),  # on the vector unit
+        ("flash-tiny", 2, 1, {}),  # a window of points
+    ],
+)
+def test_a_plan_that_was_made_by_the_ideal_costs_still_applies(
+    name, channels, group, keys, tmp_path
+):
+    model, x = convolution((1, channels, 48, 48), channels, (3, 3), group=group)
+    chip = bitline.load_chip(name, keys)
+    ideal = bitline.compile(model, bitline.load_chip(name, keys | IDEAL), calib=x)
+    (planned,), (usual,) = products(ideal), products(bitline.compile(model, chip, calib=x))
+    assert planned.op != usual.op
     (tmp_path / "plan.json").write_text(str(ideal._debug.plan))
-    program = bitline.compile(model, name, calib=x, plan=tmp_path / "plan.json")
+    program = bitline.compile(model, chip, calib=x, plan=tmp_path / "plan.json")
     assert program._binary.code == ideal._binary.code
 
 
 @pytest.mark.parametrize(
     ("name", "chip", "most_cycles"),
     [
-        ("dscnn_kws", "npu-micro", 95_000),
-        ("mobilenetv1_vww", "npu-micro", 314_000),
+        ("dscnn_kws", "npu-micro", 86_000),
+        ("mobilenetv1_vww", "npu-micro", 250_000),
         ("dscnn_kws", "flash-tiny", 120_000),
     ],
 )

@@ -70,12 +70,9 @@ def test_weights_load_far_ahead_of_a_layer_that_bandwidth_limits():
     net, y = chain((1, 32, 32, 32), 4, 32)
     pooled = net.op("MaxPool", [y], (1, 32, 4, 4), kernel_shape=[8, 8], strides=[8, 8])
     network = net, net.dense(pooled, 512)
-    ahead, late = (compiled(network, "npu-edge", {"contexts": n}).profile() for n in (8, 1))
-    assert late.cycles - ahead.cycles > 0.5 * 512 * 512 / 8
-    assert [layer.limited_by for layer in late.layers if layer.matrix_cycles][-2:] in (
-        ["matrix unit", "DMA"],
-        ["matrix unit", "global memory"],
-    )
+    figures = compiled(network, "npu-edge").profile()
+    working = sum(layer.matrix_cycles for layer in figures.layers[:-1])
+    assert figures.cycles - working < 0.5 * 512 * 512 / 8  # half of the last layer's loading
 
 
 def test_a_residual_sum_runs_in_the_formula_of_its_convolution():

@@ -40,11 +40,11 @@ def separable(channels=96, blocks=3, side=12):
     return net, y
 
 
-def thin(layers=3):
-    net = Network((1, 4, 16, 16))
+def thin(layers=3, image=(16, 16), channels=16):
+    net = Network((1, 4, *image))
     y = net.input
     for _ in range(layers):
-        y = net.conv(y, 16)
+        y = net.conv(y, channels)
         y = net.op("Relu", [y], y[1])
     return net, y
 
@@ -90,9 +90,10 @@ def test_depthwise_layers_leave_the_arrays_to_the_others():
 
 
 def test_a_window_of_points_is_rectangular_where_that_fills_an_array():
-    program = compiled(thin(), "pcm-64", {"mesh": [3, 2]})
+    network = thin(image=(24, 6), channels=8)  # whose rows are too short to fill one
+    program = compiled(network, "pcm-64", {"mesh": [3, 2]})
     assert any(min(op.points) > 1 for op in operators(program, Interleave))
-    plain = compiled(thin(), "pcm-64", {"mesh": [3, 2]}, disable=["multi-point"])
+    plain = compiled(network, "pcm-64", {"mesh": [3, 2]}, disable=["multi-point"])
     assert program.profile().cycles < 0.6 * plain.profile().cycles
 
 

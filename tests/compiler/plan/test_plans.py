@@ -23,7 +23,7 @@ def test_buffers_are_reused_by_lifetime():
         compiled(*chain((1, 8, 32, 32), layers, 8), "npu-edge", {})[0]
         .profile()
         .peak_bytes["shared"]
-        for layers in (4, 16)
+        for layers in (16, 48)
     )
     assert deep < 1.2 * shallow
 

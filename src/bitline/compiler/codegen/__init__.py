@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitline.compiler.codegen import custom
-from bitline.compiler.codegen.constants import load_constant
 from bitline.compiler.codegen.host import lower_host
 from bitline.compiler.codegen.images import Contents, Fit
 from bitline.compiler.codegen.link import link
+from bitline.compiler.codegen.loading import load_buffer
 from bitline.compiler.codegen.pending import Allocation, PendingInstruction
 from bitline.compiler.codegen.stage import StageLowering
 from bitline.compiler.codegen.views import Held
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.plan import work
-from bitline.compiler.plan.buffers import by_tensor, stored_shape, target_buffers
+from bitline.compiler.plan.buffers import by_tensor, in_loading_order, stored_shape, target_buffers
 from bitline.compiler.plan.plan import Buffer, Plan, Stage
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Chip
@@ -77,14 +77,16 @@ def _lower_stages(
     unloaded = {n for n, buffer in enumerate(plan.buffers) if buffer.loaded_from is not None}
     for index, group in enumerate(plan.groups):
         readers = {n: stage for stage in reversed(group) for n in stage.sources if n in unloaded}
-        for number in dict.fromkeys(n for stage in group for n in stage.sources if n in readers):
+        in_order = (n for stage in group for n in in_loading_order(stage) if n in readers)
+        for number in dict.fromkeys(in_order):
             target, layer = held[number], tags[readers[number].layer]
             name = target.buffer.tensor
             source = next(held[n] for n in numbers[name] if held[n].buffer.scope == "global")
             instructions[index].append(
-                load_constant(graph.by_name[name], target, source, layer, chip)
+                load_buffer(graph.by_name[name], target, source, layer, chip)
             )
-            target.allocation.first_group = min(target.buffer.loaded_from or 0, index)
+            instructions[index][-1].keep_alive(index)
+            target.allocation.earliest_group = target.buffer.loaded_from or 0
             unloaded.remove(number)
         lowerings = [
             StageLowering(
@@ -111,7 +113,7 @@ def _lower_stages(
                 pending.keep_alive(index)
                 pending.joint = ((index, stage.context),) * stage.joined
             for allocation in lowering.prefetched:
-                allocation.first_group = max(index - stage.prefetch, 0)
+                allocation.earliest_group = max(index - stage.prefetch, 0)
             instructions[index] += lowering.instructions
             slots += lowering.allocations
         # What lies outside joint loops must come before them, or it would cut them in two.
@@ -132,6 +134,7 @@ def _with_kernels(
         return [pending for batch in groups for pending in batch], len(groups)
     pace = len(kernels) + 1
     for allocation in allocations:
+        allocation.earliest_group = (allocation.earliest_group + 1) * pace
         allocation.first_group, allocation.last_group = (
             (allocation.first_group + 1) * pace,
             (allocation.last_group + 1) * pace,
@@ -166,7 +169,10 @@ def _generate(
         allocation.overwrites = None if buffer.overwrites is None else buffers[buffer.overwrites]
     contents = Contents(graph, chip.matrix, fit)
     groups, slots = _lower_stages(graph, plan, chip, buffers, tags, contents)
-    of_tensor = {name: [buffers[n] for n in numbers] for name, numbers in by_tensor(plan).items()}
+    of_tensor = {
+        name: [buffers[n] for n in numbers if plan.buffers[n].loaded_from is None]
+        for name, numbers in by_tensor(plan).items()
+    }
     staging = custom.staging(graph, of_tensor, chip)
     of_tensor |= {allocation.name: [allocation] for allocation in staging}
     done = work.completed_in(graph, plan.groups)

@@ -4,11 +4,9 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from bitline._base.units import show_bytes, show_shortage
+from bitline.compiler.codegen.packing import Item, aligned, packed
 from bitline.compiler.codegen.pending import CELLS, Allocation
-from bitline.compiler.plan.work import ALIGNMENT_BYTES
 from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Chip
 
@@ -20,10 +18,6 @@ def _by_memory(allocations: Iterable[Allocation]) -> Iterable[list[Allocation]]:
     return memories.values()
 
 
-def _aligned(size_bytes: int) -> int:
-    return size_bytes + -size_bytes % ALIGNMENT_BYTES
-
-
 def _first(allocation: Allocation) -> Allocation:
     """Return the first of a chain of allocations that overwrite each other in one ring."""
     while allocation.overwrites:
@@ -31,26 +25,8 @@ def _first(allocation: Allocation) -> Allocation:
     return allocation
 
 
-def _first_fit(allocations: list[Allocation], floor: int, ends: dict[Allocation, int]) -> list[int]:
-    """Return for each allocation the lowest address that is free for all its live range."""
-    starts, stops, size = np.array(
-        [(s.first_group, ends[s], _aligned(s.size_bytes)) for s in allocations]
-    ).T
-    address = np.zeros(len(allocations), np.int64)
-    for i in range(len(allocations)):
-        rivals = np.flatnonzero((starts[:i] <= stops[i]) & (stops[:i] >= starts[i]))
-        rivals = rivals[np.argsort(address[rivals])]
-        free_from = np.maximum.accumulate(np.append(floor, address[rivals] + size[rivals]))
-        fits = np.append(address[rivals] - free_from[:-1] >= size[i], True)
-        address[i] = free_from[np.argmax(fits)]
-    return list(address.tolist())
-
-
 def allocate(allocations: Iterable[Allocation], chip: Chip) -> None:
-    """Give every allocation its address, or raise DoesNotFit.
-
-    Constants go first. The rest go largest first, or longest-lived first if that fails.
-    """
+    """Give every allocation its address, or raise DoesNotFit. Constants go first."""
     for in_memory in _by_memory(
         allocation for allocation in allocations if allocation.scope != CELLS
     ):
@@ -58,41 +34,31 @@ def allocate(allocations: Iterable[Allocation], chip: Chip) -> None:
         floor = 0
         for allocation in (allocation for allocation in in_memory if allocation.data is not None):
             allocation.address = floor
-            floor += _aligned(allocation.size_bytes)
+            floor += aligned(allocation.size_bytes)
         working = [allocation for allocation in in_memory if allocation.data is None]
         size = chip.memory[scope].size
         ends: dict[Allocation, int] = {}
         for allocation in working:  # allocations that share a ring are placed as one
             ends[_first(allocation)] = max(ends.get(_first(allocation), 0), allocation.last_group)
-        orders = (
-            sorted(ends, key=lambda allocation: -allocation.size_bytes),
-            sorted(
-                ends,
-                key=lambda allocation: (
-                    allocation.first_group - ends[allocation],
-                    allocation.first_group,
-                ),
-            ),
+        items = tuple(
+            Item(min(x.earliest_group, x.first_group), x.first_group, end, x.size_bytes)
+            for x, end in ends.items()
         )
-        needs = []
-        for order in orders:
-            addresses = dict(zip(order, _first_fit(order, floor, ends) if order else ()))
-            for allocation in working:
-                allocation.address = addresses[_first(allocation)]
-            needs.append(
-                max(allocation.address + allocation.size_bytes for allocation in in_memory)
-            )
-            if needs[-1] <= size:
-                break
-        else:
+        packing = packed(items, floor, size)
+        for allocation, address, first in zip(ends, packing.addresses, packing.firsts):
+            allocation.address, allocation.first_group = address, first
+        for allocation in working:
+            allocation.address = _first(allocation).address
+        needed_bytes = max(allocation.address + allocation.size_bytes for allocation in in_memory)
+        if needed_bytes > size:
             largest = max(in_memory, key=lambda allocation: allocation.size_bytes)
-            needed, present = show_shortage(min(needs), size)
+            needed, present = show_shortage(needed_bytes, size)
             raise DoesNotFit(
                 f"the model needs {needed} of {scope} memory"
                 f"{'' if scope == 'global' else ' in a core'}, and the chip has {present} "
                 f"(memory.{scope}.size); the largest part is '{largest.name}', with "
                 f"{show_bytes(largest.size_bytes)}",
-                {f"memory.{scope}.size": int(min(needs))},
+                {f"memory.{scope}.size": needed_bytes},
             )
 
 

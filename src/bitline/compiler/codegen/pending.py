@@ -36,6 +36,7 @@ class Allocation:
     # Its live range, with both ends included, in groups of the Plan. It starts out empty.
     first_group: int = 1 << 30
     last_group: int = -1
+    earliest_group: int = 1 << 30  # from which it is to be loaded, as far as there is room
     data: bytes | None = None  # of a constant
     barrier: bool = False
     overwrites: Allocation | None = None  # the allocation that it follows round one ring

@@ -39,8 +39,9 @@ class LoopFrame:
 
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
-        self.axes = [axis for axis, _ in work.loops(stage)]
-        self.counts = tuple(count for _, count in work.loops(stage))
+        loops = work.loops(stage)
+        self.axes = [axis for axis, _ in loops]
+        self.counts = tuple(count for _, count in loops)
         self.lengths = box_shape(stage.box)
 
     def depth(self, indices: Sequence[Index]) -> int:
@@ -76,10 +77,12 @@ class LoopFrame:
         return tuple(Dim(self.extent(index), i, 1) for i, index in enumerate(indices, first))
 
     def _start(self, index: Index, origin: int, narrowed: Narrowed) -> Affine:
-        box, tile, terms = self.stage.box, self.stage.tile, dict(index.terms)
-        corner = sum(c * (box[a][0] + narrowed.get(a, (0, 0))[0]) for a, c in index.terms)
-        steps = tuple(terms.get(axis, 0) * tile[axis] for axis in self.axes)
-        return Affine(index.offset + corner - origin, steps)
+        corner, steps = index.offset - origin, [0] * len(self.axes)
+        for axis, coefficient in index.terms:
+            corner += coefficient * (self.stage.box[axis][0] + narrowed.get(axis, (0, 0))[0])
+            if axis in self.axes:
+                steps[self.axes.index(axis)] = coefficient * self.stage.tile[axis]
+        return Affine(corner, tuple(steps))
 
     def in_buffer(
         self,

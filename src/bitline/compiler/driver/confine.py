@@ -63,7 +63,7 @@ def _moved_binary(binary: Binary, chip: Chip, move: Move) -> Binary:
     )
 
 
-def _moved_plan(plan: Plan, move: Move) -> Plan:
+def moved_plan(plan: Plan, move: Move) -> Plan:
     groups = (tuple(replace(s, core=move(s.core)) for s in group) for group in plan.groups)
     return Plan(tuple(_moved(buffer, move) for buffer in plan.buffers), tuple(groups))
 
@@ -81,7 +81,7 @@ def confined(
     real = [n * chip.cores_per_chip + (y0 + y) * chip.mesh[0] + x0 + x for n, x, y in places]
     numbers = {core: number for number, core in enumerate(real)}
     try:
-        given = _moved_plan(options.plan, numbers.__getitem__) if options.plan else None
+        given = moved_plan(options.plan, numbers.__getitem__) if options.plan else None
     except KeyError as error:
         raise BitlineError(f"the Plan uses core {error}, which lies outside --cores") from None
     try:
@@ -90,5 +90,5 @@ def confined(
         share = f"{small.cores_per_chip} of {chip.cores_per_chip} cores"
         raise DoesNotFit(f"on the {share} that --cores leaves, {error}", error.wanted) from None
     if not binary.language:
-        blobs[1] = str(_moved_plan(Debug(blobs, binary).plan, real.__getitem__)).encode()
+        blobs[1] = str(moved_plan(Debug(blobs, binary).plan, real.__getitem__)).encode()
     return _moved_binary(binary, chip, real.__getitem__), blobs

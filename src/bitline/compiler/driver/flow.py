@@ -94,7 +94,7 @@ def with_flow(binary: Binary, graph: Graph, layer_names: Sequence[str]) -> Binar
     """Return the binary with its `flow`, given the integer graph that it computes."""
     tags = {name: tag for tag, name in enumerate(layer_names)}
     flow = (
-        LayerFlow(tuple(_feeds(x, tags)), _vector_operations(x), isinstance(x.op, Depthwise))
+        LayerFlow(tuple(_feeds(x, tags)), _vector_operations(x), type(x.op) is Depthwise)
         for x in map(graph.by_name.__getitem__, layer_names)
     )
     return replace(binary, flow=tuple(flow))

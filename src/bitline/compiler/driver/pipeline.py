@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
+from bitline._base.collector import collector_paused
 from bitline._base.progress import report
 from bitline._base.types import Array, Shape
 from bitline.compiler.analog.mapping import Mapped, idle_choices, map_onto_analog
@@ -13,6 +14,7 @@ from bitline.compiler.debug import DebugInfo, dump_debug, identity
 from bitline.compiler.driver.flow import with_flow
 from bitline.compiler.driver.resident import best_pipeline
 from bitline.compiler.driver.shares import with_shares
+from bitline.compiler.driver.streamed import best_streamed
 from bitline.compiler.driver.variants import variants
 from bitline.compiler.frontend.lifting import lift_kernels
 from bitline.compiler.frontend.source import open_model
@@ -56,6 +58,7 @@ def _raw_arrays(calib: Any) -> dict[str, Array] | None:
     return {name: as_array(x, f"the calibration data '{name}'") for name, x in numeric.items()}
 
 
+@collector_paused()
 def _mapped(quantized: Quantized, chip: Chip, options: CompileOptions) -> Mapped:
     """Map the first graph variant that fits, or the best of all if Plans are being timed."""
     mappings, failures = [], []
@@ -63,6 +66,8 @@ def _mapped(quantized: Quantized, chip: Chip, options: CompileOptions) -> Mapped
         refuse_constant(quantized.graph, quantized.calibration.data)  # converters are fitted to it
     if pipeline := best_pipeline(quantized, chip, options):
         return pipeline
+    if streamed := best_streamed(quantized.graph, chip, options):
+        return streamed
     for variant in variants(quantized.graph, chip, options):
         try:
             if chip.matrix.is_analog:

@@ -6,6 +6,8 @@ Rivals are timed before any converter is fitted, since that takes long and chang
 from bitline._base.progress import report
 from bitline.compiler.analog.mapping import Mapped, idle_choices, onto_spare_rows
 from bitline.compiler.codegen import generate
+from bitline.compiler.driver.lesser import with_fewer_chips
+from bitline.compiler.driver.plain import plain_offers
 from bitline.compiler.driver.variants import searched_variants
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.mappers.resident import search
@@ -27,6 +29,26 @@ def _is_for(chip: Chip, options: CompileOptions) -> bool:
     return is_searched and not (takes_arrays and chip.matrix.is_analog)
 
 
+def _offers(graph: Graph, chip: Chip, options: CompileOptions) -> list[tuple[Graph, Plan]]:
+    """Return the Plans worth timing on one chip, and on ever more for as long as those are used."""
+    offers: list[tuple[Graph, Plan]] = []
+    chips_searched = 0
+    for lesser in with_fewer_chips(chip):
+        graphs = list(searched_variants(graph, lesser, options))
+        found = list(search.offers(graphs, lesser, options.goal, options.effort))
+        new = [offer for offer in found if _chips_used(offer[1], chip) > chips_searched]
+        if offers and not new:
+            break
+        offers += new if offers else found
+        chips_searched = lesser.chips
+    return offers
+
+
+def _chips_used(plan: Plan, chip: Chip) -> int:
+    last = max((stage.core for group in plan.groups for stage in group), default=0)
+    return last // chip.cores_per_chip + 1
+
+
 def _generated(
     graph: Graph, plan: Plan, quantized: Quantized, chip: Chip, options: CompileOptions
 ) -> Mapped:
@@ -45,8 +67,9 @@ def best_pipeline(quantized: Quantized, chip: Chip, options: CompileOptions) -> 
     if not _is_for(chip, options):
         return None
     report("Planning")
-    graphs = list(searched_variants(quantized.graph, chip, options))
-    offers = list(search.offers(graphs, chip, options.goal, options.effort))
+    offers = _offers(quantized.graph, chip, options)
+    if offers and chip.cores == 1:  # where the search has least to choose from
+        offers += plain_offers(quantized.graph, chip, options)
     if len(offers) > 1:
         if (winner := best_of(offers, chip, options)) is None:
             return None

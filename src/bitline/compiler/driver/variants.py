@@ -7,6 +7,7 @@ from itertools import islice, product
 from math import prod
 
 from bitline.compiler.driver import forms
+from bitline.compiler.driver.lesser import with_fewer_columns, with_fewer_cores
 from bitline.compiler.graph.contract import Contract, Product, WrittenProduct
 from bitline.compiler.graph.move import Permute, Reshape
 from bitline.compiler.graph.nest import Replication
@@ -14,8 +15,10 @@ from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.mappers import STRATEGIES
 from bitline.compiler.mappers.resident import capacity
 from bitline.compiler.passes.attention_blocks import in_blocks
+from bitline.compiler.passes.depthwise import with_all_depthwise_moved
 from bitline.compiler.passes.for_core import (
     with_depthwise_on_vector_unit,
+    with_diagonals_side_by_side,
     with_tall_kernels_transposed,
 )
 from bitline.compiler.passes.fuse_formulas import fuse_formulas
@@ -27,6 +30,7 @@ from bitline.errors import BitlineError
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.cost.core import core_costs
 
+_FEW_NODES = 200  # a larger graph takes too long to search in many forms
 _TILES_TO_FUSE = 8  # a tuned guess: `register` must hold so many tiles of sums for fusing to pay
 
 
@@ -117,6 +121,15 @@ def _for_core(graph: Graph, chip: Chip, options: CompileOptions) -> Graph:
     return with_tall_kernels_transposed(graph, core)
 
 
+def _weight_orders(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Graph]:
+    """Yield the graph with its weights in the core's best order. A given Plan may have either."""
+    core = None if chip.matrix.holds_weights else core_costs(chip)
+    ordered = with_diagonals_side_by_side(graph, core) if core else graph
+    yield ordered
+    if options.plan and [x.op for x in ordered.nodes] != [x.op for x in graph.nodes]:
+        yield graph
+
+
 def _check(graph: Graph, chip: Chip) -> None:
     if broken := violations(graph, chip.vector.floats):
         raise AssertionError(f"the quantizer made a bad graph: {broken[0]}")
@@ -128,6 +141,9 @@ def _check(graph: Graph, chip: Chip) -> None:
 def variants(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Graph]:
     """Return the integer graph in the forms that may suit the chip, the likeliest first."""
     _check(graph, chip)
+    if options.plan and not chip.matrix.holds_weights:
+        for lesser in with_fewer_columns(chip):
+            yield from _for_streaming(graph, lesser, options)
     if _searches_forms(chip, options):
         yield from _for_arrays(graph, chip, options)
     suited = _for_core(graph, chip, options)
@@ -138,7 +154,7 @@ def variants(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Grap
         yield from _forms(graph, chip, options)
     if options.plan and core_costs(chip):  # it may have been made without the core's timing
         pipeline = chip.pipeline.model_copy(update={"modelled": False})
-        yield from _forms(graph, chip.model_copy(update={"pipeline": pipeline}), options)
+        yield from variants(graph, chip.model_copy(update={"pipeline": pipeline}), options)
 
 
 def _forms(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Graph]:
@@ -152,7 +168,32 @@ def _forms(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Graph]
         variant = _with_points(graph, chip, options, usual)
         if len(variant.nodes) not in sizes:
             sizes.add(len(variant.nodes))
-            yield _fused(_with_products(variant, chip), chip, options)
+            for ordered in _weight_orders(variant, chip, options):
+                yield _fused(_with_products(ordered, chip), chip, options)
+
+
+def _for_streaming(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Graph]:
+    """Yield the graph with depthwise layers on either unit, and with and without several points.
+
+    Attention stays whole, since the mapper goes through its blocks in a loop.
+    """
+    moved = with_all_depthwise_moved(graph, lambda x: forms.may_leave_matrix(x, options))
+    bases = [_for_core(graph, chip, options)] if core_costs(chip) else [moved, graph]
+    # More points take more weights, which pays the sooner the fewer cores wait for them.
+    lessers = list(with_fewer_cores(chip)) if len(graph.nodes) <= _FEW_NODES else [chip]
+    seen = []
+    for base, (lesser, usual) in product(bases, [*product(lessers, [None]), (chip, False)]):
+        variant = _with_points(base, lesser, options, usual)
+        if (kinds := [(type(x.op), x.shape) for x in variant.nodes]) not in seen:
+            seen.append(kinds)
+            for ordered in _weight_orders(variant, chip, options):
+                yield _fused(_in_readers_shape(ordered), chip, options)
+
+
+def streamed_variants(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Graph]:
+    """Return the variants that the search compares, on a chip that streams its weights."""
+    _check(graph, chip)
+    return _for_streaming(graph, chip, options)
 
 
 def _with_products(graph: Graph, chip: Chip) -> Graph:
@@ -187,6 +228,11 @@ def _for_arrays(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[G
     for number, choice in enumerate(chosen):
         if choice not in chosen[:number]:
             yield forms.in_forms(graph, fuse, choice, chip)
+
+
+def usual_variants(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Graph]:
+    """Return the variants whose forms are chosen layer by layer, with no search."""
+    return _forms(_for_core(graph, chip, options), chip, options)
 
 
 def searched_variants(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Graph]:

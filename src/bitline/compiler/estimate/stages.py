@@ -1,11 +1,11 @@
 """One stage as tasks: its own steps, and the loading of what its slots take in before it starts."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil, prod
 
-from bitline.compiler.estimate.tasks import Task, Wait
+from bitline.compiler.estimate.tasks import Demand, LastSends, Task, Wait
 from bitline.compiler.estimate.transfers import (
     End,
     Resource,
@@ -15,6 +15,7 @@ from bitline.compiler.estimate.transfers import (
     transfers,
 )
 from bitline.compiler.estimate.units import unit_work
+from bitline.compiler.graph.move import Permute
 from bitline.compiler.graph.nest import box_shape, intersect
 from bitline.compiler.graph.nodes import Node
 from bitline.compiler.graph.reshaping import covering
@@ -22,6 +23,7 @@ from bitline.compiler.plan import work
 from bitline.compiler.plan.buffers import home_of, is_local, loading_stage
 from bitline.compiler.plan.plan import Buffer, Stage
 from bitline.hardware.chip.schema import Chip
+from bitline.hardware.cost.core import core_costs
 from bitline.hardware.isa.binary import image_bytes
 
 _PIECES = 8  # of a long load, between which other transfers get their turn
@@ -77,9 +79,14 @@ def _sends(
         yield transfers(tiles, size_bytes, source, end, chip)
 
 
-def _copy_source(node: Node, stage: Stage, buffer: Buffer) -> End:
+def _copy_source(node: Node, stage: Stage, buffer: Buffer, chip: Chip) -> End:
     if node.nests[stage.part].kind == "gather":
         return End(buffer.scope, buffer.core, stage.tile[-2] * node.itemsize)
+    if core_costs(chip) and isinstance(node.op, Permute):
+        (x,), axes = node.inputs, node.op.axes
+        long_axes = [axis for axis in axes if x.shape[axis] > 1]
+        if long_axes and long_axes[-1] != max(long_axes):  # a beat needs a run at both ends
+            return End(buffer.scope, buffer.core, node.itemsize)
     return _source_end(node, stage, 0, buffer)[0]
 
 
@@ -93,25 +100,47 @@ def _demands(streams: Iterable[tuple[Transfers, float]], core: int) -> dict[Reso
     return total
 
 
-def _task(steps: int, cycles: float, demands: dict[Resource, float], tail: float) -> Task:
-    each = {resource: amount / steps for resource, amount in demands.items() if amount}
+def _task(
+    steps: int,
+    cycles: float,
+    demands: dict[Resource, float],
+    tail: float,
+    turns: Mapping[str, float],
+) -> Task:
+    """`turns` has the instructions that use each kind of resource. Those left out are transfers."""
+    each = [
+        Demand(resource, amount / steps, max(turns.get(resource[0], turns["dma"]) / steps, 1))
+        for resource, amount in demands.items()
+        if amount
+    ]
     return Task(steps, cycles / steps, each, tail)
 
 
-def _loading(streams: Sequence[tuple[Transfers, float]], core: int, pieces: int = 0) -> Task:
+def _port_turns(demands: dict[Resource, float], core: int, chip: Chip) -> dict[str, float]:
+    """The Verilog core grants its port of `shared` anew in each cycle."""
+    return {"shared": demands.get(("shared", core), 0)} if core_costs(chip) else {}
+
+
+def _loading(
+    streams: Sequence[tuple[Transfers, float]], core: int, chip: Chip, pieces: int = 0
+) -> Task:
     demands = _demands(streams, core)
     cycles = demands["dma", core]
     most = max(ceil(stream.count * share) for stream, share in streams)
     pieces = pieces or max(min(_PIECES, most, int(cycles / _LEAST_PIECE_CYCLES)), 1)
-    return _task(pieces, cycles, demands, max(stream.latency for stream, _ in streams))
+    turns = {"dma": sum(stream.count * share for stream, share in streams)}
+    turns |= _port_turns(demands, core, chip)
+    task = _task(pieces, cycles, demands, max(stream.latency for stream, _ in streams), turns)
+    task.holds = ("dma", core)
+    return task
 
 
-def constant_task(constant: Node, buffer: Buffer, chip: Chip) -> tuple[Task, float]:
-    """Return the task that loads a constant's buffer, and its energy."""
-    count = _loops_around(loading_stage(constant, buffer, chip), range(len(buffer.box)))
+def loading_task(tensor: Node, buffer: Buffer, chip: Chip) -> tuple[Task, float]:
+    """Return the task that loads a buffer, and its energy."""
+    count = _loops_around(loading_stage(tensor, buffer, chip), range(len(buffer.box)))
     sizes = box_shape(buffer.box)
-    size_bytes = prod(sizes) * constant.itemsize / count
-    source = end_in(buffer, sizes, constant.shape, constant.itemsize)
+    size_bytes = prod(sizes) * tensor.itemsize / count
+    source = end_in(buffer, sizes, tensor.shape, tensor.itemsize)
     stream = transfers(
         count,
         size_bytes,
@@ -120,7 +149,7 @@ def constant_task(constant: Node, buffer: Buffer, chip: Chip) -> tuple[Task, flo
         chip,
     )
     pieces = count if buffer.block else 0
-    return _loading([(stream, 1)], buffer.core, pieces), stream.energy_pj
+    return _loading([(stream, 1)], buffer.core, chip, pieces), stream.energy_pj
 
 
 def _rewriting(stage: Stage, chip: Chip) -> Transfers:
@@ -154,7 +183,7 @@ def stage_tasks(
     constants: list[tuple[Transfers, float]] = []
     if work.unit_of(node, chip) == "dma":
         assert sources[0] is not None
-        origin = _copy_source(node, stage, sources[0])
+        origin = _copy_source(node, stage, sources[0], chip)
     else:
         origin = End("shared", core, float("inf"))
         home = home_of(targets, stage, work.writing(node, stage).box)
@@ -192,10 +221,17 @@ def stage_tasks(
     before_formula = first_load + units.matrix / tiles + units.delay
     before_results = before_formula + (units.vector / tiles if sends else 0)
     one_tile = before_formula + (units.vector + sending) / tiles + latency
-    task = _task(steps, cycles, demands, max(one_tile - cycles / tiles, latency))
+    turns: dict[str, float] = dict.fromkeys(("vector", "register"), units.operations)
+    turns |= {"matrix": units.products, "dma": sum(s.count for s in (*loads, *sends))}
+    turns["dma"] += sum(stream.count * (1 - share) for stream, share in constants)
+    turns |= {"shared": sum(turns.values()) - units.operations} | _port_turns(demands, core, chip)
+    task = _task(steps, cycles, demands, max(one_tile - cycles / tiles, latency), turns)
+    if sends:
+        each = [(s.cycles / tiles, [x for x in s.demands if "link" in x[0]]) for s in sends]
+        task.last_sends = LastSends(("dma", core), task.tail - latency - sending / tiles, each)
     if stage.rewrites:
         constants, early_share = [*constants, (_rewriting(stage, chip), 1)], 0
-    early = _loading(constants, core) if constants else None
+    early = _loading(constants, core, chip) if constants else None
     if early:
         _wait_for_constants(task, early, early_share)
     streams = [*loads, *sends, *(stream for stream, _ in constants)]

@@ -19,15 +19,33 @@ class Wait(NamedTuple):
     lead: float = 0  # a step may start so many cycles before that one ends; if negative, after
 
 
+class Demand(NamedTuple):
+    """A step takes so many cycles of a resource, in so many turns."""
+
+    resource: Resource
+    cycles: float
+    turns: float = 1
+
+
+class LastSends(NamedTuple):
+    """These take a task's last tile to other cores, often just when those send theirs too."""
+
+    engine: Resource
+    delay: float  # from the end of the last step
+    transfers: Sequence[tuple[float, Sequence[Resource]]]  # the cycles and the links of each
+
+
 @dataclass(eq=False)
 class Task:
     """A step takes `period` cycles, or longer if the resources that it demands are taken."""
 
     steps: int
     period: float
-    demands: dict[Resource, float]  # of one step
+    demands: list[Demand]
     tail: float = 0  # from the end of a step until its results have arrived
     waits: list[Wait] = field(default_factory=list)
+    holds: Resource | None = None  # even while it waits for its other resources
+    last_sends: LastSends | None = None
     start: float = 0
     ends: list[float] = field(default_factory=list)
 
@@ -53,12 +71,57 @@ def _ready_time(task: Task) -> float | Task:
     return time
 
 
+class _Use(NamedTuple):
+    until: float
+    turn_cycles: float
+    is_held: bool = False
+
+
+def _step_end(task: Task, start: float, uses: dict[Resource, list[_Use]]) -> float:
+    """Take the resources for a step, and return when it ends.
+
+    It waits for those who came before it, but only for one turn of theirs in each of its own.
+    """
+    end = start + task.period
+    for resource, cycles, turns in task.demands:
+        others = uses[resource] = [use for use in uses[resource] if use.until > start]
+        served = start + cycles
+        if others:
+            in_turns = served + turns * sum(use.turn_cycles for use in others)
+            served = max(use.until for use in others) + cycles
+            end = max(end, min(served, in_turns))
+        others.append(_Use(served, cycles / turns))
+    for resource, _, turns in task.demands if task.holds else ():
+        if resource == task.holds:
+            until = max(uses[resource][-1].until, end)
+            uses[resource][-1] = _Use(until, (end - start) / turns, is_held=True)
+    return end
+
+
+def _send_end(
+    sends: LastSends,
+    number: int,
+    start: float,
+    uses: dict[Resource, list[_Use]],
+    free: dict[Resource, float],
+) -> float:
+    """Return when one of a task's last sends ends. It waits for a load, and then for its links."""
+    cycles, links = sends.transfers[number]
+    held = (use.turn_cycles for use in uses[sends.engine] if use.is_held and use.until > start)
+    start += max(held, default=0) * (1 if number else 1 / 2)
+    for link in links:
+        free[link] = max(free.get(link, 0), start) + cycles
+    return max([start + cycles, *(free[link] for link in links)])
+
+
 def run(tasks: Sequence[Task]) -> bool:
     """Give every step its time. Return False if some wait for each other in a circle."""
-    free: dict[Resource, float] = defaultdict(float)
+    uses: dict[Resource, list[_Use]] = defaultdict(list)
     sleepers: dict[Task, list[int]] = defaultdict(list)
     woken = list(range(len(tasks)))
     ready: list[tuple[float, int]] = []
+    sent: dict[int, int] = {}  # for each task that is at its last sends, how many are done
+    free: dict[Resource, float] = {}  # when each link has done those
     while True:
         for number in woken:
             time = _ready_time(tasks[number])
@@ -70,13 +133,23 @@ def run(tasks: Sequence[Task]) -> bool:
             return not sleepers
         start, number = heapq.heappop(ready)
         task = tasks[number]
-        end = start + task.period
-        for resource, cycles in task.demands.items():
-            free[resource] = served = max(free[resource], start) + cycles
-            end = max(end, served)
-        if not task.ends:
-            task.start = start
-            task.waits = [wait for wait in task.waits if len(wait.steps) > 1]
+        sends, woken = task.last_sends, []
+        if sends and number in sent:
+            end = _send_end(sends, sent[number], start, uses, free)
+            sent[number] += 1
+            if sent[number] < len(sends.transfers):
+                heapq.heappush(ready, (end, number))
+                continue
+            end -= sends.delay + sum(cycles for cycles, _ in sends.transfers)  # those are its tail
+        else:
+            end = _step_end(task, start, uses)
+            if not task.ends:
+                task.start = start
+                task.waits = [wait for wait in task.waits if len(wait.steps) > 1]
+            if sends and len(task.ends) == task.steps - 1:
+                sent[number] = 0
+                heapq.heappush(ready, (end + sends.delay, number))
+                continue
         task.ends.append(end)
         woken = sleepers.pop(task, [])
         if len(task.ends) < task.steps:

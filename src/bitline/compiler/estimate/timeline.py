@@ -1,16 +1,17 @@
 """A Plan as tasks, with the waits that its code will have."""
 
 from collections import Counter, defaultdict
-from math import ceil, prod
+from itertools import starmap
+from math import ceil, inf, prod
 from typing import NamedTuple
 
-from bitline.compiler.estimate.stages import StageTasks, constant_task, stage_tasks
-from bitline.compiler.estimate.tasks import Task, Wait
+from bitline.compiler.estimate.stages import StageTasks, loading_task, stage_tasks
+from bitline.compiler.estimate.tasks import Demand, Task, Wait
 from bitline.compiler.estimate.transfers import GLOBAL, End, Resource, transfers
 from bitline.compiler.graph.nest import Box, intersect, whole_box
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.plan import work
-from bitline.compiler.plan.buffers import block_counts, by_tensor, target_buffers
+from bitline.compiler.plan.buffers import block_counts, by_tensor, in_loading_order, target_buffers
 from bitline.compiler.plan.plan import Buffer, Plan, Stage
 from bitline.hardware.chip.schema import Chip
 
@@ -83,26 +84,30 @@ class Timeline:
         self._after_groups(task, core, group)
         self.tasks.append(task)
 
-    def _add_constants(self, stage: Stage) -> None:
-        """Add the loads of those of a stage's constants that have a buffer in its core."""
-        for number in (number for number in stage.sources if number is not None):
+    def _add_loads(self, stage: Stage) -> None:
+        """Add the loads of those of a stage's buffers that are filled from `global`."""
+        for number in in_loading_order(stage):
             buffer = self.plan.buffers[number]
             if buffer.loaded_from is None or number in self._writers:
                 continue
-            constant = self.graph.by_name[buffer.tensor]
-            task, energy_pj = constant_task(constant, buffer, self.chip)
+            tensor = self.graph.by_name[buffer.tensor]
+            task, energy_pj = loading_task(tensor, buffer, self.chip)
             self.energy_pj += energy_pj
             self._queue_load(task, buffer.core, buffer.context, buffer.loaded_from)
-            low, high = (buffer.box or ((0, 1),))[work.row_axis(constant.shape)]
+            low, high = (buffer.box or ((0, 1),))[work.row_axis(tensor.shape)]
             low, pace = (0, 1.0) if buffer.block else (low, (high - low) / task.steps)
             self._writers[number].append(_Visit(task, buffer.box, low, low + pace, pace, 0))
+            if not tensor.is_constant:
+                numbers = self._numbers[tensor.name]
+                source = next(n for n in numbers if self.plan.buffers[n].scope == "global")
+                self._readers[source].append(_Visit(task, buffer.box, 0, inf, 0, 0))
 
     def _add_group(self, number: int, group: tuple[Stage, ...]) -> None:
         senders = Counter(stage.next for stage in group)
         is_lone = len({stage.layer for stage in group}) == 1
         made = [self._add_stage(s, group, senders[i], is_lone) for i, s in enumerate(group)]
         for stage in group:
-            self._add_constants(stage)
+            self._add_loads(stage)
         previous: dict[tuple[int, int], Task] = {}
         for stage, tasks in zip(group, made):
             task, queue = tasks.work, (stage.core, stage.context)
@@ -121,7 +126,9 @@ class Timeline:
                 # Arrays are written while the group before uses others.
                 first = number - max(stage.prefetch, stage.rewrites)
                 self._queue_load(tasks.early, stage.core, context, first)
-                if 0 < tasks.early_share < 1:  # its other loads come first in that queue
+                if (
+                    0 < tasks.early_share < 1 and not stage.joined
+                ):  # its other loads come first in that queue
                     end = Wait(
                         task, (task.steps - 1,), tasks.early_share * task.steps * task.period
                     )
@@ -177,7 +184,7 @@ class Timeline:
         axis = work.row_axis(self.graph.by_name[buffer.tensor].shape)
         for reader in readers:
             stop = reader.task.steps if buffer.block else (reader.box or ((0, 1),))[axis][1]
-            needed = [float("inf")] if buffer.barrier else _reached(reader, stop)
+            needed = [inf] if buffer.barrier else _reached(reader, stop)
             for writer in writers:
                 if reader.box and intersect(reader.box, writer.box) is None:
                     continue
@@ -206,7 +213,9 @@ class Timeline:
         self.energy_pj += link.energy(size_bytes) + self.chip.memory[buffer.scope].cost.energy(
             size_bytes
         )
-        self.tasks.append(Task(1, max(demands.values()), demands, tail))
+        self.tasks.append(
+            Task(1, max(demands.values()), list(starmap(Demand, demands.items())), tail)
+        )
         return self.tasks[-1]
 
     def _add_host(self) -> None:
@@ -214,7 +223,8 @@ class Timeline:
         read, reads = set(work.read_by_host(self.graph)), list[Task]()
         for node in self.graph.nodes:
             for number in self._numbers[node.name] if work.from_host(node) else ():
-                buffer = self.plan.buffers[number]
+                if (buffer := self.plan.buffers[number]).loaded_from is not None:
+                    continue
                 task = self._host_transfer(node, buffer)
                 self._writers[number].append(_Visit(task, buffer.box, 0, 1, 0, 0))
                 for earlier in reads if node.inputs else ():
@@ -236,7 +246,7 @@ class Timeline:
         """
         totals: dict[Resource, float] = defaultdict(float)
         for task in self.tasks:
-            for resource, cycles in task.demands.items():
+            for resource, cycles, _ in task.demands:
                 totals[resource] += cycles * task.steps
         spans = [task.period * task.steps for task in self.tasks]
         for first, *_, last in (g.values() for g in self._on_core.values() if len(g) > 1):

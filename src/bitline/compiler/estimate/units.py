@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bitline._base.types import Shape
+from bitline.compiler.estimate.levels import activity_of
 from bitline.compiler.graph.arithmetic import ROUNDINGS
 from bitline.compiler.graph.expr import Expr, is_float, walk
 from bitline.compiler.graph.nest import Nest, box_shape
@@ -19,10 +20,14 @@ from bitline.compiler.graph.runs import product_tile
 from bitline.compiler.plan import work
 from bitline.compiler.plan.plan import Stage
 from bitline.hardware.chip.schema import Chip
+from bitline.hardware.cost.activity import Activity
 from bitline.hardware.cost.core import PRODUCT_WORDS, core_costs
 from bitline.hardware.isa.operands import ITEM_BYTES
 
-Rects = tuple[tuple[int, int, int], ...]  # the array, the height and the width of each
+
+class _Rects(NamedTuple):
+    places: tuple[tuple[int, int, int], ...]  # the array, the height and the width of each
+    activity: Activity
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,8 @@ class UnitWork:
     register: float = 0
     delay: float = 0  # for one tile of sums, from the matrix unit to the vector unit
     energy_pj: float = 0
+    products: float = 0  # the instructions of the matrix unit
+    operations: float = 0  # and those of the vector unit
 
 
 class _Operand(NamedTuple):
@@ -110,14 +117,18 @@ def _add_operation(
         lanes = max((axis for axis in result.axes if sizes[axis] > 1), default=0)
         run = sizes[lanes] if sizes else 1
         beats = int(chip_core.vector_beats(elements // run, run))
+        if any(operand.item_bytes == ITEM_BYTES["int64"] for operand in operation.operands):
+            beats = elements // run * ceil(run / chip_core.shape.wide_lanes)
         accesses = {"shared": 0, "register": 0}
-        for scope, _, axes, table_length in sources:
+        for scope, item_bytes, axes, table_length in sources:
             # What is the same for all rows stays in the lanes, and a table serves one at a time.
             stays = all(sizes[axis] == 1 for axis in axes - {lanes})
-            accesses[scope] += elements if table_length else 0 if stays else beats
+            once = int(chip_core.channel_beats(run, item_bytes)) if lanes in axes else 0
+            accesses[scope] += elements if table_length else once if stays else beats
         writes = beats * prod(sizes[axis] for axis in result.axes) // elements
         ports = {"shared": accesses["shared"] + writes * (result.scope == "shared"), "register": 0}
         cycles = float(chip_core.vector_cycles(int(max(sum(accesses.values()), *ports.values()))))
+    total["operations"] += count
     total["vector"] += count * cycles
     total["energy_pj"] += count * energy_pj
     for scope, port_cycles in ports.items():
@@ -125,17 +136,22 @@ def _add_operation(
 
 
 def _add_product(
-    total: dict[str, float], nest: Nest, rects: Rects, count: int, sizes: Sequence[int], chip: Chip
+    total: dict[str, float],
+    nest: Nest,
+    rects: _Rects | None,
+    count: int,
+    sizes: Sequence[int],
+    chip: Chip,
 ) -> None:
     """Add so many executions of a product of these sizes, on the matrix unit."""
     unit, shared = chip.matrix.cost, chip.memory.shared.cost
     groups, vectors, depth, columns = shape = nest.product_shape(tuple(sizes))
     sum_bytes = groups * vectors * columns * work.SUM_BYTES
     if rects:
-        array, height, width = np.array(rects).T
+        array, height, width = np.array(rects.places).T
         pass_cycles = float(np.bincount(array, unit.pass_cycles(width, height)).max())
         cycles, read_bytes = vectors * pass_cycles, groups * vectors * depth
-        energy_pj = vectors * float(np.sum(unit.pass_energy(height, width)))
+        energy_pj = vectors * float(np.sum(unit.pass_energy(height, width, rects.activity)))
     else:
         cycles = float(unit.streamed_cycles(*shape))
         read_bytes = int(unit.streamed_read_bytes(*shape))
@@ -151,6 +167,7 @@ def _add_product(
         port = int(core.systolic_beats(product_tile(nest, sizes)))
         cycles = max(port, PRODUCT_WORDS)
     energy_pj += shared.energy(read_bytes) + chip.memory.register_.cost.energy(sum_bytes)
+    total["products"] += count
     for name, amount in ("matrix", cycles), ("shared", port), ("energy_pj", energy_pj):
         total[name] += count * amount
 
@@ -162,7 +179,7 @@ def _unit_work(
     unit: work.Unit,
     formula: Expr,
     inputs: tuple[tuple[int, int], ...],
-    rects: Rects,
+    rects: _Rects | None,
     chip: Chip,
 ) -> UnitWork:
     """`inputs` has the bytes of an item and the size of each of the layer's inputs."""
@@ -189,6 +206,12 @@ def _unit_work(
     return UnitWork(**total, delay=delay if unit == "matrix" else 0)
 
 
+def _rects(node: Node, stage: Stage, chip: Chip) -> _Rects:
+    first = min(rect.array for rect in stage.rects)
+    places = tuple((rect.array - first, rect.height, rect.width) for rect in stage.rects)
+    return _Rects(places, activity_of(node, stage, chip.matrix))
+
+
 def unit_work(node: Node, stage: Stage, senders: int, chip: Chip) -> UnitWork:
     """Return the work of a tiled stage, to which so many others send partial sums."""
     if (unit := work.unit_of(node, chip)) == "dma":
@@ -196,6 +219,5 @@ def unit_work(node: Node, stage: Stage, senders: int, chip: Chip) -> UnitWork:
     nest = replace(node.nests[stage.part], shape=box_shape(stage.box))
     formula = work.stage_formula(node, senders, stage.next is None)
     inputs = tuple((x.itemsize, x.size) for x in node.inputs)
-    first = min((rect.array for rect in stage.rects), default=0)
-    rects = tuple((rect.array - first, rect.height, rect.width) for rect in stage.rects)
+    rects = _rects(node, stage, chip) if stage.rects else None
     return _unit_work(nest, stage.tile, unit, formula, inputs, rects, chip)

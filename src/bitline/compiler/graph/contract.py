@@ -123,6 +123,12 @@ class Depthwise(Contract):
         return [replace(nest, operands=(x, Access(1, (*taps, group))))]
 
 
+@stored_as("DiagonalDepthwise")
+@dataclass(frozen=True)
+class DiagonalDepthwise(Depthwise):
+    """This one is for a systolic array, which takes each tap's weights as its diagonal."""
+
+
 @stored_as("Product")
 @dataclass(frozen=True)
 class Product(Op):

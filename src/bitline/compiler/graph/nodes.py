@@ -93,11 +93,11 @@ class Node:
     grid: QuantParams | None = None
     origin: Origin | None = None
 
-    @property
+    @cached_property
     def size(self) -> int:
         return prod(self.shape)
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         return int(np.dtype(self.dtype).itemsize)
 

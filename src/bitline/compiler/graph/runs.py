@@ -25,6 +25,13 @@ def product_tile(nest: Nest, sizes: Sequence[Sizes]) -> ProductTile:
     run: Sizes = 1 if channel is None else sizes[channel]
     if tap is not None:  # a run of all channels goes on into the next pixel
         run = np.where(np.equal(run, x[-1].extent(nest.shape)), run * sizes[tap], run)
-    has_weight_runs = _steps_by_one(nest, weights, "depth") is not None
-    has_adjacent_groups = _steps_by_one(nest, x, "group") is not None
-    return ProductTile(groups, vectors, depth, columns, run, has_weight_runs, has_adjacent_groups)
+    return ProductTile(
+        groups,
+        vectors,
+        depth,
+        columns,
+        run,
+        has_weight_runs=_steps_by_one(nest, weights, "depth") is not None,
+        has_adjacent_groups=_steps_by_one(nest, x, "group") is not None,
+        has_adjacent_diagonals=_steps_by_one(nest, weights, "group") is not None,
+    )

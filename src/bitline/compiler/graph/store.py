@@ -15,7 +15,13 @@ import numpy as np
 
 from bitline._base.stored import python_names, record_of, stored_fields
 from bitline._base.types import Array
-from bitline.compiler.graph.contract import Contract, Depthwise, Product, WrittenProduct
+from bitline.compiler.graph.contract import (
+    Contract,
+    Depthwise,
+    DiagonalDepthwise,
+    Product,
+    WrittenProduct,
+)
 from bitline.compiler.graph.custom import Custom
 from bitline.compiler.graph.expr import Expr
 from bitline.compiler.graph.host import Host, HostOp, Result
@@ -32,7 +38,7 @@ _CLASSES = {
     for kind in (
         Graph, Port, Node, QuantParams, Origin, Expr, Window, HostOp, Input, Constant, Map,
         Contract, Product, Reduce, Reshape, Permute, Slice, Concat, Gather, Host, Result,
-        Replication, WrittenProduct, Custom, Depthwise, Interleave,
+        Replication, WrittenProduct, Custom, Depthwise, DiagonalDepthwise, Interleave,
     )
 }  # fmt: skip
 

@@ -58,6 +58,8 @@ def completions(problem: MappingProblem, placements: Iterable[Placement]) -> Ite
         yield from as_pipeline(*last, first_style)
         if not chip.matrix.holds_weights:
             with suppress(DoesNotFit):
+                yield sequential.loading_early(graph, list(last[1].values()), chip)
+            with suppress(DoesNotFit):
                 yield next(sequential.plans(graph, list(last[1].values()), chip))
     if last is not None:
         for style in other_styles:

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from bitline._base.types import Array
-from bitline.compiler.graph.contract import Contract, Depthwise
+from bitline.compiler.graph.contract import Contract, Depthwise, DiagonalDepthwise
 from bitline.compiler.graph.expr import tables
 from bitline.compiler.graph.move import Permute
 from bitline.compiler.graph.nodes import Graph, Node, with_unique_names
@@ -61,11 +61,15 @@ def is_depthwise(node: Node) -> bool:
     return is_fixed and x.itemsize == 1 and groups > 1 and columns == channels == 1
 
 
-def on_vector_unit(node: Node) -> Node:
+def _by_taps(node: Node, kind: type[Depthwise]) -> Node:
     assert isinstance(node.op, Contract)
     x, weights, *rest = node.inputs
     by_taps = constant_like(weights, np.moveaxis(weights.data[:, 0, ..., 0], 0, -1))
-    return replace(node, op=Depthwise(node.op.windows, node.op.fill), inputs=(x, by_taps, *rest))
+    return replace(node, op=kind(node.op.windows, node.op.fill), inputs=(x, by_taps, *rest))
+
+
+def on_vector_unit(node: Node) -> Node:
+    return _by_taps(node, Depthwise)
 
 
 def with_depthwise_on_vector_unit(
@@ -78,6 +82,18 @@ def with_depthwise_on_vector_unit(
             return node
         pays = _vector_cycles(node, core) < _WORTHWHILE * _matrix_cycles(node, core)
         return on_vector_unit(node) if pays else node
+
+    return graph.rebuild(change)
+
+
+def with_diagonals_side_by_side(graph: Graph, core: CoreCosts) -> Graph:
+    """Store a depthwise layer's weights by taps, if a systolic array then loads them faster."""
+
+    def change(old: Node, node: Node) -> Node:
+        if not (is_depthwise(old) and is_plain_convolution(old, graph)):
+            return node
+        by_taps = _by_taps(node, DiagonalDepthwise)
+        return by_taps if _matrix_cycles(by_taps, core) < _matrix_cycles(node, core) else node
 
     return graph.rebuild(change)
 

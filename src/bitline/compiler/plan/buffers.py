@@ -11,7 +11,9 @@ from bitline.compiler.plan.plan import Buffer, Plan, Stage
 from bitline.compiler.plan.work import row_axis
 from bitline.hardware.chip.schema import Chip
 
-_PIECE_CYCLES = 1024  # of a constant's load: other transfers get their turn between its pieces
+# A buffer is loaded in pieces, between which other transfers get their turn. Where several cores
+# load, a piece holds its engine while it waits for theirs, and so is smaller.
+_PIECE_BYTES, _CONTESTED_PIECE_BYTES, _PIECE_CYCLES = 2048, 512, 512
 
 
 def by_tensor(plan: Plan) -> dict[str, list[int]]:
@@ -24,7 +26,8 @@ def by_tensor(plan: Plan) -> dict[str, list[int]]:
 
 def target_buffers(plan: Plan, candidates: list[int], box: Box) -> list[int]:
     """Return those of a tensor's buffers to which the stage that computes `box` sends something."""
-    return [n for n in candidates if intersect(plan.buffers[n].box, box) is not None]
+    sent_to = (n for n in candidates if plan.buffers[n].loaded_from is None)
+    return [n for n in sent_to if intersect(plan.buffers[n].box, box) is not None]
 
 
 def is_local(buffer: Buffer, stage: Stage) -> bool:
@@ -57,14 +60,21 @@ def stored_shape(buffer: Buffer) -> Shape:
     return box_shape(buffer.box) or (1,)
 
 
-def loading_stage(constant: Node, buffer: Buffer, chip: Chip) -> Stage:
-    """Return the loops that load a constant's buffer, some rows at a time."""
-    tile, axis = list(box_shape(buffer.box)), row_axis(constant.shape)
+def in_loading_order(stage: Stage) -> list[int]:
+    """Return a stage's buffers with its weights last, since it can start on a part of those."""
+    sources = *stage.sources[:1], *stage.sources[2:], *stage.sources[1:2]
+    return [number for number in sources if number is not None]
+
+
+def loading_stage(tensor: Node, buffer: Buffer, chip: Chip) -> Stage:
+    """Return the loops that load a buffer, some rows at a time."""
+    tile, axis = list(box_shape(buffer.box)), row_axis(tensor.shape)
     if buffer.block:
         tile = list(buffer.block)
     elif tile:
-        row_bytes = prod(tile) // tile[axis] * constant.itemsize
-        rows = int(chip.memory.global_.cost.bytes_in(_PIECE_CYCLES) // row_bytes)
+        row_bytes = prod(tile) // tile[axis] * tensor.itemsize
+        most_bytes = _PIECE_BYTES if chip.cores == 1 else _CONTESTED_PIECE_BYTES
+        rows = int(min(chip.memory.global_.cost.bytes_in(_PIECE_CYCLES), most_bytes) // row_bytes)
         tile[axis] = min(max(rows, 1), tile[axis])
     order = tuple(range(len(tile)))
-    return Stage(constant.name, 0, buffer.core, buffer.box, buffer.context, tuple(tile), order)
+    return Stage(tensor.name, 0, buffer.core, buffer.box, buffer.context, tuple(tile), order)

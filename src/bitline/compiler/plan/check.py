@@ -30,7 +30,7 @@ def problems(graph: Graph, plan: Plan, chip: Chip) -> list[str]:
         for g, group in enumerate(plan.groups)
         for i, stage in enumerate(group)
     ]
-    stored = {(buffer.tensor, buffer.box) for buffer in plan.buffers if buffer.scope == "global"}
+    stored = {(x.tensor, x.box) for x in plan.buffers if x.scope == "global" and not x.ring}
     messages = [
         f"buffer {number} ({buffer.tensor}) {problem}"
         for number, buffer in enumerate(plan.buffers)
@@ -85,7 +85,9 @@ def _buffer(
         yield "names a core that the chip lacks; in `global` the core is 0"
     if not _within(buffer.box, whole_box(node.shape)):
         yield f"has a box outside the tensor's shape, {list(node.shape)}"
-    elif work.from_host(node) and buffer.box != whole_box(node.shape):
+    elif (
+        work.from_host(node) and buffer.loaded_from is None and buffer.box != whole_box(node.shape)
+    ):
         yield "must hold the whole tensor, because the host writes it"
     if work.holder(node) is not node:
         yield f"names a reshape, whose elements lie in the buffers of {work.holder(node).name}"
@@ -101,13 +103,13 @@ def _buffer(
         fits = len(buffer.block) == len(buffer.box) and _within(
             whole_box(buffer.block), whole_box(box_shape(buffer.box))
         )
-        is_given = work.from_host(node) or (node.is_constant and buffer.loaded_from is None)
+        is_given = (work.from_host(node) or node.is_constant) and buffer.loaded_from is None
         if not fits or is_given or buffer.overwrites is not None:
             yield "cannot have this block: it must lie in the box of what is computed or loaded"
     if buffer.loaded_from is not None:
         is_stored = (buffer.tensor, whole_box(node.shape)) in stored
-        if not (node.is_constant and buffer.scope == "shared" and is_stored):
-            yield "can be loaded only into `shared`, from a buffer in `global` of a whole constant"
+        if buffer.scope != "shared" or not is_stored or (buffer.ring and not buffer.block):
+            yield "can be loaded only into `shared`, whole or by blocks, from all of it in `global`"
         if not (0 <= buffer.loaded_from < len(plan.groups) and 0 <= buffer.context < chip.contexts):
             yield "is loaded from a group that the Plan lacks, or by a context that the chip lacks"
     if buffer.overwrites is not None:
@@ -259,7 +261,9 @@ def _coverage(graph: Graph, plan: Plan) -> Iterator[str]:
 def _for_host(graph: Graph, plan: Plan) -> Iterator[str]:
     """Yield a problem for each tensor that the host reads and that no buffer holds whole."""
     kept = {
-        (buffer.tensor, buffer.box) for buffer in plan.buffers if not (buffer.ring or buffer.block)
+        (buffer.tensor, buffer.box)
+        for buffer in plan.buffers
+        if not (buffer.ring or buffer.block) and buffer.loaded_from is None
     }
     for node in map(work.holder, work.read_by_host(graph)):
         if (node.name, whole_box(node.shape)) not in kept:

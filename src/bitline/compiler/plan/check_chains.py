@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from bitline.compiler.graph.nest import Index, box_shape, intersect
+from bitline.compiler.graph.nest import Index, box_shape
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.plan import work
-from bitline.compiler.plan.buffers import block_counts, by_tensor
+from bitline.compiler.plan.buffers import block_counts, by_tensor, target_buffers
 from bitline.compiler.plan.plan import Buffer, Plan, Stage
 
 
-def _follows(stage: Stage, indices: tuple[Index, ...], buffer: Buffer) -> bool:
+def follows_blocks(stage: Stage, indices: tuple[Index, ...], buffer: Buffer) -> bool:
     """Tell whether each round of a stage's outermost loops touches the buffer's next block."""
     cut, loops = list(block_counts(buffer)), work.loops(stage)
     if len(indices) != len(buffer.box) or len(loops) < len(cut):
@@ -41,12 +41,12 @@ def chain_problems(graph: Graph, plan: Plan) -> Iterator[str]:
                 for access, number in zip(nest.operands, stage.sources)
                 if number is not None and (buffer := plan.buffers[number]).block
             ]
+            written = work.writing(node, stage).box
             visits += [
                 (number, nest.output)
-                for number in numbers[stage.layer]
+                for number in target_buffers(plan, numbers[stage.layer], written)
                 if plan.buffers[number].block
-                and intersect(plan.buffers[number].box, work.writing(node, stage).box)
             ]
             for number, indices in visits:
-                if not _follows(stage, indices, plan.buffers[number]):
+                if not follows_blocks(stage, indices, plan.buffers[number]):
                     yield f"{name} must go through the blocks of buffer {number} in its outer loops"

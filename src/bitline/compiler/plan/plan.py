@@ -28,8 +28,8 @@ class Buffer:
     # With a block, `ring` counts blocks of that shape. Every stage that touches the buffer goes
     # through those blocks in its outermost loops.
     block: Shape = ()
-    # A constant in `shared` is there from the start, or else is loaded in each inference: from this
-    # group on, and by the load queue of this context.
+    # From this group on, the load queue of this context may fill it from the tensor's buffer in
+    # `global`. Otherwise stages send to it or, if it is a constant, it is there from the start.
     loaded_from: int | None = None
     context: int = 0
 

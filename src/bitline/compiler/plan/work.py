@@ -31,7 +31,7 @@ def unit_of(node: Node, chip: Chip) -> Unit:
         return "dma"
     if kind != "product" or any(x.dtype not in ("int8", "uint8") for x in node.inputs[:2]):
         return "vector"
-    if isinstance(node.op, Depthwise):
+    if type(node.op) is Depthwise:
         return "vector"
     weights = node.inputs[1]
     fixed = isinstance(node.op, Contract) and weights.is_constant and weights.dtype == "int8"

@@ -143,9 +143,9 @@ def with_rings(graph: Graph, plan: Plan, slack: Slack) -> Plan:
         for number, writers in writes.items():
             buffer = buffers[number]
             passing = last_read.get(number) == index and buffer.tensor not in for_host
-            if passing and begun[buffer.tensor] == index and all(w.all_rows for w in writers):
-                overlaps = slack == "steady" and all(r.by_rows for r in reads[number])
-                laps = _MAX_INFERENCES - 1 if overlaps else 0
+            by_rows = all(x.all_rows for x in writers) and all(x.by_rows for x in reads[number])
+            if passing and begun[buffer.tensor] == index and by_rows:
+                laps = _MAX_INFERENCES - 1 if slack == "steady" else 0
                 rows = _rows_kept(writers, reads[number], times, laps)
                 height = writers[0].high[-1]
                 keeps_all_rows = buffer.scope == "global" or buffer.barrier

@@ -4,9 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
+from bitline._base.types import Array
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.mappers.common import wiring
-from bitline.compiler.mappers.common.prefetch import look_ahead
+from bitline.compiler.mappers.common.prefetch import with_early_loads
 from bitline.compiler.mappers.common.tile_plan import Tiled, tiled
 from bitline.compiler.plan.plan import Groups, Plan, Stage
 from bitline.errors import DoesNotFit
@@ -28,6 +31,7 @@ _BUDGETS = (
     _Budget(0.25, 0.2),
     _Budget(0.0, 1.0),
 )
+_EARLY_BUDGET, _USABLE_SHARE = _Budget(0.75, 0.45), 0.97  # the rest is for gaps between buffers
 
 
 def _in_contexts(stages: Sequence[Stage]) -> tuple[Stage, ...]:
@@ -45,9 +49,9 @@ def _in_contexts(stages: Sequence[Stage]) -> tuple[Stage, ...]:
 
 
 def _tiled(
-    graph: Graph, groups: Groups, chip: Chip, size_bytes: float, budget: _Budget, load_price: float
-) -> list[Tiled]:
-    """Return the Plan for one budget, and a second with early loads where weights stream."""
+    graph: Graph, groups: Groups, chip: Chip, size_bytes: float, budget: _Budget
+) -> tuple[Tiled, dict[int, Array]]:
+    """Return the Plan for one budget, and the bytes of its tensors in each core and group."""
     groups = tuple(tuple(replace(s, prefetch=budget.prefetch) for s in group) for group in groups)
     wanted = wiring.needs(graph, groups)
     remote = wiring.best_in_global(wanted, chip)
@@ -64,24 +68,29 @@ def _tiled(
         return min(free, free * budget.tiles)
 
     plan = wiring.wire(graph, groups, wanted, sizes.keys() - spilled)
-    plain = tiled(graph, plan, chip, free_bytes, load_price)
-    streams = budget.prefetch and not chip.matrix.holds_weights
-    return [plain, look_ahead(plain, live, chip, size_bytes)] if streams else [plain]
+    return tiled(graph, plan, chip, free_bytes), live
+
+
+def loading_early(graph: Graph, layers: Sequence[Sequence[Stage]], chip: Chip) -> Plan:
+    """Return a Plan whose weights stream in while earlier layers run, or raise DoesNotFit."""
+    groups, size_bytes = tuple(map(_in_contexts, layers)), chip.memory.shared.size
+    plain, live = _tiled(graph, groups, chip, size_bytes, _EARLY_BUDGET)
+    cores = {stage.core for group in groups for stage in group}
+    usable = _USABLE_SHARE * size_bytes
+    room = {core: usable - np.pad(live[core], (0, len(groups)))[: len(groups)] for core in cores}
+    spare_cycles = [max(choice.busy_cycles for choice in choices) for choices in plain.choices]
+    return with_early_loads(graph, plain, spare_cycles, room, chip)
 
 
 def candidates(
-    graph: Graph,
-    layers: Sequence[Sequence[Stage]],
-    chip: Chip,
-    size_bytes: float,
-    load_price: float = 0,
+    graph: Graph, layers: Sequence[Sequence[Stage]], chip: Chip, size_bytes: float
 ) -> list[Tiled]:
     """Return Plans that fit in so much of `shared`. `layers` has the stages of each group."""
     groups = tuple(map(_in_contexts, layers))
     fitting: list[Tiled] = []
     for budget in _BUDGETS:
         try:
-            fitting += _tiled(graph, groups, chip, size_bytes, budget, load_price)
+            fitting.append(_tiled(graph, groups, chip, size_bytes, budget)[0])
         except DoesNotFit:
             if not fitting and budget is _BUDGETS[-1]:
                 raise

@@ -1,15 +1,16 @@
 """Tiling the stages of a wired Plan, within the memory that its buffers leave."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 
 from bitline._base.units import show_shortage
 from bitline.compiler.graph.expr import walk
 from bitline.compiler.graph.nest import box_shape
 from bitline.compiler.graph.nodes import Graph, Node
-from bitline.compiler.mappers.common.tiles import TileLoad, TilingProblem
+from bitline.compiler.mappers.common.tiles import Pinned, TileLoad, TilingProblem
 from bitline.compiler.mappers.common.tiling import (
+    Prices,
     TileCandidates,
     TileConfig,
     tile_candidates,
@@ -21,7 +22,7 @@ from bitline.errors import DoesNotFit
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.cost.core import core_costs
 
-_BYTE_PRICES = [2.0**power for power in range(-6, 31)]  # in cycles, from negligible to decisive
+_LEAST_PRICE, _DECISIVE_PRICE = 2.0**-6, 2.0**30  # of a byte, in cycles
 _HIDDEN_SHARE_OF_WAITS = 1 / 3  # a tuned guess: short rings let stages overlap only so far
 
 
@@ -58,6 +59,7 @@ def _tiling_problem(
     targets: list[Buffer],
     senders: int,
     sharers: int,
+    pinned: Pinned | None,
     chip: Chip,
 ) -> TilingProblem:
     """Gather all that the choice of a stage's tile depends on."""
@@ -84,7 +86,7 @@ def _tiling_problem(
         store_cycles.append(chip.mesh_link.cost.cycles(item_bytes))
     widest = max((rect.width for rect in stage.rects), default=0)
     tallest = max((rect.height for rect in stage.rects), default=0)
-    axis = _streamed_axis(node, stage) if stage.tile else None
+    axis = _streamed_axis(node, stage) if stage.tile and pinned is None else None
     return TilingProblem(
         nest=replace(nest, shape=box_shape(stage.box)),
         unit=unit,
@@ -97,25 +99,40 @@ def _tiling_problem(
         pass_cycles=int(chip.matrix.cost.pass_cycles(widest, tallest)) if widest else 0,
         sharers=sharers,
         row_limit=None if axis is None else (axis, stage.tile[axis]),
+        pinned=tuple((axis, stage.tile[axis]) for axis, _ in pinned or ()),
     )
+
+
+def _holds_weights(node: Node, stage: Stage, plan: Plan, chip: Chip) -> bool:
+    """Tell whether a stage's weights are loaded into a buffer that keeps them all."""
+    number = stage.sources[1] if work.unit_of(node, chip) == "matrix" else None
+    return number is not None and plan.buffers[number].loaded_from is not None
 
 
 def _share(
     stages: list[tuple[Stage, TileCandidates]],
     free_bytes: float,
     register_bytes: float,
-    load_price: float,
+    prices: Prices,
+    chip: Chip,
 ) -> list[TileConfig] | None:
-    """Choose tiles for the stages of one core. Bytes get dearer until all tiles fit together."""
-    for price in [0.0, *_BYTE_PRICES] if len(stages) > 1 else [0.0]:
+    """Choose tiles for the stages of one core, each with at most so much of `register`.
+
+    The bytes of a memory get dearer until all tiles fit in it together.
+    """
+    while max(prices.shared, prices.register) <= _DECISIVE_PRICE:
         winners = [
-            candidates.best(free_bytes, register_bytes, stage.prefetch > 0, load_price, price)
+            candidates.best(free_bytes, register_bytes, stage.prefetch > 0, prices)
             for stage, candidates in stages
         ]
         choices = [choice for choice in winners if choice]
         if len(choices) < len(stages):
             return None
-        if sum(choice.shared_bytes for choice in choices) <= free_bytes:
+        if sum(choice.shared_bytes for choice in choices) > free_bytes:
+            prices = prices._replace(shared=max(2 * prices.shared, _LEAST_PRICE))
+        elif sum(choice.register_bytes for choice in choices) > chip.memory.register_.size:
+            prices = prices._replace(register=max(2 * prices.register, _LEAST_PRICE))
+        else:
             return choices
     return None
 
@@ -155,10 +172,15 @@ def tiled(
     chip: Chip,
     free_bytes: Callable[[int, int], float],
     load_price: float = 0,
+    pinned: Mapping[str, Pinned] | None = None,
+    byte_price: float = 0,
+    late_groups: Container[int] = (),
 ) -> Tiled:
     """Choose every stage's tile, loop order and buffering, or raise DoesNotFit.
 
-    `free_bytes` says, for a group and a core, how much of `shared` its tiles may take.
+    `free_bytes` says, for a group and a core, how much of `shared` its tiles may take. With
+    `pinned`, each layer keeps its tile on the axes named there, and those loops go outermost. The
+    `late_groups` begin before their weights have all come.
     """
     numbers = by_tensor(plan)
     groups, choices = [], []
@@ -170,7 +192,8 @@ def tiled(
         busy: Counter[int] = Counter()
         # The parts of a lone layer all load at once. A pipeline's stages seldom do, and a
         # single-issue core's loads are bound by its own flits.
-        at_once = len({s.layer for s in group}) == 1 and not chip.single_issue
+        is_lone = pinned is not None or len({s.layer for s in group}) == 1
+        at_once = is_lone and not chip.single_issue
         alongside = len({s.core for s in group}) if at_once else 1
         for place, stage in enumerate(group):
             node = graph.by_name[stage.layer]
@@ -183,8 +206,11 @@ def tiled(
                 [plan.buffers[n] for n in targets],
                 senders[place],
                 alongside,
+                None if pinned is None else pinned[stage.layer],
                 chip,
             )
+            if number in late_groups and _holds_weights(node, stage, plan, chip):
+                problem = replace(problem, awaits_weights=True)
             cores[stage.core][place] = stage, tile_candidates(problem, chip)
             if problem.unit != "dma":
                 busy[stage.core] += 1
@@ -193,8 +219,9 @@ def tiled(
         for core, stages in cores.items():
             free = free_bytes(number, core)
             sharers = max(busy[core], 1)
-            register = chip.memory["register"].size / sharers
-            if configs := _share(list(stages.values()), free, register, load_price):
+            register = chip.memory["register"].size / (sharers if pinned is None else 1)
+            prices = Prices(load_price, byte_price)
+            if configs := _share(list(stages.values()), free, register, prices, chip):
                 chosen |= zip(stages, configs)
                 slowest = max(slowest, _together(configs, chip))
             else:

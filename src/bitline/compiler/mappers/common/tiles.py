@@ -16,6 +16,7 @@ from bitline.hardware.cost.sizes import ceil_div
 
 # The numbers of parts that are tried for each axis. Powers of two from 32 on follow them.
 _CUTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 28)
+Pinned = tuple[tuple[int, int], ...]  # the axes of the outermost loops, with their tiles
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class TilingProblem:
     pass_cycles: int  # for each vector, if the weights are on arrays
     sharers: int  # cores that take turns at the port of `global`
     row_limit: tuple[int, int] | None  # in a pipeline: the outermost axis, and its largest tile
+    pinned: Pinned = ()
+    awaits_weights: bool = False  # they are still coming into its core, column after column
 
 
 def _lengths(length: int, unit: int) -> list[int]:
@@ -60,13 +63,14 @@ def _chain(
     units: dict[int, int],
     whole: bool,
     limit: tuple[int, int] | None,
+    pinned: dict[int, int],
 ) -> list[Shape]:
     """Return tiles from a point to the whole: an axis grows only once those inside it are
     complete.
     """
-    tile = [1] * len(axes)
+    tile = [pinned.get(axis, 1) for axis in axes]
     chain = [tuple(tile)]
-    for place in reversed(range(len(axes))):
+    for place in (place for place in reversed(range(len(axes))) if axes[place] not in pinned):
         sizes = _lengths(shape[axes[place]], units.get(axes[place], 1))
         if limit and limit[0] == axes[place]:
             sizes = [*(size for size in sizes if size < limit[1]), limit[1]]
@@ -74,6 +78,25 @@ def _chain(
             tile[place] = size
             chain.append(tuple(tile))
     return chain[-1:] if whole else chain
+
+
+def _patches(problem: TilingProblem, chip: Chip) -> list[Shape]:
+    """Return tiles of several part rows, with as many vectors as a core's `register` has room for.
+
+    Whole rows seldom fill it, and each tile pays for loading its weights and for its decoding.
+    """
+    nest, core = problem.nest, core_costs(chip)
+    axes = nest.axes("row")
+    is_systolic = problem.unit == "matrix" and not chip.matrix.holds_weights
+    if not core or not is_systolic or problem.pinned or len(axes) < 2:
+        return []
+    limits = dict([problem.row_limit] if problem.row_limit else [])
+    most_down, most_across = (limits.get(axis, nest.shape[axis]) for axis in axes[-2:])
+    room, length = core.tile_vectors(core.sum_width), nest.shape[axes[-1]]
+    # A width must divide the rows, since `Tiles.kinds` knows only one short edge in a chain.
+    widths = (x for x in range(min(length // 2, most_across, room), 1, -1) if length % x == 0)
+    patches = ((min(room // width, most_down), width) for width in widths)
+    return [(*[1] * (len(axes) - 2), *patch) for patch in patches if patch[0] > 1]
 
 
 def product_over(values: Sequence[Array], axes: Sequence[int]) -> Array:
@@ -102,7 +125,9 @@ class Tiles:
         whole = False, held, held or nest.kind == "gather"
         sizes: dict[int, Array] = {}
         for place, (axes, fixed) in enumerate(zip(self.chains, whole)):
-            chain = np.array(_chain(nest.shape, axes, units, fixed, problem.row_limit), np.int64)
+            limits = problem.row_limit, dict(problem.pinned)
+            shapes = _chain(nest.shape, axes, units, fixed, *limits)
+            chain = np.array(shapes + (_patches(problem, chip) if place == 0 else []), np.int64)
             spread = [-1 if other == place else 1 for other in range(3)]
             sizes |= {axis: chain[:, i].reshape(spread) for i, axis in enumerate(axes)}
         self.size = [sizes[axis] for axis in range(len(nest.shape))]

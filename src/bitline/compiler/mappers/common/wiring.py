@@ -1,7 +1,7 @@
 """Buffers for given stages: each core keeps what it reads, unless that is spilled to `global`."""
 
 from collections import defaultdict
-from collections.abc import Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -16,6 +16,7 @@ from bitline.compiler.plan.plan import Buffer, Groups, Plan, Stage
 from bitline.hardware.chip.schema import Chip
 
 Place = tuple[Node, int]  # a tensor and a core
+Inner = Sequence[Mapping[Place, Buffer]]  # for each group, the buffers that no other one uses
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,18 @@ class Need:
         return elements * tensor.itemsize
 
 
-def needs(graph: Graph, groups: Groups) -> dict[Place, Need]:
-    """Return the box and the live range of each tensor in each core that reads it."""
+def needs(graph: Graph, groups: Groups, inner: Inner = ()) -> dict[Place, Need]:
+    """Return the box and the live range of each tensor in each core that reads it.
+
+    What a group reads from its `inner` buffers does not count.
+    """
     done = work.completed_in(graph, groups)
     begun = {s.layer: number for number, group in reversed([*enumerate(groups)]) for s in group}
     by_place: dict[Place, Need] = {}
 
     def want(tensor: Node, core: int, box: Box, group: int) -> None:
-        old = by_place.get(
-            (tensor, core), Need(box, max(begun.get(tensor.name, done[tensor]), 0), 0)
-        )
+        first = group if tensor.is_constant else begun.get(tensor.name, done[tensor])
+        old = by_place.get((tensor, core), Need(box, max(first, 0), 0))
         by_place[tensor, core] = Need(
             hull(old.box, box), old.first_group, max(old.last_group, old.first_group, group)
         )
@@ -54,6 +57,8 @@ def needs(graph: Graph, groups: Groups) -> dict[Place, Need]:
             home[stage.layer] = stage.core
             for operand, touch in work.touches(graph, stage):
                 tensor, whole = touch.tensor, whole_box(touch.tensor.shape)
+                if inner and (tensor, stage.core) in inner[number]:
+                    continue
                 source = node.inputs[node.nests[stage.part].operands[operand].input]
                 if source.shape != tensor.shape:
                     reshaped[tensor, stage.core].add(source.shape)
@@ -110,7 +115,9 @@ def spill(
     return spilled, live
 
 
-def wire(graph: Graph, groups: Groups, wanted: dict[Place, Need], local: Set[Place]) -> Plan:
+def wire(
+    graph: Graph, groups: Groups, wanted: dict[Place, Need], local: Set[Place], inner: Inner = ()
+) -> Plan:
     """Return the Plan in which the `local` places are in `shared`, and all others in `global`."""
     buffers: dict[Buffer, int] = {}
     number: dict[Place, int] = {}
@@ -121,9 +128,17 @@ def wire(graph: Graph, groups: Groups, wanted: dict[Place, Need], local: Set[Pla
             buffer = Buffer(tensor.name, "global", 0, whole_box(tensor.shape))
         number[tensor, core] = buffers.setdefault(buffer, len(buffers))
 
-    def wired(stage: Stage) -> Stage:
-        read = {i: number[touch.tensor, stage.core] for i, touch in work.touches(graph, stage)}
-        count = len(graph.by_name[stage.layer].nests[stage.part].operands)
-        return replace(stage, sources=tuple(read.get(operand) for operand in range(count)))
+    def source(group: int, place: Place) -> int:
+        if inner and place in inner[group]:
+            return buffers.setdefault(inner[group][place], len(buffers))
+        return number[place]
 
-    return Plan(tuple(buffers), tuple(tuple(map(wired, group)) for group in groups))
+    def wired(group: int, stage: Stage) -> Stage:
+        node = graph.by_name[stage.layer]
+        nest = node.nests[stage.part]
+        tensors = [work.holder(node.inputs[access.input]) for access in nest.operands]
+        read = {i: source(group, (tensors[i], stage.core)) for i in work.operands_read(stage, nest)}
+        return replace(stage, sources=tuple(map(read.get, range(len(tensors)))))
+
+    stages = tuple(tuple(wired(n, stage) for stage in group) for n, group in enumerate(groups))
+    return Plan(tuple(buffers), stages)

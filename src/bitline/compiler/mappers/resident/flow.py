@@ -192,8 +192,8 @@ def loads(layer: Layer, layouts: Layouts, sent: Intake, chip: Chip) -> Loads:
     readers = readers + np.maximum(sent.readers - 1, 0) / layouts.copies
     readers = readers * np.maximum(sent.slices * (layouts.copies / layouts.senders), 1)
     transfers = layouts.steps * np.maximum(readers, 1)
-    rate = min(chip.mesh_link.bytes_per_cycle, chip.memory.shared.bytes_per_cycle)
-    sending, far = stage_bytes / rate + overhead_cycles(chip) * transfers, layouts.far
+    moving = np.maximum(chip.mesh_link.cost.cycles(stage_bytes), port.cycles(stage_bytes))
+    sending, far = moving + overhead_cycles(chip) * transfers, layouts.far
     if work.unit_of(node, chip) == "dma":  # each transfer reads its source anew
         runs = np.maximum(readers, 1) * runs_of_a_transfer(node)
         bursts = chip.memory.global_.cost.cycles(stage_bytes) + runs

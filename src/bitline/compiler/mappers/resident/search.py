@@ -37,7 +37,7 @@ _FIGURES: dict[str, Figure] = {
 # Twice the arrays must gain 2%, and twice the stages 3%. A smaller gain may be the model's error,
 # and ignoring it gives all chips that are large enough the same design.
 _ARRAY_THRIFT, _STAGE_THRIFT = 0.025, 0.045
-# For each figure and number of chips, so many designs are seated, and so many layers in all.
+# For each figure, so many designs are seated, and so many layers in all.
 _SEATED_DESIGNS, _SEATED_LAYERS = (3, 12), 400
 _SIZES_AN_OCTAVE, _SEATED_OF_A_SIZE = 3, 2  # a design's size is its number of stages
 _RETREAT = 0.985  # of what a design fills, after it found too few cores
@@ -68,13 +68,13 @@ def _merit_of(seating: Seating, figure: Figure) -> float:
 
 
 def _promising(
-    found: Designs, figure: Figure, chip: Chip, chips: int, seated: Callable[[int], list[Seating]]
+    found: Designs, figure: Figure, chip: Chip, seated: Callable[[int], list[Seating]]
 ) -> Iterator[Seating]:
-    """Seat the designs that promise most on so many chips, until no other can beat the best.
+    """Seat the designs that promise most, until no other can beat the best.
 
     A design keeps less of its promise the more stages share a core, so all sizes get their turn.
     """
-    cores = chips * chip.cores_per_chip
+    cores = chip.cores
     bounds = {
         "cycles": found.cycles,
         "interval_cycles": found.interval_cycles,
@@ -119,20 +119,17 @@ def pool(graph: Graph, chip: Chip, forms: Forms) -> list[Seating]:
         return []
     families = [*filter(None, (designs(graph, layers, chip), sharing_designs(graph, layers, chip)))]
     ways: list[Seating] = []
-    for chips in sorted({chip.chips, *(1 << n for n in range(chip.chips.bit_length()))}):
-        for found in families:
-            seated = cache(partial(seatings, graph, layers, found, chip, chips))
-            for figure in _FIGURES.values():
-                ways += _promising(found, figure, chip, chips, seated)
-        if ways and max(seating.chips for seating in ways) <= chips // 2:
-            break  # more chips would stay empty too
+    for found in families:
+        seated = cache(partial(seatings, graph, layers, found, chip))
+        for figure in _FIGURES.values():
+            ways += _promising(found, figure, chip, seated)
     return list(dict.fromkeys(ways))
 
 
 def rivals(ways: Sequence[Seating], goal: str, effort: int = 1) -> list[Seating]:
     """Return the best seating for the goal, and then those that may really be better.
 
-    Those are the choices of other goals, of fewer chips or stages, and of a search without thrift,
+    Those are the choices of other goals, of fewer stages, and of a search without thrift,
     where the model puts them close.
     """
     if not ways:
@@ -140,7 +137,6 @@ def rivals(ways: Sequence[Seating], goal: str, effort: int = 1) -> list[Seating]
     wanted = _FIGURES.get(goal, "cycles")
     best, *rest = sorted(ways, key=partial(_merit_of, figure=wanted))
     others = [min(ways, key=partial(_merit_of, figure=x)) for x in _FIGURES.values()]
-    others += islice((x for x in rest if x.chips < best.chips), 1)
     others += islice((x for x in rest if x.stages < _SMALLER * best.stages), 1)
     figure = attrgetter(wanted)
     margin = _SMALL_RIVAL if best.stages <= _FEW_STAGES else _RIVAL

@@ -178,9 +178,10 @@ def _close_and_apart(
 
 
 def seatings(
-    graph: Graph, layers: Sequence[Layer], designs: Designs, chip: Chip, chips: int, design: int
+    graph: Graph, layers: Sequence[Layer], designs: Designs, chip: Chip, design: int
 ) -> list[Seating]:
-    """Return the ways to seat a design on at most so many chips, if there are any."""
+    """Return the ways to seat a design, if there are any."""
+    chips = chip.chips
     for _ in range(_MOST_REPAIRS + 1):
         members, shared = members_of(layers, designs, design), None
         if designs.share_arrays and (shared := share_arrays(members, chip, chips)) is None:

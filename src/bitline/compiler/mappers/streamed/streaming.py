@@ -1,4 +1,4 @@
-"""Plans for chips that stream their weights, by goal."""
+"""Plans that need little `shared`, for chips that stream their weights."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,15 +20,7 @@ _SLOWDOWN = 3.5  # by the cost model: what the goal `memory` will pay, against t
 _PRECISION = 1.03  # of the search for the least memory
 _LEAST_BYTES = 256
 _AMPLE_BYTES = 1 << 26  # so much of `shared` limits no Plan's speed
-_LEAST_STATIC_PJ = 1e-3  # in a cycle: a chip without static power must not divide by zero
 _GAPS = (1.0, 0.98, 0.94)  # shares of `shared` to plan for; the rest is for gaps between buffers
-
-
-def _load_price(chip: Chip) -> float:
-    """Return the energy of a cycle of loading, in cycles of the chip's static power."""
-    far, near = chip.memory.global_.cost, chip.memory.shared.cost
-    loading_pj = far.bytes_in(1.0) * (far.energy(1.0) + near.energy(1.0))
-    return loading_pj / max(chip.cost.static_energy(chip.cores, 1), _LEAST_STATIC_PJ)
 
 
 class _Planner:
@@ -85,13 +77,6 @@ def plans(graph: Graph, chip: Chip, options: CompileOptions) -> Iterator[Plan]:
     planner, size_bytes = _Planner(graph, chip), chip.memory.shared.size
     if options.goal == "memory":
         yield from planner.least_memory()
-    if options.goal == "energy":
-        # Fewer cores draw less power, and load the same weights less often.
-        for cores in dict.fromkeys((chip.cores, -(-chip.cores // 2), 1)):
-            groups = [spread(node, chip, cores) for node in work.layers(graph)]
-            with suppress(DoesNotFit):
-                fitting = sequential.candidates(graph, groups, chip, size_bytes, _load_price(chip))
-                yield next(fastest_first(fitting))
     failure = None
     try:
         yield from sequential.plans(graph, planner.groups, chip)

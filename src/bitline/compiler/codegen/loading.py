@@ -1,4 +1,4 @@
-"""Loading a constant into `shared` ahead of the stages that read it."""
+"""Loading a buffer from `global`, once for all the stages that read it."""
 
 from bitline.compiler.codegen.pending import PendingInstruction, QueueId
 from bitline.compiler.codegen.views import Held, LoopFrame
@@ -10,14 +10,14 @@ from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa import instructions as isa
 
 
-def load_constant(
-    constant: Node, target: Held, source: Held, layer: int, chip: Chip
+def load_buffer(
+    tensor: Node, target: Held, source: Held, layer: int, chip: Chip
 ) -> PendingInstruction:
-    """Return the loop that copies a buffer's part of a constant from `global`."""
-    stage = loading_stage(constant, target.buffer, chip)
-    frame, indices = LoopFrame(stage), identity(len(constant.shape))
-    rows = indices[work.row_axis(constant.shape)] if indices else None
-    touch, dims = work.Touch(constant, stage.box, rows), frame.hull_dims(indices)
+    """Return the loop that copies a buffer's part of a tensor from `global`."""
+    stage = loading_stage(tensor, target.buffer, chip)
+    frame, indices = LoopFrame(stage), identity(len(tensor.shape))
+    rows = indices[work.row_axis(tensor.shape)] if indices else None
+    touch, dims = work.Touch(tensor, stage.box, rows), frame.hull_dims(indices)
     dst, src = (
         frame.in_buffer(end, end.buffer.box, indices, dims, 0, touch, len(frame.counts), {})
         for end in (target, source)

@@ -1,0 +1,32 @@
+"""Lesser chips. What suits one of them is tried on the given chip too, so more never hurts."""
+
+from collections.abc import Iterator
+
+from bitline.hardware.chip.schema import Chip
+from bitline.hardware.cost.core import core_costs
+
+
+def with_fewer_chips(chip: Chip) -> Iterator[Chip]:
+    """Yield the first chip of a chain alone, then the first two, four and so on, and last all."""
+    counts = {1 << power for power in range(chip.chips.bit_length())} - {chip.chips}
+    yield from (chip.model_copy(update={"chips": count}) for count in sorted(counts))
+    yield chip
+
+
+def with_fewer_cores(chip: Chip) -> Iterator[Chip]:
+    """Yield a chip, and then copies whose cores are ever smaller powers of two, in one row."""
+    yield chip
+    for power in reversed(range((chip.cores - 1).bit_length())):
+        yield chip.model_copy(update={"chips": 1, "mesh": (1 << power, 1)})
+
+
+def with_fewer_columns(chip: Chip) -> Iterator[Chip]:
+    """Yield a systolic chip, and then copies with half the columns, until its array is square.
+
+    Tiles and shares go by the array's width, which on a wide array is too coarse for thin layers.
+    """
+    yield chip
+    matrix = chip.matrix
+    while matrix.cols >= 2 * matrix.rows and not core_costs(chip):
+        matrix = matrix.model_copy(update={"cols": matrix.cols // 2})
+        yield chip.model_copy(update={"matrix": matrix})
