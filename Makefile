@@ -64,6 +64,9 @@ oldest newest: .venv-uv/ready
 benchmark: .venv/ready
 	.venv/bin/python benchmarks/speed.py
 	.venv/bin/python benchmarks/schedules.py --tiny $(WORKLOADS)/models/mlperf_tiny
+	.venv/bin/python benchmarks/targets.py --workloads $(WORKLOADS)
+	.venv/bin/python benchmarks/growth.py --workloads $(WORKLOADS)
+	.venv/bin/python benchmarks/enumeration.py
 	.venv/bin/python benchmarks/census.py --tiny $(WORKLOADS)/models/mlperf_tiny
 	.venv/bin/python benchmarks/analog.py --workloads $(WORKLOADS)
 	.venv/bin/python benchmarks/encoders.py

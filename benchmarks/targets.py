@@ -1,0 +1,129 @@
+"""The cycles of today's networks with default flags, each beside its target and its bound.
+
+    python benchmarks/targets.py [--workloads FOLDER] [--only NAME ...] [--before CHECKOUT]
+
+The models come from the Hugging Face hub.
+`--before` compiles each model with another checkout too, and compares the times. Exits with 1 if a
+target is missed.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import wave
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import encoders
+import numpy as np
+import transformers
+from mobile_networks import FAMILIES, MobileNetwork
+from speed import EXAMPLE, Row, processor_seconds, show
+
+import bitline
+
+sys.path.append(str(EXAMPLE.parent))
+import resnet18
+
+WORKLOADS = Path(__file__).resolve().parents[2] / "shared" / "workloads"
+CALIBRATION_IMAGES, MOST_SLOWDOWN = 32, 1.5
+Case = tuple[Any, Any]  # a model and its calibration data
+TARGETS = (
+    ("resnet18", "npu-edge", {}, 2_050_000),
+    ("mobilenetv2", "npu-edge", {}, 680_000),
+    ("mobilenetv3", "npu-edge", {}, 1_050_000),
+    ("efficientnet", "npu-edge", {}, 1_700_000),
+    ("whisper", "npu-edge", {}, 45_000_000),
+    ("distilbert", "npu-multi", {}, 1_000_000),
+    ("vit", "npu-multi", {}, 4_500_000),
+    ("mobilenetv1", "npu-micro", {}, 250_000),
+    ("resnet8", "rram-mesh", {}, 12_000),
+    ("mobilenetv2", "rram-mesh", {}, 200_000),
+    ("mobilenetv2", "pcm-64", {"chips": 2}, np.inf),  # it must fit
+)
+
+
+def photos(workloads: Path) -> np.ndarray:
+    return resnet18.prepare(workloads / "data" / "imagenet" / "calib")["x"][:CALIBRATION_IMAGES]
+
+
+def mobile(name: str, workloads: Path) -> Case:
+    return MobileNetwork(FAMILIES[name]), photos(workloads)
+
+
+def whisper(workloads: Path) -> Case:
+    name = "openai/whisper-tiny"
+    with wave.open(str(workloads / "data" / "speech" / "calib.wav")) as file:
+        speech = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 32768
+    features = transformers.WhisperFeatureExtractor.from_pretrained(name)
+    mels = features(np.array_split(speech, 2), sampling_rate=16_000, return_tensors="np")
+    encoder = transformers.WhisperModel.from_pretrained(name).encoder
+    return encoder, {"input_features": mels["input_features"]}
+
+
+def tiny(name: str, workloads: Path) -> Case:
+    return workloads / "models" / "mlperf_tiny" / f"{name}_int8.tflite", None
+
+
+CASES: dict[str, Callable[[Path], Case]] = {
+    "resnet18": lambda workloads: (resnet18.pretrained(), photos(workloads)),
+    **{name: partial(mobile, name) for name in FAMILIES},
+    "whisper": whisper,
+    "distilbert": lambda workloads: encoders.distilbert(workloads / "data")[:2],
+    "vit": lambda workloads: encoders.vit(workloads / "data")[:2],
+    "mobilenetv1": partial(tiny, "mobilenetv1_vww"),
+    "resnet8": partial(tiny, "resnet8_cifar10"),
+}
+
+
+def compiled(number: int, workloads: Path) -> tuple[bitline.Program, float]:
+    """Return the program for one of the targets, and the processor's seconds for its compile."""
+    name, preset, keys, _ = TARGETS[number]
+    (model, calib), chip, programs = CASES[name](workloads), bitline.load_chip(preset, keys), []
+    seconds = processor_seconds(lambda: programs.append(bitline.compile(model, chip, calib=calib)))
+    return programs[0], seconds
+
+
+def seconds_with(checkout: Path, number: int, workloads: Path) -> float:
+    """Compile in a new process, so that both checkouts pay for the same imports."""
+    words = [sys.executable, __file__, "--workloads", str(workloads), "--time", str(number)]
+    environment = os.environ | {"PYTHONPATH": str(checkout / "src")}
+    result = subprocess.run(words, env=environment, capture_output=True, text=True, check=False)
+    return float(result.stdout) if result.returncode == 0 else np.nan
+
+
+def rows(number: int, workloads: Path, before: Path | None) -> Iterator[Row]:
+    program, seconds = compiled(number, workloads)
+    figures = program.profile()
+    note = (
+        f"{figures.cycles / figures.bound_cycles:.2f} times the bound; {seconds:.0f} s to compile"
+    )
+    yield "cycles", figures.cycles, "<=", TARGETS[number][3], note
+    if before and (then := seconds_with(before, number, workloads)) > 0:
+        now = seconds_with(Path(__file__).parents[1], number, workloads)
+        yield "compile, now / before", now / then, "<=", MOST_SLOWDOWN, f"{then:.1f} s before"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--workloads", type=Path, default=WORKLOADS)
+    parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--before", type=Path, help="another checkout of Bitline")
+    parser.add_argument("--time", type=int, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.time is not None:
+        print(compiled(options.time, options.workloads)[1])
+        return 0
+    met = [
+        show(f"{name} on {chip}", rows(number, options.workloads, options.before))
+        for number, (name, chip, _, _) in enumerate(TARGETS)
+        if name in options.only
+    ]
+    return int(not all(met))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
