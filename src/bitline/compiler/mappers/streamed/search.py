@@ -25,6 +25,7 @@ _ERROR_ACROSS_CORES = 1.3  # likewise, if it uses another number of cores
 _STAGES_ESTIMATED = 700  # in all, which bounds the time of the search
 _MOST_RELAYS, _LARGEST_TEAM = 2, 8
 _MOSTLY_EARLY = 0.8
+_MOST_REFUSALS = 2  # groupings in a row whose tiles find no room: the chip is then too small
 _SHORT_MODEL_LAYERS = 64
 _LAYERS_REGROUPED = 14  # in all further groupings of a short model
 _SQUEEZED = 1.5  # tiles that cost so many times what was expected lack room
@@ -195,7 +196,7 @@ def _offers_of(found: _Found, is_best: bool, chip: Chip) -> Iterator[Iterator[Pl
     expected_cycles = sum(group.cost.cycles for group in found.grouping.groups)
     if is_best and assembler.tiled_cycles > _SQUEEZED * expected_cycles:
         yield from (iter([plan]) for plan in chain(first, plans))
-    else:
+    elif first:
         yield chain(first, plans)
 
 
@@ -211,7 +212,13 @@ def offers(
         others += [*_with_weights_early(best, chip), *_without_dearest_groups(best, chip)]
         if options.goal == "throughput":
             others += _relays(forms, chip, best.grouping.price)
-        distinct = {_identity(found): found for found in reversed([best, *others])}
-        for found in reversed(distinct.values()):
-            series = _offers_of(found, found is best, chip)
+        distinct: dict[Hashable, _Found] = {}
+        for found in best, *others:
+            distinct.setdefault(_identity(found), found)
+        refusals = 0
+        for found in distinct.values():
+            series = list(_offers_of(found, found is best, chip))
             yield from ((found.grouper.graph, plans) for plans in series)
+            refusals = 0 if series else refusals + 1
+            if refusals == _MOST_REFUSALS:
+                return
