@@ -181,7 +181,7 @@ def test_scores_need_not_fit_in_shared(exported, chip, wide):
     scores = 4 * 150 * 150
     assert max(node.size for node in roomy._debug.graph.nodes) == scores
     kept_whole = (x for x in program._debug.plan.buffers if not (x.ring or x.block))
-    if not wide or small.matrix.holds_weights:  # eight passes do not fit in one loop here
+    if not (wide and chip == "npu-edge"):  # one small core has no room for eight passes at once
         assert max(np.prod(box_shape(x.box)) for x in kept_whole) <= scores / 4
     np.testing.assert_allclose(result(program, test), result(roomy, test), atol=0.05)
     assert_binary_equals_graph(program, test, ["random"], limit=1)

@@ -165,10 +165,10 @@ def _followed(node: Node, tracks: dict[Node, Axes], lengths: Axes) -> Axes | Non
         if access.whole or not keeps_blocks or list(track) != sorted(track):
             return None
         found.add(tuple(_plain_axis(nest, access.indices[place]) for place in track))
-    before, track = next(reversed(tracks.items()))
-    if not found and node.shape == before.shape and {*node.inputs} & {*before.inputs}:
-        # The two bytes of a tensor, and the passes of a product, go side by side.
-        found.add(tuple(_plain_axis(nest, nest.output[place]) for place in track))
+    # The two bytes of a tensor, and the passes of a product, go side by side.
+    siblings = (x for x in tracks if x.shape == node.shape and {*node.inputs} & {*x.inputs})
+    if not found and (sibling := next(siblings, None)):
+        found.add(tuple(_plain_axis(nest, nest.output[place]) for place in tracks[sibling]))
     axes = tuple(axis for axis in next(iter(found), ()) if axis is not None)
     is_whole = tuple(nest.shape[axis] for axis in axes) == lengths
     return axes if len(found) == 1 and is_whole and _track(nest, axes) else None
