@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 from importlib.util import find_spec
 
 import numpy as np
@@ -10,12 +11,14 @@ import pytest
 
 import bitline
 from bitline.cli.main import main
+from bitline.errors import BitlineError
 from bitline.hardware.cost.area import area_by_part_mm2
 from bitline.macro.tools import ToolFailed, run
 from bitline.rtl.generate import TOP, verilog_files, write_files
-from bitline.rtl.synth import cells, floorplan, fpga
+from bitline.rtl.synth import cells, fpga
 from bitline.rtl.synth.liberty import OSU018, read_library
 from bitline.rtl.synth.modules import merged
+from bitline.rtl.synth.place import part, slots
 
 SMALL = {
     "contexts": 2,
@@ -233,16 +236,79 @@ def test_products_keep_their_values_on_the_part_s_multipliers(yowasp, tmp_path):
 
 
 def test_blocks_in_a_chain_get_sites_near_each_other():
-    order = np.random.default_rng(0).permutation(52).tolist()
+    def cell(kind, given, gives):
+        ports = {"connections": {"A": [given], "F": [gives]}, "parameters": {}}
+        return {"type": kind, "port_directions": {"A": "input", "F": "output"}, **ports}
+
     chain = {}
-    for n in order:
-        chain[f"block{n}"] = {"type": "DP16KD", "connections": {"D": [2 * n], "Q": [2 * n + 1]}}
-        chain[f"lut{n}"] = {"type": "LUT4", "connections": {"A": [2 * n + 1], "Z": [2 * n + 2]}}
-    sites = floorplan.block_sites(chain)
-    assert len(set(sites.values())) == len(sites) == 52
-    points = np.array([floorplan.SITES["DP16KD"][sites[f"block{n}"]] for n in range(52)])
+    for n in np.random.default_rng(0).permutation(52).tolist():
+        chain[f"block{n}"] = cell(part.RAM, 2 * n, 2 * n + 1)
+        chain[f"lut{n}"] = cell(part.LUT, 2 * n + 1, 2 * n + 2)
+    sites = slots.cell_sites(chain)
+    assert len(set(sites.values())) == len(sites) == 2 * 52
+    points = np.array([part.SITES[part.RAM][sites[f"block{n}"]] for n in range(52)])
     # Sites that were drawn at random would lie some 65 tiles apart.
     assert abs(np.diff(points, axis=0)).sum(axis=1).mean() < 12
+
+
+def router_log(*rounds):
+    line = "Info:     iter={} wires=1000000 overused={} overuse=90000 archfail=NA\n"
+    return "".join(line.format(*x) for x in enumerate(rounds, 1))
+
+
+STALLED = 84176, 5353, 2074, 2166, 2181, 2199, 2181, 2187, 2414, 2308, 2398
+
+
+@pytest.mark.parametrize(
+    "rounds", [(), STALLED[:-1], (*STALLED[:-1], 2073), (900, *[3] * 100), (900, *[0] * 300)]
+)
+def test_a_router_that_may_yet_finish_goes_on(rounds):
+    fpga.check_progress(router_log(*rounds))
+
+
+@pytest.mark.parametrize(("rounds", "fewest"), [(STALLED, "2,074"), ((900, *[3] * 300), "3")])
+def test_a_router_that_has_stalled_is_stopped(tmp_path, rounds, fewest):
+    log = tmp_path / "route.log"
+    router = "import sys, time; print(sys.argv[1], file=open('route.log', 'w'), flush=True)"
+    router += "; time.sleep(60); open('finished', 'w')"
+    with pytest.raises(BitlineError, match=f"does not route: .* fell to {fewest},"):
+        fpga._watch(tmp_path, log, sys.executable, "-c", router, router_log(*rounds))
+    assert not (tmp_path / "finished").exists()
+
+
+def test_a_router_that_fails_says_why(tmp_path):
+    with pytest.raises(ToolFailed, match="ERROR: no way"):
+        fpga._watch(tmp_path, tmp_path / "route.log", sys.executable, "-c", "exit('ERROR: no way')")
+
+
+def test_each_kind_of_cell_gets_a_site_that_nextpnr_accepts(yowasp, tmp_path):
+    text = """
+        module top(input clk, input [3:0] a, output y);
+          reg [39:0] sum, held;
+          reg [7:0] few [0:15], many [0:2047], read;
+          integer n;
+          always @(posedge clk) begin
+            sum <= sum + (held ^ {few[a], read});
+            for (n = 0; n < 40; n = n + 1)
+              if (a == n % 3) held[n] <= 0;
+              else if (sum[n % 5]) held[n] <= sum[n] ^ (n % 2 && a[0]);
+            if (a[1]) few[sum[3:0]] <= held[7:0];
+            if (a[2]) many[sum[10:0]] <= held[15:8];
+            else read <= many[sum[10:0]];
+          end
+          assign y = sum[39];
+        endmodule
+    """
+    pins = dict(
+        zip(["clk", "y", *(f"a[{n}]" for n in range(4))], ["G2", "B2", "C2", "C1", "D2", "D1"])
+    )
+    lpf = "".join(f'LOCATE COMP "{port}" SITE "{pin}";\n' for port, pin in pins.items())
+    clock_mhz, resources = fpga.build_bitstream({"top.v": text, "pins.lpf": lpf}, "top", tmp_path)
+    assert clock_mhz > 50 and resources["block RAMs"].used == 1
+    placed = fpga._json(tmp_path / "placed.json")["modules"]["top"]["cells"]
+    assert placed["clk$tr_io"]["attributes"]["BEL"] == "X0/Y47/PIOA"  # which is G2
+    config = (tmp_path / "board.config").read_text("utf-8")
+    assert all(f"MODE {mode}" in config for mode in ("CCU2", "DPRAM", "RAMW", "DP16KD"))
 
 
 def test_multipliers_beyond_the_part_s_go_to_luts(yowasp, tmp_path):
