@@ -12,7 +12,8 @@ from scipy import sparse
 
 from bitline.rtl.synth.place.part import FLIP_FLOP, LUT, RAM_WRITER, SITES, SLOTS
 
-Floats, Integers = NDArray[np.float64], NDArray[np.int64]
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
 Cells = Mapping[str, Mapping[str, Any]]  # as in the JSON of Yosys and nextpnr
 
 _MOST_PINS = 1000  # a larger net, such as the clock, goes everywhere wherever its cells are

@@ -77,7 +77,7 @@ def _swollen(swelling: Floats, crowding: Floats, is_lut: Floats) -> Floats:
     return swelling
 
 
-def _nearest(places: Floats, points: Floats) -> Integers:
+def _nearest(places: Floats, points: Floats | Integers) -> Integers:
     """Return a different point for each place."""
     return np.asarray(linear_sum_assignment(cdist(places, points, "sqeuclidean"))[1])
 
@@ -111,7 +111,8 @@ def spread(netlist: Netlist, timing: Timing) -> Floats:
     bodies = np.minimum(TILES / 2 + np.random.default_rng(0).normal(size=limits.shape), limits)
     velocity, is_free = np.zeros_like(bodies), np.ones((len(bodies), 1))
     swelling = np.full(len(body_of), _LEAST_ROOM)
-    schedule = (np.geomspace(*x, _STEPS) for x in (_SPREADING, _SMOOTHING_TILES, _FRICTION))
+    ranges = _SPREADING, _SMOOTHING_TILES, _FRICTION
+    schedule = (np.geomspace(first, last, _STEPS) for first, last in ranges)
     for step, (spreading, smoothing_tiles, friction) in enumerate(zip(*schedule)):
         places = bodies.take(body_of, axis=0) + netlist.offsets
         if step % _REVIEW_STEPS == 0:
