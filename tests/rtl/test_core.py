@@ -82,6 +82,12 @@ def test_later_inferences_go_on_round_rings_and_counters(small_chip):
         np.testing.assert_equal(got, wanted)
 
 
+def byte_program(chip, code, length):
+    """Return a program of this assembly, whose input and output each have so many bytes."""
+    ports = (Port("x", (length,), "int8", 0),), (Port("y", (length,), "int8", 1),)
+    return bitline.Program(pack(Binary(chip, assemble(code), *ports), []))
+
+
 def test_an_index_beyond_its_table_is_a_fault(small_chip):
     indices = "shared.int8(base=0, shape=[2], strides=[1], at=[d0], size=[2])"
     result = indices.replace("base=0", "base=8")
@@ -94,8 +100,7 @@ def test_an_index_beyond_its_table_is_a_fault(small_chip):
         QUEUE engine='load'
         GATHER dst={result}, src={indices}, indices={indices}, waits=[c0 >= 1], signals=[c1(1)]
     """
-    ports = (Port("x", (2,), "int8", 0),), (Port("y", (2,), "int8", 1),)
-    program = bitline.Program(pack(Binary(small_chip, assemble(code), *ports), []))
+    program = byte_program(small_chip, code, 2)
 
     def on_the_core(*x):
         return run_on_rtl(program._chip, program._samples(np.array([x], np.int8))[0]).outputs["y"]
@@ -120,8 +125,7 @@ def test_a_table_at_an_immediate_and_limits_that_cross(small_chip):
         RESCALE dst={y}, src={x}, bias=0, multiplier=1, shift=0, zero=0, low=5, high=-5, \
             rounding='up', signals=[c1(1)]
     """
-    ports = (Port("x", (7,), "int8", 0),), (Port("y", (7,), "int8", 1),)
-    program = bitline.Program(pack(Binary(small_chip, assemble(code), *ports), []))
+    program = byte_program(small_chip, code, 7)
     assert_alike(compared(program, np.array([[-9, -6, -3, 0, 3, 6, 9]], np.int8)))
 
 
