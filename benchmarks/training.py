@@ -31,6 +31,7 @@ PLAIN = {"disable": ["replicate"], "max_error": "inf"}
 PRESETS = "pcm-64", "rram-mesh", "flash-tiny"
 TRIALS = 5
 BATCH = 32
+SLOWER = 3  # aihwkit-lightning gets so many times fewer steps, which take it about as long
 
 
 @dataclass
@@ -182,14 +183,14 @@ def as_analog(module: nn.Module) -> nn.Module:
 
 
 def aihwkit_lines(workload: Workload) -> Iterator[str]:
-    """Train with its errors, and with `finetune`'s teacher, batches, steps and learning rates."""
+    """Train with its errors, and with `finetune`'s teacher, batches and learning rates."""
     calib, data = workload.data("calib"), np.load(workload.data("train"))
     graph = prepare(workload.model, calib, read_request(workload.model, "pcm-64", **PLAIN)).graph
     floats, x = teacher.Teacher(graph), {"input": workload.images("train")[:, None]}
     chances = np.eye(10, dtype=np.float32)[data["y"]]
     moves = batches.harmless_moves(floats, x)
     varied = batches.Batches(floats, x, np.arange(1800), 1, chances, moves, BATCH)
-    plain, steps = ResNet8(workload.model), loop.usual_steps(graph, varied)
+    plain, steps = ResNet8(workload.model), loop.usual_steps(graph, varied) // SLOWER
     floats.weigh(floats.targets(varied.plain().frames, {}))
     analog = as_analog(plain)
     groups = []

@@ -16,7 +16,7 @@ from bitline.compiler.llm import is_language_model
 from bitline.data.loading import opened
 from bitline.errors import BitlineError
 from bitline.hardware.analog.checked_model import CheckedModel
-from bitline.hardware.analog.device_model import YEAR_S
+from bitline.hardware.analog.device_model import DAY_S, YEAR_S
 from bitline.hardware.chip.schema import Chip
 from bitline.runtime.conditions import Age, conditions_of
 
@@ -79,6 +79,7 @@ def finetune(
     if age is None:  # the middle of a chip's life, by the logarithm of time, as drift goes
         oldest_s = CheckedModel(request.chip.matrix.device).oldest_s
         age_s = sqrt(age_s * max(min(oldest_s, YEAR_S), age_s))
+        age_s = age_s // DAY_S * DAY_S or age_s
     steps = None if steps is None else whole("steps", steps, 1, _MOST_STEPS)
     seed, data = whole("seed", seed, 0, 1 << 63), opened(data)
     from bitline.training import finetuning
