@@ -65,11 +65,11 @@ class ResNet8(nn.Module):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self.source = onnx.load(path)
-        self.constants = {x.name: x for x in self.source.graph.initializer}
+        constants = {x.name: x for x in self.source.graph.initializer}
         self.layers, self.names = nn.ModuleDict(), {}
         for node in (x for x in self.source.graph.node if x.op_type in ("Conv", "Gemm")):
             weights, bias = (
-                torch.tensor(numpy_helper.to_array(self.constants[x])) for x in node.input[1:]
+                torch.tensor(numpy_helper.to_array(constants[x])) for x in node.input[1:]
             )
             if node.op_type == "Gemm":
                 layer = nn.Linear(*weights.shape[::-1])
@@ -96,11 +96,10 @@ class ResNet8(nn.Module):
         return [layers["fc14"](x.mean((2, 3))), *(y.permute(0, 2, 3, 1) for y in sums)]
 
     def as_onnx(self) -> onnx.ModelProto:
+        constants = {x.name: x for x in self.source.graph.initializer}
         for name, layer in self.layers.items():
             for constant, x in zip(self.names[name], (layer.weight, layer.bias)):
-                self.constants[constant].CopyFrom(
-                    numpy_helper.from_array(x.detach().numpy(), constant)
-                )
+                constants[constant].CopyFrom(numpy_helper.from_array(x.detach().numpy(), constant))
         return self.source
 
 
