@@ -100,14 +100,18 @@ class Program:
         `celsius` is the cells' temperature, 25 by default. The chip is trimmed at that age and
         temperature, unless `trim_age` or `trim_celsius` gives another.
         For a program with state, the samples are consecutive frames from the state's first value.
-        A language model takes token numbers, and gives the `logits` after each.
+        A language model takes token numbers, and gives the `logits` after each. One with an encoder
+        takes a dict of `decoder_input_ids`, and of its source's `input_ids` or `input_features`.
         """
         service = Service(celsius, trim_age, trim_celsius)
         if self._binary.language:
-            from bitline.runtime.generation.scores import all_scores
+            from bitline.runtime.generation.scores import all_scores, fitting_texts
 
             conditions = self._conditions(None, ideal, seed, age, service)
-            return {"logits": all_scores(self._chip, x, conditions, *_how(threads, order), seed)}
+            texts = fitting_texts(self._binary, x)
+            return {
+                "logits": all_scores(self._chip, texts, conditions, *_how(threads, order), seed)
+            }
         samples, _ = self._samples(x)
         conditions = self._conditions(samples, ideal, seed, age, service)
         real = self._run(samples, conditions, threads, order, seed)
@@ -231,14 +235,14 @@ class Program:
     ) -> dict[str, Array]:
         """Do as `run` does, one sample at a time, and log each call to the driver."""
         from bitline.explore.monitored import monitored
-        from bitline.runtime.generation.scores import fitting_tokens, scores_singly
+        from bitline.runtime.generation.scores import fitting_texts, scores_singly
         from bitline.runtime.session import run_singly
 
         samples = None if self._binary.language else self._samples(x)[0]
         conditions = self._conditions(samples, ideal, seed, age, service)
         with monitored(self._chip, self._debug, conditions, log) as bus:
             if samples is None:
-                return {"logits": scores_singly(*bus, fitting_tokens(self._binary, x))}
+                return {"logits": scores_singly(*bus, fitting_texts(self._binary, x))}
             real = run_singly(*bus, samples)
         return {p.name: as_output(p, real[p.name], samples.form) for p in self._binary.outputs}
 
@@ -257,6 +261,11 @@ class Program:
         from bitline.runtime.session import run
 
         threads, known = _how(threads, order)
+        if self._binary.language:
+            from bitline.runtime.generation.scores import Texts, all_scores
+
+            texts = Texts(*(samples.values[port.name] for port in self._binary.inputs))
+            return {"logits": all_scores(self._chip, texts, conditions, threads, known, seed)}
         values, count = samples.values, samples.count
         return run(
             self._chip,
@@ -349,6 +358,7 @@ def compile(
     enable: Sequence[str] = (),
     disable: Sequence[str] = (),
     context: int | None = None,
+    batch: int | None = None,
     weight_bits: int | str | None = None,
     timing_only: bool = False,
     cores: Sequence[int] | None = None,
@@ -381,8 +391,9 @@ def compile(
     `keep_lstm_state` does the variables of a TFLite LSTM. `stream` is an input's axis of time, of
     which the program then takes only the new frames. `calib` holds frames in order for all three.
 
-    A language model is "hf:OWNER/NAME" or a folder, and its `calib` a text file. It alone takes a
-    `context` in tokens, and `timing_only`, which needs no weights.
+    A language model is "hf:OWNER/NAME" or a folder, and its `calib` a text file, or sound for a
+    speech model. It alone takes a `context` in tokens, a `batch` of texts to decode at once, and
+    `timing_only`, which needs no weights.
     """
     from bitline.compiler.driver.advice import with_advice
     from bitline.compiler.driver.finishing import compile_and_measure
@@ -402,6 +413,7 @@ def compile(
         enable=enable,
         disable=disable,
         context=context,
+        batch=batch,
         weight_bits=weight_bits,
         timing_only=timing_only,
         cores=cores,
@@ -412,9 +424,7 @@ def compile(
         keep_lstm_state=keep_lstm_state,
         stream=stream,
     )
-    compiled = with_advice(
-        lambda asked: compile_and_measure(model, calib, asked, execute), model, request
-    )
+    compiled = with_advice(lambda asked: compile_and_measure(model, calib, asked, execute), request)
     for text in missed_bound(compiled):
         warnings.warn(text, BitlineWarning, stacklevel=2)
     return Program(pack(*compiled))

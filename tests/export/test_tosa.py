@@ -24,7 +24,7 @@ from bitline.compiler.graph.op import Input, Map
 from bitline.compiler.quant.affine import constant
 from bitline.explore.layer_values import layer_values
 from bitline.export.tosa import to_tosa, write_tosa
-from bitline.hardware.isa.binary import Language
+from bitline.hardware.isa.language import Language
 from bitline.hardware.isa.container import pack
 from bitline.runtime.scaling import quantized
 

@@ -9,17 +9,19 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from decoders import Decoder, decoder, edit_json, tokens
+from decoders import Decoder, decoder, edit_json, new_tokens, tokens
 from safetensors.numpy import load_file, save_file
 
 import bitline
 from bitline import BitlineError, BitlineWarning
-from bitline.compiler.llm import config, reference
-from bitline.compiler.llm.config_keys import FAMILIES, GENERATION
+from bitline.compiler.llm import reference, rope
+from bitline.compiler.llm.config_keys import GENERATION, keys_of
+from bitline.compiler.llm.settings import FAMILIES as TABLES
+from bitline.compiler.llm.settings import read_config
 from bitline.compiler.llm.source import open_source
 from bitline.explore.verify_language import verify_language
-from bitline.runtime.generation.tokens import new_tokens
 
+FAMILIES = {name: keys_of(family) for name, family in TABLES.items()}
 IDS = tokens(1, 24)
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 # Another value for each key that sizes the model or changes its arithmetic.
@@ -63,6 +65,7 @@ RULES = {
     "suppress_tokens": list(range(1, 300, 2)),
     "min_length": 14,
     "min_new_tokens": 9,
+    "begin_suppress_tokens": list(range(1, 299)),
 }
 OF_TRANSFORMERS_4 = {
     "_name_or_path": "some/model",
@@ -117,7 +120,7 @@ def loaded(folder):
 
 def our_scores(folder):
     source = open_source(folder, with_weights=True)
-    return reference.forward(source, IDS, reference.in_floats(source))
+    return reference.float_scores(source, reference.Texts(IDS))
 
 
 def assert_read_as_transformers_does(folder):
@@ -131,8 +134,9 @@ def edit_weights(folder, **changes):
     save_file({k: x for k, x in weights.items() if x is not None}, path, {"format": "pt"})
 
 
-def test_every_key_of_transformers_is_used_harmless_or_refused(model):
-    made = model.module.config
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_key_of_transformers_is_used_harmless_or_refused(family):
+    made = transformers.AutoConfig.for_model(family)
     fields = {field.name for field in dataclasses.fields(made)}
     generation = transformers.GenerationConfig().to_dict().keys()
     for keys, theirs in (
@@ -144,11 +148,17 @@ def test_every_key_of_transformers_is_used_harmless_or_refused(model):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+def test_a_missing_key_has_the_default_of_transformers(family):
+    whole = transformers.AutoConfig.for_model(family).to_dict()
+    assert read_config({"model_type": family}) == read_config(whole)
+
+
+@pytest.mark.parametrize("family", CHANGES)
 def test_each_used_key_changes_what_is_read(models, family):
     table = json.loads((models[family].folder / "config.json").read_text())
     table |= {"rope_parameters": LLAMA3} if family == "llama" else {}
     for key, value in CHANGES[family].items():
-        assert config.read_config(table | {key: value}) != config.read_config(table), key
+        assert read_config(table | {key: value}) != read_config(table), key
     tested_apart = {"model_type", "architectures", "auto_map", "tokenizer_class", "eos_token_id"}
     assert FAMILIES[family].used == CHANGES[family].keys() | RULES.keys() | tested_apart
 
@@ -293,7 +303,7 @@ def test_end_tokens_come_from_the_file_that_transformers_takes(llama, generation
 def test_rules_for_the_next_token_are_followed(copy, tmp_path, key):
     """Transformers chooses from the program's own scores, so that rounding decides no tie."""
     prompt = tokens(4)
-    plain = list(new_tokens(copy.compile()._chip, prompt, 16, None))
+    plain = new_tokens(copy.compile(), prompt, 16)
     ends = [plain[2]] if key.startswith("min") else None
     edit_json(copy.folder / "generation_config.json", eos_token_id=ends, **{key: RULES[key]})
     copy.compile().save(tmp_path / "rules.blp")
@@ -304,20 +314,17 @@ def test_rules_for_the_next_token_are_followed(copy, tmp_path, key):
 
     module.register_forward_hook(on_the_chip, with_kwargs=True)
     text = module.generate(torch.as_tensor(prompt[None]), max_new_tokens=16, use_cache=False)
-    got = list(new_tokens(program._chip, prompt, 16, None))
+    got = new_tokens(program, prompt, 16)
     assert got == text[0, 4:].tolist() and got != plain[: len(got)]
 
 
 def test_verify_finds_a_fault_in_our_reading(llama, monkeypatch):
-    frequencies = config._frequencies
-    monkeypatch.setattr(
-        config, "_frequencies", lambda *given: tuple(1.02 * x for x in frequencies(*given))
-    )
+    monkeypatch.setitem(rope._KINDS, "default", (lambda x: rope.Rope(tuple(1.02 * x.plain)), ""))
     program = bitline.compile(llama, "sram-cim", calib=tokens(256), context=24)
-    check = verify_language(program._chip, str(llama), IDS)[0]
+    check = verify_language(program._chip, program._debug, str(llama), IDS)[0]
     assert not check.ok and check.first_difference == "floats against transformers"
     monkeypatch.setitem(sys.modules, "transformers", None)  # as if it were not installed
-    assert verify_language(program._chip, str(llama), IDS)[0].ok
+    assert verify_language(program._chip, program._debug, str(llama), IDS)[0].ok
 
 
 def test_verify_says_if_transformers_fails(copy, monkeypatch):
@@ -326,4 +333,5 @@ def test_verify_says_if_transformers_fails(copy, monkeypatch):
 
     monkeypatch.setattr(transformers.GPT2LMHeadModel, "from_pretrained", fail)
     with pytest.warns(BitlineWarning, match="not compared with transformers.*too new"):
-        assert verify_language(copy.compile()._chip, str(copy.folder), IDS)[0].ok
+        program = copy.compile()
+        assert verify_language(program._chip, program._debug, str(copy.folder), IDS)[0].ok

@@ -5,14 +5,25 @@ from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
-from decoders import CONTEXT, decoder, tokens
+from decoders import (
+    CONTEXT,
+    assert_gives_the_scores,
+    continued,
+    decoder,
+    generator,
+    new_tokens,
+    tokens,
+)
 
 import bitline
-from bitline.compiler.llm import planner, shards
+from bitline.compiler.llm import choosing, planner, shards
+from bitline.compiler.llm.forms import Wishes, first_forms
+from bitline.compiler.llm.layout import Job
 from bitline.compiler.llm.source import open_source
 from bitline.hardware.isa.instructions import Setw
+from bitline.hardware.isa.language import Run
 from bitline.runtime.generation.session import open_session
-from bitline.runtime.generation.tokens import new_tokens, speed
+from bitline.sim.timing.overlap import Launched
 
 SMALL = {"mesh": [2, 2], "matrix.arrays": 8, "matrix.rows": 32, "matrix.cols": 128}
 ANALOG = {"mesh": [3, 3], "matrix.arrays": 4, "matrix.rows": 64, "matrix.cols": 128}
@@ -20,7 +31,7 @@ CHIPS = {
     "resident": ("sram-cim", {}),
     "streamed": ("sram-cim", SMALL),
     "one array": ("sram-cim", {"mesh": [1, 1], "matrix.arrays": 1, "contexts": 1}),
-    "many chips": ("sram-cim", SMALL | {"chips": 8}),
+    "many chips": ("sram-cim", SMALL | {"chips": 8, "memory.global.bytes_per_cycle": 2}),
     "too few chips": ("sram-cim", SMALL | {"chips": 2}),
     "odd arrays": ("sram-cim", {"matrix.arrays": 5, "matrix.rows": 20, "matrix.cols": 56}),
     "small memories": ("sram-cim", {"memory.shared.size": 8192, "memory.register.size": 1024}),
@@ -43,22 +54,6 @@ def stretches(program):
 
 def rewrites(program):
     return any(isinstance(step, Setw) for q in program._binary.code.queues for step in q.body)
-
-
-def assert_gives_the_scores(model, program, limit=0.05):
-    """Many tokens at a time, in each order of engines, and singly from the cache."""
-    ids = tokens(2, program._binary.language.context)
-    assert model.error(program, ids, ideal=True) < limit
-    first, *others = (
-        program.run(ids, ideal=True, order=order)["logits"]
-        for order in ("consumers", "producers", "random")
-    )
-    session = open_session(program._chip, np.arange(2), None)
-    singly = [y for token in ids.T for y in session.feed(token[:, None], with_scores=True)]
-    for other in *others, np.concatenate(singly, axis=1):
-        np.testing.assert_array_equal(other, first)
-    likeliest = open_session(program._chip, np.arange(2), None).feed(ids, with_scores=False)
-    np.testing.assert_array_equal(np.hstack([*likeliest]), first.argmax(axis=2))
 
 
 @pytest.mark.parametrize("chip", CHIPS)
@@ -95,14 +90,19 @@ def apart_from_the_weights(program):
 
 @pytest.mark.parametrize("chip", ["streamed", "many chips", "npu-multi", "analog streamed"])
 def test_timing_only_gives_the_same_figures(model, chip):
-    real, bare = (model.compile(*CHIPS[chip], timing_only=only) for only in (False, True))
+    real, bare = (
+        model.compile(*CHIPS[chip], timing_only=only, max_error="inf") for only in (False, True)
+    )
     assert apart_from_the_weights(bare) == apart_from_the_weights(real)
     assert not bare._binary.images and not bare._binary.constants_end
 
 
 @pytest.mark.parametrize("split", ["by layer", "within layers"])
 def test_each_split_over_chips(model, split, monkeypatch):
-    monkeypatch.setattr(planner, "estimated_cycles", lambda *given: given[2].split != split)
+    def ranked(_, rivals):
+        return [x for x in rivals if x.split == split and not x.streamed_weights]
+
+    monkeypatch.setattr(choosing, "_ranked", ranked)
     program = model.compile("sram-cim", {"chips": 3, "mesh": [3, 1], "matrix.arrays": 8})
     assert layout_of(program)["split"] == split and not rewrites(program)
     assert len({core // 3 for core, _ in program._binary.images}) > 1
@@ -141,15 +141,20 @@ def test_odd_sizes(tmp_path, chip, bits):
 
 def test_generating_from_the_cache_equals_recomputing_the_prefix(model):
     program, prompt = model.compile(), tokens(5)
-    text = [*prompt, *new_tokens(program._chip, prompt, CONTEXT - 4, None)]
+    text = [*prompt, *new_tokens(program, prompt, CONTEXT - 4)]
     assert len(text) == CONTEXT + 1 and len(set(text[5:])) > 2
     for place in range(5, len(text)):
         assert program.run(text[:place])["logits"][-1].argmax() == text[place]
 
 
+def speed_after(program, prompt_tokens):
+    continued(made := generator(program), [tokens(prompt_tokens)], 2)
+    return made.speed()
+
+
 def test_a_later_token_and_a_longer_prompt_take_longer(model):
     program = model.compile(context=256)
-    early, late = speed(program._chip, 2, 2), speed(program._chip, 255, 2)
+    early, late = speed_after(program, 2), speed_after(program, 255)
     assert late.tokens_per_s < early.tokens_per_s
     assert late.energy_per_token_uj > early.energy_per_token_uj
     assert early.first_token_ms < late.first_token_ms < 255e3 / early.tokens_per_s
@@ -167,13 +172,29 @@ def test_resident_weights_beat_streamed_ones(model):
     assert all(found.bound_cycles <= found.cycles for found in profiles)
 
 
-def test_spare_chips_cost_next_to_nothing(model):
-    """Six hold the weights. Layouts are chosen by an estimate, which may be a little out."""
-    programs = (
-        model.compile("sram-cim", SMALL | {"chips": n}, timing_only=True) for n in range(6, 12)
-    )
-    cycles = [program.profile().cycles for program in programs]
-    assert (cycles <= 1.05 * np.minimum.accumulate(cycles)).all()
+@pytest.mark.parametrize("options", [{}, {"batch": 4}])
+def test_a_longer_chain_is_never_slower(models, options):
+    """Six hold the weights. With links so slow, it is better to stream some than to use them."""
+    rates = {}
+    for delay in 200, 20_000:
+        chips = (SMALL | {"chips": n, "chip_link.latency_cycles": delay} for n in (1, 2, 5, 6, 9))
+        programs = (
+            models["gpt2"].compile("sram-cim", x, timing_only=True, **options) for x in chips
+        )
+        rates[delay] = [program.profile().throughput_per_s for program in programs]
+        assert rates[delay] == sorted(rates[delay])
+    assert rates[200][-1] >= rates[200][0] and rates[20_000][-1] == rates[20_000][0]
+
+
+def test_a_prompts_launches_overlap_along_a_chain(tmp_path, monkeypatch):
+    monkeypatch.setattr(choosing, "_ranked", lambda _, rivals: rivals[:1])
+    model = decoder(tmp_path, "llama", num_hidden_layers=6)
+    program = model.compile("sram-cim", SMALL | {"chips": 16}, context=256, timing_only=True)
+    chip, launches = program._chip, program._binary.launches
+    each = [Launched(launches.of_runs(x, False)) for x in launches.packed([Run(0, 0, 256)])]
+    overlapped, apart = (chip.timer.in_turn(each, n, chip.activities)[0] for n in (None, 1))
+    assert apart == sum(chip.timer.cycles(x.parameters) for x in each)
+    assert apart / len(each) < overlapped < apart / 3
 
 
 def test_compiling_twice_gives_the_same_file(model):
@@ -209,11 +230,9 @@ def test_layers_are_packed_where_they_cannot_be_spread(tmp_path):
     decoder(tmp_path, "gpt2", n_embd=48, n_inner=500, vocab_size=1000)
     config = open_source(tmp_path, with_weights=False).config
     small = {"mesh": [1, 1], "matrix.arrays": 3, "matrix.cols": 64}
-    least = shards.least_chips(config, bitline.load_chip("sram-cim", small), 8)
-    layout = next(
-        planner.layouts(config, bitline.load_chip("sram-cim", small | {"chips": least}), 8)
-    )
-    assert not layout.streamed_weights
+    job = Job(config, bitline.load_chip("sram-cim", small), first_forms(config, Wishes()), 8)
+    chip = bitline.load_chip("sram-cim", small | {"chips": shards.least_chips(job, 8)})
+    assert not next(planner.layouts(replace(job, chip=chip)))[0].streamed_weights
 
 
 def test_weights_that_fit_no_fixed_arrays_name_the_chips_that_would_do(model):

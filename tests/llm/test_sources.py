@@ -1,4 +1,4 @@
-"""Reading models: each variant of the two families, and each thing that can be wrong."""
+"""Reading models: variants of GPT-2 and Llama, and each thing that can be wrong."""
 
 import huggingface_hub
 import numpy as np
@@ -41,7 +41,7 @@ VARIANTS = {
 
 def assert_floats_agree(model):
     source, ids = open_source(model.folder, with_weights=True), tokens(2, 40)
-    got = reference.forward(source, ids, reference.in_floats(source))
+    got = reference.float_scores(source, reference.Texts(ids))
     np.testing.assert_allclose(got, model.logits(ids), atol=2e-4)
 
 
@@ -90,7 +90,8 @@ def test_smoothing_saves_a_model_with_huge_channels(tmp_path, monkeypatch):
     model.module.save_pretrained(tmp_path)
     smoothed = model.error(model.compile(), tokens(2, 40))
     monkeypatch.setattr("bitline.compiler.llm.quantize._STRENGTHS", (0.0,))
-    assert smoothed < 0.05 and model.error(model.compile(), tokens(2, 40)) > 3 * smoothed
+    unsmoothed = model.error(model.compile(max_error="inf"), tokens(2, 40))
+    assert smoothed < 0.05 and unsmoothed > 3 * smoothed
 
 
 def test_calibration_sees_the_last_learned_positions(tmp_path):
@@ -122,7 +123,7 @@ def test_only_data_is_fetched(hub, copy):
     bitline.compile("hf:some/model", "sram-cim", timing_only=True)
     assert all(pattern.endswith("config.json") for pattern in hub)
     program = bitline.compile("hf:some/model", "sram-cim", calib=tokens(64))
-    assert all(pattern.endswith((".json", ".safetensors", ".txt")) for pattern in hub)
+    assert all(pattern.endswith((".json", ".safetensors", ".txt", ".jinja")) for pattern in hub)
     assert copy.error(program, tokens(1, 8)) < 0.05
 
 
@@ -181,7 +182,7 @@ def test_a_bad_name_is_not_looked_up(hub, name):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported: .* gpt2 and llama"),
+        ({"model_type": "mamba"}, "'mamba' is not supported: .* gpt2, llama"),
         ({"model_type": ["gpt2"]}, "is not supported"),
         ({"architectures": ["GPT2ForSequenceClassification"]}, "predicts no next token"),
         ({"quantization_config": {"bits": 4}}, "already quantized"),
@@ -194,7 +195,7 @@ def test_a_bad_name_is_not_looked_up(hub, name):
         ({"n_inner": 64}, r"implies that .* \[48, 64\]"),
         ({"n_positions": 8}, "knows 8 positions"),
         ({"layer_norm_epsilon": -1}, "positive number"),
-        ({"model_type": "llama", "rope_scaling": {"type": "yarn"}}, "'yarn' is not supported"),
+        ({"model_type": "llama", "rope_scaling": {"type": "axial"}}, "'axial' is not supported"),
         ({"model_type": "llama", "num_key_value_heads": 5}, "cannot share"),
     ],
 )
@@ -228,8 +229,11 @@ def test_a_spoilt_file(copy, name, contents, message):
     [
         ({"context": 0}, "context"),
         ({"weight_bits": 9}, "from 2 to 8"),
-        ({"weight_bits": "auto"}, "and not auto"),
-        ({"goal": "throughput"}, "takes no other --goal"),
+        ({"weight_bits": "auto", "timing_only": True}, "needs the weights"),
+        ({"goal": "memory"}, "--goal is latency or"),
+        ({"batch": 33}, "batch"),
+        ({"layers": {"layer9.up": {"weight_bits": 4}}}, "no matrix named 'layer9.up'"),
+        ({"layers": {"head": {"precision": "float32"}}}, "int8 or int16"),
         ({"shapes": {"input_ids": (1, 8)}}, "takes no --shape"),
         ({"calib": tokens(3)}, "16 tokens or more"),
         ({"calib": np.full(32, 300)}, "300 is no token"),

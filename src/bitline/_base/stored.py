@@ -20,11 +20,14 @@ _RECORDS = {
     # The header of a .blp file.
     "header": "chip inputs outputs synthetic code constants images host_models debug blob_bytes "
     "settings blind=uncalibrated state language timing_only high_inputs token_rules flow "
-    "initial_states compensations",
+    "initial_states compensations serving? chat?",
     "header port": "name shape dtype slot scale zero fixed",
     "state": "scope core address size_bytes",
     "token rules": "repetition_penalty no_repeat_ngram_size suppress_tokens min_length "
-    "min_new_tokens",
+    "min_new_tokens begin_suppress_tokens?",
+    "serving": "batch in_flight ring long_from suppresses encoder",
+    "encoder": "length stages prompt languages mel",
+    "mel": "rate_hz window hop",
     "layer flow": "feeds vector_operations suits_either_unit",
     "feed": "layer need is_factor is_used_up",
     # The first blob of its debug section.

@@ -1,7 +1,7 @@
 """`bitline compile`: compile a model for a chip."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from math import inf
 from pathlib import Path
@@ -22,6 +22,7 @@ from bitline.compiler.quant.refine import DEFAULT_MAX_ERROR
 from bitline.errors import BitlineError
 from bitline.explore.host_work import macs_on_host
 from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa.instructions import Matmul
 from bitline.hardware.isa.validate import peak_bytes
 from bitline.hardware.isa.workload import macs_on_chip
 from bitline.runtime.caveats import RANDOM_TOKENS
@@ -32,7 +33,7 @@ _MODELS = (
 )
 _TIMING_ONLY = "the program is for timing alone: `profile` takes it, and `run` does not"
 _LANGUAGE, _STREAMS = "Language models", "Always-on models"
-_SWITCHES = "amplify, replicate, high-bit, multi-point, pn, compensate, trim or digital."
+_SWITCHES = "amplify, replicate, high-bit, multi-point, pn, compensate, trim, digital or rotate."
 _LAYERS_SHOWN = 12
 
 
@@ -76,9 +77,22 @@ def _layers_with_weights(program: bitline.Program) -> list[Node]:
     return [x for x in products if x.inputs[1].dtype == "int8"]
 
 
-def _weight_rows(layers: Sequence[Node]) -> list[list[str]]:
+def _matrix_bits(program: bitline.Program) -> dict[str, int]:
+    """Return the bits of each matrix of a language model, as its instructions have them."""
+    binary, names = program._binary, program._debug.info.layer_names
+    steps = (step for queue in binary.code.queues for step in queue.body if binary.language)
+    products = [
+        x for x in steps if isinstance(x, Matmul) and not names[x.layer].endswith("attention")
+    ]
+    most = binary.chip.matrix.weight_bits
+    return {
+        names[x.layer]: min(x.weight_bits, most) for x in sorted(products, key=lambda x: x.layer)
+    }
+
+
+def _weight_rows(bits_of_each: Iterable[int]) -> list[list[str]]:
     """Return a row that counts the layers of each width, unless all have bytes."""
-    counts = Counter(weights.bits for weights in {layer.inputs[1] for layer in layers})
+    counts = Counter(bits_of_each)
     parts = (f"{bits} bits in {n} layer{'s' * (n > 1)}" for bits, n in sorted(counts.items()))
     return [["weights", ", ".join(parts)]] if counts.keys() - {8} else []
 
@@ -161,6 +175,9 @@ def command(
     context: Annotated[
         int | None, typer.Option(help="Tokens that the KV cache holds.", rich_help_panel=_LANGUAGE)
     ] = None,
+    batch: Annotated[
+        int | None, typer.Option(help="Texts to decode at once.", rich_help_panel=_LANGUAGE)
+    ] = None,
     timing_only: Annotated[
         bool, typer.Option("--timing-only", help="Use no weights.", rich_help_panel=_LANGUAGE)
     ] = False,
@@ -216,6 +233,7 @@ def command(
             enable=enable or (),
             disable=disable or (),
             context=context,
+            batch=batch,
             weight_bits=weight_bits,
             timing_only=timing_only,
             cores=options.cores(cores),
@@ -229,7 +247,8 @@ def command(
         program.save(output)
     binary, info = program._binary, program._debug.info
     on_chip = macs_on_chip(binary)
-    layers_with_weights = _layers_with_weights(program)
+    layers_with_weights, of_matrices = _layers_with_weights(program), _matrix_bits(program)
+    all_weights = {layer.inputs[1] for layer in layers_with_weights}
     summary = {
         "macs": on_chip + macs_on_host(binary),
         "macs_on_chip": on_chip,
@@ -239,7 +258,8 @@ def command(
         "peak_bytes": peak_bytes(binary),
         "host_ops": [asdict(op) for op in info.host_ops],
         "output_error": None if info.output_error == inf else info.output_error,
-        "weight_bits": {layer.name: layer.weight_bits for layer in layers_with_weights},
+        "weight_bits": {layer.name: layer.weight_bits for layer in layers_with_weights}
+        | of_matrices,
         "notes": info.notes,
         "analog": [asdict(layer) for layer in info.analog],
     }
@@ -262,7 +282,7 @@ def command(
         rows.append(["state", f"{show_bytes(state_bytes)}, so its samples are consecutive frames"])
     arrays = f", with {binary.code.arrays_used:,} arrays" if binary.code.arrays_used else ""
     rows += [
-        *_weight_rows(layers_with_weights),
+        *_weight_rows([*(weights.bits for weights in all_weights), *of_matrices.values()]),
         ["on the chip", f"{on_chip:,} of {summary['macs']:,} multiply-accumulates"],
         ["on the host", _operators_text(len(info.host_ops))],
         ["cores", f"{binary.code.cores_used} of {binary.chip.cores}{arrays}"],

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from bitline.training.holdout import Score
 
 _TRAINING = "Training"
-_FOR_LANGUAGE_MODELS = ("context", "timing_only")
+_FOR_LANGUAGE_MODELS = ("context", "batch", "timing_only")
 
 
 def _keywords(flags: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from bitline.cli.compile import memory_text, say_host_ops
 from bitline.cli.profile_together import percent, say_together
 from bitline.cli.terminal import figure
 from bitline.errors import BitlineError
+from bitline.hardware.isa.language import Language
 
 if TYPE_CHECKING:
     from bitline.explore.profile import Profile
@@ -82,6 +83,16 @@ def _check_one_each(flag: str, given: int, programs: int) -> None:
             f"give {flag} once for each program, in their order: here that is {programs} and not "
             f"{given}"
         )
+
+
+def _launch_text(language: Language, has_experts: bool) -> str:
+    count, batch = language.serving.texts_at_once, language.serving.batch
+    text = f"one token, the last of a context of {language.context:,}"
+    if batch > 1:
+        text += f", for {'each' if count == batch else count} of {batch} texts"
+    if has_experts:
+        text += ", with the first experts" if count == 1 else ", each with other experts"
+    return text
 
 
 def command(
@@ -181,7 +192,7 @@ def command(
     if is_timed_as_core(loaded._binary.chip):
         rows.insert(1, ["timed", "as the Verilog core runs it, and not by ideal costs"])
     if language := loaded._binary.language:
-        rows.insert(1, ["timed", f"one token, the last of a context of {language.context:,}"])
+        rows.insert(1, ["timed", _launch_text(language, bool(loaded._binary.code.choices))])
     terminal.say()
     terminal.table(["", ""], rows, left=2)
     say_host_ops(profile.host_ops)

@@ -38,7 +38,7 @@ def command(
         loaded = bitline.load(program)
         if loaded._binary.language:
             count = 1
-            checks = verify_language(loaded._chip, model, data)
+            checks = verify_language(loaded._chip, loaded._debug, model, data)
         elif is_language_model(model):
             raise BitlineError(f"{model} is a language model, and the program is none")
         else:

@@ -1,11 +1,12 @@
 """Between text and the numbers of tokens."""
 
+import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,31 @@ def _refusing(message: str) -> Iterator[None]:
         if type(error) not in (Exception, ValueError):  # before its version 1, and since
             raise
         raise BitlineError(f"{message}: {error}") from None
+
+
+class AddedToken(NamedTuple):
+    number: int
+    text: str
+    is_special: bool
+
+
+class Decoding:
+    """This gives the text that each token adds. A character may take several tokens."""
+
+    def __init__(
+        self, step: Callable[[int], str | None], decode: Callable[[list[int]], str]
+    ) -> None:
+        self._step, self._decode = step, decode
+        self._held: list[int] = []
+
+    def add(self, token: int) -> str:
+        piece = self._step(token)
+        self._held = [] if piece else [*self._held, token]
+        return piece or ""
+
+    def rest(self) -> str:
+        """Return the text of the last tokens, which end within a character."""
+        return self._decode(self._held)
 
 
 class Tokenizer:
@@ -64,19 +90,21 @@ class Tokenizer:
             tokens = loaded.encode(text, add_special_tokens=marked).ids
         return as_tokens(np.array(tokens, np.int64), self.vocabulary)
 
-    def pieces(self, prompt: Array, tokens: Iterable[int]) -> Iterator[str]:
-        """Yield the text that the tokens add, as it comes. A character may take several tokens."""
+    def decoding(self, prompt: Array) -> "Decoding":
+        """Return what turns the tokens after a prompt into text, as they come."""
         if hasattr(self._loaded, "decode_stream"):  # since version 1
             step = self._loaded.decode_stream(prompt.tolist(), skip_special_tokens=True).step
         else:
             stream = extra("tokenizers.decoders", "llm").DecodeStream(prompt.tolist(), True)
             step = partial(stream.step, self._loaded)
-        held: list[int] = []
-        for token in tokens:
-            piece = step(token)
-            held = [] if piece else [*held, token]
-            yield piece or ""
-        yield self._loaded.decode(held)
+        return Decoding(step, self._loaded.decode)
+
+    @cached_property
+    def added(self) -> list[AddedToken]:
+        """The tokens that are matched in a text before it is split."""
+        self._loaded  # noqa: B018  # which refuses a malformed one
+        entries = json.loads(self._data.decode(errors="replace")).get("added_tokens") or []
+        return [AddedToken(x["id"], x["content"], x["special"]) for x in entries]
 
 
 def as_tokens(value: Any, vocabulary: int) -> Array:
@@ -88,11 +116,11 @@ def as_tokens(value: Any, vocabulary: int) -> Array:
     return array.astype(np.int32)
 
 
-def read_tokens(data: Any, tokenizer: Tokenizer) -> Array:
+def read_tokens(data: Any, tokenizer: Tokenizer, marked: bool = False) -> Array:
     """Read tokens from a text file, or from numbers in any form that data takes."""
     if isinstance(data, str | os.PathLike) and Path(data).suffix.lower() not in (".npy", ".npz"):
         text = read_text(data, _MAX_TEXT_BYTES)
-        return tokenizer.encode(text.replace("\r\n", "\n").replace("\r", "\n"), marked=False)
+        return tokenizer.encode(text.replace("\r\n", "\n").replace("\r", "\n"), marked)
     if isinstance(data := opened(data), Mapping):
         if not (names := [name for name in ("input_ids", "x") if name in data]):
             raise BitlineError("the data has no array for the input 'input_ids' (or 'x')")

@@ -12,6 +12,7 @@ from bitline.data.samples import Samples
 from bitline.errors import BitlineError, Fault
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.instructions import Gather
+from bitline.hardware.isa.language import Run
 from bitline.hardware.isa.operands import View
 from bitline.runtime.link import host_turn
 from bitline.sim.analog import Conditions
@@ -61,12 +62,17 @@ def first_launch(
         from bitline.data.text import read_tokens
         from bitline.runtime.generation.session import tokenizer_of
 
-        (port,) = binary.inputs
+        port, *others = binary.inputs
+        if others:
+            raise BitlineError(
+                "a model with an encoder takes many launches, and `debug` steps through one"
+            )
         tokens = np.atleast_2d(read_tokens(data, tokenizer_of(binary)))[:, : port.shape[0]]
         if not tokens.size:
             raise BitlineError("the data holds no tokens")
         values = {port.name: tokens}
-        parameters = [0, tokens.shape[1] - 1, 1]
+        run = Run(0, 0, tokens.shape[1], binary.launches.is_long(tokens.shape[1]))
+        parameters = [*binary.launches.of_runs([run], with_scores=True)]
     if sample >= (count := max(map(len, values.values()), default=1)):
         raise BitlineError(f"the data's samples go from 0 to {count - 1}, so there is no {sample}")
     return {name: x[sample : sample + 1] for name, x in values.items()}, parameters
@@ -115,7 +121,8 @@ class Stepper:
         priority = priorities(chip.program, chip.events, 1, order, seed)
         self.order = by_priority(chip.events, 1, priority)[0]
         self.steps: Array = chip.events.step[self.order]
-        gathers = np.array([isinstance(s.instruction, Gather) for s in chip.program.steps], bool)
+        steps = (step.instruction for step in chip.program.steps)
+        gathers = np.array([isinstance(x, Gather) or x.flag is not None for x in steps], bool)
         self._may_fail = np.flatnonzero((gathers | chip.program.host_steps)[self.steps])
         self.restart()
 

@@ -13,7 +13,13 @@ from bitline.explore.critical_path import LayerWork, critical_path_cycles
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary
-from bitline.hardware.isa.workload import Products, host_tensors, products, vector_elements
+from bitline.hardware.isa.workload import (
+    Products,
+    cache_bytes_read,
+    host_tensors,
+    products,
+    vector_elements,
+)
 from bitline.hardware.words.scope import is_timed_as_core
 
 CRITICAL_PATH = "critical path"
@@ -24,7 +30,7 @@ _ROUNDING = 1e-9  # of sums of shares, which must not tip a bound over a whole n
 @dataclass(frozen=True)
 class Bounds:
     demands_cycles: dict[str, int]  # of one inference, which takes no less than any of them
-    interval_cycles: int  # between back-to-back inferences
+    interval_cycles: int  # between back-to-back inferences, or a language model's tokens
 
     @property
     def set_by(self) -> str:
@@ -38,7 +44,7 @@ class Bounds:
 def model_weights(binary: Binary, work: Products) -> float:
     """Return an instruction's part of the model's weights, of which it may hold a copy."""
     assert isinstance(work.step, isa.Matmul)
-    reuse = 1 if binary.language else work.step.reuse  # one token meets each weight once
+    reuse = binary.usual_count if binary.language else work.step.reuse  # once for each token
     return work.counted / reuse if reuse else 0
 
 
@@ -103,7 +109,7 @@ def _layer_work(binary: Binary, tied: list[Products]) -> dict[int, LayerWork]:
 
 
 def _global_cycles(binary: Binary, on_matrix: list[Products]) -> float:
-    """Return the cycles for the weights that stay in no core, and for inputs and outputs."""
+    """Return the cycles for the weights that stay in no core, a KV cache, inputs and outputs."""
     chip, matrix = binary.chip, binary.chip.matrix
     staying_bytes: float = sum(len(x.data) for x in binary.constants if x.scope == "shared")
     if binary.language:  # whose constants there are no weights
@@ -115,6 +121,8 @@ def _global_cycles(binary: Binary, on_matrix: list[Products]) -> float:
     size_bytes = max(sum(model_bytes(binary, work) for work in on_matrix) - staying_bytes, 0)
     if not chip.memory.global_.read_only:
         size_bytes += sum(size for _, size in host_tensors(binary))
+    if binary.language:
+        size_bytes += cache_bytes_read(binary)
     return chip.memory.global_.cost.cycles(size_bytes)
 
 
@@ -170,9 +178,11 @@ def bounds(binary: Binary) -> Bounds:
     }
     in_order = [layers[tag] for tag in range(len(binary.flow))]
     demands = of_resources | {CRITICAL_PATH: _whole(critical_path_cycles(binary.flow, in_order))}
-    # A language model's tokens do not overlap, so its arrays cannot work as a pipeline.
-    if binary.language:
-        return Bounds(demands, max(demands.values()))
+    if binary.language:  # whose launches overlap only if they serve different texts
+        of_a_round = max(demands.values()) / binary.language.serving.batch
+        return Bounds(
+            demands, int(max(of_a_round, max(of_resources.values()) / binary.usual_count))
+        )
     interval = max(of_resources.values())
     if _each_array_keeps_one_layer(binary, on_matrix):
         interval = _least_interval(binary, on_matrix, interval)

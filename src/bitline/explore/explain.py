@@ -35,8 +35,6 @@ def check_explainable(binary: Binary, ideal: bool) -> None:
     if ideal or not binary.chip.matrix.is_analog:
         why = "--ideal bypasses them" if ideal else f"{binary.chip.name} has none"
         raise BitlineError(f"--explain ranks analog errors, and {why}")
-    if binary.language:
-        raise BitlineError("--explain is not for language models")
 
 
 def _variance(ideal: Array) -> float:

@@ -94,6 +94,7 @@ class Profile(Record):
     bound_set_by: str  # the largest of the demands
     bound_demands_cycles: dict[str, int]
     above_bound_cycles: dict[str, int]  # by the part that takes them, the largest first
+    batch: int = 1  # texts of a language model, whose throughput counts the tokens of them all
 
     def _repr_html_(self) -> str:
         from bitline.explore.notebook import profile_html
@@ -152,10 +153,11 @@ class Profiler:
         ]
         power_mw = leakage_mw = duty = in_time = None
         if rate_hz:
-            period_cycles = power.period_cycles(binary.chip, rate_hz)
+            launches_hz = rate_hz / binary.usual_count
+            period_cycles = power.period_cycles(binary.chip, launches_hz)
             duty, in_time = power.duty(timing.cycles, period_cycles), timing.cycles <= period_cycles
             leakage_mw = clock.static_milliwatts(power.mean_cores_on(binary, duty))
-            power_mw = power.dynamic_mw(by_part_uj, rate_hz) + leakage_mw
+            power_mw = power.dynamic_mw(by_part_uj, launches_hz) + leakage_mw
         (on_chip, on_host), (instructions, cores_used) = self._macs, self._counts
         return Profile(
             chip=binary.chip.name,
@@ -189,4 +191,5 @@ class Profiler:
             bound_set_by=self._bounds.set_by,
             bound_demands_cycles=dict(self._bounds.demands_cycles),
             above_bound_cycles=dict(self._above_bound),
+            batch=binary.language.serving.batch if binary.language else 1,
         )

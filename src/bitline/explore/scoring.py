@@ -168,12 +168,13 @@ def text_scorer(program: Runnable, text: Any, limit: int | None, threads: int = 
 
     @lru_cache(maxsize=1)
     def output(chip: Conditions | None) -> Outputs:
-        return {"losses": window_losses(program._chip, windows, chip, threads=threads)}
+        losses, scores = window_losses(program._chip, windows, chip, threads=threads)
+        return {"losses": losses, "scores": scores}
 
     def verdict(outputs: Outputs) -> Verdict:
         return Verdict(perplexity(outputs["losses"]), by_sample=outputs["losses"])
 
-    return Scorer(None, len(windows), [Judge(_PERPLEXITY, "labels", ("losses",), verdict)], output)
+    return Scorer(None, len(windows), [Judge(_PERPLEXITY, "labels", ("scores",), verdict)], output)
 
 
 def scorer(

@@ -119,7 +119,8 @@ class ProgramLink:
         for row in samples:
             driver.launch(self.address, parameters, row.tolist())
         for inference, turn in self.chip.schedule(len(samples), self.pace).turns:
-            driver.wait(self.address, turn)
             step, tensors = self.step(turn), slots[inference]
-            host_turn(binary, driver, step, tensors, lanes, self.base, parameters)
+            if step.instruction.runs(parameters, ()):
+                driver.wait(self.address, turn)
+                host_turn(binary, driver, step, tensors, lanes, self.base, parameters)
         driver.wait(self.address, bus.DONE)

@@ -1,7 +1,7 @@
 """What a device hands out: ranges of `global` memory, buffers and loaded programs."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from math import prod
 from typing import Any
 
@@ -144,11 +144,13 @@ class LoadedProgram(Resource):
 
     def _run(self, x: Any) -> dict[str, Array]:
         if self._binary.language:
-            from bitline.runtime.generation.scores import fitting_tokens, scores_singly
+            from bitline.runtime.generation.scores import fitting_texts, scores_singly
 
-            tokens = fitting_tokens(self._binary, as_array(x, "the tokens"))
+            texts = fitting_texts(
+                self._binary, x if isinstance(x, Mapping) else as_array(x, "the tokens")
+            )
             with self._busy:
-                return {"logits": scores_singly(self._link, self._driver, tokens)}
+                return {"logits": scores_singly(self._link, self._driver, texts)}
         samples = as_samples(self._binary.inputs, x)
         with self._busy:
             first = self._frames

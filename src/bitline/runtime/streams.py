@@ -45,7 +45,7 @@ def _inputs(program: LoadedProgram, x: Any) -> dict[str | None, Any]:
     """
     if not isinstance(x, Mapping):
         return {None: _snapshot(x, "")}
-    used = {"x", *(port.name for port in program._binary.inputs)}
+    used = {"x", "input_features", *(port.name for port in program._binary.inputs)}
     return {name: _snapshot(x[name], f" for '{name}'") if name in used else None for name in x}
 
 

@@ -6,6 +6,7 @@ from weakref import ref
 
 import numpy as np
 
+from bitline._base.types import Array
 from bitline.errors import Fault
 from bitline.hardware.isa import bus
 from bitline.hardware.isa.instructions import Call
@@ -95,6 +96,12 @@ class VirtualDriver:
         running = self._program(program)
         earlier = running.launches if self._back_to_back else []
         running.launches = [*earlier, (parameters, samples)]
+
+    def choices(self, program: int) -> Array:
+        """Return the choices that a program's last launch made, by inference and lane."""
+        batch = self._program(program).batch
+        assert batch is not None
+        return batch.choices
 
     def _abandon(self, running: _Running) -> None:
         """Close the turns of a launch that the host gave up on, lest they take a later transfer."""

@@ -2,6 +2,9 @@
 
 Addresses do not depend on data, so one run without data checks every input, and since it tests
 whether accesses are ordered and not how they fell, it checks every order of engines too.
+
+Every instruction is taken to run, whatever its conditions. One that is skipped still waits and
+signals, so no choice can add a race. What it would write may be read only under its conditions.
 """
 
 from collections import defaultdict
@@ -21,10 +24,12 @@ from bitline.sim.decode.tables import (
     ARENA,
     BASE,
     DST,
+    FLAG,
+    GUARD,
     IMMEDIATE,
     ITEM,
     KEEP,
-    OPERANDS,
+    PARENT,
     WORKING,
     Decoded,
     Tables,
@@ -35,9 +40,10 @@ from bitline.sim.native import entry, kernel, pointer
 
 _MAX_INFERENCES = 8  # bounds the time of the check
 _KNOWN_SLOTS = 1 << 16
-_FINE, _FULL, _STRAY, _UNWRITTEN, _RACE = range(5)
+_FINE, _FULL, _STRAY, _UNWRITTEN, _SKIPPED, _RACE = range(6)
 # Each byte has a state: its last writer and the reads since. Bytes with one history share one.
-_WRITER, _READER, _EARLIER, _STAMP, _NEXT = range(5)
+# Its guard is the one under which it is sure to be written.
+_WRITER, _READER, _EARLIER, _STAMP, _NEXT, _GUARD = range(6)
 _BLANK, _LOADED = range(2)  # the states of a byte before any event
 _STATES_USED, _FLOWS_USED = range(2)  # the items of _Shadow.used
 _PAIR, _FOLLOWED = range(2)  # the columns of _Shadow.known
@@ -55,6 +61,9 @@ class _Shadow(NamedTuple):
     time: Array  # each event's place in the order
     known: Array  # a cache: a pair of queues, and the last event of one that the other follows
     reached: Array  # for each queue: the last event known to precede, and the last one searched
+    guards: Array  # of each step
+    parents: Array  # of each guard
+    in_state: Array  # whether each view looks into state, which an earlier launch may have written
 
 
 @kernel
@@ -100,6 +109,14 @@ def _follows(events: Events, shadow: _Shadow, later: int, earlier: int) -> bool:
 
 
 @kernel
+def _implies(shadow: _Shadow, guard: int, other: int) -> bool:
+    """Return whether one guard has all the conditions of another, and so holds only with it."""
+    while guard > other:
+        guard = shadow.parents[guard]
+    return guard == other
+
+
+@kernel
 def _advance(
     events: Events, shadow: _Shadow, old: int, number: int, view: int, writes: bool
 ) -> tuple[int, int]:
@@ -113,13 +130,19 @@ def _advance(
     if old == _BLANK and not writes:
         return _UNWRITTEN, 0
     writer, reader = states[old, _WRITER], states[old, _READER]
-    if writer >= 0 and not (writes and reader >= 0):
-        if not _follows(events, shadow, number, writer):
-            return _RACE, writer
-        if not writes:
-            shadow.flows[used[_FLOWS_USED], 0] = view
-            shadow.flows[used[_FLOWS_USED], 1] = events.step[writer % count]
-            used[_FLOWS_USED] += 1
+    guard = shadow.guards[events.step[number % count]]
+    if not writes and not _implies(shadow, guard, states[old, _GUARD]):
+        return _SKIPPED, writer
+    is_ordered = writer < 0 or (writes and reader >= 0)  # then by the readers, which follow it
+    if not is_ordered and not _follows(events, shadow, number, writer):
+        return _RACE, writer
+    # An instruction that reads what it overwrites only updates it, and may well be skipped. The
+    # earlier writer's bytes then show through.
+    is_update = writes and guard > 0 and reader == number
+    if writer >= 0 and (is_update or not writes):
+        shadow.flows[used[_FLOWS_USED], 0] = view
+        shadow.flows[used[_FLOWS_USED], 1] = events.step[writer % count]
+        used[_FLOWS_USED] += 1
     state = old
     while writes and states[state, _READER] >= 0:
         if not _follows(events, shadow, number, states[state, _READER]):
@@ -131,6 +154,8 @@ def _advance(
     used[_STATES_USED] += 1
     states[new, _WRITER], states[new, _READER] = (number, -1) if writes else (writer, number)
     states[new, _EARLIER] = state
+    is_kept = not writes or is_update or shadow.in_state[view]
+    states[new, _GUARD] = states[old, _GUARD] if is_kept else guard
     return _FINE, new
 
 
@@ -160,7 +185,10 @@ def _touch(
                         if verdict != _FINE:
                             return verdict, new, offset + first
                         if stamp < 0:  # a write leaves all its bytes with one history
-                            new = written = new if written < 0 else written
+                            is_alike = (
+                                written >= 0 and states[written, _GUARD] == states[new, _GUARD]
+                            )
+                            new = written = written if is_alike else new
                         states[old, _STAMP], states[old, _NEXT] = stamp, new
                     new = states[old, _NEXT]
                     for byte in range(first, stop):
@@ -186,8 +214,8 @@ def _check(
             pair = events.queue[event] * len(shadow.reached) + events.queue[source]
             _remember(shadow.known, pair, (inference - events.wait_lag[wait]) * count + source)
         keeps = affine(tables, tables.steps[step, KEEP], index) > 0
-        for access in range(0 if keeps else 1, OPERANDS + 1):  # the reads, and then the write
-            view = tables.steps[step, DST + access % OPERANDS]
+        for column in range(DST if keeps else DST + 1, FLAG + 2):  # the reads, and then the write
+            view = tables.steps[step, DST if column > FLAG else column]
             if view < 0 or tables.views[view, ARENA] == IMMEDIATE:
                 continue
             walk(tables, view, index, inference, 0, True, runs)
@@ -195,7 +223,7 @@ def _check(
                 return _STRAY, number, 0, 0
             if tables.views[view, ARENA] == WORKING:
                 stamp += 1
-                signed = -stamp if access == OPERANDS else stamp
+                signed = -stamp if column > FLAG else stamp
                 item = tables.views[view, ITEM]
                 verdict, other, offset = _touch(events, shadow, runs, item, number, view, signed)
                 if verdict != _FINE:
@@ -225,7 +253,7 @@ def _new_shadow(program: Decoded, order: Array, capacity: int) -> _Shadow:
     for part in loaded:
         if place := program.layout.working.place(part):
             cells[place] = _LOADED
-    states = np.zeros((capacity, 5), np.int64)
+    states = np.zeros((capacity, _GUARD + 1), np.int64)
     states[[_BLANK, _LOADED], :_EARLIER] = -1
     return _Shadow(
         cells,
@@ -235,6 +263,9 @@ def _new_shadow(program: Decoded, order: Array, capacity: int) -> _Shadow:
         np.argsort(order),
         np.full((_KNOWN_SLOTS, 2), -1),
         np.empty((len(program.binary.code.queues), 2), np.int64),
+        program.tables.steps[:, GUARD].copy(),
+        program.tables.guards[:, PARENT].copy(),
+        _in_state(program),
     )
 
 
@@ -274,6 +305,11 @@ def _flows(program: Decoded, events: Events, order: Array) -> Array:
         byte = program.layout.working.describe(offset)
         if verdict == _UNWRITTEN:
             raise Fault(f"read of unwritten memory: {name(number)} reads {byte}")
+        if verdict == _SKIPPED:
+            raise Fault(
+                f"read of unwritten memory: {name(number)} reads {byte}, and may run when "
+                f"{name(other)}, which writes it, is skipped"
+            )
         raise Fault(f"race on {byte}: no wait puts {name(number)} after {name(other)}")
     return shadow.flows[: shadow.used[_FLOWS_USED]]
 
@@ -311,8 +347,10 @@ def _sharing(program: Decoded, view: Array, writer: Array) -> Sharing:
     view_varies[view[varies[writer]]] = True
     # Shared data that is read together with a sample's own must be written for every sample.
     written = operands[:, 0] >= 0
+    is_guarded = program.tables.steps[owner[view], GUARD] > 0  # so that samples may take turns
     while True:
         view_varies[operands[written & varies, 0]] = True
+        view_varies[view[is_guarded & varies[writer]]] = True
         if varies[mixed := writer[view_varies[view]]].all():
             return Sharing(~varies, ~view_varies, feeds)
         varies[mixed] = True

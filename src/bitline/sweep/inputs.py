@@ -13,7 +13,7 @@ from bitline.compiler.codegen.host import signature
 from bitline.compiler.driver.request import Prepared, Request, prepare
 from bitline.compiler.frontend.files import model_files
 from bitline.compiler.llm import files_beside, is_language_model
-from bitline.compiler.llm.pipeline import Decoder
+from bitline.compiler.llm.decoder import Decoder
 from bitline.compiler.llm.source import open_source
 from bitline.compiler.plan.options import CompileOptions
 from bitline.data.companions import twin_folder
@@ -134,8 +134,14 @@ def _test_data(study: Study, prepared: Prepared, request: Request) -> Any:
         return None
     if isinstance(prepared, Decoder):
         check_for_text(study.scoring, None)
-        assert prepared.weights is not None
-        tokens = read_tokens(study.data, Tokenizer(prepared.weights[1], prepared.config.vocabulary))
+        if prepared.config.encoder_layers:
+            raise BitlineError(
+                "a model with an encoder has no perplexity, so its study takes no `data`"
+            )
+        assert prepared.contents is not None
+        tokens = read_tokens(
+            study.data, Tokenizer(prepared.contents.tokenizer, prepared.config.vocabulary)
+        )
         return tokens[..., : study.limit * prepared.context if study.limit else None]
     if prepared.timing_only:
         raise BitlineError(
@@ -164,5 +170,5 @@ def shipment(study: Study, request: Request) -> Shipment:
     calib = "random" if study.random_calib else _opened(study, study.calib)
     prepared = prepare(study.model, calib, plain)
     if isinstance(prepared, Decoder):
-        prepared.weights  # noqa: B018  # which are otherwise read when they are first needed
+        prepared.contents  # noqa: B018  # which are otherwise read when they are first needed
     return Shipment(prepared, _test_data(study, prepared, request))

@@ -54,6 +54,7 @@ class PointOptions(_Strict):
     plan: str | None = None
     cores: list[int] | None = None
     context: int | None = None
+    batch: int | None = None
     weight_bits: int | str | None = None
     timing_only: bool = False
     hop: int | None = None

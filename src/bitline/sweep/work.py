@@ -2,7 +2,7 @@
 
 import pickle
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -29,6 +29,7 @@ from bitline.hardware.isa.container import pack
 from bitline.metrics.task import Judge, Verdict, is_stream
 from bitline.runtime.caveats import caveats
 from bitline.runtime.conditions import conditions_of
+from bitline.runtime.generation.speed import stated_speed
 from bitline.sim.analog import Conditions
 from bitline.sweep.accuracy import Scatter, interval, scatter_of, unit_scores
 from bitline.sweep.results import DETAIL, DOES_NOT_FIT, INVALID, OK, PointResult
@@ -103,6 +104,8 @@ def _figures(shipment: Shipment, request: Request, options: PointOptions) -> Poi
     figures["energy_low_uj"], figures["energy_high_uj"] = profile.energy_range_uj
     on_host = tuple(f"{op.op} {op.node}" for op in profile.host_ops)
     figures |= {"host_ops": len(on_host), "host_macs": profile.macs - profile.macs_on_chip}
+    if program._binary.language:
+        figures |= asdict(stated_speed(program._chip))
     if shipment.data is None:
         return PointResult(OK, figures=figures, warnings=tuple(missed), on_host=on_host)
     first = conditions_of(request.chip, options.ideal, options.seed, options.age, options.service)

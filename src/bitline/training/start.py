@@ -127,7 +127,7 @@ def first_compile(model: Any, calib: Any, request: Request) -> Start:
         networks.append(network := prepare(model, calib, asked))
         return measured(network, asked, execute)
 
-    program = Program(pack(*with_advice(compile_model, model, request)))
+    program = Program(pack(*with_advice(compile_model, request)))
     assert isinstance(networks[0], Network)
     start = Start(request, calib, networks[0], program)
     if not start.layers:

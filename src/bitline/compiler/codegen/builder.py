@@ -7,7 +7,8 @@ buffer's readers wait for all its writers, so no other queue may read it between
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from math import prod
@@ -20,6 +21,7 @@ from bitline.compiler.codegen.link import link
 from bitline.compiler.codegen.pending import (
     Allocation,
     MemoryAccess,
+    PendingChoice,
     PendingInstruction,
     Progress,
     QueueId,
@@ -29,7 +31,7 @@ from bitline.compiler.graph.nest import whole_box
 from bitline.hardware.chip.schema import Chip, Scope
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Segment, State
-from bitline.hardware.isa.operands import Affine, Dim, View
+from bitline.hardware.isa.operands import Affine, Between, Dim, View
 from bitline.hardware.isa.packed import pack_weights
 
 Size = int | Affine  # one that varies has a cap
@@ -45,7 +47,7 @@ def most(size: Size) -> int:
     return size if isinstance(size, int) else size.cap or size.constant
 
 
-def _moved(start: Affine, by: Size, times: int) -> Affine:
+def moved(start: Affine, by: Size, times: int) -> Affine:
     """Return `start + by * times`, where both may depend on the launch's arguments."""
     other = affine(by)
     launch = (a + times * b for a, b in zip_longest(start.launch, other.launch, fillvalue=0))
@@ -73,7 +75,7 @@ class Tile:
         place, view = self.names.index(name), self.view
         old, start = view.dims[place], list(view.start)
         if skipped:
-            start[old.axis] = _moved(start[old.axis], skipped, old.step)
+            start[old.axis] = moved(start[old.axis], skipped, old.step)
         new_dims = (*view.dims[:place], *dims, *view.dims[place + 1 :])
         view = replace(view, start=tuple(start), dims=new_dims)
         return Tile(self.allocation, self.names.replace(name, names), view)
@@ -83,7 +85,7 @@ class Tile:
         old = self.view.dims[self.names.index(name)]
         return self._with(name, name, [Dim(affine(size), old.axis, old.step * step)], start)
 
-    def at(self, name: str, index: int) -> Tile:
+    def at(self, name: str, index: Size) -> Tile:
         """Return the tile at one index of a dim, which it then lacks."""
         return self._with(name, "", [], index)
 
@@ -93,6 +95,11 @@ class Tile:
         steps = (old.step * prod(lengths[place + 1 :]) for place in range(len(lengths)))
         dims = [Dim(Affine(size), old.axis, step) for size, step in zip(lengths, steps)]
         return self._with(name, "".join(sizes), dims)
+
+    def ordered(self, names: str) -> Tile:
+        """Return the tile with its dims in another order."""
+        dims = tuple(self.view.dims[self.names.index(name)] for name in names)
+        return Tile(self.allocation, names, replace(self.view, dims=dims))
 
     def named(self, names: str) -> Tile:
         return Tile(self.allocation, names, self.view)
@@ -129,6 +136,36 @@ class ProgramBuilder:
         self._state: list[Allocation] = []
         self._tags: dict[str, int] = {}
         self.layer = ""  # to which the next instructions and allocations belong
+        self.conditions: tuple[Between, ...] = ()  # under which they run
+        self._choice: tuple[int, Callable[[int], Tile]] | None = None
+        self._stated: list[int] = []
+
+    @contextmanager
+    def only_if(self, condition: Between) -> Iterator[None]:
+        """Let the instructions of a block run only in launches that meet a condition."""
+        outer = self.conditions
+        self.conditions = *outer, condition
+        yield
+        self.conditions = outer
+
+    @contextmanager
+    def chosen_by(self, flag_in: Callable[[int], Tile], is_stated: bool) -> Iterator[None]:
+        """Let the instructions of a block run only if a flag is set, as profiles may state it is.
+
+        `flag_in` gives a core's copy of the flag. What it emits to fetch one runs in any case.
+        """
+        self._choice = len(self._stated), flag_in
+        self._stated.append(int(is_stated))
+        yield
+        self._choice = None
+
+    def _when(self, core: int) -> tuple[Between | PendingChoice, ...]:
+        if not (choice := self._choice):
+            return self.conditions
+        self._choice = None
+        flag = choice[1](core)
+        self._choice = choice
+        return *self.conditions, PendingChoice(choice[0], flag.use())
 
     @property
     def layer_names(self) -> tuple[str, ...]:
@@ -185,6 +222,8 @@ class ProgramBuilder:
     ) -> None:
         """Add an instruction to the queue with this core, context and engine."""
         tag = self._tags.setdefault(self.layer, len(self._tags))
+        if when := self._when(queue_id[0]):
+            fields["when"] = when
         written = whole(cells) if cells else None
         self.instructions.append(
             PendingInstruction(QueueId(*queue_id), None, (), tag, kind, fields, written)
@@ -232,10 +271,10 @@ class ProgramBuilder:
         )
         return to
 
-    def to_bytes(self, src: Tile, multiplier: Term) -> Tile:
+    def to_bytes(self, src: Tile, multiplier: Term, to: Tile | None = None) -> Tile:
         """Return floats times a multiplier, rounded to int8."""
-        to = self.like(src, dtype="int8")
-        operands = {"src": src.use(), "multiplier": _operand(multiplier, to.sizes)}
+        to = to or self.like(src, dtype="int8")
+        operands = {"src": src.use(to.sizes), "multiplier": _operand(multiplier, to.sizes)}
         limits = {"bias": 0.0, "shift": 0, "zero": 0, "low": -127, "high": 127, "rounding": "even"}
         self.emit((to.core, 0, "vector"), isa.Rescale, None, dst=to.use(), **operands, **limits)
         return to
@@ -244,4 +283,4 @@ class ProgramBuilder:
         """Link all that was added, and return the code, the constants and the state."""
         code, constants = link(self.allocations, self.instructions, self.chip, launch=launch)
         state = tuple(State(s.scope, s.core, s.address, s.size_bytes) for s in self._state)
-        return code, constants, state
+        return replace(code, choices=tuple(self._stated)), constants, state

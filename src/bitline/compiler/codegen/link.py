@@ -8,18 +8,26 @@ from typing import Any
 
 from bitline.compiler.codegen.control import within_limits
 from bitline.compiler.codegen.memory import allocate
-from bitline.compiler.codegen.pending import Allocation, MemoryAccess, PendingInstruction, QueueId
+from bitline.compiler.codegen.pending import (
+    Allocation,
+    MemoryAccess,
+    PendingChoice,
+    PendingInstruction,
+    QueueId,
+)
 from bitline.compiler.codegen.sync import synchronise
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Segment
-from bitline.hardware.isa.operands import Counter
+from bitline.hardware.isa.operands import Choice, Counter
 
 
 def _resolved(value: Any) -> Any:
     """Return an operand with each access replaced by its view, at its final address."""
     if isinstance(value, MemoryAccess):
         return replace(value.view, base=value.allocation.address)
+    if isinstance(value, PendingChoice):
+        return Choice(value.number, _resolved(value.flag))
     return tuple(map(_resolved, value)) if isinstance(value, tuple) else value
 
 

@@ -107,6 +107,11 @@ class MemoryAccess:
     writes: bool = field(init=False)
 
 
+class PendingChoice(NamedTuple):
+    number: int
+    flag: MemoryAccess
+
+
 class QueueId(NamedTuple):
     core: int
     context: int
@@ -145,6 +150,7 @@ class PendingInstruction:
 
     def accesses(self) -> list[MemoryAccess]:
         values = [self.cells, *self.fields.values(), *self.fields.get("args", ()), *self.claims]
+        values += [x.flag for x in self.fields.get("when", ()) if isinstance(x, PendingChoice)]
         return [value for value in values if isinstance(value, MemoryAccess)]
 
     def keep_alive(self, group: int) -> None:

@@ -3,12 +3,10 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 from bitline._base.progress import report
 from bitline.compiler.driver.confine import Compiled
 from bitline.compiler.driver.request import Request
-from bitline.compiler.llm import is_language_model
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.load import load_chip
 from bitline.hardware.chip.schema import MAX_CORES
@@ -40,9 +38,7 @@ def _settings_that_fit(
     return None
 
 
-def with_advice(
-    compile_model: Callable[[Request], Compiled], model: Any, request: Request
-) -> Compiled:
+def with_advice(compile_model: Callable[[Request], Compiled], request: Request) -> Compiled:
     """Compile a model, or refuse it with the `--set` flags under which it fits."""
     try:
         return compile_model(request)
@@ -52,7 +48,7 @@ def with_advice(
     if _MOST_TRIED_CORES < chips * request.chip.cores_per_chip <= MAX_CORES:
         raise DoesNotFit(f"{refusal}; try --set chips={chips}", refusal.wanted)
     # A language model has the same layout without its weights, which need not be fetched.
-    trial = replace(request, timing_only=is_language_model(model))
+    trial = replace(request, timing_only=bool(request.wishes and request.wishes.bits != "auto"))
     if settings := _settings_that_fit(compile_model, trial, refusal.wanted):
         flags = " ".join(f"--set {key}={value}" for key, value in settings.items())
         raise DoesNotFit(f"{refusal}; it fits with {flags}", settings)

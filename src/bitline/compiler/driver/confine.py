@@ -12,7 +12,7 @@ from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.instructions import Instruction
-from bitline.hardware.isa.operands import View
+from bitline.hardware.isa.operands import Choice, View
 
 Compiled = tuple[Binary, list[bytes]]
 Move = Callable[[int], int]
@@ -35,7 +35,9 @@ def corners(chip: Chip, cores: Any) -> list[int]:
 def _moved(value: Any, move: Move) -> Any:
     """Return an operand, constant or buffer on its real core. Those in `global` have none."""
     if isinstance(value, tuple):
-        return tuple(_moved(x, move) if isinstance(x, View) else x for x in value)
+        return tuple(_moved(x, move) if isinstance(x, View | Choice) else x for x in value)
+    if isinstance(value, Choice):
+        return replace(value, flag=_moved(value.flag, move))
     local = getattr(value, "scope", "global") != "global"
     return replace(value, core=move(value.core)) if local else value
 

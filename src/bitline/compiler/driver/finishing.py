@@ -13,6 +13,7 @@ from bitline.compiler.analog.trial import planned_age_s
 from bitline.compiler.analog.wires import with_compensation
 from bitline.compiler.debug import Debug, with_info
 from bitline.compiler.driver.confine import Compiled, confined, rectangle
+from bitline.compiler.driver.decoding import finished_decoder
 from bitline.compiler.driver.network import Network
 from bitline.compiler.driver.noisy import Examined, Execute, exam_for, whole_exam
 from bitline.compiler.driver.pipeline import compile_network
@@ -26,7 +27,7 @@ from bitline.compiler.driver.remedy_search import (
 from bitline.compiler.driver.request import Prepared, Request, prepare, read_model
 from bitline.compiler.frontend.onnx.export import host_model
 from bitline.compiler.graph.nodes import Graph
-from bitline.compiler.llm.pipeline import Decoder, compile_decoder
+from bitline.compiler.llm.decoder import Decoder
 from bitline.compiler.plan.options import CompileOptions
 from bitline.compiler.quant import within_bound
 from bitline.compiler.tuning import WrongPlan
@@ -35,14 +36,11 @@ from bitline.errors import BitlineError
 from bitline.hardware.chip.schema import Chip
 
 
-def build(prepared: Prepared, request: Request) -> Compiled:
+def build(prepared: Network, request: Request) -> Compiled:
     """Compile a prepared model for the request's chip, with the remedies that its options have."""
 
     def compile_for(chip: Chip, options: CompileOptions) -> Compiled:
-        if isinstance(prepared, Decoder):
-            binary, debug = compile_decoder(prepared, chip, options)
-        else:
-            binary, debug = compile_network(prepared, chip, options)
+        binary, debug = compile_network(prepared, chip, options)
         if chip.matrix.device.wire_ohms and options.switches.everywhere.get("compensate", True):
             binary = with_compensation(binary, planned_age_s(chip.matrix))
         return binary, debug
@@ -92,7 +90,7 @@ class Builder:
 def finish(prepared: Prepared, request: Request, execute: Execute) -> Compiled:
     """Compile a prepared model, whose precision is settled, as `compile` would."""
     if isinstance(prepared, Decoder):
-        return build(prepared, request)
+        return finished_decoder(prepared, request, execute)
     builder = Builder(prepared, request)
     is_bounded = request.chip.matrix.is_analog and request.max_error != inf
     return builder.working(builder.first(), execute) if is_bounded else builder.first()
@@ -123,7 +121,7 @@ def compile_and_measure(model: Any, calib: Any, request: Request, execute: Execu
 def measured(network: Prepared, request: Request, execute: Execute) -> Compiled:
     """Build and measure a program whose precision is settled."""
     if isinstance(network, Decoder):
-        return build(network, request)
+        return finished_decoder(network, request, execute)
     builder = Builder(network, request)
     binary, blobs = compiled = builder.first()
     if request.chip.matrix.is_analog:

@@ -34,7 +34,7 @@ _LAVISH = 0.6  # a program with less of the analog error than it may have is tri
 _LEAST_SHARE = 0.15  # of the bound, that is left to analog errors however much rounding takes
 _NOTICEABLE = 0.9  # short of the bound, a dearer program must have at most this much of the error
 _CURVE_SHARES = 0.6, 0.35, 0.2, 0.08, 0.0  # of the fastest program's analog error
-_MISSED = "with the chip's errors"
+_MISSED, MISSED_SCORES = "with the chip's errors", "the scores are off by"
 _TELLING_SAMPLES = 32  # with so many, the measured error corrects the estimates that are reported
 _SUSPECTS = 3  # layers that are run alone, to name the worst
 
@@ -114,7 +114,11 @@ def _remedies_text(layers: Sequence[LayerReport]) -> str:
 def missed_bound(compiled: Compiled) -> list[str]:
     """Return the note that analog errors keep a program beyond its bound, if it has one."""
     binary, blobs = compiled
-    return [note for note in Debug(blobs, binary).info.notes if note.startswith(_MISSED)]
+    return [
+        note
+        for note in Debug(blobs, binary).info.notes
+        if note.startswith((_MISSED, MISSED_SCORES))
+    ]
 
 
 def _miss_text(best: _Try, layers: Sequence[LayerReport], chooser: Chooser, bound: Bound) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from math import inf, nan
+from math import nan
 from typing import Any, get_args
 
 from bitline._base.arguments import one_of, whole
@@ -18,11 +18,10 @@ from bitline.compiler.frontend.states import Reading
 from bitline.compiler.graph.build import MAX_AXES
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.llm import is_language_model, refuse_near_misses
-from bitline.compiler.llm.pipeline import (
-    Decoder,
-    check_decoder_options,
-    open_decoder,
-)
+from bitline.compiler.llm.copies import weight_noise
+from bitline.compiler.llm.decoder import Decoder, open_decoder
+from bitline.compiler.llm.forms import Wishes, only_rotate
+from bitline.compiler.llm.pipeline import check_decoder_options
 from bitline.compiler.plan.options import CompileOptions
 from bitline.compiler.quant import within_bound
 from bitline.compiler.quant.bits import WeightBits
@@ -31,6 +30,7 @@ from bitline.data.frames import Framing, checked_framing
 from bitline.errors import BitlineError
 from bitline.hardware.chip.load import load_chip
 from bitline.hardware.chip.schema import Chip
+from bitline.hardware.isa.language import MAX_BATCH
 
 Prepared = Network | Decoder
 
@@ -52,6 +52,7 @@ class Request:
     reading: Reading = field(default_factory=Reading)
     weight_bits: WeightBits = field(default_factory=WeightBits)
     most_samples: int | None = None  # that calibrate, where the data is a whole training set
+    wishes: Wishes | None = None  # for a language model
 
     @property
     def preparation(self) -> str:
@@ -59,7 +60,7 @@ class Request:
         units = self.chip.vector.floats, self.chip.matrix.weight_bits
         given = sorted(self.precisions.items()), self.ranges, sorted(self.shapes.items())
         rest = self.context, self.timing_only, self.max_error, self.sound, self.reading
-        return repr((*units, *given, *rest, self.weight_bits))
+        return repr((*units, *given, *rest, self.weight_bits, self.wishes))
 
 
 def _shapes(shapes: Any) -> dict[str, Shape]:
@@ -110,6 +111,7 @@ def read_request(
     enable: Sequence[str] = (),
     disable: Sequence[str] = (),
     context: int | None = None,
+    batch: int | None = None,
     weight_bits: int | str | None = None,
     timing_only: bool = False,
     cores: Sequence[int] | None = None,
@@ -131,26 +133,27 @@ def read_request(
     reading = _reading(states, keep_lstm_state, stream, sound.hop if sound else None, target)
     if stream is not None and sound:  # whose hop is then the length of the program's frames
         sound = replace(sound, hop=None) if sound.rate_hz else None
+    by_weights, wishes = weight_bits_for(target, bits, by_layer, bound), None
     if is_language_model(model):
         if sound or states or keep_lstm_state or stream is not None:
             raise BitlineError(
                 "a language model takes no --hop, --sample-rate, --state or --stream"
             )
-        if bound not in (None, inf):
-            raise BitlineError(
-                "a language model takes no --max-error: `bitline evaluate` gives its perplexity"
-            )
-        if shapes or layers or ranges != "least-error":
-            raise BitlineError("a language model takes no --shape, --layers or --ranges")
-        if bits == "auto":
-            raise BitlineError("a language model takes --weight-bits from 2 to 8, and not auto")
-        target = load_chip(chip, {"matrix.weight_bits": bits}) if bits else target
+        if shapes or ranges != "least-error":
+            raise BitlineError("a language model takes no --shape or --ranges")
+        if batch is not None:
+            options = replace(options, batch=whole("batch", batch, 1, MAX_BATCH))
+        most, noise = target.matrix.weight_bits, weight_noise(target.matrix)
+        rotate = only_rotate(options.switches)
+        wishes = Wishes(bits or most, most, by_layer, precisions, rotate, noise, bound)
         check_decoder_options(target, options)
     else:
         refuse_near_misses(model)
-        if context is not None or timing_only:
+        if "rotate" in options.switches.enabled:
+            raise BitlineError("rotate is for a language model's matrices")
+        if context is not None or batch is not None or timing_only:
             raise BitlineError(
-                "--context and --timing-only are for a language model: "
+                "--context, --batch and --timing-only are for a language model: "
                 "hf:OWNER/NAME, or a folder with a config.json. Any other model compiles for "
                 "timing without --calib"
             )
@@ -169,16 +172,17 @@ def read_request(
         bound,
         sound,
         reading,
-        weight_bits_for(target, bits, by_layer, bound),
+        by_weights,
+        wishes=wishes,
     )
 
 
 def read_model(model: Any, calib: Any, request: Request) -> Prepared:
     """Read and quantize a model, with the precision that an estimate chooses."""
     r = request
-    if is_language_model(model):
+    if r.wishes:
         text = None if is_random(calib) else calib
-        return open_decoder(model, text, r.chip.matrix.weight_bits, r.context, r.timing_only)
+        return open_decoder(model, text, r.wishes, r.context, r.timing_only)
     return read_network(
         model,
         r.chip,

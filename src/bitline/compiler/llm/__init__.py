@@ -1,4 +1,4 @@
-"""Language models of the GPT-2 and Llama families, as programs with a KV cache on the chip."""
+"""Language and speech models that generate text, as programs with a KV cache on the chip."""
 
 import os
 import re
@@ -42,5 +42,7 @@ def refuse_near_misses(model: object) -> None:
 def files_beside(model: str) -> list[Path]:
     """Return the files that a language model in a folder may be read from."""
     folder = Path(model) if os.path.isdir(model) else Path(model).parent
-    patterns = () if model.startswith("hf:") else ("*.json", "*.safetensors", "merges.txt")
+    patterns = (
+        () if model.startswith("hf:") else ("*.json", "*.safetensors", "merges.txt", "*.jinja")
+    )
     return [path for pattern in patterns for path in folder.glob(pattern)]

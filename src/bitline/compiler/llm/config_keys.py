@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from bitline.compiler.llm.families import Family
 from bitline.errors import BitlineError
 
 
@@ -16,23 +17,24 @@ class Keys:
     off: Mapping[str, tuple[Any, ...]]
 
     def __or__(self, other: "Keys") -> "Keys":
-        return Keys(
-            self.used | other.used, self.harmless | other.harmless, {**self.off, **other.off}
-        )
+        """Return the keys of both. One that is used is neither harmless nor off."""
+        used = self.used | other.used
+        off = {key: x for key, x in {**self.off, **other.off}.items() if key not in used}
+        return Keys(used, (self.harmless | other.harmless) - used, off)
 
 
-def _names(*groups: str) -> frozenset[str]:
+def names(*groups: str) -> frozenset[str]:
     return frozenset(name for group in groups for name in group.split())
 
 
 # Of generation_config.json. Older versions of transformers write them into config.json.
 GENERATION = Keys(
-    used=_names(
+    used=names(
         "eos_token_id repetition_penalty no_repeat_ngram_size suppress_tokens",
-        "min_length min_new_tokens",
+        "min_length min_new_tokens begin_suppress_tokens",
     ),
-    harmless=_names(
-        # `generate` takes the likeliest token, for as many tokens as it is asked.
+    harmless=names(
+        # `generate` has flags of its own for sampling and for the number of tokens.
         "do_sample temperature top_k top_p min_p top_h typical_p epsilon_cutoff eta_cutoff",
         "max_length max_new_tokens max_time num_return_sequences",
         # These tune a beam search, which `num_beams` turns on.
@@ -57,14 +59,14 @@ GENERATION = Keys(
         "encoder_repetition_penalty": (1,),
         "encoder_no_repeat_ngram_size": (0,),
         **dict.fromkeys(
-            _names(
-                "bad_words_ids force_words_ids begin_suppress_tokens forced_decoder_ids",
+            names(
+                "bad_words_ids force_words_ids forced_decoder_ids",
                 "sequence_bias constraints stop_strings generation_kwargs",
             ),
             ([], {}),
         ),
         **dict.fromkeys(
-            _names(
+            names(
                 "forced_bos_token_id forced_eos_token_id exponential_decay_length_penalty",
                 "watermarking_config dola_layers assistant_ensemble_weight",
             ),
@@ -73,20 +75,38 @@ GENERATION = Keys(
     },
 )
 
+# What a model that takes sound has there too. `encoder_prompt` makes its first tokens from them.
+OF_SOUND = Keys(
+    used=names(
+        "forced_decoder_ids is_multilingual lang_to_id task_to_id language task",
+        "no_timestamps_token_id",
+    ),
+    # These are for timestamps, which are never asked for, and for transformers' long recordings.
+    harmless=names(
+        "alignment_heads max_initial_timestamp_index return_timestamps prev_sot_token_id",
+        "condition_on_prev_tokens compression_ratio_threshold logprob_threshold",
+        "no_speech_threshold use_scan",
+    ),
+    off={},
+)
+
 _ANY_FAMILY = GENERATION | Keys(
-    used=_names("model_type architectures auto_map vocab_size tie_word_embeddings tokenizer_class"),
-    harmless=_names(
+    used=names("model_type architectures auto_map tokenizer_class"),
+    harmless=names(
         # Where the model came from, and hints for other programs.
         "_name_or_path name_or_path task_specific_params finetuning_task prefix sep_token_id",
-        "unk_token_id transformers.js_config unsloth_version unsloth_fixed",
+        "unk_token_id transformers.js_config unsloth_version unsloth_fixed is_llama_config",
+        "max_sequence_length",
         # Training, and heads for other tasks.
         "initializer_range gradient_checkpointing tf_legacy_loss classifier_dropout",
-        "id2label label2id num_labels _num_labels problem_type",
+        "id2label label2id num_labels _num_labels problem_type attention_dropout pretraining_tp",
         # How transformers does the same arithmetic, and in what precision.
         "dtype torch_dtype use_bfloat16 torchscript xla_device chunk_size_feed_forward",
         "attn_implementation _attn_implementation _attn_implementation_internal",
         "_attn_implementation_autoset _flash_attn_2_enabled experts_implementation",
         "return_dict output_past is_decoder tie_encoder_decoder cross_attention_hidden_size",
+        # A family that does not read these ignores them, and a bias without a use is refused.
+        "attention_bias mlp_bias",
     ),
     off={
         "is_causal": (True,),
@@ -96,54 +116,17 @@ _ANY_FAMILY = GENERATION | Keys(
         "quantization_config": ({},),
         "sliding_window": (),
         "transformers_weights": (),
+        "partial_rotary_factor": (1,),
+        "rope_interleaved": (False,),
+        "bias": (False,),
     },
 )
 
-# GPT-2 also takes these sizes under the names that other families use, and those names win.
-GPT2_ALIASES = {
-    "hidden_size": "n_embd",
-    "max_position_embeddings": "n_positions",
-    "num_attention_heads": "n_head",
-    "num_hidden_layers": "n_layer",
-}
 
-FAMILIES = {
-    "gpt2": _ANY_FAMILY
-    | Keys(
-        used=_names(
-            "n_embd n_head n_layer n_positions n_inner activation_function layer_norm_epsilon",
-            "scale_attn_weights scale_attn_by_inverse_layer_idx",
-            *GPT2_ALIASES,
-        ),
-        harmless=_names(
-            "attn_pdrop embd_pdrop resid_pdrop reorder_and_upcast_attn n_ctx",
-            "summary_type summary_use_proj summary_activation summary_proj_to_labels",
-            "summary_first_dropout n_special predict_special_tokens",
-        ),
-        off={},
-    ),
-    "llama": _ANY_FAMILY
-    | Keys(
-        used=_names(
-            "hidden_size intermediate_size num_hidden_layers num_attention_heads head_dim",
-            "num_key_value_heads max_position_embeddings hidden_act rms_norm_eps",
-            "attention_bias mlp_bias rope_parameters rope_scaling rope_theta",
-            "original_max_position_embeddings",
-        ),
-        harmless=_names("attention_dropout pretraining_tp is_llama_config max_sequence_length"),
-        off={"partial_rotary_factor": (1,), "rope_interleaved": (False,), "bias": (False,)},
-    ),
-}
-
-# Of the table in `rope_parameters` or `rope_scaling`.
-ROPE = Keys(
-    used=_names(
-        "rope_type type rope_theta factor low_freq_factor high_freq_factor",
-        "original_max_position_embeddings",
-    ),
-    harmless=frozenset(),
-    off={"partial_rotary_factor": (1,)},
-)
+def keys_of(family: Family) -> Keys:
+    """Return the keys of a family's config.json."""
+    own = Keys(frozenset({*family.keys, *family.aliases}), names(family.harmless), family.off)
+    return _ANY_FAMILY | OF_SOUND | own if "num_mel_bins" in family.keys else _ANY_FAMILY | own
 
 
 def check_keys(table: Mapping[str, Any], keys: Keys, where: str) -> None:

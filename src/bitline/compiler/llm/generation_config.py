@@ -1,11 +1,11 @@
-"""What a model's files say about choosing tokens and about stopping."""
+"""What a model's files say about choosing tokens, about stopping, and about how a text starts."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from bitline._base.arguments import whole
 from bitline.errors import BitlineError
-from bitline.hardware.isa.binary import TokenRules
+from bitline.hardware.isa.language import Mel, TokenRules
 
 _MAX_COUNT = 1 << 31
 
@@ -37,5 +37,57 @@ def token_rules(table: Mapping[str, Any], where: str) -> TokenRules | None:
         # In transformers, this one gives way to `min_new_tokens`.
         min_length=count("min_length") if table.get("min_new_tokens") is None else 0,
         min_new_tokens=count("min_new_tokens"),
+        begin_suppress_tokens=token_numbers(table, "begin_suppress_tokens", where),
     )
     return None if rules == TokenRules() else rules
+
+
+def _by_name(table: Mapping[str, Any], key: str, where: str) -> dict[str, int]:
+    given = table.get(key) or {}
+    if not isinstance(given, dict):
+        raise BitlineError(f"{where}: {key} must be a table of tokens' numbers")
+    token_numbers({key: list(given.values())}, key, where)
+    return {name.strip("<|>"): token for name, token in given.items()}
+
+
+def _forced(table: Mapping[str, Any], where: str) -> list[int | None]:
+    """Return the tokens that older files set after the first. None leaves the language open."""
+    pairs = table.get("forced_decoder_ids") or []
+    if not isinstance(pairs, list) or not all(
+        isinstance(pair, list) and len(pair) == 2 and pair[0] == place
+        for place, pair in enumerate(pairs, 1)
+    ):
+        raise BitlineError(f"{where}: forced_decoder_ids must be pairs, for the places from 1 on")
+    forced = [token for _, token in pairs]
+    token_numbers(
+        {"forced_decoder_ids": [x for x in forced if x is not None]}, "forced_decoder_ids", where
+    )
+    return forced
+
+
+def encoder_prompt(
+    table: Mapping[str, Any], where: str
+) -> tuple[tuple[int, ...], tuple[tuple[str, int], ...]]:
+    """Return a decoder's first tokens, and the languages of which one follows the very first."""
+    start = token_numbers(table, "decoder_start_token_id", where)[:1]
+    start = start or token_numbers(table, "pad_token_id", where)[:1]
+    if not start:
+        raise BitlineError(f"{where} lacks decoder_start_token_id, with which each text starts")
+    languages, tasks = (_by_name(table, key, where) for key in ("lang_to_id", "task_to_id"))
+    forced, last = _forced(table, where), token_numbers(table, "no_timestamps_token_id", where)
+    if not languages or table.get("is_multilingual") is False:
+        rest = [token for token in forced if token is not None and token not in last]
+        return (*start, *rest, *last), ()
+    # A model that was tuned for one language names it. Any other may be told, or finds it out.
+    named = {k: x for k, x in languages.items() if k == str(table.get("language")).strip("<|>")}
+    named = named or {k: x for k, x in languages.items() if x in forced[:1]}
+    task = tasks.get(str(table.get("task"))) or next(iter(forced[1:2]), None)
+    task = task or tasks.get("transcribe")
+    return (*start, *([task] if task else []), *last), tuple((named or languages).items())
+
+
+def read_mel(table: Mapping[str, Any]) -> Mel:
+    """Return how sound is cut into frames, from a preprocessor_config.json or its defaults."""
+    usual = {"sampling_rate": 16000, "n_fft": 400, "hop_length": 160}
+    where = "preprocessor_config.json"
+    return Mel(*(whole(f"{where}: {k}", table.get(k, x), 2, 1 << 20) for k, x in usual.items()))

@@ -4,8 +4,23 @@ import json
 from dataclasses import dataclass
 from typing import Literal
 
+from bitline.compiler.llm.config import Config
+from bitline.compiler.llm.forms import Forms
+from bitline.hardware.chip.schema import Chip
+
 Range = tuple[int, int]
 Split = Literal["by layer", "within layers"]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job is all that a layout is made for."""
+
+    config: Config
+    chip: Chip
+    forms: Forms
+    context: int
+    batch: int = 1
 
 
 @dataclass(frozen=True)
@@ -43,8 +58,11 @@ class DecoderLayout:
     context: int
     tokens: int  # in one launch, at most
     slabs: dict[str, list[WeightShard]]  # by matrix
-    homes: list[int]  # the core that keeps the residual stream in each layer, and for the head
-    caches: list[list[list[KvShard]]]  # by layer and head of keys
+    homes: list[int]  # the core that keeps the residual stream in each of the model's parts
+    caches: list[list[list[KvShard]]]  # by attention and head of keys, in the model's order
+    ring: int = 0  # the positions in the cache of a sliding window, or 0 if it keeps them all
+    batch: int = 1
+    in_flight: int = 1  # launches that share the batch
 
     @property
     def streamed_weights(self) -> int:
@@ -55,6 +73,12 @@ class DecoderLayout:
             for block in shard.blocks
             if block.streamed
         )
+
+    @property
+    def block_count(self) -> int:
+        """The blocks of weights and of cache, each of which takes some ten instructions."""
+        of_weights = sum(len(shard.blocks) for shards in self.slabs.values() for shard in shards)
+        return of_weights + self.batch * sum(len(head) for heads in self.caches for head in heads)
 
     def __str__(self) -> str:
         return json.dumps(self, default=vars) + "\n"

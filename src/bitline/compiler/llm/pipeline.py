@@ -1,39 +1,32 @@
 """From a language model and a chip to the bytes of a program."""
 
-import os
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from importlib.metadata import version
 from itertools import chain
 from math import ceil, prod
-from typing import Any
 
-import numpy as np
-
-from bitline._base.arguments import whole
-from bitline._base.files import PathLike
 from bitline._base.progress import report
-from bitline._base.types import Array
 from bitline._base.units import show_bytes, show_shortage
 from bitline.compiler.debug import DebugInfo, identity, info_text
-from bitline.compiler.llm import shards, weights
-from bitline.compiler.llm.config import Config
-from bitline.compiler.llm.layout import DecoderLayout, length
-from bitline.compiler.llm.lower import Numbers, lower
-from bitline.compiler.llm.planner import cache_bytes, layouts
-from bitline.compiler.llm.quantize import quantize_model, to_steps
-from bitline.compiler.llm.source import ModelFiles, open_source
+from bitline.compiler.llm import shards
+from bitline.compiler.llm.caches import cache_bytes, positions_of, ring_length, texts_of
+from bitline.compiler.llm.choosing import batch_for_throughput, candidates
+from bitline.compiler.llm.decoder import Decoder
+from bitline.compiler.llm.forms import Form, Forms, with_switches
+from bitline.compiler.llm.layout import DecoderLayout, Job, length
+from bitline.compiler.llm.lower import lower
+from bitline.compiler.llm.numbers import Numbers
+from bitline.compiler.llm.planner import layouts
+from bitline.compiler.llm.precision import stored_bits
 from bitline.compiler.plan.options import CompileOptions
-from bitline.data.text import Tokenizer, read_tokens
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.schema import Chip
-from bitline.hardware.isa.binary import Binary, Language, TokenRules
+from bitline.hardware.isa.binary import Binary
 
-_USUAL_CONTEXT, _MAX_CONTEXT = 1024, 1 << 20
-_CALIBRATION_TOKENS, _WINDOW = 2048, 256
-_LEAST_TOKENS = 16
 _MAX_BLOCKS = 1 << 17  # of weights and of cache: each takes some ten instructions
+_GOALS = "latency", "throughput", "accuracy"
 
 
 def check_decoder_options(chip: Chip, options: CompileOptions) -> None:
@@ -43,181 +36,147 @@ def check_decoder_options(chip: Chip, options: CompileOptions) -> None:
             f"a language model needs vector.floats, a writable `global` and no single_issue, and "
             f"{chip.name} lacks one of them"
         )
-    switches = options.switches.everywhere
-    others = {name: on for name, on in switches.items() if name not in ("compensate", "trim")}
-    if (
-        replace(options, effort=1, switches=replace(options.switches, everywhere=others))
-        != CompileOptions()
-    ):
+    if options.goal not in _GOALS:
         raise BitlineError(
-            "a language model is compiled for the latency of a token, and takes no other --goal, "
-            "--strategy or --plan. Of --enable and --disable, it takes only compensate and trim"
+            f"a language model's --goal is {' or '.join(_GOALS)}, and not {options.goal}"
         )
-
-
-def _context(config: Config, given: int | None) -> int:
-    context = min(config.positions, _USUAL_CONTEXT) if given is None else given
-    if whole("context", context, 1, _MAX_CONTEXT) > config.positions:
+    if options.plan or options.strategy != CompileOptions().strategy:
         raise BitlineError(
-            f"the model knows {config.positions:,} positions, so --context cannot be {context:,}"
+            "a language model has a layout of its own, and takes no --strategy or --plan"
         )
-    return int(context)
+    if "multi-point" in options.switches.enabled:
+        raise BitlineError("multi-point is for convolutions, and not for a language model")
 
 
-def _calibration_windows(source: ModelFiles, calib: Any, context: int) -> Array:
-    """Return windows of tokens that are spread over the calibration text.
-
-    Without a text, random tokens stand in, since they too show the large channels.
-    """
-    vocabulary = source.config.vocabulary
-    if calib is None:
-        tokens = np.random.default_rng(0).integers(vocabulary, size=_CALIBRATION_TOKENS)
-    else:
-        tokens = read_tokens(calib, Tokenizer(source.tokenizer, vocabulary)).ravel()
-    if len(tokens) < _LEAST_TOKENS:
-        raise BitlineError(
-            f"calibration needs {_LEAST_TOKENS} tokens or more, and has {len(tokens)}"
-        )
-    # Learned positions change the channels' sizes, so calibration must reach the last ones.
-    window = min(
-        context, _WINDOW if source.config.frequencies else _CALIBRATION_TOKENS, len(tokens)
-    )
-    count = min(len(tokens), _CALIBRATION_TOKENS) // window
-    starts = np.linspace(0, len(tokens) - window, count).astype(int)
-    return np.asarray(tokens[starts[:, None] + np.arange(window)])
-
-
-def _numbers(source: ModelFiles, windows: Array, context: int, bits: int) -> Numbers:
-    config = source.config
-    steps, scales = to_steps(weights.embeddings(source))
-    steps = steps.astype(np.int8)
-    if config.frequencies:
-        positions = weights.rotations(config.frequencies, context)
-    else:
-        positions = weights.learned_positions(source, context)
-    return Numbers(quantize_model(source, windows, bits), steps, scales, positions)
-
-
-def _notes(config: Config, chip: Chip, layout: DecoderLayout) -> Iterator[str]:
-    """Yield the lines that tell the user where the weights and the KV cache lie."""
-    weight_shards = chain.from_iterable(layout.slabs.values())
-    blocks = [block for shard in weight_shards for block in shard.blocks]
+def _weights_note(job: Job, layout: DecoderLayout) -> str:
+    config, chip, forms = job.config, job.chip, job.forms
+    blocks = [
+        block for shard in chain.from_iterable(layout.slabs.values()) for block in shard.blocks
+    ]
     chips = len({block.core // chip.cores_per_chip for block in blocks})
     split = f"on {chips} of {chip.chips} chips, split {layout.split}; " if chip.chips > 1 else ""
     share = layout.streamed_weights / config.weights
     how = f"{share:.0%} stream from global for each launch" if share else "all stay in arrays"
-    yield f"{config.weights:,} weights of {chip.matrix.weight_bits} bits: {split}{how}"
-    kv_shards = [kv_shard for heads in layout.caches for head in heads for kv_shard in head]
-    sizes = {
-        scope: sum(cache_bytes(config, length(s.positions)) for s in kv_shards if s.scope == scope)
-        for scope in ("shared", "global")
-    }
-    where = " and ".join(f"{show_bytes(size)} of {scope}" for scope, size in sizes.items() if size)
-    yield f"the KV cache of {layout.context:,} tokens takes {where}"
+    bits = "8 bits"
+    if min(form.bits for form in forms.values()) < 8:
+        bits = f"{stored_bits(config, forms):.2f} bits with their scales"
+    return f"{config.weights:,} weights of {bits}: {split}{how}"
+
+
+def _notes(job: Job, layout: DecoderLayout) -> Iterator[str]:
+    """Yield the lines that tell the user where the weights and the KV cache lie."""
+    yield _weights_note(job, layout)
+    sizes = Counter[str]()
+    for attention, heads in zip(job.config.attentions, layout.caches):
+        for kv_shard in chain.from_iterable(heads):
+            size = cache_bytes(attention.layer, length(kv_shard.positions))
+            sizes[kv_shard.scope] += size * texts_of(job, attention)
+    where = " and ".join(f"{show_bytes(size)} of {scope}" for scope, size in sizes.items())
+    texts = f"{job.batch} texts of " if job.batch > 1 else ""
+    yield f"the KV cache of {texts}{layout.context:,} tokens takes {where}"
     yield f"a prompt goes through {layout.tokens} tokens a launch"
+    if layout.in_flight > 1:
+        yield f"the batch's next tokens take {layout.in_flight} launches, which overlap"
 
 
-def _streamed_bytes(config: Config, chip: Chip) -> int:
-    """Return the bytes of weights that no array can keep, which stream in each launch."""
-    matrix = chip.matrix
-    arrays = chip.cores * matrix.arrays if matrix.holds_weights else 0
-    held = arrays * matrix.rows * matrix.weights_per_row
-    return max(config.weights - held, 0) * matrix.weight_bits // 8
+def _form_text(form: Form) -> str:
+    parts = {
+        f"{form.bits} bits": True,
+        "rotated": form.rotates,
+        "int16 inputs": form.passes > 1,
+        f"{form.copies} copies": form.copies > 1,
+        "pn": form.signs > 1,
+        "high-bit": form.treatment.high_bit,
+        "digital": form.is_digital,
+    }
+    return ", ".join(part for part, is_so in parts.items() if is_so)
 
 
-def _description(config: Config, numbers: Numbers | None) -> str:
-    sizes = {k: v for k, v in asdict(config).items() if not isinstance(v, tuple | bool)}
-    lines = [", ".join(f"{key} {value}" for key, value in sizes.items())]
-    for name in config.matrices:
-        smoothing = f"  # smoothing {numbers.matrices[name].strength}" if numbers else ""
-        lines.append(f"{name!r}: {list(config.shape(name))}{smoothing}")
+def _description(job: Job, numbers: Numbers | None) -> str:
+    config, layer = job.config, job.config.layers[0]
+    lines = [
+        f"family {config.family}, vocabulary {config.vocabulary}, positions {config.positions}, "
+        f"width {config.width}, layers {len(config.layers)}, heads {layer.heads}, "
+        f"kv_heads {layer.kv_heads}, head_width {layer.head_width}, activation {config.activation}"
+    ]
+    for name, shape in config.matrices.items():
+        smoothing = f", smoothing {numbers.matrices[name].strength}" if numbers else ""
+        how = _form_text(job.forms[name])
+        lines.append(f"{name!r}: {[shape.outputs, shape.inputs]}  # {how}{smoothing}")
     return "\n".join(lines) + "\n"
 
 
-def _check_size(config: Config, chip: Chip, context: int) -> None:
+def _check_size(job: Job) -> None:
     """Refuse a model that is far too large, before any time goes into laying it out."""
-    matrix, shared = chip.matrix, chip.memory.shared.size
-    streams = matrix.can_rewrite or not matrix.holds_weights
+    config, chip, matrix = job.config, job.chip, job.chip.matrix
+    shared, bits = chip.memory.shared.size, min(form.bits for form in job.forms.values())
+    in_a_core = prod((matrix.arrays, matrix.rows, matrix.for_weight_bits(bits).weights_per_row))
     least = config.vocabulary * config.width
-    if streams:
-        least += _streamed_bytes(config, chip)
+    if matrix.can_rewrite or not matrix.holds_weights:
+        held = chip.cores * in_a_core if matrix.holds_weights else 0
+        least += max(config.weights - held, 0) * bits // 8
     if least > (size := chip.memory.global_.size):
         needed, present = show_shortage(least, size)
         raise DoesNotFit(
             f"the model needs {needed} of global memory or more, for its embeddings and "
             f"any weights that stream, and the chip has {present} (memory.global.size)"
         )
-    core = (
-        prod((matrix.arrays, matrix.rows, matrix.weights_per_row))
-        if matrix.holds_weights
-        else shared * shards.TILE_SHARE
+    ring, block = (
+        ring_length(job, 1),
+        in_a_core if matrix.holds_weights else shared * shards.TILE_SHARE,
     )
-    cache = config.layers * config.kv_heads * cache_bytes(config, context)
-    if (blocks := ceil(config.weights / core + 2 * cache / shared)) > _MAX_BLOCKS:
+    sizes = (
+        x.layer.kv_heads * cache_bytes(x.layer, positions_of(job, x, ring))
+        for x in config.attentions
+    )
+    if (blocks := ceil(config.weights / block + 2 * job.batch * sum(sizes) / shared)) > _MAX_BLOCKS:
         raise BitlineError(
             f"on {chip.name}'s cores, the weights and the cache would make {blocks:,} blocks, "
             f"and the limit is {_MAX_BLOCKS:,}: describe larger cores, or take a shorter context"
         )
 
 
-@dataclass(frozen=True)
-class Decoder:
-    """A language model, for any chip whose weights have these bits."""
+def job_for(decoder: Decoder, chip: Chip, options: CompileOptions) -> Job:
+    """Return what is to be laid out. A model that cannot fit is refused before its weights are fetched."""
 
-    model: PathLike
-    calib: Any
-    config: Config
-    context: int
-    bits: int
-    timing_only: bool
-    end_tokens: tuple[int, ...]
-    rules: TokenRules | None
+    def job_with(forms: Forms) -> Job:
+        switched = with_switches(decoder.config, forms, options.switches, chip.matrix)
+        return Job(decoder.config, chip, switched, decoder.context, options.batch or 1)
 
-    @cached_property
-    def weights(self) -> tuple[Numbers, bytes] | None:
-        """The quantized weights and the tokenizer, or None if the program is only for timing."""
-        if self.timing_only:
-            return None
-        source = open_source(self.model, with_weights=True)
-        windows = _calibration_windows(source, self.calib, self.context)
-        return _numbers(source, windows, self.context, self.bits), source.tokenizer
-
-
-def open_decoder(
-    model: PathLike, calib: Any, bits: int, context: int | None, timing_only: bool
-) -> Decoder:
-    if isinstance(calib, str | os.PathLike) and not os.path.exists(calib):  # before any download
-        raise BitlineError(f"cannot read {calib}: there is no such file")
-    source = open_source(model, with_weights=False)
-    config, ends = source.config, source.end_tokens
-    context = _context(config, context)
-    return Decoder(model, calib, config, context, bits, timing_only, ends, source.rules)
+    job = job_with(decoder.blind_forms)
+    if decoder.wishes.bits != "auto":
+        _check_size(job)
+        report("Planning")
+        if chip.matrix.holds_weights and not chip.matrix.can_rewrite:
+            next(layouts(job))
+    job = job_with(decoder.contents.forms) if decoder.contents else job
+    _check_size(job)
+    return job
 
 
 def compile_decoder(
-    decoder: Decoder, chip: Chip, options: CompileOptions
+    decoder: Decoder, job: Job, options: CompileOptions
 ) -> tuple[Binary, list[bytes]]:
     """Return the binary and the debug section of the fastest layout that fits the chip."""
-    config, context = decoder.config, decoder.context
-    _check_size(config, chip, context)
-    report("Planning")
-    candidates = layouts(config, chip, context)
-    layout = next(candidates)  # a model that cannot fit is refused before its weights are fetched
-    numbers, tokenizer = decoder.weights or (None, b"")
-    trim = bool(options.switches.everywhere.get("trim", True))
+    language, contents = decoder.language, decoder.contents
+    if options.goal == "throughput" and options.batch is None:
+        job = replace(job, batch=batch_for_throughput(job, language))
+    if contents:
+        language = replace(language, tokenizer=contents.tokenizer, chat=contents.chat)
+    numbers, choices = contents.numbers if contents else None, candidates(job, language)
+    layout = next(choices).layout
     while True:
         try:
-            binary, names = lower(config, chip, layout, numbers, trim)
+            binary, names = lower(job, layout, language, numbers)
             break
         except DoesNotFit as error:
             lacks_global = "memory.global.size" in error.wanted  # which smaller tiles do not mend
-            if lacks_global or not (smaller := next(candidates, None)):
+            if lacks_global or not (smaller := next(choices, None)):
                 raise
-            layout = smaller
-    language = Language(context, decoder.end_tokens, tokenizer, decoder.rules)
-    synthetic = decoder.calib is None and not decoder.timing_only
-    binary = replace(binary, language=language, synthetic=synthetic)
-    notes = tuple(_notes(config, chip, layout))
+            layout = smaller.layout
+    binary = replace(binary, synthetic=decoder.calib is None and not decoder.timing_only)
+    notes = *_notes(job, layout), *(contents.notes if contents else ())
     info = DebugInfo(names, (), (), notes, version("bitline"), {}, None, describes=identity(binary))
-    texts = info_text(info), str(layout), _description(config, numbers)
-    return binary, [text.encode() for text in texts]
+    return binary, [
+        text.encode() for text in (info_text(info), str(layout), _description(job, numbers))
+    ]

@@ -1,40 +1,72 @@
 """A decoder's products with its weights: bytes go out to the blocks, and floats come back."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
-from bitline._base.types import Array, Shape
-from bitline.compiler.analog.fit import Treatment, fit_block
+from bitline._base.types import Array
+from bitline.compiler.analog.fit import fit_block
 from bitline.compiler.analog.inputs import Inputs, describe_inputs
-from bitline.compiler.codegen.builder import ProgramBuilder, Tile
+from bitline.compiler.codegen.builder import ProgramBuilder, Tile, most
+from bitline.compiler.codegen.images import with_signs
 from bitline.compiler.codegen.pending import CELLS, Allocation
+from bitline.compiler.llm.forms import Form, Forms
 from bitline.compiler.llm.layout import Range, WeightBlock, WeightShard, length
-from bitline.compiler.llm.quantize import QuantizedMatrix
+from bitline.compiler.llm.numbers import Constants, Numbers
+from bitline.compiler.llm.quantize import LOW_BYTE_STEPS, mixed_channels
 from bitline.compiler.quant.smoothing import TINY
 from bitline.hardware.chip.cells import to_cells
-from bitline.hardware.chip.schema import Matrix, Scope
+from bitline.hardware.chip.schema import Matrix
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import image_bytes, pack_image
-from bitline.hardware.isa.operands import Rect
+from bitline.hardware.isa.operands import Affine, Rect
 from bitline.hardware.isa.settings import Settings
 
 _FAN_OUT = 3  # cores that fetch their inputs from one
-_CONSTANTS_SHARE = 1 / 6  # of `shared`; the constants past it are loaded in each launch
 _FITTED_TOKENS = 32
-Values = Callable[[QuantizedMatrix], Array]
 
 
-def quantized(b: ProgramBuilder, x: Tile) -> tuple[Tile, Tile]:
-    """Quantize a tile to int8, and return it with a scale for each run along the last dim."""
+class Piece(NamedTuple):
+    """A piece is some columns [t, n] of a value, in the core that computed them."""
+
+    first: int
+    tile: Tile
+    stays: bool = True  # the core's weights do, so it has few enough constants to keep them too
+
+    @property
+    def columns(self) -> Range:
+        return self.first, self.first + most(self.tile.sizes["n"])
+
+
+def quantized(b: ProgramBuilder, x: Tile, passes: int = 1) -> tuple[Tile, Tile]:
+    """Quantize a tile to int8, and return it with a scale for each run along the last dim.
+
+    With two passes, a dim p before the last has the high bytes and then the low ones.
+    """
     high, low = (b.reduce(fn, x.names[:-1], x) for fn in ("max", "min"))
     scale = b.update(b.update(high, "max", b.update(low, "neg")), "mad", 1 / 127, TINY)
-    return b.to_bytes(x, b.vec("div", 1.0, scale)), scale
+    inverse = b.vec("div", 1.0, scale)
+    if passes == 1:
+        return b.to_bytes(x, inverse), scale
+    *outer, last = x.sizes.items()
+    steps = b.buffer("shared", x.core, "int8", **dict([*outer, ("p", Affine(2)), last]))
+    rest = b.update(b.vec("mul", x, inverse), "sub", b.to_bytes(x, inverse, steps.at("p", 0)))
+    b.to_bytes(rest, float(LOW_BYTE_STEPS), steps.at("p", 1))
+    return steps, scale
 
 
-class _Broadcast:
+def joined_passes(b: ProgramBuilder, sums: Tile) -> Tile:
+    """Return the sums of `quantized`'s bytes, with those of any low bytes added in, in place."""
+    if "p" not in sums.names:
+        return sums
+    high, low = sums.at("p", 0), sums.at("p", 1)
+    return b.vec("mad", low, 1 / LOW_BYTE_STEPS, high, to=high.changed(dtype="float32"))
+
+
+class Broadcast:
     """Spreads a tile from core to core along a tree, which crosses each chip link once."""
 
     def __init__(self, b: ProgramBuilder, tile: Tile) -> None:
@@ -54,161 +86,133 @@ class _Broadcast:
 
 
 @cache
-def _rects(rows: int, width: int, first: int, inputs: int, outputs: int) -> tuple[Rect, ...]:
-    """Cut a block into rectangles that fill an array each, from the array `first` on."""
+def _rects(per_array: Range, copies: int, signs: int, first: int, shape: Range) -> tuple[Rect, ...]:
+    """Cut a block [inputs, outputs] into rectangles that fill an array each, from `first` on."""
+    (rows, width), (inputs, outputs) = per_array, shape
     corners = ((k, n) for n in range(0, outputs, width) for k in range(0, inputs, rows))
     return tuple(
-        Rect(array, 0, 0, min(rows, inputs - k), min(width, outputs - n), k, n)
+        Rect(array, 0, 0, min(rows, inputs - k), min(width, outputs - n), k, n, 1, copies, signs)
         for array, (k, n) in enumerate(corners, first)
     )
 
 
-def _image(matrix: Matrix, weights: Array) -> bytes:
+def _image(matrix: Matrix, rect: Rect, weights: Array) -> bytes:
     levels = np.zeros((matrix.rows, matrix.cols), np.uint8)
-    cells = to_cells(matrix, weights)
+    cells = np.tile(to_cells(matrix, with_signs(weights, rect)), (1, rect.across))
     levels[: len(cells), : cells.shape[1]] = cells
     return pack_image(matrix, levels)
 
 
 class WeightProducts:
-    """Emits the products with a decoder's weights.
+    """Emits the products with a decoder's weights."""
 
-    Without `matrices`, the program gets the same instructions and no weights.
-    """
-
-    def __init__(
-        self, b: ProgramBuilder, matrices: Mapping[str, QuantizedMatrix] | None, trim: bool
-    ) -> None:
-        self.b, self.matrices, self.trim = b, matrices, trim
+    def __init__(self, constants: Constants, forms: Forms) -> None:
+        self.b, self.constants, self.forms = constants.b, constants, forms
         self._seen: dict[str, Inputs] = {}
         self.images: dict[tuple[int, int], bytes] = {}
         self.settings: list[Settings] = []
-        self._constant_bytes: Counter[int] = Counter()
-        self._starts: dict[int, list[int]] = defaultdict(lambda: [0, 0])  # of a core's blocks
-        self._ahead = min(1, b.chip.contexts - 1)  # a queue in which loads wait for no inputs
 
-    def _prefetched(self, source: Tile, core: int) -> Tile:
-        tile = self.b.fetch(source, core, self._ahead)
-        tile.allocation.first_group = self._starts[core][-2]
-        return tile
+    def smoothed(self, matrix: str, piece: Piece, to: Tile) -> Tile:
+        """Apply a matrix's smoothing to some of its inputs."""
+        part, shape = slice(*piece.columns), (2, length(piece.columns))
 
-    def floats(
-        self, core: int, names: str, shape: Shape, matrix: str, values: Values, stays: bool = True
-    ) -> Tile:
-        """Return a tile of constants that follow from one matrix, in a core's own memory."""
-        size = 4 * int(np.prod(shape))
-        data = values(self.matrices[matrix]) if self.matrices else None
-        room = _CONSTANTS_SHARE * self.b.chip.memory.shared.size - self._constant_bytes[core]
-        scope: Scope = "shared" if stays and size <= room else "global"
-        if scope == "shared":
-            self._constant_bytes[core] += size
-        tile = self.b.constant(scope, core, "float32", names, shape, data)
-        return tile if scope == "shared" else self._prefetched(tile, core)
+        def values(numbers: Numbers) -> Array:
+            made = numbers.matrices[matrix]
+            return np.stack([made.gains[part], made.shifts[part]])
 
-    def smooth(self, x: Tile, matrix: str, inputs: Range, stays: bool = True) -> Tile:
-        """Apply a matrix's smoothing to some of its inputs [t, n], in place."""
-        part, shape = slice(*inputs), (2, length(inputs))
-        smoothing = self.floats(
-            x.core, "cn", shape, matrix, lambda q: np.stack([q.gains[part], q.shifts[part]]), stays
-        )
-        return self.b.update(x, "mad", smoothing.at("c", 0), smoothing.at("c", 1))
+        smoothing = self.constants.floats(to.core, "cn", shape, values, piece.stays)
+        return self.b.vec("mad", piece.tile, smoothing.at("c", 0), smoothing.at("c", 1), to=to)
 
-    def _tile_of_weights(self, core: int, shape: tuple[int, int], weights: Array | None) -> Tile:
-        """Fetch weights for a systolic array.
+    def _rotated(self, x: Tile) -> Tile:
+        """Do as `quantize.rotated` does. Each pass interleaves its halves' sums and differences."""
+        b, half = self.b, most(x.sizes["n"]) // 2
+        for _ in range(mixed_channels(most(x.sizes["n"])).bit_length() - 1):
+            halves, x = x.split("n", a=2, j=half), b.like(x)
+            signs, pairs = self.constants.fixed(x.core, "a", [1, -1]), x.split("n", j=half, a=2)
+            b.vec("mad", halves.at("a", 1), signs, halves.at("a", 0), to=pairs.ordered("taj"))
+        return x
 
-        4-bit weights travel two to a byte, and are unpacked to 16 times their value. Those of the
-        other widths are widened by DMA.
-        """
-        b = self.b
-        outputs, inputs = shape
-        if (bits := b.chip.matrix.weight_bits) != 4:
-            stored = b.constant("global", 0, "int8", "nk", shape, weights, bits)
-            return self._prefetched(stored, core)
-        half = -(-inputs // 2)
-        if weights is not None:
-            weights = np.pad(weights, ((0, 0), (0, inputs % 2)))
-            weights = weights[:, :half] << 4 | weights[:, half:] & 15
-        packed = self._prefetched(
-            b.constant("global", 0, "int8", "nk", (outputs, half), weights), core
-        )
-        tile = b.buffer("shared", core, "int8", n=outputs, k=2 * half)
-        b.vec("and", packed, -16, to=tile.cut("k", 0, half))
-        b.vec("shl", packed, 4, to=tile.cut("k", half, half))
-        return tile.cut("k", 0, inputs)
-
-    def _inputs(self, name: str) -> Inputs:
+    def _inputs(self, name: str, numbers: Numbers) -> Inputs:
         """Return what a matrix meets. Its inputs are centred, so the text counts as one sample."""
-        assert self.matrices
         if name not in self._seen:
-            vectors = self.matrices[name].seen[:, None]  # as one group
+            vectors = numbers.matrices[name].seen[:, None]  # as one group
             mean = vectors.mean(axis=0, keepdims=True)
             self._seen[name] = describe_inputs(vectors, mean, len(vectors), 0)
         return self._seen[name]
 
     def _on_arrays(self, name: str, block: WeightBlock, outputs: Range) -> dict[str, object]:
         """Put a block's weights into arrays, at load or by SETW, and return its MATMUL's fields."""
-        b, matrix, inputs = self.b, self.b.chip.matrix, length(block.inputs)
-        rects = _rects(matrix.rows, matrix.weights_per_row, block.array, inputs, length(outputs))
+        b, form, inputs = self.b, self.forms[name], length(block.inputs)
+        matrix, shape = b.chip.matrix.for_weight_bits(form.bits), (inputs, length(outputs))
+        rects = _rects(form.per_array(b.chip.matrix), form.copies, form.signs, block.array, shape)
         fields: dict[str, object] = {"w": None, "rects": rects}
         images: list[bytes] = []
-        if self.matrices:
-            numbers, part = self.matrices[name], slice(*block.inputs)
-            weights = numbers.weights[slice(*outputs), part].T
+        if numbers := self.constants.numbers:
+            weights = numbers.matrices[name].weights[slice(*outputs), slice(*block.inputs)].T
             held = [weights[r.input :, r.output :][: r.rows, : r.columns] for r in rects]
             if matrix.is_analog:
-                seen = self._inputs(name).of_block(((0, 1), outputs, block.inputs))
-                how = Treatment(trim=self.trim and not block.streamed)
+                seen = self._inputs(name, numbers).of_block(((0, 1), outputs, block.inputs))
+                # Cells that are written in each launch get new errors, after any trim at load.
+                how = replace(form.treatment, trim=form.treatment.trim and not block.streamed)
                 fitted = fit_block(matrix, rects, held, inputs, seen, how, _FITTED_TOKENS)
                 held = list(fitted.weights)
                 fields["settings"] = len(self.settings)
                 self.settings.append(fitted.settings)
-            images = [_image(matrix, piece) for piece in held]
+            images = [_image(matrix, rect, piece) for rect, piece in zip(rects, held)]
         if not block.streamed:
             self.images |= {(block.core, r.array): image for r, image in zip(rects, images)}
             return fields
-        data = np.frombuffer(b"".join(images), np.uint8) if images else None
-        source = b.constant("global", 0, "uint8", "n", (len(rects) * image_bytes(matrix),), data)
+        size = (len(rects) * image_bytes(matrix),)
+        data = np.frombuffer(b"".join(images), np.uint8)
+        source = self.constants.in_global("uint8", "n", size, lambda _: data)
         cells = Allocation(name, CELLS, block.core, "uint8", (len(rects),), address=block.array)
         b.allocations.append(cells)
-        b.emit(
-            (block.core, self._ahead, "load"), isa.Setw, cells, array=block.array, src=source.use()
-        )
+        queue = block.core, self.constants.ahead, "load"
+        b.emit(queue, isa.Setw, cells, array=block.array, src=source.use())  # type: ignore[arg-type]
         return fields | {"cells": cells}
 
+    def _tile_of_weights(self, name: str, block: WeightBlock, outputs: Range) -> Tile:
+        """Fetch weights into `shared`. Those of fewer bits travel packed, and DMA widens them."""
+        part, shape = (
+            (slice(*outputs), slice(*block.inputs)),
+            (length(outputs), length(block.inputs)),
+        )
+        stored = self.constants.in_global(
+            "int8", "nk", shape, lambda x: x.matrices[name].weights[part], self.forms[name].bits
+        )
+        return self.constants.prefetched(stored, block.core)
+
     def _sums(self, name: str, block: WeightBlock, outputs: Range, x: Tile) -> Tile:
-        """Emit one block's MATMUL, and return its int32 sums."""
-        b, core = self.b, block.core
-        self._starts[core] = [self._starts[core][-1], len(b.instructions)]
+        """Emit one block's product, and return its int32 sums."""
+        b, core, form = self.b, block.core, self.forms[name]
+        self.constants.begin_block(core)
+        sums = b.buffer("register", core, "int32", **x.sizes | {"n": length(outputs)})
+        if form.is_digital:
+            weights = self._tile_of_weights(name, block, outputs)
+            return b.reduce(
+                "sum", sums, x.named(x.names.replace("n", "k")), weights, 1 / form.passes
+            )
         if b.chip.matrix.holds_weights:
             fields = self._on_arrays(name, block, outputs)
         else:
-            part = slice(*outputs), slice(*block.inputs)
-            shape = length(outputs), length(block.inputs)
-            weights = self.matrices[name].weights[part] if self.matrices else None
-            fields = {"w": self._tile_of_weights(core, shape, weights).use()}
-        sums = b.buffer("register", core, "int32", t=x.sizes["t"], n=length(outputs))
+            fields = {"w": self._tile_of_weights(name, block, outputs).use()}
         fields |= {"dst": sums.use(), "x": x.use(), "groups": 0, "depth": 1}
+        fields |= {"share": 1 / form.passes, "weight_bits": _own_bits(form, b.chip.matrix)}
         b.emit((core, 0, "matrix"), isa.Matmul, **fields)  # type: ignore[arg-type]
         return sums
 
-    def multiply(
-        self, name: str, shards: list[WeightShard], x: Tile
-    ) -> Iterator[tuple[WeightShard, Tile]]:
-        """Multiply smoothed inputs x[t, n], and yield each shard with its float outputs [t, n].
-
-        The outputs lie in the shard's last core.
-        """
-        b, matrix = self.b, self.b.chip.matrix
-        steps, scale = quantized(b, x)
-        parts, scales = dict[Range, _Broadcast](), _Broadcast(b, scale)
-        worth = 1 / 16 if matrix.weight_bits == 4 and not matrix.holds_weights else 1
+    def multiply(self, name: str, shards: list[WeightShard], x: Tile) -> Iterator[Piece]:
+        """Multiply smoothed inputs x[t, n], and yield each shard's float outputs in its last core."""
+        b, form = self.b, self.forms[name]
+        steps, scale = quantized(b, self._rotated(x) if form.rotates else x, form.passes)
+        parts, scales = dict[Range, Broadcast](), Broadcast(b, scale)
         for shard in shards:
             last = shard.blocks[-1]
             partial_sums = []
             for block in shard.blocks:
                 if block.inputs not in parts:
                     inputs = steps.cut("n", block.inputs[0], length(block.inputs))
-                    parts[block.inputs] = _Broadcast(b, inputs)
+                    parts[block.inputs] = Broadcast(b, inputs)
                 sums = self._sums(name, block, shard.outputs, parts[block.inputs].at(block.core))
                 if block is not last:  # `register` is wanted for the core's next block
                     partial_sums.append(b.like(sums, last.core))
@@ -216,10 +220,17 @@ class WeightProducts:
             for earlier in partial_sums:
                 b.update(sums, "add", earlier)
 
-            def values(numbers: QuantizedMatrix, part: slice = slice(*shard.outputs)) -> Array:
-                return np.stack([numbers.scales[part] * worth, numbers.bias[part]])
+            def values(numbers: Numbers, part: slice = slice(*shard.outputs)) -> Array:
+                made = numbers.matrices[name]
+                return np.stack([made.scales[part], made.bias[part]])
 
-            shape = 2, length(shard.outputs)
-            columns = self.floats(last.core, "cn", shape, name, values, not last.streamed)
+            shape, sums = (2, length(shard.outputs)), joined_passes(b, sums)
+            columns = self.constants.floats(last.core, "cn", shape, values, not last.streamed)
             y = b.vec("mul", sums, columns.at("c", 0), to=sums.changed(dtype="float32"))
-            yield shard, b.update(y, "mad", scales.at(last.core), columns.at("c", 1))
+            b.update(y, "mad", scales.at(last.core), columns.at("c", 1))
+            yield Piece(shard.outputs[0], y, not last.streamed)
+
+
+def _own_bits(form: Form, matrix: Matrix) -> int:
+    """Return the bits that a MATMUL states. 8 stands for all that the chip has."""
+    return form.bits if form.bits < matrix.weight_bits else 8

@@ -14,16 +14,23 @@ from bitline._base.files import PathLike
 from bitline._base.progress import report
 from bitline._base.types import Array, Shape
 from bitline.compiler.llm import HUB_NAME, tokenizer_files
-from bitline.compiler.llm.config import Config, read_config
-from bitline.compiler.llm.config_keys import GENERATION, check_keys, listed
-from bitline.compiler.llm.generation_config import token_numbers, token_rules
-from bitline.compiler.llm.json_files import read_table
-from bitline.compiler.llm.tensor_names import is_expected
+from bitline.compiler.llm.config import Config
+from bitline.compiler.llm.config_keys import GENERATION, OF_SOUND, check_keys, listed
+from bitline.compiler.llm.generation_config import (
+    encoder_prompt,
+    read_mel,
+    token_numbers,
+    token_rules,
+)
+from bitline.compiler.llm.json_files import optional_table, read_table
+from bitline.compiler.llm.settings import FAMILIES, read_config
+from bitline.compiler.llm.tensor_names import unused_tensors
 from bitline.errors import BitlineError, BitlineWarning
-from bitline.hardware.isa.binary import TokenRules
+from bitline.hardware.isa.language import Encoder, TokenRules
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _GENERATION, _ADAPTER = "generation_config.json", "adapter_config.json"
+_SOUND = "preprocessor_config.json"
 
 
 def _download(name: str, patterns: Sequence[str]) -> Path:
@@ -55,7 +62,8 @@ class ModelFiles:
     config_file: Path
     end_tokens: tuple[int, ...]
     rules: TokenRules | None
-    tokenizer_class: object  # as config.json gives it
+    tokenizer_class: object  # as config.json gives it, or as is usual for the family
+    encoder: Encoder | None  # with its prompt and its frames, and as yet no sizes
 
     @property
     def folder(self) -> Path:
@@ -64,23 +72,22 @@ class ModelFiles:
     @cached_property
     def tokenizer(self) -> bytes:
         """The tokenizer's JSON, which is empty if the model comes without one."""
-        return tokenizer_files.tokenizer_json(self.folder, self.config.family, self.tokenizer_class)
+        return tokenizer_files.tokenizer_json(self.folder, self.tokenizer_class)
 
     @cached_property
     def _files(self) -> dict[str, tuple[Path, str]]:
         """Each tensor's file and its name there, by its name without the wrapper's prefix."""
-        prefix = "transformer." if self.config.family == "gpt2" else "model."
         files: dict[str, tuple[Path, str]] = {}
         for path in _weight_files(self.folder):
             for key in _opened(path).keys():  # noqa: SIM118
-                if (name := key.removeprefix(prefix)) in files:
+                if (name := key.removeprefix(self.config.wrapper)) in files:
                     first = f"'{files[name][1]}' in {files[name][0].name}"
                     raise BitlineError(
                         f"the model's weights hold a tensor twice: {first}, and '{key}' in "
                         f"{path.name}"
                     )
                 files[name] = path, key
-        unused = [key for name, (_, key) in files.items() if not is_expected(self.config, name)]
+        unused = [files[name][1] for name in unused_tensors(self.config, files.keys())]
         if unused:
             raise BitlineError(
                 f"the model's weights hold {listed(unused)}, for which the {self.config.family} "
@@ -91,8 +98,8 @@ class ModelFiles:
     def has(self, name: str) -> bool:
         return name in self._files
 
-    def tensor(self, name: str, shape: Shape) -> Array:
-        """Return a tensor as float32. It must have this shape, and finite values."""
+    def tensor(self, name: str, shape: Shape, index: int | None = None) -> Array:
+        """Return a tensor as float32, or one `index` of it. It must be finite, and of this shape."""
         if not self.has(name):
             raise BitlineError(f"the model's weights lack '{name}'")
         path, key = self._files[name]
@@ -104,7 +111,7 @@ class ModelFiles:
                 f"config.json implies that '{name}' has floats of shape {list(shape)}, and it is "
                 f"{kind}{list(stored_shape)}"
             )
-        value = np.asarray(file.get_tensor(key), np.float32)
+        value = np.asarray(file.get_tensor(key) if index is None else part[index], np.float32)
         if not np.isfinite(value).all():
             raise BitlineError(f"'{name}' holds NaN or infinity")
         return value
@@ -151,7 +158,7 @@ def open_source(model: PathLike, with_weights: bool) -> ModelFiles:
     name, path = str(model).removeprefix("hf:").replace("\\", "/"), Path(model)
     is_remote = str(model).startswith("hf:")
     if is_remote:
-        path = _download(name, ["config.json", _GENERATION])
+        path = _download(name, ["config.json", _GENERATION, _SOUND])
         if not (path / "config.json").is_file():
             raise BitlineError(f"{model} has no config.json, so it is no model of transformers")
     file = path if path.is_file() else path / "config.json"
@@ -164,9 +171,21 @@ def open_source(model: PathLike, with_weights: bool) -> ModelFiles:
     generation, where = table, "config.json"
     if file.with_name(_GENERATION).is_file():
         generation, where = read_table(file.with_name(_GENERATION)), _GENERATION
-        check_keys(generation, GENERATION, where)
+        check_keys(generation, GENERATION | OF_SOUND if config.mel_bins else GENERATION, where)
     ends, rules = token_numbers(generation, "eos_token_id", where), token_rules(generation, where)
+    encoder = None
+    if config.encoder_layers:
+        starts = {key: table.get(key) for key in ("decoder_start_token_id", "pad_token_id")}
+        prompt, languages = encoder_prompt(starts | generation, where)
+        named = *prompt, *(token for _, token in languages)
+        if not all(0 <= token < config.vocabulary for token in named):
+            raise BitlineError(f"{where}: a text would start with a token beyond the vocabulary")
+        mel = read_mel(optional_table(file.with_name(_SOUND))) if config.mel_bins else None
+        encoder = Encoder(0, (), prompt, languages, mel)
     if is_remote and with_weights:
         patterns = ["config.json", "model*.safetensors", _INDEX, _ADAPTER, *tokenizer_files.FILES]
         file = _download(name, patterns) / "config.json"
-    return ModelFiles(config, file, ends, rules, table.get("tokenizer_class"))
+    usual_class = FAMILIES[config.family].fixed.get("tokenizer_class")
+    return ModelFiles(
+        config, file, ends, rules, table.get("tokenizer_class") or usual_class, encoder
+    )

@@ -1,40 +1,53 @@
-"""The tensors that a model's files may hold. Any other would be left unused, and is refused."""
+"""The names of a model's tensors. Any other in its files would be left unused, and is refused."""
 
 import re
+from collections.abc import Collection, Iterator
 
-from bitline.compiler.llm.config import Config
+from bitline.compiler.llm.config import Config, Layer
 
-_OUTSIDE_LAYERS = {
-    "gpt2": r"(wte|wpe|ln_f|lm_head)\.weight|ln_f\.bias",
-    "llama": r"(embed_tokens|norm|lm_head)\.weight|rotary_emb\.inv_freq",
-}
-_LAYER = {"gpt2": r"h\.(0|[1-9]\d{0,8})\.(.+)", "llama": r"layers\.(0|[1-9]\d{0,8})\.(.+)"}
-# Older versions of transformers saved these, and all versions work them out afresh.
-_BUFFERS = {"gpt2": ("attn.bias", "attn.masked_bias"), "llama": ("self_attn.rotary_emb.inv_freq",)}
-
-
-def is_expected(config: Config, name: str) -> bool:
-    """Say whether a tensor, named without the wrapper's prefix, is used or is a mere buffer."""
-    if re.fullmatch(_OUTSIDE_LAYERS[config.family], name):
-        return True
-    layer = re.fullmatch(_LAYER[config.family], name)
-    if not layer or int(layer[1]) >= config.layers:
-        return False
-    if layer[2] in _BUFFERS[config.family]:
-        return True
-    module, _, part = layer[2].rpartition(".")
-    has_bias = _modules(config)
-    return module in has_bias and (part == "weight" or (part == "bias" and has_bias[module]))
+_OUTSIDE_LAYERS = "embeddings", "positions", "buckets", "norm", "head", "conv1", "conv2"
+_OF_DENSE_LAYERS = "gate", "up", "gate_up", "down"
+# Older versions of transformers saved these, and all versions work them out afresh or ignore them.
+_BUFFERS = re.compile(
+    r"(.*\.)?(attn\.(masked_)?bias|rotary_emb\.inv_freq|EncDecAttention\.relative_attention_bias\.weight)"
+)
 
 
-def _modules(config: Config) -> dict[str, bool]:
-    """Return each module of a layer, and whether it has a bias."""
-    if config.family == "gpt2":
-        names = ("ln_1", "ln_2", "attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
-        return dict.fromkeys(names, True)
-    return {
-        "input_layernorm": False,
-        "post_attention_layernorm": False,
-        **{f"self_attn.{name}_proj": config.attention_bias for name in "qkvo"},
-        **{f"mlp.{name}_proj": config.mlp_bias for name in ("gate", "up", "down")},
-    }
+def modules(config: Config, role: str, where: Layer | bool, expert: int | None = None) -> list[str]:
+    """Return the names that the module with a role may have, or none if the family lacks it.
+
+    `where` is its layer, or else whether it belongs to the encoder.
+    """
+    is_encoder = where if isinstance(where, bool) else where.is_encoder
+    tensors = config.encoder_tensors if is_encoder else config.tensors
+    prefix = "" if isinstance(where, bool) else tensors["layer"].format(n=where.number)
+    names = tensors[role].split("|") if role in tensors else []
+    return [prefix + name.format(e=expert) for name in names]
+
+
+def _has_use(config: Config, layer: Layer, role: str) -> bool:
+    if role.startswith(("expert", "shared", "router")):
+        return layer.experts is not None
+    if role in _OF_DENSE_LAYERS:
+        return layer.experts is None and (config.gated or role != "gate")
+    return role not in (*_OUTSIDE_LAYERS, "layer")
+
+
+def _expected_modules(config: Config) -> Iterator[tuple[str, list[str]]]:
+    for role in _OUTSIDE_LAYERS:
+        yield role, modules(config, role, False) + modules(config, role, True)
+    for layer in *config.encoder_layers, *config.layers:
+        roles = config.encoder_tensors if layer.is_encoder else config.tensors
+        for role in (role for role in roles if _has_use(config, layer, role)):
+            count = layer.experts.count if layer.experts and role.startswith("expert_") else 1
+            yield from ((role, modules(config, role, layer, expert)) for expert in range(count))
+
+
+def unused_tensors(config: Config, stored: Collection[str]) -> list[str]:
+    """Return those of the tensors, named without the wrapper's prefix, that have no use."""
+    expected: set[str] = set()
+    for role, names in _expected_modules(config):
+        endings = [".weight", ".bias"] if role in config.biased else [".weight"]
+        endings += [""] if role.startswith("experts_") else []
+        expected.update(name + ending for name in names for ending in endings)
+    return [name for name in stored if name not in expected and not _BUFFERS.fullmatch(name)]

@@ -21,7 +21,9 @@ FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
+    "chat_template.jinja",
 )
+_MAX_TEMPLATE_BYTES = 1 << 20
 _GPT2_CLASSES = ("GPT2Tokenizer", "GPT2TokenizerFast")
 _GPT2_END = "<|endoftext|>"
 # In the order in which transformers numbers those that are new.
@@ -55,7 +57,31 @@ class _Numbered(BaseModel):
     added_tokens_decoder: dict[int, _Token]
 
 
-def tokenizer_json(folder: Path, family: str, declared_class: object) -> bytes:
+def _settings(folder: Path) -> dict[str, Any]:
+    settings = optional_table(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:  # which replaced the two older files
+        settings |= optional_table(folder / "special_tokens_map.json")
+    return settings
+
+
+def chat_json(folder: Path) -> bytes:
+    """Return the chat template and the tokens that it may name, or nothing if there is none."""
+    settings, path = _settings(folder), folder / "chat_template.jinja"
+    template = (
+        read_text(path, _MAX_TEMPLATE_BYTES) if path.is_file() else settings.get("chat_template")
+    )
+    if isinstance(template, list):  # of several, each with a name
+        usual = (x for x in template if isinstance(x, dict) and x.get("name") == "default")
+        template = next(usual, {}).get("template")
+    if not isinstance(template, str) or not template:
+        return b""
+    given = ((role, settings.get(role)) for role in _ROLES)
+    texts = {role: x.get("content") if isinstance(x, dict) else x for role, x in given}
+    tokens = {role: text for role, text in texts.items() if isinstance(text, str)}
+    return json.dumps({"template": template, "tokens": tokens}).encode()
+
+
+def tokenizer_json(folder: Path, declared_class: object) -> bytes:
     """Return the tokenizer's JSON, or nothing if there is none.
 
     `declared_class` is from config.json.
@@ -63,13 +89,11 @@ def tokenizer_json(folder: Path, family: str, declared_class: object) -> bytes:
     is_whole = (folder / "tokenizer.json").is_file()
     if not is_whole and not all((folder / name).is_file() for name in ("vocab.json", "merges.txt")):
         return b""
-    settings = optional_table(folder / "tokenizer_config.json")
-    if "added_tokens_decoder" not in settings:  # which replaced the two older files
-        settings |= optional_table(folder / "special_tokens_map.json")
+    settings = _settings(folder)
     if settings.get("split_special_tokens"):
         raise BitlineError("tokenizer_config.json: split_special_tokens = true is not supported")
     kind = settings.get("tokenizer_class") or declared_class
-    is_gpt2 = kind in _GPT2_CLASSES if kind else family == "gpt2" or not is_whole
+    is_gpt2 = kind in _GPT2_CLASSES if kind else not is_whole
     if not is_whole and not is_gpt2:
         raise BitlineError(
             f"the tokenizer_class {kind!r} is read only from a tokenizer.json, and the model has "

@@ -28,3 +28,4 @@ class CompileOptions:
     switches: Switches = field(default_factory=Switches)
     plan: Plan | None = None  # the user's own, in place of a search
     remedies: Mapping[str, Remedy] | None = None  # by the name of a pass, once they are chosen
+    batch: int | None = None  # texts that a language model decodes at once

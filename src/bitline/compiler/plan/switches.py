@@ -9,7 +9,17 @@ from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.nodes import Graph
 from bitline.errors import BitlineError, nearest
 
-NAMES = ("amplify", "replicate", "high-bit", "multi-point", "pn", "compensate", "trim", "digital")
+NAMES = (
+    "amplify",
+    "replicate",
+    "high-bit",
+    "multi-point",
+    "pn",
+    "compensate",
+    "trim",
+    "digital",
+    "rotate",
+)
 MAX_COPIES = 256
 Choice = bool | int  # only `replicate` takes a number
 Value = TypeVar("Value")
@@ -36,7 +46,7 @@ class Switches:
 
     def keep_on_matrix(self, layer: str) -> bool:
         """A switch says how a layer is to lie on the matrix unit, and so keeps it there."""
-        is_named = any(self.choice(name, layer) is not None for name in NAMES)
+        is_named = any(self.choice(name, layer) is not None for name in NAMES if name != "rotate")
         return is_named and not self.choice("digital", layer)
 
     @property

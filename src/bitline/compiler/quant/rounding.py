@@ -7,6 +7,8 @@ covers the whole layer, and is done for many scales at once, of which each outpu
 Weights are [groups, blocks, inputs, outputs]. Only those of one block make up for each other.
 """
 
+from functools import cached_property
+
 import numpy as np
 
 from bitline._base.types import Array
@@ -116,13 +118,27 @@ class Rounder:
             solved[at][backwards[at][:, 0]] = cho_solve(upper, reordered[at], check_finite=False)
         return solved
 
-    def round(self, weights: Array, bits: int, clips_little: bool = True) -> tuple[Array, Array]:
-        """Return whole numbers, and each output's scale [groups, 1, 1, outputs]."""
-        limit, depth = most_steps(bits), weights.shape[2]
+    @cached_property
+    def _feedback_and_costs(self) -> tuple[Array, Array]:
         upper = self._factor[:, :, ::-1, ::-1]
         roots = np.einsum("gbii->gbi", upper)
         feedback = np.ascontiguousarray((upper / roots[:, :, None]).swapaxes(2, 3), np.float32)
-        costs = np.square(roots).astype(np.float32)
+        return feedback, np.square(roots).astype(np.float32)
+
+    def in_steps(self, wanted: Array, limit: int) -> tuple[Array, Array]:
+        """Round one block's weights [outputs, inputs], which are counted in steps already.
+
+        Returns whole numbers, and each output's squared error.
+        """
+        order = self._order[0, 0, :, 0]
+        in_order = np.ascontiguousarray(wanted.T)[order][None, None]
+        whole, errors = _with_feedback(in_order, *self._feedback_and_costs, limit)
+        return np.ascontiguousarray(whole[0, 0, np.argsort(order)].T), errors.ravel()
+
+    def round(self, weights: Array, bits: int, clips_little: bool = True) -> tuple[Array, Array]:
+        """Return whole numbers, and each output's scale [groups, 1, 1, outputs]."""
+        limit, depth = most_steps(bits), weights.shape[2]
+        feedback, costs = self._feedback_and_costs
         if bits == 8:
             tries = _unclipped_scales(weights, limit)
         else:

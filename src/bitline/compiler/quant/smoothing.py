@@ -12,13 +12,18 @@ from bitline._base.types import Array
 TINY = 1e-20  # in place of a largest magnitude of 0
 
 
-def centred(x: Array) -> tuple[Array, Array]:
-    """Return the mean of inputs [tokens, channels], and the rest.
+def token_shares(x: Array) -> Array:
+    """Return how much each of the inputs [tokens, channels] counts, as [tokens, 1].
 
     A few tokens, such as a text's first, are huge. With their own scales, they count as others.
     """
     sizes = np.maximum(np.linalg.norm(x, axis=1, keepdims=True), TINY)
-    shares = np.minimum(np.median(sizes) / sizes, 1)
+    return np.asarray(np.minimum(np.median(sizes) / sizes, 1))
+
+
+def centred(x: Array) -> tuple[Array, Array]:
+    """Return the mean of inputs [tokens, channels], and the rest."""
+    shares = token_shares(x)
     mean = (x * shares).sum(axis=0) / shares.sum()
     return mean, (x - mean) * shares
 

@@ -12,7 +12,18 @@ from bitline.errors import BitlineError, nearest
 from bitline.hardware.chip.schema import SCOPES
 from bitline.hardware.isa.codec import alternatives, typed_fields
 from bitline.hardware.isa.instructions import OPCODES, Code, Engine, Instruction, Queue, mnemonic
-from bitline.hardware.isa.operands import Affine, Counter, Dim, DType, Rect, Signal, View, Wait
+from bitline.hardware.isa.operands import (
+    Affine,
+    Between,
+    Choice,
+    Counter,
+    Dim,
+    DType,
+    Rect,
+    Signal,
+    View,
+    Wait,
+)
 
 MAX_LINE_CHARACTERS = 1 << 22
 _MNEMONICS = {mnemonic(kind): kind for kind in OPCODES.values()}
@@ -37,6 +48,7 @@ def assemble(text: str) -> Code:
     """Parse assembly into code. An error names its line."""
     counters: list[Counter] = []
     launch: list[int] = []
+    choices: list[int] = []
     queues: list[tuple[dict[str, Any], list[Instruction]]] = []
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         if not (words := line.partition("#")[0].split(maxsplit=1)):
@@ -49,6 +61,9 @@ def assemble(text: str) -> Code:
                 counters.append(Counter(**_fields([], call.keywords, typed_fields(Counter))))
             elif name == "LAUNCH":
                 launch += [_limit(x, n) for n, x in enumerate(call.args, len(launch))]
+                _fields([], call.keywords, [])
+            elif name == "CHOICES":
+                choices += [_value(x, int) for x in call.args]
                 _fields([], call.keywords, [])
             elif name == "QUEUE":
                 queues.append((_fields(call.args, call.keywords, _QUEUE), []))
@@ -64,7 +79,7 @@ def assemble(text: str) -> Code:
         except (RecursionError, MemoryError):
             raise BitlineError(f"line {number} nests too deeply") from None
     made = tuple(Queue(**head, body=tuple(body)) for head, body in queues)
-    return Code(tuple(counters), made, tuple(launch))
+    return Code(tuple(counters), made, tuple(launch), tuple(choices))
 
 
 def _limit(node: ast.expr, number: int) -> int:
@@ -125,6 +140,12 @@ def _value(node: ast.expr, kind: Any) -> Any:
             return Rect(*(_value(item, int) for item in args))
         case ast.Compare(counter, [ast.GtE()], [value]) if kind is Wait:
             return Wait(_numbered(counter, "c"), _value(value, Affine))
+        case ast.Compare(low, [ast.LtE(), ast.LtE()], [parameter, high]) if Between in kinds:
+            return Between(_numbered(parameter, "p"), _value(low, int), _value(high, int))
+        case ast.Call(ast.Name("choice"), [number, flag], []) if Choice in kinds:
+            return Choice(_value(number, int), _value(flag, View))
+        case _ if Choice in kinds:
+            raise ValueError(f"expected 0 <= p0 <= 1 or choice(0, VIEW), not '{_quote(node)}'")
         case ast.Call(counter, [value], []) if kind is Signal:
             return Signal(_numbered(counter, "c"), _value(value, Affine))
         case ast.Call(counter, [value], [ast.keyword("last", ast.List(loops))]) if kind is Signal:
@@ -182,7 +203,7 @@ def _terms(node: ast.expr) -> dict[str, int]:
     match node:
         case ast.Constant(int(value)):
             return {"": value}
-        case ast.Name(name) if re.fullmatch("[idp](0|[1-9][0-9]?)", name):
+        case ast.Name(name) if re.fullmatch("[idp](0|[1-9][0-9]{0,2})", name):
             return {name: 1}
         case ast.UnaryOp(ast.USub(), inner):
             return {name: -k for name, k in _terms(inner).items()}

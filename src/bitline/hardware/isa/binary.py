@@ -11,6 +11,7 @@ from bitline.hardware.chip.schema import Chip, Matrix, Scope
 from bitline.hardware.isa.compensation import Compensation
 from bitline.hardware.isa.flow import LayerFlow
 from bitline.hardware.isa.instructions import Code
+from bitline.hardware.isa.language import Language, Launches
 from bitline.hardware.isa.settings import Settings
 
 
@@ -53,35 +54,6 @@ class State:
     size_bytes: int
 
 
-@stored_as("token rules")
-@dataclass(frozen=True)
-class TokenRules:
-    """How the host changes a language model's scores before it takes the likeliest token.
-
-    The fields are named and defined as in a generation_config.json.
-    """
-
-    repetition_penalty: float = 1.0
-    no_repeat_ngram_size: int = 0
-    suppress_tokens: tuple[int, ...] = ()
-    min_length: int = 0
-    min_new_tokens: int = 0
-
-
-@dataclass(frozen=True)
-class Language:
-    """What the runtime must know of a language model.
-
-    A launch takes p1 + 1 tokens at position p0, and gives the likeliest token after each; if p2 is
-    1, it gives all their scores too. The ports have room for the most tokens of a launch.
-    """
-
-    context: int
-    end_tokens: tuple[int, ...]
-    tokenizer: bytes = field(repr=False)  # its JSON, if the model has one
-    rules: TokenRules | None = None
-
-
 @dataclass(frozen=True)
 class Binary:
     """A compiled program: its chip, its code, and all that is loaded before it runs."""
@@ -122,12 +94,23 @@ class Binary:
         initial = self.initial_states or (bytes(x.size_bytes) for x in self.state)
         return [Segment(x.scope, x.core, x.address, data) for x, data in zip(self.state, initial)]
 
-    @property
+    @cached_property
+    def launches(self) -> Launches:
+        """The launches of a language model. Its first port has room for the most tokens of one."""
+        assert self.language
+        return Launches(self.language.context, self.inputs[0].shape[0], self.language.serving)
+
+    @cached_property
     def usual_launch(self) -> tuple[int, ...]:
         """The parameters that profiles take: for a language model, its context's last token."""
         if self.language:
-            return self.language.context - 1, 0, 0
+            return self.launches.usual()[0]
         return (0,) * len(self.code.launch)
+
+    @property
+    def usual_count(self) -> int:
+        """The inferences in that launch: one, or a token for each of its texts."""
+        return self.language.serving.texts_at_once if self.language else 1
 
     @cached_property
     def constants_end(self) -> int:

@@ -91,7 +91,7 @@ def outline(binary: Binary) -> bytes:
         constants=tuple(sizes),
         images=dict.fromkeys(binary.images, b""),
         host_models=(b"",) * len(binary.host_models),
-        language=replace(binary.language, tokenizer=b"") if binary.language else None,
+        language=replace(binary.language, tokenizer=b"", chat=b"") if binary.language else None,
     )
     return pack(bare, ())
 

@@ -50,7 +50,8 @@ def _typed_fields(record: Any) -> list[tuple[str, Any, Any]]:
         return field.default if field.default_factory is MISSING else field.default_factory()
 
     hints = get_type_hints(record)
-    return [(field.name, hints[field.name], default(field)) for field in fields(record)]
+    stored = sorted(fields(record), key=lambda field: field.metadata.get("added", 0))
+    return [(field.name, hints[field.name], default(field)) for field in stored]
 
 
 def is_default(value: Any, default: Any) -> bool:

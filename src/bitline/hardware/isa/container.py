@@ -23,10 +23,11 @@ from bitline.hardware.chip.complete import defaults
 from bitline.hardware.chip.keys import describe
 from bitline.hardware.chip.load import from_description
 from bitline.hardware.chip.schema import Scope
-from bitline.hardware.isa.binary import Binary, Language, Port, Segment, State, TokenRules
+from bitline.hardware.isa.binary import Binary, Port, Segment, State
 from bitline.hardware.isa.codec import decode, encode
 from bitline.hardware.isa.compensation import Compensation
 from bitline.hardware.isa.flow import LayerFlow
+from bitline.hardware.isa.language import Language, Serving, TokenRules
 from bitline.hardware.isa.settings import Settings
 from bitline.hardware.isa.validate import validate
 
@@ -68,6 +69,8 @@ class _Header:
     flow: tuple[LayerFlow, ...] = ()
     initial_states: tuple[int, ...] = ()  # a blob for each state
     compensations: tuple[tuple[int, int, int, int], ...] = ()  # core, array and two blobs
+    serving: Serving | None = None
+    chat: int | None = None  # a blob
 
 
 def _unmodelled_pipeline() -> dict[str, Any]:
@@ -97,9 +100,11 @@ def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
         (*place, blob(x.targets), blob(x.columns))
         for place, x in sorted(binary.compensations.items())
     )
-    language = None
+    language = serving = chat = None
     if model := binary.language:
         language = model.context, model.end_tokens, blob(model.tokenizer)
+        serving = None if model.serving == Serving() else model.serving
+        chat = blob(model.chat) if model.chat else None
     chip = describe(binary.chip)
     if not binary.chip.control.is_finite:
         del chip["control"]  # as with the optional fields below
@@ -129,6 +134,8 @@ def pack(binary: Binary, debug: Sequence[bytes]) -> bytes:
         flow=binary.flow,
         initial_states=initial_states,
         compensations=compensations,
+        serving=serving,
+        chat=chat,
     )
     # Left out when unused, so that `asm` gives any program's own bytes back.
     optional = ("high_inputs", "token_rules", "flow", "initial_states", "compensations")
@@ -193,7 +200,9 @@ def parse(data: bytes) -> tuple[Binary, tuple[bytes, ...]]:
         language = None
         if header.language:
             context, end_tokens, tokenizer = header.language
-            language = Language(context, end_tokens, blobs[tokenizer], header.token_rules)
+            chat = b"" if header.chat is None else blobs[header.chat]
+            rest = header.token_rules, header.serving or Serving(), chat
+            language = Language(context, end_tokens, blobs[tokenizer], *rest)
         binary = Binary(
             from_description(header.chip),
             decode(blobs[header.code]),

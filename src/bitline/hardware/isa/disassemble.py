@@ -6,13 +6,14 @@ from typing import Any
 
 from bitline.hardware.isa.codec import is_default, typed_fields
 from bitline.hardware.isa.instructions import Code, End, Instruction, Loop, mnemonic
-from bitline.hardware.isa.operands import Affine, Rect, Signal, View, Wait
+from bitline.hardware.isa.operands import Affine, Between, Choice, Rect, Signal, View, Wait
 
 
 def disassemble(code: Code, layer_names: Sequence[str] = ()) -> str:
     """Return the code as assembly. `layer_names`, by tag, go into comments."""
     limits = ", ".join(f"p{number} < {limit}" for number, limit in enumerate(code.launch))
     lines = [f"LAUNCH {limits}"] if limits else []
+    lines += [f"CHOICES {', '.join(map(str, code.choices))}"] if code.choices else []
     lines += [
         f"COUNTER c{i}, period={c.period}, start={c.start}" for i, c in enumerate(code.counters)
     ]
@@ -39,11 +40,11 @@ def _body(body: Sequence[Instruction], layer_names: Sequence[str]) -> Iterator[s
 
 def line(step: Instruction) -> str:
     """Return one instruction as a line of assembly."""
-    shared = len(typed_fields(Instruction))
-    declared = typed_fields(type(step))
+    shared = [name for name, _, _ in typed_fields(Instruction)]
+    declared = sorted(typed_fields(type(step)), key=lambda field: field[0] in shared)
     pairs = [
         f"{name}={_show(getattr(step, name))}"
-        for name, _, default in declared[shared:] + declared[:shared]
+        for name, _, default in declared
         if not is_default(getattr(step, name), default)
     ]
     return f"{mnemonic(type(step))} {', '.join(pairs)}".rstrip()
@@ -60,6 +61,10 @@ def _show(value: Any) -> str:
         case Signal():
             last = f", last=[{', '.join(f'i{loop}' for loop in value.last)}]" if value.last else ""
             return f"c{value.counter}({_affine(value.value)}{last})"
+        case Between():
+            return f"{value.low} <= p{value.parameter} <= {value.high}"
+        case Choice():
+            return f"choice({value.number}, {_view(value.flag)})"
         case Rect():
             plain = value.down == value.across == value.signs == 1
             return f"rect{astuple(value)[: -3 if plain else None]}"

@@ -1,14 +1,25 @@
 """The instructions, each declared once. Both forms of code and the manual's table derive from this.
 
 Stored programs must stay readable: never renumber an opcode, and add a field or a name only at
-the end of its list, with a default.
+the end of its list, with a default. A field that all instructions gain says in its metadata when it
+was `added`, and is then stored after their own.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, TypeVar
 
-from bitline.hardware.isa.operands import Affine, Counter, Rect, Signal, View, Wait
+from bitline.hardware.isa.operands import (
+    Affine,
+    Between,
+    Choice,
+    Condition,
+    Counter,
+    Rect,
+    Signal,
+    View,
+    Wait,
+)
 
 # `load` and `store` are two queues of a core's one DMA engine.
 Engine = Literal["load", "matrix", "vector", "store", "host"]
@@ -31,6 +42,18 @@ class Instruction:
     waits: tuple[Wait, ...] = field(default=(), kw_only=True)
     signals: tuple[Signal, ...] = field(default=(), kw_only=True)
     layer: int = field(default=0, kw_only=True)  # a tag by which profiles add up; it does nothing
+    # Unless all of these hold, the instruction only waits and signals.
+    when: tuple[Condition, ...] = field(default=(), kw_only=True, metadata={"added": 1})
+
+    def runs(self, launch: Sequence[int], choices: Sequence[int]) -> bool:
+        """Tell whether it does its work, in a launch with these parameters and choices."""
+        return all(
+            x.holds(launch) if isinstance(x, Between) else choices[x.number] for x in self.when
+        )
+
+    @property
+    def flag(self) -> View | None:
+        return next((x.flag for x in self.when if isinstance(x, Choice)), None)
 
     @property
     def writes(self) -> View | None:
@@ -269,6 +292,7 @@ class Code:
     counters: tuple[Counter, ...]
     queues: tuple[Queue, ...]
     launch: tuple[int, ...] = ()  # for each parameter of a launch, the number that it stays below
+    choices: tuple[int, ...] = ()  # for each, 1 if a profile takes it to hold, and else 0
 
     @property
     def stored_instructions(self) -> int:

@@ -1,4 +1,4 @@
-"""What instructions are made of: affine numbers, views of memory, waits and signals."""
+"""What instructions are made of: affine numbers, views of memory, waits and conditions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -167,3 +167,29 @@ class Signal:
     counter: int
     value: Affine
     last: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Between:
+    """This holds if one of the launch's parameters is from `low` to `high`."""
+
+    parameter: int
+    low: int
+    high: int
+
+    def holds(self, launch: Sequence[int]) -> bool:
+        return self.low <= launch[self.parameter] <= self.high
+
+
+@dataclass(frozen=True)
+class Choice:
+    """This holds if the byte `flag`, which the chip has computed, is not 0.
+
+    Each core reads a flag in its own memory. In a launch, all flags of one `number` must agree.
+    """
+
+    number: int
+    flag: View
+
+
+Condition = Between | Choice

@@ -13,6 +13,7 @@ from bitline.hardware.chip.schema import SCOPES, Chip
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary, Port, image_bytes
 from bitline.hardware.isa.census import check_limits
+from bitline.hardware.isa.launch_rules import check_conditions, suits_language
 from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Dim, Signal, View, Wait
 from bitline.hardware.isa.packed import packed_bytes
 from bitline.hardware.isa.spans import MAX_NUMBER, Counts, need, span
@@ -20,7 +21,7 @@ from bitline.hardware.words.program import code_bytes
 
 MAX_LOOP_DEPTH = 16
 MAX_DIMS = 24
-MAX_PARAMETERS = 16
+MAX_PARAMETERS = 256
 _MAX_PORT_AXES = 32
 MAX_VIEW_ELEMENTS = 1 << 31
 MAX_EXECUTED = 1 << 24  # instructions in one inference
@@ -98,11 +99,9 @@ def _check_contents(binary: Binary) -> None:
     launch = binary.code.launch
     need(len(launch) <= MAX_PARAMETERS, f"a launch has at most {MAX_PARAMETERS} parameters")
     need(all(0 < count < MAX_NUMBER for count in launch), "a parameter's limit must be positive")
+    need(set(binary.code.choices) <= {0, 1}, "a choice is stated as 0 or 1")
     if binary.language:
-        ranks = [len(port.shape) for port in binary.inputs + binary.outputs]
-        tokens = binary.inputs[0].shape[0] if ranks == [1, 2, 1] else 0
-        suits = launch == (binary.language.context, tokens, 2)
-        need(suits, "its ports or its launch are not those of a language model")
+        need(suits_language(binary), "its ports or its launch are not those of a language model")
     for port in binary.inputs + binary.outputs:
         _check_port(port, port in binary.outputs)
 
@@ -142,6 +141,7 @@ def _check_queue(chip: Chip, queue: isa.Queue) -> None:
         need(queue.engine in step.engines, f"it cannot run {isa.mnemonic(type(step))}")
         if isinstance(step, isa.Loop | isa.End):
             need(not step.waits and not step.signals, "LOOP and END neither wait nor signal")
+            need(not step.when, "LOOP and END take no conditions")
             depth += 1 if isinstance(step, isa.Loop) else -1
         if isinstance(step, isa.Loop):
             need(step.count > 0, "a loop's count must be positive")
@@ -152,7 +152,7 @@ def _check_queue(chip: Chip, queue: isa.Queue) -> None:
 
 
 def views(step: isa.Instruction) -> Iterator[View]:
-    return (view for view in (step.writes, *step.reads) if isinstance(view, View))
+    return (view for view in (step.writes, *step.reads, step.flag) if isinstance(view, View))
 
 
 def end_address(view: View) -> int:
@@ -236,6 +236,8 @@ def _check_step(binary: Binary, queue: isa.Queue, step: isa.Instruction, counts:
     for signal in step.signals:
         need(all(0 <= loop < len(counts) for loop in signal.last), "`last` names no loop")
     span(getattr(step, "keep", Affine()), counts)
+    if step.when:
+        check_conditions(binary, queue, step)
     for view in views(step):
         if view.is_packed:
             _check_packed(binary, step, view)

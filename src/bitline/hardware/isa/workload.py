@@ -1,5 +1,6 @@
 """What one inference multiplies and moves, counted from a program's instructions."""
 
+from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -55,11 +56,17 @@ def _sums_products(step: isa.Instruction) -> bool:
     return isinstance(step, isa.Reduce) and step.times is not None and step.fn == "sum"
 
 
+def _running(binary: Binary, queue: isa.Queue) -> Iterator[tuple[isa.Instruction, tuple[int, ...]]]:
+    """Yield a queue's instructions that work in the usual launch, with their loops' counts."""
+    launch, choices = binary.usual_launch, binary.code.choices
+    return ((step, counts) for step, counts in queue.nested() if step.runs(launch, choices))
+
+
 def products(binary: Binary) -> Iterator[Products]:
     """Yield each instruction that multiplies and accumulates."""
     launch = binary.usual_launch
     for queue in binary.code.queues:
-        for step, counts in queue.nested():
+        for step, counts in _running(binary, queue):
             if isinstance(step, isa.Matmul):
                 yield Products(queue.core, step, _of_matmul(step, counts, launch))
             elif isinstance(step, isa.Reduce) and _sums_products(step):
@@ -101,14 +108,14 @@ def host_steps(binary: Binary) -> Iterator[tuple[isa.Instruction, int]]:
     """Yield each instruction of the host, with the number of times that it runs."""
     for queue in binary.code.queues:
         if queue.engine == "host":
-            yield from ((step, prod(counts)) for step, counts in queue.nested())
+            yield from ((step, prod(counts)) for step, counts in _running(binary, queue))
 
 
 def vector_elements(binary: Binary) -> Counter[int]:
     """Return the elements that each layer's vector instructions take, but for sums of products."""
     elements = Counter[int]()
     for queue in binary.code.queues:
-        for step, counts in queue.nested() if queue.engine == "vector" else ():
+        for step, counts in _running(binary, queue) if queue.engine == "vector" else ():
             view = step.src if isinstance(step, isa.Reduce) else step.writes
             if view and not _sums_products(step):
                 elements[step.layer] += _elements(view.dims, counts, binary.usual_launch)
@@ -124,3 +131,19 @@ def host_tensors(binary: Binary) -> list[tuple[isa.Write | isa.Read, int]]:
             size = _elements(view.dims, (), binary.usual_launch)
             tensors[type(step), step.slot] = step, size * ITEM_BYTES[view.dtype]
     return list(tensors.values())
+
+
+def cache_bytes_read(binary: Binary) -> int:
+    """Return the bytes that the usual launch copies out of state in `global`."""
+    spans = sorted(
+        (x.address, x.address + x.size_bytes) for x in binary.state if x.scope == "global"
+    )
+    ends, total = [end for span in spans for end in span], 0
+    for queue in binary.code.queues if ends else ():
+        for step, counts in _running(binary, queue):
+            if not isinstance(step, isa.Copy) or step.src.scope != "global":
+                continue
+            if bisect(ends, step.src.base) % 2:  # it lies after a start, and before its end
+                size = _elements(step.src.dims, counts, binary.usual_launch)
+                total += size * ITEM_BYTES[step.src.dtype]
+    return total

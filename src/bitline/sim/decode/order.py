@@ -52,6 +52,7 @@ def run_queues(
     With a `priority` for each event of each inference, the ready event with the least goes next.
     Without, the earliest does. A row of `costs` is an event's engine, its cycles, its latency, and
     then the cycles that it demands of others; `uses` lists each step's (resource, column of costs).
+    Inferences that differ have rows of their own, one inference after another.
     Returns the events in order, each one's start and end, and each queue's progress.
     """
     total = len(events.step) * inferences
@@ -102,17 +103,18 @@ def _event_loop(
         inference, event = head(events, queue, progress[queue])
         number = inference * count + event
         if not len(priority):
-            engine, step = costs[event, ENGINE], events.step[event]
+            row = number % len(costs)
+            engine, step = costs[row, ENGINE], events.step[event]
             if free[engine] > time:  # whoever has waited longest gets the engine
                 heapq.heappush(heap, (free[engine], since, queue))
                 continue
-            end = time + costs[event, CYCLES]
+            end = time + costs[row, CYCLES]
             for use in range(use_start[step], use_start[step + 1]):
                 resource, column = uses[use, 0], uses[use, 1]
-                free[resource] = max(free[resource], time) + costs[event, column]
+                free[resource] = max(free[resource], time) + costs[row, column]
                 end = max(end, free[resource])
             start[number], free[engine], queue_free[queue] = time, end, end
-            queue_done[queue] = max(queue_done[queue], end + costs[event, LATENCY])
+            queue_done[queue] = max(queue_done[queue], end + costs[row, LATENCY])
         done[number], order[finished] = queue_done[queue], number
         finished += 1
         progress[queue] += 1

@@ -12,7 +12,7 @@ from bitline.errors import Fault
 from bitline.hardware.chip.schema import Scope
 from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.binary import Binary
-from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Dim, View
+from bitline.hardware.isa.operands import ITEM_BYTES, Affine, Between, Dim, View
 from bitline.hardware.isa.spans import span
 from bitline.hardware.isa.validate import arrays_written, is_rewritten, uses_floats
 from bitline.sim.decode.layout import Arenas, lay_out
@@ -32,8 +32,13 @@ DIM_SIZE, DIM_AXIS, DIM_STEP = range(3)
 ARENA, TYPE, ITEM, BASE, AXES, RANK, DIMS, DIM_COUNT, HAS_FILL, FILL, RING, RING_AXIS = range(12)
 RING_START = RING_AXIS + 1
 # Of Tables.steps. The operands are DST and the four after it; -1 stands for none.
-OPCODE, FUNCTION, FLOATS, KEEP, GROUPS, DEPTH, ZERO, LOW, HIGH, DST = range(10)
+OPCODE, FUNCTION, FLOATS, KEEP, GROUPS, DEPTH, ZERO, LOW, HIGH, GUARD, DST = range(11)
 OPERANDS = 5
+FLAG = DST + OPERANDS  # the view that its choice reads
+# Of Tables.guards. A guard is a list of conditions, and the first guard is the empty one.
+# Its parent lacks the last of them. It is open if the launch's parameters meet them.
+PARENT, CHOICE, OPEN = range(3)
+Guard = tuple[Between | int, ...]  # with a choice as its number
 
 
 class Tables(NamedTuple):
@@ -46,6 +51,7 @@ class Tables(NamedTuple):
     real_fills: Array  # float32, for each view
     steps: Array
     real_limits: Array  # float32 zero, low and high, for each step
+    guards: Array
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,21 @@ class Decoded:
     largest_view: int  # in elements
     by_launch: dict[int, Affine]  # the rows of the affines that a launch's parameters change
     host_steps: Array  # whether each step is the host's
+    guards: list[Guard]
+    engines: Array  # the name of each step's
+    source_bits: Array  # of an element that each step copies
+
+
+def _are_open(guards: Sequence[Guard], parameters: Sequence[int]) -> list[bool]:
+    return [all(x.holds(parameters) for x in guard if isinstance(x, Between)) for guard in guards]
+
+
+def working_steps(program: Decoded, choices: Sequence[int] | None = None) -> Array:
+    """Return whether each step works in a launch with these choices, or with the stated ones."""
+    guards, stated = program.tables.guards, program.binary.code.choices
+    is_taken = np.append(stated if choices is None else choices, 1) > 0  # the last is for none
+    is_met = (guards[:, OPEN] > 0) & is_taken[guards[:, CHOICE]]
+    return np.asarray(is_met[program.tables.steps[:, GUARD]])
 
 
 def launched(program: Decoded, parameters: Sequence[int]) -> Decoded:
@@ -83,7 +104,9 @@ def launched(program: Decoded, parameters: Sequence[int]) -> Decoded:
     affines = program.tables.affines.copy()
     for row, value in program.by_launch.items():
         affines[row, OFFSET] = value.base(parameters)
-    return replace(program, tables=program.tables._replace(affines=affines))
+    guards = program.tables.guards.copy()
+    guards[:, OPEN] = _are_open(program.guards, parameters)
+    return replace(program, tables=program.tables._replace(affines=affines, guards=guards))
 
 
 def turning_rings(tables: Tables) -> Callable[[int], Tables]:
@@ -121,6 +144,22 @@ class AffineTable:
         return table
 
 
+def _guard_number(numbers: dict[Guard, int], step: isa.Instruction) -> int:
+    """Return the number of an instruction's guard, which is added with its parents if it is new."""
+    guard = tuple(x if isinstance(x, Between) else x.number for x in step.when)
+    for length in range(1, len(guard) + 1):
+        numbers.setdefault(guard[:length], len(numbers))
+    return numbers[guard]
+
+
+def _guard_table(numbers: dict[Guard, int], parameters: int) -> Array:
+    rows = [
+        (numbers[guard[:-1]], guard[-1] if guard and isinstance(guard[-1], int) else -1, is_open)
+        for guard, is_open in zip(numbers, _are_open(list(numbers), [0] * parameters))
+    ]
+    return np.array(rows, np.int64)
+
+
 def _whole(number: float | None) -> int:
     return number if isinstance(number, int) else 0
 
@@ -132,7 +171,7 @@ def _cells(core: int, first: int, stop: int) -> View:
 
 
 def _in_working_order(step: Step, binary: Binary) -> list[isa.Operand | None]:
-    """Return a step's operands, padded with None.
+    """Return a step's operands, padded with None, and then its flag.
 
     A reduction's dims go first, so that it adds up whole rows of outputs.
     """
@@ -152,7 +191,7 @@ def _in_working_order(step: Step, binary: Binary) -> list[isa.Operand | None]:
         kept = len(instruction.dst.dims)
         sources = (view for view in (instruction.src, instruction.times) if view)
         operands[1:] = [replace(x, dims=x.dims[kept:] + x.dims[:kept]) for x in sources]
-    return operands + [None] * (OPERANDS - len(operands))
+    return operands + [None] * (OPERANDS - len(operands)) + [instruction.flag]
 
 
 def _attributes(step: isa.Instruction) -> tuple[int, tuple[float, float, float]]:
@@ -203,6 +242,7 @@ def decode(binary: Binary) -> Decoded:
         return len(view_rows) - 1
 
     rows, limits, largest = [], [], 1
+    guards: dict[Guard, int] = {(): 0}
     for step, its_operands in zip(steps, operands):
         instruction = step.instruction
         function, numbers = _attributes(instruction)
@@ -219,6 +259,7 @@ def decode(binary: Binary) -> Decoded:
             keep,
             *product,
             *map(_whole, numbers),
+            _guard_number(guards, instruction),
         )
         rows.append(head + tuple(map(add, its_operands)))
         limits.append(numbers)
@@ -239,9 +280,23 @@ def decode(binary: Binary) -> Decoded:
         table(dims, 3),
         table(view_rows, RING_START + 1),
         real_fills,
-        table(rows, DST + OPERANDS),
+        table(rows, FLAG + 1),
         real_limits.reshape(-1, 3),
+        _guard_table(guards, len(binary.code.launch)),
     )
     by_launch = {row: value for value, row in affines.rows.items() if value.launch}
-    hosts = np.array([step.queue.engine == "host" for step in steps], bool)
-    return Decoded(binary, steps, tables, layout, largest, by_launch, hosts)
+    engines = np.array([step.queue.engine for step in steps], str)
+    instructions = (step.instruction for step in steps)
+    bits = np.array([x.src.bits if isinstance(x, isa.Copy) else 8 for x in instructions], np.int64)
+    return Decoded(
+        binary,
+        steps,
+        tables,
+        layout,
+        largest,
+        by_launch,
+        engines == "host",
+        list(guards),
+        engines,
+        bits,
+    )

@@ -1,5 +1,6 @@
 """The cycles and the energy of each event, before any waiting."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,7 +11,7 @@ from bitline.hardware.chip.schema import SCOPES
 from bitline.hardware.cost.sizes import ceil_div
 from bitline.hardware.isa.instructions import Instruction, Lut, Matmul, Reduce, Rescale, Setw, Vec
 from bitline.sim.decode.events import Events
-from bitline.sim.decode.tables import FLOATS, OPERANDS, Decoded
+from bitline.sim.decode.tables import FLOATS, OPCODE, OPERANDS, Decoded, working_steps
 from bitline.sim.timing import measure as m
 from bitline.sim.timing import resources as r
 from bitline.sim.timing.energy import Multiplied
@@ -86,11 +87,23 @@ def _element_energies(program: Decoded) -> Array:
     return energies
 
 
-def cost(program: Decoded, events: Events, resources: r.Resources, passes: Array) -> Costs:
-    """Return the costs of all events. `passes` is the result of `per_vector`."""
-    chip, step, work = program.binary.chip, events.step, m.measure(program, events)
-    engine = np.array([s.queue.engine for s in program.steps], str)
-    on_matrix, on_vector, on_host = ((engine == x)[step] for x in ("matrix", "vector", "host"))
+def cost(
+    program: Decoded,
+    events: Events,
+    resources: r.Resources,
+    passes: Array,
+    choices: Sequence[int] | None = None,
+) -> Costs:
+    """Return the costs of all events. `passes` is the result of `per_vector`.
+
+    An event that is skipped costs only its issue. Without `choices`, the stated ones hold.
+    """
+    chip, step = program.binary.chip, events.step
+    works = working_steps(program, choices)[step]
+    work = m.measure(program, events, works)
+    on_matrix, on_vector, on_host = (
+        (program.engines == x)[step] & works for x in ("matrix", "vector", "host")
+    )
     size_bytes = work[:, m.BYTES : m.BYTES + OPERANDS]
     vectors = work[:, m.VECTORS]
     table = np.zeros((len(step), r.BUS + 1), np.int64)
@@ -131,10 +144,11 @@ def cost(program: Decoded, events: Events, resources: r.Resources, passes: Array
     energy["links"] = sum((link.energy(moved * hops) for link, hops in links), moved * 0.0)
     table[:, r.LATENCY] += sum(link.delay_cycles(hops) for link, hops in links)
     table[:, r.LATENCY] += (level == 0).any(axis=1) * chip.memory.global_.cost.delay_cycles
+    table[~works, r.LATENCY] = 0
     table[:, r.MESH] = chip.mesh_link.cost.whole_cycles(moved)
     table[:, r.CHIPS] = chip.chip_link.cost.whole_cycles(moved)
     table[:, r.BUS] = chip.memory.global_.cost.bursts(moved)
-    rewrites = np.array([isinstance(s.instruction, Setw) for s in program.steps], bool)[step]
+    rewrites = program.tables.steps[step, OPCODE] == Setw.opcode
     rows_written = rewrites * size_bytes[:, _RESULT] * chip.matrix.rows
     energy["matrix"] = chip.matrix.cost.rewrite_energy(rows_written)
     table[:, r.ENGINE] = resources.engine[step]

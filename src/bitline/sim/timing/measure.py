@@ -51,13 +51,19 @@ def _moved_packed(runs: int, base: int, bits: int, burst_bytes: float) -> tuple[
 
 @entry
 def _measure(
-    tables: Tables, events: Events, source_bits: Array, burst_bytes: float, runs: int, out: Array
+    tables: Tables,
+    events: Events,
+    working: Array,
+    source_bits: Array,
+    burst_bytes: float,
+    runs: int,
+    out: Array,
 ) -> None:
-    """Fill a row of `out` for each event, with its product's sizes and its operands' bytes.
+    """Fill a row of `out` for each event that works, with its sizes and its operands' bytes.
 
     `source_bits` has, for each step, the bits of an element that it copies.
     """
-    for event in range(len(events.step)):
+    for event in working:
         fields, index, row = tables.steps[events.step[event]], events.rounds[event], out[event]
         transfers, bits = fields[t.OPCODE] in _TRANSFERS, source_bits[events.step[event]]
         for operand in range(OPERANDS):
@@ -98,12 +104,11 @@ def _measure(
             row[COLUMNS] = elements(tables, fields[DST], depth, depth + 1, index)
 
 
-def measure(program: Decoded, events: Events) -> Array:
-    """Return a row for each event, with the columns that are named above."""
+def measure(program: Decoded, events: Events, works: Array) -> Array:
+    """Return a row for each event, with the columns that are named above: 0s unless it `works`."""
     out = np.zeros((len(events.step), BURSTS + OPERANDS), np.int64)
     runs = run_list(program.largest_view)
     burst_bytes = program.binary.chip.memory.global_.cost.burst_bytes
-    steps = (step.instruction for step in program.steps)
-    bits = np.array([x.src.bits if isinstance(x, isa.Copy) else 8 for x in steps], np.int64)
-    _measure(program.tables, events, bits, float(burst_bytes), runs.ctypes.data, out)
+    working, bits = np.flatnonzero(works), program.source_bits
+    _measure(program.tables, events, working, bits, float(burst_bytes), runs.ctypes.data, out)
     return out

@@ -9,17 +9,19 @@ import numpy as np
 
 from bitline._base.types import Array
 from bitline.hardware.chip.schema import SCOPES, Chip
+from bitline.hardware.isa.language import Launches
 from bitline.hardware.words.scope import is_timed_as_core
 from bitline.sim.activity.stated import Activities
 from bitline.sim.decode.events import Events
 from bitline.sim.decode.order import check_finished, run_queues
-from bitline.sim.decode.tables import Decoded, launched
+from bitline.sim.decode.tables import Decoded, launched, working_steps
 from bitline.sim.timing import resources as r
 from bitline.sim.timing.chain import LATENCY, critical_chain
 from bitline.sim.timing.core import jobs as j
 from bitline.sim.timing.core.timeline import CoreTimeline, Demands
 from bitline.sim.timing.costing import Costs, cost, per_vector
 from bitline.sim.timing.energy import Bill, Prices
+from bitline.sim.timing.overlap import Launched, ends_of, round_cycles
 from bitline.sim.timing.single_issue.operations import EventLowering
 from bitline.sim.timing.single_issue.timeline import timeline
 from bitline.sim.timing.together import Work
@@ -106,8 +108,9 @@ def _layers(
 ) -> dict[int, LayerTiming]:
     """Return each layer's start, end and the resource that limits it, by its tag."""
     tag = np.array([step.instruction.layer for step in program.steps], np.int64)[events.step]
-    loads = np.array([step.queue.engine == "load" for step in program.steps], bool)[events.step]
+    loads = (program.engines == "load")[events.step]
     order = np.argsort(tag, kind="stable")
+    order = order[working_steps(program)[events.step[order]]]
     tags, firsts = np.unique(tag[order], return_index=True)
     layers = {}
     for layer, layer_events in zip(tags.tolist(), np.split(order, firsts[1:])):
@@ -148,7 +151,7 @@ class Timer:
         self.program, self.events = program, events
         self.prices = Prices(program)
         self._resources, self._passes = r.assign(program), per_vector(program)
-        self._core = self._core_timeline()
+        self._core, self._cores_used = self._core_timeline(), program.binary.code.cores_used
 
     def _core_timeline(self) -> CoreTimeline | None:
         is_core = is_timed_as_core(self.program.binary.chip) and len(self.events.step)
@@ -193,13 +196,42 @@ class Timer:
     def _bill(self, costs: Costs, cycles: int) -> Bill:
         binary, step, steps = self.program.binary, self.events.step, len(self.program.steps)
         fixed_pj = {part: np.bincount(step, pj, steps) for part, pj in costs.energy_pj.items()}
-        static_pj = binary.chip.cost.static_energy(binary.code.cores_used, cycles)
+        static_pj = binary.chip.cost.static_energy(self._cores_used, cycles)
         return Bill(self.prices, costs.multiplied, fixed_pj, static_pj)
+
+    def _costs(self, parameters: Sequence[int], choices: Sequence[int] | None = None) -> Costs:
+        program = launched(self.program, parameters)
+        return cost(program, self.events, self._resources, self._passes, choices)
 
     def work(self, parameters: Sequence[int]) -> Work:
         """Return what a launch asks of the chip at the ideal costs, to time it beside others."""
-        costs = cost(launched(self.program, parameters), self.events, self._resources, self._passes)
-        return Work(self.events, self._resources, costs.table)
+        return Work(self.events, self._resources, self._costs(parameters).table)
+
+    def in_turn(
+        self, launches: Sequence[Launched], in_flight: int | None, activities: Activities
+    ) -> tuple[int, float]:
+        """Return the cycles and the picojoules of launches that follow one another.
+
+        Each needs the result of the one that is `in_flight` before it, or for None, of no other.
+        """
+        dynamic_pj = 0.0
+
+        def table(launch: Launched) -> Array:
+            nonlocal dynamic_pj
+            costs = self._costs(*launch)
+            dynamic_pj += self._bill(costs, 0).energy(activities).total_pj
+            return costs.table
+
+        tables = map(table, launches)
+        cycles = int(ends_of(self.program, self.events, self._resources, tables, in_flight)[-1])
+        binary = self.program.binary
+        return cycles, dynamic_pj + binary.chip.cost.static_energy(self._cores_used, cycles)
+
+    def token_cycles(self, launches: Launches) -> float:
+        """Return the cycles for each token, when a language model's texts end their contexts."""
+        tables = [self._costs(launch).table for launch in launches.usual()]
+        cycles = round_cycles(self.program, self.events, self._resources, tables)
+        return cycles / launches.serving.batch
 
     def cycles(self, parameters: Sequence[int]) -> int:
         return int(self._once(parameters)[2].max(initial=1))
@@ -246,8 +278,10 @@ class Timer:
         events, resources = self.events, self._resources
         costs, start, done = self._once(parameters)
         cycles = int(done.max(initial=1))
-        # A language model's next launch needs the token that this one gives.
-        in_turn = program.binary.chip.single_issue or program.binary.language
-        interval = cycles if in_turn else self._steady_cycles(parameters)
+        binary, interval = program.binary, float(cycles)
+        if binary.language and binary.language.serving.batch > 1:
+            interval = self.token_cycles(binary.launches)
+        elif not binary.language and not binary.chip.single_issue:  # a token needs the one before
+            interval = self._steady_cycles(parameters)
         layers = _layers(program, events, resources, costs, start, done)
-        return Timing(cycles, float(interval), layers, len(events.step), self._bill(costs, cycles))
+        return Timing(cycles, interval, layers, len(events.step), self._bill(costs, cycles))

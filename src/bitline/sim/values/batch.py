@@ -19,7 +19,7 @@ from bitline.sim.hazards import Sharing
 from bitline.sim.native import sgemm_address
 from bitline.sim.values.arrays import Images, Panels
 from bitline.sim.values.execute import execute
-from bitline.sim.values.machine import BLOCK_ELEMENTS, Machine
+from bitline.sim.values.machine import BLOCK_ELEMENTS, IN_DISPUTE, UNREAD, Machine
 from bitline.sim.values.transfer import transfer
 from bitline.sim.values.watch import Watch
 
@@ -141,7 +141,17 @@ class Batch:
             meter.kernel if meter else 0,
             meter.steps if meter else np.zeros(0, np.int64),
             meter.counts().ctypes.data if meter else 0,
+            self._no_choices(samples),
         )
+
+    def _no_choices(self, samples: Array) -> Array:
+        count = len(self.loaded.program.binary.code.choices)
+        return np.full((*samples.shape, count), UNREAD, np.int8)
+
+    @property
+    def choices(self) -> Array:
+        """Whether each choice has held in the last launch, by inference and lane."""
+        return np.asarray(self._machine.choices == 1)
 
     @property
     def samples(self) -> Array:
@@ -158,7 +168,9 @@ class Batch:
             self.earlier, self._launched = self._launched, self._launched + len(samples)
             program = replace(self.loaded.program, tables=self._rings(self.earlier))
             self.loaded = replace(self.loaded, program=program)
-        self._machine = self._machine._replace(samples=np.array(samples, np.int64))
+        self._machine = self._machine._replace(
+            samples=np.array(samples, np.int64), choices=self._no_choices(samples)
+        )
         self._parameters = parameters
 
     def run(self, order: Array) -> Iterator[Turn]:
@@ -180,6 +192,8 @@ class Batch:
         ran = execute(program.tables, events, self._machine, panels, order, program.host_steps)
         if ran < 0:
             step = program.steps[events.step[order[-1 - ran] % len(events.step)]]
+            if (self._machine.choices == IN_DISPUTE).any():
+                raise Fault(f"{step} reads a flag that disagrees with another of its choice")
             raise Fault(f"access out of range: {step} was given an index beyond its table")
         return ran
 

@@ -12,6 +12,8 @@ from bitline.sim.values.access import load, store
 
 BLOCK_ELEMENTS = 1 << 18  # the float32s of a product's inputs that stay in a core's cache
 
+Lanes = tuple[int, int]  # the first, and the one after the last
+
 
 class Machine(NamedTuple):
     """The addresses that kernels work on. Whoever makes one keeps the arrays behind them alive."""
@@ -34,6 +36,10 @@ class Machine(NamedTuple):
     meter_kernel: int  # 0 unless the run measures activity
     meter_steps: Array  # for each step, what that kernel reads
     meter_counts: int
+    choices: Array  # by inference, lane and number: 0, 1, or one of these two
+
+
+UNREAD, IN_DISPUTE = -1, 2  # no flag of the choice has been read; two of them disagree
 
 
 @kernel

@@ -7,7 +7,7 @@ from bitline.sim.decode.tables import DEPTH, DIM_COUNT, DST, GROUPS, INT8, KEEP,
 from bitline.sim.decode.walk import affine, elements
 from bitline.sim.native import call, kernel, pointer
 from bitline.sim.values.arrays import COLUMNS, INPUT, LARGEST, OUTPUT, ROWS, WEIGHTS, Panels
-from bitline.sim.values.machine import BLOCK_ELEMENTS, Machine, arena, fetch, put
+from bitline.sim.values.machine import BLOCK_ELEMENTS, Lanes, Machine, arena, fetch, put
 
 _EXACT = 1 << 24  # float32 holds every integer up to this
 _SMALL_PANEL = 64  # weights; for fewer, calling BLAS costs more than it saves
@@ -103,7 +103,7 @@ def matmul(
     panels: Panels,
     step: int,
     index: Array,
-    lanes: int,
+    lanes: Lanes,
     inference: int,
     event: int,
 ) -> None:
@@ -122,9 +122,9 @@ def matmul(
     weights_vary = w >= 0 and not machine.shared_views[w]
     together = 1 if weights_vary else max(1, BLOCK_ELEMENTS // (vectors * max(inputs, outputs)))
     runs, rows = machine.runs, machine.rows
-    for first in range(0, lanes, together):
-        count = min(together, lanes - first)
-        if w >= 0 and (weights_vary or first == 0):
+    for first in range(lanes[0], lanes[1], together):
+        count = min(together, lanes[1] - first)
+        if w >= 0 and (weights_vary or first == lanes[0]):
             fetch(tables, w, runs[2], arena(tables, machine, w, first), True, rows[2])
         for i in range(count):
             address = arena(tables, machine, x, first + i)
