@@ -33,6 +33,7 @@ nav:
       - Always-on models: always-on.md
       - Encoders: encoders.md
       - Language models: language-models.md
+      - Generating text: generation.md
   - "Guides: tuning":
       - Quantization: quantization.md
       - Weights of 2 to 8 bits: weight-bits.md

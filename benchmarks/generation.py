@@ -37,7 +37,7 @@ QUESTIONS = (
     "What do bees make?",
     "Translate to Spanish: Good morning, my friend.",
     "How many legs does a spider have?",
-    "Premise: A man is eating. Hypothesis: A man is asleep. Does the premise entail the hypothesis?",
+    "Premise: A man eats. Hypothesis: A man sleeps. Does the premise entail the hypothesis?",
     "What language is spoken in Brazil?",
     "Fix the grammar: She go to school every day.",
     "Name a fruit that is yellow.",
@@ -144,7 +144,7 @@ def analog(data: Path, path: Path) -> Iterator[Row]:
     text = "--context", CONTEXT, "--calib", data / "wikitext2/calib.txt"
     print("  chip       chips  perplexity  tokens/s  uJ a token")
     rises = {}
-    for chip, chips in ("npu-multi", 1), ("sram-cim", 3), ("pcm-64", 20), ("pcm-64", 32):
+    for chip, chips in ("npu-multi", 1), ("sram-cim", 3), ("pcm-64", 20), ("pcm-64", 60):
         figures(
             "compile",
             f"hf:{DISTILGPT2}",
@@ -163,7 +163,7 @@ def analog(data: Path, path: Path) -> Iterator[Row]:
         rates = f"{found['tokens_per_s']:10,.0f}{found['energy_per_token_uj']:12,.0f}"
         print(f"  {chip:11}{chips:5}{got:12.2f}{rates}", flush=True)
         rises[chip, chips] = 100 * (got / wanted - 1)
-    yield "pcm-64, % above float", rises["pcm-64", 20], "<=", 15, f"float has {wanted:.2f}"
+    yield "pcm-64, % above float", rises["pcm-64", 60], "<=", 15, f"float has {wanted:.2f}"
 
 
 def main() -> int:

@@ -31,7 +31,8 @@ def keys():
 def instructions():
     yield "Instruction", "Engines", "Fields", "Meaning"
     for kind in OPCODES.values():
-        names = [name for name, _, _ in typed_fields(kind)[len(typed_fields(Instruction)) :]]
+        shared = typed_fields(Instruction)
+        names = [field[0] for field in typed_fields(kind) if field not in shared]
         yield (
             mnemonic(kind),
             ", ".join(kind.engines),

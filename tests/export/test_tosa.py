@@ -24,8 +24,8 @@ from bitline.compiler.graph.op import Input, Map
 from bitline.compiler.quant.affine import constant
 from bitline.explore.layer_values import layer_values
 from bitline.export.tosa import to_tosa, write_tosa
-from bitline.hardware.isa.language import Language
 from bitline.hardware.isa.container import pack
+from bitline.hardware.isa.language import Language
 from bitline.runtime.scaling import quantized
 
 FLAGS = ["--iree-llvmcpu-target-cpu=generic", "--mlir-disable-threading", "--verify=false"]

@@ -137,6 +137,6 @@ def test_a_cache_is_kept_as_far_as_the_text_is_the_same(tmp_path, window):
     program = model.compile("sram-cim", {"memory.register.size": 512})
     made, prompt = generator(program), tokens(20).tolist()
     longer = prompt + continued(made, [prompt], 4)[0] + [7, 8]
-    for text, fed in (longer, 3), (prompt[:12] + [9], 13 if window else 1):
+    for text, fed in (longer, 3), ([*prompt[:12], 9], 13 if window else 1):
         assert continued(made, [text], 5)[0] == new_tokens(program, text, 5)
         assert made.fed_tokens == fed

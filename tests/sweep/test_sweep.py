@@ -185,6 +185,25 @@ def test_a_language_model_is_sent_with_its_weights(sweep, inline):
     assert float(rows()[0]["perplexity_low"]) < eight < float(rows()[0]["perplexity_high"])
 
 
+def test_a_language_model_has_its_speed_for_each_context_and_batch(sweep, inline):
+    Path("in/tiny.json").write_text(
+        '{"model_type": "gpt2", "n_layer": 1, "n_embd": 96, "vocab_size": 999}'
+    )
+    sweep(
+        'model = "tiny.json"\nchip = "npu-edge"\ntiming_only = true\n[grid]\ncontext = [16, 512]\nbatch = [1, 4]\n'
+    )
+    short, batched, long, _ = (
+        {
+            key: float(row[key])
+            for key in ("first_token_ms", "tokens_per_s", "energy_per_token_uj", "energy_uj")
+        }
+        for row in rows()
+    )
+    assert long["tokens_per_s"] < short["tokens_per_s"] < batched["tokens_per_s"] / 2
+    assert batched["energy_per_token_uj"] == pytest.approx(batched["energy_uj"] / 4)
+    assert long["first_token_ms"] > short["first_token_ms"] > 1e3 / short["tokens_per_s"]
+
+
 def test_the_page_shows_the_front(sweep, inline, browser):
     from browsers import opened
 

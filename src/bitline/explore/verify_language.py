@@ -1,4 +1,4 @@
-"""Comparing a language model's program with the model in floats, layer by layer, and with itself."""
+"""Comparing a language model's program with its model, layer by layer, and with itself."""
 
 from collections.abc import Sequence
 from typing import Any, get_args
@@ -26,7 +26,6 @@ from bitline.sim.values.watch import watch
 _TOKENS = 48
 # Of scores about their mean, and of the residual stream, by the fewest bits of a weight.
 _QUANTIZED_ERROR = {8: 0.15, 7: 0.25, 6: 0.4, 5: 0.6, 4: 0.8, 3: 0.9, 2: 0.9}
-_CLIPPED_ERROR = 0.25  # on analog arrays, whose weights are clipped to stand out from the noise
 _READING_ERROR = 2e-3  # between two evaluations in float32
 
 
@@ -55,7 +54,7 @@ def _texts(chip: VirtualChip, data: Any) -> Texts:
 
 
 def _sum_steps(chip: VirtualChip, names: Sequence[str], sums: dict[str, Array]) -> dict[str, int]:
-    """Return the step that adds each branch to the residual stream: its layer's one sum of floats."""
+    """Return the step that adds each branch to the residual stream: a sum of floats that wide."""
     found = {}
     for number, step in enumerate(x.instruction for x in chip.program.steps):
         is_sum = isinstance(step, Vec) and step.fn == "add" and step.dst.dtype == "float32"
@@ -102,7 +101,7 @@ def _equal(name: str, got: Array, wanted: Array) -> Check:
 def _limit(chip: VirtualChip) -> float:
     matrix, steps = chip.program.binary.chip.matrix, (x.instruction for x in chip.program.steps)
     bits = min([matrix.weight_bits, *(x.weight_bits for x in steps if isinstance(x, Matmul))])
-    return max(_QUANTIZED_ERROR[bits], _CLIPPED_ERROR if matrix.is_analog else 0)
+    return _QUANTIZED_ERROR[bits]
 
 
 def _library_inputs(texts: Texts) -> dict[str, Array]:

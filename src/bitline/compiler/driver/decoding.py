@@ -24,7 +24,6 @@ from bitline.data.samples import Samples
 from bitline.hardware.chip.schema import Chip
 from bitline.sim.analog import Conditions
 
-_USUAL_ALLOWANCE = 0.1  # what analog errors may add by default
 _ENOUGH = 0.01  # for the goal accuracy, a smaller analog error is not worth more cells
 _MARGIN = 1.1  # since a few tokens on one chip only estimate the error
 _TRIES = 2
@@ -95,8 +94,7 @@ def _on_analog_chip(decoder: Decoder, job: Job, request: Request, execute: Execu
     rounding, best = error_on(None), _Try(compiled, 0, error_on(chip))
     del error_on  # whose virtual chip is large
     first_error, bound = best.error, _bound(request, decoder, rounding)
-    limit = bound if request.max_error else min(hypot(rounding, _USUAL_ALLOWANCE), bound)
-    allowed = sqrt(max(limit**2 - rounding**2, (limit / 4) ** 2))
+    allowed = sqrt(max(bound**2 - rounding**2, (bound / 4) ** 2))
     if _wants_copies(options):
         allowed = min(allowed, _ENOUGH)
 

@@ -18,7 +18,7 @@ from bitline.compiler.frontend.states import Reading
 from bitline.compiler.graph.build import MAX_AXES
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.llm import is_language_model, refuse_near_misses
-from bitline.compiler.llm.copies import weight_noise
+from bitline.compiler.llm.copies import clipping_pays
 from bitline.compiler.llm.decoder import Decoder, open_decoder
 from bitline.compiler.llm.forms import Wishes, only_rotate
 from bitline.compiler.llm.pipeline import check_decoder_options
@@ -143,9 +143,12 @@ def read_request(
             raise BitlineError("a language model takes no --shape or --ranges")
         if batch is not None:
             options = replace(options, batch=whole("batch", batch, 1, MAX_BATCH))
-        most, noise = target.matrix.weight_bits, weight_noise(target.matrix)
+        most, cells = (
+            target.matrix.weight_bits,
+            (target.matrix.is_analog, clipping_pays(target.matrix)),
+        )
         rotate = only_rotate(options.switches)
-        wishes = Wishes(bits or most, most, by_layer, precisions, rotate, noise, bound)
+        wishes = Wishes(bits or most, most, by_layer, precisions, rotate, *cells, bound)
         check_decoder_options(target, options)
     else:
         refuse_near_misses(model)

@@ -12,7 +12,7 @@ from bitline._base.types import Array
 from bitline.compiler.llm import block, weights
 from bitline.compiler.llm.config import FRAMES_A_POSITION, Layer
 from bitline.compiler.llm.forms import Forms
-from bitline.compiler.llm.quantize import QuantizedMatrix, is_fitted, key_smoothing, quantize_matrix
+from bitline.compiler.llm.quantize import QuantizedMatrix, key_smoothing, quantize_matrix
 from bitline.compiler.llm.reference import Floats, Texts, centred_error
 from bitline.compiler.llm.source import ModelFiles
 from bitline.data.mel import log_mel, read_frames
@@ -111,13 +111,13 @@ class Quantized:
 class _Quantizing(Floats):
     """This quantizes each matrix as it meets it.
 
-    If any is fitted, a second stream goes through the quantized ones, and each matrix is fitted to
+    If any has few bits, a second stream goes through the quantized ones, and each matrix is fitted to
     turn that stream's inputs into the first one's outputs.
     """
 
-    def __init__(self, source: ModelFiles, texts: Texts, forms: Forms, noise: float) -> None:
-        super().__init__(source, texts, 1 + any(is_fitted(x, noise) for x in forms.values()))
-        self.forms, self.noise = forms, noise
+    def __init__(self, source: ModelFiles, texts: Texts, forms: Forms, clips: bool) -> None:
+        super().__init__(source, texts, 1 + any(x.bits < 8 for x in forms.values()))
+        self.forms, self.clips = forms, clips
         self.matrices: dict[str, QuantizedMatrix] = {}
         self.keys: dict[str, Array] = {}
 
@@ -126,7 +126,7 @@ class _Quantizing(Floats):
         dense, form = weights.matrix(self.source, matrix), self.forms[matrix]
         rows = x.reshape(self.streams, -1, x.shape[-1])
         in_floats = rows[0] if self.streams > 1 else None
-        made = self.matrices[matrix] = quantize_matrix(dense, rows[-1], form, self.noise, in_floats)
+        made = self.matrices[matrix] = quantize_matrix(dense, rows[-1], form, self.clips, in_floats)
         if matrix == "head":  # nothing comes after the largest matrix of all
             return x
         return dense(x) if self.streams == 1 else np.stack([dense(x[0]), made.applied(x[1], form)])
@@ -141,8 +141,8 @@ class _Quantizing(Floats):
         )
 
 
-def quantize_model(source: ModelFiles, texts: Texts, forms: Forms, noise: float) -> Quantized:
-    unit = _Quantizing(source, texts, forms, noise)
+def quantize_model(source: ModelFiles, texts: Texts, forms: Forms, clips: bool) -> Quantized:
+    unit = _Quantizing(source, texts, forms, clips)
     unit.run()
     return Quantized(forms, unit.matrices, unit.keys)
 
@@ -157,6 +157,6 @@ class _InIntegers(Floats):
 
 
 def rounding_error(source: ModelFiles, texts: Texts, wanted: Array, quantized: Quantized) -> float:
-    """Estimate the scores' error from the matrices alone. It guides choices, and is never reported."""
+    """Estimate the scores' error from the matrices alone, to guide choices."""
     report("Estimating the error")
     return centred_error(_InIntegers(source, texts, quantized).run()[0], wanted)

@@ -91,6 +91,6 @@ def _faults(job: Job, layout: DecoderLayout) -> Iterator[str]:
 
 
 def check_layout(job: Job, layout: DecoderLayout) -> None:
-    """Raise an error for the first rule that a layout breaks. Addresses are checked as they are given."""
+    """Raise an error for the first rule that a layout breaks. Addresses are checked later."""
     if fault := next(_faults(job, layout), None):
         raise BitlineError(f"the layout is wrong: {fault}")

@@ -12,7 +12,8 @@ FRAMES_A_POSITION = 2
 SHARED = -1  # the number of the expert that every token goes through
 
 Kind = Literal[
-    "conv1", "conv2", "qkv", "out", "cross_q", "cross_kv", "cross_out", "router", "up", "down", "head"
+    "conv1", "conv2", "qkv", "out", "cross_q", "cross_kv", "cross_out",
+    "router", "up", "down", "head",
 ]  # fmt: skip
 
 

@@ -22,14 +22,12 @@ _COPIES = 2, 3, 4, 6, 8, 12, 16
 # rotation drive about so many times less power.
 _GAIN_OF_SIGNS = 10
 _TRIAL_SHAPE, _TRIAL_RANGE = (128, 32), 2.5  # in deviations of the weights
-_LEAST_NOISE = 1e-7
+# Of a weight's range, squared: the variance that a decoder bears, and from which clipping pays.
+_BEARABLE_NOISE, _CLIPPING_NOISE = 1e-3, 4e-4
 
 
-def weight_noise(matrix: Matrix) -> float:
-    """Return the variance of an analog weight's error, over the square of its range, or else 0.
-
-    It has one digit, so that chips which differ little share their quantized weights.
-    """
+def _weight_noise(matrix: Matrix) -> float:
+    """Return the variance of a weight's error in its cells, over the square of its range."""
     if not matrix.is_analog:
         return 0.0
     limit = (1 << matrix.weight_bits - 1) - 1
@@ -39,7 +37,16 @@ def weight_noise(matrix: Matrix) -> float:
         weights, np.full(weights.shape[1], limit), Inputs(none, none, 0, none, False)
     )
     errors = trial.cell_errors(matrix, block, high_bit=False)
-    return float(f"{max(errors.lasting + errors.read, _LEAST_NOISE):.0e}")
+    return errors.lasting + errors.read
+
+
+def clipping_pays(matrix: Matrix) -> bool:
+    return _weight_noise(matrix) > _CLIPPING_NOISE
+
+
+def usual_copies(matrix: Matrix) -> int:
+    """Return how many times the cells of its weights a decoder tends to need, to work well."""
+    return int(np.clip(round(_weight_noise(matrix) / _BEARABLE_NOISE), 1, _COPIES[-1]))
 
 
 def _share(matrix: Matrix, form: Form) -> float:
@@ -87,7 +94,7 @@ class Ladder:
         }
 
     def variance(self, height: int) -> float:
-        """Return the analog errors' variance at the scores, but for a factor that is to be measured."""
+        """Return the analog errors' variance at the scores, but for one measured factor."""
         return sum(self._variances(height).values())
 
     def height_for(self, variance: float) -> int:

@@ -15,7 +15,6 @@ from bitline.compiler.llm.forms import Forms, Wishes, first_forms
 from bitline.compiler.llm.harm import Harm
 from bitline.compiler.llm.numbers import Numbers, numbers_of
 from bitline.compiler.llm.precision import quantized_within_bound, with_extra_bits
-from bitline.compiler.llm.quantize import is_fitted
 from bitline.compiler.llm.reference import Texts, float_scores
 from bitline.compiler.llm.source import open_source
 from bitline.compiler.llm.tokenizer_files import chat_json
@@ -56,7 +55,7 @@ class Decoder:
 
     @cached_property
     def blind_forms(self) -> Forms:
-        """The forms that it would have if all matrices mattered alike, for which it needs no weights."""
+        """The forms if all matrices mattered alike, for which no weights are needed."""
         return with_extra_bits(
             self.config, first_forms(self.config, self.wishes), self.wishes, None
         )
@@ -66,9 +65,7 @@ class Decoder:
         if self.timing_only:
             return None
         source, wishes = open_source(self.model, with_weights=True), self.wishes
-        fits = wishes.bits == "auto" or any(
-            is_fitted(x, wishes.noise) for x in self.blind_forms.values()
-        )
+        fits = wishes.bits == "auto" or any(x.bits < 8 for x in self.blind_forms.values())
         texts = calibration_texts(source, self.calib, self.context, fits)
         exam = texts.first(1, _EXAM_TOKENS)
         if (

@@ -21,6 +21,7 @@ class Form:
 
     bits: int = 8
     rotates: bool = False  # its inputs go through a Hadamard transform, which its weights undo
+    has_common: bool = False  # its outputs share a part, which the vector unit computes once
     passes: int = 1  # 2 if its inputs have a low byte too
     # On analog arrays:
     copies: int = 1
@@ -65,11 +66,12 @@ class Wishes:
     bits_by_layer: Mapping[str, int] = field(default_factory=dict)
     precisions: Mapping[str, str] = field(default_factory=dict)
     rotate: Switches = field(default_factory=Switches)  # with that switch alone
-    noise: float = 0.0  # the variance of an analog weight's error, over the square of its range
+    is_analog: bool = False
+    clips: bool = False  # the cells are so noisy that the largest weights had better give way
     max_error: float | None = None
 
     def has_set_bits(self, shape: MatrixShape) -> bool:
-        """Tell whether a matrix's bits are no matter of choice. A router's error is a wrong expert."""
+        """Tell whether a matrix's bits are settled. A router's error would be a wrong expert."""
         return shape.kind == "router" or for_matrix(self.bits_by_layer, shape.name) is not None
 
 
@@ -97,10 +99,11 @@ def first_forms(config: Config, wishes: Wishes, all_rotate: bool = False) -> dic
         bits = for_matrix(wishes.bits_by_layer, shape.name) or usual
         rotates = choice_for(wishes.rotate, "rotate", shape.name)
         if rotates is None:  # an encoder's errors reach every token, and cost no token's time
-            is_coarse = bits < 8 or wishes.bits == "auto" or wishes.noise > 0
+            is_coarse = bits < 8 or wishes.bits == "auto" or wishes.is_analog
             rotates = not is_router and (all_rotate or is_coarse or bool(config.encoder_layers))
         precision = for_matrix(wishes.precisions, shape.name) or _PRECISIONS[is_router]
-        return Form(bits, bool(rotates), 1 + _PRECISIONS.index(precision))
+        has_common = shape.kind == "head" and bool(rotates)
+        return Form(bits, bool(rotates), has_common, 1 + _PRECISIONS.index(precision))
 
     return {name: form(shape) for name, shape in config.matrices.items()}
 

@@ -10,7 +10,7 @@ from bitline._base.progress import report
 from bitline._base.types import Array
 from bitline.compiler.llm import weights
 from bitline.compiler.llm.config import MatrixShape
-from bitline.compiler.llm.quantize import even_gains, rotated, rounder_for
+from bitline.compiler.llm.quantize import common_row, even_gains, rotated, rounder_for
 from bitline.compiler.llm.reference import Floats, Texts
 from bitline.compiler.llm.source import ModelFiles
 from bitline.compiler.quant.smoothing import centred
@@ -36,6 +36,7 @@ class Harm:
 @dataclass(frozen=True)
 class _Survey:
     mean: Array
+    common: Array
     gains: Array
     left: float
 
@@ -51,8 +52,11 @@ class _Surveying(Floats):
             weights.matrix(self.source, matrix),
             centred(x.reshape(-1, x.shape[-1])),
         )
-        gains = even_gains(dense.weights, rows)
-        self.found[matrix] = _Survey(mean, gains, rounder_for(rotated(rows * gains))[0].noise_left)
+        common = common_row(dense, mean) if matrix == "head" else np.zeros_like(mean)
+        gains = even_gains(dense.weights - common, rows)
+        self.found[matrix] = _Survey(
+            mean, common, gains, rounder_for(rotated(rows * gains)).noise_left
+        )
         return x if matrix == "head" else dense(x)
 
 
@@ -88,7 +92,7 @@ class _Disturbing(Floats):
         y = np.empty((*x.shape[:-1], len(dense.bias)), np.float32)
         y[: self._begun] = dense(x[: self._begun])
         y[self._begun :] = y[0]
-        sizes = np.sqrt(np.square(dense.weights / survey.gains).mean(axis=1))
+        sizes = np.sqrt(np.square((dense.weights - survey.common) / survey.gains).mean(axis=1))
         noise = self._random.standard_normal(y.shape[1:], np.float32)
         lengths = np.linalg.norm((x[pool] - survey.mean) * survey.gains, axis=-1, keepdims=True)
         y[pool] += _NOISE * noise * lengths * sizes

@@ -23,7 +23,7 @@ def at_unit_size(b: ProgramBuilder, x: Tile, epsilon: float, to: Tile) -> Tile:
 
 
 class Heads:
-    """Each head of keys has a core, which prepares its group's queries and collects their results."""
+    """Each head of keys has a core, which prepares its group's queries and collects results."""
 
     def __init__(self, job: Job, layout: DecoderLayout, constants: Constants, rows: Rows) -> None:
         self.job, self.layout, self.constants, self.rows = job, layout, constants, rows
@@ -35,7 +35,7 @@ class Heads:
         self._source_length = job.config.source_length(job.context)
 
     def scattered(self, name: str, pieces: Iterable[Piece], heads: int) -> list[Tile]:
-        """Send a product's outputs to the cores of their groups, as [t, h, d] with so many heads."""
+        """Send a product's outputs to their groups' cores, as [t, h, d] with so many heads."""
         b, width = self.b, self._attentions[name].layer.head_width
         size, cores = heads * width, (own[0].core for own in self._shards[name])
         groups = [b.buffer("shared", core, "float32", t=self.rows.all, n=size) for core in cores]

@@ -48,7 +48,7 @@ def numbers_of(source: ModelFiles, quantized: Quantized, context: int) -> Number
 
 
 class Constants:
-    """This puts constants where cores can read them. Without `numbers`, they only take their room."""
+    """This puts constants where cores can read them. Without `numbers`, they only take room."""
 
     def __init__(self, b: ProgramBuilder, numbers: Numbers | None) -> None:
         self.b, self.numbers = b, numbers

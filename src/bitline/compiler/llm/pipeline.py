@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import version
 from itertools import chain
-from math import ceil, prod
+from math import ceil, inf, prod
 
 from bitline._base.progress import report
 from bitline._base.units import show_bytes, show_shortage
@@ -13,6 +13,7 @@ from bitline.compiler.debug import DebugInfo, identity, info_text
 from bitline.compiler.llm import shards
 from bitline.compiler.llm.caches import cache_bytes, positions_of, ring_length, texts_of
 from bitline.compiler.llm.choosing import batch_for_throughput, candidates
+from bitline.compiler.llm.copies import usual_copies
 from bitline.compiler.llm.decoder import Decoder
 from bitline.compiler.llm.forms import Form, Forms, with_switches
 from bitline.compiler.llm.layout import DecoderLayout, Job, length
@@ -22,7 +23,7 @@ from bitline.compiler.llm.planner import layouts
 from bitline.compiler.llm.precision import stored_bits
 from bitline.compiler.plan.options import CompileOptions
 from bitline.errors import BitlineError, DoesNotFit
-from bitline.hardware.chip.schema import Chip
+from bitline.hardware.chip.schema import MAX_CORES, Chip
 from bitline.hardware.isa.binary import Binary
 
 _MAX_BLOCKS = 1 << 17  # of weights and of cache: each takes some ten instructions
@@ -136,8 +137,20 @@ def _check_size(job: Job) -> None:
         )
 
 
+def _check_arrays(job: Job, copies: int) -> None:
+    """Refuse a model that the arrays cannot hold, and advise chips with room for copies too."""
+    try:
+        next(layouts(job))
+    except DoesNotFit as error:
+        chips = copies * error.wanted.get("chips", 0)
+        if copies == 1 or not 0 < chips * job.chip.cores_per_chip <= MAX_CORES:
+            raise
+        text = f"{error}, or {chips} with the copies that such noisy cells usually need"
+        raise DoesNotFit(text, {"chips": chips}) from None
+
+
 def job_for(decoder: Decoder, chip: Chip, options: CompileOptions) -> Job:
-    """Return what is to be laid out. A model that cannot fit is refused before its weights are fetched."""
+    """Return what is to be laid out. What cannot fit is refused before weights are fetched."""
 
     def job_with(forms: Forms) -> Job:
         switched = with_switches(decoder.config, forms, options.switches, chip.matrix)
@@ -148,7 +161,7 @@ def job_for(decoder: Decoder, chip: Chip, options: CompileOptions) -> Job:
         _check_size(job)
         report("Planning")
         if chip.matrix.holds_weights and not chip.matrix.can_rewrite:
-            next(layouts(job))
+            _check_arrays(job, 1 if decoder.wishes.max_error == inf else usual_copies(chip.matrix))
     job = job_with(decoder.contents.forms) if decoder.contents else job
     _check_size(job)
     return job

@@ -54,7 +54,7 @@ def _laid_out(
 ) -> DecoderLayout:
     """Complete a placement of the weights with homes and KV shards.
 
-    A home lies amid its part's weights. If those are spread over all chips, it is on the middle one.
+    A home lies amid its part's weights. If those are on all chips, it is on the middle one.
     """
     homes, chips = {}, {}
     for part, shapes in _by_part(job).items():

@@ -105,7 +105,7 @@ def _automatic(
     attempt: Callable[[Forms], tuple[Quantized, float]],
     aim: float,
 ) -> Quantized:
-    """Return the model with the fewest bits whose error is within the aim, or else with the most."""
+    """Return the model with the fewest bits that is within the aim, or else with the most."""
     allowed = aim**2
     for _ in range(_TRIES):
         forms = _fewest_bits(config, wishes, found, allowed)
@@ -132,19 +132,19 @@ def quantized_within_bound(
     forms = first_forms(config, wishes)
 
     def attempt(forms: Forms) -> tuple[Quantized, float]:
-        quantized = quantize_model(source, texts, forms, wishes.noise)
+        quantized = quantize_model(source, texts, forms, wishes.clips)
         return quantized, rounding_error(source, exam, wanted, quantized)
 
     has_choices = wishes.bits == "auto" or with_extra_bits(config, forms, wishes, None) != forms
-    found = harms(source, texts) if has_choices or wishes.noise else None
-    aim = bound * (_ANALOG_SHARE if wishes.noise else _SHARE_OF_BOUND)
+    found = harms(source, texts) if has_choices or wishes.is_analog else None
+    aim = bound * (_ANALOG_SHARE if wishes.is_analog else _SHARE_OF_BOUND)
     if wishes.bits == "auto":
         assert found
         return Outcome(_automatic(config, wishes, found, attempt, aim), found)
     forms = with_extra_bits(config, forms, wishes, found)
     # Wider inputs do next to nothing against coarse or noisy weights.
-    if bound == inf or wishes.bits < 8 or wishes.noise:
-        return Outcome(quantize_model(source, texts, forms, wishes.noise), found)
+    if bound == inf or wishes.bits < 8 or wishes.is_analog:
+        return Outcome(quantize_model(source, texts, forms, wishes.clips), found)
     quantized, first = attempt(forms)
     remedies, error = [], first
     if error > aim and (rotating := first_forms(config, wishes, all_rotate=True)) != forms:
@@ -155,5 +155,6 @@ def quantized_within_bound(
         if rounding_error(source, exam, wanted, wide) < 0.9 * error:
             remedies.append("16-bit inputs")
             quantized = wide
-    note = f"used {' and '.join(remedies)}: without that, rounding left the scores off by some {first:.0%}"
+    without = f"without that, rounding left the scores off by some {first:.0%}"
+    note = f"used {' and '.join(remedies)}: {without}"
     return Outcome(quantized, found, (note,) if remedies else ())

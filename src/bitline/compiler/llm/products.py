@@ -201,9 +201,18 @@ class WeightProducts:
         b.emit((core, 0, "matrix"), isa.Matmul, **fields)  # type: ignore[arg-type]
         return sums
 
+    def _common(self, name: str, x: Tile) -> Tile:
+        """Return the part that all outputs of each token share."""
+        shape = (most(x.sizes["n"]),)
+        row = self.constants.floats(
+            x.core, "n", shape, lambda y: np.asarray(y.matrices[name].common)
+        )
+        return self.b.reduce("sum", "t", x, row, share=0.0)
+
     def multiply(self, name: str, shards: list[WeightShard], x: Tile) -> Iterator[Piece]:
-        """Multiply smoothed inputs x[t, n], and yield each shard's float outputs in its last core."""
+        """Multiply smoothed inputs x[t, n], and yield each shard's floats in its last core."""
         b, form = self.b, self.forms[name]
+        common = Broadcast(b, self._common(name, x)) if form.has_common else None
         steps, scale = quantized(b, self._rotated(x) if form.rotates else x, form.passes)
         parts, scales = dict[Range, Broadcast](), Broadcast(b, scale)
         for shard in shards:
@@ -228,6 +237,8 @@ class WeightProducts:
             columns = self.constants.floats(last.core, "cn", shape, values, not last.streamed)
             y = b.vec("mul", sums, columns.at("c", 0), to=sums.changed(dtype="float32"))
             b.update(y, "mad", scales.at(last.core), columns.at("c", 1))
+            if common:
+                b.update(y, "add", common.at(last.core))
             yield Piece(shard.outputs[0], y, not last.streamed)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.linalg import hadamard
+from scipy.special import softmax
 
 from bitline._base.types import Array
 from bitline.compiler.llm.forms import Form
@@ -24,6 +25,7 @@ _TRIAL_TOKENS, _TRIAL_ROWS, _RANGE_ROWS = 256, 256, 24
 _KEPT_TOKENS = 256
 _ROWS_AT_ONCE = 4096
 _MOST_MIXED = 128  # channels in one rotation; each doubling is another pass of the vector unit
+_CLIPPED_ONE_IN = 128  # of a row's weights, on noisy cells
 _DAMPING, _DOUBT = 0.005, 0.25  # of the mean variance, and for each input for a token
 
 
@@ -41,13 +43,15 @@ class QuantizedMatrix:
     shifts: Array
     strength: float  # of the smoothing
     seen: Array  # the bytes of a few tokens' inputs
+    common: Array | None  # a row of floats, whose product with the smoothed inputs all outputs gain
 
     def applied(self, x: Array, form: Form) -> Array:
         """Return what an ideal chip gives for inputs [..., inputs], but for float32's rounding."""
         rows = x.reshape(-1, x.shape[-1]) * self.gains + self.shifts
+        common = 0 if self.common is None else rows @ self.common[:, None]
         rows = rotated(rows) if form.rotates else rows
         rows = rows if form.passes > 1 else np.multiply(*to_steps(rows))
-        y = rows @ self.weights.T.astype(np.float32) * self.scales + self.bias
+        y = rows @ self.weights.T.astype(np.float32) * self.scales + self.bias + common
         return np.asarray(y.reshape(*x.shape[:-1], -1))
 
 
@@ -103,14 +107,14 @@ def even_gains(w: Array, x: Array) -> Array:
     return np.asarray(signs * gains / np.median(gains), np.float32)
 
 
-def rounder_for(x: Array) -> tuple[Rounder, float]:
-    """Return what rounds weights for centred inputs [tokens, inputs], and the inputs' power."""
+def rounder_for(x: Array) -> Rounder:
+    """Return what rounds weights for centred inputs [tokens, inputs]."""
     covariance = (x.T @ x).astype(np.float64) / len(x)
     power = max(float(np.trace(covariance)), TINY)
     # Few tokens show likenesses that are only chance, and the damping grows to hide them.
     damping = _DAMPING + _DOUBT * x.shape[1] / len(x)
     covariance[np.diag_indices(x.shape[1])] += damping * power / x.shape[1]
-    return Rounder(covariance[None, None]), power
+    return Rounder(covariance[None, None])
 
 
 def _spreads(w: Array) -> tuple[Array, Array]:
@@ -120,41 +124,55 @@ def _spreads(w: Array) -> tuple[Array, Array]:
     return peaks * (np.einsum("nk,nk->n", squares, squares) / w.shape[1]) ** 0.25 + TINY, peaks
 
 
-def _best_range(w: Array, rounder: Rounder, limit: int, noise: float) -> float:
-    """Return the range with the least error on a few rows: of clipping, rounding and noise."""
+def _best_range(w: Array, rounder: Rounder, limit: int) -> float:
+    """Return the range that leaves the least error of clipping and rounding, on a few rows."""
     w = w[:: -(-len(w) // _RANGE_ROWS)]
     spreads, peaks = _spreads(w)
     ranges = np.minimum(np.outer(_RANGES, spreads), peaks)
     tries = np.tile(w, (len(_RANGES), 1)) / ranges.reshape(-1, 1) * np.float32(limit)
-    errors = rounder.in_steps(tries, limit)[1].reshape(ranges.shape) / limit**2 + noise
+    errors = rounder.in_steps(tries, limit)[1].reshape(ranges.shape)
     return float(_RANGES[np.argmin((errors * np.square(ranges / spreads)).sum(axis=1))])
 
 
-def _fitted(
-    w: Array, x: Array, missed: Array | None, limit: int, noise: float
-) -> tuple[Array, Array]:
+def _fitted(w: Array, x: Array, missed: Array | None, limit: int) -> tuple[Array, Array]:
     """Return whole weights and their scales, rounded so that their errors cancel on inputs `x`.
 
     They also make up for what those inputs have `missed` of the float model's, as far as they can.
     """
-    rounder, power = rounder_for(x)
+    rounder = rounder_for(x)
     if missed is not None:
         shared = (x.T @ missed / len(x)).astype(np.float64)
         w = w + w @ rounder.solve(shared[None, None])[0, 0].T.astype(np.float32)
     spreads, peaks = _spreads(w)
-    scales = np.minimum(_best_range(w, rounder, limit, noise * power) * spreads, peaks) / limit
+    scales = np.minimum(_best_range(w, rounder, limit) * spreads, peaks) / limit
     spans = (np.s_[n : n + _ROWS_AT_ONCE] for n in range(0, len(w), _ROWS_AT_ONCE))
     whole = [rounder.in_steps(w[span] / scales[span, None], limit)[0] for span in spans]
     return np.concatenate(whole), scales.astype(np.float32)
 
 
-def is_fitted(form: Form, noise: float) -> bool:
-    """Tell whether rounding to the nearest level would not do."""
-    return form.bits < 8 or noise > 0
+def _nearest(w: Array, clips: bool) -> tuple[Array, Array]:
+    """Return the nearest bytes and their scales. Clipping a few lifts the rest above any noise."""
+    wholes, scales, clipped = [], [], w.shape[1] // _CLIPPED_ONE_IN if clips else 0
+    for part in (w[n : n + _ROWS_AT_ONCE] for n in range(0, len(w), _ROWS_AT_ONCE)):
+        if clipped:
+            bounds = np.partition(np.abs(part), -1 - clipped)[:, -1 - clipped, None]
+            part = np.where(bounds > 0, part.clip(-bounds, bounds), part)
+        steps, its_scales = to_steps(part)
+        wholes.append(steps.astype(np.int8))
+        scales.append(its_scales.ravel())
+    return np.concatenate(wholes), np.concatenate(scales)
+
+
+def common_row(dense: Dense, mean: Array) -> Array:
+    """Return the row that a head's likely tokens have in common, given its mean input.
+
+    Taken out, it leaves smaller weights, and so smaller errors, for the tokens that matter.
+    """
+    return np.asarray(softmax(dense(mean)) @ dense.weights, np.float32)
 
 
 def quantize_matrix(
-    dense: Dense, x: Array, form: Form, noise: float = 0, in_floats: Array | None = None
+    dense: Dense, x: Array, form: Form, clips: bool = False, in_floats: Array | None = None
 ) -> QuantizedMatrix:
     """Smooth and quantize a matrix. `x` [tokens, inputs] is what it meets in calibration.
 
@@ -166,6 +184,8 @@ def quantize_matrix(
     if in_floats is not None:
         wanted_mean = (in_floats * shares).sum(axis=0) / shares.sum()
         missed = (in_floats - wanted_mean) * shares - x
+    common = common_row(dense, wanted_mean) if form.has_common else None
+    w = w if common is None else w - common
     strength, gains = (0.5, even_gains(w, x)) if form.rotates else _tried_smoothing(w, x, limit)
 
     def as_met(inputs: Array) -> Array:
@@ -173,15 +193,14 @@ def quantize_matrix(
 
     x = as_met(x)
     w = rotated(w / (gains * mixed_channels(len(gains)))) if form.rotates else w / gains
-    if is_fitted(form, noise):
-        whole, scales = _fitted(w, x, None if missed is None else as_met(missed), limit, noise)
+    if form.bits < 8:
+        whole, scales = _fitted(w, x, None if missed is None else as_met(missed), limit)
     else:
-        parts = [to_steps(w[n : n + _ROWS_AT_ONCE]) for n in range(0, len(w), _ROWS_AT_ONCE)]
-        whole = np.concatenate([steps.astype(np.int8) for steps, _ in parts])
-        scales = np.concatenate([scales.ravel() for _, scales in parts])
+        whole, scales = _nearest(w, clips and form.rotates)
     seen = to_steps(x[:: -(-len(x) // _KEPT_TOKENS)])[0].astype(np.int8)
     bias = dense.bias + dense.weights @ wanted_mean
-    return QuantizedMatrix(whole, scales, bias, gains, -mean * gains, strength, seen)
+    common = None if common is None else common / gains
+    return QuantizedMatrix(whole, scales, bias, gains, -mean * gains, strength, seen, common)
 
 
 def key_smoothing(queries: Array, keys: Array, pairs: int) -> Array:
@@ -189,7 +208,7 @@ def key_smoothing(queries: Array, keys: Array, pairs: int) -> Array:
 
     The keys lose their mean, which moves all of a query's scores alike, and part of their size,
     which the queries gain. Both are [samples, groups, heads of a group, head]. The first `pairs` of
-    a head turn with the position, so their mean counts as size, and two that turn together are alike.
+    a head turn with the position, so their mean counts as size, and each pair has one gain.
     """
     mean = keys.mean(axis=(0, 2))
     powers = [np.square(x).mean(axis=(0, 2)) for x in (queries, keys)]

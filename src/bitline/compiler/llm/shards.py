@@ -156,7 +156,7 @@ def _streamed(outputs: Range, parts: list[Range], columns: int, slots: Slots) ->
 
 
 def partly_streamed(job: Job, tokens: int, chips: int) -> WeightShards:
-    """Keep the first weights in the arrays of so many chips, and stream the rest through a few cores.
+    """Keep the first weights in the arrays of so many chips, and stream the rest via a few cores.
 
     The two halves of each such core take turns.
     """

@@ -99,7 +99,7 @@ class ModelFiles:
         return name in self._files
 
     def tensor(self, name: str, shape: Shape, index: int | None = None) -> Array:
-        """Return a tensor as float32, or one `index` of it. It must be finite, and of this shape."""
+        """Return a tensor, or one `index` of it, as float32. It must be finite, of this shape."""
         if not self.has(name):
             raise BitlineError(f"the model's weights lack '{name}'")
         path, key = self._files[name]

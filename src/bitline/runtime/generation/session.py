@@ -39,7 +39,7 @@ def check_source(binary: Binary, tokens: Array) -> Array:
     (most,) = binary.inputs[1].shape
     if not 0 < tokens.shape[-1] <= most:
         raise BitlineError(
-            f"the source has {tokens.shape[-1]:,} tokens, and the program takes from 1 to {most:,}: "
+            f"the source has {tokens.shape[-1]:,} tokens, and the program takes 1 to {most:,}: "
             "compile with a larger --context for more"
         )
     return tokens
@@ -93,7 +93,7 @@ class Session:
     def launch(
         self, runs: Sequence[Run], tokens: Array, with_scores: bool
     ) -> tuple[Array, Array | None]:
-        """Run tokens [lanes, rows]. Returns the likeliest after each, and their scores if wanted."""
+        """Run tokens [lanes, rows]. Returns the likeliest after each, and any scores."""
         slots: Slots = {self.binary.inputs[0].slot: tokens}
         sample = runs[0].text * self.launches.context + runs[0].position
         self.play(self.launches.of_runs(runs, with_scores), slots, sample)

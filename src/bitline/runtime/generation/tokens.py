@@ -103,7 +103,7 @@ class Generator:
         kept, ring = [*same, False].index(False), self.language.serving.ring
         if text.is_long != self._launches.is_long(len(text.tokens)):
             return 0
-        # Tokens that are taken back may have overwritten, round the ring, keys that are needed again.
+        # Round a ring, tokens that are taken back may have overwritten keys that are needed again.
         is_overwritten = (
             0 < ring < len(text.cached) and len(text.cached) - kept >= self._launches.tokens
         )
@@ -203,7 +203,7 @@ class Generator:
         return text.tokens[: len(text.tokens) - text.new]
 
     def speed(self) -> Speed:
-        """Time the last prompts and their tokens. If each got one only, time one that would follow."""
+        """Time the last prompts and their tokens. After a single token, time one more."""
         later, last = self._later, self.language.context - 1
         if not later:
             texts = enumerate(self._texts[: self._count])
