@@ -23,6 +23,7 @@ from bitline.hardware.isa.instructions import Setw
 
 TEXTS = Path(__file__).resolve().parents[2] / "shared" / "workloads" / "data" / "wikitext2"
 DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+FOUR_BITS = {DISTILGPT2: 4, SMOLLM2: 12}  # percent of perplexity that they may cost
 CONTEXT, WINDOWS = 128, 8
 PROMPT, TOKENS = "The history of the city begins in the", 32
 LLAMA_7B = {
@@ -86,7 +87,7 @@ def accuracy(name: str, texts: Path, folder: Path) -> Iterator[Row]:
     yield "tokens the cache changes", differing, "<=", 0, f"of {len(new)}"
     compiled(name, texts, path, "--weight-bits", 4)
     four = figures("evaluate", path, *data)["perplexity"]
-    print(f"  with 4-bit weights, perplexity is {four:.2f}: {four / wanted - 1:+.1%}", flush=True)
+    yield "4 bits, % above float", 100 * (four / wanted - 1), "<=", FOUR_BITS[name], f"{four:.2f}"
 
 
 def rewrites(path: Path) -> int:

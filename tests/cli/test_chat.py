@@ -17,8 +17,9 @@ from bitline.data.text import Tokenizer
 
 TEMPLATE = """{{ bos_token }}
 {% for message in messages %}
-  {% if message.role == 'system' and not loop.first %}{{ raise_exception('a late system') }}{% endif %}
-<turn>{{ message.role }} {% generation %}{{ message.content | trim }}{% endgeneration %}{{ eos_token }}
+  {% if not message.content %}{% continue %}{% endif %}
+<turn>{{ message.role }} {% generation %}{{ message.content | trim }}{% endgeneration %}
+{{ eos_token }}
 {% endfor %}
 {% if add_generation_prompt %}<turn>assistant {% endif %}"""
 

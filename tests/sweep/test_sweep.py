@@ -190,7 +190,8 @@ def test_a_language_model_has_its_speed_for_each_context_and_batch(sweep, inline
         '{"model_type": "gpt2", "n_layer": 1, "n_embd": 96, "vocab_size": 999}'
     )
     sweep(
-        'model = "tiny.json"\nchip = "npu-edge"\ntiming_only = true\n[grid]\ncontext = [16, 512]\nbatch = [1, 4]\n'
+        'model = "tiny.json"\nchip = "npu-edge"\ntiming_only = true\n'
+        "[grid]\ncontext = [16, 512]\nbatch = [1, 4]\n"
     )
     short, batched, long, _ = (
         {

@@ -111,8 +111,8 @@ class Quantized:
 class _Quantizing(Floats):
     """This quantizes each matrix as it meets it.
 
-    If any has few bits, a second stream goes through the quantized ones, and each matrix is fitted to
-    turn that stream's inputs into the first one's outputs.
+    If any has few bits, a second stream goes through the quantized ones, and each matrix is
+    fitted to turn that stream's inputs into the first one's outputs.
     """
 
     def __init__(self, source: ModelFiles, texts: Texts, forms: Forms, clips: bool) -> None:
