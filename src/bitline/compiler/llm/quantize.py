@@ -26,7 +26,7 @@ _KEPT_TOKENS = 256
 _ROWS_AT_ONCE = 4096
 _MOST_MIXED = 128  # channels in one rotation; each doubling is another pass of the vector unit
 _CLIPPED_ONE_IN = 128  # of a row's weights, on noisy cells
-_DAMPING, _DOUBT = 0.005, 0.25  # of the mean variance, and for each input for a token
+_DAMPING, _DOUBT = 0.005, 0.6  # of the mean variance, and for each input for a token
 
 
 @dataclass(frozen=True)
