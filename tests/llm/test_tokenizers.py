@@ -70,7 +70,8 @@ def test_added_and_special_tokens(copy, files, whole):
     for marked in (False, True):
         ids = ours.encode(TEXT, marked)
         assert ids.tolist() == theirs.encode(TEXT, add_special_tokens=marked)
-    shown = "".join(ours.pieces(ids[:0], ids.tolist()))
+    decoding = ours.decoding(ids[:0])
+    shown = "".join(map(decoding.add, ids.tolist())) + decoding.rest()
     assert shown == theirs.decode(ids, skip_special_tokens=True)
 
 

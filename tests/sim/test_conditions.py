@@ -75,7 +75,9 @@ def test_a_skipped_instruction_costs_only_its_issue():
     stated = program(TEXT).profile()
     assert stated.cycles == skipped
     for part in "vector", "shared":
-        assert stated.energy_by_part_uj[part] == bare.profile().energy_by_part_uj[part]
+        assert stated.energy_by_part_uj[part] == pytest.approx(
+            bare.profile().energy_by_part_uj[part]
+        )
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,8 @@ def scores_singly(link: ProgramLink, driver: Driver, texts: Texts) -> Array:
 
 def fitting_texts(binary: Binary, data: Any) -> Texts:
     """Read the data's tokens and any sources, and refuse them if they do not fit the program."""
+    if binary.timing_only:
+        raise BitlineError("this program was compiled with --timing-only, so it has no weights")
     language, sources = language_of(binary), None
     if language.serving.encoder:
         is_text = isinstance(data, str | os.PathLike) and Path(data).suffix.lower() != ".npz"
