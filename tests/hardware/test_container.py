@@ -11,8 +11,10 @@ from bitline.compiler.graph.text import graph_text
 from bitline.demo import digits
 from bitline.hardware.isa.assemble import assemble
 from bitline.hardware.isa.container import pack
+from bitline.runtime.generation.replies import replies
+from bitline.runtime.generation.rules import Sampling
 from bitline.runtime.generation.session import tokenizer_of
-from bitline.runtime.generation.tokens import new_tokens
+from bitline.runtime.generation.tokens import Generator, Prompt
 
 STORED = Path(__file__).with_name("stored")
 
@@ -40,9 +42,9 @@ def test_a_language_model_from_an_earlier_release_generates():
     """A tiny Llama that was trained on this sentence alone. Some of its weights stream."""
     program = bitline.load(STORED / "llama-sram-cim-1.blp")
     tokenizer = tokenizer_of(program._binary)
-    prompt = tokenizer.encode("the chip reads", marked=True)
-    pieces = tokenizer.pieces(prompt, new_tokens(program._chip, prompt, 32, None))
-    assert "".join(pieces) == " a token and writes the weight of a core."
+    prompt = Prompt(tokenizer.encode("the chip reads", marked=True).tolist())
+    (reply,) = replies(Generator(program._chip, None, Sampling()), tokenizer, [prompt], 32, ())
+    assert reply.text == " a token and writes the weight of a core."
     assert program.profile().cycles > 0 and "layer0.qkv" in program._debug.text("graph")
 
 

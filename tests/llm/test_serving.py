@@ -140,3 +140,14 @@ def test_a_cache_is_kept_as_far_as_the_text_is_the_same(tmp_path, window):
     for text, fed in (longer, 3), ([*prompt[:12], 9], 13 if window else 1):
         assert continued(made, [text], 5)[0] == new_tokens(program, text, 5)
         assert made.fed_tokens == fed
+
+
+def test_a_ring_remembers_what_it_lost_to_an_earlier_text(tmp_path):
+    """Each text takes back less than a launch of the one before, and together they take more."""
+    model = decoder(tmp_path, "mistral", sliding_window=6, eos_token_id=None)
+    program, whole = model.compile("npu-edge", context=100), tokens(96).tolist()
+    made, fed = generator(program), []
+    for length in 96, 76, 56, 50:
+        assert continued(made, [whole[:length]], 3)[0] == new_tokens(program, whole[:length], 3)
+        fed.append(made.fed_tokens)
+    assert fed == [96, 1, 56, 1]

@@ -12,7 +12,6 @@ from bitline.debugger.memory import operand_values
 from bitline.debugger.stepper import Stepper
 from bitline.hardware.isa.binary import unpack_image
 from bitline.hardware.isa.instructions import Matmul, Setw
-from bitline.runtime.generation.tokens import speed
 
 STORED = Path(__file__).parents[1] / "hardware" / "stored"
 PRESETS = ["npu-edge", "npu-micro", "sram-cim", "rram-mesh", "pcm-64", "flash-tiny"]
@@ -210,7 +209,7 @@ def test_programs_of_an_earlier_release_keep_their_energy(name, energy_uj):
 
 @pytest.mark.parametrize("chip", ["npu-edge", "sram-cim", "rram-mesh"])
 def test_a_language_model_is_measured_on_text_or_tokens(tmp_path, chip):
-    from decoders import decoder, text, tokens
+    from decoders import continued, decoder, generator, text, tokens
 
     folder = decoder(tmp_path / "model", "llama").folder
     (tmp_path / "text.txt").write_text(text(60))
@@ -220,7 +219,8 @@ def test_a_language_model_is_measured_on_text_or_tokens(tmp_path, chip):
     texts = tokens(3, 20)
     assert program.profile(texts) == program.profile(texts, threads=2)
     assert program.profile(texts).activity.samples == 60
-    assert speed(program._chip, 15, 2).energy_per_token_uj == pytest.approx(stated.energy_uj)
+    continued(made := generator(program), [tokens(15)], 2)
+    assert made.speed().energy_per_token_uj == pytest.approx(stated.energy_uj)
     bare = bitline.compile(folder, chip, context=16, timing_only=True)
     activity = bare.profile().activity
     assert (activity.weights, activity.products) == ("stated", pytest.approx(0.25))

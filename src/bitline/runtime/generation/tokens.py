@@ -64,6 +64,7 @@ class _Text:
     random: np.random.Generator
     tokens: list[int] = field(default_factory=list)
     cached: list[int] = field(default_factory=list)
+    reached: int = 0  # the most tokens that the cache has held since it last started afresh
     is_long: bool = False  # by which rotations the cache was filled
     new: int = 0  # of its tokens, which follow the prompt
     most: int = 0  # likewise
@@ -104,15 +105,14 @@ class Generator:
         if text.is_long != self._launches.is_long(len(text.tokens)):
             return 0
         # Round a ring, tokens that are taken back may have overwritten keys that are needed again.
-        is_overwritten = (
-            0 < ring < len(text.cached) and len(text.cached) - kept >= self._launches.tokens
-        )
+        is_overwritten = 0 < ring < text.reached and text.reached - kept >= self._launches.tokens
         return 0 if is_overwritten else kept
 
     def _run_of(self, number: int) -> Run:
         """Return the tokens of a text that must be fed, and count them as cached."""
         text = self._texts[number]
         kept = self._kept(text)
+        text.reached = max(text.reached if kept else 0, len(text.tokens))
         text.cached, text.is_long = [*text.tokens], self._launches.is_long(len(text.tokens))
         return Run(number, kept, len(text.tokens) - kept, text.is_long, self._session.heard[number])
 
