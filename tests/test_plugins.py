@@ -17,12 +17,12 @@ from networks import random_network
 
 import bitline
 from bitline import plugins
+from bitline._base.version import exact_version
 from bitline.cli.main import main
 from bitline.compiler.mappers import STRATEGIES
 from bitline.hardware.analog.models import MODELS
 from bitline.hardware.chip.load import json_schema
 from bitline.plugins import Cut, DeviceKeys, DeviceModel, LayerPlacement, Mapper, Placement
-from bitline.sweep.version import exact_version
 
 GUIDE = (Path(__file__).parents[1] / "docs/extending.md").read_text("utf-8")
 SMALL_ARRAYS = {"matrix.rows": 32, "matrix.cols": 64}

@@ -16,7 +16,7 @@ from bitline.compiler.debug import Debug
 from bitline.data.frames import Sound, check_no_overlap
 from bitline.data.images import Preparation
 from bitline.data.loading import Folder, load_samples, opened
-from bitline.data.samples import Samples, WrongShape, as_output
+from bitline.data.samples import Passes, Samples, WrongShape, as_output
 from bitline.errors import BitlineError, BitlineWarning
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.isa.binary import Binary
@@ -154,7 +154,8 @@ class Program:
         trim_celsius: float | None = None,
         limit: int | None = None,
         explain: bool = False,
-        threads: int = 1,
+        threads: int | None = None,
+        scheduler: str | None = None,
         **scoring: Any,
     ) -> Evaluation:
         """Return the score on data, as the mean and the deviation over `trials` chips.
@@ -163,9 +164,13 @@ class Program:
         With the float `model` and no labels, that model's outputs take the labels' place.
         `explain` also ranks the sources of error and the layers by what they cost.
 
+        The data is read as it is needed. It runs on every core, or on so many `threads`, or on the
+        workers of the Dask `scheduler` at an address. The figures are the same in each case.
+
         `scoring` takes the command's other flags: `labels`, `output_name`, `decoder`, `threshold`,
         `positive`, `at`, `frame_ms` and `cooldown_ms`. For a function it takes `lower_is_better`.
         """
+        from bitline.explore.crews import crew_of
         from bitline.explore.evaluate import evaluation
         from bitline.explore.explain import check_explainable
         from bitline.explore.scoring import scorer
@@ -175,16 +180,16 @@ class Program:
         limit = None if limit is None else whole("limit", limit, 1, sys.maxsize)
         if explain:
             check_explainable(self._binary, ideal)
-        scores = scorer(
-            self, data, limit, options, model, whole("threads", threads, 1, MAX_THREADS)
-        )
+        threads = None if threads is None else whole("threads", threads, 1, MAX_THREADS)
         service = Service(celsius, trim_age, trim_celsius)
-        first = self._conditions(scores.samples, ideal, seed, age, service)
-        return evaluation(self, scores, options, first, trials, explain)
+        with crew_of(self, threads, scheduler) as crew:
+            scores = scorer(self, data, limit, options, model, crew, trials + bool(explain))
+            first = self._conditions(scores.samples, ideal, seed, age, service)
+            return evaluation(self, scores, options, first, trials, explain)
 
-    def _opened(self, data: Any) -> Any:
+    def _opened(self, data: Any, passes: Passes = None) -> Any:
         """Open data. By default, images and sound are prepared as those for calibration were."""
-        data = opened(data)
+        data = opened(data, defers=passes is not None)
         if isinstance(data, Folder):
             is_given = data.preparation != Preparation()
             info = self._debug.optional_facts if is_given else self._debug.info
@@ -197,11 +202,13 @@ class Program:
                 check_no_overlap(self._binary.inputs, data.framing)
         return data
 
-    def _samples(self, data: Any, limit: int | None = None) -> tuple[Samples, Any]:
+    def _samples(
+        self, data: Any, limit: int | None = None, passes: Passes = None
+    ) -> tuple[Samples, Any]:
         """Return samples and labels."""
-        data = self._opened(data)
+        data = self._opened(data, passes)
         try:
-            return load_samples(self._binary.inputs, data, limit)
+            return load_samples(self._binary.inputs, data, limit, passes)
         except WrongShape as error:
             axis = self._debug.optional_facts.reading.stream_axis
             if axis is None:

@@ -7,7 +7,7 @@ import pytest
 from networks import Network
 
 import bitline
-from bitline.data.loading import read_arrays, write_arrays
+from bitline.data.array_files import read_arrays, write_arrays
 from bitline.data.samples import as_output, as_samples
 from bitline.hardware.isa.binary import Port
 

@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 import pytest
 
+from bitline._base.version import exact_version
 from bitline.cli.main import main
 from bitline.sweep import cluster as workers
 from bitline.sweep import work
-from bitline.sweep.version import exact_version
 
 
 class Inline:

@@ -13,8 +13,9 @@ from clusters import cluster, process, until
 from networks import chain
 
 import bitline
+from bitline._base import version
 from bitline.compiler.driver import network
-from bitline.sweep import inputs, run, version, work
+from bitline.sweep import inputs, run, work
 from bitline.sweep.results import PointResult, read_result
 from bitline.sweep.study import read_study
 

@@ -1,7 +1,7 @@
 """How long steps tell whoever is watching how far they are."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import TypeVar
@@ -19,6 +19,11 @@ def watching(watcher: Watcher) -> Iterator[None]:
         yield
     finally:
         _watcher.reset(token)
+
+
+def unwatched() -> AbstractContextManager[None]:
+    """Return a context whose steps report to nobody."""
+    return watching(lambda *_: None)
 
 
 def inherited() -> Callable[[], object]:

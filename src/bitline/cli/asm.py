@@ -9,7 +9,7 @@ import typer
 import bitline
 from bitline._base.files import read_text
 from bitline.cli import options, terminal
-from bitline.data.loading import read_arrays
+from bitline.data.array_files import read_arrays
 from bitline.errors import BitlineError
 from bitline.export.arrays import with_arrays
 from bitline.hardware.isa.assemble import assemble

@@ -11,8 +11,8 @@ import bitline
 from bitline._base.files import make_folder, replacing
 from bitline.cli import options, terminal
 from bitline.cli.terminal import figure
+from bitline.data.array_files import write_arrays
 from bitline.data.host import run_segment
-from bitline.data.loading import write_arrays
 from bitline.demo import MODEL, digits
 from bitline.errors import BitlineError
 

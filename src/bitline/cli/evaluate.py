@@ -1,6 +1,7 @@
 """`bitline evaluate`: score a program on data, against labels or against its float model."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from typing import Annotated, Any
@@ -8,7 +9,9 @@ from typing import Annotated, Any
 import typer
 
 import bitline
+from bitline._program import MAX_THREADS
 from bitline.cli import options, scoring, terminal
+from bitline.explore.crews import crew_of
 from bitline.explore.evaluate import metric_name
 from bitline.explore.explain import Cost, Explanation, check_explainable, explain
 from bitline.explore.scoring import Figure, Scorer, scorer, trial_chips
@@ -19,6 +22,8 @@ from bitline.runtime.conditions import Service
 
 _MODEL = "The float model, to score beside the program or, without labels, to agree with."
 _AGES = "Time since programming, such as 1d. Repeat it, or write 1h,1d,1y, for several."
+_THREADS = "Threads, each with its own samples. By default there is one for each core."
+_SCHEDULER = "A Dask scheduler, over whose workers to spread the samples and trials."
 _EXPLAIN = "Rank error sources and layers by the accuracy that each costs, at the first age."
 
 
@@ -100,7 +105,8 @@ def command(
         int | None, typer.Option(min=1, help="Use only the first samples, or windows of text.")
     ] = None,
     explains: Annotated[bool, typer.Option("--explain", help=_EXPLAIN)] = False,
-    threads: options.Threads = 1,
+    threads: Annotated[int | None, typer.Option(min=1, max=MAX_THREADS, help=_THREADS)] = None,
+    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help=_SCHEDULER)] = None,
     target: options.Target = "virtual",
     waves: options.Waves = None,
     metric: scoring.Metric = None,
@@ -125,17 +131,27 @@ def command(
         options.check_output(waves, program, data, labels, model=model)
     service = Service(celsius, trim_age, trim_celsius)
     options.check_target(
-        target, waves, trials=trials > 1, age=age, explain=explains, **service.given()
+        target,
+        waves,
+        trials=trials > 1,
+        age=age,
+        explain=explains,
+        scheduler=scheduler,
+        **service.given(),
     )
     ages = options.ages(age)
     counts: dict[str, int] = {}
-    with terminal.progress():
+    with terminal.progress(), ExitStack() as stack:
         loaded = bitline.load(program)
         binary = loaded._binary
         if explains:
             check_explainable(binary, ideal)
-        inputs = data if binary.language else options.data(data, resize, mean, std, hop)
-        virtual = partial(scorer, loaded, inputs, limit, asked, model, threads)
+        inputs = (
+            data if binary.language else options.data(data, resize, mean, std, hop, defers=True)
+        )
+        crew = stack.enter_context(crew_of(loaded, threads, scheduler))
+        runs = trials * len(ages) + explains
+        virtual = partial(scorer, loaded, inputs, limit, asked, model, crew, runs)
         if target == "virtual":
             scores = virtual()
         else:
@@ -147,7 +163,7 @@ def command(
             trial_chips(loaded._conditions(scores.samples, ideal, seed, one_age, service), trials)
             for one_age in ages
         ]
-        results, float_score = [*map(scores, chips)], scores.float_score()
+        results, float_score = scores.figures(chips), scores.float_score()
         if explains:
             names = loaded._debug.optional_facts.layer_names
             explanation = explain(binary, names, [*filter(None, chips[0])], scores)

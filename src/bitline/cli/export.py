@@ -10,7 +10,7 @@ import bitline
 from bitline._base.files import make_folder, replacing
 from bitline._base.units import show_bytes
 from bitline.cli import options, terminal
-from bitline.data.loading import write_arrays
+from bitline.data.array_files import write_arrays
 from bitline.export.arrays import to_arrays
 from bitline.hardware.isa.validate import peak_bytes
 

@@ -168,7 +168,12 @@ def _reals(flag: str, text: str | None) -> tuple[float, ...]:
 
 
 def data(
-    path: Path | None, resize: str | None, mean: str | None, std: str | None, hop: int | None = None
+    path: Path | None,
+    resize: str | None,
+    mean: str | None,
+    std: str | None,
+    hop: int | None = None,
+    defers: bool = False,
 ) -> Any:
     """Open a data file or folder, with the flags that say how to prepare its images or sound."""
     sides = _lengths("--resize", resize) if resize else ()
@@ -176,7 +181,9 @@ def data(
         raise BitlineError(
             f"--resize takes the short side, or a height and a width, not '{resize}'"
         )
-    return opened(path, Preparation(sides, _reals("--mean", mean), _reals("--std", std)), hop)
+    return opened(
+        path, Preparation(sides, _reals("--mean", mean), _reals("--std", std)), hop, defers
+    )
 
 
 def register_kernels(files: Sequence[Path] | None) -> None:

@@ -8,7 +8,7 @@ import typer
 import bitline
 from bitline._base.types import Array
 from bitline.cli import options, terminal
-from bitline.data.loading import write_arrays
+from bitline.data.array_files import write_arrays
 from bitline.errors import BitlineError
 from bitline.runtime.conditions import Service
 

@@ -1,9 +1,11 @@
 """A sound file, or a folder of them, cut into the frames that a model takes."""
 
 import warnings
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import accumulate
 from math import prod
 from pathlib import Path
@@ -15,10 +17,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from bitline._base.arguments import whole
 from bitline._base.progress import track
 from bitline._base.stored import stored_as
-from bitline._base.types import Array
+from bitline._base.types import Array, Shape
 from bitline.data.folders import SOUNDS, listing
 from bitline.data.labels import UnclearLabels
-from bitline.data.samples import Samples, as_samples
+from bitline.data.rows import Rows
+from bitline.data.samples import Passes, Samples, as_samples
 from bitline.data.sound import MAX_RATE_HZ, MAX_VALUES, Clip, read_header, read_samples
 from bitline.errors import BitlineError, BitlineWarning
 from bitline.hardware.isa.binary import Port
@@ -194,6 +197,10 @@ def _cut(samples: Array, frame: _Frame, hop: int, count: int) -> Array:
     return sliding_window_view(padded, frame.length, axis=0)[::hop]
 
 
+def _sample_shape(port: Port) -> Shape:
+    return port.shape[1:] if port.shape[:1] == (1,) else port.shape
+
+
 def _as_input(frames: Array, frame: _Frame) -> Array:
     """Give frames of [count, channels, length] the layout and the type of the model's input."""
     if _takes_pcm(frame.port):
@@ -201,29 +208,42 @@ def _as_input(frames: Array, frame: _Frame) -> Array:
         frames = steps.clip(-_FULL_SCALE_INT16, _FULL_SCALE_INT16 - 1).astype(np.int16)
     if not frame.channels_first:
         frames = frames.transpose(0, 2, 1)
-    shape = frame.port.shape
-    return frames.reshape(len(frames), *(shape[1:] if shape[:1] == (1,) else shape))
+    return frames.reshape(len(frames), *_sample_shape(frame.port))
 
 
-def read_frames(sound: Sound, ports: Sequence[Port], limit: int | None) -> tuple[Samples, Any]:
+def read_frames(
+    sound: Sound, ports: Sequence[Port], limit: int | None, passes: Passes = None
+) -> tuple[Samples, Any]:
     """Return the first `limit` frames, and for each of them its file's label if there are any."""
     frame = _frame_of(ports)
     hop, rate_hz = _hop(frame, sound.framing), _rate_hz(sound, ports)
     counts = _frame_counts(sound, rate_hz, hop, limit)
     longest = max(clip.length_at(rate_hz) for clip in sound.clips[: len(counts)])
-    if max(sum(counts) * frame.length, longest) * frame.channels > MAX_VALUES:
+    held = max(counts) if passes else sum(counts)
+    if max(held * frame.length, longest) * frame.channels > MAX_VALUES:
         raise BitlineError(
             f"at {rate_hz:,} Hz the sound or its frames have more than {MAX_VALUES:,} samples: "
             "give less sound, or a longer --hop"
         )
-    by_clip = [
-        _cut(read_samples(clip, rate_hz, frame.channels), frame, hop, count)
-        for clip, count in track("Reading sound", list(zip(sound.clips, counts)))
-    ]
-    arrays = {port.name: np.full(port.shape, rate_hz) for port in ports if _takes_rate(port)}
-    arrays[frame.port.name] = _as_input(np.concatenate(by_clip), frame)
     starts = tuple(accumulate(counts[:-1], initial=0))
-    samples = replace(as_samples(ports, arrays), starts=starts, frame_s=hop / rate_hz)
+
+    @lru_cache(maxsize=1)  # a long file serves many parts in turn
+    def frames_of(clip: int) -> Array:
+        heard = read_samples(sound.clips[clip], rate_hz, frame.channels)
+        return _cut(heard, frame, hop, counts[clip])
+
+    def read(first: int, stop: int) -> Array:
+        clips = range(bisect_right(starts, first) - 1, bisect_left(starts, stop))
+        by_clip = [
+            frames_of(clip)[max(first - starts[clip], 0) : stop - starts[clip]]
+            for clip in track("Reading sound", clips)
+        ]
+        return _as_input(np.concatenate(by_clip), frame)
+
+    rows = Rows((sum(counts), *_sample_shape(frame.port)), read)
+    arrays: dict[str, Any] = {x.name: np.full(x.shape, rate_hz) for x in ports if _takes_rate(x)}
+    arrays[frame.port.name] = rows
+    samples = replace(as_samples(ports, arrays, passes), starts=starts, frame_s=hop / rate_hz)
     if isinstance(sound.labels, np.ndarray):
         return samples, np.repeat(sound.labels[: len(counts)], counts, axis=0)
     return samples, sound.labels

@@ -12,6 +12,8 @@ from bitline._base.stored import stored_as
 from bitline._base.types import Array
 from bitline.data.folders import IMAGES, listing
 from bitline.data.pixels import ImageReader
+from bitline.data.rows import Rows, Spool
+from bitline.data.samples import Passes
 from bitline.errors import BitlineError
 from bitline.hardware.isa.binary import Port
 
@@ -115,7 +117,7 @@ def _normalised(pixels: Array, port: Port, how: Preparation) -> Array:
 
 
 def read_folder(
-    folder: Path, ports: Sequence[Port], how: Preparation, limit: int | None
+    folder: Path, ports: Sequence[Port], how: Preparation, limit: int | None, passes: Passes = None
 ) -> dict[str, Any]:
     """Read images in the order of labels.csv, or else of their names. Labels go under `y`."""
     free = [port for port in ports if port.fixed is None]
@@ -127,12 +129,19 @@ def read_folder(
         raise BitlineError(
             f"the input '{port.name}' has shape {list(port.shape)}, which is no image"
         )
-    pixels = np.stack(
-        [
-            _cropped(reader.read(path, _CHANNELS[layout.channels]), path, layout, how.resize)
-            for path in track("Reading images", paths[:limit])
-        ]
-    )
-    x = _normalised(pixels, port, how)
-    data = {port.name: x.transpose(0, 3, 1, 2) if layout.channels_first else x}
+    paths, mode = paths[:limit], _CHANNELS[layout.channels]
+    shape = layout.height, layout.width, layout.channels
+
+    def decoded(first: int, stop: int) -> Array:
+        part = track("Reading images", paths[first:stop])
+        return np.stack([_cropped(reader.read(x, mode), x, layout, how.resize) for x in part])
+
+    pixels = Spool(decoded, shape) if passes == "often" else decoded
+
+    def read(first: int, stop: int) -> Array:
+        x = _normalised(pixels(first, stop), port, how)
+        return x.transpose(0, 3, 1, 2) if layout.channels_first else x
+
+    rows = Rows((len(paths), *port.shape[-3:]), read)
+    data = {port.name: rows if passes else np.asarray(rows)}
     return data if labels is None else {"y": labels} | data

@@ -1,36 +1,89 @@
 """Users' arrays as samples of a program's inputs, and its results in matching shapes."""
 
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
 from typing import Any, Literal
 
 import numpy as np
 
+from bitline._base.progress import unwatched
 from bitline._base.types import Array, Shape
+from bitline.data.rows import Rows
 from bitline.errors import BitlineError
 from bitline.hardware.isa.binary import Port
 
 # One sample; samples in place of a leading 1; samples on an axis of their own.
 Form = Literal["single", "folded", "stacked"]
+# How often data is gone through, if it is to be read part by part. None reads all of it now.
+Passes = Literal["once", "often"] | None
+_FEW_VALUES = 1 << 19  # data of up to so many is always read at once
+_FEW_SAMPLES = 8
 
 
 class WrongShape(BitlineError):
     """An array holds no samples of its input."""
 
 
+@dataclass(frozen=True, eq=False)
+class _Deferred(Mapping[str, Array]):
+    """The inputs' values, not yet read. To look one up reads them all, which `read` avoids."""
+
+    names: tuple[str, ...]
+    count: int
+    read: Callable[[int, int], dict[str, Array]]
+
+    @cached_property
+    def _whole(self) -> dict[str, Array]:
+        return self.read(0, self.count)
+
+    def __getitem__(self, name: str) -> Array:
+        return self._whole[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
 @dataclass(frozen=True)
 class Samples:
-    values: dict[str, Array]  # real values [count, *shape], by input name
+    values: Mapping[str, Array]  # real values [count, *shape], by input name
     count: int
     form: Form
     starts: tuple[int, ...] = (0,)  # the first sample of each stream, such as a sound file
     frame_s: float | None = None  # of sound, the time from one sample to the next
 
     def first(self, limit: int | None) -> "Samples":
-        values = {name: x[:limit] for name, x in self.values.items()}
         count = min(self.count, limit or self.count)
-        starts = tuple(start for start in self.starts if start < count)
-        return replace(self, values=values, count=count, starts=starts)
+        if not isinstance(self.values, _Deferred):
+            return self.part(0, count)
+        starts = self.starts[: bisect_left(self.starts, count)]
+        return replace(self, values=replace(self.values, count=count), count=count, starts=starts)
+
+    def part(self, first: int, stop: int) -> "Samples":
+        """Return some neighbouring samples, in memory."""
+        if isinstance(self.values, _Deferred):
+            with unwatched():
+                values = self.values.read(first, stop)
+        else:
+            values = {name: x[first:stop] for name, x in self.values.items()}
+        later = self.starts[bisect_right(self.starts, first) : bisect_left(self.starts, stop)]
+        starts = 0, *(start - first for start in later)
+        return replace(self, values=values, count=stop - first, starts=starts)
+
+    def parts(self) -> Iterator["Samples"]:
+        """Yield all the samples, in parts if they are not in memory."""
+        if not isinstance(self.values, _Deferred):
+            yield self
+            return
+        size = sum(x.size for x in self.part(0, 1).values.values())
+        step = max(_FEW_VALUES // max(size, 1), _FEW_SAMPLES)
+        for first in range(0, self.count, step):
+            yield self.part(first, min(first + step, self.count))
 
 
 def _plain(value: Any) -> Any:
@@ -114,7 +167,7 @@ def to_real(port: Port, steps: Array) -> Array:
     return np.asarray((steps.astype(np.float64) - port.zero) * port.scale, np.float32)
 
 
-def _real(port: Port, array: Array) -> Array:
+def _real(port: Port, array: Array, first: int) -> Array:
     """Check the data for a port, and return the real values that the model would see."""
     kind = np.dtype(port.dtype).kind
     if port.scale is not None and array.dtype == port.dtype:
@@ -130,7 +183,7 @@ def _real(port: Port, array: Array) -> Array:
         if is_real and array[at] == -np.inf:
             wanted += ": in a mask, -1e9 does as well"
         raise BitlineError(
-            f"the data for '{port.name}' holds {culprit} in sample {at[0]}, "
+            f"the data for '{port.name}' holds {culprit} in sample {first + at[0]}, "
             f"and the input takes {wanted}"
         )
     if port.fixed is not None and (value != port.fixed).any():
@@ -140,25 +193,45 @@ def _real(port: Port, array: Array) -> Array:
     return value if port.scale is None else to_real(port, to_steps(port, value))
 
 
-def as_samples(ports: Sequence[Port], data: Any) -> Samples:
+def _port_array(port: Port, value: Any) -> Array:
+    return as_array(value, f"the data for '{port.name}'")
+
+
+def as_samples(ports: Sequence[Port], data: Any, passes: Passes = None) -> Samples:
     """Check the data and return its samples.
 
     An input that is given once serves every sample of the others.
     """
     given = _by_name(ports, data)
-    arrays = {p.name: as_array(given[p.name], f"the data for '{p.name}'") for p in ports}
+    arrays: dict[str, Array | Rows] = {
+        p.name: x if isinstance(x := given[p.name], Rows) else _port_array(p, x) for p in ports
+    }
     forms = {port.name: _form(port, arrays[port.name].shape) for port in ports}
     counts = {name: len(arrays[name]) for name, form in forms.items() if form != "single"}
     if len(set(counts.values())) > 1:
         raise BitlineError(f"the inputs have different numbers of samples: {counts}")
     if not (count := next(iter(counts.values()), 1)):
         raise BitlineError("the data holds no samples")
-    values = {}
-    for port in ports:
-        real = _real(port, arrays[port.name].reshape(counts.get(port.name, 1), *port.shape))
-        values[port.name] = np.broadcast_to(real, (count, *port.shape))
+    once = {
+        port.name: _real(port, _port_array(port, arrays[port.name]).reshape(1, *port.shape), 0)
+        for port in ports
+        if port.name not in counts
+    }
+
+    def read(first: int, stop: int) -> dict[str, Array]:
+        values = {}
+        for port in ports:
+            shape = stop - first, *port.shape
+            if (real := once.get(port.name)) is None:
+                rows = _port_array(port, arrays[port.name][first:stop])
+                real = _real(port, rows.reshape(shape), first)
+            values[port.name] = np.broadcast_to(real, shape)
+        return values
+
     form: Form = "folded" if "folded" in forms.values() else "stacked" if counts else "single"
-    return Samples(values, count, form)
+    if passes is None or count * sum(prod(port.shape) for port in ports) <= _FEW_VALUES:
+        return Samples(read(0, count), count, form)
+    return Samples(_Deferred(tuple(arrays), count, read), count, form)
 
 
 def as_output(port: Port, real: Array, form: Form) -> Array:

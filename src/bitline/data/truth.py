@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from bitline._base.types import Array
+from bitline.data.array_files import read_arrays
 from bitline.data.boxes import Boxes, boxes_of_array, cropped, read_coco, read_yolo
 from bitline.data.companions import companions, files_below, is_text, twin_folder
 from bitline.data.folders import IMAGES, listing
@@ -22,7 +23,7 @@ from bitline.data.frames import Framing, Sound, open_sound, read_frames
 from bitline.data.images import Crop, crop_of, image_layout
 from bitline.data.label_tables import Spans, read_table
 from bitline.data.labels import UnclearLabels
-from bitline.data.loading import Folder, load_samples, read_arrays
+from bitline.data.loading import Folder, load_samples
 from bitline.data.masks import read_mask
 from bitline.data.pixels import has_image_suffix, upright_size
 from bitline.data.samples import Samples, as_array, to_real
@@ -96,7 +97,7 @@ class Truth:
             return self.samples.count
         if isinstance(self.data, Folder):
             return len(self._files or ())
-        return load_samples(self.inputs, self.data)[0].count
+        return load_samples(self.inputs, self.data, passes="once")[0].count
 
     def _first(self, labels: Any) -> Any:
         """Return the labels of the samples in use, from those of all the data."""

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from bitline.explore.explain import Cost, explain
-from bitline.explore.scoring import Runnable, Scorer, trial_chips
+from bitline.explore.jobs import Runnable
+from bitline.explore.scoring import Scorer, trial_chips
 from bitline.metrics.options import Scoring
 from bitline.metrics.task import Against
 from bitline.sim.analog import Conditions

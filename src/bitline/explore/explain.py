@@ -47,10 +47,11 @@ def explain(
 ) -> Explanation:
     """Measure the cost of each error source and each layer, by running with only its errors."""
     judge, names = scorer.judges[0], dict(enumerate(layer_names))
-    best = judge.verdict(scorer.output(None)).score
+    exact = scorer.output(None)
+    best = judge.verdict(exact).score
     ideal = {
         name: values.astype(np.float64)
-        for name, values in scorer.output(None).items()
+        for name, values in exact.items()
         if name in judge.outputs and values.dtype != object
     }
     variances = np.array([*map(_variance, ideal.values())])

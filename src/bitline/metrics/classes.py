@@ -11,7 +11,18 @@ from bitline.data.truth import numeric
 from bitline.errors import BitlineError
 from bitline.hardware.isa.binary import Binary, Port
 from bitline.metrics.measures import NAMES, Measure
-from bitline.metrics.task import Judge, Outputs, Task, Verdict, rows_of, usual_threshold
+from bitline.metrics.task import (
+    Against,
+    Judge,
+    Outputs,
+    Part,
+    Tally,
+    Task,
+    Verdict,
+    mean_verdict,
+    rows_of,
+    usual_threshold,
+)
 
 _ROUNDING = 0.02  # by which a row of probabilities may miss a sum of 1
 NO_LABELS = "labels: add an array `y`, or labels.csv to a folder, or give --labels"
@@ -86,15 +97,19 @@ def predictions(scores: Array) -> Array:
     return np.asarray(scores[:, 0] > usual_threshold(scores))
 
 
-def _verdict(name: str, k: int, labels: Array, outputs: Outputs) -> Verdict:
-    scores = rows_of(outputs, name)
+def _hits(name: str, k: int, classes: Array, part: Part) -> Array:
+    scores, labels = rows_of(part.outputs, name), part.of(classes)
     if k == 1:
         hits = predictions(scores) == labels
     else:
         # Quantized scores often tie. As in scikit-learn, the higher class then comes first.
         best = np.argsort(scores, axis=1, kind="stable")[:, -k:]
         hits = (best == labels[:, None]).any(axis=1)
-    return Verdict(float(hits.mean()), by_sample=hits.astype(np.float64))
+    return np.asarray(hits, np.float64)
+
+
+def _verdict(name: str, k: int, classes: Array, outputs: Outputs) -> Verdict:
+    return mean_verdict([_hits(name, k, classes, Part(0, {}, outputs))])
 
 
 def top_k_judge(task: Task, measure: Measure) -> Judge:
@@ -115,4 +130,8 @@ def top_k_judge(task: Task, measure: Measure) -> Judge:
     else:
         classes = class_labels(port, labels, task.samples.count)
     verdict = partial(_verdict, port.name, k, classes)
-    return Judge(measure, "float model" if labels is None else "labels", (port.name,), verdict)
+    # Whether a lone score is a probability or a logit shows only in all the samples.
+    is_by_sample = prod(port.shape) > 1
+    tally = Tally(partial(_hits, port.name, k, classes), mean_verdict) if is_by_sample else None
+    against: Against = "float model" if labels is None else "labels"
+    return Judge(measure, against, (port.name,), verdict, tally)

@@ -1,7 +1,9 @@
 """Segmentation: the mean over classes of intersection over union, by scikit-learn."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -9,7 +11,18 @@ from bitline._base.types import Array, Shape
 from bitline.data.images import image_layout
 from bitline.errors import BitlineError
 from bitline.metrics.measures import Measure
-from bitline.metrics.task import Judge, Outputs, Task, Undefined, Verdict, finite, usual_threshold
+from bitline.metrics.task import (
+    Against,
+    Judge,
+    Outputs,
+    Part,
+    Tally,
+    Task,
+    Undefined,
+    Verdict,
+    finite,
+    usual_threshold,
+)
 
 _VOID = (255, -1)  # labels of pixels that do not count, as in Pascal VOC and Cityscapes
 _NO_MASKS = "masks: add an array `y` with each pixel's class, or give --labels"
@@ -101,10 +114,25 @@ def _mean_iou(pairs: list[Array], kept: Array) -> float:
     return float(jaccard_score(true, made, average="macro", sample_weight=counts))
 
 
-def _verdict(reading: _Reading, masks: Array, outputs: Outputs) -> Verdict:
-    pairs = [*map(_pairs, masks, _masks(reading, masks.shape[1:], outputs))]
+def _counted(reading: _Reading, masks: Array, part: Part) -> list[Array]:
+    return [*map(_pairs, part.of(masks), _masks(reading, masks.shape[1:], part.outputs))]
+
+
+def _verdict_of_pairs(parts: Sequence[list[Array]]) -> Verdict:
+    pairs = [*chain.from_iterable(parts)]
     of_part = partial(_mean_iou, pairs)
-    return Verdict(of_part(np.ones(len(masks), bool)), of_part=of_part)
+    return Verdict(of_part(np.ones(len(pairs), bool)), of_part=of_part)
+
+
+def _verdict(reading: _Reading, masks: Array, outputs: Outputs) -> Verdict:
+    return _verdict_of_pairs([_counted(reading, masks, Part(0, {}, outputs))])
+
+
+def _judge(measure: Measure, against: Against, reading: _Reading, masks: Array) -> Judge:
+    # The usual threshold for one score a pixel shows only in all the samples.
+    is_by_sample = reading.is_index or (reading.class_axis, reading.threshold) != (None, None)
+    tally = Tally(partial(_counted, reading, masks), _verdict_of_pairs) if is_by_sample else None
+    return Judge(measure, against, (reading.name,), partial(_verdict, reading, masks), tally)
 
 
 def _checked(masks: Array, reading: _Reading) -> Array:
@@ -142,6 +170,5 @@ def segments_judge(task: Task, measure: Measure) -> Judge:
     reading = _Reading(port.name, shape, axis, is_index, task.options.threshold)
     if masks is None:
         floats = _masks(reading, reading.pixels, task.float_outputs(_NO_MASKS))
-        return Judge(measure, "float model", (port.name,), partial(_verdict, reading, floats))
-    verdict = partial(_verdict, reading, _checked(masks, reading))
-    return Judge(measure, "labels", (port.name,), verdict)
+        return _judge(measure, "float model", reading, floats)
+    return _judge(measure, "labels", reading, _checked(masks, reading))

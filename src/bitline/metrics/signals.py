@@ -8,10 +8,22 @@ from functools import partial
 import numpy as np
 
 from bitline._base.types import Array
+from bitline.data.samples import Samples
 from bitline.errors import BitlineError
 from bitline.metrics.classes import reconstructs
 from bitline.metrics.measures import Measure
-from bitline.metrics.task import Against, Judge, Outputs, Task, Undefined, Verdict, rows_of
+from bitline.metrics.task import (
+    Against,
+    Judge,
+    Outputs,
+    Part,
+    Tally,
+    Task,
+    Undefined,
+    Verdict,
+    mean_verdict,
+    rows_of,
+)
 
 _LEAST_RATIO = 1e-15  # of two powers, which is 150 dB and about the rounding of float32
 _NO_SIGNAL = "clean signal: add an array `y` of the output's shape, or give --labels"
@@ -44,13 +56,16 @@ def _scale_invariant_snr(clean: Array, made: Array, kept: Array) -> float:
 _RATIOS = {"snr": _snr, "si_snr": _scale_invariant_snr}
 
 
-def _verdict(name: str, key: str, clean: Array, outputs: Outputs) -> Verdict:
+def _squared_errors(name: str, clean: Array, outputs: Outputs) -> Array:
     made = rows_of(outputs, name)
-    clean = clean.reshape(made.shape)
+    return np.asarray(np.square(made - clean.reshape(made.shape).astype(np.float64)).mean(axis=1))
+
+
+def _verdict(name: str, key: str, clean: Array, outputs: Outputs) -> Verdict:
     if key == "mse":
-        errors = np.square(made - clean.astype(np.float64)).mean(axis=1)
-        return Verdict(float(errors.mean()), by_sample=errors)
-    of_part = partial(_RATIOS[key], clean, made)
+        return mean_verdict([_squared_errors(name, clean, outputs)])
+    made = rows_of(outputs, name)
+    of_part = partial(_RATIOS[key], clean.reshape(made.shape), made)
     return Verdict(of_part(np.ones(len(made), bool)), of_part=of_part)
 
 
@@ -59,9 +74,20 @@ def _judge(task: Task, measure: Measure, against: Against, clean: Array) -> Judg
     return Judge(measure, against, (name,), partial(_verdict, name, measure.key, clean))
 
 
+def _input_verdict(name: str, key: str, source: str, samples: Samples, outputs: Outputs) -> Verdict:
+    return _verdict(name, key, samples.values[source], outputs)
+
+
+def _input_errors(name: str, source: str, part: Part) -> Array:
+    return _squared_errors(name, part.inputs[source], part.outputs)
+
+
 def reconstruction_judge(task: Task, measure: Measure) -> Judge:
     """Return a judge that compares an autoencoder's output with its input."""
-    return _judge(task, measure, "input", task.samples.values[task.binary.inputs[0].name])
+    name, source = task.port.name, task.binary.inputs[0].name
+    verdict = partial(_input_verdict, name, measure.key, source, task.samples)
+    tally = Tally(partial(_input_errors, name, source), mean_verdict)
+    return Judge(measure, "input", (name,), verdict, tally if measure.key == "mse" else None)
 
 
 def agreement_judge(task: Task, measure: Measure) -> Judge:

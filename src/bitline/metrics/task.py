@@ -4,9 +4,9 @@ A metric first makes a `Judge` from a `Task`, and refuses there whatever it cann
 the long runs. The judge then gives a `Verdict` on the outputs of each run.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,32 @@ class Verdict:
     details: Mapping[str, float] = field(default_factory=dict)
 
 
+class Part(NamedTuple):
+    """Some neighbouring samples, and what a run gave for them."""
+
+    first: int
+    inputs: Mapping[str, Array]
+    outputs: Outputs
+
+    def of(self, answers: Array) -> Array:
+        """Return this part's share of what all the samples have one of."""
+        return answers[self.first :][: len(next(iter(self.outputs.values())))]
+
+
+@dataclass(frozen=True)
+class Tally:
+    """A way to the same verdict that keeps a little of each part, in place of its outputs."""
+
+    count: Callable[[Part], Any]
+    verdict: Callable[[Sequence[Any]], Verdict]
+
+
+def mean_verdict(parts: Sequence[Array]) -> Verdict:
+    """Return the verdict whose score is the mean of the samples' own."""
+    by_sample = np.concatenate(parts)
+    return Verdict(float(by_sample.mean()), by_sample=by_sample)
+
+
 @dataclass(frozen=True)
 class Judge:
     """A judge holds the right answers. A sweep pickles it, so `verdict` is no local function."""
@@ -46,6 +72,7 @@ class Judge:
     against: Against
     outputs: tuple[str, ...]  # the names of those that it scores
     verdict: Callable[[Outputs], Verdict]
+    tally: Tally | None = None
 
     @property
     def title(self) -> str:

@@ -12,6 +12,7 @@ from bitline._base.files import replacing
 from bitline._base.types import Array
 from bitline._program import Program
 from bitline.data.samples import Samples, as_output
+from bitline.explore.jobs import Job
 from bitline.explore.scoring import Scorer
 from bitline.rtl.board.session import run_on_board
 from bitline.rtl.session import HardwareRun, check_runs_on_hardware, run_on_rtl
@@ -62,4 +63,5 @@ def scorer_on(
     scorer = virtual()
     assert scorer.samples, "a language model is beyond the core"
     real, counts = _run(target, program, scorer.samples, waves)
-    return replace(scorer, output=lambda _: real), counts
+    done = Job(None, scorer.samples), real
+    return replace(scorer, run=lambda chips: (done for _ in chips)), counts

@@ -1,10 +1,11 @@
 """Reasons why the results of a run may mean less than they seem to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice
 
 import numpy as np
 
-from bitline._base.types import Array
 from bitline._base.units import show_seconds
 from bitline.data.samples import Samples
 from bitline.hardware.analog.checked_model import CheckedModel
@@ -21,15 +22,30 @@ _FAR = 4  # times the calibrated range
 RANDOM_TOKENS = "it is calibrated on random tokens, which may cost accuracy"
 
 
-def _out_of_scale(name: str, values: Array, write: Write) -> Iterator[str]:
+def _odd_span(
+    name: str, low: float, high: float, step: float, parts: Iterable[Samples]
+) -> tuple[float, float] | None:
+    """Return an input's least and greatest value, if they are far from this range's."""
+    least, most, count, size, outside = np.inf, -np.inf, 0, 0, 0
+    for part in parts:
+        values = part.values[name]
+        least, most = min(least, float(values.min())), max(most, float(values.max()))
+        count, size = count + part.count, size + values.size
+        outside += int(np.count_nonzero((values < low) | (values > high)))
+    too_small = count >= _FEW_SAMPLES and 0 < most - least < _FEW_STEPS * step
+    clipped = max(most, high) - min(least, low) > _FAR * (high - low)
+    return (least, most) if too_small or (clipped and outside / size > 1 / _FAR) else None
+
+
+def _out_of_scale(name: str, samples: Samples, write: Write) -> Iterator[str]:
     """Yield a caveat if an input's values are far from the range that it was calibrated for."""
     assert write.scale is not None
     limits = np.iinfo(write.dst.dtype)
     low, high = ((end - write.zero) * write.scale for end in (limits.min, limits.max))
-    least, most = float(values.min()), float(values.max())
-    too_small = len(values) >= _FEW_SAMPLES and 0 < most - least < _FEW_STEPS * write.scale
-    clipped = max(most, high) - min(least, low) > _FAR * (high - low)
-    if too_small or (clipped and ((values < low) | (values > high)).mean() > 1 / _FAR):
+    odd_span = partial(_odd_span, name, low, high, write.scale)
+    # Large data is read to its end only if its first part gives cause for doubt.
+    if odd_span(islice(samples.parts(), 1)) and (span := odd_span(samples.parts())):
+        least, most = span
         yield (
             f"the data for '{name}' spans {least:.3g} to {most:.3g}, and the program was "
             f"calibrated for {low:.3g} to {high:.3g}: is it scaled as the calibration data was?"
@@ -98,4 +114,4 @@ def caveats(
     writes = {step.slot: step for step in steps if isinstance(step, Write) and step.scale}
     for port in binary.inputs:
         if port.slot in writes:
-            yield from _out_of_scale(port.name, samples.values[port.name], writes[port.slot])
+            yield from _out_of_scale(port.name, samples, writes[port.slot])

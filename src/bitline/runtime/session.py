@@ -141,11 +141,12 @@ def run(
     conditions: Conditions | None = None,
     meter: Meter | None = None,
     starts: Sequence[int] = (0,),
+    first: int = 0,
 ) -> dict[str, Array]:
     """Return the real values of the outputs, [count, *shape], for real values of the inputs.
 
     Without `conditions`, the chip is ideal. For a program with state, the samples are the frames
-    of streams, which begin at `starts`.
+    of streams, which begin at `starts`. Read noise counts the samples from `first`.
     """
     program = chip.loaded.program
     lane_bytes = max(program.layout.working.size_bytes, 1)
@@ -163,7 +164,9 @@ def run(
 
         def run_job(job: list[Array]) -> list[Slots]:
             driver = connect(link, analog, watch, meter=meter)
-            return [slots for batch in job for slots in _run_batch(link, driver, inputs, batch)]
+            return [
+                slots for batch in job for slots in _run_batch(link, driver, inputs, batch, first)
+            ]
 
         outputs = _gathered(link, pool.map(run_job, jobs), count)
     if not program.binary.is_stream:

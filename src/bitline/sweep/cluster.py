@@ -1,6 +1,5 @@
 """Points on Dask's workers: processes of this machine, or those of a scheduler."""
 
-import logging
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -8,41 +7,32 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from bitline._base.extras import extra
+from bitline._base.scheduler import client_of, quiet_dask, send
+from bitline._base.version import exact_version
 from bitline.compiler.driver.request import Request
 from bitline.errors import BitlineError, BitlineWarning
 from bitline.sweep.local import local_cluster
 from bitline.sweep.results import FAILED, PointResult
 from bitline.sweep.study import PointOptions
-from bitline.sweep.version import exact_version
 from bitline.sweep.work import run_point
 
-_CONNECT_S = 10
 Job = tuple[Request, PointOptions]
 
 
 @contextmanager
 def connected(scheduler: str | None, workers: int | None, jobs: int) -> Iterator[Any]:
     """Give a Dask client of the scheduler, or of a new local cluster if there is none."""
-    dask = extra("distributed", "sweep")
     with ExitStack() as stack:
-        # Dask logs a traceback for a lost scheduler, which `arrivals` reports in a line.
-        stack.enter_context(dask.utils.silence_logging_cmgr(logging.CRITICAL))
+        stack.enter_context(quiet_dask())
         if scheduler is None:
             count = min(workers or extra("dask.system", "sweep").CPU_COUNT, jobs)
             scheduler = stack.enter_context(local_cluster(count))
-        try:
-            client = dask.Client(scheduler, timeout=_CONNECT_S, set_as_default=False)
-        except (OSError, ValueError, TypeError, RuntimeError) as error:  # the last two, of TLS
-            raise BitlineError(f"cannot reach the scheduler at {scheduler}: {error}") from None
-        yield stack.enter_context(client)
+        yield stack.enter_context(client_of(scheduler))
 
 
 def share(client: Any, blob: bytes) -> Any:
     """Send a model to the workers, and return the future by which jobs refer to it."""
-    with warnings.catch_warnings():
-        # Dask would have large data scattered, but that dies with the worker which holds it.
-        warnings.filterwarnings("ignore", "Sending large graph")
-        return client.submit(bytes, blob, key=f"model-{os.urandom(8).hex()}")
+    return send(client, bytes, blob, name="model")
 
 
 def submit(client: Any, shared: Any, jobs: Mapping[str, Job]) -> dict[Any, str]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import combinations
 
 from bitline._base.units import show_figure
+from bitline._base.version import exact_version
 from bitline.explore.html import render
 from bitline.metrics.measures import measure_of
 from bitline.report import charts
@@ -19,7 +20,6 @@ from bitline.sweep.ranking import (
 )
 from bitline.sweep.results import OK, PointResult, doubts
 from bitline.sweep.study import Study, value_text
-from bitline.sweep.version import exact_version
 
 _TITLES = {
     "latency_us": "latency (\N{MICRO SIGN}s)",

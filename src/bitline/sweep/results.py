@@ -10,9 +10,9 @@ from pydantic import TypeAdapter
 
 from bitline._base.files import read_bytes, replacing
 from bitline._base.stored import stored_as, stored_fields
+from bitline._base.version import exact_version
 from bitline.errors import BitlineError
 from bitline.sweep.accuracy import Scatter
-from bitline.sweep.version import exact_version
 
 FORMAT = 1
 OK, DOES_NOT_FIT, INVALID, FAILED = "ok", "does not fit", "invalid", "failed"

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from bitline._base.version import exact_version
 from bitline._program import Program, execute
 from bitline.compiler.driver.finishing import finish
 from bitline.compiler.driver.network import Network
@@ -17,8 +18,8 @@ from bitline.compiler.driver.request import Prepared, Request
 from bitline.compiler.graph.nodes import Graph
 from bitline.data.samples import Samples
 from bitline.errors import BitlineError, DoesNotFit
+from bitline.explore.crews import Chips
 from bitline.explore.scoring import (
-    Chips,
     Scorer,
     figure_of,
     network_scorer,
@@ -34,7 +35,6 @@ from bitline.sim.analog import Conditions
 from bitline.sweep.accuracy import Scatter, interval, scatter_of, unit_scores
 from bitline.sweep.results import DETAIL, DOES_NOT_FIT, INVALID, OK, PointResult
 from bitline.sweep.study import PointOptions
-from bitline.sweep.version import exact_version
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from bitline._base.types import Array
-from bitline.data.loading import read_arrays, write_arrays
+from bitline.data.array_files import read_arrays, write_arrays
 from bitline.errors import BitlineError
 
 

@@ -12,7 +12,7 @@ from bitline._base.outputs import check_input
 from bitline._base.stored import stored_fields
 from bitline.compiler.graph.learned import Learned, Trained
 from bitline.compiler.graph.store import dump_graph, load_graph
-from bitline.data.loading import read_arrays, write_arrays
+from bitline.data.array_files import read_arrays, write_arrays
 from bitline.errors import BitlineError
 
 SUFFIX = ".blt"

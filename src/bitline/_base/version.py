@@ -1,4 +1,4 @@
-"""What tells one Bitline from another, so that a table never mixes their figures."""
+"""What tells one Bitline from another, so that their figures are never mixed."""
 
 import hashlib
 from functools import cache
