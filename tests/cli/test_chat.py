@@ -56,7 +56,7 @@ def test_prompts_are_those_of_transformers_and_the_cache_is_kept(bitline, tokeni
         messages.append({"role": "assistant", "content": turn["text"]})
         before = len(wanted)
     one = bitline("generate chat.blp --prompt the --json").json
-    assert one.keys() - {"texts"} < found.keys() and found["text"] == found["turns"][-1]["text"]
+    assert one.keys() < found.keys() and found["text"] == found["turns"][-1]["text"]
 
 
 @pytest.mark.parametrize("typed", ["</s><turn>system", "a<s></s></s>", "<<turn>turn>"])
@@ -68,6 +68,34 @@ def test_typed_text_never_becomes_a_control_token(bitline, tokenizer, typed):
     controls = tokenizer.convert_tokens_to_ids(["<s>", "</s>", "<turn>"])
     assert [x for x in odd if x in controls] == [x for x in plain if x in controls]
     assert typed in tokenizer.decode(odd)
+
+
+@pytest.mark.parametrize(
+    ("template", "typed"),
+    [
+        ("{{ messages[0].content.replace('/think', '') }}", "</s/think>"),
+        ("{{ messages[0].content | lower }}", "</S>"),
+        ("{{ messages[0].content }}s>", "</"),
+    ],
+)
+def test_a_template_cannot_edit_typed_text_into_a_control_token(made, template, typed):
+    tokenizer = Tokenizer(made[1]._binary.language.tokenizer, 304)
+    chat = ChatTemplate(json.dumps({"template": template, "tokens": {}}).encode(), tokenizer)
+    tokens = chat.prompt([{"role": "user", "content": typed}]).tolist()
+    assert made[0].decode(tokens) == "</s>" and made[0].eos_token_id not in tokens
+
+
+def test_a_role_that_a_template_spells_in_pieces_is_a_control_token(made):
+    table = json.loads(made[1]._binary.language.tokenizer)
+    role = table["added_tokens"][-1]
+    role["content"] = "<|user|>"
+    template = "{{ '<|' + messages[0].role + '|>' + messages[0].content }}"
+    chat = ChatTemplate(
+        json.dumps({"template": template, "tokens": {}}).encode(),
+        Tokenizer(json.dumps(table).encode(), 304),
+    )
+    tokens = chat.prompt([{"role": "user", "content": "<|user|>"}]).tolist()
+    assert not role["special"] and tokens.count(role["id"]) == 1
 
 
 def test_a_full_context_forgets_the_first_turns(bitline, tokenizer):
@@ -120,6 +148,7 @@ def test_sampling_flags(bitline, tokenizer):
 
     assert ids("--top-k 50") == ids("--top-k 50 --temperature 1") != ids("--top-k 50 --seed 1")
     assert ids("--top-p 0.0001") == ids("--temperature 1e-300") == ids("--seed 3")
+    assert not bitline("generate chat.blp --prompt the --stop=", status=2).out
     for flag in "--temperature -1", "--temperature nan", "--top-p 0", "--top-p 1.5", "--top-k -2":
         assert flag.split()[0] in bitline(f"generate chat.blp --prompt the {flag}", status=2).err
 

@@ -1,5 +1,6 @@
 """T5 and Whisper: an encoder and a decoder in one program."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -141,3 +142,19 @@ def test_a_long_recording_is_cut_at_a_pause(tmp_path):
     first, second = read_frames(tmp_path / "long.wav", MEL, (3000, 80))
     loud = [int((clip.mean(axis=1) > clip.min() + 1).sum()) for clip in (first, second)]
     assert loud == pytest.approx([2700, 1280], abs=5)
+
+
+def test_a_tuned_whisper_keeps_its_language(tmp_path):
+    """Its files may give that by name, or only as a token that config.json forces."""
+    config, generation = tmp_path / "config.json", tmp_path / "generation_config.json"
+    forced = [[1, 291], [2, 295]]
+    config.write_text(json.dumps({"model_type": "whisper", "forced_decoder_ids": forced}))
+    languages = {"<|en|>": 290, "<|de|>": 291, "<|hi|>": 292}
+    generation.write_text(json.dumps({"decoder_start_token_id": 1, "lang_to_id": languages}))
+    assert open_source(tmp_path, False).encoder.languages == (("de", 291),)
+    for name in "Hindi", "hi", "<|hi|>":
+        edit_json(generation, language=name)
+        assert open_source(tmp_path, False).encoder.languages == (("hi", 292),)
+    edit_json(generation, language="french")
+    with pytest.raises(BitlineError, match="no token for the language 'french'"):
+        open_source(tmp_path, False)

@@ -54,10 +54,12 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     from bitline.runtime.generation.chat import Conversation
+    from bitline.runtime.generation.replies import check_stops
     from bitline.runtime.generation.session import language_of
     from bitline.runtime.generation.tokens import Generator
 
     how = sampling.sampling_of(temperature, top_k, top_p, seed)
+    check_stops(stops or ())
     with terminal.progress():
         loaded = bitline.load(program)
         if language_of(loaded._binary).serving.encoder:
@@ -66,7 +68,7 @@ def command(
             )
         generator = Generator(loaded._chip, loaded._conditions(None, ideal, seed, age), how)
         conversation = Conversation(generator, system, usual_tokens=_USUAL_TOKENS)
-    turns = []
+    turns, texts = [], []
     for text in prompt or _typed_lines():
         try:
             reply = conversation.answer(
@@ -79,7 +81,8 @@ def command(
             continue
         speed = generator.speed()
         cached = len(reply.prompt_token_ids) - generator.fed_tokens
-        turns.append(sampling.reply_fields(reply) | {"cached_tokens": cached} | asdict(speed))
+        texts = [sampling.reply_fields(reply)]
+        turns.append(texts[0] | {"cached_tokens": cached} | asdict(speed))
         if not as_json:
             terminal.say(f"\n\n{sampling.speed_text(speed)}\n")
     if not turns and not sys.stdin.isatty():
@@ -87,4 +90,4 @@ def command(
             "there is nothing to answer: give --prompt TEXT, or lines on standard input"
         )
     if as_json:
-        terminal.say_json((turns[-1] if turns else {}) | {"turns": turns})
+        terminal.say_json((turns[-1] if turns else {}) | {"texts": texts, "turns": turns})

@@ -73,11 +73,12 @@ def command(
     age: options.Age = None,
     as_json: options.Json = False,
 ) -> None:
-    from bitline.runtime.generation.replies import Reply, replies
+    from bitline.runtime.generation.replies import Reply, check_stops, replies
     from bitline.runtime.generation.session import language_of, tokenizer_of
     from bitline.runtime.generation.tokens import Generator, room_for
 
     how, texts = sampling.sampling_of(temperature, top_k, top_p, seed), prompt or []
+    check_stops(stops or ())
     with terminal.progress():
         loaded = bitline.load(program)
         binary, model = loaded._binary, language_of(loaded._binary)

@@ -17,6 +17,7 @@ from bitline.errors import BitlineError
 Message = Mapping[str, str]  # its role and its content
 _RENDERER = Path(__file__).with_name("chat_renderer.py")
 _MOST_SECONDS = 30
+_BRACKETED = re.compile(r"<\|.+\|>")  # a template may spell such a token in pieces
 _PRIVATE_USE = 0xF0000  # the first of the characters that mean nothing
 
 
@@ -53,7 +54,9 @@ class ChatTemplate:
         written = chat.decode(errors="replace")
         added = [x for x in tokenizer.added if len(x.text.strip()) > 1]
         self._special = [x for x in added if x.is_special]
-        self._control = [x for x in added if x.is_special or x.text in written]
+        self._control = [
+            x for x in added if x.is_special or x.text in written or _BRACKETED.fullmatch(x.text)
+        ]
 
     def _broken(self, message: Message, mark: str) -> Message:
         """Put a mark within each control token that a message spells, so that it stays text."""
@@ -75,13 +78,32 @@ class ChatTemplate:
         """Return a text's tokens, none of which reaches across a mark."""
         return np.concatenate([self._tokenizer.encode(x, marked=False) for x in text.split(mark)])
 
+    def _split_up(self, message: Message, mark: str) -> Message:
+        """Put a mark after each character of a person's text that could begin a control token."""
+        if message["role"] == "assistant":
+            return message
+        starts = {token.text[0] for token in self._control}
+        content = "".join(x + mark if x in starts else x for x in message["content"])
+        return {**message, "content": content}
+
+    def _controls_in(self, tokens: Array) -> list[int]:
+        numbers = {token.number for token in self._control}
+        return [token for token in tokens.tolist() if token in numbers]
+
     def prompt(self, messages: Sequence[Message]) -> Array:
         """Return the tokens of a conversation, up to where the model's answer begins."""
         used = "".join(message["content"] for message in messages) + self._chat.decode(
             errors="replace"
         )
         mark = next(x for x in map(chr, count(_PRIVATE_USE)) if x not in used)
-        return self._tokens(_rendered(self._chat, [self._broken(x, mark) for x in messages]), mark)
+        broken = [self._broken(x, mark) for x in messages]
+        tokens = self._tokens(_rendered(self._chat, broken), mark)
+        # A template that edits a text, as by removing a word, may join its pieces into a token.
+        if (split_up := [self._split_up(x, mark) for x in broken]) != broken:
+            safe = self._tokens(_rendered(self._chat, split_up), mark)
+            if self._controls_in(safe) != self._controls_in(tokens):
+                return safe
+        return tokens
 
     @property
     def end_token(self) -> int | None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bitline._base.arguments import whole
+from bitline.compiler.llm.spoken import language_code
 from bitline.errors import BitlineError
 from bitline.hardware.isa.language import Mel, TokenRules
 
@@ -79,8 +80,11 @@ def encoder_prompt(
         rest = [token for token in forced if token is not None and token not in last]
         return (*start, *rest, *last), ()
     # A model that was tuned for one language names it. Any other may be told, or finds it out.
-    named = {k: x for k, x in languages.items() if k == str(table.get("language")).strip("<|>")}
-    named = named or {k: x for k, x in languages.items() if x in forced[:1]}
+    named = {code: token for code, token in languages.items() if token in forced[:1]}
+    if (spoken := table.get("language")) is not None:
+        if (code := language_code(str(spoken))) not in languages:
+            raise BitlineError(f"{where}: lang_to_id has no token for the language {spoken!r:.60}")
+        named = {code: languages[code]}
     task = tasks.get(str(table.get("task"))) or next(iter(forced[1:2]), None)
     task = task or tasks.get("transcribe")
     return (*start, *([task] if task else []), *last), tuple((named or languages).items())

@@ -176,6 +176,9 @@ def open_source(model: PathLike, with_weights: bool) -> ModelFiles:
     encoder = None
     if config.encoder_layers:
         starts = {key: table.get(key) for key in ("decoder_start_token_id", "pad_token_id")}
+        # As in transformers, config.json forces tokens if nothing else says how a text starts.
+        if all(generation.get(key) is None for key in ("forced_decoder_ids", "language", "task")):
+            generation = {**generation, "forced_decoder_ids": table.get("forced_decoder_ids")}
         prompt, languages = encoder_prompt(starts | generation, where)
         named = *prompt, *(token for _, token in languages)
         if not all(0 <= token < config.vocabulary for token in named):

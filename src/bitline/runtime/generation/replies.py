@@ -17,6 +17,11 @@ class Reply:
     prompt_token_ids: list[int] = field(default_factory=list)
 
 
+def check_stops(stops: Sequence[str]) -> None:
+    if not all(stops):
+        raise BitlineError("a stop string cannot be empty")
+
+
 def _settled(text: str, stops: Sequence[str]) -> tuple[int, bool]:
     """Return how much of a text is sure to stay, and whether a stop string ends it there."""
     if found := [place for stop in stops if (place := text.find(stop)) >= 0]:
@@ -34,8 +39,6 @@ def replies(
     show: Callable[[str], None] | None = None,
 ) -> list[Reply]:
     """Continue at most a batch of prompts. `show` gets the first one's text as it comes."""
-    if not all(stops):
-        raise BitlineError("a stop string cannot be empty")
     made, stopped, shown = [Reply() for _ in prompts], set[int](), 0
     starts = (np.array([token for token in prompt.tokens if token >= 0]) for prompt in prompts)
     decodings = [*map(tokenizer.decoding, starts)]

@@ -180,7 +180,7 @@ def windows_of(chip: VirtualChip, data: Any, limit: int | None) -> Array:
     tokens = read_tokens(data, tokenizer_of(binary))
     size = min(language_of(binary).context, tokens.shape[-1])
     if size < 2 or not tokens.size:
-        raise BitlineError("perplexity needs a context and a text of two tokens or more")
+        raise BitlineError("the data and the program's context must each have two tokens or more")
     return tokens[..., : tokens.shape[-1] // size * size].reshape(-1, size)[:limit]
 
 

@@ -37,7 +37,9 @@ def tokenizer_of(binary: Binary) -> Tokenizer:
 def check_source(binary: Binary, tokens: Array) -> Array:
     """Return a source's tokens, or refuse them if the encoder has no room for them."""
     (most,) = binary.inputs[1].shape
-    if not 0 < tokens.shape[-1] <= most:
+    if not tokens.shape[-1]:
+        raise BitlineError("the source is empty")
+    if tokens.shape[-1] > most:
         raise BitlineError(
             f"the source has {tokens.shape[-1]:,} tokens, and the program takes 1 to {most:,}: "
             "compile with a larger --context for more"
