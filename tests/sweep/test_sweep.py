@@ -204,6 +204,7 @@ def test_a_language_model_has_its_speed_for_each_context_and_batch(sweep, inline
     assert long["tokens_per_s"] < short["tokens_per_s"] < batched["tokens_per_s"] / 2
     assert batched["energy_per_token_uj"] == pytest.approx(batched["energy_uj"] / 4)
     assert long["first_token_ms"] > short["first_token_ms"] > 1e3 / short["tokens_per_s"]
+    assert [row["pareto"] for row in rows()] == ["true", "true", "false", "false"]
 
 
 def test_the_page_shows_the_front(sweep, inline, browser):

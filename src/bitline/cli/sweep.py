@@ -12,7 +12,7 @@ from bitline.errors import BitlineError
 from bitline.sweep.limits import within
 from bitline.sweep.outputs import complete_outputs, partial_outputs
 from bitline.sweep.page import figure_text, title_of
-from bitline.sweep.ranking import objectives, pareto_front, ranked
+from bitline.sweep.ranking import objectives, of_language_models, pareto_front, ranked
 from bitline.sweep.results import FAILED, OK, PointResult, json_values
 from bitline.sweep.run import Outcome, sweep
 from bitline.sweep.study import Study, read_study, value_text
@@ -52,7 +52,7 @@ def _as_json(outcome: Outcome) -> dict[str, Any]:
 def _say(outcome: Outcome) -> None:
     """Print a sweep's Pareto front, and what it ran, reused and wrote."""
     study, results = outcome.study, outcome.results
-    keys = objectives(outcome.results)
+    keys = objectives(results) + of_language_models(results)
     front = _front(outcome)
     if front:
         which = f", the fastest {_SHOWN} of {len(front)} points" if len(front) > _SHOWN else ""

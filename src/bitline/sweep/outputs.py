@@ -10,14 +10,13 @@ from bitline.errors import BitlineError
 from bitline.explore.html import write_page
 from bitline.sweep.limits import breach_text, within
 from bitline.sweep.page import sweep_page
-from bitline.sweep.ranking import measured, pareto_front
+from bitline.sweep.ranking import OF_LANGUAGE_MODELS, measured, pareto_front
 from bitline.sweep.results import DETAIL, OK, PointResult
 from bitline.sweep.study import Study, value_text
 
 _ALWAYS = "latency_us", "energy_uj", "top1", "top1_std", "area_mm2"
 _REST = "throughput_per_s", "cycles", "cores_used", "arrays_used", "host_ops", "host_macs"
 _ENERGY_RANGE = "energy_low_uj", "energy_high_uj"
-_OF_LANGUAGE_MODELS = "first_token_ms", "tokens_per_s", "energy_per_token_uj"
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ def write_table(path: Path, study: Study, results: Mapping[int, PointResult]) ->
     scores = [f"{metric}{ending}" for metric in metrics for ending in ("", "_std")]
     scores += [f"{metric}_{end}" for metric in metrics for end in ("low", "high")]
     names = [*_ALWAYS, *(key for key in scores if key in present and key not in _ALWAYS), *_REST]
-    names += [*_ENERGY_RANGE, *(key for key in _OF_LANGUAGE_MODELS if key in present)]
+    names += [*_ENERGY_RANGE, *(key for key in OF_LANGUAGE_MODELS if key in present)]
     names += sorted(key for key in present if key.startswith(DETAIL))
     verdicts = ["within_limits", "pareto"] if study.limits else ["pareto"]
     allowed = within(study.limits, results)

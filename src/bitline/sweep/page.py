@@ -15,6 +15,7 @@ from bitline.sweep.ranking import (
     OF_THE_CHIP_ALONE,
     leaning_on_the_host,
     objectives,
+    of_language_models,
     pareto_front,
     ranked,
 )
@@ -25,6 +26,9 @@ _TITLES = {
     "latency_us": "latency (\N{MICRO SIGN}s)",
     "energy_uj": "energy (\N{MICRO SIGN}J)",
     "area_mm2": "area (mm\N{SUPERSCRIPT TWO})",
+    "first_token_ms": "first token (ms)",
+    "tokens_per_s": "tokens a second",
+    "energy_per_token_uj": "energy a token (\N{MICRO SIGN}J)",
 }
 _PALE = "#d9c7e8"
 _WIDE = 30  # a range of more than so many times gets a logarithmic axis
@@ -97,7 +101,7 @@ def sweep_page(study: Study, results: Mapping[int, PointResult]) -> str:
     """Return the HTML page of a sweep's results."""
     allowed = within(study.limits, results)
     front = pareto_front(allowed)
-    keys = objectives(results)
+    keys = objectives(results) + of_language_models(results)
     good = {number for number, result in results.items() if result.status == OK}
     best = {key: ranked(results, front, key)[0] for key in keys if front}
     # The table sorts by these, so that it too ranks no point higher for the host's work.

@@ -20,12 +20,19 @@ from bitline.sweep.results import OK, PointResult
 
 OF_THE_CHIP_ALONE = "latency_us", "energy_uj"
 _EXACT = *OF_THE_CHIP_ALONE, "area_mm2"
+OF_LANGUAGE_MODELS = "first_token_ms", "tokens_per_s", "energy_per_token_uj"
 
 
 def measured(results: Iterable[PointResult]) -> list[str]:
     """Return the kinds of accuracy for which these results have figures, the main one first."""
     keys = dict.fromkeys(key for result in results for key in result.figures)
     return [key for key in keys if measure_of(key)]
+
+
+def of_language_models(results: Mapping[int, PointResult]) -> list[str]:
+    """Return the figures of a language model's speed, if all points that ran have them."""
+    good = [result.figures for result in results.values() if result.status == OK]
+    return [key for key in OF_LANGUAGE_MODELS if good and all(key in x for x in good)]
 
 
 def objectives(results: Mapping[int, PointResult]) -> list[str]:
@@ -36,6 +43,8 @@ def objectives(results: Mapping[int, PointResult]) -> list[str]:
 
 def _sign(objective: str) -> int:
     """Return the sign that makes less better."""
+    if objective == "tokens_per_s":
+        return -1
     measure = measure_of(objective)
     return measure.sign if measure else 1
 
@@ -73,8 +82,11 @@ def pareto_front(results: Mapping[int, PointResult]) -> set[int]:
     just one such front, and the first point is on it.
     """
 
+    # A launch of a larger batch takes longer and costs more, and yet each token may be cheaper.
+    keys = [*_EXACT, *of_language_models(results)]
+
     def costs(number: int) -> list[float]:
-        return [results[number].figures[key] for key in _EXACT]
+        return [_sign(key) * results[number].figures[key] for key in keys]
 
     def place(number: int) -> tuple[object, ...]:
         result = results[number]
@@ -82,9 +94,9 @@ def pareto_front(results: Mapping[int, PointResult]) -> set[int]:
         return len(result.on_host), costs(number), errors
 
     front: list[int] = []
-    front_costs = np.empty((0, len(_EXACT)))
+    front_costs = np.empty((0, len(keys)))
     front_hosts: list[frozenset[str]] = []
-    is_whole = np.array([key not in OF_THE_CHIP_ALONE for key in _EXACT])
+    is_whole = np.array([key not in OF_THE_CHIP_ALONE for key in keys])
     for number in sorted((n for n in results if results[n].status == OK), key=place):
         on_host = frozenset(results[number].on_host)
         is_leaner = np.array([other < on_host for other in front_hosts], bool)
