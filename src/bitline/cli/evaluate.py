@@ -163,10 +163,10 @@ def command(
             trial_chips(loaded._conditions(scores.samples, ideal, seed, one_age, service), trials)
             for one_age in ages
         ]
-        results, float_score = scores.figures(chips), scores.float_score()
         if explains:
             names = loaded._debug.optional_facts.layer_names
             explanation = explain(binary, names, [*filter(None, chips[0])], scores)
+        results, float_score = scores.figures(chips), scores.float_score()
     judge = scores.judges[0]
     if as_json:
         name = metric_name(asked, scores) if metric or model else None

@@ -17,18 +17,16 @@ from bitline._base.types import Array
 from bitline._base.version import exact_version
 from bitline.data.samples import Samples
 from bitline.errors import BitlineError, BitlineWarning
-from bitline.explore.jobs import Job, Runnable, carry_out, jobs_of
+from bitline.explore.jobs import Job, Run, Runnable, carry_out, chip_of, jobs_of
 from bitline.metrics.task import Outputs
-from bitline.sim.analog import Conditions
 
-Chips = Sequence[Conditions | None]
 Done = Iterator[tuple[Job, Outputs]]
 _preparing = Lock()
 
 
 class Crew(Protocol):
-    def __call__(self, data: Samples | Array, chips: Chips) -> Done:
-        """Run the data on each chip, and yield the jobs in order, each with its outputs."""
+    def __call__(self, data: Samples | Array, runs: Sequence[Run]) -> Done:
+        """Make each run over the data, and yield the jobs in order, each with its outputs."""
 
 
 def _in_order(jobs: Iterable[Job], start: Callable[[Job], Any], ahead: int) -> Done:
@@ -44,10 +42,10 @@ def _in_order(jobs: Iterable[Job], start: Callable[[Job], Any], ahead: int) -> D
         yield oldest, future.result()
 
 
-def _prepare(program: Runnable, chip: Conditions | None) -> None:
+def _prepare(program: Runnable, run: Run) -> None:
     """Check the program and program its arrays, which each thread would otherwise do."""
     program._chip.loaded  # noqa: B018
-    if chip:
+    if chip := chip_of(run):
         program._chip.analog(chip)
 
 
@@ -58,16 +56,16 @@ class Threads:
     program: Runnable
     count: int = 1
 
-    def __call__(self, data: Samples | Array, chips: Chips) -> Done:
+    def __call__(self, data: Samples | Array, runs: Sequence[Run]) -> Done:
         from bitline.runtime.session import workers
 
         work = partial(carry_out, self.program._chip)
-        for chip in chips:
-            jobs = jobs_of(self.program._binary, data, chip, self.count)
+        for run in runs:
+            jobs = jobs_of(self.program._binary, data, run, self.count)
             if not isinstance(data, Samples):
                 yield from ((job, work(job, self.count)) for job in jobs)
                 continue
-            _prepare(self.program, chip)
+            _prepare(self.program, run)
             with workers(self.count) as pool:
                 yield from _in_order(jobs, partial(pool.submit, work), self.count)
 
@@ -85,7 +83,7 @@ def _on_worker(program_blob: bytes, job_blob: bytes, release: str) -> Outputs:
     job = pickle.loads(job_blob)
     with _preparing:
         program = _program_in(program_blob)
-        _prepare(program, job.chip)
+        _prepare(program, job.run)
     return carry_out(program._chip, job)
 
 
@@ -101,14 +99,14 @@ class Cluster:
         blob = pickle.dumps(job)
         return send(self.client, _on_worker, self.sent, blob, exact_version(), name="samples")
 
-    def __call__(self, data: Samples | Array, chips: Chips) -> Done:
+    def __call__(self, data: Samples | Array, runs: Sequence[Run]) -> Done:
         try:
             if not (threads := sum(self.client.nthreads().values())):
                 message = "the scheduler has no worker, so the evaluation waits"
                 warnings.warn(message, BitlineWarning, stacklevel=2)
             # Each worker that gets a part must program the chip, so trials are spread first.
-            parts = max(-(-threads // len(chips)), 1)
-            jobs = (jobs_of(self.program._binary, data, chip, parts) for chip in chips)
+            parts = max(-(-threads // len(runs)), 1)
+            jobs = (jobs_of(self.program._binary, data, run, parts) for run in runs)
             yield from _in_order(chain.from_iterable(jobs), self._start, max(2 * threads, 2))
         except BitlineError:
             raise

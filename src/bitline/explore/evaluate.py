@@ -46,11 +46,11 @@ def evaluation(
 ) -> Evaluation:
     """Score `trials` chips from the `first` on."""
     chips = trial_chips(first, trials)
-    figure = scorer(chips)[0]
     found = None
     if explains:
         names = program._debug.optional_facts.layer_names
         found = explain(program._binary, names, [*filter(None, chips)], scorer)
+    figure = scorer(chips)[0]
     return Evaluation(
         metric=metric_name(options, scorer),
         score=figure.mean,

@@ -1,18 +1,23 @@
 """What each source of analog error, and each layer's errors, would cost if it were the only one."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
-from bitline._base.progress import track, watching
 from bitline._base.types import Array
 from bitline.errors import BitlineError
-from bitline.explore.scoring import Scorer
+from bitline.explore.jobs import Run, Solos
+from bitline.explore.scoring import Scorer, joined
 from bitline.hardware.analog.devices import Source, sources_of
 from bitline.hardware.isa.binary import Binary
+from bitline.metrics.task import Outputs, Part
 from bitline.sim.analog import Conditions
+
+_HELD_BYTES = 256 << 20  # of the outputs of the layers' runs that go together
+Cause = Source | int  # a source of error, or a layer's tag
 
 
 @dataclass(frozen=True)
@@ -42,47 +47,77 @@ def _variance(ideal: Array) -> float:
     return float(ideal.var(axis=0).mean() or np.square(ideal).mean() or 1)
 
 
+def _sources(binary: Binary, chip: Conditions) -> list[Source]:
+    device, states = binary.chip.matrix.device, (chip, chip.at_trim)
+    present = {source for x in states for source in sources_of(device, x.age_s, x.celsius)}
+    return [x for x in get_args(Source) if x in present or x == "converters"]
+
+
+def _tags(binary: Binary) -> list[int]:
+    """Return the tags of the layers that use the arrays."""
+    steps = (step for queue in binary.code.queues for step in queue.body)
+    return sorted({step.layer for step in steps if getattr(step, "rects", ())})
+
+
+def _layer_runs(binary: Binary, chip: Conditions, ideal: Outputs) -> list[Run]:
+    """Return the runs in which each layer errs alone."""
+    tags = _tags(binary)
+    if binary.is_stream or binary.language:  # an error in one step reaches all of the next
+        return [replace(chip, layers=frozenset([tag])) for tag in tags]
+    size_bytes = sum(sample.nbytes for x in ideal.values() for sample in x)
+    together = max(_HELD_BYTES // max(size_bytes, 1), 1)
+    return [Solos(chip, tuple(tags[n : n + together])) for n in range(0, len(tags), together)]
+
+
+def _causes(run: Run, parts: Iterable[Part]) -> Iterator[tuple[Cause, Outputs]]:
+    """Yield each source or layer that errs alone in a run, with the outputs that it leads to."""
+    assert run is not None
+    outputs = [part.outputs for part in parts]
+    if isinstance(run, Solos):
+        for tag in run.layers:
+            yield tag, joined(Solos.of_layer(tag, part) for part in outputs)
+    else:
+        causes: frozenset[Cause] = run.layers or run.sources
+        yield next(iter(causes)), joined(outputs)
+
+
 def explain(
     binary: Binary, layer_names: Sequence[str], chips: Sequence[Conditions], scorer: Scorer
 ) -> Explanation:
-    """Measure the cost of each error source and each layer, by running with only its errors."""
-    judge, names = scorer.judges[0], dict(enumerate(layer_names))
-    exact = scorer.output(None)
+    """Measure the cost of each error source and each layer, by running with only its errors.
+
+    The layers' runs use each chip as it is programmed, so the scorer gets that chip's own run too.
+    """
+    judge, names, exact = scorer.judges[0], dict(enumerate(layer_names)), scorer.output(None)
     best = judge.verdict(exact).score
     ideal = {
         name: values.astype(np.float64)
         for name, values in exact.items()
         if name in judge.outputs and values.dtype != object
     }
-    variances = np.array([*map(_variance, ideal.values())])
+    variances, sources = np.array([*map(_variance, ideal.values())]), _sources(binary, chips[0])
+    runs: list[Run] = []
+    for chip in chips:
+        runs += [chip, *_layer_runs(binary, chip, exact)]
+        runs += [replace(chip, sources=frozenset([source])) for source in sources]
+    scores, squares = defaultdict[Cause, list[float]](list), defaultdict[Cause, list[Any]](list)
+    for number, parts in enumerate(scorer.passes(runs)):
+        if isinstance(run := runs[number], Conditions) and run in chips:
+            scorer.judge(run, parts)
+            continue
+        for cause, outputs in _causes(run, parts):
+            scores[cause].append(judge.verdict(outputs).score)
+            squares[cause].append([np.square(outputs[x] - ideal[x]).mean() for x in ideal])
 
-    def cost(name: str, confined: Callable[[Conditions], Conditions]) -> Cost:
-        scores, squares = [], []
-        for chip in chips:
-            with watching(lambda *_: None):  # each run's own progress would hide that of all
-                outputs = scorer.output(confined(chip))
-            scores.append(judge.verdict(outputs).score)
-            squares.append([np.square(outputs[x] - ideal[x]).mean() for x in ideal])
+    def cost(name: str, cause: Cause) -> Cost:
         # Adding 0 turns the negative zero that a sign can leave into a plain one.
-        loss = round(judge.measure.sign * (float(np.mean(scores)) - best), 12) + 0.0
-        errors = np.sqrt(np.mean(squares, axis=0) / variances)
+        loss = round(judge.measure.sign * (float(np.mean(scores[cause])) - best), 12) + 0.0
+        errors = np.sqrt(np.mean(squares[cause], axis=0) / variances)
         return Cost(name, loss, float(errors.max(initial=0)))
-
-    def of_source(source: Source) -> Cost:
-        return cost(source, lambda chip: replace(chip, sources=frozenset([source])))
-
-    def of_layer(tag: int) -> Cost:
-        name = names.get(tag, f"layer {tag}")
-        return cost(name, lambda chip: replace(chip, layers=frozenset([tag])))
 
     def ranked(costs: list[Cost]) -> list[Cost]:
         return sorted(costs, key=lambda c: (-max(c.score_loss, 0), -c.output_error))
 
-    device, states = binary.chip.matrix.device, (chips[0], chips[0].at_trim)
-    present = {source for x in states for source in sources_of(device, x.age_s, x.celsius)}
-    sources = [x for x in get_args(Source) if x in present or x == "converters"]
-    steps = (step for queue in binary.code.queues for step in queue.body)
-    tags = sorted({step.layer for step in steps if getattr(step, "rects", ())})
-    by_source = [*map(of_source, track("Running each source of error", sources))]
-    by_layer = [*map(of_layer, track("Running each layer's errors", tags))]
+    by_source = [cost(source, source) for source in sources]
+    by_layer = [cost(names.get(tag, f"layer {tag}"), tag) for tag in _tags(binary)]
     return Explanation(best, ranked(by_source), ranked(by_layer))

@@ -1,6 +1,6 @@
 """A job is one part of the data on one chip: the unit of work of a thread or a Dask worker."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from math import prod
@@ -42,8 +42,33 @@ class Runnable(Protocol):
 
 
 @dataclass(frozen=True)
+class Solos:
+    """Runs of one chip, in each of which one of the layers errs alone. They share much work."""
+
+    chip: Conditions
+    layers: tuple[int, ...]
+
+    @staticmethod
+    def merged(by_layer: Mapping[int, Outputs]) -> Outputs:
+        """Return the outputs of several layers' runs under names that tell them apart."""
+        return {f"{tag}:{name}": x for tag, own in by_layer.items() for name, x in own.items()}
+
+    @staticmethod
+    def of_layer(tag: int, merged: Outputs) -> Outputs:
+        prefix = f"{tag}:"
+        return {key.removeprefix(prefix): x for key, x in merged.items() if key.startswith(prefix)}
+
+
+Run = Conditions | Solos | None  # one pass over the data; None is on an ideal chip
+
+
+def chip_of(run: Run) -> Conditions | None:
+    return run.chip if isinstance(run, Solos) else run
+
+
+@dataclass(frozen=True)
 class Job:
-    chip: Conditions | None
+    run: Run
     data: Samples | Array  # or all the windows of a text
     first: int = 0  # the number of its first sample, by which read noise goes
 
@@ -59,26 +84,29 @@ def cuts(binary: Binary, samples: Samples, least_parts: int = 1) -> list[tuple[i
     return [*pairwise([*firsts, samples.count])]
 
 
-def jobs_of(
-    binary: Binary, data: Samples | Array, chip: Conditions | None, least_parts: int
-) -> Iterator[Job]:
-    """Yield the jobs that run all the data on one chip. Each one's samples are read in its turn."""
+def jobs_of(binary: Binary, data: Samples | Array, run: Run, least_parts: int) -> Iterator[Job]:
+    """Yield the jobs of one pass over the data. Each one's samples are read in its turn."""
     if not isinstance(data, Samples):
-        yield Job(chip, data)
+        yield Job(run, data)
         return
     for first, stop in cuts(binary, data, least_parts):
-        yield Job(chip, data.part(first, stop), first)
+        yield Job(run, data.part(first, stop), first)
 
 
 def carry_out(chip: "VirtualChip", job: Job, threads: int = 1) -> Outputs:
     """Return a job's outputs. Only a text is spread over `threads`."""
     from bitline.runtime.generation.scores import window_losses
     from bitline.runtime.session import run
+    from bitline.runtime.solos import run_solos
 
-    if not isinstance(data := job.data, Samples):
-        losses, scores = window_losses(chip, data, job.chip, threads=threads)
+    conditions, data, first = chip_of(job.run), job.data, job.first
+    if not isinstance(data, Samples):
+        losses, scores = window_losses(chip, data, conditions, threads=threads)
         return {"losses": losses, "scores": scores}
+    if isinstance(solos := job.run, Solos):
+        analog = chip.analog(solos.chip)
+        return Solos.merged(run_solos(chip, data.values, data.count, analog, solos.layers, first))
     with unwatched():  # a part's own progress would hide that of all
         return run(
-            chip, data.values, data.count, conditions=job.chip, starts=data.starts, first=job.first
+            chip, data.values, data.count, conditions=conditions, starts=data.starts, first=first
         )

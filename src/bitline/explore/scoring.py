@@ -1,7 +1,7 @@
 """A program's scores on data, over several manufactured chips."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import groupby
 from typing import Any
@@ -15,8 +15,8 @@ from bitline.data.host import stack_samples
 from bitline.data.samples import Passes, Samples
 from bitline.data.truth import Truth
 from bitline.errors import BitlineError
-from bitline.explore.crews import Chips, Crew, Done, Threads
-from bitline.explore.jobs import Runnable, cuts
+from bitline.explore.crews import Crew, Done, Threads
+from bitline.explore.jobs import Run, Runnable, cuts
 from bitline.metrics.choice import judges_of
 from bitline.metrics.measures import measure_named
 from bitline.metrics.options import Scoring
@@ -24,6 +24,7 @@ from bitline.metrics.task import Judge, Outputs, Part, Task, Verdict
 from bitline.runtime.conditions import refuse_uncalibrated
 from bitline.sim.analog import Conditions
 
+Chips = Sequence[Conditions | None]
 _EXAMPLE_SAMPLES = 16  # which is one batch
 _PERPLEXITY = measure_named("perplexity")
 
@@ -90,20 +91,21 @@ class Scorer:
     samples: Samples | None  # None for a language model
     count: int  # of samples, or of windows of text
     judges: Sequence[Judge]  # the main one first
-    run: Callable[[Chips], Done]
+    run: Callable[[Sequence[Run]], Done]
     floats: Callable[[], Outputs] | None = None
+    known: dict[Conditions | None, list[Verdict]] = field(default_factory=dict)  # by chip
 
-    def passes(self, chips: Chips, step: str = "Running") -> Iterator[Iterator[Part]]:
-        """Yield for each chip the parts of its run, which must be taken before the next chip's."""
+    def passes(self, runs: Sequence[Run]) -> Iterator[Iterator[Part]]:
+        """Yield the parts of each run, which must be taken before the next run's."""
 
         def numbered() -> Iterator[tuple[int, Part]]:
             number = -1
-            for job, outputs in self.run(chips):
+            for job, outputs in self.run(runs):
                 number += job.first == 0
                 inputs, count = {}, self.count
                 if isinstance(job.data, Samples):
                     inputs, count = dict(job.data.values), job.data.count
-                report(step, number * self.count + job.first + count, len(chips) * self.count)
+                report("Running", number * self.count + job.first + count, len(runs) * self.count)
                 yield number, Part(job.first, inputs, outputs)
 
         for _, own in groupby(numbered(), lambda each: each[0]):
@@ -113,13 +115,17 @@ class Scorer:
         """Return all the outputs of one chip."""
         return joined(part.outputs for parts in self.passes([chip]) for part in parts)
 
+    def judge(self, chip: Conditions | None, parts: Iterable[Part]) -> None:
+        """Score a chip's run, which its figures then need not make again."""
+        self.known[chip] = _verdicts(self.judges, parts)
+
     def figures(self, groups: Sequence[Chips]) -> list[list[Figure]]:
         """Return each judge's figure for each group of chips, such as the trials of one age."""
         # An ideal chip's trials are all alike, and run once.
-        chips = [*dict.fromkeys(chip for group in groups for chip in group)]
-        found = [_verdicts(self.judges, parts) for parts in self.passes(chips)]
-        verdicts = dict(zip(chips, found, strict=True))
-        by_judge = (zip(*(verdicts[chip] for chip in group)) for group in groups)
+        chips = [*dict.fromkeys(x for group in groups for x in group if x not in self.known)]
+        for number, parts in enumerate(self.passes(chips) if chips else ()):
+            self.judge(chips[number], parts)
+        by_judge = (zip(*(self.known[chip] for chip in group)) for group in groups)
         return [[*map(figure_of, self.judges, each)] for each in by_judge]
 
     def __call__(self, chips: Chips) -> list[Figure]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import Protocol
 
 import numpy as np
 
@@ -18,6 +19,14 @@ from bitline.sim.chip import ExecutionOrder, VirtualChip
 from bitline.sim.decode.tables import Step
 
 Slots = dict[int, Array]  # the host's tensors, each with a row for each sample
+
+
+class Transfers(Protocol):
+    """This is the half of a driver that the host's instructions need."""
+
+    def write(self, address: int, data: bytes) -> None: ...
+
+    def read(self, address: int, size_bytes: int) -> bytes: ...
 
 
 def slot(slots: Slots, number: int, who: object) -> Array:
@@ -44,7 +53,7 @@ def _packed(step: Step, write: isa.Write, values: Array, sizes: Shape) -> bytes:
 
 def host_turn(
     binary: Binary,
-    driver: bus.Driver,
+    driver: Transfers,
     step: Step,
     slots: Slots,
     lanes: int,

@@ -86,7 +86,7 @@ def _gathered(link: ProgramLink, done: Iterable[list[Slots]], count: int) -> dic
         finished += max(map(len, slots.values()), default=1)
         report("Running", min(finished, count), count)
     ports = link.chip.program.binary.outputs
-    return {port.name: _joined(port, results[port.slot], count) for port in ports}
+    return {port.name: joined_lanes(port, results[port.slot], count) for port in ports}
 
 
 def run_singly(
@@ -128,6 +128,13 @@ def _even(total: int, most: int, multiple: int = 1) -> int:
     return -(-total // (-(-total // (most * multiple)) * multiple))
 
 
+def batch_lanes(chip: VirtualChip, max_lanes: int = _MAX_LANES) -> int:
+    """Return how many samples a batch of this program should have at most."""
+    lane_bytes = max(chip.program.layout.working.size_bytes, 1)
+    fitting = min(_BATCH_BYTES // lane_bytes, max(_LANES, _CACHED_BYTES // lane_bytes))
+    return max(1, min(max_lanes, fitting))
+
+
 def run(
     chip: VirtualChip,
     inputs: Mapping[str, Array],
@@ -149,9 +156,7 @@ def run(
     of streams, which begin at `starts`. Read noise counts the samples from `first`.
     """
     program = chip.loaded.program
-    lane_bytes = max(program.layout.working.size_bytes, 1)
-    fitting = min(_BATCH_BYTES // lane_bytes, max(_LANES, _CACHED_BYTES // lane_bytes))
-    most_lanes = max(1, min(max_lanes, fitting))
+    most_lanes = batch_lanes(chip, max_lanes)
     link = ProgramLink(chip, ExecutionOrder(order, seed if order == "random" else 0))
     if program.binary.is_stream:
         jobs = _streams(count, starts, most_lanes, threads)
@@ -197,7 +202,7 @@ def _streams(count: int, starts: Sequence[int], most_lanes: int, threads: int) -
     return jobs
 
 
-def _joined(port: Port, parts: list[Array], count: int) -> Array:
+def joined_lanes(port: Port, parts: list[Array], count: int) -> Array:
     """Join the first `count` samples of the parts, each of which has a row for each lane."""
     if -1 in port.shape or any(part.dtype == object for part in parts):
         samples = [np.asarray(sample) for part in parts for sample in part][:count]

@@ -52,6 +52,7 @@ class VirtualChip:
         self.program = decode(binary)
         self.events = unroll(self.program)
         self._analog: tuple[Conditions, AnalogArrays] | None = None
+        self._meant: dict[tuple[bytes, int], Array] = {}  # see `program_arrays`
         self._schedules: dict[tuple[int, ExecutionOrder], Schedule] = {}
         # A turn of the host is known by its place among these.
         self.host_events = np.flatnonzero(self.program.host_steps[self.events.step])
@@ -127,7 +128,7 @@ class VirtualChip:
         last = self._analog
         if last is None or last[0] != conditions:
             last = self._analog = None  # two of them may not fit in memory
-            last = self._analog = conditions, program_arrays(self.loaded, conditions)
+            last = self._analog = conditions, program_arrays(self.loaded, conditions, self._meant)
         return last[1]
 
     @cached_property

@@ -18,8 +18,8 @@ from bitline.compiler.driver.request import Prepared, Request
 from bitline.compiler.graph.nodes import Graph
 from bitline.data.samples import Samples
 from bitline.errors import BitlineError, DoesNotFit
-from bitline.explore.crews import Chips
 from bitline.explore.scoring import (
+    Chips,
     Scorer,
     figure_of,
     network_scorer,

@@ -43,6 +43,8 @@ def adc_offsets(matrix: Matrix, key: tuple[int, ...]) -> Array:
     They are fractions of the largest reading. Columns that take turns at a converter share one.
     """
     columns = matrix.cols // (2 if matrix.paired else 1)
+    if not matrix.adc.offset:
+        return np.zeros(columns)
     random = np.random.Generator(np.random.SFC64((ADC_STREAM, *key)))
     offsets = matrix.adc.offset * random.standard_normal(min(matrix.adc.count, columns))
     return np.resize(offsets, columns)

@@ -30,9 +30,13 @@ from bitline.sim.values.arrays import column_spans, held_weights, rect_weights
 from bitline.sim.values.batch import AnalogArrays, Loaded
 
 _KEPT_CELLS = 1 << 25  # of arrays that several MATMULs share
+_KEPT_WEIGHTS = 1 << 25  # that the next chip or age need not work out again
+Meant = dict[tuple[bytes, int], Array]  # the weights that an image of so many bits stands for
 
 
-def _array_maker(loaded: Loaded, conditions: Conditions) -> Callable[[int, int, bytes, int], Held]:
+def _array_maker(
+    loaded: Loaded, conditions: Conditions, known: Meant
+) -> Callable[[int, int, bytes, int], Held]:
     """Return a cached function that programs an image into one array, with the device's errors."""
     binary, matrix = loaded.program.binary, loaded.program.binary.chip.matrix
     aged, fresh = (
@@ -43,7 +47,12 @@ def _array_maker(loaded: Loaded, conditions: Conditions) -> Callable[[int, int, 
 
     @lru_cache(maxsize=256)
     def meant(image: bytes, weight_bits: int) -> Array:
-        return held_weights(matrix.for_weight_bits(weight_bits), image)
+        if (image, weight_bits) in known:
+            return known[image, weight_bits].astype(np.float32)
+        weights = held_weights(matrix.for_weight_bits(weight_bits), image)
+        if len(known) * weights.size < _KEPT_WEIGHTS:
+            known[image, weight_bits] = weights.astype(np.int16)
+        return weights
 
     @lru_cache(maxsize=max(_KEPT_CELLS // (matrix.rows * matrix.cols), 1))
     def made(core: int, array: int, image: bytes, weight_bits: int) -> Held:
@@ -104,14 +113,23 @@ def _bands(
     return bands
 
 
-def program_arrays(loaded: Loaded, conditions: Conditions) -> AnalogArrays:
-    """Program the arrays of every MATMUL that errs under these conditions."""
-    program, made = loaded.program, _array_maker(loaded, conditions)
+def program_arrays(
+    loaded: Loaded, conditions: Conditions, meant: Meant | None = None
+) -> AnalogArrays:
+    """Program the arrays of every MATMUL that errs under these conditions.
+
+    `meant` carries what no condition changes from one call for a program to the next.
+    """
+    meant = {} if meant is None else meant
+    program, made = loaded.program, _array_maker(loaded, conditions, meant)
     is_stale = conditions.at_trim != conditions
-    made_at_trim = _array_maker(loaded, conditions.at_trim) if is_stale else made
+    made_at_trim = _array_maker(loaded, conditions.at_trim, meant) if is_stale else made
     matrix, converts = program.binary.chip.matrix, "converters" in conditions.sources
     if not converts:
         matrix = matrix.model_copy(update={"dac": matrix.dac.model_copy(update={"bits": 8})})
+    if not converts and "read noise" not in conditions.sources:
+        # The arrays are then linear, so one read of whole inputs gives the sum of all the steps.
+        matrix = matrix.model_copy(update={"input_bits": 8})
     addresses = np.zeros(len(program.steps), np.int64)
     known: dict[object, tuple[list[Array], list[Band]]] = {}
     for number in track("Programming the arrays", list(loaded.images)):

@@ -173,6 +173,13 @@ class Batch:
         )
         self._parameters = parameters
 
+    def fork(self, analog: AnalogArrays) -> "Batch":
+        """Return a copy that goes on from where this batch is, with other arrays."""
+        other = Batch(self.loaded, self.samples, analog)
+        other._parameters = self._parameters
+        other._memory[:], other._machine.choices[:] = self._memory, self._machine.choices
+        return other
+
     def run(self, order: Array) -> Iterator[Turn]:
         """Execute events. The host's are left to the caller."""
         events, place = self.loaded.events, 0
