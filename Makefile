@@ -1,6 +1,8 @@
 # Each target makes its own virtual environment, and needs only Python 3.11 or later.
 PYTHON ?= python3
 WORKLOADS ?= ../shared/workloads
+# A checkout of the last release, for the benchmarks that compare with it.
+RELEASE ?=
 
 QUICK_TESTS = tests/test_golden.py tests/test_api.py tests/test_docs.py tests/hardware tests/sim \
 	tests/compiler/passes tests/compiler/test_codegen.py \
@@ -70,6 +72,7 @@ benchmark: .venv/ready
 	.venv/bin/python benchmarks/always_on.py
 	.venv/bin/python benchmarks/census.py --tiny $(WORKLOADS)/models/mlperf_tiny
 	.venv/bin/python benchmarks/analog.py --workloads $(WORKLOADS)
+	.venv/bin/python benchmarks/evaluation.py $(if $(RELEASE),--baseline $(RELEASE))
 	.venv/bin/python benchmarks/remedies.py --workloads $(WORKLOADS) --estimates
 	.venv/bin/python benchmarks/training.py --workloads $(WORKLOADS)
 	.venv/bin/python benchmarks/few_bits.py --workloads $(WORKLOADS)

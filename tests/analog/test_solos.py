@@ -16,14 +16,15 @@ from bitline.sim.values.batch import Batch
 NOISY = {"matrix.device.read_sigma": 0.1, "matrix.device.programming_sigma": 0.1}
 
 
-def compiled(preset, **keys):
+def compiled(preset):
     """A residual network with an operator on the host in its middle, and its samples."""
     net = Network((1, 3, 8, 8))
-    first = net.relu(net.conv(net.input, 8))
-    on_host = net.op("CumSum", [net.conv(first, 8), net.constant(np.int64(3))], first[1])
-    joined = net.op("Add", [first, net.conv(net.op("Hardmax", [on_host], first[1]), 8)], first[1])
+    first = net.conv(net.input, 8)
+    on_host = net.op("Det", [net.conv(first, 8)], (1, 8))
+    spread = net.op("Unsqueeze", [on_host, net.constant(np.int64([2, 3]))], (1, 8, 1, 1))
+    joined = net.op("Add", [net.conv(first, 8), net.op("Tanh", [spread], spread[1])], first[1])
     model, x = net.model(net.dense(net.conv(joined, 4, strides=(2, 2)), 5)), net.samples(40)
-    chip = bitline.load_chip(preset, NOISY | keys)
+    chip = bitline.load_chip(preset, NOISY)
     return bitline.compile(model, chip, calib=x[:8], max_error="inf", disable=["digital"]), x
 
 

@@ -1,7 +1,7 @@
 """One inference that can be stopped between any two instructions, even if the program is faulty."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -14,28 +14,14 @@ from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.instructions import Gather
 from bitline.hardware.isa.language import Run
 from bitline.hardware.isa.operands import View
-from bitline.runtime.link import host_turn
+from bitline.runtime.link import TurnDriver, host_turn
 from bitline.sim.analog import Conditions
 from bitline.sim.chip import VirtualChip
 from bitline.sim.decode.order import Order, by_priority, priorities
 from bitline.sim.decode.tables import Step
 from bitline.sim.hazards import Sharing
 from bitline.sim.values.arrays import images_read, read_panels
-from bitline.sim.values.batch import Batch, Loaded, Turn, load_constants
-
-
-@dataclass(frozen=True)
-class _Direct:
-    """This stands in for a driver, with the two calls that a turn of the host makes."""
-
-    batch: Batch
-    turn: Turn
-
-    def write(self, _: int, data: bytes) -> None:
-        self.batch.write(self.turn, data)
-
-    def read(self, _: int, __: int) -> bytes:
-        return self.batch.read(self.turn).tobytes()
+from bitline.sim.values.batch import Batch, Loaded, load_constants
 
 
 def _unchecked(chip: VirtualChip) -> Loaded:
@@ -178,6 +164,6 @@ class Stepper:
         risky = self._may_fail[(self._may_fail > self.position) & (self._may_fail < stop)]
         for end in [*risky.tolist(), stop]:
             for turn in self.batch.run(self.order[self.position : end]):
-                direct = _Direct(self.batch, turn)
-                host_turn(binary, direct, turn.step, self.slots, 1, 0, self.parameters)  # type: ignore[arg-type]
+                direct = TurnDriver(self.batch, turn)
+                host_turn(binary, direct, turn.step, self.slots, 1, 0, self.parameters)
             self.position = end

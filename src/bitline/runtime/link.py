@@ -17,6 +17,7 @@ from bitline.hardware.isa.operands import ITEM_BYTES, View
 from bitline.runtime.scaling import dequantized, quantized
 from bitline.sim.chip import ExecutionOrder, VirtualChip
 from bitline.sim.decode.tables import Step
+from bitline.sim.values.batch import Batch, Turn
 
 Slots = dict[int, Array]  # the host's tensors, each with a row for each sample
 
@@ -27,6 +28,20 @@ class Transfers(Protocol):
     def write(self, address: int, data: bytes) -> None: ...
 
     def read(self, address: int, size_bytes: int) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class TurnDriver:
+    """Serves one turn's transfer for a host that steps through a batch itself."""
+
+    batch: Batch
+    turn: Turn
+
+    def write(self, address: int, data: bytes) -> None:
+        self.batch.write(self.turn, data)
+
+    def read(self, address: int, size_bytes: int) -> bytes:
+        return self.batch.read(self.turn).tobytes()[:size_bytes]
 
 
 def slot(slots: Slots, number: int, who: object) -> Array:

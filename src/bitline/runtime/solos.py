@@ -6,38 +6,24 @@ and each layer's run takes a copy of its memory, and executes the rest of the pr
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from bitline._base.types import Array
-from bitline.runtime.link import Slots, host_turn, slot
+from bitline.runtime.link import Slots, TurnDriver, host_turn, slot
 from bitline.runtime.session import batch_lanes, joined_lanes
 from bitline.sim.chip import ExecutionOrder, VirtualChip
-from bitline.sim.values.batch import AnalogArrays, Batch, Turn
+from bitline.sim.values.batch import AnalogArrays, Batch
 
 _PACE = ExecutionOrder("producers")  # in which a layer waits for as long as those before it can run
-
-
-@dataclass(frozen=True)
-class _TurnDriver:
-    """Serves the transfer of one turn of the host."""
-
-    batch: Batch
-    turn: Turn
-
-    def write(self, address: int, data: bytes) -> None:
-        self.batch.write(self.turn, data)
-
-    def read(self, address: int, size_bytes: int) -> bytes:
-        return self.batch.read(self.turn).tobytes()[:size_bytes]
 
 
 def _execute(batch: Batch, events: Array, slots: Slots) -> None:
     binary = batch.loaded.program.binary
     parameters = [0] * len(binary.code.launch)
     for turn in batch.run(events):
-        host_turn(binary, _TurnDriver(batch, turn), turn.step, slots, batch.lanes, 0, parameters)
+        host_turn(binary, TurnDriver(batch, turn), turn.step, slots, batch.lanes, 0, parameters)
 
 
 def run_solos(
