@@ -23,7 +23,6 @@ from bitline.sim.board import DeviceMemory
 from bitline.sim.chip import ExecutionOrder, VirtualChip
 from bitline.sim.decode.order import Order
 from bitline.sim.driver import VirtualDriver
-from bitline.sim.native import sgemm_address
 from bitline.sim.values.batch import AnalogArrays, Meter
 from bitline.sim.values.watch import Watch
 
@@ -108,7 +107,6 @@ def run_singly(
 
 @cache
 def _libraries() -> ThreadpoolController:
-    sgemm_address()  # loads the BLAS that is to be limited
     return ThreadpoolController()
 
 

@@ -36,7 +36,7 @@ from bitline.sim.decode.tables import (
     launched,
 )
 from bitline.sim.decode.walk import COUNT, OUTSIDE, RUNS, STRAYED, STRIDE, affine, run_list, walk
-from bitline.sim.native import entry, kernel, pointer
+from bitline.sim.native import allocating_kernel, entry, kernel, pointer
 
 _MAX_INFERENCES = 8  # bounds the time of the check
 _KNOWN_SLOTS = 1 << 16
@@ -76,7 +76,7 @@ def _remember(known: Array, pair: int, number: int) -> None:
     known[slot, _PAIR] = pair
 
 
-@kernel
+@allocating_kernel
 def _follows(events: Events, shadow: _Shadow, later: int, earlier: int) -> bool:
     """Return whether queue order and waits put one event after the other."""
     count, reached = len(events.step), shadow.reached

@@ -1,4 +1,4 @@
-"""What the compiled kernels stand on: a cached JIT, raw pointers and BLAS.
+"""What the compiled kernels stand on: a cached JIT and raw pointers.
 
 Kernels take addresses, not arrays, because LLVM vectorises loops over pointers and Numba then
 counts no references. `isa.validate` and `walk` keep every address inside its buffer.
@@ -13,10 +13,12 @@ from typing import Any, TypeVar, cast
 import numba
 from llvmlite import ir
 from numba.core import event
-from numba.extending import get_cython_function_address, intrinsic, register_jitable
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, register_jitable
 
 from bitline._base.progress import report
 from bitline.sim.kernel_cache import prepare_cache
+from bitline.sim.linking import CalledOnly
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Pointer = Any
@@ -51,9 +53,21 @@ class _Notice(event.Listener):  # type: ignore[misc]
 event.register("numba:compile", _Notice())
 
 
+def _called_only(function: Function, allocates: bool) -> Function:
+    options = {"error_model": "numpy", "no_cfunc_wrapper": True, "pipeline_class": CalledOnly}
+    return cast(Function, register_jitable(**options, _nrt=allocates)(function))
+
+
 def kernel(function: Function) -> Function:
-    """Mark a function to be compiled into each entry that calls it. Python calls it as it is."""
-    return cast(Function, register_jitable(error_model="numpy", no_cfunc_wrapper=True)(function))
+    """Mark a function to be compiled into each entry that calls it. Python calls it as it is.
+
+    It cannot make an array or a list, and so it need count no references to those it is given.
+    """
+    return _called_only(function, allocates=False)
+
+
+def allocating_kernel(function: Function) -> Function:
+    return _called_only(function, allocates=True)
 
 
 def entry(function: Function) -> Function:
@@ -109,9 +123,9 @@ def _widest_vectors(context: Any) -> Any:
 # For the calling kernel's loops: on Intel's AVX-512 units, LLVM would use half of each register.
 widest_vectors: Callable[[], None] = intrinsic(_widest_vectors)
 pointer: Callable[[int, Any], Pointer] = intrinsic(_pointer)  # to NumPy scalars of a type
-call: Callable[[int, tuple[int, ...]], None] = intrinsic(_call)  # Fortran's, or one of ours
+call: Callable[[int, tuple[int, ...]], None] = intrinsic(_call)  # a `subroutine`, by address
 
 
-@cache
-def sgemm_address() -> int:
-    return int(get_cython_function_address("scipy.linalg.cython_blas", "sgemm"))
+def has_feature(name: str) -> bool:
+    """Return whether kernels may use one of the processor's extensions, by LLVM's name for it."""
+    return f"+{name}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")

@@ -11,13 +11,12 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from bitline._base.types import Array
-from bitline.sim.native import kernel
+from bitline.sim.native import has_feature, kernel
 
-_LANES = 16 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 8
+_LANES = 16 if has_feature("avx512f") else 8
 STRIP = 2 * _LANES
 # A tile of so many rows by 2 vectors, with what it loads, fills 16 registers, or AVX-512's 32.
 TILE_ROWS = 12 if _LANES == 16 else 6

@@ -48,7 +48,7 @@ class Tables(NamedTuple):
     axes: Array  # length, stride in bytes, affine of the start
     dims: Array  # affine of the size, axis, step
     views: Array
-    real_fills: Array  # float32, for each view
+    fill_bits: Array  # of each view's fill as a float32
     steps: Array
     real_limits: Array  # float32 zero, low and high, for each step
     guards: Array
@@ -279,7 +279,7 @@ def decode(binary: Binary) -> Decoded:
         table(axes, 3),
         table(dims, 3),
         table(view_rows, RING_START + 1),
-        real_fills,
+        real_fills.view(np.int32),
         table(rows, FLAG + 1),
         real_limits.reshape(-1, 3),
         _guard_table(guards, len(binary.code.launch)),

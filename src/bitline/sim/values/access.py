@@ -1,4 +1,8 @@
-"""Moving a view's elements between chip memory and a row of int64s or float32s."""
+"""Moving a view's elements between chip memory and a row, in which they lie side by side.
+
+A row's type is called `work`, and is INT32, INT64 or FLOAT32. Bytes may also stay as they are, with
+INT8, or be read into INT16s for a product. Other pairs of types meet in a spare row.
+"""
 
 from typing import Any
 
@@ -6,11 +10,11 @@ import numpy as np
 
 from bitline.sim.decode.tables import BOOL, FLOAT32, INT8, INT16, INT32, INT64
 from bitline.sim.decode.walk import COUNT, ELEMENTS, OUTSIDE, RUNS, STRIDE
-from bitline.sim.native import Pointer, kernel, pointer, widest_vectors
+from bitline.sim.native import kernel, pointer, widest_vectors
 
 
 @kernel
-def _load(runs: int, arena: int, dtype: Any, item: int, fill: float, row: int, work: Any) -> None:
+def _load(runs: int, arena: int, dtype: Any, item: int, fill: int, row: int, work: Any) -> None:
     widest_vectors()
     listing, out, done = pointer(runs, np.int64), pointer(row, work), 0
     stride = listing[STRIDE] // item
@@ -29,26 +33,9 @@ def _load(runs: int, arena: int, dtype: Any, item: int, fill: float, row: int, w
 
 
 @kernel
-def load(runs: int, arena: int, kind: int, fill: float, row: int, work: Any) -> None:
-    """Load runs of type `kind` from the arena at that address, into a row of type `work`."""
-    if kind == INT8:
-        _load(runs, arena, np.int8, 1, fill, row, work)
-    elif kind == INT16:
-        _load(runs, arena, np.int16, 2, fill, row, work)
-    elif kind == INT32:
-        _load(runs, arena, np.int32, 4, fill, row, work)
-    elif kind == INT64:
-        _load(runs, arena, np.int64, 8, fill, row, work)
-    elif kind == FLOAT32:
-        _load(runs, arena, np.float32, 4, fill, row, work)
-    else:
-        _load(runs, arena, np.uint8, 1, fill, row, work)
-
-
-@kernel
-def _store(runs: int, arena: int, dtype: Any, item: int, values: Pointer) -> None:
+def _store(runs: int, arena: int, dtype: Any, item: int, row: int, work: Any) -> None:
     widest_vectors()
-    listing, done = pointer(runs, np.int64), 0
+    listing, values, done = pointer(runs, np.int64), pointer(row, work), 0
     stride = listing[STRIDE] // item
     for run in range(RUNS, RUNS + 2 * listing[COUNT], 2):
         target, length = pointer(arena + listing[run], dtype), listing[run + 1]
@@ -62,30 +49,110 @@ def _store(runs: int, arena: int, dtype: Any, item: int, values: Pointer) -> Non
 
 
 @kernel
-def store(runs: int, arena: int, kind: int, row: int, floats: bool) -> None:
-    """Store a row into runs, which uses the row up.
+def _cast(count: int, row: int, dtype: Any, to: int, work: Any) -> None:
+    widest_vectors()
+    source, out = pointer(row, dtype), pointer(to, work)
+    for i in range(count):
+        out[i] = source[i]
 
-    Floats go to integers towards zero, and integers wrap.
 
-    A row of floats must have room for as many int64s.
-    """
-    reals, wholes = pointer(row, np.float32), pointer(row, np.int64)
-    count = pointer(runs, np.int64)[ELEMENTS]
-    if kind == FLOAT32:
-        _store(runs, arena, np.float32, 4, reals)
-        return
-    if floats:
-        for i in range(count - 1, -1, -1):
-            real = reals[i]
-            wholes[i] = real != 0 if kind == BOOL else int(real) if abs(real) < 9e18 else 0
-    elif kind == BOOL:
+@kernel
+def _whole_parts(count: int, row: int, to: int, work: int) -> None:
+    """Turn floats into integers, towards zero. NaN, and what is too large for an int64, gives 0."""
+    widest_vectors()
+    reals, words, beyond = pointer(row, np.float32), pointer(to, np.int32), np.int32(0)
+    if work == INT32:  # which processors convert many at a time, if the results fit
         for i in range(count):
-            wholes[i] = wholes[i] != 0
-    if kind == INT16:
-        _store(runs, arena, np.int16, 2, wholes)
+            fits = abs(reals[i]) < np.float32(2**31)
+            words[i] = np.int32(reals[i] if fits else np.float32(0))
+            beyond = np.int32(beyond | (not fits))
+        if not beyond:
+            return
+    for i in range(count):
+        whole = np.int64(reals[i]) if abs(reals[i]) < 9e18 else np.int64(0)
+        if work == INT32:
+            words[i] = whole
+        else:
+            pointer(to, np.int64)[i] = whole
+
+
+@kernel
+def _convert(count: int, row: int, kind: int, to: int, work: int) -> None:
+    """Write a row of one type to another row, as another type. Integers wrap."""
+    if kind == FLOAT32:
+        _whole_parts(count, row, to, work)
+    elif kind == INT32 and work == FLOAT32:
+        _cast(count, row, np.int32, to, np.float32)
     elif kind == INT32:
-        _store(runs, arena, np.int32, 4, wholes)
-    elif kind == INT64:
-        _store(runs, arena, np.int64, 8, wholes)
+        _cast(count, row, np.int32, to, np.int64)
+    elif work == FLOAT32:
+        _cast(count, row, np.int64, to, np.float32)
     else:
-        _store(runs, arena, np.int8, 1, wholes)
+        _cast(count, row, np.int64, to, np.int32)
+
+
+@kernel
+def _flags(count: int, row: int, work: int, to: int) -> None:
+    """Write an int32 for each element of a row: 1 unless it is zero."""
+    out = pointer(to, np.int32)
+    for i in range(count):
+        if work == FLOAT32:
+            out[i] = pointer(row, np.float32)[i] != 0
+        elif work == INT64:
+            out[i] = pointer(row, np.int64)[i] != 0
+        else:
+            out[i] = pointer(row, np.int32)[i] != 0
+
+
+@kernel
+def row_type(kind: int) -> int:
+    """Return the type of the rows that hold any element of a view's type."""
+    return kind if kind in (INT64, FLOAT32) else INT32
+
+
+@kernel
+def load(runs: int, arena: int, kind: int, fill: int, row: int, work: int, spare: int) -> None:
+    """Load runs of type `kind` from the arena at that address. A float's `fill` is its bits."""
+    if work == INT8:
+        _load(runs, arena, np.int8, 1, fill, row, np.int8)
+    elif work == INT16 and kind == INT8:
+        _load(runs, arena, np.int8, 1, fill, row, np.int16)
+    elif work == INT16:
+        _load(runs, arena, np.uint8, 1, fill, row, np.int16)
+    else:
+        first = row if work == row_type(kind) else spare
+        if kind == INT8:
+            _load(runs, arena, np.int8, 1, fill, first, np.int32)
+        elif kind == INT16:
+            _load(runs, arena, np.int16, 2, fill, first, np.int32)
+        elif kind in (INT32, FLOAT32):
+            _load(runs, arena, np.int32, 4, fill, first, np.int32)
+        elif kind == INT64:
+            _load(runs, arena, np.int64, 8, fill, first, np.int64)
+        else:
+            _load(runs, arena, np.uint8, 1, fill, first, np.int32)
+        if first != row:
+            _convert(pointer(runs, np.int64)[ELEMENTS], spare, row_type(kind), row, work)
+
+
+@kernel
+def store(runs: int, arena: int, kind: int, row: int, work: int, spare: int) -> None:
+    """Store a row into runs of type `kind`. Floats go to integers towards zero."""
+    if work == INT8:
+        _store(runs, arena, np.int8, 1, row, np.int8)
+        return
+    count, last = pointer(runs, np.int64)[ELEMENTS], spare
+    if kind == BOOL:
+        _flags(count, row, work, spare)
+    elif work != row_type(kind):
+        _convert(count, row, work, spare, row_type(kind))
+    else:
+        last = row
+    if kind == INT16:
+        _store(runs, arena, np.int16, 2, last, np.int32)
+    elif kind in (INT32, FLOAT32):
+        _store(runs, arena, np.int32, 4, last, np.int32)
+    elif kind == INT64:
+        _store(runs, arena, np.int64, 8, last, np.int64)
+    else:
+        _store(runs, arena, np.int8, 1, last, np.int32)

@@ -1,4 +1,4 @@
-"""The weights that array images hold, gathered into panels that BLAS can multiply."""
+"""The weights that array images hold, gathered into panels and packed for the product."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
@@ -17,16 +17,17 @@ from bitline.hardware.isa.operands import Rect
 from bitline.hardware.isa.settings import Settings
 from bitline.hardware.isa.validate import arrays_written
 from bitline.sim.decode.tables import Decoded
+from bitline.sim.values.product import packed
 
-# The columns of Panels.table. WEIGHTS is where the panel's [columns, rows] start.
-INPUT, ROWS, OUTPUT, COLUMNS, WEIGHTS, LARGEST = range(6)
+# The columns of Panels.table. WEIGHTS is where the panel's packed weights start.
+INPUT, ROWS, OUTPUT, COLUMNS, WEIGHTS = range(5)
 Images = dict[int, dict[int, bytes]]  # by step and array
 
 
 class Panels(NamedTuple):
     ranges: Array  # for each step, its first panel and the one after its last
     table: Array
-    weights: Array
+    weights: Array  # int16
 
 
 def _bounds(rects: list[Rect]) -> tuple[int, int, int, int]:
@@ -120,7 +121,7 @@ def read_panels(program: Decoded, images: Images) -> Panels:
     ranges = np.zeros((len(program.steps), 2), np.int64)
     known: dict[Hashable, tuple[int, int]] = {}
     table: list[tuple[int, ...]] = []
-    weights, used = [np.zeros(0, np.float32)], 0
+    weights, used = [np.zeros(0, np.int16)], 0
     for number, by_array in images.items():
         step = program.steps[number].instruction
         assert isinstance(step, Matmul)
@@ -138,9 +139,11 @@ def read_panels(program: Decoded, images: Images) -> Panels:
             start = len(table)
             for first, left, panel in _panels(parts, settings):
                 columns, rows = panel.shape
-                table.append((first, rows, left, columns, used, int(max(np.abs(panel).max(), 1))))
-                weights.append(panel.ravel())
-                used += panel.size
+                if not np.abs(panel).max() < 1 << 15:
+                    raise Fault(f"{program.steps[number]} has a weight of more than 16 bits")
+                table.append((first, rows, left, columns, used))
+                weights.append(packed(panel))
+                used += len(weights[-1])
             known[key] = start, len(table)
         ranges[number] = known[key]
-    return Panels(ranges, np.array(table, np.int64).reshape(-1, 6), np.concatenate(weights))
+    return Panels(ranges, np.array(table, np.int64).reshape(-1, 5), np.concatenate(weights))

@@ -16,7 +16,6 @@ from bitline.sim.decode.events import Events
 from bitline.sim.decode.tables import OPERANDS, Decoded, Step, launched, turning_rings
 from bitline.sim.decode.walk import run_list
 from bitline.sim.hazards import Sharing
-from bitline.sim.native import sgemm_address
 from bitline.sim.values.arrays import Images, Panels
 from bitline.sim.values.execute import execute
 from bitline.sim.values.machine import BLOCK_ELEMENTS, IN_DISPUTE, UNREAD, Machine
@@ -118,10 +117,11 @@ class Batch:
             if place := working.place(segment):
                 self._memory[:, place] = np.frombuffer(segment.data, np.uint8)
         self._runs = [run_list(program.largest_view) for _ in range(OPERANDS)]
-        self._rows = np.empty((OPERANDS, max(program.largest_view, BLOCK_ELEMENTS) + 24), np.int64)
-        self._blas_arguments = np.empty(8, np.int64)
+        # The extra length keeps rows off each other's cache lines, and holds a product's padding.
+        length = max(program.largest_view, BLOCK_ELEMENTS) + 24
+        self._rows = np.empty((OPERANDS + 1, length), np.int64)
         a, b, c, d, e = (runs.ctypes.data for runs in self._runs)
-        p, q, r, s, u = (row.ctypes.data for row in self._rows)
+        p, q, r, s, u, spare = (row.ctypes.data for row in self._rows)
         self._machine = Machine(
             loaded.constants.ctypes.data,
             self._memory.ctypes.data,
@@ -129,8 +129,7 @@ class Batch:
             lanes,
             (a, b, c, d, e),
             (p, q, r, s, u),
-            sgemm_address(),
-            self._blas_arguments.ctypes.data,
+            spare,
             loaded.sharing.steps,
             loaded.sharing.views,
             self._analog.kernel,

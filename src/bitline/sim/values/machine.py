@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from bitline._base.types import Array
-from bitline.sim.decode.tables import ARENA, CONSTANT, FILL, IMMEDIATE, TYPE, Tables
+from bitline.sim.decode.tables import ARENA, CONSTANT, FILL, FLOAT32, IMMEDIATE, INT64, TYPE, Tables
 from bitline.sim.decode.walk import ELEMENTS
 from bitline.sim.native import kernel, pointer
 from bitline.sim.values.access import load, store
 
-BLOCK_ELEMENTS = 1 << 18  # the float32s of a product's inputs that stay in a core's cache
+BLOCK_ELEMENTS = 1 << 17  # of a product's inputs, which stay in a core's cache
 
 Lanes = tuple[int, int]  # the first, and the one after the last
 
@@ -24,8 +24,7 @@ class Machine(NamedTuple):
     lanes: int
     runs: tuple[int, int, int, int, int]  # a list for each operand
     rows: tuple[int, int, int, int, int]  # likewise
-    sgemm: int
-    blas_arguments: int
+    spare: int  # one more row, in which types are converted
     shared_steps: Array
     shared_views: Array
     analog_kernel: int
@@ -51,25 +50,26 @@ def arena(tables: Tables, machine: Machine, view: int, lane: int) -> int:
 
 
 @kernel
-def fetch(tables: Tables, view: int, runs: int, address: int, floats: bool, row: int) -> None:
-    """Read a walked view from the arena at `address`. For an immediate, set ELEMENTS of `runs`."""
-    if tables.views[view, ARENA] == IMMEDIATE:
-        count = pointer(runs, np.int64)[ELEMENTS]
-        reals, wholes = pointer(row, np.float32), pointer(row, np.int64)
-        if floats:
-            for i in range(count):
-                reals[i] = tables.real_fills[view]
-        else:
-            for i in range(count):
-                wholes[i] = tables.views[view, FILL]
-    elif floats:
-        load(runs, address, tables.views[view, TYPE], tables.real_fills[view], row, np.float32)
+def fetch(
+    tables: Tables, machine: Machine, view: int, lane: int, runs: int, work: int, row: int
+) -> None:
+    """Read a lane's elements of a walked view. For an immediate, set ELEMENTS of `runs`."""
+    kind, fill = tables.views[view, TYPE], tables.views[view, FILL]
+    is_immediate = tables.views[view, ARENA] == IMMEDIATE
+    if kind == FLOAT32 or (is_immediate and work == FLOAT32):
+        fill = tables.fill_bits[view]
+    if not is_immediate:
+        load(runs, arena(tables, machine, view, lane), kind, fill, row, work, machine.spare)
+    elif work == INT64:
+        for i in range(pointer(runs, np.int64)[ELEMENTS]):
+            pointer(row, np.int64)[i] = fill
     else:
-        load(runs, address, tables.views[view, TYPE], tables.views[view, FILL], row, np.int64)
+        for i in range(pointer(runs, np.int64)[ELEMENTS]):
+            pointer(row, np.int32)[i] = fill
 
 
 @kernel
-def put(tables: Tables, machine: Machine, view: int, lane: int, floats: bool, row: int) -> None:
+def put(tables: Tables, machine: Machine, view: int, lane: int, work: int, row: int) -> None:
     """Write a row to a view that was walked into the first list of runs."""
     address = machine.working + lane * machine.lane_bytes
-    store(machine.runs[0], address, tables.views[view, TYPE], row, floats)
+    store(machine.runs[0], address, tables.views[view, TYPE], row, work, machine.spare)

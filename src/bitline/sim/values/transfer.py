@@ -3,11 +3,11 @@
 import numpy as np
 
 from bitline._base.types import Array
-from bitline.sim.decode.tables import DST, FLOAT32, ITEM, TYPE, Tables
+from bitline.sim.decode.tables import DST, ITEM, TYPE, Tables
 from bitline.sim.decode.walk import COUNT, ELEMENTS, RUNS, STRIDE, walk
 from bitline.sim.native import entry, pointer
-from bitline.sim.values.access import load, store
-from bitline.sim.values.machine import Machine, arena, fetch, put
+from bitline.sim.values.access import load, row_type, store
+from bitline.sim.values.machine import Machine, fetch, put
 from bitline.sim.values.watch import copy_out
 
 
@@ -20,20 +20,17 @@ def transfer(
     runs, packed, row = machine.runs[0], machine.runs[1], machine.rows[0]
     walk(tables, view, index, inference, 0, False, runs)
     kind, item = tables.views[view, TYPE], tables.views[view, ITEM]
-    floats = kind == FLOAT32
+    work = row_type(kind)
     count, listing = pointer(runs, np.int64)[ELEMENTS], pointer(packed, np.int64)
     listing[COUNT], listing[STRIDE], listing[ELEMENTS] = 1, item, count
     listing[RUNS], listing[RUNS + 1] = 0, count  # the packed tensor is one run
     for lane in range(machine.lanes):
         tensor = at + lane * count * item
-        if not writes:
-            fetch(tables, view, runs, arena(tables, machine, view, lane), floats, row)
-            store(packed, tensor, kind, row, floats)
-            continue
-        if floats:
-            load(packed, tensor, kind, np.float32(0), row, np.float32)  # type: ignore[arg-type]
+        if writes:
+            load(packed, tensor, kind, np.int64(0), row, work, machine.spare)  # type: ignore[arg-type]
+            put(tables, machine, view, lane, work, row)
         else:
-            load(packed, tensor, kind, np.int64(0), row, np.int64)  # type: ignore[arg-type]
-        put(tables, machine, view, lane, floats, row)
+            fetch(tables, machine, view, lane, runs, work, row)
+            store(packed, tensor, kind, row, work, machine.spare)
     if writes:
         copy_out(tables, machine, step, index, inference)

@@ -6,7 +6,8 @@ from typing import Any, get_args
 import numpy as np
 
 from bitline.hardware.isa.instructions import Function, Reduction, Rounding
-from bitline.sim.native import kernel, pointer
+from bitline.sim.decode.tables import FLOAT32, INT32, INT64
+from bitline.sim.native import kernel, pointer, widest_vectors
 
 (
     CAST, ADD, SUB, MUL, DIV, REM, POW, MAX, MIN, MAD, NEG, ABS, SIGN,
@@ -22,6 +23,7 @@ _SHORT_ROW = 8  # elements; a tuned guess at where a call costs more than the ro
 @kernel
 def _on_either(fn: int, count: int, rows: Rows, work: Any) -> bool:
     """Apply a function that reads the same for integers and floats; False if it is none such."""
+    widest_vectors()
     out, a = pointer(rows[0], work), pointer(rows[1], work)
     b, c = pointer(rows[2], work), pointer(rows[3], work)
     # The common ones have loops of their own, which LLVM vectorises.
@@ -100,21 +102,44 @@ def _real(fn: int, a: Any, b: Any) -> Any:
 
 
 @kernel
-def vec(fn: int, floats: bool, count: int, rows: Rows) -> None:
-    if floats and not _on_either(fn, count, rows, np.float32):
+def needs_int64(fn: int) -> bool:
+    """Return whether `vec` computes an integer function only on int64s."""
+    return DIV <= fn <= POW or fn in (SHL, BITS)
+
+
+@kernel
+def _on_words(fn: int, count: int, rows: Rows) -> None:
+    """Apply AND, OR, XOR or SHR to int32s."""
+    widest_vectors()
+    out, a, b = pointer(rows[0], np.int32), pointer(rows[1], np.int32), pointer(rows[2], np.int32)
+    if fn == SHR:
+        for i in range(count):
+            out[i] = a[i] >> (b[i] & 31 if 0 <= b[i] < 32 else 31)
+    else:
+        for i in range(count):
+            out[i] = a[i] & b[i] if fn == AND else a[i] | b[i] if fn == OR else a[i] ^ b[i]
+
+
+@kernel
+def vec(fn: int, work: int, count: int, rows: Rows) -> None:
+    if work == INT32:
+        if not _on_either(fn, count, rows, np.int32):
+            _on_words(fn, count, rows)
+    elif work == INT64:
+        if not _on_either(fn, count, rows, np.int64):
+            whole = pointer(rows[0], np.int64)
+            p, q = pointer(rows[1], np.int64), pointer(rows[2] or rows[1], np.int64)
+            for i in range(count):
+                whole[i] = _integer(fn, p[i], q[i])
+    elif not _on_either(fn, count, rows, np.float32):
         out = pointer(rows[0], np.float32)
-        a, b = pointer(rows[1], np.float32), pointer(rows[2], np.float32)
+        a, b = pointer(rows[1], np.float32), pointer(rows[2] or rows[1], np.float32)
         if fn == DIV:
             for i in range(count):
                 out[i] = a[i] / b[i]
         else:
             for i in range(count):
                 out[i] = _real(fn, a[i], b[i])
-    elif not floats and not _on_either(fn, count, rows, np.int64):
-        whole = pointer(rows[0], np.int64)
-        p, q = pointer(rows[1], np.int64), pointer(rows[2], np.int64)
-        for i in range(count):
-            whole[i] = _integer(fn, p[i], q[i])
 
 
 @kernel
@@ -125,7 +150,7 @@ def _fold(fn: int, first: int, count: int, terms: int, rows: Rows, work: Any) ->
         total = out[i]
         if fn == SUM:
             for term in range(first, terms):
-                total = a[term * count + i] + total
+                total = work(a[term * count + i] + total)
         else:
             for term in range(first, terms):
                 x = a[term * count + i]
@@ -134,28 +159,56 @@ def _fold(fn: int, first: int, count: int, terms: int, rows: Rows, work: Any) ->
 
 
 @kernel
-def reduce(fn: int, floats: bool, keep: bool, count: int, terms: int, rows: Rows) -> None:
-    """Fold `terms` rows of `count` elements, which lie one after another in a, into out."""
-    item = 4 if floats else 8
-    combine = ADD if fn == SUM else MAX if fn == LARGEST else MIN
-    first = min(terms, 1) if count < _SHORT_ROW else terms  # a call costs more than a short row
-    for term in range(first):
-        row = rows[1] + term * count * item
-        vec(combine if term or keep else CAST, floats, count, (rows[0], row, rows[0], 0, 0))
-    if first < terms and floats:
-        _fold(fn, first, count, terms, rows, np.float32)
-    elif first < terms:
-        _fold(fn, first, count, terms, rows, np.int64)
+def _add_products(count: int, terms: int, rows: Rows) -> None:
+    """Add `terms` rows of the products of int32s to out, in one pass over them."""
+    widest_vectors()
+    out = pointer(rows[0], np.int32)
+    for start in range(0, 4 * count * terms, 4 * count):
+        a, b = pointer(rows[1] + start, np.int32), pointer(rows[2] + start, np.int32)
+        for i in range(count):
+            out[i] += a[i] * b[i]
 
 
 @kernel
-def rescale_integers(rounding: int, count: int, rows: Rows, zero: int, low: int, high: int) -> None:
-    """Compute (x + bias) * multiplier, shift it right with rounding, add `zero`, and clip."""
-    out = pointer(rows[0], np.int64)
-    x, bias = pointer(rows[1], np.int64), pointer(rows[2], np.int64)
-    multiplier, shift = pointer(rows[3], np.int64), pointer(rows[4], np.int64)
+def reduce(fn: int, work: int, keep: bool, count: int, terms: int, rows: Rows) -> None:
+    """Fold `terms` rows of `count` elements, which lie one after another in a, into out.
+
+    If there is a b, their products with it are folded, for which c has room.
+    """
+    out, source = rows[0], rows[1]
+    if rows[2] and work == INT32 and count >= _SHORT_ROW:  # which is a sum, as in a depthwise layer
+        for i in range(0 if keep else count):
+            pointer(out, np.int32)[i] = 0
+        _add_products(count, terms, rows)
+        return
+    if rows[2]:
+        source = rows[3]
+        vec(np.int64(MUL), work, count * terms, (source, rows[1], rows[2], 0, 0))  # type: ignore[arg-type]
+    item = 8 if work == INT64 else 4
+    combine = ADD if fn == SUM else MAX if fn == LARGEST else MIN
+    first = min(terms, 1) if count < _SHORT_ROW else terms  # a call costs more than a short row
+    for term in range(first):
+        row = source + term * count * item
+        vec(combine if term or keep else CAST, work, count, (out, row, out, 0, 0))
+    rest = out, source, 0, 0, 0
+    if first < terms and work == FLOAT32:
+        _fold(fn, first, count, terms, rest, np.float32)
+    elif first < terms and work == INT32:
+        _fold(fn, first, count, terms, rest, np.int32)
+    elif first < terms:
+        _fold(fn, first, count, terms, rest, np.int64)
+
+
+@kernel
+def _rescale(rounding: int, count: int, rows: Rows, limits: tuple[int, ...], work: Any) -> None:
+    widest_vectors()
+    out, (zero, low, high) = pointer(rows[0], work), limits
+    x, bias = pointer(rows[1], work), pointer(rows[2], work)
+    multiplier, shift = pointer(rows[3], work), pointer(rows[4], work)
     for i in range(count):
-        value, bits = (x[i] + bias[i]) * multiplier[i], min(max(shift[i], 0), 62)
+        # Two products of int32s are quicker than one of their sum.
+        value = x[i] * multiplier[i] + bias[i] * multiplier[i]
+        bits = min(max(shift[i], 0), 62)
         if rounding == TWICE:
             early = min(bits, 31)
             value, bits = (value + (1 << early >> 1)) >> early, bits - early
@@ -163,6 +216,20 @@ def rescale_integers(rounding: int, count: int, rows: Rows, zero: int, low: int,
         down = (value >> bits) & 1 == 0 if rounding == EVEN else rounding != UP and value < 0
         nudge = max((1 << bits >> 1) - down, 0)
         out[i] = min(max(((value + nudge) >> bits) + zero, low), high)
+
+
+@kernel
+def rescale_integers(
+    rounding: int, work: int, count: int, rows: Rows, limits: tuple[int, ...]
+) -> None:
+    """Compute (x + bias) * multiplier, shift it right with rounding, add a zero, and clip.
+
+    `limits` are the zero, the low and the high.
+    """
+    if work == INT32:
+        _rescale(rounding, count, rows, limits, np.int32)
+    else:
+        _rescale(rounding, count, rows, limits, np.int64)
 
 
 @kernel

@@ -10,8 +10,8 @@ from bitline.hardware.isa.operands import Affine
 from bitline.sim.decode import tables as t
 from bitline.sim.decode.walk import ELEMENTS, walk
 from bitline.sim.native import kernel, pointer
-from bitline.sim.values.access import store
-from bitline.sim.values.machine import Machine, arena, fetch
+from bitline.sim.values.access import row_type, store
+from bitline.sim.values.machine import Machine, fetch
 
 # The columns of Watch.steps. A step that is not watched has 0 in each.
 _ADDRESS, _VIEW, _SAMPLE_BYTES, _MARKS = range(4)
@@ -65,15 +65,12 @@ def copy_out(tables: t.Tables, machine: Machine, step: int, index: Array, infere
     walk(tables, view, index, inference, 0, False, runs)
     walk(tables, watched[_VIEW], index, inference, 0, False, copied)
     kind = tables.views[watched[_VIEW], t.TYPE]
-    floats = kind == t.FLOAT32 or tables.views[view, t.TYPE] == t.FLOAT32
+    work = t.FLOAT32 if kind == t.FLOAT32 else row_type(tables.views[view, t.TYPE])
     for lane in range(machine.lanes):
-        fetch(tables, view, runs, arena(tables, machine, view, lane), floats, row)
-        sample = machine.samples[inference, lane]
-        store(copied, watched[_ADDRESS] + sample * watched[_SAMPLE_BYTES], kind, row, floats)
-    reals, wholes = pointer(row, np.float32), pointer(row, np.int64)
+        fetch(tables, machine, view, lane, runs, work, row)
+        address = watched[_ADDRESS] + machine.samples[inference, lane] * watched[_SAMPLE_BYTES]
+        store(copied, address, kind, row, work, machine.spare)
     for i in range(pointer(runs, np.int64)[ELEMENTS]):
-        if floats:
-            reals[i] = 1
-        else:
-            wholes[i] = 1
-    store(copied, watched[_ADDRESS] + watched[_MARKS] * watched[_SAMPLE_BYTES], kind, row, floats)
+        pointer(row, np.int32)[i] = 1
+    marks = watched[_ADDRESS] + watched[_MARKS] * watched[_SAMPLE_BYTES]
+    store(copied, marks, kind, row, t.INT32, machine.spare)

@@ -1,0 +1,135 @@
+"""The instructions that work element by element, each in the narrowest type that is exact."""
+
+import numpy as np
+
+from bitline._base.types import Array
+from bitline.hardware.isa import instructions as isa
+from bitline.sim.decode import tables as t
+from bitline.sim.decode.tables import DST, FLOAT32, INT8, INT32, INT64, OPERANDS, Tables
+from bitline.sim.decode.walk import COUNT, ELEMENTS, OUTSIDE, RUNS, STRIDE, affine, elements
+from bitline.sim.native import kernel, pointer
+from bitline.sim.values import vector
+from bitline.sim.values.access import load, row_type
+from bitline.sim.values.machine import Lanes, Machine, arena, fetch, put
+
+COPY, VEC, REDUCE = isa.Copy.opcode, isa.Vec.opcode, isa.Reduce.opcode
+LUT, RESCALE = isa.Lut.opcode, isa.Rescale.opcode
+
+
+@kernel
+def _work_type(tables: Tables, step: int) -> int:
+    """Return the type of a step's rows. Int32s serve where they give what int64s would."""
+    fields = tables.steps[step]
+    opcode, fn, result = fields[t.OPCODE], fields[t.FUNCTION], tables.views[fields[DST], t.TYPE]
+    if opcode == COPY and result <= INT8:  # or UINT8
+        return INT8
+    if fields[t.FLOATS]:
+        return FLOAT32
+    for operand in range(OPERANDS):
+        view = fields[DST + operand]
+        is_large = view >= 0 and not -(1 << 31) <= tables.views[view, t.FILL] < 1 << 31
+        if is_large or (view >= 0 and tables.views[view, t.TYPE] == INT64):
+            return INT64
+    # A result that wraps has the right low bits, which do not tell whether it is zero or largest.
+    compares_products = opcode == REDUCE and fn != vector.SUM and fields[DST + 2] >= 0
+    if result == t.BOOL or compares_products or (opcode == VEC and vector.needs_int64(fn)):
+        return INT64
+    return INT32
+
+
+@kernel
+def _row_of(
+    tables: Tables, machine: Machine, step: int, operand: int, lane: int, work: int, is_new: bool
+) -> int:
+    """Return the address of an operand's elements. A row lasts if all samples share it."""
+    view, runs = tables.steps[step, DST + operand], machine.runs[operand]
+    if view < 0:
+        return 0
+    listing, is_stored = pointer(runs, np.int64), tables.views[view, t.ARENA] != t.IMMEDIATE
+    if is_stored and work == tables.views[view, t.TYPE] != INT8 and listing[COUNT] == 1:
+        lies_as_a_row = listing[RUNS] != OUTSIDE and listing[STRIDE] == tables.views[view, t.ITEM]
+        if lies_as_a_row and tables.steps[step, t.OPCODE] != COPY:  # which may overwrite its source
+            return int(arena(tables, machine, view, lane) + listing[RUNS])
+    if is_new or not machine.shared_views[view]:
+        fetch(tables, machine, view, lane, runs, work, machine.rows[operand])
+    return machine.rows[operand]
+
+
+@kernel
+def _look_up(tables: Tables, machine: Machine, step: int, lane: int, work: int) -> None:
+    """Write the entries that a LUT's indices pick from its table, which is one run."""
+    fields, runs, rows = tables.steps[step], machine.runs, machine.rows
+    fetch(tables, machine, fields[DST + 1], lane, runs[1], INT64, rows[1])
+    whole, listing = pointer(runs[2], np.int64), pointer(runs[3], np.int64)
+    picks, count = pointer(rows[1], np.int64), pointer(runs[0], np.int64)[ELEMENTS]
+    last, offset = whole[ELEMENTS] - 1, fields[t.ZERO]
+    if work != INT64 and count > last:  # then reading the whole table is the shorter way
+        fetch(tables, machine, fields[DST + 2], lane, runs[2], work, rows[2])
+        entries, out = pointer(rows[2], np.int32), pointer(rows[0], np.int32)
+        for i in range(count):
+            out[i] = entries[min(max(picks[i] + offset, 0), last)]
+        return
+    listing[COUNT], listing[STRIDE], listing[ELEMENTS] = count, 0, count
+    for i in range(count):
+        entry = min(max(picks[i] + offset, 0), last)
+        listing[RUNS + 2 * i], listing[RUNS + 2 * i + 1] = whole[RUNS] + entry * whole[STRIDE], 1
+    fetch(tables, machine, fields[DST + 2], lane, runs[3], work, rows[0])
+
+
+@kernel
+def elementwise(tables: Tables, machine: Machine, step: int, index: Array, lanes: Lanes) -> None:
+    """Execute a COPY, VEC, RESCALE, LUT or REDUCE for each lane."""
+    fields, runs, out = tables.steps[step], machine.runs, machine.rows[0]
+    opcode, fn, dst = fields[t.OPCODE], fields[t.FUNCTION], fields[DST]
+    work, count = _work_type(tables, step), pointer(runs[0], np.int64)[ELEMENTS]
+    for lane in range(lanes[0], lanes[1]):
+        if opcode == LUT:
+            _look_up(tables, machine, step, lane, work)
+            put(tables, machine, dst, lane, work, out)
+            continue
+        is_new = lane == lanes[0]
+        rows = (
+            out,
+            _row_of(tables, machine, step, np.int64(1), lane, work, is_new),  # type: ignore[arg-type]
+            _row_of(tables, machine, step, np.int64(2), lane, work, is_new),  # type: ignore[arg-type]
+            _row_of(tables, machine, step, np.int64(3), lane, work, is_new),  # type: ignore[arg-type]
+            _row_of(tables, machine, step, np.int64(4), lane, work, is_new),  # type: ignore[arg-type]
+        )
+        if opcode == VEC:
+            vector.vec(fn, work, count, rows)
+        elif opcode == RESCALE and work == FLOAT32:
+            rounds, limits = tables.views[dst, t.TYPE] != FLOAT32, tables.real_limits
+            zero, low, high = limits[step, 0], limits[step, 1], limits[step, 2]
+            vector.rescale_floats(rounds, count, rows, zero, low, high)
+        elif opcode == RESCALE:
+            zero_and_range = fields[t.ZERO], fields[t.LOW], fields[t.HIGH]
+            vector.rescale_integers(fn, work, count, rows, zero_and_range)
+        elif opcode == REDUCE:
+            keep = affine(tables, fields[t.KEEP], index) > 0
+            if keep:
+                fetch(tables, machine, dst, lane, runs[0], work, out)
+            terms = pointer(runs[1], np.int64)[ELEMENTS] // count
+            with_spare = out, rows[1], rows[2], machine.spare, 0
+            vector.reduce(fn, work, keep, count, terms, with_spare)
+        put(tables, machine, dst, lane, work, rows[1] if opcode == COPY else out)
+
+
+@kernel
+def gather(tables: Tables, machine: Machine, step: int, index: Array, lanes: Lanes) -> bool:
+    """Execute a GATHER for each lane. Returns False if an index is out of range."""
+    fields, runs, rows = tables.steps[step], machine.runs, machine.rows
+    src, indices = fields[DST + 1], fields[DST + 2]
+    kind, length = tables.views[src, t.TYPE], elements(tables, src, 0, 1, index)
+    axis = tables.views[src, t.AXES] + tables.dims[tables.views[src, t.DIMS], t.DIM_AXIS]
+    work, picks = row_type(kind), pointer(rows[2], np.int64)
+    row_bytes = pointer(runs[1], np.int64)[ELEMENTS] * (8 if work == INT64 else 4)
+    for lane in range(lanes[0], lanes[1]):
+        fetch(tables, machine, indices, lane, runs[2], INT64, rows[2])
+        table = arena(tables, machine, src, lane)
+        for i in range(pointer(runs[2], np.int64)[ELEMENTS]):
+            if not -length <= picks[i] < length:
+                return False
+            address = table + picks[i] % length * tables.axes[axis, t.AXIS_STRIDE]
+            load(runs[1], address, kind, 0, rows[0] + i * row_bytes, work, machine.spare)
+        put(tables, machine, fields[DST], lane, work, rows[0])
+    return True
