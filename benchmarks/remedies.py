@@ -20,6 +20,7 @@ import bitline
 
 WORKLOADS = Path(__file__).resolve().parents[2] / "shared" / "workloads"
 TRIALS, AGE, NEAR = 5, "1d", 1.5
+OTHER_SEED = 3  # the chips before this one are those that `compile` measures on
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ CASES = {
 def worst_estimate(program: bitline.Program, data: Path, model: Path | None) -> tuple[float, str]:
     """Return the largest factor between a layer's estimated error and its measured one."""
     estimates = {layer.name: layer.error_after for layer in program._debug.info.analog}
-    measured = program.evaluate(data, model=model, age=AGE, trials=3, explain=True).layers
+    chips = {"age": AGE, "trials": 3, "seed": OTHER_SEED}
+    measured = program.evaluate(data, model=model, explain=True, **chips).layers
     ratios = {layer.name: estimates[layer.name] / layer.output_error for layer in measured}
     worst = max(ratios, key=lambda name: abs(np.log(ratios[name])))
     span = f"{len(ratios)} layers, from {min(ratios.values()):.2f} to {max(ratios.values()):.2f}"

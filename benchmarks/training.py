@@ -31,7 +31,7 @@ PLAIN = {"disable": ["replicate"], "max_error": "inf"}
 PRESETS = "pcm-64", "rram-mesh", "flash-tiny"
 TRIALS = 5
 BATCH = 32
-SLOWER = 3  # aihwkit-lightning gets so many times fewer steps, which take it about as long
+SLOWER = 7  # aihwkit-lightning gets so many times fewer steps, since each of its own takes longer
 
 
 @dataclass

@@ -5,8 +5,10 @@ import warnings
 import numpy as np
 import pytest
 from checks import assert_binary_equals_graph
+from remembering import TIED, cell, normal
 
 import bitline
+from bitline.compiler.driver.noisy import Exam
 from bitline.compiler.quant.error import reference_for
 from bitline.errors import BitlineWarning
 
@@ -93,6 +95,31 @@ def test_each_byte_of_a_wide_input_has_an_estimate_near_its_error(product):
     assert estimates["dense/pass0"] > 5 * estimates["dense"]
     for layer in measured:
         assert 1 / 1.5 < estimates[layer.name] / layer.output_error < 1.5
+
+
+def reported_over_measured(frames, **chips):
+    """For each pass of a model with state."""
+    model, x, chip = cell(24, 32), normal(frames, 1, 24), bitline.load_chip("pcm-64", NOISY)
+    given = {"states": TIED, "max_error": 9, "disable": ["replicate", "digital"]}
+    program = bitline.compile(model, chip, calib=x, **given)
+    layers = program.evaluate(x, model=model, age="1d", explain=True, **chips).layers
+    measured = {layer.name: layer.output_error for layer in layers}
+    return np.array([y.error_after / measured[y.name] for y in program._debug.info.analog])
+
+
+def test_a_state_counts_only_as_far_as_it_shows_in_later_outputs():
+    ratios = reported_over_measured(31, trials=4, seed=3)  # too few frames to correct the estimate
+    assert ratios.min() > 1 / 1.5 and ratios.max() < 1.5
+
+
+def test_with_state_each_layer_is_run_alone_on_the_first_chip():
+    assert reported_over_measured(64) == pytest.approx(1, rel=0.01)
+
+
+def test_a_large_model_meets_its_bound_in_few_tries(product, monkeypatch):
+    monkeypatch.setattr(Exam, "is_dear", True)
+    program = product(WEIGHTS, X, "pcm-64", NOISY, max_error=0.1, disable=["digital"])
+    assert 0.05 < program._debug.info.output_error <= 0.1
 
 
 def test_the_high_byte_alone_may_leave_the_arrays(product):

@@ -139,6 +139,24 @@ def test_a_multi_point_layer_with_a_scale_for_each_channel_has_real_values(bitli
     assert [*map(float, values[:2])] == pytest.approx(corner, abs=0.15)
 
 
+def test_the_curve_leads_from_the_fastest_program_to_the_most_accurate():
+    net = Network((1, 96))
+    model, x = net.model(net.dense(net.input, 24)), np.random.default_rng(0).normal(size=(200, 96))
+    chip = api.load_chip("pcm-64", {"mesh": [2, 2], "matrix.device.programming_sigma": 0.1})
+    program = api.compile(model, chip, calib=x, max_error="inf")
+    charts = measure_accuracy(program, x, model, None, 1, 0, None).charts
+    (curve,) = (chart for chart in charts if chart.title == "Accuracy against energy")
+    (fastest, *_, best), (own,) = (series.points for series in curve.series)
+    assert own.x == pytest.approx(program.profile().energy_uj)
+    assert fastest.x == pytest.approx(own.x, rel=0.1)
+    assert fastest.y == pytest.approx(own.y, abs=0.05) and own.y < 0.9 < best.y
+
+
+def test_a_curve_needs_an_analog_chip(bitline):
+    line = "report npu-edge.blp --data data.npz --model m.onnx --curve -o r.html"
+    assert "for an analog chip" in bitline(line, status=2).err
+
+
 def test_an_axis_of_accuracy_ends_at_all():
     assert [linear("", low, 1).ticks[-1] for low in (0.5, 0.93, 0.9999, 1)] == pytest.approx(
         [1] * 4

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 
@@ -63,12 +64,21 @@ class _Offers:
 
 
 class Chooser:
-    """This weighs the remedies for an integer graph, before its layers take any other form."""
+    """This weighs the remedies for an integer graph, before its layers take any other form.
+
+    `part` is the chip without the arrays that narrow weights free, which remedies should leave so.
+    """
 
     def __init__(
-        self, graph: Graph, calibration: Calibration, chip: Chip, options: CompileOptions
+        self,
+        graph: Graph,
+        calibration: Calibration,
+        chip: Chip,
+        options: CompileOptions,
+        part: Chip,
     ) -> None:
         self.graph, self.calibration, self.chip, self.options = graph, calibration, chip, options
+        self.part = part
         self._offers: dict[tuple[Room, bool], list[_Offers]] = {}
 
     @cached_property
@@ -104,10 +114,10 @@ class Chooser:
         """Tell whether arrays are too few for layers to have their own."""
         return not capacity.fits(self.layers, self.chip, share_arrays=False)
 
-    def fits(self, choice: Choice) -> bool:
+    def fits(self, choice: Choice, chip: Chip) -> bool:
         options = replace(self.options, remedies=choice.remedies)
         layers = work.on_matrix(with_remedies(self.graph, self.chip, options), self.chip)
-        return not layers or capacity.fits(layers, self.chip, self._shares_arrays)
+        return not layers or capacity.fits(layers, chip, self._shares_arrays)
 
     def _digital_sets(self, nodes: Sequence[Node], may_be_digital: bool) -> list[list[Node]]:
         """Return which of the passes that share weights may be digital together.
@@ -196,12 +206,14 @@ class Chooser:
 
         If the arrays cannot hold that one, they end with the best that they can.
         """
-        for crowding in _CROWDINGS:
+        chips = [self.chip] if self.part is self.chip else [self.part, self.chip]
+        for chip, crowding in product(chips, _CROWDINGS):
             ladder = self.ladder(room, may_be_digital, crowding)
             ladder = ladder[: 1 + sum(choice.variance > variance for choice in ladder)]
-            if self.fits(ladder[-1]):
+            is_enough = chip is self.chip or ladder[-1].variance <= variance
+            if is_enough and self.fits(ladder[-1], chip):
                 return ladder
-        return ladder[: max(bisect_left(ladder, True, key=lambda x: not self.fits(x)), 1)]
+        return ladder[: max(bisect_left(ladder, True, key=lambda x: not self.fits(x, chip)), 1)]
 
     def _as_planned(self, plan: Plan, correction: float = 1) -> Iterator[tuple[LayerReport, float]]:
         """Yield what each pass has in a Plan, with the estimated variance of its errors."""

@@ -5,6 +5,7 @@ likely size are tried.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,6 +20,14 @@ from bitline.compiler.quant.statistics import Calibration
 _MANY_SAMPLES = 32  # with fewer, chance decides whether any is in doubt, so none is tried
 _LIKELY_ERROR, _DRAWS = 0.04, 8  # of a tensor's deviation
 _SHARED = 0.2  # of a sample's gain is the mean of all, since other samples will be in doubt later
+
+
+def _outlets(graph: Graph) -> list[Node]:
+    """Return the tensors from which errors reach the outputs.
+
+    A state is none. Its errors count only as far as they show in the outputs of later frames.
+    """
+    return probes(replace(graph, states=()))
 
 
 def _moved(
@@ -68,11 +77,11 @@ def gradient_sizes(
         if 0 < (spread := float(outputs[port.name].var(axis=0).mean())) < np.inf:
             spreads[port.node] = spread
     sizes = {}
-    for node in probes(graph):
+    for node in _outlets(graph):
         if not (variance := calibration.variance(node)) > 0:
             continue
         gains = np.zeros(len(values[node]))
-        if spreads and node not in graph.results:
+        if spreads and all(port.node is not node for port in graph.outputs):
             gains = _gains(graph, values, node, variance, spreads)
         gains = gains if gains.any() else gains + 1 / variance
         size = np.sqrt(gains / (node.size * samples)).astype(np.float32)
@@ -83,6 +92,6 @@ def gradient_sizes(
 def ends_in_probabilities(calibration: Calibration) -> bool:
     """Tell whether a last softmax or sigmoid has kept all outputs between 0 and 1."""
     graph = calibration.graph
-    if set(probes(graph)).intersection(graph.results):
+    if set(_outlets(graph)).intersection(port.node for port in graph.outputs):
         return False
     return all(y.min() >= 0 and y.max() <= 1 for y in calibration.outputs().values() if y.size)

@@ -113,13 +113,26 @@ def _signs(shape: tuple[int, ...], size: Array | float, random: np.random.Genera
     return np.asarray(random.choice(np.asarray([-1, 1], np.float32), shape) * size, np.float32)
 
 
-def _rounding(node: Node, integer: Graph, gradient: Array) -> float:
-    """Return what rounding a node to its bytes adds to the outputs."""
+def _squares(x: Array) -> Array:
+    return np.asarray(np.square(x).reshape(len(x), -1).sum(axis=1, dtype=np.float64))
+
+
+def _rounding(node: Node, integer: Graph, gradient: Array) -> Array:
+    """Return what rounding a node to its bytes adds to the outputs, for each sample."""
     twin = integer.by_name.get(node.name)
     if twin is None or twin.grid is None or twin.dtype != "int8" or keeps_format(node):
-        return 0.0
+        return np.zeros(1)
     steps = np.asarray(twin.grid.scale, np.float32).squeeze()
-    return float(np.square(gradient * steps).sum() / 12)
+    return _squares(gradient * steps) / 12
+
+
+def _stirred(rounding: Array, gradient: Array) -> float:
+    """Return as much of the later rounding as a layer's errors can turn the other way.
+
+    They cannot in a sample where they hardly reach the outputs, as at the flat ends of a sigmoid.
+    """
+    reach = _squares(gradient)
+    return float(np.sqrt(rounding * reach).sum() ** 2 / (reach.sum() or 1))
 
 
 def _gradients(
@@ -169,13 +182,13 @@ def sensitivities(
         with np.errstate(all="ignore"):
             values = dict(trace(graph, part))
             bytes_in = {node: x for node, x in trace(integer, part) if node in read}
-            unreached, rounding = dict.fromkeys(gatherers), 0.0
+            unreached, rounding = dict.fromkeys(gatherers), np.zeros(1)
             sizes = gradient_sizes(calibration, values, samples)
             for node, g in _gradients(graph, values, sizes, seed):
-                rounding += _rounding(node, integer, g)
+                rounding = rounding + _rounding(node, integer, g)
                 if node in gatherers and g.any():
                     del unreached[node]
-                    gather(node, g, bytes_in, rounding)
+                    gather(node, g, bytes_in, _stirred(rounding, g))
             for node in unreached:
                 y = np.nan_to_num(values[node], posinf=0, neginf=0)
                 size = (float(y.var() or 1) * y.size * len(parts)) ** -0.5

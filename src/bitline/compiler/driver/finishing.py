@@ -14,8 +14,9 @@ from bitline.compiler.analog.wires import with_compensation
 from bitline.compiler.debug import Debug, with_info
 from bitline.compiler.driver.confine import Compiled, confined, rectangle
 from bitline.compiler.driver.decoding import finished_decoder
+from bitline.compiler.driver.lesser import without_freed_arrays
 from bitline.compiler.driver.network import Network
-from bitline.compiler.driver.noisy import Examined, Execute, exam_for, whole_exam
+from bitline.compiler.driver.noisy import Examined, Execute, exam_for, remembering, whole_exam
 from bitline.compiler.driver.pipeline import compile_network
 from bitline.compiler.driver.remedy_search import (
     as_asked,
@@ -60,7 +61,8 @@ class Builder:
             network.quantized.calibration,
         )
         chip = rectangle(request.chip, request.cores)
-        self.chooser = Chooser(graph, calibration, chip, request.options)
+        part = next(without_freed_arrays(graph, chip, request.options.goal))
+        self.chooser = Chooser(graph, calibration, chip, request.options, part)
 
     def __call__(self, options: CompileOptions) -> Compiled:
         return build(self.network, replace(self.request, options=options))
@@ -142,6 +144,7 @@ def _refined(network: Prepared, request: Request, execute: Execute) -> Compiled:
         return Builder(network, request).first()
     count = max(map(len, data.values()), default=1)
     samples = Samples(dict(data), count, "stacked", first.ladder.starts)
+    execute = remembering(execute) if is_analog else execute
 
     @cache
     def program_for(graph: Graph) -> tuple[Builder, Compiled]:

@@ -1,11 +1,14 @@
 """Lesser chips. What suits one of them is tried on the given chip too, so more never hurts."""
 
 from collections.abc import Iterator
+from math import ceil
 
 from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.plan import work
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.cost.core import core_costs
+
+_MORE_ARRAYS = 1.2
 
 
 def with_fewer_chips(chip: Chip) -> Iterator[Chip]:
@@ -23,16 +26,18 @@ def with_fewer_cores(chip: Chip) -> Iterator[Chip]:
 
 
 def without_freed_arrays(graph: Graph, chip: Chip, goal: str) -> Iterator[Chip]:
-    """Yield the chip without the share of its arrays that narrow weights free, and then whole.
+    """Yield the chip without the share of its arrays that narrow weights free, then with more.
 
-    Whoever asks for fewer bits wants fewer cells, and a search would spend those on copies.
+    Whoever asks for fewer bits wants fewer cells, and a search would spend those on copies. The
+    steps are small, since remedies against analog errors may need only a few arrays more.
     """
     matrix, held = chip.matrix, {node.inputs[1] for node in work.on_matrix(graph, chip)}
     slices = sum(x.size * matrix.for_weight_bits(x.bits).slices for x in held)
     whole_slices = sum(x.size for x in held) * matrix.slices
     arrays = max(round(matrix.arrays * slices / whole_slices), 1) if held else matrix.arrays
-    if arrays < matrix.arrays and goal not in ("throughput", "accuracy"):
+    while arrays < matrix.arrays and goal not in ("throughput", "accuracy"):
         yield chip.model_copy(update={"matrix": matrix.model_copy(update={"arrays": arrays})})
+        arrays = ceil(arrays * _MORE_ARRAYS)
     yield chip
 
 

@@ -7,8 +7,9 @@ two then corrects the estimate for the next try.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from math import hypot
+from math import hypot, inf, sqrt
 
+from bitline._base.progress import track
 from bitline._base.units import show_seconds
 from bitline.compiler.analog import LayerReport
 from bitline.compiler.analog.choosing import Choice, Chooser
@@ -31,6 +32,8 @@ _USUAL_ALLOWANCE = 0.1
 _TRIES = 4
 _MARGIN = 1.1  # since a few samples and chips only estimate the error on all
 _LAVISH = 0.6  # a program with less of the analog error than it may have is tried again for less
+_SATURATED = 0.3  # outputs that are further off say little against the estimate
+_CAUTION = 4  # an estimated variance may be so many times too large, and still set the first aim
 _LEAST_SHARE = 0.15  # of the bound, that is left to analog errors however much rounding takes
 _NOTICEABLE = 0.9  # short of the bound, a dearer program must have at most this much of the error
 _CURVE_SHARES = 0.6, 0.35, 0.2, 0.08, 0.0  # of the fastest program's analog error
@@ -74,28 +77,38 @@ def _tried(compiled: Compiled, chooser: Chooser, exam: Exam, execute: Execute) -
 
 
 def _search(
-    first: _Try, limit: float, rounding: float, attempt: Callable[[float], _Try | None]
+    first: _Try,
+    bare: float,
+    limit: float,
+    rounding: float,
+    attempt: Callable[[float], _Try | None],
 ) -> _Try:
     """Return the cheapest try within the limit, or else the best.
 
-    `attempt` makes a try for an estimated variance, or gives None if that is nothing new.
+    `attempt` makes a try for an estimated variance, or gives None if that is nothing new. Such
+    an estimate knows no Plan, and so misses what its copies average out. `bare` is that of `first`.
     """
     allowed = max((limit / _MARGIN) ** 2 - rounding**2, (_LEAST_SHARE * limit) ** 2)
 
     def analog(tried: _Try) -> float:
         return max(tried.error**2 - rounding**2, (_LEAST_SHARE * limit) ** 2 / 4)
 
-    # Far from the truth, outputs saturate, so the first error says little against the estimate.
     best, wanted = first, allowed * min(first.variance / analog(first), 1)
-    for _ in range(_TRIES):
+    is_dear = first.program.exam.is_dear
+    if first.error < _SATURATED:
+        # A large model keeps the first try that is within the limit, so that must not be lavish.
+        trusted = bare if is_dear else first.variance / _CAUTION
+        wanted = max(wanted, allowed * trusted / analog(first))
+    for _ in range(_TRIES // 2 if is_dear else _TRIES):
         if (last := attempt(wanted)) is None:
             break
         has_met, meets = best.error <= limit, last.error <= limit
         if meets or (not has_met and last.error < _NOTICEABLE * best.error):
             best = last
-        if has_met or (meets and analog(last) > _LAVISH * allowed):
+        if has_met or (meets and (is_dear or analog(last) > _LAVISH * allowed)):
             break
-        wanted = min(wanted, last.variance or wanted) * allowed / analog(last)
+        reached = wanted if is_dear else min(wanted, last.variance or wanted)
+        wanted = reached * allowed / analog(last)
     if best.error > limit and (last := attempt(0.0)):
         return last if last.error < max(limit, _NOTICEABLE * best.error) else best
     return best
@@ -154,6 +167,29 @@ def with_facts(
     return binary, with_info(blobs, facts)
 
 
+def _as_measured(layer: LayerReport, program: Examined) -> LayerReport:
+    """Run a layer's errors alone. What its remedy wins is still the estimate's."""
+    if layer.digital:
+        return layer
+    after, won = program.distance(layer.name), layer.error_before**2 - layer.error_after**2
+    return replace(layer, error_before=sqrt(max(won, 0) + after**2), error_after=after)
+
+
+def _reports(program: Examined, chooser: Chooser) -> Sequence[LayerReport]:
+    """Return each layer's remedy and error, corrected by as much as can be measured.
+
+    With state, a few frames in doubt hold all the error, and it is far from linear in its causes.
+    So no one factor corrects all the layers' estimates.
+    """
+    (binary, blobs), exam = program.compiled, program.exam
+    is_telling = exam.samples.count >= _TELLING_SAMPLES
+    layers = chooser.reports(Debug(blobs, binary).plan, program.distance() if is_telling else None)
+    on_arrays = sum(not layer.digital for layer in layers)
+    if is_telling and chooser.calibration.graph.states and exam.affords_alone(on_arrays):
+        return [_as_measured(x, program) for x in track("Running each layer's errors", layers)]
+    return layers
+
+
 def _allowance(bound: Bound, error: float) -> float:
     """Return what analog errors may add, to a model that is so far off without remedies."""
     return min(bound.tolerated, bound.aim(error) * _MARGIN)
@@ -197,10 +233,9 @@ def within_noisy_bound(
         # Where rounding alone is beyond the bound, analog errors should at least add little.
         limit = limit if rounding < bound.max_error else rounding * _MARGIN
         if first.error > limit and not (options.plan or chooser.chip.single_issue):
-            best = _search(first, limit, rounding, attempt)
-    binary, blobs = best.program.compiled
-    distance = best.program.distance() if exam.samples.count >= _TELLING_SAMPLES else None
-    layers, notes = chooser.reports(Debug(blobs, binary).plan, distance), []
+            bare = chooser.leading_to(inf, "any", may_be_digital)[0].variance
+            best = _search(first, bare, limit, rounding, attempt)
+    layers, notes = _reports(best.program, chooser), []
     if best is not first:
         notes.append(
             f"used {_remedies_text(layers) or 'other forms of the layers'}: without that, the "
