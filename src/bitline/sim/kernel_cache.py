@@ -1,21 +1,29 @@
-"""Where Numba keeps compiled kernels when the install and the home folder are read-only."""
+"""Where compiled kernels are kept, and how processes share the work of compiling them."""
 
+import atexit
 import os
 import stat
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
+from filelock import FileLock, Timeout
+
+from bitline._base.cores import usable_cores
 
 
-def _has_folder(function: Callable[..., Any]) -> bool:
+def _usual_folder(function: Callable[..., Any]) -> Path | None:
     try:
-        numba.njit(cache=True)(function)  # which looks for a folder, and compiles nothing yet
+        # This looks for a folder, and compiles nothing yet.
+        return Path(numba.njit(cache=True)(function).stats.cache_path)
     except RuntimeError:
-        return False
-    return True
+        return None
 
 
 def _private_folder() -> str | None:
@@ -31,10 +39,47 @@ def _private_folder() -> str | None:
     return str(folder) if is_private and stat.S_ISDIR(status.st_mode) else None
 
 
-def prepare_cache(function: Callable[..., Any]) -> bool:
+def cache_folder(function: Callable[..., Any]) -> Path | None:
     """Find a folder for a kernel's machine code. Without one, each process compiles it anew."""
-    if _has_folder(function):
-        return True
-    if os.name == "posix" and (folder := _private_folder()):
-        numba.config.CACHE_DIR = folder
-    return _has_folder(function)
+    if folder := _usual_folder(function):
+        return folder
+    if os.name == "posix" and (private := _private_folder()):
+        numba.config.CACHE_DIR = private
+    return _usual_folder(function)
+
+
+def turn_to_compile(folder: Path | None, name: str) -> AbstractContextManager[object]:
+    """Return a lock under which one process compiles a kernel, and the others then load it."""
+    return FileLock(folder / f"{name}.lock") if folder else nullcontext()
+
+
+def _stop(helpers: list[subprocess.Popen[bytes]], lock: FileLock) -> None:
+    """End the helpers. Numba moves a kernel into place whole, so none is left half written."""
+    for helper in helpers:
+        helper.kill()
+        helper.wait()
+    lock.release()
+
+
+@cache
+def start_helpers() -> None:
+    """Have two more processes compile the kernels that this one is likely to need next.
+
+    Of many processes that start at once, only the first gets helpers.
+    """
+    folder = cache_folder(_stop)
+    if not folder or usable_cores() < 2:
+        return
+    lock = FileLock(folder / "helpers.lock", thread_local=False)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        return
+    # They must find this very Bitline, and nothing in the folder that the user is in.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    command, quiet = [sys.executable, "-P", "-m", "bitline.sim.warming"], subprocess.DEVNULL
+    helpers = [
+        subprocess.Popen([*command, part], stdin=quiet, stdout=quiet, stderr=quiet, env=environment)
+        for part in ("interpreter", "others")
+    ]
+    atexit.register(_stop, helpers, lock)

@@ -11,6 +11,9 @@ from numba.core.compiler import Compiler
 
 
 class _OnlyForLinking(JITCodeLibrary):  # type: ignore[misc]
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._final_module.data_layout
+
     def _optimize_final_module(self) -> None:
         """Keep the code for callers, and leave nothing to translate here.
 

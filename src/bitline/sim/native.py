@@ -17,7 +17,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, register_jitable
 
 from bitline._base.progress import report
-from bitline.sim.kernel_cache import prepare_cache
+from bitline.sim.kernel_cache import cache_folder, start_helpers, turn_to_compile
 from bitline.sim.linking import CalledOnly
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -43,8 +43,10 @@ def _versioned(function: Function) -> Function:
 
 
 class _Notice(event.Listener):  # type: ignore[misc]
-    def on_start(self, _: Any) -> None:
-        report("Compiling the virtual chip's kernels, which happens once")
+    def on_start(self, started: Any) -> None:
+        if started.data["dispatcher"].py_func.__module__.startswith("bitline."):
+            report("Compiling the virtual chip's kernels, which happens once")
+            start_helpers()
 
     def on_end(self, _: Any) -> None:
         """The next step reports itself."""
@@ -76,8 +78,17 @@ def entry(function: Function) -> Function:
     It must return no array. Numba runs Python code to hand one over, and crashes the process if
     Ctrl-C interrupts that.
     """
-    jit = numba.njit(cache=prepare_cache(function), nogil=True, error_model="numpy")
-    return cast(Function, jit(_versioned(function)))
+    folder = cache_folder(function)
+    jit = numba.njit(cache=bool(folder), nogil=True, error_model="numpy")
+    dispatcher = jit(_versioned(function))
+    load_or_compile = dispatcher.compile
+
+    def in_turn(signature: Any) -> Any:
+        with turn_to_compile(folder, function.__name__):
+            return load_or_compile(signature)
+
+    dispatcher.compile = in_turn
+    return cast(Function, dispatcher)
 
 
 def subroutine(function: Callable[..., None]) -> Any:
@@ -86,8 +97,10 @@ def subroutine(function: Callable[..., None]) -> Any:
     `call` takes its `address`, and Python calls its `ctypes`.
     """
     signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
-    jit = numba.cfunc(signature, cache=prepare_cache(function), error_model="numpy")
-    return jit(_versioned(function))
+    folder = cache_folder(function)
+    jit = numba.cfunc(signature, cache=bool(folder), error_model="numpy")
+    with turn_to_compile(folder, function.__name__):
+        return jit(_versioned(function))
 
 
 def _pointer(context: Any, address: Any, dtype: Any) -> Any:

@@ -205,15 +205,20 @@ def _rescale(rounding: int, count: int, rows: Rows, limits: tuple[int, ...], wor
     out, (zero, low, high) = pointer(rows[0], work), limits
     x, bias = pointer(rows[1], work), pointer(rows[2], work)
     multiplier, shift = pointer(rows[3], work), pointer(rows[4], work)
+    if rounding == UP:  # the compiler's choice, whose short loop takes half of the time
+        for i in range(count):
+            bits = work(min(max(shift[i], work(0)), work(62)))
+            # Two products of int32s are quicker than one of their sum.
+            value = x[i] * multiplier[i] + bias[i] * multiplier[i] + (1 << bits >> 1)
+            out[i] = min(max((value >> bits) + zero, low), high)
+        return
     for i in range(count):
-        # Two products of int32s are quicker than one of their sum.
-        value = x[i] * multiplier[i] + bias[i] * multiplier[i]
-        bits = min(max(shift[i], 0), 62)
+        value, bits = (x[i] + bias[i]) * multiplier[i], min(max(shift[i], 0), 62)
         if rounding == TWICE:
             early = min(bits, 31)
             value, bits = (value + (1 << early >> 1)) >> early, bits - early
         # A tie goes up, unless one is first taken from the value.
-        down = (value >> bits) & 1 == 0 if rounding == EVEN else rounding != UP and value < 0
+        down = (value >> bits) & 1 == 0 if rounding == EVEN else value < 0
         nudge = max((1 << bits >> 1) - down, 0)
         out[i] = min(max(((value + nudge) >> bits) + zero, low), high)
 

@@ -1,0 +1,45 @@
+"""Compile some of the kernels ahead of their use, in a process beside the one that needs them.
+
+`python -m bitline.sim.warming PART` does so by using them on a program that does next to nothing.
+"""
+
+import sys
+from importlib import import_module
+
+import numpy as np
+
+from bitline.hardware.chip.load import load_chip
+from bitline.hardware.isa.assemble import assemble
+from bitline.hardware.isa.binary import Binary
+from bitline.sim.decode.events import unroll
+from bitline.sim.decode.tables import decode
+from bitline.sim.hazards import Sharing
+from bitline.sim.values.arrays import read_panels
+from bitline.sim.values.batch import Batch, Loaded, Turn, load_constants
+
+_PROGRAM = """
+QUEUE engine='host'
+  READ src=shared.int8(base=0, shape=[1], strides=[1], at=[0], size=[]), slot=0
+"""
+
+
+def _batch() -> Batch:
+    program = decode(Binary(load_chip("npu-edge"), assemble(_PROGRAM), (), ()))
+    steps, views = (np.zeros(len(x), bool) for x in (program.steps, program.tables.views))
+    panels, constants = read_panels(program, {}), load_constants(program)
+    loaded = Loaded(program, unroll(program), Sharing(steps, views, {}), {}, panels, constants)
+    return Batch(loaded, np.zeros((1, 1), np.int64))
+
+
+def interpreter() -> None:
+    list(_batch().run(np.zeros(1, np.int64)))
+
+
+def others() -> None:
+    batch = _batch()
+    batch.read(Turn(batch.loaded.program.steps[0], 0, 0, batch.loaded.events.rounds[0], 0))
+    import_module("bitline.sim.analog.reading")  # which compiles its kernel
+
+
+if __name__ == "__main__":
+    {"interpreter": interpreter, "others": others}[sys.argv[1]]()
