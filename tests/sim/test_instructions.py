@@ -172,3 +172,47 @@ def test_a_matmul_accumulates_over_the_tiles_of_its_depth():
     lines = ["LOOP count=2", f"MATMUL dst={dst}, {operands}, groups=0, depth=1, keep=i0", "END"]
     wanted = np.einsum("smk,snk->smn", x.astype(int), w.astype(int))
     assert np.array_equal(run("matrix", lines, {inputs: x, weights: w}, dst), wanted)
+
+
+def extremes(tensor):
+    """Return samples that are mostly at the ends of their type, where a narrow sum overflows."""
+    low, high = np.iinfo(tensor.dtype).min, np.iinfo(tensor.dtype).max
+    choices = np.array([low, low + 1, -1, 0, 1, 40, 1 << 14, high], tensor.dtype)
+    return np.random.default_rng(tensor.base).choice(choices, (SAMPLES, *tensor.shape))
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int32", "int64", "bool"])
+@pytest.mark.parametrize(
+    ("function", "reference"),
+    [
+        ("add", np.add),
+        ("mul", np.multiply),
+        ("max", np.maximum),
+        ("lt", np.less),
+        ("and", np.bitwise_and),
+        ("shr", lambda a, b: a >> np.where((b >= 0) & (b < 64), b, 63)),
+        ("shl", lambda a, b: np.where((b >= 0) & (b < 64), a << (b & 63), 0)),
+    ],
+)
+def test_int32_operands_give_what_int64_arithmetic_gives(function, reference, dtype):
+    left, right, dst = Tensor(0, "int32", 60), Tensor(1, "int32", 60), Tensor(2, dtype, 60)
+    a, b = extremes(left), extremes(right)
+    lines = [f"VEC dst={dst}, fn='{function}', args=[{left}, {right}]"]
+    wanted = reference(a.astype(np.int64), b.astype(np.int64)).astype(dtype)
+    assert np.array_equal(run("vector", lines, {left: a, right: b}, dst), wanted)
+
+
+@pytest.mark.parametrize("function", ["sum", "max"])
+def test_a_reduction_of_products_wraps_only_at_its_end(function):
+    left, right, dst = Tensor(0, "int32", 12, 5), Tensor(1, "int32", 12, 5), Tensor(2, "int32", 12)
+    a, b = extremes(left) >> 2, extremes(right) >> 2
+    lines = [f"REDUCE dst={dst}, fn='{function}', src={left}, times={right}"]
+    wanted = getattr(np, function)(a.astype(np.int64) * b, axis=2).astype(np.int32)
+    assert np.array_equal(run("vector", lines, {left: a, right: b}, dst), wanted)
+
+
+def test_floats_go_to_integers_towards_zero_and_wrap():
+    src, dst = Tensor(0, "float32", 6), Tensor(1, "int32", 6)
+    x = np.array([[-2.9, 2.9, 2**31, 2**32 + 512, 1e30, -1e30]], np.float32)
+    got = run("vector", [f"VEC dst={dst}, fn='cast', args=[{src}]"], {src: x}, dst)
+    assert got.tolist() == [[-2, 2, -(2**31), 512, 0, 0]]
