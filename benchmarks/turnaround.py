@@ -29,7 +29,7 @@ import bitline
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PIXELS = np.random.default_rng(0).standard_normal((IMAGES, 3, 224, 224), np.float32)
-NEW_TOKENS = 32
+NEW_TOKENS = 64
 
 
 def waited(folder: Path, source: Path | None, *arguments: object) -> float:
@@ -112,7 +112,11 @@ def compiling(folder: Path, baseline: Path | None) -> Iterator[Row]:
 def text(folder: Path, _: Path | None) -> Iterator[Row]:
     calib = DATA / "wikitext2" / "calib.txt"
     program = bitline.compile(f"hf:{SMOLLM2}", "npu-edge", calib=calib, context=128)
-    ours_s = seconds(lambda: program.generate(PROMPT, NEW_TOKENS))
+    program.save(folder / "text.blp")
+    words = "generate", "text.blp", "--prompt", PROMPT, "--tokens"
+    # The difference leaves out loading, as the other side's figure does.
+    _, short_s, long_s = (waited(folder, None, *words, n) for n in (1, 1, 1 + NEW_TOKENS))
+    ours_s = long_s - short_s
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     prompt = transformers.AutoTokenizer.from_pretrained(SMOLLM2)(PROMPT, return_tensors="pt")
     lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}

@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+import numba
 import numpy as np
 import pytest
 from checks import ORDERS, assert_binary_equals_graph
@@ -14,6 +15,8 @@ from bitline.hardware.chip.keys import documented_keys
 from bitline.hardware.isa.assemble import assemble
 from bitline.hardware.isa.container import pack
 from bitline.hardware.isa.disassemble import disassemble
+from bitline.sim.analog import subsets
+from bitline.sim.analog.product import STRIP, TILE_ROWS, packed
 
 NO_ERRORS = {
     "matrix.device.model": "generic",
@@ -206,3 +209,21 @@ def test_an_age_beyond_the_measurements_is_refused(product, chip, keys, age, mes
 def test_an_age_that_means_little_is_warned_of(product, chip, calib, message):
     with pytest.warns(bitline.BitlineWarning, match=message):
         product(np.eye(4), calib, chip).run(np.eye(4), age="10y")
+
+
+@numba.njit
+def _of_bits(x, rows, depth, strips, pitch, out, scratch):
+    subsets.multiply_bits(x, rows, depth, strips, pitch, out, scratch)
+
+
+def test_sums_of_subsets_give_the_product_for_any_size():
+    random = np.random.default_rng(0)
+    for rows, depth, columns in random.integers(1, (40, 150, 50), (100, 3)):
+        pitch, padded_rows = columns + -columns % STRIP, rows + -rows % TILE_ROWS
+        bits = random.integers(0, 2, (padded_rows, depth)).astype(np.float32)
+        cells = random.normal(size=(depth, columns)).astype(np.float32)
+        strips, out = packed(cells), np.full((padded_rows, pitch), np.nan, np.float32)
+        scratch = np.full(subsets.scratch_bytes(rows, depth), 255, np.uint8)
+        x, weights, to, room = (array.ctypes.data for array in (bits, strips, out, scratch))
+        _of_bits(x, rows, depth, weights, pitch, to, room)
+        np.testing.assert_allclose(out[:rows, :columns], bits[:rows] @ cells, atol=1e-4)

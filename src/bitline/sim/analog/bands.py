@@ -136,6 +136,7 @@ def _noise(
     noises = np.outer(
         [uniform * _merged_copies(matrix, rect) * cells_per_input, floor], steps**-2.0
     )
+    noises = np.vstack([noises, np.sqrt(noises[0])])
     return variances, noises.astype(np.float32) if noises.any() or variances is not None else None
 
 

@@ -16,16 +16,17 @@ from numba.extending import intrinsic
 from bitline._base.types import Array
 from bitline.sim.native import has_feature, kernel
 
-_LANES = 16 if has_feature("avx512f") else 8
-STRIP = 2 * _LANES
+LANES = 16 if has_feature("avx512f") else 8
+STRIP = 2 * LANES
 # A tile of so many rows by 2 vectors, with what it loads, fills 16 registers, or AVX-512's 32.
-TILE_ROWS = 12 if _LANES == 16 else 6
+TILE_ROWS = 12 if LANES == 16 else 6
 
 
 def packed(matrix: Array) -> Array:
     """Lay a [depth, columns] matrix out as contiguous strips of columns, cache-line aligned."""
     (depth, columns), strips = matrix.shape, -(-matrix.shape[1] // STRIP)
-    memory = np.zeros(strips * depth * STRIP + 16, np.float32)
+    # `subsets` reads rows in fours, and so up to three beyond the last.
+    memory = np.zeros((strips * depth + 3) * STRIP + 16, np.float32)
     result = memory[-memory.ctypes.data % 64 // 4 :][: strips * depth * STRIP]
     whole, rest = divmod(columns, STRIP)
     view = result.reshape(strips, depth, STRIP).swapaxes(0, 1)
@@ -48,8 +49,8 @@ def _generate_tile(context: Any, builder: Any, signature: Any, args: Any) -> Any
     """Emit the LLVM code that multiplies TILE_ROWS rows of x by one strip, in registers."""
     x, strip, out, depth, pitch, ahead = args
     real, whole = ir.FloatType(), ir.IntType(64)
-    vector, lane = ir.VectorType(real, _LANES), ir.VectorType(ir.IntType(32), _LANES)
-    name, kind = f"llvm.fmuladd.v{_LANES}f32", ir.FunctionType(vector, [vector] * 3)
+    vector, lane = ir.VectorType(real, LANES), ir.VectorType(ir.IntType(32), LANES)
+    name, kind = f"llvm.fmuladd.v{LANES}f32", ir.FunctionType(vector, [vector] * 3)
     multiply_add = cgutils.get_or_insert_function(builder.module, kind, name)
     byte_pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
     kind = ir.FunctionType(ir.VoidType(), [byte_pointer, flag, flag, flag])
@@ -60,12 +61,12 @@ def _generate_tile(context: Any, builder: Any, signature: Any, args: Any) -> Any
         first = builder.inttoptr(base, real.as_pointer())
         return builder.bitcast(builder.gep(first, [element]), item.as_pointer())
 
-    halves = whole(0), whole(_LANES)
+    halves = whole(0), whole(LANES)
     sums = [
         [cgutils.alloca_once_value(builder, vector(None)) for _ in halves] for _ in range(TILE_ROWS)
     ]
     with cgutils.for_range(builder, depth) as loop:
-        line = at(ahead, loop.index, whole(_LANES), whole(0), ir.IntType(8))
+        line = at(ahead, loop.index, whole(LANES), whole(0), ir.IntType(8))
         builder.call(prefetch, [line, flag(0), flag(2), flag(1)])  # to read data, into L2
         weights = [
             builder.load(at(strip, loop.index, whole(STRIP), h, vector), align=4) for h in halves
@@ -102,5 +103,5 @@ def multiply(x: int, rows: int, depth: int, strips: int, pitch: int, out: int) -
         for row in range(0, rows, TILE_ROWS):
             target = out + 4 * (row * pitch + column)
             # Weights come from far, so each tile asks for half of the next strip.
-            ahead = strip + 4 * depth * (STRIP + row // TILE_ROWS % 2 * _LANES)
+            ahead = strip + 4 * depth * (STRIP + row // TILE_ROWS % 2 * LANES)
             _tile(x + 4 * row * depth, strip, target, depth, pitch, ahead)

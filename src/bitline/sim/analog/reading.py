@@ -11,6 +11,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from bitline._base.types import Array
+from bitline.sim.analog import subsets
 from bitline.sim.analog.product import STRIP, TILE_ROWS, multiply
 from bitline.sim.native import kernel, pointer, subroutine, widest_vectors
 
@@ -19,7 +20,8 @@ BANDS, TERMS, NORMALS, BAND_COUNT, TERM_COUNT, INPUTS, OUTPUTS = range(7)
 # A band's are these. The first seven are addresses, of:
 #   CURRENTS   packed conductances, in ADC steps, of one group of rows after another
 #   VARIANCES  packed variances of a read, if they differ within a column; else 0
-#   NOISES     two float32s a converter: its variance for each unit of input power, then its own
+#   NOISES     three rows of a float32 a converter: its variance for each unit of input power, its
+#              own variance, and the root of the first
 #   WORTHS     a float64 a converter; then for each output, that of the inputs' sum, and an offset
 #   REALS      float32s: the DAC's zero, gain, low and high, the ADC's low and high, and the bends
 #              of both: a value v becomes v / (1 + bend |v|)
@@ -29,7 +31,7 @@ CURRENTS, VARIANCES, NOISES, WORTHS, REALS, DIGITAL, OFFSETS = range(7)
 INPUT, ROWS, SIGNS, OUTPUT, COLUMNS, PLANES, STEPS, STEP_BITS, HIGH, KEY = range(7, 17)
 # CURRENTS has HEIGHT rows, in groups of GROUP_ROWS. Row r takes input r modulo ROWS * SIGNS.
 HEIGHT, GROUP_ROWS, BAND_WORDS = range(17, 20)
-_DAC_BEND, _ADC_BEND = 6, 7  # among the REALS
+_DAC_LOW, _DAC_BEND, _ADC_BEND = 2, 6, 7  # among the REALS
 
 _BLOCK_ROWS = 96  # steps of vectors that go through a band together
 _NORMAL_COUNT = 1 << 14
@@ -49,7 +51,8 @@ def normals() -> Array:
 
 def scratch_bytes(depth: int, group_rows: int, converters: int) -> int:
     """Return the room that `_read_band` needs. A block has three tables of converters."""
-    return 4 * (_BLOCK_ROWS + 3) * (depth + group_rows + 3 * (converters + STRIP)) + 64
+    block = 4 * (_BLOCK_ROWS + 3) * (depth + group_rows + 3 * (converters + STRIP)) + 64
+    return block + subsets.scratch_bytes(_BLOCK_ROWS, group_rows)
 
 
 @kernel
@@ -152,7 +155,9 @@ def _add_offsets(band: int, currents: int) -> None:
 
 
 @kernel
-def _currents(band: int, group: int, drive: int, count: int, to: int, variances: int) -> None:
+def _currents(
+    band: int, group: int, drive: int, count: int, to: int, variances: int, scratch: int
+) -> None:
     """Write one group's currents in `count` steps, and their variances if the band has a table."""
     fields, levels = pointer(band, np.int64), pointer(drive, np.float32)
     depth, converters = fields[GROUP_ROWS], fields[PLANES] * fields[COLUMNS]
@@ -160,8 +165,13 @@ def _currents(band: int, group: int, drive: int, count: int, to: int, variances:
     offset = 4 * group * depth * pitch
     for k in range(count * depth, (count + -count % TILE_ROWS) * depth):
         levels[k] = 0  # what is left there from other bands might be slow to multiply
-    _bend(band, _DAC_BEND, drive, count * depth)
-    multiply(drive, count, depth, fields[CURRENTS] + offset, pitch, to)
+    reals = pointer(fields[REALS], np.float32)
+    is_unsigned = reals[_DAC_LOW] >= 0 or fields[SIGNS] == 2
+    if fields[STEP_BITS] == 1 < fields[STEPS] and is_unsigned and not reals[_DAC_BEND]:
+        subsets.multiply_bits(drive, count, depth, fields[CURRENTS] + offset, pitch, to, scratch)
+    else:
+        _bend(band, _DAC_BEND, drive, count * depth)
+        multiply(drive, count, depth, fields[CURRENTS] + offset, pitch, to)
     _bend(band, _ADC_BEND, to, count * pitch)
     if fields[OFFSETS]:
         for step in range(count):
@@ -190,6 +200,12 @@ def _convert(
     if fields[NOISES]:
         noises, spread = pointer(fields[NOISES], np.float32), pointer(variances, np.float32)
         first, second = pointer(normals_at[0], np.float32), pointer(normals_at[1], np.float32)
+        if not fields[VARIANCES] and not noises[count]:  # which needs only one square root
+            root = np.sqrt(power)
+            for n in range(count):
+                noise = root * noises[2 * count + n] * (first[n] + second[n])
+                sums[n] += worth * min(max(np.rint(current[n] + noise), low), high)
+            return
         if not fields[VARIANCES]:
             for n in range(count):
                 spread[n] = power * noises[n]
@@ -240,6 +256,7 @@ def _read_band(
     powers = group_drive + 4 * _BLOCK_ROWS * fields[GROUP_ROWS]
     codes_sums, key = pointer(powers + 4 * _BLOCK_ROWS, np.float32), _mixed(fields[KEY], event)
     low_parts = powers + 8 * _BLOCK_ROWS
+    rest = low_parts + 4 * depth
     for first in range(0, lanes * vectors, together):
         count = min(together, lanes * vectors - first)
         for v in range(count):
@@ -254,7 +271,7 @@ def _read_band(
         for group in range(groups):
             if groups > 1:
                 _pick_group(band, group, drive, count * steps, group_drive, powers)
-            _currents(band, group, group_drive, count * steps, currents, variances)
+            _currents(band, group, group_drive, count * steps, currents, variances, rest)
             for v in range(count):
                 lane, vector = divmod(first + v, vectors)
                 sample_key = _mixed(key, pointer(samples, np.int64)[lane] if samples else -1)

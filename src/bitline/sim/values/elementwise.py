@@ -45,10 +45,12 @@ def _row_of(
     view, runs = tables.steps[step, DST + operand], machine.runs[operand]
     if view < 0:
         return 0
-    listing, is_stored = pointer(runs, np.int64), tables.views[view, t.ARENA] != t.IMMEDIATE
-    if is_stored and work == tables.views[view, t.TYPE] != INT8 and listing[COUNT] == 1:
-        lies_as_a_row = listing[RUNS] != OUTSIDE and listing[STRIDE] == tables.views[view, t.ITEM]
-        if lies_as_a_row and tables.steps[step, t.OPCODE] != COPY:  # which may overwrite its source
+    listing, place = pointer(runs, np.int64), tables.views[view, t.ARENA]
+    # A COPY stores the very row that it read, so it could overwrite a source that is no constant.
+    stays = place == t.CONSTANT or (place == t.WORKING and tables.steps[step, t.OPCODE] != COPY)
+    if stays and work in (INT8, tables.views[view, t.TYPE]) and listing[COUNT] == 1:
+        is_dense = listing[RUNS] != OUTSIDE and listing[STRIDE] == tables.views[view, t.ITEM]
+        if is_dense:
             return int(arena(tables, machine, view, lane) + listing[RUNS])
     if is_new or not machine.shared_views[view]:
         fetch(tables, machine, view, lane, runs, work, machine.rows[operand])
