@@ -120,8 +120,8 @@ def multiply_bits(
             for quartet in range(count):
                 _tabulate(source + 4 * quartet * _ROW_BYTES, table + 16 * quartet * _ROW_BYTES)
             for row in range(0, rows, TILE_ROWS):
-                kept = unfinished + row * _ROW_BYTES, np.int64(_ROW_BYTES)
+                kept = unfinished + row * _ROW_BYTES, _ROW_BYTES
                 final = out + 4 * (row * pitch + column), 4 * pitch
-                begun = kept if first else (table, np.int64(0))  # the empty subset's sum is zero
+                begun = kept if first else (table, 0)  # the empty subset's sum is zero
                 own = picks + 2 * (row * quartets + first * TILE_ROWS)
                 _add_picked(own, count, table, begun, kept if first + count < quartets else final)

@@ -44,7 +44,7 @@ def new_engines(count: int) -> Engines:
 
 
 @kernel
-def _oldest(engines: Engines, engine: int) -> int:
+def _oldest(engines: Engines, jobs: Array, engine: int) -> int:
     return int(engines.backlog[engine, engines.served[engine] % BACKLOG] % len(jobs))
 
 
@@ -58,7 +58,7 @@ def _share(engines: Engines, jobs: Array, engine: int, now: float, column: int) 
     """Return the part of the time for which an engine would use a port, if nothing held it up."""
     if not is_working(engines, engine, now):
         return 0.0
-    job = jobs[_oldest(engines, engine)]
+    job = jobs[_oldest(engines, jobs, engine)]
     return float(job[column] / job[j.CYCLES])
 
 
@@ -135,7 +135,7 @@ def take_time(engines: Engines, jobs: Array, engine: int, beats_ahead: int) -> f
 
 @kernel
 def _begin(engines: Engines, jobs: Array, engine: int, time: float) -> None:
-    job = jobs[_oldest(engines, engine)]
+    job = jobs[_oldest(engines, jobs, engine)]
     engines.left[engine], engines.begins[engine] = job[j.CYCLES], time
     engines.vectors_left[engine] = job[j.VECTORS]
 
@@ -152,7 +152,7 @@ def take(engines: Engines, jobs: Array, engine: int, now: float) -> None:
 @kernel
 def end_work(engines: Engines, jobs: Array, engine: int, now: float, done: Array) -> None:
     """End the oldest job, or on arrays the gathering of one of its vectors."""
-    job = jobs[_oldest(engines, engine)]
+    job = jobs[_oldest(engines, jobs, engine)]
     free, result = now, now + job[j.LATENCY]
     if job[j.VECTORS]:
         free = max(now + 1, engines.arrays_free[engine]) + 1
