@@ -4,6 +4,13 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
+
+def collect_rarely() -> None:
+    """Suit the collector to a process that is Bitline's own, which keeps most of its objects."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:

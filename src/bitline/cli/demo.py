@@ -62,7 +62,7 @@ def command(
             figures[chip] = {"top1": float((scores.argmax(axis=1) == y).mean())} | {
                 key: timed[key] for key in ("latency_us", "throughput_per_s", "energy_uj")
             }
-        accuracy = measure_accuracy(program, {"x": x, "y": y}, MODEL, None, 1, 0, None)
+        accuracy = measure_accuracy(program, {"x": x, "y": y}, MODEL, None, 1, 0, None, curve=False)
         write_page(output, report_page(program, "The digit classifier", accuracy)[0])
     float_top1 = _float_top1(MODEL, x, y)
     if as_json:

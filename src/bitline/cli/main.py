@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from bitline._base.collector import collect_rarely
 from bitline._base.outputs import one_command
 from bitline.cli.streams import guarded_streams
 from bitline.errors import BitlineError, BitlineWarning
@@ -103,6 +104,7 @@ def _explained(error: BaseException) -> str | None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    collect_rarely()
     with guarded_streams(), warnings.catch_warnings(), one_command():
         warnings.simplefilter("default", BitlineWarning)
         warnings.showwarning = lambda message, *_, **__: _complain("warning", message)

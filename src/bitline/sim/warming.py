@@ -8,6 +8,7 @@ from importlib import import_module
 
 import numpy as np
 
+from bitline._base.collector import collect_rarely
 from bitline.hardware.chip.load import load_chip
 from bitline.hardware.isa.assemble import assemble
 from bitline.hardware.isa.binary import Binary
@@ -42,4 +43,5 @@ def others() -> None:
 
 
 if __name__ == "__main__":
+    collect_rarely()
     {"interpreter": interpreter, "others": others}[sys.argv[1]]()
