@@ -6,7 +6,6 @@ import sys
 
 from bitline.sim import warming
 from bitline.sim.values.execute import execute
-from bitline.sim.values.transfer import transfer
 
 WORKER = """
 from bitline.sim.native import entry
@@ -28,9 +27,8 @@ def test_of_workers_that_start_at_once_only_one_compiles(tmp_path):
     assert answers == [b"42 0\n", b"42 0\n", b"42 1\n"]
 
 
-def test_helpers_compile_the_kernels_that_a_real_run_takes(programs, cnn):
+def test_a_helper_compiles_the_very_interpreter_that_a_real_run_takes(programs, cnn):
     warming.interpreter()
-    warming.others()
     for program in programs.values():
         program.run(cnn[1][:2])
-    assert len(execute.signatures) == len(transfer.signatures) == 1
+    assert len(execute.signatures) == 1

@@ -216,3 +216,20 @@ def test_floats_go_to_integers_towards_zero_and_wrap():
     x = np.array([[-2.9, 2.9, 2**31, 2**32 + 512, 1e30, -1e30]], np.float32)
     got = run("vector", [f"VEC dst={dst}, fn='cast', args=[{src}]"], {src: x}, dst)
     assert got.tolist() == [[-2, 2, -(2**31), 512, 0, 0]]
+
+
+def test_a_result_may_overwrite_an_operand_that_all_samples_share():
+    src, dst = Tensor(0, "int32", 40), Tensor(1, "int32", 40)
+    x = integers(src, -99, 99)
+    lines = [f"VEC dst={dst}, fn='cast', args=[5]", f"VEC dst={dst}, fn='add', args=[{dst}, {src}]"]
+    assert np.array_equal(run("vector", lines, {src: x}, dst), x + 5)
+
+
+def test_a_lookup_may_overwrite_indices_that_all_samples_share():
+    table, dst = Tensor(0, "int32", 8), Tensor(1, "int32", 8)
+    entries = integers(table, 0, 7)
+    lines = [
+        f"VEC dst={dst}, fn='cast', args=[5]",
+        f"LUT dst={dst}, src={dst}, table={table}, offset=0",
+    ]
+    assert np.array_equal(run("vector", lines, {table: entries}, dst), entries[:, [5] * 8])

@@ -8,7 +8,6 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -61,14 +60,13 @@ def _stop(helpers: list[subprocess.Popen[bytes]], lock: FileLock) -> None:
     lock.release()
 
 
-@cache
-def start_helpers() -> None:
-    """Have two more processes compile the kernels that this one is likely to need next.
+def compile_ahead(interpreter: Any) -> None:
+    """If the interpreter is not compiled yet, have other processes do that and the analog kernel.
 
-    Of many processes that start at once, only the first gets helpers.
+    Of many processes that start at once, only the first gets such helpers.
     """
-    folder = cache_folder(_stop)
-    if not folder or usable_cores() < 2:
+    folder, name = cache_folder(interpreter.py_func), interpreter.py_func.__qualname__
+    if not folder or any(folder.glob(f"*.{name}-*.nbi")) or usable_cores() < 2:
         return
     lock = FileLock(folder / "helpers.lock", thread_local=False)
     try:
@@ -80,6 +78,6 @@ def start_helpers() -> None:
     command, quiet = [sys.executable, "-P", "-m", "bitline.sim.warming"], subprocess.DEVNULL
     helpers = [
         subprocess.Popen([*command, part], stdin=quiet, stdout=quiet, stderr=quiet, env=environment)
-        for part in ("interpreter", "others")
+        for part in ("interpreter", "analog")
     ]
     atexit.register(_stop, helpers, lock)

@@ -17,7 +17,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, register_jitable
 
 from bitline._base.progress import report
-from bitline.sim.kernel_cache import cache_folder, start_helpers, turn_to_compile
+from bitline.sim.kernel_cache import cache_folder, turn_to_compile
 from bitline.sim.linking import CalledOnly
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -46,7 +46,6 @@ class _Notice(event.Listener):  # type: ignore[misc]
     def on_start(self, started: Any) -> None:
         if started.data["dispatcher"].py_func.__module__.startswith("bitline."):
             report("Compiling the virtual chip's kernels, which happens once")
-            start_helpers()
 
     def on_end(self, _: Any) -> None:
         """The next step reports itself."""

@@ -3,6 +3,7 @@
 `python -m bitline.sim.warming PART` does so by using them on a program that does next to nothing.
 """
 
+import os
 import sys
 from importlib import import_module
 
@@ -16,7 +17,7 @@ from bitline.sim.decode.events import unroll
 from bitline.sim.decode.tables import decode
 from bitline.sim.hazards import Sharing
 from bitline.sim.values.arrays import read_panels
-from bitline.sim.values.batch import Batch, Loaded, Turn, load_constants
+from bitline.sim.values.batch import Batch, Loaded, load_constants
 
 _PROGRAM = """
 QUEUE engine='host'
@@ -24,24 +25,20 @@ QUEUE engine='host'
 """
 
 
-def _batch() -> Batch:
+def interpreter() -> None:
     program = decode(Binary(load_chip("npu-edge"), assemble(_PROGRAM), (), ()))
     steps, views = (np.zeros(len(x), bool) for x in (program.steps, program.tables.views))
     panels, constants = read_panels(program, {}), load_constants(program)
     loaded = Loaded(program, unroll(program), Sharing(steps, views, {}), {}, panels, constants)
-    return Batch(loaded, np.zeros((1, 1), np.int64))
+    list(Batch(loaded, np.zeros((1, 1), np.int64)).run(np.zeros(1, np.int64)))
 
 
-def interpreter() -> None:
-    list(_batch().run(np.zeros(1, np.int64)))
-
-
-def others() -> None:
-    batch = _batch()
-    batch.read(Turn(batch.loaded.program.steps[0], 0, 0, batch.loaded.events.rounds[0], 0))
+def analog() -> None:
+    if os.name == "posix":
+        os.nice(10)  # it is needed last
     import_module("bitline.sim.analog.reading")  # which compiles its kernel
 
 
 if __name__ == "__main__":
     collect_rarely()
-    {"interpreter": interpreter, "others": others}[sys.argv[1]]()
+    {"interpreter": interpreter, "analog": analog}[sys.argv[1]]()

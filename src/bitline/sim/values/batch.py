@@ -16,13 +16,17 @@ from bitline.sim.decode.events import Events
 from bitline.sim.decode.tables import OPERANDS, Decoded, Step, launched, turning_rings
 from bitline.sim.decode.walk import run_list
 from bitline.sim.hazards import Sharing
+from bitline.sim.kernel_cache import compile_ahead
 from bitline.sim.values.arrays import Images, Panels
 from bitline.sim.values.execute import execute
 from bitline.sim.values.machine import BLOCK_ELEMENTS, IN_DISPUTE, UNREAD, Machine
-from bitline.sim.values.transfer import transfer
+from bitline.sim.values.transfer import Host
 from bitline.sim.values.watch import Watch
 
 _EVENTS_AT_ONCE = 1 << 12  # between them, Python can notice an interrupt
+
+# The interpreter takes longest to compile, so that begins while the rest is still being imported.
+compile_ahead(execute)
 
 
 @dataclass(frozen=True)
@@ -193,9 +197,11 @@ class Batch:
                 yield Turn(step, inference, number, events.rounds[event], event)
                 place += 1
 
-    def _execute(self, order: Array) -> int:
+    def _execute(self, order: Array, host: Host = (0, False)) -> int:
         program, events, panels = self.loaded.program, self.loaded.events, self.loaded.panels
-        ran = execute(program.tables, events, self._machine, panels, order, program.host_steps)
+        ran = execute(
+            program.tables, events, self._machine, panels, order, program.host_steps, host
+        )
         if ran < 0:
             step = program.steps[events.step[order[-1 - ran] % len(events.step)]]
             if (self._machine.choices == IN_DISPUTE).any():
@@ -223,8 +229,8 @@ class Batch:
         self._transfer(turn, True, np.frombuffer(data, view.dtype))
 
     def _transfer(self, turn: Turn, writes: bool, values: Array) -> None:
-        tables, at = self.loaded.program.tables, values.ctypes.data
-        transfer(tables, self._machine, turn.number, turn.index, turn.inference, writes, at)
+        number = turn.inference * len(self.loaded.events.step) + turn.event
+        self._execute(np.array([number], np.int64), (values.ctypes.data, writes))
 
     def memory(self, view: View) -> Array:
         """Return the first lane's bytes from a view's base on, as they are now."""

@@ -46,8 +46,10 @@ def _row_of(
     if view < 0:
         return 0
     listing, place = pointer(runs, np.int64), tables.views[view, t.ARENA]
-    # A COPY stores the very row that it read, so it could overwrite a source that is no constant.
-    stays = place == t.CONSTANT or (place == t.WORKING and tables.steps[step, t.OPCODE] != COPY)
+    # A source is read where it lies unless the step could overwrite it too early: as a COPY
+    # stores, or with the first lane's result, if the other lanes share it.
+    is_exposed = tables.steps[step, t.OPCODE] == COPY or machine.shared_views[view]
+    stays = place == t.CONSTANT or (place == t.WORKING and not is_exposed)
     if stays and work in (INT8, tables.views[view, t.TYPE]) and listing[COUNT] == 1:
         is_dense = listing[RUNS] != OUTSIDE and listing[STRIDE] == tables.views[view, t.ITEM]
         if is_dense:
@@ -58,12 +60,13 @@ def _row_of(
 
 
 @kernel
-def _look_up(tables: Tables, machine: Machine, step: int, lane: int, work: int) -> None:
+def _look_up(
+    tables: Tables, machine: Machine, step: int, lane: int, work: int, indices: int
+) -> None:
     """Write the entries that a LUT's indices pick from its table, which is one run."""
     fields, runs, rows = tables.steps[step], machine.runs, machine.rows
-    fetch(tables, machine, fields[DST + 1], lane, runs[1], INT64, rows[1])
     whole, listing = pointer(runs[2], np.int64), pointer(runs[3], np.int64)
-    picks, count = pointer(rows[1], np.int64), pointer(runs[0], np.int64)[ELEMENTS]
+    picks, count = pointer(indices, np.int64), pointer(runs[0], np.int64)[ELEMENTS]
     last, offset = whole[ELEMENTS] - 1, fields[t.ZERO]
     if work != INT64 and count > last:  # then reading the whole table is the shorter way
         fetch(tables, machine, fields[DST + 2], lane, runs[2], work, rows[2])
@@ -85,17 +88,18 @@ def elementwise(tables: Tables, machine: Machine, step: int, index: Array, lanes
     opcode, fn, dst = fields[t.OPCODE], fields[t.FUNCTION], fields[DST]
     work, count = _work_type(tables, step), pointer(runs[0], np.int64)[ELEMENTS]
     for lane in range(lanes[0], lanes[1]):
+        is_new = lane == lanes[0]
         if opcode == LUT:
-            _look_up(tables, machine, step, lane, work)
+            indices = _row_of(tables, machine, step, 1, lane, INT64, is_new)
+            _look_up(tables, machine, step, lane, work, indices)
             put(tables, machine, dst, lane, work, out)
             continue
-        is_new = lane == lanes[0]
         rows = (
             out,
-            _row_of(tables, machine, step, np.int64(1), lane, work, is_new),  # type: ignore[arg-type]
-            _row_of(tables, machine, step, np.int64(2), lane, work, is_new),  # type: ignore[arg-type]
-            _row_of(tables, machine, step, np.int64(3), lane, work, is_new),  # type: ignore[arg-type]
-            _row_of(tables, machine, step, np.int64(4), lane, work, is_new),  # type: ignore[arg-type]
+            _row_of(tables, machine, step, 1, lane, work, is_new),
+            _row_of(tables, machine, step, 2, lane, work, is_new),
+            _row_of(tables, machine, step, 3, lane, work, is_new),
+            _row_of(tables, machine, step, 4, lane, work, is_new),
         )
         if opcode == VEC:
             vector.vec(fn, work, count, rows)

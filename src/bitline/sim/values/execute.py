@@ -13,6 +13,7 @@ from bitline.sim.values.arrays import Panels
 from bitline.sim.values.elementwise import elementwise, gather
 from bitline.sim.values.machine import IN_DISPUTE, UNREAD, Lanes, Machine, arena
 from bitline.sim.values.matrix import matmul
+from bitline.sim.values.transfer import Host, transfer
 from bitline.sim.values.watch import copy_out
 
 GATHER, MATMUL, SETW = isa.Gather.opcode, isa.Matmul.opcode, isa.Setw.opcode
@@ -49,16 +50,25 @@ def _next_lanes(machine: Machine, choice: int, inference: int, first: int, lanes
 
 @entry
 def execute(
-    tables: Tables, events: Events, machine: Machine, panels: Panels, order: Array, stops: Array
+    tables: Tables,
+    events: Events,
+    machine: Machine,
+    panels: Panels,
+    order: Array,
+    stops: Array,
+    host: Host,
 ) -> int:
     """Run events in order, up to the first whose step `stops` it.
 
     Returns how many ran; or, at a gather's index that is out of range or at flags that disagree,
-    minus one less than that.
+    minus one less than that. If the `host` gives a tensor, the event is its turn, and is done.
     """
     for place in range(len(order)):
         inference, event = divmod(order[place], len(events.step))
         step, index = events.step[event], events.rounds[event]
+        if host[0]:
+            transfer(tables, machine, step, index, inference, host)
+            continue
         guard, opcode = tables.steps[step, t.GUARD], tables.steps[step, t.OPCODE]
         if not tables.guards[guard, t.OPEN]:
             continue
