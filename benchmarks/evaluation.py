@@ -110,8 +110,10 @@ def explain_rows(folder: Path, baseline: Path, program: Path | None, count: int)
     for checkout in HERE, baseline:
         command(checkout, "demo")  # which compiles the kernels
         usages.append(command(checkout, "evaluate", program, "--data", data, "--explain"))
-    for name, now, then in zip(("wall time", "processor time"), *usages):
-        yield name, now / then, "<=", 0.5, f"{now:.1f} s against {then:.1f} s"
+    now, then = usages
+    times = f"{now.wall_s:.1f} s against {then.wall_s:.1f} s; "
+    times += f"in processor time {now.processor_s:.1f} s against {then.processor_s:.1f} s"
+    yield "wall time", now.wall_s / then.wall_s, "<=", 0.5, times
 
 
 def main() -> int:

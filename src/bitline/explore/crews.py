@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import chain
 from threading import Lock
 from typing import Any, Protocol
@@ -17,10 +17,11 @@ from bitline._base.types import Array
 from bitline._base.version import exact_version
 from bitline.data.samples import Samples
 from bitline.errors import BitlineError, BitlineWarning
-from bitline.explore.jobs import Job, Run, Runnable, carry_out, chip_of, jobs_of
+from bitline.explore.jobs import Job, Run, Runnable, carry_out, jobs_of, prepared
 from bitline.metrics.task import Outputs
 
 Done = Iterator[tuple[Job, Outputs]]
+_OVERLAPPED_CELLS = 1 << 28  # of a chip that may be in memory twice: about a gigabyte each
 _preparing = Lock()
 
 
@@ -42,32 +43,37 @@ def _in_order(jobs: Iterable[Job], start: Callable[[Job], Any], ahead: int) -> D
         yield oldest, future.result()
 
 
-def _prepare(program: Runnable, run: Run) -> None:
-    """Check the program and program its arrays, which each thread would otherwise do."""
-    program._chip.loaded  # noqa: B018
-    if chip := chip_of(run):
-        program._chip.analog(chip)
-
-
 @dataclass(frozen=True)
 class Threads:
-    """Threads share one chip at a time, since its arrays are large."""
+    """Threads share one chip at a time. If two fit, the next is programmed as its last jobs run."""
 
     program: Runnable
     count: int = 1
 
-    def __call__(self, data: Samples | Array, runs: Sequence[Run]) -> Done:
+    def _back_to_back(self, data: Samples, runs: Sequence[Run]) -> Done:
         from bitline.runtime.session import workers
 
-        work = partial(carry_out, self.program._chip)
-        for run in runs:
-            jobs = jobs_of(self.program._binary, data, run, self.count)
-            if not isinstance(data, Samples):
-                yield from ((job, work(job, self.count)) for job in jobs)
-                continue
-            _prepare(self.program, run)
-            with workers(self.count) as pool:
-                yield from _in_order(jobs, partial(pool.submit, work), self.count)
+        chip = self.program._chip
+
+        def start(job: Job) -> Any:
+            return pool.submit(carry_out, chip, prepared(chip, job.run), job)
+
+        jobs = (jobs_of(self.program._binary, data, run, self.count) for run in runs)
+        with workers(self.count) as pool:
+            yield from _in_order(chain.from_iterable(jobs), start, self.count)
+
+    def __call__(self, data: Samples | Array, runs: Sequence[Run]) -> Done:
+        binary, matrix = self.program._binary, self.program._binary.chip.matrix
+        cells = binary.code.arrays_used * matrix.rows * matrix.cols
+        is_resident = len(binary.images) == binary.code.arrays_used  # or it has more images
+        if not isinstance(data, Samples):
+            for job in (Job(run, data) for run in runs):
+                yield job, carry_out(self.program._chip, None, job, self.count)
+        elif self.count > 1 and cells <= _OVERLAPPED_CELLS and is_resident:
+            yield from self._back_to_back(data, runs)
+        else:
+            for run in runs:
+                yield from self._back_to_back(data, [run])
 
 
 @lru_cache(maxsize=1)
@@ -83,8 +89,8 @@ def _on_worker(program_blob: bytes, job_blob: bytes, release: str) -> Outputs:
     job = pickle.loads(job_blob)
     with _preparing:
         program = _program_in(program_blob)
-        _prepare(program, job.run)
-    return carry_out(program._chip, job)
+        analog = prepared(program._chip, job.run)
+    return carry_out(program._chip, analog, job)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from bitline.sim.analog import Conditions
 
 if TYPE_CHECKING:  # Numba is slow to import
     from bitline.sim.chip import VirtualChip
+    from bitline.sim.values.batch import AnalogArrays
 
 # These sizes change no result. A part has a batch's samples at least, unless those are huge.
 _PART_BYTES, _MAX_PART_BYTES, _BATCH = 2 << 20, 64 << 20, 16
@@ -93,20 +94,29 @@ def jobs_of(binary: Binary, data: Samples | Array, run: Run, least_parts: int) -
         yield Job(run, data.part(first, stop), first)
 
 
-def carry_out(chip: "VirtualChip", job: Job, threads: int = 1) -> Outputs:
-    """Return a job's outputs. Only a text is spread over `threads`."""
+def prepared(chip: "VirtualChip", run: Run) -> "AnalogArrays | None":
+    """Check the program, and return the arrays of a run. Its jobs share both."""
+    chip.loaded  # noqa: B018
+    conditions = chip_of(run)
+    return chip.analog(conditions) if conditions else None
+
+
+def carry_out(
+    chip: "VirtualChip", analog: "AnalogArrays | None", job: Job, threads: int = 1
+) -> Outputs:
+    """Return a job's outputs, on the arrays of its run. Only a text is spread over `threads`."""
     from bitline.runtime.generation.scores import window_losses
     from bitline.runtime.session import run
     from bitline.runtime.solos import run_solos
 
-    conditions, data, first = chip_of(job.run), job.data, job.first
+    data, first = job.data, job.first
     if not isinstance(data, Samples):
-        losses, scores = window_losses(chip, data, conditions, threads=threads)
+        losses, scores = window_losses(chip, data, chip_of(job.run), threads=threads)
         return {"losses": losses, "scores": scores}
     if isinstance(solos := job.run, Solos):
-        analog = chip.analog(solos.chip)
+        assert analog is not None
         return Solos.merged(run_solos(chip, data.values, data.count, analog, solos.layers, first))
     with unwatched():  # a part's own progress would hide that of all
         return run(
-            chip, data.values, data.count, conditions=conditions, starts=data.starts, first=first
+            chip, data.values, data.count, conditions=analog, starts=data.starts, first=first
         )

@@ -143,15 +143,16 @@ def run(
     seed: int = 0,
     max_lanes: int = _MAX_LANES,
     watch: Watch | None = None,
-    conditions: Conditions | None = None,
+    conditions: Conditions | AnalogArrays | None = None,
     meter: Meter | None = None,
     starts: Sequence[int] = (0,),
     first: int = 0,
 ) -> dict[str, Array]:
     """Return the real values of the outputs, [count, *shape], for real values of the inputs.
 
-    Without `conditions`, the chip is ideal. For a program with state, the samples are the frames
-    of streams, which begin at `starts`. Read noise counts the samples from `first`.
+    Without `conditions`, or arrays that were programmed for some, the chip is ideal. For a program
+    with state, the samples are the frames of streams, which begin at `starts`. Read noise counts
+    the samples from `first`.
     """
     program = chip.loaded.program
     most_lanes = batch_lanes(chip, max_lanes)
@@ -163,7 +164,7 @@ def run(
     for inferences in {len(batch) for job in jobs for batch in job}:
         chip.schedule(inferences, link.pace)  # before the threads, which would each make it
     with workers(threads) as pool:
-        analog = chip.analog(conditions) if conditions else None
+        analog = chip.analog(conditions) if isinstance(conditions, Conditions) else conditions
 
         def run_job(job: list[Array]) -> list[Slots]:
             driver = connect(link, analog, watch, meter=meter)
