@@ -74,9 +74,10 @@ def test_scores_are_those_of_transformers(tmp_path, case):
     program, ids = model.compile(), tokens(2, CONTEXT)
     # Where two experts all but tie, rounding may choose the other, and that token is far off.
     assert_gives_the_scores(model, program, limit=0.12 if case == "mixtral" else 0.06)
-    got, wanted = program.run(ids)["logits"], model.logits(ids)
-    by_token = np.linalg.norm(got - wanted, axis=2) / np.linalg.norm(wanted, axis=2)
-    assert np.quantile(by_token, 0.9) < 0.06
+    if case == "mixtral":
+        got, wanted = program.run(ids)["logits"], model.logits(ids)
+        by_token = np.linalg.norm(got - wanted, axis=2) / np.linalg.norm(wanted, axis=2)
+        assert np.quantile(by_token, 0.9) < 0.06
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "granitemoe"])

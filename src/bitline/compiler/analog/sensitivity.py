@@ -113,17 +113,18 @@ def _signs(shape: tuple[int, ...], size: Array | float, random: np.random.Genera
     return np.asarray(random.choice(np.asarray([-1, 1], np.float32), shape) * size, np.float32)
 
 
-def _squares(x: Array) -> Array:
-    return np.asarray(np.square(x).reshape(len(x), -1).sum(axis=1, dtype=np.float64))
+def _squares(x: Array, samples: int) -> Array:
+    """Return each sample's sum of squares. In a scan, a sample has a row for each step."""
+    return np.asarray(np.square(x).reshape(samples, -1).sum(axis=1, dtype=np.float64))
 
 
-def _rounding(node: Node, integer: Graph, gradient: Array) -> Array:
+def _rounding(node: Node, integer: Graph, gradient: Array, samples: int) -> Array:
     """Return what rounding a node to its bytes adds to the outputs, for each sample."""
     twin = integer.by_name.get(node.name)
     if twin is None or twin.grid is None or twin.dtype != "int8" or keeps_format(node):
-        return np.zeros(1)
+        return np.zeros(samples)
     steps = np.asarray(twin.grid.scale, np.float32).squeeze()
-    return _squares(gradient * steps) / 12
+    return _squares(gradient * steps, samples) / 12
 
 
 def _stirred(rounding: Array, gradient: Array) -> float:
@@ -131,7 +132,7 @@ def _stirred(rounding: Array, gradient: Array) -> float:
 
     They cannot in a sample where they hardly reach the outputs, as at the flat ends of a sigmoid.
     """
-    reach = _squares(gradient)
+    reach = _squares(gradient, len(rounding))
     return float(np.sqrt(rounding * reach).sum() ** 2 / (reach.sum() or 1))
 
 
@@ -185,7 +186,7 @@ def sensitivities(
             unreached, rounding = dict.fromkeys(gatherers), np.zeros(1)
             sizes = gradient_sizes(calibration, values, samples)
             for node, g in _gradients(graph, values, sizes, seed):
-                rounding = rounding + _rounding(node, integer, g)
+                rounding = rounding + _rounding(node, integer, g, len(g) // graph.steps(node))
                 if node in gatherers and g.any():
                     del unreached[node]
                     gather(node, g, bytes_in, _stirred(rounding, g))

@@ -81,14 +81,18 @@ class Heads:
         return masks.biases(self.constants, self._biases[side].at("h", head), scores, distance)
 
     def _causal(self, layer: Layer, group: int, text: int, scores: Tile, first: int) -> list[Tile]:
-        if layer.window and (ring := self.layout.ring):
-            distance = added(self.rows.parameter("slot", text), ring - first)
-            return [masks.of_ring(self.constants, scores, distance, layer.window, ring)]
         distance = added(self.rows.parameter("position", text), -first)
+        whole = self.job.context + self.layout.tokens
+        if layer.window and (ring := self.layout.ring):
+            in_ring = added(self.rows.parameter("slot", text), ring - first)
+            window = masks.of_ring(self.constants, scores, in_ring, layer.window, ring)
+            if not first:
+                return [window]
+            # A shard that the text has not reached would count as lying behind it, round the ring.
+            return [window, masks.causal(self.constants, scores, distance, whole)]
         if self.config.positioning == "relative":
             return [self._bias(layer, group, scores, distance)]
-        window = layer.window or self.job.context + self.layout.tokens
-        return [masks.causal(self.constants, scores, distance, window)]
+        return [masks.causal(self.constants, scores, distance, layer.window or whole)]
 
     def _of_source(self, last: Affine, scores: Tile, first: int) -> list[Tile]:
         """Return the mask of a shard that a short source may not reach. Sound fills all of them."""
