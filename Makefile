@@ -22,15 +22,16 @@ VERSION_TESTS = tests/test_installs.py tests/runtime/test_images.py tests/runtim
 	tests/sweep/test_search.py::test_a_search_keeps_to_its_limits \
 	tests/sweep/test_local.py::test_every_port_asks_for_the_cluster_s_certificate
 
-.PHONY: demo docs golden quick test lint versions oldest newest benchmark
+.PHONY: demo docs golden quick test long lint versions oldest newest benchmark
 
 demo: .venv-demo/ready
 	.venv-demo/bin/bitline demo
 
-# The demo goes first, so that the virtual chip's kernels are compiled once and not by each worker.
-test: .venv/ready
-	.venv/bin/bitline demo > /dev/null
-	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
+# Together these two run every test once.
+test: SELECTION = not long
+long: SELECTION = long
+test long: .venv/ready
+	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "$(SELECTION)"
 
 # For each small change: no test here needs a download, a system tool or ../shared.
 quick: lint

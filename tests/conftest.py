@@ -1,5 +1,6 @@
 import os
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,17 @@ import bitline
 from bitline.compiler.graph.custom import KERNELS
 
 WORKLOADS = Path(__file__).resolve().parents[2] / "shared" / "workloads"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks as long all but every so many cases of a test that is marked `long_cases`."""
+    seen = Counter()
+    for item in items:
+        if mark := item.get_closest_marker("long_cases"):
+            if seen[item.function] % mark.kwargs["keep_every"]:
+                item.add_marker(pytest.mark.long)
+            seen[item.function] += 1
 
 
 @pytest.fixture(scope="session")

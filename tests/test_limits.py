@@ -32,6 +32,7 @@ def refused(words):
     return pytest.raises(bitline.BitlineError, match=words)
 
 
+@pytest.mark.long_cases(keep_every=5)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("parser", PARSERS)
 def test_a_damaged_file_is_refused_or_works(parser, tmp_path):

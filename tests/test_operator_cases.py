@@ -23,11 +23,13 @@ def check(model, inputs, number):
     assert_binary_equals_graph(program, twice, orders=["random"])
 
 
+@pytest.mark.long_cases(keep_every=11)
 @pytest.mark.parametrize(("number", "name"), list(enumerate(onnx_cases.CASES)))
 def test_onnx(number, name):
     check(*onnx_cases.CASES[name](), number)
 
 
+@pytest.mark.long_cases(keep_every=23)
 @pytest.mark.parametrize(("number", "name"), list(enumerate(tflite_cases.CASES)))
 def test_tflite(number, name, tmp_path):
     data, inputs = tflite_cases.CASES[name]()

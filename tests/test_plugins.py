@@ -73,6 +73,7 @@ def guide(shell, monkeypatch):
     Path("leaky.toml").write_text(guide_block('extends = "pcm-64"'))
 
 
+@pytest.mark.long
 def test_new_packages_install_and_pass_their_tests(shell):
     for kind in "mapper", "device":
         assert shell(f"bitline new {kind} {kind}s/2-Step")[0] == 0

@@ -25,6 +25,7 @@ def compiled(seed):
     pytest.fail("it fits on none of eight chips")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(60))
 def test_the_binary_equals_the_integer_graph_and_follows_onnx_runtime(seed):
     model, x, program = compiled(seed)
@@ -36,6 +37,7 @@ def test_the_binary_equals_the_integer_graph_and_follows_onnx_runtime(seed):
         assert np.linalg.norm(got - reference) <= 0.15 * np.linalg.norm(reference)
 
 
+@pytest.mark.long_cases(keep_every=11)
 @pytest.mark.parametrize("seed", range(200, 220))
 def test_the_least_memory_changes_no_layer(seed):
     """With `global` read-only, layers must be fused or work in place."""
@@ -53,6 +55,7 @@ def test_rewriting_arrays_changes_no_layer(seed):
     assert_binary_equals_graph(bitline.compile(model, chip, calib=x, max_error="inf"), x[:3])
 
 
+@pytest.mark.long_cases(keep_every=7)
 @pytest.mark.parametrize("seed", range(100, 112))
 def test_compiling_repeats_and_assembly_round_trips(seed):
     program = compiled(seed)[2]

@@ -46,6 +46,7 @@ def top1(scores, labels):
     return (scores.argmax(axis=1) == labels).mean()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(
     ("name", "data", "points"),
@@ -82,6 +83,7 @@ def resnet18(workloads, unavailable, tmp_path_factory):
     )
 
 
+@pytest.mark.long
 def test_resnet18_keeps_its_accuracy_in_a_small_program(resnet18, saved):
     model, calib, test = resnet18
     npu, crossbar = (saved(model, chip, calib["x"]) for chip in CHIPS)
@@ -93,6 +95,7 @@ def test_resnet18_keeps_its_accuracy_in_a_small_program(resnet18, saved):
         assert_binary_equals_graph(program, test["x"], orders=["random"], limit=2)
 
 
+@pytest.mark.long_cases(keep_every=5)
 @pytest.mark.parametrize("chip", [*CHIPS, "npu-micro"])
 @pytest.mark.parametrize(
     "name",
@@ -125,6 +128,7 @@ def test_quantized_tflite_models_equal_litert(workloads, saved, chip, name):
     assert_binary_equals_graph(program, x, orders=["random"], limit=3)
 
 
+@pytest.mark.long_cases(keep_every=5)
 @pytest.mark.parametrize("chip", [*CHIPS, "npu-multi"])
 @pytest.mark.parametrize(
     ("name", "data"),
@@ -144,6 +148,7 @@ def test_float_tflite_models_decide_as_their_onnx_twins(workloads, saved, chip, 
     assert top1(only(program.run(x, ideal=True)), twin.argmax(axis=1)) >= 0.95
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(
     ("name", "how"),
@@ -187,6 +192,7 @@ def speech(path, step):
     return np.array(speaking), {name: np.stack([feed[name] for feed in feeds]) for name in feeds[0]}
 
 
+@pytest.mark.long_cases(keep_every=2)
 @pytest.mark.parametrize("chip", CHIPS)
 def test_voice_detection_carries_its_state(workloads, saved, chip):
     model, folder = workloads / "models/wild/silero_vad_16k.onnx", workloads / "data/speech"

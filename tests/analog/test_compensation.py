@@ -34,6 +34,7 @@ def compensated(product):
     return product(WEIGHTS, X, "pcm-64", keys(), max_error="inf")
 
 
+@pytest.mark.long_cases(keep_every=2)
 @pytest.mark.parametrize(
     ("changes", "options"),
     [

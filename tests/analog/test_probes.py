@@ -61,6 +61,7 @@ def small_chip(name):
     return bitline.load_chip(name, {"matrix.rows": LENGTH, "matrix.cols": 2 * LENGTH})
 
 
+@pytest.mark.long_cases(keep_every=5)
 @pytest.mark.parametrize("chip", ["pcm-64", "flash-tiny"])
 @pytest.mark.parametrize(("count", "repeats"), [(1, 1), (2, 1), (1, 40), (32, 1), (96, 1)])
 def test_no_part_of_the_file_is_like_a_sample(chip, count, repeats):
@@ -83,6 +84,7 @@ def test_no_part_of_the_firmware_is_like_a_sample(tmp_path):
     assert_hidden(image, samples)
 
 
+@pytest.mark.long_cases(keep_every=2)
 @pytest.mark.parametrize("count", [1, 32])
 def test_no_part_of_the_file_is_like_a_place_in_an_image(count):
     places = draw(count * 16, seed=1)
@@ -117,6 +119,7 @@ def test_the_autoencoder_s_probes_are_as_like_unseen_sounds_as_its_own(workloads
         assert likeness(vectors, calib) < likeness(vectors, unseen) + margin
 
 
+@pytest.mark.long
 def test_a_language_model_s_probes_are_no_tokens_and_can_be_left_out(tmp_path):
     model, text = decoder(tmp_path, "gpt2"), tokens(256, seed=1)
     trimmed, bare = (model.compile("pcm-64", calib=text, disable=off) for off in ([], ["trim"]))

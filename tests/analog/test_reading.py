@@ -31,6 +31,7 @@ def outputs(program, x, **options):
     return np.concatenate([y.ravel() for y in program.run(x, **options).values()])
 
 
+@pytest.mark.long_cases(keep_every=7)
 @pytest.mark.parametrize("seed", range(24))
 def test_without_errors_any_slicing_and_any_switches_give_the_integer_graph(seed):
     rng, (model, x) = random.Random(seed), random_network(seed)

@@ -141,6 +141,7 @@ def test_a_plan_holds_the_remedies(cnn, tmp_path):
     assert again._binary == first._binary
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("chip", ["flash-tiny", "pcm-64"])
 def test_silero_hears_speech_by_default(workloads, chip):
     """On one chip; benchmarks/remedies.py takes five, and `rram-mesh` too."""

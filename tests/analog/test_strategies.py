@@ -184,6 +184,7 @@ def test_a_digital_chip_says_that_strategies_are_idle(product):
     assert "nothing comes of pn, the goal accuracy" in program._debug.info.notes[-1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("chip", "age"), [("pcm-64", "1d"), ("flash-tiny", None)])
 @pytest.mark.parametrize(
     ("model", "data", "least"),

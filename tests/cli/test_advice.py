@@ -12,6 +12,7 @@ from bitline._base.units import parse_bytes, show_shortage
 SMALL_ARRAYS = "--set mesh=1,1 --set matrix.arrays=1 --set matrix.rows=32"
 
 
+@pytest.mark.long_cases(keep_every=5)
 @pytest.mark.parametrize(
     "chip",
     [

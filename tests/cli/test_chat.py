@@ -163,6 +163,7 @@ def test_prompts_go_through_a_batch_at_a_time(bitline, tokenizer):
     assert "for 2 texts together" in bitline("generate two.blp --prompt the --tokens 2").out
 
 
+@pytest.mark.long
 def test_a_sound_file_becomes_text(bitline, tokenizer):
     decoder(Path("speech"), "whisper")
     edit_json(Path("speech/generation_config.json"), suppress_tokens=[0])

@@ -34,6 +34,7 @@ def test_a_chip_prints_as_json_and_as_a_file_that_loads(bitline):
     assert "extends" in bitline("chips --schema").json["properties"]
 
 
+@pytest.mark.long_cases(keep_every=2)
 @pytest.mark.parametrize("chip", ["npu-edge", "rram-mesh"])
 def test_another_process_compiles_the_same_file(bitline, chip):
     line = f"compile m.onnx --chip {chip} --calib data.npz -o again.blp"

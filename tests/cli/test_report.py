@@ -35,6 +35,7 @@ def hostile(bitline):
     bitline("compile named.onnx --chip pcm-64 --set mesh=3,2 --calib named.npz -o named.blp")
 
 
+@pytest.mark.long
 def test_the_report_works_in_a_browser(bitline, hostile, browser):
     from browsers import opened
 
@@ -102,6 +103,7 @@ def test_a_limit_s_flag_saves_what_the_report_says(bitline, cnn, programs, chip)
     assert saved > 0 and 100 * (1 - after / before) > max(saved - 5, 0)
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("chip", ["npu-edge", "rram-mesh", "sram-cim"])
 def test_the_advice_on_energy_lowers_the_part_that_it_names_and_no_other(cnn, chip):
     """Each part is made to seem the largest in turn. The flags go to the preset, with its laws."""
@@ -116,6 +118,7 @@ def test_the_advice_on_energy_lowers_the_part_that_it_names_and_no_other(cnn, ch
         assert left < 1 and after == pytest.approx(parts | {part: left * parts[part]}), flag
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("groups", [1, 2])
 def test_a_multi_point_layer_with_a_scale_for_each_channel_has_real_values(bitline, groups):
     random, net = np.random.default_rng(0), Network((1, 2, 4, 8))

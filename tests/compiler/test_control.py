@@ -87,6 +87,7 @@ def random_limits(seed):
     return {"counters": 1, "waits": waits, "view_axes": view_axes, "loop_depth": loop_depth}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(32))
 def test_a_random_network_with_the_fewest_counters_gives_the_same_results(seed):
     """The runs have inferences in flight, in hostile orders, and follow the check for races."""
@@ -157,6 +158,7 @@ def test_a_limit_that_cannot_be_met_is_named_with_a_value_that_can(cnn, chip, ke
     bitline.compile(model, bitline.load_chip(limited(chip), refusal.value.wanted), calib=x)
 
 
+@pytest.mark.long
 def test_code_that_is_too_long_takes_another_plan_or_is_refused(cnn):
     model, x = cnn
     size = code_bytes(bitline.compile(model, "flash-tiny", calib=x)._binary)
@@ -236,6 +238,7 @@ def test_a_language_model_meets_the_limits():
     assert decoder(chip, "llama").profile().cycles == pytest.approx(free.cycles, rel=0.05)
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize(
     ("name", "chip"),
     [

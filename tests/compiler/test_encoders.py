@@ -116,6 +116,7 @@ def written(program):
     return [s for queue in queues for s in queue.body if isinstance(s, Matmul) and s.w]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["bert", "eager", "llama", "t5", "vit", "one head"])
 def test_an_encoder_runs_in_bytes_with_no_host(exported, name):
     model, calib, test, wanted = exported(name)
@@ -167,6 +168,7 @@ def test_layers_of_an_encoder_take_a_precision(exported, precision):
     assert_binary_equals_graph(program, test, limit=1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("chip", ["npu-edge", "npu-multi", "sram-cim"])
 @pytest.mark.parametrize("wide", [False, True])
 def test_scores_need_not_fit_in_shared(exported, chip, wide):
@@ -187,6 +189,7 @@ def test_scores_need_not_fit_in_shared(exported, chip, wide):
     assert_binary_equals_graph(program, test, ["random"], limit=1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("keys", [{}, {"mesh": [1, 2], "matrix.arrays": 4}])
 def test_products_of_activations_take_the_cheaper_unit(exported, keys, tmp_path):
     """The smaller chip streams its weights."""
@@ -269,6 +272,7 @@ def test_a_mean_that_cancels_is_no_fault_of_the_binary():
     assert_binary_equals_graph(bitline.compile(model, "npu-edge", calib=data), data, limit=1)
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("hidden", [-1e4, -1e12, torch.finfo().min, -torch.inf])
 def test_a_mask_of_any_size_works_without_floats(hidden):
     def weigh(q, k, v, mask):

@@ -111,6 +111,7 @@ def test_streamed_weights_take_fewer_bytes_and_cycles(chip, tmp_path):
     assert assemble(disassemble(narrow._binary.code)) == narrow._binary.code
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("seed", range(8))
 def test_random_networks_with_random_bits(seed):
     (model, data), random = random_network(seed), np.random.default_rng(seed)

@@ -187,6 +187,7 @@ def test_so_is_a_pipeline(cnn, tmp_path):
     assert_sound(compiled(*cnn, **PIPELINED), tmp_path)
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("seed", range(8))
 def test_random_networks_are_exact_and_translated_in_full(seed, tmp_path):
     model, x = random_network(seed)

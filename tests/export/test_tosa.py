@@ -64,6 +64,7 @@ def graph_of(x, *outputs):
     return Graph((Port("x", x, x.dtype),), tuple(Port(y.name, y, y.dtype) for y in outputs))
 
 
+@pytest.mark.long_cases(keep_every=2)
 @pytest.mark.parametrize(
     ("model", "data", "chip", "scores", "backend"),
     [

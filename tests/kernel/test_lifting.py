@@ -161,6 +161,7 @@ def between_layers(name, is_stock):
     return model, net.samples(8)
 
 
+@pytest.mark.long_cases(keep_every=13)
 @pytest.mark.parametrize("chip", ["npu-edge", "rram-mesh"])
 @pytest.mark.parametrize("name", STOCK)
 def test_a_custom_operator_costs_what_the_stock_ones_do(name, chip):

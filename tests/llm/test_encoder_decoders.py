@@ -49,6 +49,7 @@ def assert_floats_agree(model, given):
     np.testing.assert_allclose(reference.float_scores(files, texts), model.logits(given), atol=3e-4)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("family", ["t5", "whisper"])
 def test_scores_are_those_of_transformers(both, family, chip):

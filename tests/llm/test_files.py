@@ -299,6 +299,7 @@ def test_end_tokens_come_from_the_file_that_transformers_takes(llama, generation
     assert open_source(llama, False).end_tokens == ends == tuple(np.ravel(theirs or []))
 
 
+@pytest.mark.long_cases(keep_every=2)
 @pytest.mark.parametrize("key", RULES)
 def test_rules_for_the_next_token_are_followed(copy, tmp_path, key):
     """Transformers chooses from the program's own scores, so that rounding decides no tie."""

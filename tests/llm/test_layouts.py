@@ -56,6 +56,7 @@ def rewrites(program):
     return any(isinstance(step, Setw) for q in program._binary.code.queues for step in q.body)
 
 
+@pytest.mark.long_cases(keep_every=7)
 @pytest.mark.parametrize("chip", CHIPS)
 def test_scores_are_those_of_transformers(model, chip):
     program = model.compile(*CHIPS[chip])
@@ -65,6 +66,7 @@ def test_scores_are_those_of_transformers(model, chip):
     )
 
 
+@pytest.mark.long_cases(keep_every=5)
 @pytest.mark.parametrize("chip", ["resident", "streamed", "npu-multi", "rram-mesh"])
 def test_four_bits_cost_accuracy_and_halve_the_weights(model, chip):
     four, eight = (model.compile(*CHIPS[chip], weight_bits=bits) for bits in (4, 8))
@@ -88,6 +90,7 @@ def apart_from_the_weights(program):
     return figures
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("chip", ["streamed", "many chips", "npu-multi", "analog streamed"])
 def test_timing_only_gives_the_same_figures(model, chip):
     real, bare = (
@@ -109,6 +112,7 @@ def test_each_split_over_chips(model, split, monkeypatch):
     assert_gives_the_scores(model, program)
 
 
+@pytest.mark.long_cases(keep_every=2)
 @pytest.mark.parametrize(("mesh", "scope"), [([8, 8], "shared"), ([1, 1], "global")])
 def test_a_long_cache_is_cut_into_stretches(model, mesh, scope):
     program = model.compile("sram-cim", {"mesh": mesh, "memory.shared.size": 8192}, context=200)
@@ -172,6 +176,7 @@ def test_resident_weights_beat_streamed_ones(model):
     assert all(found.bound_cycles <= found.cycles for found in profiles)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("options", [{}, {"batch": 4}])
 def test_a_longer_chain_is_never_slower(models, options):
     """Six hold the weights. With links so slow, it is better to stream some than to use them."""

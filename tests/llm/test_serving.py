@@ -30,6 +30,7 @@ def timed(tmp_path, table, chip="npu-edge", **options):
     return bitline.compile(tmp_path, chip, timing_only=True, **options).profile()
 
 
+@pytest.mark.long_cases(keep_every=5)
 @pytest.mark.parametrize(
     ("family", "changes", "chip"),
     [

@@ -13,6 +13,7 @@ from bitline.macro.library import DATA
 SMALL = "--chip", "rram-mesh", "--set", "matrix.rows=4", "--set", "matrix.cols=8"
 
 
+@pytest.mark.long_cases(keep_every=5)
 @pytest.mark.parametrize("size", [(16, 16), (64, 32)])
 @pytest.mark.parametrize(
     ("chip", "cell"),

@@ -27,6 +27,7 @@ def test_the_fit_finds_a_known_cell_s_errors(built, command, edit, tmp_path):
     assert device.wire_ohms == macro.wire_ohms
 
 
+@pytest.mark.long
 def test_more_variation_gives_a_model_more_error(built, command, cnn, tmp_path):
     (folder, _), (model, x), errors = built("rram-mesh", 64, 32, {"adc.bits": 16}), cnn, []
     for variation in 1, 8:

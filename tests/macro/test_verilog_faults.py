@@ -104,6 +104,7 @@ def test_the_verilog_of_any_chip_passes(built, seed):
     assert verilog_against_datasheet(macro, changed(folder), seed).faults == ()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("chip", "keys"), [("sram-cim", SLOW), ("rram-mesh", SLOW | SMALL_ADC)])
 def test_every_seeded_mutant_fails_unless_it_is_equivalent(built, chip, keys):
     folder, macro = built(chip, 8, 16, keys)

@@ -77,6 +77,7 @@ def assert_equals_the_virtual_chip(program, x):
     return counts
 
 
+@pytest.mark.long
 def test_a_run_shows_on_the_uart_the_monitor_and_the_waves(quantized, tmp_path, capsys):
     program, x, blp, data = quantized
     out, log, waves = tmp_path / "out.npz", tmp_path / "spi.csv", tmp_path / "board.vcd"

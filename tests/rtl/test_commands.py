@@ -44,6 +44,7 @@ def test_run_evaluate_and_compare(command, cnn, small_chip):
     assert both["model_cycles"] == program.profile().cycles
 
 
+@pytest.mark.long
 def test_a_waveform_has_the_cycles_of_the_first_sample(command, cnn, small_chip, tmp_path):
     save(cnn, small_chip)
     ran = command("run model.blp --input data.npz -o out.npz --on rtl --waves w.vcd --json")
@@ -52,6 +53,7 @@ def test_a_waveform_has_the_cycles_of_the_first_sample(command, cnn, small_chip,
     assert text.count("\n#") / 2 == pytest.approx(ran["cycles"], abs=10)
 
 
+@pytest.mark.long
 def test_the_verilog_names_no_path_of_its_machine(command, tmp_path):
     keys = " ".join(f"--set {key}={json.dumps(value)}" for key, value in SMALL.items())
     built = command(f"rtl build --chip npu-micro {keys} -o core --json")

@@ -46,16 +46,19 @@ def instructions(program):
     return [step for queue in program._binary.code.queues for step in queue.body]
 
 
+@pytest.mark.long
 def test_random_instructions_of_every_kind_and_type(small_chip):
     for seed in range(25):
         assert_alike(compared(*random_assembly(seed, small_chip)))
 
 
+@pytest.mark.long
 def test_random_networks(small_chip):
     for seed in range(20):
         assert_alike(compared(*compiled_network(seed, small_chip)))
 
 
+@pytest.mark.long
 def test_a_keyword_model_on_the_preset(verilator, workloads):
     model = workloads / "models/mlperf_tiny/dscnn_kws_int8.tflite"
     result = compared(bitline.compile(model, "npu-micro"), workloads / "data/kws/test.npz")
@@ -187,6 +190,7 @@ def test_a_diagonal_takes_one_beat_only_if_its_weights_are_adjacent(small_chip, 
     assert result.model_cycles == pytest.approx(result.rtl_cycles, abs=10)
 
 
+@pytest.mark.long
 def test_analog_arrays_with_offsets_gains_and_copies(verilator):
     chip, (model, x) = bitline.load_chip("flash-tiny", SMALL_ANALOG), depthwise_network()
     program = bitline.compile(
@@ -197,6 +201,7 @@ def test_analog_arrays_with_offsets_gains_and_copies(verilator):
     assert_alike(compared(program, x, samples=2))
 
 
+@pytest.mark.long
 def test_digital_arrays_that_are_rewritten(verilator):
     chip, (model, x) = bitline.load_chip("sram-cim", SMALL_DIGITAL), depthwise_network()
     program = bitline.compile(model, chip, calib=x)
@@ -204,6 +209,7 @@ def test_digital_arrays_that_are_rewritten(verilator):
     assert_alike(compared(program, x, samples=2))
 
 
+@pytest.mark.long
 def test_planted_faults_are_found_where_they_act(small_chip):
     (model, x), files = small_cnn(), with_faults(verilog_files(small_chip))
     program = bitline.compile(model, small_chip, calib=x)

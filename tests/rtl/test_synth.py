@@ -69,6 +69,7 @@ def synth(capsys, tmp_path):
     return command
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("preset", CORES)
 def test_a_core_has_no_latch_and_no_lint_but_for_widths(tools, tmp_path, preset):
     chip = bitline.load_chip(preset, CORES[preset])
@@ -116,6 +117,7 @@ def test_a_flip_flop_with_many_loads_is_buffered(tools, tmp_path):
     assert period_ns < 3  # with no buffers it is over 15
 
 
+@pytest.mark.long
 def test_a_small_core_has_about_the_area_of_the_laws(tools, synth, tmp_path):
     settings = [f"--set={key}={json.dumps(value)}" for key, value in SYSTOLIC.items()]
     result = json.loads(synth("--chip", "npu-micro", *settings, "--json"))
@@ -235,6 +237,7 @@ def test_products_keep_their_values_on_the_part_s_multipliers(yowasp, tmp_path):
         assert [int(digits, 2 if is_binary else 10) for is_binary, digits in shown] == products
 
 
+@pytest.mark.long
 def test_blocks_in_a_chain_get_sites_near_each_other():
     def cell(kind, given, gives):
         ports = {"connections": {"A": [given], "F": [gives]}, "parameters": {}}
@@ -281,6 +284,7 @@ def test_a_router_that_fails_says_why(tmp_path):
         fpga._watch(tmp_path, tmp_path / "route.log", sys.executable, "-c", "exit('ERROR: no way')")
 
 
+@pytest.mark.long
 def test_each_kind_of_cell_gets_a_site_that_nextpnr_accepts(yowasp, tmp_path):
     text = """
         module top(input clk, input [3:0] a, output y);
@@ -311,6 +315,7 @@ def test_each_kind_of_cell_gets_a_site_that_nextpnr_accepts(yowasp, tmp_path):
     assert all(f"MODE {mode}" in config for mode in ("CCU2", "DPRAM", "RAMW", "DP16KD"))
 
 
+@pytest.mark.long
 def test_multipliers_beyond_the_part_s_go_to_luts(yowasp, tmp_path):
     text = """
         module top(input clk, input [3:0] a, output [3:0] y);

@@ -75,6 +75,7 @@ def tapped(chip=CHIP, **options):
     return open_device(chip, driver=lambda driver: tap(driver), **options), tap
 
 
+@pytest.mark.long
 def test_eight_threads_get_the_serial_results_with_flat_memory(pair):
     serial = [[only(program.run(x, seed=5)) for x in X] for program in pair]
     assert not np.array_equal(serial[0][0], only(pair[0].run(X[0], ideal=True)))

@@ -123,6 +123,7 @@ def test_late_faults_in_the_data_are_named(noisy, tmp_path):
         program.evaluate(255 * x, labels=labels)
 
 
+@pytest.mark.long
 def test_a_cluster_gives_the_figures_of_one_machine(noisy, monkeypatch):
     program, _, x = noisy
     data, options = {"x": x, "y": np.arange(COUNT) % 7}, {"trials": 2, "age": "1d"}

@@ -104,11 +104,13 @@ def assert_counted_as_by_numpy(program, samples):
         assert stated.products == pytest.approx(0.5 * levels / reads)
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("chip", PRESETS)
 def test_measured_activity_equals_a_count_in_numpy(compiled, cnn, chip):
     assert_counted_as_by_numpy(compiled(chip), cnn[1][:2])
 
 
+@pytest.mark.long_cases(keep_every=2)
 @pytest.mark.parametrize(
     ("keys", "enable"),
     [

@@ -87,6 +87,7 @@ def test_the_bound_is_the_same_for_every_schedule(chip):
     assert all(x.bound_demands_cycles == found[0].bound_demands_cycles for x in found)
 
 
+@pytest.mark.long_cases(keep_every=7)
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("seed", range(3))
 def test_no_schedule_beats_the_bound_of_another_even_where_moving_data_is_free(chip, seed):

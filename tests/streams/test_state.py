@@ -31,6 +31,7 @@ def program():
     return with_state(cell(), "npu-micro", FRAMES)
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("chip", ["npu-micro", "npu-multi", "rram-mesh", "flash-tiny", "sram-cim"])
 @pytest.mark.parametrize("goal", ["latency", "throughput"])
 def test_frames_follow_each_other(chip, goal):

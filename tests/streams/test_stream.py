@@ -26,6 +26,7 @@ def windows(hop, length=49):
     return np.ascontiguousarray(all_of_them[-length % hop :: hop])
 
 
+@pytest.mark.long_cases(keep_every=5)
 @pytest.mark.parametrize(
     ("chip", "hop", "form"),
     [

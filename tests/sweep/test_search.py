@@ -73,6 +73,7 @@ def test_only_points_within_the_limits_are_on_the_front(sweep, inline):
     assert said["front"] == [] and "0 of them keep" in Path("out/results.html").read_text("utf-8")
 
 
+@pytest.mark.long
 def test_a_search_is_the_same_with_any_workers_budget_or_interruption(
     sweep, inline, monkeypatch, tmp_path
 ):

@@ -131,6 +131,7 @@ def test_a_point_is_known_by_the_figures_that_the_laws_give_it(sweep, inline):
     assert energy("") == (0, derived)
 
 
+@pytest.mark.long
 def test_workers_that_share_no_disk_give_the_local_rows_though_one_is_killed(sweep):
     text = HEAD + GRID.replace("[3, 8]", "[3, 4, 5, 6, 7, 8]").replace("[1, 16]", "[8, 16]")
     assert sweep(text, "--workers", "1", output="local")["statuses"] == {"ok": 12}

@@ -14,6 +14,7 @@ STUDIES = re.findall(r"^```toml\n(.*?)^```", PAGE, re.S | re.M)
 TABLES = re.findall(r"^matrix\.adc.* top-1\n((?:.+\n)+)", PAGE, re.M)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("step", range(2))
 def test_the_tutorial_shows_what_its_designs_cost(step, workloads, tmp_path):
     model = tmp_path / "kws_ref_model.tflite"

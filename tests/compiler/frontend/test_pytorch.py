@@ -99,6 +99,7 @@ def test_a_pt2_file_with_pickled_weights_or_a_cut_is_refused(archive, tmp_path):
             bitline.compile(tmp_path / name, "npu-edge")
 
 
+@pytest.mark.long
 def test_torch_compile_compiles_once_for_each_shape_chip_and_set_of_weights():
     _torch_backend._compiled.clear()
     model, other = small_cnn().eval(), small_cnn(seed=5).eval()

@@ -88,6 +88,7 @@ def numbers(value):
             yield value, key
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("chip", ["npu-edge", "rram-mesh"])
 def test_any_slip_is_refused_or_harmless(programs, with_plan, cnn, chip):
     rng, wanted, accepted = random.Random(0), outputs(programs[chip], cnn[1]), 0

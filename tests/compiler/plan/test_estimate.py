@@ -16,6 +16,7 @@ def assert_close(network, chip, options):
     assert figures.energy_pj == pytest.approx(1e6 * measured.energy_uj, rel=0.1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("chip", "options"),
     [
@@ -31,6 +32,7 @@ def test_the_estimate_of_mobile_blocks_is_within_a_tenth(chip, options):
     assert_close(inverted_residuals(side=20, blocks=2), chip, options)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("goal", ["latency", "throughput", "energy"])
 @pytest.mark.parametrize("chip", ["npu-multi", "pcm-64"])
 def test_the_estimate_of_convolutions_on_many_cores_is_within_a_tenth(chip, goal):

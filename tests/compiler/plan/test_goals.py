@@ -22,6 +22,7 @@ def stages(program):
     return [stage for group in program._debug.plan.groups for stage in group]
 
 
+@pytest.mark.long
 def test_every_way_to_compile_gives_the_same_integers(cnn, programs):
     model, x = cnn
     (wanted,) = programs["npu-edge"].run(x).values()
@@ -35,6 +36,7 @@ def test_every_way_to_compile_gives_the_same_integers(cnn, programs):
             assert np.array_equal(got, wanted), (chip, options, order)
 
 
+@pytest.mark.long
 def test_copies_of_weights_beat_one_copy_and_overlap_beats_puma():
     network = chain((1, 16, 24, 24), 6, 16)
     plain, best, puma = (
@@ -46,6 +48,7 @@ def test_copies_of_weights_beat_one_copy_and_overlap_beats_puma():
     assert 0 < best.throughput_per_s <= best.bound_throughput_per_s
 
 
+@pytest.mark.long
 def test_cores_that_exchange_most_lie_close():
     program = compiled(chain((1, 48, 8, 8), 5, 48), "rram-mesh", {"matrix.arrays": 4})
     chip = program._binary.chip
@@ -129,6 +132,7 @@ def test_the_goals_for_memory_and_energy_trade_cycles_for_them():
     assert frugal.energy_uj < fast.energy_uj
 
 
+@pytest.mark.long
 def test_more_effort_is_never_worse():
     network = chain((1, 8, 20, 20), 4, 24)
     for chip in "npu-edge", "rram-mesh":
@@ -158,6 +162,7 @@ def test_arrays_that_cannot_be_rewritten_say_how_many_chips_it_takes():
     assert compiled(network, "sram-cim", fixed | {"chips": chips}).profile().cores_used > 4
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize(
     ("name", "kib"), [("dscnn_kws", 12), ("resnet8_cifar10", 28), ("mobilenetv1_vww", 44)]
 )

@@ -107,6 +107,7 @@ def test_a_plan_says_which_forms_it_is_for(network, tmp_path):
     assert again.profile().cycles == first.profile().cycles
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("seed", range(400, 412))
 def test_spending_a_large_chip_changes_no_layer(seed):
     model, x = random_network(seed)
@@ -150,6 +151,7 @@ def test_a_layer_with_signed_inputs_keeps_its_rows_for_them_in_a_shared_array():
     assert {rect.signs for rect in first.rects} == {2}
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("chip", ["rram-mesh", "pcm-64", "sram-cim"])
 def test_no_other_goal_beats_the_one_asked_for(chip):
     network, keys = separable(32, blocks=2), {"mesh": [3, 3]}

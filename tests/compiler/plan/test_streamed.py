@@ -96,6 +96,7 @@ def test_cores_share_a_sum_where_a_layer_has_few_results():
     assert any(stage.next is not None for group in program._debug.plan.groups for stage in group)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("key", "values"),
     [
@@ -121,6 +122,7 @@ def test_each_goal_is_best_at_its_own_figure():
     assert len(cores(programs[2])) < len(cores(programs[1]))
 
 
+@pytest.mark.long_cases(keep_every=5)
 @pytest.mark.parametrize("seed", range(500, 512))
 def test_a_plan_says_which_forms_it_is_for(seed, tmp_path):
     model, x = random_network(seed, tall=seed % 2)

@@ -34,6 +34,7 @@ def tiny(workloads, model):
     return test, outputs(graphs[1], x)[0][:, 0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "least"),
     [("resnet8_cifar10", 0.89), ("dscnn_kws", 0.881), ("mobilenetv1_vww", 0.878)],
@@ -48,6 +49,7 @@ def test_the_autoencoder_keeps_its_error(workloads):
     assert np.mean((rebuilt - test["x"]) ** 2) < 9.9
 
 
+@pytest.mark.long_cases(keep_every=2)
 @pytest.mark.parametrize(
     ("model", "size", "prepare"),
     [
@@ -70,6 +72,7 @@ def test_a_detector_sees_what_float_sees(workloads, model, size, prepare):
         assert np.vdot(u, v) > 0.98 * np.linalg.norm(u) * np.linalg.norm(v)
 
 
+@pytest.mark.long
 def test_a_voice_detector_carries_its_own_state(workloads):
     def frames(part):
         with wave.open(str(workloads / f"data/speech/{part}.wav")) as file:

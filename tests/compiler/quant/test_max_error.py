@@ -62,6 +62,7 @@ def log_mel(count, seed):
     return model, np.float32(loudness * (tones + 0.02 * random.standard_normal(tones.shape)))
 
 
+@pytest.mark.long_cases(keep_every=2)
 @pytest.mark.parametrize("chip", [*CHIPS, "rram-mesh", "flash-tiny"])
 def test_an_audio_front_end_is_right_on_the_chip_for_new_sounds_and_silence(chip):
     model, calib = log_mel(64, seed=0)
@@ -154,6 +155,7 @@ def test_the_error_leaves_out_masks_and_counts_wrong_classes_alike():
     assert reference_for({"y": classes}).error({"y": np.array([[0], [0], [1], [99]])}) == 0.25
 
 
+@pytest.mark.long_cases(keep_every=17)
 @pytest.mark.filterwarnings("ignore:the data for")
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("seed", [*range(60), 289])  # the float model of the last overflows

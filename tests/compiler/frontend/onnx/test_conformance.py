@@ -28,6 +28,7 @@ def operators(graph):
             yield from operators(inner)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("constants", [False, True])
 def test_every_case_passes_or_is_refused_by_name(constants):
     seen = outcomes(constants)

@@ -32,6 +32,7 @@ def worst(graph, inputs, port, wanted):
     return np.abs(got.astype(float) - wanted).max()
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("name", INTEGER)
 def test_an_integer_model_gives_the_integers_of_litert(name, tmp_path):
     graph, inputs, wanted = prepared(name, tmp_path)
