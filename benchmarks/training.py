@@ -232,7 +232,9 @@ def main() -> int:
     torch.manual_seed(0)
     met = [show(name, rows(workload)) for name, rows in parts.items() if name in wanted]
     if "aihwkit" in wanted and find_spec("aihwkit_lightning"):
-        print("aihwkit-lightning", *aihwkit_lines(workload), sep="\n  ")
+        print("aihwkit-lightning")
+        for line in aihwkit_lines(workload):
+            print(f"  {line}", flush=True)
     return 0 if all(met) else 1
 
 
