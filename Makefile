@@ -66,7 +66,7 @@ oldest newest: .venv-uv/ready
 
 benchmark: .venv/ready
 	.venv/bin/python benchmarks/speed.py
-	.venv/bin/python benchmarks/turnaround.py $(RELEASE:%=--baseline %/src)
+	.venv/bin/python benchmarks/turnaround.py $(if $(RELEASE),--baseline $(RELEASE))
 	.venv/bin/python benchmarks/schedules.py --tiny $(WORKLOADS)/models/mlperf_tiny
 	.venv/bin/python benchmarks/targets.py --workloads $(WORKLOADS)
 	.venv/bin/python benchmarks/growth.py --workloads $(WORKLOADS)

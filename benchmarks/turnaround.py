@@ -2,7 +2,7 @@
 
     python benchmarks/turnaround.py [--baseline FOLDER] [--only first|runs|compile|text ...]
 
-Each figure is a ratio to something else in the same run. The baseline is the `src` folder of the
+Each figure is a ratio to something else in the same run. The baseline is a checkout of the
 last release, and without it the rows that need it are left out. Exits with 1 if a target is missed.
 Run it on an idle machine with two cores or more.
 """
@@ -36,7 +36,7 @@ def waited(folder: Path, source: Path | None, *arguments: object) -> float:
     """The seconds of a command, with this Bitline or another. Kernels are kept in `folder`."""
     environment = os.environ | {"NUMBA_CACHE_DIR": str(folder / "kernels")}
     if source:
-        environment["PYTHONPATH"] = str(source.resolve())
+        environment["PYTHONPATH"] = str(source.resolve() / "src")
     words, start = [sys.executable, "-m", "bitline", *map(str, arguments)], time.perf_counter()
     subprocess.run(words, cwd=folder, env=environment, capture_output=True, check=True)
     return time.perf_counter() - start
