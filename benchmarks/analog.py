@@ -67,7 +67,7 @@ def resnet18_rows(model: Path) -> Iterator[Row]:
     )
     program.run(images[:1])
     ratio = seconds(lambda: program.run(images)) / onnx_runtime_seconds(model, images)
-    yield "ResNet-18 / ONNX Runtime", ratio, "<=", 7, "aihwkit: 14"
+    yield "ResNet-18 / ONNX Runtime", ratio, "<=", 2.5, "aihwkit: 14"
 
 
 def tiny(folder: Path, name: str, chip: object, **options: object) -> tuple[bitline.Program, dict]:
