@@ -8,9 +8,9 @@ from math import hypot, inf, sqrt
 from bitline._base.progress import report
 from bitline._base.units import show_seconds
 from bitline.compiler.analog.trial import planned_age_s
-from bitline.compiler.analog.wires import with_compensation
-from bitline.compiler.driver.confine import Compiled, confined, rectangle
+from bitline.compiler.driver.confine import Compiled, rectangle
 from bitline.compiler.driver.noisy import Execute
+from bitline.compiler.driver.placing import placed
 from bitline.compiler.driver.remedy_search import MISSED_SCORES, with_facts
 from bitline.compiler.driver.request import Request
 from bitline.compiler.llm.copies import Ladder
@@ -21,7 +21,6 @@ from bitline.compiler.llm.reference import centred_error
 from bitline.compiler.plan.options import CompileOptions
 from bitline.compiler.quant.refine import DEFAULT_MAX_ERROR
 from bitline.data.samples import Samples
-from bitline.hardware.chip.schema import Chip
 from bitline.sim.analog import Conditions
 
 _ENOUGH = 0.01  # for the goal accuracy, a smaller analog error is not worth more cells
@@ -30,15 +29,7 @@ _TRIES = 2
 
 
 def _built(decoder: Decoder, job: Job, request: Request) -> Compiled:
-    def compile_for(chip: Chip, options: CompileOptions) -> Compiled:
-        binary, debug = compile_decoder(decoder, job, options)
-        if chip.matrix.device.wire_ohms and options.switches.everywhere.get("compensate", True):
-            binary = with_compensation(binary, planned_age_s(chip.matrix))
-        return binary, debug
-
-    if request.cores is None:
-        return compile_for(request.chip, request.options)
-    return confined(compile_for, request.chip, request.options, request.cores)
+    return placed(lambda _, options: compile_decoder(decoder, job, options), request)
 
 
 def _examiner(

@@ -9,15 +9,14 @@ from typing import Any
 
 from bitline._base.types import Array
 from bitline.compiler.analog.choosing import Chooser
-from bitline.compiler.analog.trial import planned_age_s
-from bitline.compiler.analog.wires import with_compensation
 from bitline.compiler.debug import Debug, with_info
-from bitline.compiler.driver.confine import Compiled, confined, rectangle
+from bitline.compiler.driver.confine import Compiled, rectangle
 from bitline.compiler.driver.decoding import finished_decoder
 from bitline.compiler.driver.lesser import without_freed_arrays
 from bitline.compiler.driver.network import Network
 from bitline.compiler.driver.noisy import Examined, Execute, exam_for, remembering, whole_exam
 from bitline.compiler.driver.pipeline import compile_network
+from bitline.compiler.driver.placing import placed
 from bitline.compiler.driver.remedy_search import (
     as_asked,
     noisy_bound,
@@ -34,21 +33,11 @@ from bitline.compiler.quant import within_bound
 from bitline.compiler.tuning import WrongPlan
 from bitline.data.samples import Samples
 from bitline.errors import BitlineError
-from bitline.hardware.chip.schema import Chip
 
 
 def build(prepared: Network, request: Request) -> Compiled:
     """Compile a prepared model for the request's chip, with the remedies that its options have."""
-
-    def compile_for(chip: Chip, options: CompileOptions) -> Compiled:
-        binary, debug = compile_network(prepared, chip, options)
-        if chip.matrix.device.wire_ohms and options.switches.everywhere.get("compensate", True):
-            binary = with_compensation(binary, planned_age_s(chip.matrix))
-        return binary, debug
-
-    if request.cores is None:
-        return compile_for(request.chip, request.options)
-    return confined(compile_for, request.chip, request.options, request.cores)
+    return placed(lambda chip, options: compile_network(prepared, chip, options), request)
 
 
 class Builder:
