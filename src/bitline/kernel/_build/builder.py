@@ -1,7 +1,8 @@
 """What a kernel function is given to build with."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import product
 from math import prod
 from numbers import Integral, Real
@@ -114,6 +115,25 @@ class Kernel:
         )
         return self._trace.allocate(wanted).whole(lengths)
 
+    def free(self, buffer: Tensor) -> None:
+        """Give a buffer's room to those that are allocated later. Its views end with it."""
+        if isinstance(buffer, Tensor) and buffer.scope == "global":
+            raise BitlineError(f"{buffer} cannot be freed, since all cores share global")
+        self._check(buffer)
+        self._trace.free(buffer._buffer)
+
+    @contextmanager
+    def temporary(
+        self, name: str, scope: str, shape: Any, dtype: Any, *, buffering: int = 1
+    ) -> Iterator[Tensor]:
+        """Allocate a buffer for a `with` block, and free it at the block's end."""
+        if scope == "global":
+            raise BitlineError(f"'{name}' cannot be temporary, since all cores share global")
+        buffer = self.alloc(name, scope, shape, dtype, buffering=buffering)
+        yield buffer
+        if not buffer._buffer.is_freed and buffer._allocation == buffer._buffer.allocation:
+            self.free(buffer)
+
     def copy(self, dst: Tensor, src: Tensor) -> None:
         """Copy `src` to `dst` by DMA, between any two scopes. `src` broadcasts."""
         self._check(dst, src)
@@ -183,6 +203,8 @@ class Kernel:
         for x in (dst, *sources):
             if not isinstance(x, Tensor):
                 raise BitlineError(f"expected a buffer or a view of one, not {x!r:.60}")
+            if x._buffer.is_freed:
+                raise BitlineError(f"{x} is used after it was freed")
             if x._allocation != x._buffer.allocation:
                 raise BitlineError(f"this view of {x} is from before it was allocated again")
             if x.scope != "global" and x._buffer.core != self.core:

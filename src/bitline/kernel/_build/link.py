@@ -1,6 +1,5 @@
 """From a trace to a binary: addresses, the cores' queues, and the host's."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from math import prod
 
@@ -12,7 +11,7 @@ from bitline.hardware.isa.operands import Affine, Counter, Signal, View, Wait
 from bitline.kernel._build.loops import with_loops
 from bitline.kernel._build.lower import SCRATCH_ROWS, QueueLowering, has_halves, view_of
 from bitline.kernel._build.tensor import KernelBuffer, Tensor
-from bitline.kernel._build.trace import HOST, KernelTrace, Memory, OperandLayout
+from bitline.kernel._build.trace import HOST, KernelTrace, OperandLayout
 
 _SCRATCH_ELEMENTS = 2048  # in a row: enough for the cost of issuing to vanish
 _LEAST_SCRATCH_ELEMENTS = 64
@@ -33,16 +32,10 @@ def _scratch(trace: KernelTrace, core: int) -> KernelBuffer | None:
         scope = "shared"
     room = trace.free_bytes(scope, core) // (4 * SCRATCH_ROWS)
     elements = SCRATCH_ROWS * max(min(wanted, room), least)
-    return trace.allocate(KernelBuffer("float16 scratch", scope, core, "float32", elements))
-
-
-def _place(trace: KernelTrace) -> None:
-    """Give each buffer its address, one after another in each memory."""
-    ends: dict[Memory, int] = defaultdict(int)
-    for buffer in trace.buffers.values():
-        memory = trace.memory(buffer.scope, buffer.core)
-        buffer.address = ends[memory]
-        ends[memory] += buffer.size_bytes
+    # It is in use throughout, so it lies behind all other buffers.
+    end = trace.used_bytes[scope, core]
+    scratch = KernelBuffer("float16 scratch", scope, core, "float32", elements, address=end)
+    return trace.allocate(scratch)
 
 
 def _host_queue(
@@ -82,9 +75,9 @@ def link(
 
     Layer 0 is the host's writes, then comes one layer for each core, and then the host's reads.
     """
+    trace.place()
     trace.close(cores, len(inputs))
     scratch = [_scratch(trace, core) for core in range(cores)]
-    _place(trace)
     numbers = {queue_id: number for number, queue_id in enumerate([HOST, *trace.queues])}
     queues = [_host_queue(trace, inputs, outputs, cores + 1)]
     for (core, engine), operations in trace.queues.items():

@@ -10,8 +10,9 @@ from bitline.hardware.isa import instructions as isa
 from bitline.hardware.isa.operands import Affine, Dim, DType, Signal, View, Wait
 from bitline.kernel._build import halves
 from bitline.kernel._build.loops import Item, Repeat
+from bitline.kernel._build.placement import QueueId
 from bitline.kernel._build.tensor import ITEM_BYTES, KernelBuffer, dense_strides
-from bitline.kernel._build.trace import Form, KernelTrace, OperandLayout, QueueId
+from bitline.kernel._build.trace import Form, KernelTrace, OperandLayout
 
 SCRATCH_ROWS = 4  # for three operands of float16, and a flag
 _MOST_TERMS = 1 << 22  # of one REDUCE, all of which the virtual chip holds at once

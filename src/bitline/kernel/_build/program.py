@@ -79,7 +79,7 @@ def check_operands(operands: Sequence[Spec]) -> int:
 def _allocations(trace: KernelTrace) -> str:
     """Return a line of text for each buffer. Cores that agree on it share the line."""
     cores: dict[str, list[int]] = {}
-    for x in sorted(trace.buffers.values(), key=lambda x: SCOPES.index(x.scope)):
+    for x in sorted(trace.buffers, key=lambda x: SCOPES.index(x.scope)):
         slots = f" x {x.slots} slots" if x.slots > 1 else ""
         line = (
             f"{x.name!r}: {x.dtype}[{x.elements}]{slots} in {x.scope} "
@@ -103,8 +103,7 @@ def call_for_each_core(
     for x in ins + outs:
         buffer = KernelBuffer(x.name, "global", 0, x.dtype, prod(x.shape), read_only=x in ins)
         tensors[x.name] = trace.allocate(buffer).whole(x.shape)
-    # Under keys of their own, they cannot be had from `alloc`.
-    trace.buffers = {(name, -1): buffer for (name, _), buffer in trace.buffers.items()}
+    trace.named.clear()  # so that they cannot be had from `alloc`
 
     def given(x: Argument) -> Any:
         if isinstance(x, list):
@@ -146,7 +145,7 @@ def assemble(function: Callable[..., object], chip: Chip, launch: Launch) -> tup
         for x in operands
     )
     debug = info_text(info), _allocations(trace), f"kernel {launch.name!r}\n{signature}"
-    workspace = (x for (_, core), x in trace.buffers.items() if core is None)
+    workspace = (x for (_, core), x in trace.named.items() if core is None)
     return (
         Program(pack(binary, [text.encode() for text in debug])),
         sum(x.elements * ITEM_BYTES[x.dtype] for x in workspace),

@@ -52,6 +52,7 @@ class KernelBuffer:
     read_only: bool = False
     generation: int = 0
     allocation: int = 0  # counts the calls that asked for it, each of which ends the earlier views
+    is_freed: bool = False
     address: int = 0
 
     @property

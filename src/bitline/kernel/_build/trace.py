@@ -1,7 +1,8 @@
 """A kernel's operations, queue by queue, with the waits that their reads and writes call for.
 
 Each queue has a counter of the operations that it has done. An operation waits for the last write
-of each buffer slot that it touches, and for the reads of the slot that it writes.
+of each buffer slot that it touches, and for the reads of the slot that it writes. A buffer that
+takes over the bytes of a freed one also waits for all that used those.
 """
 
 from collections import defaultdict
@@ -12,11 +13,11 @@ from typing import NamedTuple
 from bitline._base.types import Shape
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.hardware.chip.schema import Chip, Scope
-from bitline.hardware.isa.instructions import Engine
+from bitline.kernel._build import placement
+from bitline.kernel._build.placement import Counts, LiveRange, QueueId
 from bitline.kernel._build.tensor import KernelBuffer, Tensor
 
 MAX_OPERATIONS = 500_000
-QueueId = tuple[int, Engine]  # its core and engine
 Memory = tuple[Scope, int]
 Term = Tensor | int | float
 HOST: QueueId = 0, "host"
@@ -58,19 +59,27 @@ class _Filled(NamedTuple):
     view: tuple[int, Shape, Shape] | None
 
 
+def _identity(buffer: KernelBuffer) -> tuple[object, ...]:
+    """Return what a freed buffer must have in common with an allocation to serve for it."""
+    return buffer.name, buffer.core, buffer.scope, buffer.dtype, buffer.slots
+
+
 class KernelTrace:
     """This records a kernel's buffers and operations while its function runs."""
 
     def __init__(self, chip: Chip, most_operations: int) -> None:
         self.chip, self._most_operations = chip, most_operations
-        self.buffers: dict[
-            tuple[str, int | None], KernelBuffer
-        ] = {}  # by name, and core unless global
+        self.buffers: list[KernelBuffer] = []
+        # These are the live buffers that `alloc` can give again, by name, and core unless global.
+        self.named: dict[tuple[str, int | None], KernelBuffer] = {}
         self.queues: dict[QueueId, list[Operation]] = defaultdict(list)
         self.barriers: dict[int, list[dict[QueueId, int]]] = defaultdict(list)
         self.used_bytes: dict[Memory, int] = defaultdict(int)
         self.bypasses_arrays = False  # it has a matmul, and the chip's arrays cannot be rewritten
-        self._count = 0
+        self.operations = 0
+        self._freed: dict[tuple[object, ...], KernelBuffer] = {}
+        self._ranges: dict[Memory, list[LiveRange]] = defaultdict(list)
+        self._live: dict[KernelBuffer, LiveRange] = {}
         self._forms: dict[Form, Form] = {}
         self._slots: dict[tuple[KernelBuffer, int, int], _Slot] = defaultdict(_Slot)
         self._filled: dict[KernelBuffer, _Filled] = {}
@@ -88,26 +97,38 @@ class KernelTrace:
     def allocate(self, wanted: KernelBuffer) -> KernelBuffer:
         """Add a buffer. A known name gives that buffer again, in its next slot and with room."""
         key = wanted.name, None if wanted.scope == "global" else wanted.core
-        buffer = self.buffers.setdefault(key, wanted)
-        before = 0 if buffer is wanted else buffer.size_bytes
-        if buffer is not wanted:
-            same = all(
-                getattr(buffer, x) == getattr(wanted, x) for x in ("scope", "dtype", "slots")
-            )
-            if not same:
+        memory = self.memory(wanted.scope, wanted.core)
+        if buffer := self.named.get(key):
+            if any(getattr(buffer, x) != getattr(wanted, x) for x in ("scope", "dtype", "slots")):
                 raise BitlineError(
                     f"the buffer '{wanted.name}' is allocated again with another scope, type or "
                     "buffering: give it another name"
                 )
+            self.used_bytes[memory] -= buffer.size_bytes
+        else:
+            buffer = self.named[key] = self._freed.get(_identity(wanted), wanted)
+            buffer.is_freed = False
+            self._live[buffer] = LiveRange(buffer)
+            self._ranges[memory].append(self._live[buffer])
+        if buffer is wanted:
+            self.buffers.append(buffer)
+        else:
             buffer.elements = max(buffer.elements, wanted.elements)
             if buffer.scope != "global":
                 buffer.allocation += 1
                 self._renew(buffer)
-        memory = self.memory(buffer.scope, buffer.core)
-        self.used_bytes[memory] += buffer.size_bytes - before
+        self.used_bytes[memory] += buffer.size_bytes
         if self.used_bytes[memory] > self.chip.memory[memory[0]].size:
             raise self._overflow(buffer, memory)
         return buffer
+
+    def free(self, buffer: KernelBuffer) -> None:
+        """End the live range of a buffer in `shared` or `register`."""
+        memory = self.memory(buffer.scope, buffer.core)
+        self._live.pop(buffer).end = len(self._ranges[memory])
+        self._freed[_identity(buffer)] = self.named.pop((buffer.name, buffer.core))
+        self.used_bytes[memory] -= buffer.size_bytes
+        buffer.is_freed = True
 
     def _overflow(self, buffer: KernelBuffer, memory: Memory) -> DoesNotFit:
         scope = memory[0]
@@ -141,6 +162,19 @@ class KernelTrace:
             else _Filled(low, high, view)
         )
 
+    def _note_uses(self, queue_id: QueueId, tensors: Sequence[Tensor], accumulate: bool) -> None:
+        """Record the queue's next operation in its buffers' live ranges. It writes the first."""
+        for x in tensors if accumulate else tensors[1:]:
+            # The virtual chip would take what a freed buffer left there for written memory.
+            if self._freed and x.scope != "global" and not self._live[x._buffer].is_written:
+                raise BitlineError(f"{x} is read, and is unwritten since it was allocated")
+        self._live[tensors[0]._buffer].is_written = True
+        place = len(self.queues[queue_id])
+        for x in tensors:
+            live = self._live[x._buffer]
+            live.first_use.setdefault(queue_id, place)
+            live.last_use[queue_id] = place + 1
+
     def expect(self, operations: int) -> None:
         """Refuse a kernel that has, or will have, more operations than the limit."""
         if operations > self._most_operations:
@@ -151,8 +185,8 @@ class KernelTrace:
 
     def count(self) -> None:
         """Count one more operation against the limit."""
-        self._count += 1
-        self.expect(self._count)
+        self.operations += 1
+        self.expect(self.operations)
 
     def add(
         self, queue_id: QueueId, kind: str, fn: str, terms: Sequence[Term], accumulate: bool
@@ -160,6 +194,7 @@ class KernelTrace:
         """Record an operation and its waits. The first term is written, and the others are read."""
         self.count()
         dst, *sources = tensors = [x for x in terms if isinstance(x, Tensor)]
+        self._note_uses(queue_id, tensors, accumulate)
         if dst._buffer.slots > 1:
             self._note_write(dst, accumulate or any(x._buffer is dst._buffer for x in sources))
         queue = self.queues[queue_id]
@@ -189,6 +224,38 @@ class KernelTrace:
     def barrier(self, core: int) -> None:
         transfers: tuple[QueueId, ...] = (core, "load"), (core, "store")
         self.barriers[core].append({queue_id: len(self.queues[queue_id]) for queue_id in transfers})
+
+    def place(self) -> None:
+        """Give each buffer its address, and add the waits between those that share bytes."""
+        wanted: dict[tuple[QueueId, int], Counts] = defaultdict(dict)
+        for (scope, core), ranges in self._ranges.items():
+            self.used_bytes[scope, core] = size = placement.place(ranges)
+            if size > (capacity := self.chip.memory[scope].size):
+                last = max((x.buffer for x in ranges), key=lambda x: x.address + x.size_bytes)
+                raise DoesNotFit(
+                    f"the buffer '{last.name}' overflows {scope}: each buffer keeps one address "
+                    f"and its largest size, so that they need {size} bytes, and the capacity is "
+                    f"{capacity} bytes (memory.{scope}.size). Give each use a name of its own"
+                )
+            for live, needs in placement.handovers(ranges):
+                for first_use in live.first_use.items():
+                    placement.raise_to(wanted[first_use], needs)
+        waited: dict[QueueId, Counts] = defaultdict(dict)
+        for (queue_id, place), needs in sorted(wanted.items()):
+            known = waited[queue_id]
+            needs = {x: n for x, n in needs.items() if x != queue_id and n > known.get(x, 0)}
+            self._merge_waits(queue_id, place, needs)
+            known.update(needs)
+
+    def _merge_waits(self, queue_id: QueueId, place: int, needs: Counts) -> None:
+        """Add waits to an operation, in such a way that it can still be a round of a loop."""
+        form, numbers = self.queues[queue_id][place]
+        first_wait = len(numbers) - len(form.waits)
+        merged = dict(zip(form.waits, numbers[first_wait:]))
+        placement.raise_to(merged, needs)
+        form = form._replace(waits=tuple(sorted(merged)))
+        numbers = *numbers[:first_wait], *(merged[other] for other in form.waits)
+        self.queues[queue_id][place] = self._forms.setdefault(form, form), numbers
 
     def _also_wait(self, queue_id: QueueId, place: int, needs: dict[QueueId, int]) -> None:
         if place < len(self.queues[queue_id]):

@@ -119,8 +119,8 @@ class _Machine:
 
     def run(self, step: Step) -> None:
         dst = step.dst
-        if step.kind == "alloc":
-            if dst._buffer.slots > 1:
+        if step.kind in ("alloc", "free"):
+            if step.kind == "free" or dst._buffer.slots > 1:
                 self.cells.pop(dst._buffer, None)
             return
         if step.kind == "fold":

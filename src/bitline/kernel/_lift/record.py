@@ -21,7 +21,7 @@ class Step:
     """A step is one call of the builder. In a fold, `dst` repeats along the reduced dims."""
 
     core: int
-    kind: Literal["alloc", "copy", "vector", "fold"]
+    kind: Literal["alloc", "free", "copy", "vector", "fold"]
     fn: str
     dst: Tensor
     sources: Sequence[Term] = ()
@@ -57,6 +57,10 @@ class _Recorder(Kernel):
         tensor = super().alloc(name, scope, shape, dtype, buffering=buffering)
         self.phases[self.barriers].append(Step(self.core, "alloc", "", tensor))
         return tensor
+
+    def free(self, buffer: Tensor) -> None:
+        super().free(buffer)
+        self.phases[self.barriers].append(Step(self.core, "free", "", buffer))
 
     def barrier(self) -> None:
         self.barriers += 1
