@@ -55,6 +55,9 @@ def command(
     tolerance: Annotated[
         float | None, typer.Option(min=0, help="The relative error that an element may have.")
     ] = None,
+    timeout: Annotated[
+        float | None, typer.Option(help="The seconds that a C++ kernel may add no operation for.")
+    ] = None,
     settings: options.Overrides = None,
     log_level: operators.LogLevel = operators.Level.info,
     log_file: operators.LogFile = None,
@@ -67,7 +70,7 @@ def command(
     with operators.logged(log_level, log_file, *inputs) as log, terminal.progress():
         where = work_dir, repo_type, customize_path, repo_path
         space = operators.workspace(json_file, chip_version, settings, *where)
-        implementation = space.implementation(json_file.parent)
+        implementation = space.implementation(json_file.parent, timeout)
         tiling = space.saved(tiling_bin)
         log.info("running %s on %s", space.op.op_type, space.chip.name)
         start = partial(check.start, space, implementation)

@@ -13,9 +13,10 @@ from bitline.hardware.isa.disassemble import disassemble
 from bitline.kernel._build.builder import Kernel, read_dtype, read_shape
 from bitline.kernel._build.program import Launch, Spec, checked
 from bitline.kernel._build.tensor import Tensor
+from bitline.kernel._cpp.kernel import from_cpp
 from bitline.kernel._register import register
 
-__all__ = ["Kernel", "Tensor", "build", "listing", "register"]
+__all__ = ["Kernel", "Tensor", "build", "from_cpp", "listing", "register"]
 
 
 def _specs(role: str, operands: Mapping[str, Any]) -> list[Spec]:

@@ -22,7 +22,8 @@ def create(folder: Path, lang: str = "python") -> list[Path]:
     if os.path.lexists(folder) and not (folder.is_dir() and not any(folder.iterdir())):
         raise BitlineError(f"{folder} already exists: choose another name, or remove it")
     make_folder(folder)
-    files = {folder / x.stem: x for x in sorted((DATA / "op").glob("*.in"))}
+    templates = [*(DATA / "op").glob("*.in"), *(DATA / "op" / lang).glob("*.in")]
+    files = dict(sorted((folder / x.stem, x) for x in templates))
     for path, template in files.items():
         write(path, template.read_bytes().replace(b"@NAME@", folder.name.encode()))
     return list(files)

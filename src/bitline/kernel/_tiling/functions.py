@@ -23,7 +23,7 @@ from bitline.kernel._tiling.results import Tiling, from_result, make_folder, wri
 DATA = Path(__file__).parents[1] / "data"
 TIMEOUT_S = 10
 _GRACE_S = 10
-_COMPILE_TIMEOUT_S = 300
+COMPILE_TIMEOUT_S = 300
 _MAX_SOURCE_BYTES = 64 << 20
 _SOURCES, _HEADERS = (".c", ".cc", ".cpp", ".cxx"), (".h", ".hpp")
 _PARTS = ("src", "lib", "op_host", "op_kernel", "op_tiling", "op_impl")  # of an operator's folder
@@ -55,11 +55,29 @@ def files_of(root: Path, op_type: str) -> list[Path]:
     return _operator_files(root)
 
 
+def mentions(source: Path, text: str) -> bool:
+    return text.encode() in read_bytes(source, _MAX_SOURCE_BYTES)
+
+
+def kernel_sources(files: list[Path]) -> list[Path]:
+    """Return the C++ sources among an operator's files that make its kernel."""
+    sources = (x for x in files if x.suffix in _SOURCES and x.suffix != ".c")
+    marks = "bitline_kernel.h", "BITLINE_KERNEL("
+    return [x for x in sources if any(mentions(x, mark) for mark in marks)]
+
+
+def _without_kernel(files: list[Path]) -> list[Path]:
+    """Return an operator's files but for its C++ kernel, unless that also holds the tiling."""
+    apart = [x for x in kernel_sources(files) if not mentions(x, "BITLINE_SET_TILING")]
+    return [x for x in files if x not in apart]
+
+
 def compiled(files: list[Path], folder: Path, again: bool) -> Path | None:
     """Compile the sources among the files into a library, and return it; None without sources.
 
     Unless `again` is set, a library that was built from the same files is used as it is.
     """
+    files = _without_kernel(files)
     sources = [x.resolve() for x in files if x.suffix in _SOURCES]
     if not sources:
         return None
@@ -80,7 +98,7 @@ def compiled(files: list[Path], folder: Path, again: bool) -> Path | None:
         return library
     LOG.info("compiling %s", ", ".join(x.name for x in sources))
     is_c = all(x.suffix == ".c" for x in sources)
-    compiler = os.environ.get("CC", "cc") if is_c else os.environ.get("CXX", "c++")
+    compiler = processes.compiler("c" if is_c else "c++")
     includes = dict.fromkeys(
         f"-I{include}" for include in (DATA, *(x.resolve().parent for x in files))
     )
@@ -88,8 +106,8 @@ def compiled(files: list[Path], folder: Path, again: bool) -> Path | None:
     with tempfile.TemporaryDirectory(dir=make_folder(folder)) as draft:
         made = Path(draft, library.name).resolve()
         flags = "-shared", "-fPIC", "-O1", "-g", "-o", str(made)
-        command = [*compiler.split(), *flags, *includes, *inputs, "-lm"]
-        if printed := processes.run("compiling the tiling", command, _COMPILE_TIMEOUT_S):
+        command = [*compiler, *flags, *includes, *inputs, "-lm"]
+        if printed := processes.run("compiling the tiling", command, COMPILE_TIMEOUT_S):
             LOG.warning("%s", printed)
         made.replace(library)
     write(stamp, state)

@@ -1,5 +1,6 @@
 """An operator on a chip with its work folder, and where its tiling and its kernel come from."""
 
+import os
 import runpy
 import sys
 import warnings
@@ -12,6 +13,7 @@ from bitline._base.files import read_bytes
 from bitline._base.outputs import check_input
 from bitline.errors import BitlineError, BitlineWarning, nearest
 from bitline.hardware.chip.schema import Chip
+from bitline.kernel._cpp.kernel import CppKernel, from_cpp
 from bitline.kernel._errors import blamed
 from bitline.kernel._library import OPERATORS
 from bitline.kernel._tiling import functions, struct
@@ -34,6 +36,8 @@ class Implementation:
 def run_python(path: Path) -> dict[str, Any]:
     """Run a user's file, which may import the files beside it, and return its names."""
     read_bytes(path, _MAX_PYTHON_BYTES)
+    if functions.kernel_sources([path]):
+        raise BitlineError(f"{path} is C++: give the kernel.py that registers it with from_cpp")
     imported = set(sys.modules)
     sys.path.insert(0, folder := str(path.absolute().parent))
     try:
@@ -125,15 +129,19 @@ class Workspace:
             )
         return as_tiling(record, run, self.chip.cores)
 
-    def implementation(self, beside: Path) -> Implementation:
+    def implementation(self, beside: Path, timeout_s: float | None = None) -> Implementation:
         """Return the operator's kernel and reference, from its files or the built-in library.
 
         Without a `root`, the folder `beside` is searched for an operator that is not built in.
+        `timeout_s` replaces the time limit of a kernel in C++.
         """
         name = self.op.op_type
         root = self.root or beside
         files = functions.files_of(root.parent if root.is_file() else root, name)
-        path = next((x for x in files if x.name == "kernel.py"), None)
+        python = next((x for x in files if x.name == "kernel.py"), None)
+        cpp = functions.kernel_sources(files)
+        path = python or next(iter(cpp), None)
+        names: Mapping[str, Any]
         if name in OPERATORS and not (path and self.root):
             if path:
                 message = f"{name} is built in: to run {path} instead, give --customize-path"
@@ -142,11 +150,14 @@ class Workspace:
             names = self._built_in()
         elif path:
             source = str(path)
-            names = run_python(path)
+            names = run_python(python) if python else {}
+            if cpp and "kernel" not in names:
+                reference = getattr(OPERATORS.get(name), "reference", None)
+                names = {"kernel": from_cpp(*cpp), "reference": reference, **names}
         else:
             raise BitlineError(
-                f"{name} is not built in, and {root} has no kernel.py for it: give its folder with "
-                "--customize-path or --repo-path"
+                f"{name} is not built in, and {root} has no kernel.py or C++ kernel for it: give "
+                "its folder with --customize-path or --repo-path"
             )
         if not callable(names.get("kernel")):
             raise BitlineError(f"{source} defines no function kernel(k, *inputs, *outputs)")
@@ -154,4 +165,9 @@ class Workspace:
         is_names = isinstance(tunable, list | tuple) and all(isinstance(x, str) for x in tunable)
         if tunable is not None and not is_names:
             raise BitlineError(f"{source}: TUNABLE is a list of fields' names, not {tunable!r:.60}")
-        return Implementation(source, names["kernel"], names.get("reference"), tunable)
+        kernel = names["kernel"]
+        if isinstance(kernel, CppKernel):
+            source = ", ".join(map(os.path.relpath, kernel.sources))
+            if timeout_s is not None:
+                kernel = from_cpp(*kernel.sources, timeout_s=timeout_s)
+        return Implementation(source, kernel, names.get("reference"), tunable)
