@@ -9,6 +9,7 @@ import bitline
 from bitline.errors import BitlineError
 
 _PACKAGE = Path(bitline.__file__).parent
+_GO_BETWEENS = "contextlib.py", "functools.py", "runpy.py"  # of the standard library
 
 
 def _line(error: BaseException) -> str:
@@ -16,9 +17,7 @@ def _line(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     user_frames = [f for f in frames if not Path(f.filename).is_relative_to(_PACKAGE)]
     user_frames = [f for f in user_frames if not f.filename.startswith("<frozen")]
-    user_frames = [
-        f for f in user_frames if Path(f.filename).name not in ("contextlib.py", "runpy.py")
-    ]
+    user_frames = [f for f in user_frames if Path(f.filename).name not in _GO_BETWEENS]
     if not user_frames:
         return ""
     last = [frame for frame in user_frames if frame.filename == user_frames[0].filename][-1]

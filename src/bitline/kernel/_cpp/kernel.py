@@ -16,8 +16,13 @@ from bitline.kernel._cpp.calls import Calls
 from bitline.kernel._tiling import functions, processes
 
 _MAX_TIMEOUT_S = 86_400
-# The builder takes nearly all of a kernel's time, so optimizing would only slow the compiler.
-_FLAGS = "-std=c++17", "-O0", "-Wfatal-errors", "-D_GLIBCXX_ASSERTIONS"
+_FLAGS = (
+    "-std=c++17",
+    "-O0",  # A kernel does little but wait for the builder, and this compiles fastest.
+    "-Wfatal-errors",
+    "-Werror=unused-value",  # NumPy's x[i, j] would otherwise pass, and mean x[j].
+    "-D_GLIBCXX_ASSERTIONS",  # An index outside a vector then stops the kernel.
+)
 
 
 @dataclass(frozen=True)

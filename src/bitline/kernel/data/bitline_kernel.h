@@ -99,6 +99,13 @@ struct Slice {
         : start(start.number), stop(stop.number), step(step.number) {}
 };
 
+// Without this, NumPy's x[rows, cols] would compile, and mean x[cols].
+template <class T>
+Slice operator,(const Slice &first, const T &) {
+    static_assert(sizeof(T) == 0, "several indices need braces: write x[{a, b}]");
+    return first;
+}
+
 inline constexpr struct Ellipsis {} ellipsis;
 
 // What stands for one axis in brackets: a number, a Slice, `none` for a new axis, or `ellipsis`.
@@ -176,6 +183,7 @@ struct Tensor : detail::Handle {
 struct Temporary : Tensor {
     Temporary(const Tensor &buffer, Where where) : Tensor(buffer), block(buffer), where(where) {}
     Temporary(const Temporary &) = delete;
+    Temporary &operator=(const Temporary &) = delete;
     ~Temporary() {
         if (!std::uncaught_exceptions()) detail::send("end_block", where, {block});
     }
