@@ -6,13 +6,15 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, get_args
 
 from bitline._base.arguments import one_of, whole
 from bitline._base.files import PathLike, replacing
 from bitline._base.types import Array
-from bitline.compiler.debug import Debug
+from bitline.compiler.debug import Debug, with_info
+from bitline.data.card import Card, card_blob, card_in
 from bitline.data.frames import Sound, check_no_overlap
 from bitline.data.images import Preparation
 from bitline.data.loading import Folder, load_samples, opened
@@ -74,6 +76,12 @@ class Program:
         from bitline.sim.chip import VirtualChip
 
         return VirtualChip(self._binary)
+
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        """The names of the classes, if this is a classifier from the library."""
+        card = card_in(self._debug.blobs)
+        return card.labels if card else ()
 
     def save(self, path: PathLike) -> None:
         """Write the .blp file. An earlier file of that name is kept if this fails."""
@@ -401,14 +409,18 @@ def compile(
     A language model is "hf:OWNER/NAME" or a folder, and its `calib` a text file, or sound for a
     speech model. It alone takes a `context` in tokens, a `batch` of texts to decode at once, and
     `timing_only`, which needs no weights.
+
+    "zoo:NAME" is a model of the library. It brings its own `calib`, preparation and labels.
     """
     from bitline.compiler.driver.advice import with_advice
     from bitline.compiler.driver.finishing import compile_and_measure
     from bitline.compiler.driver.remedy_search import missed_bound
     from bitline.compiler.driver.request import read_request
+    from bitline.compiler.frontend.zoo import inputs as zoo
 
+    source = zoo.resolved(model)
     request = read_request(
-        model,
+        source,
         chip,
         goal=goal,
         shapes=shapes,
@@ -419,7 +431,7 @@ def compile(
         plan=plan,
         enable=enable,
         disable=disable,
-        context=context,
+        context=zoo.context_for(model, context),
         batch=batch,
         weight_bits=weight_bits,
         timing_only=timing_only,
@@ -431,10 +443,24 @@ def compile(
         keep_lstm_state=keep_lstm_state,
         stream=stream,
     )
-    compiled = with_advice(lambda asked: compile_and_measure(model, calib, asked, execute), request)
+    card, data = zoo.card_for(model), zoo.calibration_for(model, calib)
+    compiled = with_advice(lambda asked: compile_and_measure(source, data, asked, execute), request)
     for text in missed_bound(compiled):
         warnings.warn(text, BitlineWarning, stacklevel=2)
-    return Program(pack(*compiled))
+    return packed(*compiled, card)
+
+
+def packed(binary: Binary, blobs: Sequence[bytes], card: Card | None) -> Program:
+    """Return a program. One of the library keeps its card, and how its images are prepared."""
+    from bitline.compiler.frontend.zoo.inputs import preparation_for
+    from bitline.compiler.frontend.zoo.recipes import PREFIX
+
+    if card is None:
+        return Program(pack(binary, blobs))
+    info, usual = Debug(blobs, binary).info, preparation_for(PREFIX + card.model)
+    if info.images is None and usual != Preparation():  # it was calibrated on arrays
+        blobs = with_info(blobs, replace(info, images=usual))
+    return Program(pack(binary, [*blobs, card_blob(card)]))
 
 
 def execute(

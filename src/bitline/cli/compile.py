@@ -15,6 +15,7 @@ from bitline.cli import options, terminal
 from bitline.compiler.analog import LayerReport
 from bitline.compiler.analog.trial import planned_age_s
 from bitline.compiler.driver.network import is_random
+from bitline.compiler.frontend.zoo.inputs import resolved
 from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.nodes import Node
 from bitline.compiler.llm import is_language_model
@@ -29,7 +30,7 @@ from bitline.runtime.caveats import RANDOM_TOKENS
 
 _MODELS = (
     "An .onnx, .tflite, .pt2, .keras or .blt file, or a SavedModel. "
-    "Or a language model: hf:OWNER/NAME, or its folder."
+    "Or a language model: hf:OWNER/NAME, or its folder. Or zoo:NAME, from `bitline models`."
 )
 _TIMING_ONLY = "the program is for timing alone: `profile` takes it, and `run` does not"
 _LANGUAGE, _STREAMS = "Language models", "Always-on models"
@@ -218,7 +219,7 @@ def command(
     options.check_output(output, chip, calib_path, layers, plan, *(kernels or ()), model=model)
     options.register_kernels(kernels)
     with terminal.progress():
-        is_named = calib_path is None or is_language_model(model)
+        is_named = calib_path is None or is_language_model(resolved(model))
         program = bitline.compile(
             model,
             bitline.load_chip(chip, options.overrides(settings)),

@@ -17,7 +17,7 @@ from bitline.data.images import Preparation
 from bitline.data.loading import opened
 from bitline.errors import BitlineError
 
-DATA_HELP = "A .npy or .npz file, a WAV or FLAC file, or a folder of images or of sound."
+DATA_HELP = "A .npy or .npz file, an image, a WAV or FLAC file, or a folder of images or of sound."
 DATA_OR_TEXT_HELP = f"{DATA_HELP} For a language model, a text file."
 _IMAGES, _SOUND = "Images", "Sound"
 _RESULTS = (".blp", ".html")  # in a model's folder, these are ours to write again

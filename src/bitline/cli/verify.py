@@ -1,12 +1,15 @@
 """`bitline verify`: compare a program with its source model, layer by layer."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import bitline
 from bitline.cli import options, terminal
+from bitline.compiler.frontend.zoo.inputs import own_data, resolved
+from bitline.compiler.frontend.zoo.recipes import recipe_of
 from bitline.compiler.llm import is_language_model
 from bitline.errors import BitlineError
 
@@ -22,7 +25,10 @@ def _ideal_text(measured_error: float | None) -> str:
 def command(
     program: options.ProgramFile,
     model: Annotated[str, typer.Option(help="The model that it was compiled from.")],
-    data: options.Data,
+    data: Annotated[
+        Path | None,
+        typer.Option(help=f"{options.DATA_OR_TEXT_HELP} A model of the library has its own."),
+    ] = None,
     limit: Annotated[int, typer.Option(min=1, help="Use only the first samples.")] = 6,
     kernels: options.Kernels = None,
     resize: options.Resize = None,
@@ -33,13 +39,17 @@ def command(
     from bitline.explore.verify import verify
     from bitline.explore.verify_language import verify_language
 
+    if data is None:
+        if (recipe := recipe_of(model)) is None:
+            raise BitlineError("give --data, the samples on which to compare the two")
+        data = own_data(recipe)
     options.register_kernels(kernels)
     with terminal.progress():
         loaded = bitline.load(program)
         if loaded._binary.language:
             count = 1
-            checks = verify_language(loaded._chip, loaded._debug, model, data)
-        elif is_language_model(model):
+            checks = verify_language(loaded._chip, loaded._debug, resolved(model), data)
+        elif is_language_model(resolved(model)):
             raise BitlineError(f"{model} is a language model, and the program is none")
         else:
             samples, _ = loaded._samples(options.data(data, resize, mean, std), limit)

@@ -50,7 +50,13 @@ def holds_sound(folder: Path) -> bool:
 
 
 def listing(folder: Path, kind: FileKind) -> tuple[list[Path], Array | UnclearLabels | None]:
-    """Return a folder's files of one kind, and their labels if it has a labels.csv."""
+    """Return a folder's files of one kind, and their labels if it has a labels.csv.
+
+    A lone file stands for a folder that holds nothing else.
+    """
+    if not folder.is_dir() and kind.includes(folder):
+        check_input(folder)
+        return [folder], None
     entries = _entries(folder)
     files = [path for path in entries if kind.includes(path)]
     for path in files:

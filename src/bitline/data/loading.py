@@ -1,4 +1,4 @@
-"""DATA as users give it: arrays, a .npy or .npz file, a folder of images, or sound."""
+"""DATA as users give it: arrays, a .npy or .npz file, images, or sound."""
 
 import os
 import warnings
@@ -14,6 +14,7 @@ from bitline.data.folders import holds_sound
 from bitline.data.frames import Sound, checked_framing, open_sound, read_frames
 from bitline.data.images import Preparation, read_folder
 from bitline.data.labels import UnclearLabels
+from bitline.data.pixels import is_image
 from bitline.data.rows import Rows
 from bitline.data.samples import Passes, Samples, as_samples
 from bitline.data.sound import is_sound
@@ -23,10 +24,14 @@ from bitline.hardware.isa.binary import Port
 
 @dataclass(frozen=True)
 class Folder:
-    """A folder of images, which can be read only once the input that they are for is known."""
+    """A folder of images, or one image. They can be read only once their input is known."""
 
     path: Path
     preparation: Preparation = field(default_factory=Preparation)
+
+
+def _is_one_image(path: Path) -> bool:
+    return path.suffix.lower() not in (".npy", ".npz") and is_image(path)
 
 
 def opened(
@@ -42,7 +47,7 @@ def opened(
     has_sound = holds_sound(Path(data)) if is_folder else is_sound(Path(data))
     if hop is not None and not has_sound:
         raise BitlineError(f"--hop is for sound, such as a WAV or FLAC file, and not for {data}")
-    if is_folder and not has_sound:
+    if not has_sound and (is_folder or _is_one_image(Path(data))):
         if preparation and preparation.counts_to_255:
             message = "a mean or std is above 1, so both apply to pixels of 0..255, and not of 0..1"
             warnings.warn(message, BitlineWarning, stacklevel=2)

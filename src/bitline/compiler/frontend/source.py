@@ -12,6 +12,8 @@ from bitline.compiler.frontend.compose_scan import scanning
 from bitline.compiler.frontend.pytorch import Exported
 from bitline.compiler.frontend.states import Reading, tied
 from bitline.compiler.frontend.trained import SUFFIX, read_trained
+from bitline.compiler.frontend.zoo.inputs import network_of
+from bitline.compiler.frontend.zoo.recipes import recipe_of
 from bitline.compiler.graph.evaluate import with_states
 from bitline.compiler.graph.learned import Learned, Trained
 from bitline.compiler.graph.nodes import Graph
@@ -156,6 +158,8 @@ def open_model(
 def _opened(
     model: Any, shapes: Mapping[str, Shape], example: Arrays | None, keeps_lstm: bool
 ) -> Source:
+    if recipe := recipe_of(model):
+        return _onnx(network_of(recipe))
     if isinstance(model, str | os.PathLike):
         return _from_path(Path(model), keeps_lstm)
     if _is_a(model, "onnx", "ModelProto"):
