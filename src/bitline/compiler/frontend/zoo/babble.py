@@ -37,7 +37,9 @@ def _vowel(pitch_hz: float, random: np.random.Generator) -> Array:
     for limits_hz, bandwidth_hz in zip(_FORMANTS_HZ, _BANDWIDTHS_HZ):
         state = np.zeros(2)
         for step, centre_hz in enumerate(np.linspace(*random.uniform(*limits_hz, 2), steps)):
-            parts[step], state = lfilter(*_resonance(centre_hz, bandwidth_hz), parts[step], zi=state)
+            parts[step], state = lfilter(
+                *_resonance(centre_hz, bandwidth_hz), parts[step], zi=state
+            )
     return _swelling(parts.ravel(), random.uniform(0.5, 1))
 
 

@@ -171,7 +171,9 @@ def classifier(weights: Mapping[str, Array], side: int, family: str, **settings:
     # A batch norm's count of its training steps is the one tensor that plays no part.
     unused = {x for x in weights if not x.endswith("num_batches_tracked")} - net.constants.keys()
     if unused:
-        raise BitlineError(f"the model's weights hold '{min(unused)}', which its recipe does not use")
+        raise BitlineError(
+            f"the model's weights hold '{min(unused)}', which its recipe does not use"
+        )
     graph = helper.make_graph(
         net.nodes,
         family,
