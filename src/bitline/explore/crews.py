@@ -56,7 +56,7 @@ class Threads:
         chip = self.program._chip
 
         def start(job: Job) -> Any:
-            return pool.submit(carry_out, chip, prepared(chip, job.run), job)
+            return pool.submit(carry_out, chip, prepared(chip, job.run, self.count), job)
 
         jobs = (jobs_of(self.program._binary, data, run, self.count) for run in runs)
         with workers(self.count) as pool:

@@ -94,11 +94,11 @@ def jobs_of(binary: Binary, data: Samples | Array, run: Run, least_parts: int) -
         yield Job(run, data.part(first, stop), first)
 
 
-def prepared(chip: "VirtualChip", run: Run) -> "AnalogArrays | None":
+def prepared(chip: "VirtualChip", run: Run, threads: int = 1) -> "AnalogArrays | None":
     """Check the program, and return the arrays of a run. Its jobs share both."""
     chip.loaded  # noqa: B018
     conditions = chip_of(run)
-    return chip.analog(conditions) if conditions else None
+    return chip.analog(conditions, threads) if conditions else None
 
 
 def carry_out(

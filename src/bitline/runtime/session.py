@@ -164,7 +164,9 @@ def run(
     for inferences in {len(batch) for job in jobs for batch in job}:
         chip.schedule(inferences, link.pace)  # before the threads, which would each make it
     with workers(threads) as pool:
-        analog = chip.analog(conditions) if isinstance(conditions, Conditions) else conditions
+        analog = (
+            chip.analog(conditions, threads) if isinstance(conditions, Conditions) else conditions
+        )
 
         def run_job(job: list[Array]) -> list[Slots]:
             driver = connect(link, analog, watch, meter=meter)

@@ -121,14 +121,15 @@ class VirtualChip:
         assert self.levels is not None
         return Counters(self.program, self.levels)
 
-    def analog(self, conditions: Conditions) -> AnalogArrays:
+    def analog(self, conditions: Conditions, threads: int = 1) -> AnalogArrays:
         """Return the arrays, programmed and trimmed. That is slow, so the last result is cached."""
         from bitline.sim.analog.programming import program_arrays  # which compiles a kernel
 
         last = self._analog
         if last is None or last[0] != conditions:
             last = self._analog = None  # two of them may not fit in memory
-            last = self._analog = conditions, program_arrays(self.loaded, conditions, self._meant)
+            arrays = program_arrays(self.loaded, conditions, self._meant, threads)
+            last = self._analog = conditions, arrays
         return last[1]
 
     @cached_property

@@ -36,7 +36,10 @@ def test_least_error_leaves_room_where_few_values_were_seen():
 
 def test_statistics_do_not_depend_on_how_the_samples_are_cut():
     values = normal(9, 5, 3)
-    whole, parts = summarise(values, True), summarise(values[4:], True, summarise(values[:4], True))
+    whole, parts = (
+        summarise(values, True),
+        summarise(values[4:], True) + summarise(values[:4], True),
+    )
     for field in ("lows", "highs", "bins", "counts"):
         np.testing.assert_array_equal(getattr(whole, field), getattr(parts, field))
 

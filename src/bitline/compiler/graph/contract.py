@@ -22,10 +22,23 @@ from bitline.compiler.graph.nest import (
 from bitline.compiler.graph.op import Op
 from bitline.compiler.graph.window import Window, slide
 
+_EXACT_TERMS = 512  # products of a byte and a signed byte, whose sum stays below 2 ** 24
+
 
 def _exact(x: Array) -> Array:
     """Return integers as float64, in which BLAS sums their products without rounding."""
     return x if x.dtype == np.float32 else x.astype(np.float64)
+
+
+def _product(x: Array, weights: Array, are_bytes: bool) -> Array:
+    """Multiply stacks of matrices. Bytes come as float32s, whose short sums are exact."""
+    if not are_bytes:
+        return np.asarray(x @ weights)
+    total = np.zeros((*x.shape[:-1], weights.shape[-1]))
+    for first in range(0, x.shape[-1], _EXACT_TERMS):
+        part = slice(first, first + _EXACT_TERMS)
+        total += x[..., part] @ weights[..., part, :]
+    return total
 
 
 def _result(y: Array, factor: Array) -> Array:
@@ -63,9 +76,11 @@ class Contract(Op):
             x = np.broadcast_to(x, (len(weights), *x.shape[1:]))
             return np.concatenate([self.evaluate([a[None], b[None]]) for a, b in zip(x, weights)])
         groups, outputs, inputs = *weights.shape[1:3], weights.shape[-1]
-        taps = slide(_exact(x), x.ndim - len(self.windows) - 1, self.windows, self.fill)
+        are_bytes = x.itemsize == 1 and weights.dtype == np.int8
+        are_bytes &= inputs > 1 or groups == 1 or prod(weights.shape[3:]) <= _EXACT_TERMS
+        floats, kernel = (v.astype(np.float32) if are_bytes else _exact(v) for v in (x, weights[0]))
+        taps = slide(floats, x.ndim - len(self.windows) - 1, self.windows, self.fill)
         points = taps.shape[: x.ndim - 1]
-        kernel = _exact(weights[0])
         if inputs == 1 and groups > 1:  # a sum over taps beats thousands of one-column products
             y = sum(
                 taps[(..., *tap)][..., None] * kernel[(slice(None), slice(None), *tap, 0)]
@@ -75,7 +90,9 @@ class Contract(Op):
             taps = taps.reshape(*points, groups, inputs, *taps.shape[x.ndim :])
             patches = np.moveaxis(taps, (len(points), len(points) + 1), (0, -1))
             matrix = kernel.reshape(groups, outputs, -1).swapaxes(1, 2)
-            y = (patches.reshape(groups, prod(points), -1) @ matrix).swapaxes(0, 1)
+            y = _product(patches.reshape(groups, prod(points), -1), matrix, are_bytes).swapaxes(
+                0, 1
+            )
         return _result(np.reshape(y, (*points, groups * outputs)), x)
 
     def nests(self, shapes: Sequence[Shape]) -> list[Nest]:

@@ -8,6 +8,7 @@ from math import prod
 import numpy as np
 
 from bitline._base.progress import track
+from bitline._base.threads import side_by_side
 from bitline._base.types import Array
 from bitline.hardware.analog.converters import adc_offsets, sensed_floor
 from bitline.hardware.analog.devices import Cells
@@ -31,6 +32,7 @@ from bitline.sim.values.batch import AnalogArrays, Loaded
 
 _KEPT_CELLS = 1 << 25  # of arrays that several MATMULs share
 _KEPT_WEIGHTS = 1 << 25  # that the next chip or age need not work out again
+_MOST_SHARING = 1.5  # MATMULs for each array, up to which threads program them
 Meant = dict[tuple[bytes, int], Array]  # the weights that an image of so many bits stands for
 
 
@@ -113,8 +115,23 @@ def _bands(
     return bands
 
 
+def _alike_matmuls(loaded: Loaded, conditions: Conditions) -> list[list[int]]:
+    """Group the MATMULs that err by their cells, which the steps of a recurrent layer share."""
+    alike: dict[object, list[int]] = {}
+    for number, images in loaded.images.items():
+        step, core = (
+            loaded.program.steps[number].instruction,
+            loaded.program.steps[number].queue.core,
+        )
+        assert isinstance(step, Matmul)
+        if conditions.layers is None or step.layer in conditions.layers:
+            form = step.rects, step.weight_bits, step.settings, step.x.dtype, _sizes(step)
+            alike.setdefault((core, *form, *images.values()), []).append(number)
+    return list(alike.values())
+
+
 def program_arrays(
-    loaded: Loaded, conditions: Conditions, meant: Meant | None = None
+    loaded: Loaded, conditions: Conditions, meant: Meant | None = None, threads: int = 1
 ) -> AnalogArrays:
     """Program the arrays of every MATMUL that errs under these conditions.
 
@@ -130,27 +147,32 @@ def program_arrays(
     if not converts and "read noise" not in conditions.sources:
         # The arrays are then linear, so one read of whole inputs gives the sum of all the steps.
         matrix = matrix.model_copy(update={"input_bits": 8})
-    addresses = np.zeros(len(program.steps), np.int64)
-    known: dict[object, tuple[list[Array], list[Band]]] = {}
-    for number in track("Programming the arrays", list(loaded.images)):
-        step, core = program.steps[number].instruction, program.steps[number].queue.core
+
+    def programmed(numbers: list[int]) -> tuple[list[Array], list[Band]]:
+        step, core = program.steps[numbers[0]].instruction, program.steps[numbers[0]].queue.core
         assert isinstance(step, Matmul)
-        if conditions.layers is not None and step.layer not in conditions.layers:
-            continue
-        images, bits = loaded.images[number], step.weight_bits
-        same = core, step.rects, bits, step.settings, step.x.dtype, _sizes(step), *images.values()
-        if same not in known:  # the steps of a recurrent layer share their cells
-            given = None if step.settings is None else program.binary.settings[step.settings]
-            narrowed = matrix.for_weight_bits(bits)
-            settings = given or plain_settings(narrowed, step)
-            settings = settings if converts else replace(settings, input_gain=1.0)
-            arrays = {array: made(core, array, image, bits) for array, image in images.items()}
-            at_trim = arrays
-            if is_stale and settings.probes:
-                at_trim = {array: made_at_trim(core, array, x, bits) for array, x in images.items()}
-            key = conditions.seed, core
-            bands = _bands(narrowed, step, settings, arrays, at_trim, key, converts)
-            known[same] = matmul_record(bands, settings.digital_terms, *_sizes(step)), bands
-        addresses[number] = known[same][0][0].ctypes.data
-    size = max((scratch_bytes(bands) for _, bands in known.values()), default=0)
-    return AnalogArrays(reading.read.address, addresses, size, known)
+        images, bits = loaded.images[numbers[0]], step.weight_bits
+        given = None if step.settings is None else program.binary.settings[step.settings]
+        narrowed = matrix.for_weight_bits(bits)
+        settings = given or plain_settings(narrowed, step)
+        settings = settings if converts else replace(settings, input_gain=1.0)
+        arrays = {array: made(core, array, image, bits) for array, image in images.items()}
+        at_trim = arrays
+        if is_stale and settings.probes:
+            at_trim = {array: made_at_trim(core, array, x, bits) for array, x in images.items()}
+        bands = _bands(narrowed, step, settings, arrays, at_trim, (conditions.seed, core), converts)
+        return matmul_record(bands, settings.digital_terms, *_sizes(step)), bands
+
+    alike = _alike_matmuls(loaded, conditions)
+    # Where MATMULs share arrays, each thread would program those for itself.
+    uses = sum(len(loaded.images[numbers[0]]) for numbers in alike)
+    is_shared = uses > _MOST_SHARING * program.binary.code.arrays_used
+    results = side_by_side(programmed, alike, 1 if is_shared else threads)
+    addresses, kept = np.zeros(len(program.steps), np.int64), []
+    for numbers, (record, bands) in zip(
+        track("Programming the arrays", alike), results, strict=True
+    ):
+        addresses[numbers] = record[0].ctypes.data
+        kept.append((record, bands))
+    size = max((scratch_bytes(bands) for _, bands in kept), default=0)
+    return AnalogArrays(reading.read.address, addresses, size, kept)
