@@ -1,6 +1,6 @@
 """How long a user waits: for the first run, a compile, an exact run and generated text.
 
-    python benchmarks/turnaround.py [--baseline FOLDER] [--only first|runs|compile|text ...]
+    python benchmarks/turnaround.py [--baseline FOLDER] [--only first|runs|compile|stages|text ...]
 
 Each figure is a ratio to something else in the same run. The baseline is a checkout of the
 last release, and without it the rows that need it are left out. Exits with 1 if a target is missed.
@@ -13,7 +13,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +29,7 @@ from mobile_networks import FAMILIES, MobileNetwork
 from speed import CALIBRATION_IMAGES, IMAGES, Row, resnet18, seconds, show
 
 import bitline
+from bitline._base.progress import watching
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PIXELS = np.random.default_rng(0).standard_normal((IMAGES, 3, 224, 224), np.float32)
@@ -109,6 +113,32 @@ def compiling(folder: Path, baseline: Path | None) -> Iterator[Row]:
         )
 
 
+def seconds_by_step(work: Callable[[], object]) -> Counter[str]:
+    """Time the steps that some work reports. Each lasts until it is done, or another begins."""
+    marks = [(time.perf_counter(), "other")]
+
+    def note(step: str, done: int, total: int) -> None:
+        marks.append((time.perf_counter(), "other" if 0 < total <= done else step.lower()))
+
+    with watching(note):
+        work()
+    spent = Counter[str]()
+    for (start_s, step), (end_s, _) in pairwise([*marks, (time.perf_counter(), "")]):
+        spent[step] += end_s - start_s
+    return spent
+
+
+def stages(folder: Path, _: Path | None) -> Iterator[Row]:
+    """Print where a compile's time goes: calibration, the search, the fault check and the rest."""
+    model, calib = resnet18(folder), PIXELS[:CALIBRATION_IMAGES]
+    for chip in "npu-edge", "rram-mesh":
+        spent = seconds_by_step(partial(bitline.compile, model, chip, calib=calib))
+        print(f"  {chip}: {spent.total():.1f} s")
+        for step, step_s in spent.most_common():
+            print(f"    {step:40}{step_s:6.2f} s {step_s / spent.total():4.0%}")
+    yield from ()
+
+
 def text(folder: Path, _: Path | None) -> Iterator[Row]:
     calib = DATA / "wikitext2" / "calib.txt"
     program = bitline.compile(f"hf:{SMOLLM2}", "npu-edge", calib=calib, context=128)
@@ -126,7 +156,7 @@ def text(folder: Path, _: Path | None) -> Iterator[Row]:
 
 
 def main() -> int:
-    parts = {"first": first, "runs": runs, "compile": compiling, "text": text}
+    parts = {"first": first, "runs": runs, "compile": compiling, "stages": stages, "text": text}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--baseline", type=Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)

@@ -213,18 +213,24 @@ def test_an_age_that_means_little_is_warned_of(product, chip, calib, message):
 
 
 @numba.njit
-def _of_bits(x, rows, depth, strips, pitch, out, scratch):
-    subsets.multiply_bits(x, rows, depth, strips, pitch, out, scratch)
+def _of_bits(x, rows, depth, strips, pitch, out, powers, scratch):
+    for row in range(0, rows, 8):
+        vector = x + 4 * depth * (row // 8)
+        subsets.write_picks(vector, depth, min(rows - row, 8), row, powers + 4 * row, scratch)
+    subsets.multiply_bits(rows, depth, strips, pitch, out, scratch)
 
 
 def test_sums_of_subsets_give_the_product_for_any_size():
     random = np.random.default_rng(0)
     for rows, depth, columns in random.integers(1, (40, 150, 50), (100, 3)):
         pitch, padded_rows = columns + -columns % STRIP, rows + -rows % TILE_ROWS
-        bits = random.integers(0, 2, (padded_rows, depth)).astype(np.float32)
+        codes = random.integers(0, 256, (-(-rows // 8), depth), np.uint8)
+        bits = np.unpackbits(codes, axis=0, bitorder="little")[:rows]
+        inputs, powers = codes.astype(np.float32), np.zeros(rows, np.float32)
         cells = random.normal(size=(depth, columns)).astype(np.float32)
         strips, out = packed(cells), np.full((padded_rows, pitch), np.nan, np.float32)
         scratch = np.full(subsets.scratch_bytes(rows, depth), 255, np.uint8)
-        x, weights, to, room = (array.ctypes.data for array in (bits, strips, out, scratch))
-        _of_bits(x, rows, depth, weights, pitch, to, room)
-        np.testing.assert_allclose(out[:rows, :columns], bits[:rows] @ cells, atol=1e-4)
+        x, weights, to, room = (array.ctypes.data for array in (inputs, strips, out, scratch))
+        _of_bits(x, rows, depth, weights, pitch, to, powers.ctypes.data, room)
+        np.testing.assert_array_equal(powers, bits.sum(axis=1))
+        np.testing.assert_allclose(out[:rows, :columns], bits @ cells, atol=1e-4)

@@ -1,6 +1,8 @@
 """`evaluate` reads its data in parts, on threads or on a cluster, and its figures stay the same."""
 
+import json
 import tracemalloc
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from networks import Network
 from PIL import Image
 
 import bitline
+from bitline.cli.main import main
 from bitline.data import images, rows
 from bitline.data.loading import load_samples
 from bitline.errors import BitlineError, BitlineWarning
@@ -124,10 +127,19 @@ def test_late_faults_in_the_data_are_named(noisy, tmp_path):
 
 
 @pytest.mark.long
-def test_a_cluster_gives_the_figures_of_one_machine(noisy, monkeypatch):
+def test_a_cluster_gives_the_figures_of_one_machine(noisy, monkeypatch, tmp_path, capsys):
     program, _, x = noisy
     data, options = {"x": x, "y": np.arange(COUNT) % 7}, {"trials": 2, "age": "1d"}
+    program.save(tmp_path / "model.blp")
+    np.savez(tmp_path / "data.npz", **data)
+
+    def printed(*flags):
+        with suppress(SystemExit):
+            main(["evaluate", f"{tmp_path}/model.blp", "--data", f"{tmp_path}/data.npz", *flags])
+        return json.loads(capsys.readouterr().out)
+
     with cluster(2) as (address, _):
+        assert printed("--json", "--scheduler", address) == printed("--json")
         there = outputs_of(program, x, scheduler=address, **options)
         explained = program.evaluate(data, scheduler=address, explain=True, limit=40, **options)
         with pytest.raises(BitlineError, match="has its own"):

@@ -211,6 +211,35 @@ def test_a_reduction_of_products_wraps_only_at_its_end(function):
     assert np.array_equal(run("vector", lines, {left: a, right: b}, dst), wanted)
 
 
+@pytest.mark.parametrize(("least_shift", "most_sum"), [(21, 1 << 30), (0, 1 << 30), (21, 1 << 31)])
+@pytest.mark.parametrize("dtype", ["int8", "int16", "int32"])
+def test_a_rescale_is_exact_for_any_shift(dtype, least_shift, most_sum):
+    src, bias, multiplier, shift = (Tensor(number, "int32", 203) for number in range(4))
+    dst, random = Tensor(4, dtype, 203), np.random.default_rng(0)
+    x, b, m = (
+        random.integers(-most, most, (SAMPLES, 203)) >> random.integers(0, 3, (SAMPLES, 203)) * 9
+        for most in (most_sum, most_sum, 1 << 30)
+    )
+    s = random.integers(least_shift, 63, (SAMPLES, 203))
+    m[:, ::2] = m[:, ::2] >> 20 << 20  # which makes ties
+    low, high = np.iinfo(dtype).min + 1, np.iinfo(dtype).max
+    scaling = f"bias={bias}, multiplier={multiplier}, shift={shift}, zero=-3"
+    lines = [f"RESCALE dst={dst}, src={src}, {scaling}, low={low}, high={high}, rounding='up'"]
+    given = {src: x, bias: b, multiplier: m, shift: s}
+    got = run("vector", lines, {key: v.astype(np.int32) for key, v in given.items()}, dst)
+    assert np.array_equal(got, np.clip((((x + b) * m + (1 << s >> 1)) >> s) - 3, low, high))
+
+
+@pytest.mark.parametrize(("to", "start"), [(1, 0), (0, 1)])
+def test_a_result_may_overlap_its_operand(to, start):
+    both = Tensor(0, "int32", 100)
+    x, wanted = integers(both, -99, 99), integers(both, -99, 99)
+    dst, src = both.view(f"{to}+d0", "99"), both.view(f"{start}+d0", "99")
+    wanted[:, to:][:, :99] = x[:, start:][:, :99] + 1
+    got = run("vector", [f"VEC dst={dst}, fn='add', args=[{src}, 1]"], {both: x}, both)
+    assert np.array_equal(got, wanted)
+
+
 def test_floats_go_to_integers_towards_zero_and_wrap():
     src, dst = Tensor(0, "float32", 6), Tensor(1, "int32", 6)
     x = np.array([[-2.9, 2.9, 2**31, 2**32 + 512, 1e30, -1e30]], np.float32)

@@ -63,6 +63,7 @@ def kernel(function: Function) -> Function:
     """Mark a function to be compiled into each entry that calls it. Python calls it as it is.
 
     It cannot make an array or a list, and so it need count no references to those it is given.
+    Numba compiles it twice if both an entry and another kernel call it.
     """
     return _called_only(function, allocates=False)
 

@@ -45,6 +45,14 @@ def packed_in_groups(matrix: Array, group_rows: int) -> Array:
     return packed(side_by_side.reshape(group_rows, -1))
 
 
+def emit_prefetch(builder: Any, line: Any) -> None:
+    """Emit the code that asks for a line of memory, which may lie beyond any buffer."""
+    flag = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [line.type, flag, flag, flag])
+    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(prefetch, [line, flag(0), flag(2), flag(1)])  # to read data, into L2
+
+
 def _generate_tile(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     """Emit the LLVM code that multiplies TILE_ROWS rows of x by one strip, in registers."""
     x, strip, out, depth, pitch, ahead = args
@@ -52,9 +60,6 @@ def _generate_tile(context: Any, builder: Any, signature: Any, args: Any) -> Any
     vector, lane = ir.VectorType(real, LANES), ir.VectorType(ir.IntType(32), LANES)
     name, kind = f"llvm.fmuladd.v{LANES}f32", ir.FunctionType(vector, [vector] * 3)
     multiply_add = cgutils.get_or_insert_function(builder.module, kind, name)
-    byte_pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
-    kind = ir.FunctionType(ir.VoidType(), [byte_pointer, flag, flag, flag])
-    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
 
     def at(base: Any, row: Any, row_length: Any, column: Any, item: Any) -> Any:
         element = builder.add(builder.mul(row, row_length), column)
@@ -67,7 +72,7 @@ def _generate_tile(context: Any, builder: Any, signature: Any, args: Any) -> Any
     ]
     with cgutils.for_range(builder, depth) as loop:
         line = at(ahead, loop.index, whole(LANES), whole(0), ir.IntType(8))
-        builder.call(prefetch, [line, flag(0), flag(2), flag(1)])  # to read data, into L2
+        emit_prefetch(builder, line)
         weights = [
             builder.load(at(strip, loop.index, whole(STRIP), h, vector), align=4) for h in halves
         ]

@@ -87,33 +87,42 @@ def _split(band: int, x: int, to: int, low_parts: int) -> None:
 
 
 @kernel
-def _drive(band: int, x: int, drive: int, powers: int) -> float:
-    """Write each step of one vector, and its sum of squares. Returns the sum of the codes."""
+def _write_codes(band: int, x: int, to: int) -> float:
+    """Write the DAC's codes for one vector, and return their sum."""
     widest_vectors()
-    fields, inputs = pointer(band, np.int64), pointer(x, np.float32)
-    rows, depth, bits = fields[ROWS], fields[ROWS] * fields[SIGNS], fields[STEP_BITS]
+    fields, inputs, codes = pointer(band, np.int64), pointer(x, np.float32), pointer(to, np.float32)
+    rows, depth = fields[ROWS], fields[ROWS] * fields[SIGNS]
     reals = pointer(fields[REALS], np.float32)
     zero, gain, low, high = reals[0], reals[1], reals[2], reals[3]
-    # The codes lie where the last step goes, which overwrites them.
-    codes = pointer(drive + 4 * (fields[STEPS] - 1) * depth, np.float32)
     for k in range(rows):
         codes[k] = min(max(np.rint((inputs[k] - zero) * gain), low), high)
     for k in range(depth - rows):
         codes[rows + k], codes[k] = max(-codes[k], np.float32(0)), max(codes[k], np.float32(0))
-    total, mask = 0.0, np.int32((1 << bits) - 1)
+    total = np.int32(0)
+    for k in range(depth):
+        total = np.int32(total + np.int32(codes[k]))
+    return float(total)
+
+
+@kernel
+def _drive(band: int, drive: int, powers: int) -> None:
+    """Write each step of one vector and its sum of squares. The codes lie where the last goes."""
+    widest_vectors()
+    fields = pointer(band, np.int64)
+    depth, bits = fields[ROWS] * fields[SIGNS], fields[STEP_BITS]
+    codes = pointer(drive + 4 * (fields[STEPS] - 1) * depth, np.float32)
+    mask = np.int32((1 << bits) - 1)
     for step in range(fields[STEPS]):
         out, shift = pointer(drive + 4 * step * depth, np.float32), np.int32(step * bits)
         if fields[STEPS] > 1:
             for k in range(depth):
                 part = np.float32(np.int32(np.int32(np.int32(abs(codes[k])) >> shift) & mask))
                 out[k] = -part if codes[k] < 0 else part
-        linear = power = np.int32(0)
+        power = np.int32(0)
         for k in range(depth):
             level = np.int32(out[k])
-            linear, power = np.int32(linear + level), np.int32(power + level * level)
+            power = np.int32(power + level * level)
         pointer(powers, np.float32)[step] = power
-        total += float(linear) * (1 << shift)
-    return total
 
 
 @kernel
@@ -155,6 +164,15 @@ def _add_offsets(band: int, currents: int) -> None:
 
 
 @kernel
+def _takes_bits(band: int) -> bool:
+    """Tell whether each step drives the rows with zeros and ones alone."""
+    fields = pointer(band, np.int64)
+    reals = pointer(fields[REALS], np.float32)
+    is_unsigned = reals[_DAC_LOW] >= 0 or fields[SIGNS] == 2
+    return bool(fields[STEP_BITS] == 1 < fields[STEPS] and is_unsigned and not reals[_DAC_BEND])
+
+
+@kernel
 def _currents(
     band: int, group: int, drive: int, count: int, to: int, variances: int, scratch: int
 ) -> None:
@@ -165,10 +183,8 @@ def _currents(
     offset = 4 * group * depth * pitch
     for k in range(count * depth, (count + -count % TILE_ROWS) * depth):
         levels[k] = 0  # what is left there from other bands might be slow to multiply
-    reals = pointer(fields[REALS], np.float32)
-    is_unsigned = reals[_DAC_LOW] >= 0 or fields[SIGNS] == 2
-    if fields[STEP_BITS] == 1 < fields[STEPS] and is_unsigned and not reals[_DAC_BEND]:
-        subsets.multiply_bits(drive, count, depth, fields[CURRENTS] + offset, pitch, to, scratch)
+    if _takes_bits(band):
+        subsets.multiply_bits(count, depth, fields[CURRENTS] + offset, pitch, to, scratch)
     else:
         _bend(band, _DAC_BEND, drive, count * depth)
         multiply(drive, count, depth, fields[CURRENTS] + offset, pitch, to)
@@ -256,7 +272,7 @@ def _read_band(
     powers = group_drive + 4 * _BLOCK_ROWS * fields[GROUP_ROWS]
     codes_sums, key = pointer(powers + 4 * _BLOCK_ROWS, np.float32), _mixed(fields[KEY], event)
     low_parts = powers + 8 * _BLOCK_ROWS
-    rest = low_parts + 4 * depth
+    rest, takes_bits = low_parts + 4 * depth, _takes_bits(band)
     for first in range(0, lanes * vectors, together):
         count = min(together, lanes * vectors - first)
         for v in range(count):
@@ -265,12 +281,19 @@ def _read_band(
                 totals = to + 8 * ((first + v) * header[OUTPUTS] + fields[OUTPUT])
                 _split(band, vector_address, totals, low_parts)
                 vector_address = low_parts
-            codes_sums[v] = _drive(
-                band, vector_address, drive + 4 * v * steps * depth, powers + 4 * v * steps
-            )
+            own_drive, own_powers = drive + 4 * v * steps * depth, powers + 4 * v * steps
+            codes = own_drive + 4 * (steps - 1) * depth
+            codes_sums[v] = _write_codes(band, vector_address, codes)
+            if takes_bits and groups == 1:
+                subsets.write_picks(codes, depth, steps, v * steps, own_powers, rest)
+            if not takes_bits or groups > 1 or fields[VARIANCES]:
+                _drive(band, own_drive, own_powers)
         for group in range(groups):
             if groups > 1:
                 _pick_group(band, group, drive, count * steps, group_drive, powers)
+                for row in range(count * steps if takes_bits else 0):
+                    levels = group_drive + 4 * row * fields[GROUP_ROWS]
+                    subsets.write_picks(levels, fields[GROUP_ROWS], 1, row, powers + 4 * row, rest)
             _currents(band, group, group_drive, count * steps, currents, variances, rest)
             for v in range(count):
                 lane, vector = divmod(first + v, vectors)

@@ -14,19 +14,21 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from bitline.sim.analog.product import LANES, STRIP, TILE_ROWS
-from bitline.sim.native import kernel, pointer
+from bitline.sim.analog.product import LANES, STRIP, TILE_ROWS, emit_prefetch
+from bitline.sim.native import kernel, pointer, widest_vectors
 
 _ROW_BYTES = 4 * STRIP
 _QUARTETS_AT_ONCE = 16  # whose sums stay in the processor's nearest cache
 _TABLE_BYTES = _QUARTETS_AT_ONCE * 16 * _ROW_BYTES
 _ADDRESS, _VECTOR = ir.IntType(64), ir.VectorType(ir.FloatType(), LANES)
 _HALVES = 0, 4 * LANES  # of a strip's row, in bytes
+# Products with these take the lowest bits of four bytes to the top: summed, or side by side.
+_LOW_BITS, _GATHERING = np.uint32(0x01010101), np.uint32(0x10204080)
 Place = tuple[int, int]  # of a tile: its address, and the bytes from each row to the next
 
 
 def scratch_bytes(rows: int, depth: int) -> int:
-    return 64 + _TABLE_BYTES + (rows + TILE_ROWS) * (_ROW_BYTES + 2 * (depth // 4 + 1))
+    return 64 + _TABLE_BYTES + (rows + TILE_ROWS) * (_ROW_BYTES + 2 * (depth // 4 + 1)) + depth + 4
 
 
 def _at(builder: Any, base: Any, offset: int, item: Any = _VECTOR) -> Any:
@@ -52,6 +54,7 @@ def _type_add_picked(_: Any, picks: Any, quartets: Any, table: Any, begun: Any, 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         """Emit the code that adds the sums which TILE_ROWS rows of inputs pick to those begun."""
         picks, quartets, table, begun, to = args
+        first_pick, picks_pitch = cgutils.unpack_tuple(builder, picks)
 
         def tile(place: Any) -> list[list[Any]]:
             first, pitch = cgutils.unpack_tuple(builder, place)
@@ -63,9 +66,10 @@ def _type_add_picked(_: Any, picks: Any, quartets: Any, table: Any, begun: Any, 
             for row in tile(begun)
         ]
         with cgutils.for_range(builder, quartets) as loop:
-            first = builder.add(picks, builder.mul(loop.index, _ADDRESS(2 * TILE_ROWS)))
+            first = builder.add(first_pick, builder.mul(loop.index, _ADDRESS(2)))
             for row, row_sums in enumerate(sums):
-                pick = builder.load(_at(builder, first, 2 * row, ir.IntType(16)))
+                own = builder.add(first, builder.mul(picks_pitch, _ADDRESS(row)))
+                pick = builder.load(_at(builder, own, 0, ir.IntType(16)))
                 entry = builder.add(table, builder.zext(pick, _ADDRESS))
                 for total, half in zip(row_sums, _HALVES):
                     picked = builder.load(_at(builder, entry, half), align=4)
@@ -76,43 +80,59 @@ def _type_add_picked(_: Any, picks: Any, quartets: Any, table: Any, begun: Any, 
         return context.get_dummy_value()
 
     place = numba.types.UniTuple(numba.int64, 2)
-    return numba.void(*[numba.int64] * 3, place, place), generate
+    return numba.void(place, numba.int64, numba.int64, place, place), generate
 
 
+def _type_prefetch(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        emit_prefetch(builder, builder.inttoptr(args[0], ir.IntType(8).as_pointer()))
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64), generate
+
+
+_prefetch: Callable[[int], None] = intrinsic(_type_prefetch)
 _tabulate: Callable[[int, int], None] = intrinsic(_type_tabulate)
-_add_picked: Callable[[int, int, int, Place, Place], None] = intrinsic(_type_add_picked)
+_add_picked: Callable[[Place, int, int, Place, Place], None] = intrinsic(_type_add_picked)
 
 
 @kernel
-def _write_picks(x: int, rows: int, depth: int, to: int) -> None:
-    """Write the place in the table that each four inputs pick, as [tiles, quartets, TILE_ROWS]."""
-    quartets = (depth + 3) // 4
-    for row in range(rows):
-        bits = pointer(x + 4 * row * depth, np.float32)
-        first = row // TILE_ROWS * quartets * TILE_ROWS + row % TILE_ROWS
-        picks = pointer(to + 2 * first, np.uint16)
+def write_picks(x: int, depth: int, bits: int, row: int, powers: int, scratch: int) -> None:
+    """Note what each of the low `bits` of a float32 vector of bytes picks, from `row` on.
+
+    Each bit's count of ones goes to `powers`.
+    """
+    widest_vectors()
+    quartets, inputs = (depth + 3) // 4, pointer(x, np.float32)
+    codes, words = pointer(scratch, np.uint8), pointer(scratch, np.uint32)
+    words[quartets - 1] = 0
+    for k in range(depth):
+        codes[k] = np.int32(inputs[k])
+    for bit in range(bits):
+        picks, ones = (
+            pointer(scratch + 4 * quartets + 2 * (row + bit) * quartets, np.uint16),
+            np.uint32(0),
+        )
         for quartet in range(quartets):
-            k, subset = 4 * quartet, np.float32(0)
-            if k + 4 <= depth:
-                subset = bits[k] + 2 * bits[k + 1] + 4 * bits[k + 2] + 8 * bits[k + 3]
-            else:
-                for rest in range(depth - k):
-                    subset += bits[k + rest] * (1 << rest)
-            entry = quartet % _QUARTETS_AT_ONCE * 16 + np.int32(subset)
-            picks[quartet * TILE_ROWS] = entry * _ROW_BYTES
+            four = np.uint32(np.uint32(words[quartet] >> np.uint32(bit)) & _LOW_BITS)
+            subset = np.uint32(four * _GATHERING) >> np.uint32(28)
+            first = np.uint32(np.uint32(quartet) & np.uint32(_QUARTETS_AT_ONCE - 1)) * np.uint32(16)
+            picks[quartet] = np.uint32(first + subset) * np.uint32(_ROW_BYTES)
+            ones = np.uint32(ones + (np.uint32(four * _LOW_BITS) >> np.uint32(24)))
+        pointer(powers, np.float32)[bit] = np.int32(ones)
 
 
 @kernel
-def multiply_bits(
-    x: int, rows: int, depth: int, strips: int, pitch: int, out: int, scratch: int
-) -> None:
-    """Do as `multiply` does, for an x that has only zeros and ones."""
-    table = scratch + -scratch % 64
-    rows += -rows % TILE_ROWS
+def multiply_bits(rows: int, depth: int, strips: int, pitch: int, out: int, scratch: int) -> None:
+    """Do as `multiply` does, for the rows that `write_picks` has noted in `scratch`."""
+    quartets, whole_tiles = (depth + 3) // 4, rows + -rows % TILE_ROWS
+    picks = scratch + 4 * quartets
+    for n in range(rows * quartets, whole_tiles * quartets):
+        pointer(picks, np.uint16)[n] = 0
+    rows, table = whole_tiles, picks + 2 * whole_tiles * quartets
+    table += -table % 64
     # Unfinished sums lie side by side, since rows of `out` would drive the table from the cache.
-    unfinished, quartets = table + _TABLE_BYTES, (depth + 3) // 4
-    picks = unfinished + rows * _ROW_BYTES
-    _write_picks(x, rows, depth, picks)
+    unfinished = table + _TABLE_BYTES
     for column in range(0, pitch, STRIP):
         for first in range(0, quartets, _QUARTETS_AT_ONCE):
             count = min(_QUARTETS_AT_ONCE, quartets - first)
@@ -120,8 +140,12 @@ def multiply_bits(
             for quartet in range(count):
                 _tabulate(source + 4 * quartet * _ROW_BYTES, table + 16 * quartet * _ROW_BYTES)
             for row in range(0, rows, TILE_ROWS):
+                # Conductances come from far, so each tile asks for a quartet of the next table's.
+                ahead = source + 4 * _ROW_BYTES * (count + row // TILE_ROWS)
+                for line in range(0, 4 * _ROW_BYTES, 64):
+                    _prefetch(ahead + line)
                 kept = unfinished + row * _ROW_BYTES, _ROW_BYTES
                 final = out + 4 * (row * pitch + column), 4 * pitch
                 begun = kept if first else (table, 0)  # the empty subset's sum is zero
-                own = picks + 2 * (row * quartets + first * TILE_ROWS)
+                own = picks + 2 * (row * quartets + first), 2 * quartets
                 _add_picked(own, count, table, begun, kept if first + count < quartets else final)

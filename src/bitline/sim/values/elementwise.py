@@ -11,6 +11,8 @@ from bitline.sim.native import kernel, pointer
 from bitline.sim.values import vector
 from bitline.sim.values.access import load, row_type
 from bitline.sim.values.machine import Lanes, Machine, arena, fetch, put
+from bitline.sim.values.rescaling import rescale_floats, rescale_integers
+from bitline.sim.values.vector import Rows
 
 COPY, VEC, REDUCE = isa.Copy.opcode, isa.Vec.opcode, isa.Reduce.opcode
 LUT, RESCALE = isa.Lut.opcode, isa.Rescale.opcode
@@ -60,6 +62,21 @@ def _row_of(
 
 
 @kernel
+def _target(tables: Tables, machine: Machine, step: int, lane: int, work: int, rows: Rows) -> int:
+    """Return where a VEC can write its results in place, or else the address of their row."""
+    view, listing = tables.steps[step, DST], pointer(machine.runs[0], np.int64)
+    item = tables.views[view, t.ITEM]
+    is_dense = listing[COUNT] == 1 and listing[RUNS] != OUTSIDE and listing[STRIDE] == item
+    if not is_dense or work != tables.views[view, t.TYPE]:
+        return rows[0]
+    address = machine.working + lane * machine.lane_bytes + listing[RUNS]
+    for operand in range(1, len(rows)):
+        if abs(rows[operand] - address) < listing[ELEMENTS] * item:  # it would overwrite a source
+            return rows[0]
+    return int(address)
+
+
+@kernel
 def _look_up(
     tables: Tables, machine: Machine, step: int, lane: int, work: int, indices: int
 ) -> None:
@@ -102,14 +119,17 @@ def elementwise(tables: Tables, machine: Machine, step: int, index: Array, lanes
             _row_of(tables, machine, step, 4, lane, work, is_new),
         )
         if opcode == VEC:
-            vector.vec(fn, work, count, rows)
+            target = _target(tables, machine, step, lane, work, rows)
+            vector.vec(fn, work, count, (target, rows[1], rows[2], rows[3], rows[4]))
+            if target != out:
+                continue
         elif opcode == RESCALE and work == FLOAT32:
             rounds, limits = tables.views[dst, t.TYPE] != FLOAT32, tables.real_limits
             zero, low, high = limits[step, 0], limits[step, 1], limits[step, 2]
-            vector.rescale_floats(rounds, count, rows, zero, low, high)
+            rescale_floats(rounds, count, rows, zero, low, high)
         elif opcode == RESCALE:
             zero_and_range = fields[t.ZERO], fields[t.LOW], fields[t.HIGH]
-            vector.rescale_integers(fn, work, count, rows, zero_and_range)
+            rescale_integers(fn, work, count, rows, zero_and_range)
         elif opcode == REDUCE:
             keep = affine(tables, fields[t.KEEP], index) > 0
             if keep:

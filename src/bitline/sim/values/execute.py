@@ -48,6 +48,19 @@ def _next_lanes(machine: Machine, choice: int, inference: int, first: int, lanes
     return first, stop
 
 
+@kernel
+def _walk_operands(
+    tables: Tables, machine: Machine, step: int, index: Array, inference: int
+) -> None:
+    for operand in range(OPERANDS):
+        view, runs = tables.steps[step, DST + operand], machine.runs[operand]
+        if view >= 0 and tables.views[view, t.ARENA] == t.IMMEDIATE:
+            pointer(runs, np.int64)[ELEMENTS] = pointer(machine.runs[0], np.int64)[ELEMENTS]
+        elif view >= 0:
+            skip = int(tables.steps[step, t.OPCODE] == GATHER and operand == 1)
+            walk(tables, view, index, inference, skip, False, runs)
+
+
 @entry
 def execute(
     tables: Tables,
@@ -68,6 +81,8 @@ def execute(
         step, index = events.step[event], events.rounds[event]
         if host[0]:
             transfer(tables, machine, step, index, inference, host)
+            if host[1]:
+                copy_out(tables, machine, step, index, inference)
             continue
         guard, opcode = tables.steps[step, t.GUARD], tables.steps[step, t.OPCODE]
         if not tables.guards[guard, t.OPEN]:
@@ -81,13 +96,7 @@ def execute(
         lanes = _next_lanes(machine, choice, inference, np.int64(0), count)  # type: ignore[arg-type]
         if opcode == SETW or lanes[0] == count:  # a MATMUL's panels already hold what SETW writes
             continue
-        for operand in range(OPERANDS):
-            view, runs = tables.steps[step, DST + operand], machine.runs[operand]
-            if view >= 0 and tables.views[view, t.ARENA] == t.IMMEDIATE:
-                pointer(runs, np.int64)[ELEMENTS] = pointer(machine.runs[0], np.int64)[ELEMENTS]
-            elif view >= 0:
-                skip = int(opcode == GATHER and operand == 1)
-                walk(tables, view, index, inference, skip, False, runs)
+        _walk_operands(tables, machine, step, index, inference)
         while lanes[0] < count:
             if opcode == MATMUL:
                 matmul(tables, machine, panels, step, index, lanes, inference, event)

@@ -8,7 +8,6 @@ from bitline.sim.decode.walk import COUNT, ELEMENTS, RUNS, STRIDE, walk
 from bitline.sim.native import kernel, pointer
 from bitline.sim.values.access import load, row_type, store
 from bitline.sim.values.machine import Machine, fetch, put
-from bitline.sim.values.watch import copy_out
 
 Host = tuple[int, bool]  # the address of its [lanes, elements] or 0, and whether it writes them
 
@@ -35,5 +34,3 @@ def transfer(
         else:
             fetch(tables, machine, view, lane, runs, work, row)
             store(packed, tensor, kind, row, work, machine.spare)
-    if writes:
-        copy_out(tables, machine, step, index, inference)

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from bitline.hardware.isa.instructions import Function, Reduction, Rounding
+from bitline.hardware.isa.instructions import Function, Reduction
 from bitline.sim.decode.tables import FLOAT32, INT32, INT64
 from bitline.sim.native import kernel, pointer, widest_vectors
 
@@ -15,7 +15,6 @@ from bitline.sim.native import kernel, pointer, widest_vectors
     FLOOR, CEIL, ROUND, SQRT, EXP, LOG, TANH, SIGMOID, ERF, SIN, COS, ATAN,
 ) = range(len(get_args(Function)))  # fmt: skip
 SUM, LARGEST, SMALLEST = range(len(get_args(Reduction)))
-UP, AWAY, EVEN, TWICE = range(len(get_args(Rounding)))
 Rows = tuple[int, int, int, int, int]
 _SHORT_ROW = 8  # elements; a tuned guess at where a call costs more than the row
 
@@ -197,53 +196,3 @@ def reduce(fn: int, work: int, keep: bool, count: int, terms: int, rows: Rows) -
         _fold(fn, first, count, terms, rest, np.int32)
     elif first < terms:
         _fold(fn, first, count, terms, rest, np.int64)
-
-
-@kernel
-def _rescale(rounding: int, count: int, rows: Rows, limits: tuple[int, ...], work: Any) -> None:
-    widest_vectors()
-    out, (zero, low, high) = pointer(rows[0], work), limits
-    x, bias = pointer(rows[1], work), pointer(rows[2], work)
-    multiplier, shift = pointer(rows[3], work), pointer(rows[4], work)
-    if rounding == UP:  # the compiler's choice, whose short loop takes half of the time
-        for i in range(count):
-            bits = work(min(max(shift[i], work(0)), work(62)))
-            # Two products of int32s are quicker than one of their sum.
-            value = x[i] * multiplier[i] + bias[i] * multiplier[i] + (1 << bits >> 1)
-            out[i] = min(max((value >> bits) + zero, low), high)
-        return
-    for i in range(count):
-        value, bits = (x[i] + bias[i]) * multiplier[i], min(max(shift[i], 0), 62)
-        if rounding == TWICE:
-            early = min(bits, 31)
-            value, bits = (value + (1 << early >> 1)) >> early, bits - early
-        # A tie goes up, unless one is first taken from the value.
-        down = (value >> bits) & 1 == 0 if rounding == EVEN else value < 0
-        nudge = max((1 << bits >> 1) - down, 0)
-        out[i] = min(max(((value + nudge) >> bits) + zero, low), high)
-
-
-@kernel
-def rescale_integers(
-    rounding: int, work: int, count: int, rows: Rows, limits: tuple[int, ...]
-) -> None:
-    """Compute (x + bias) * multiplier, shift it right with rounding, add a zero, and clip.
-
-    `limits` are the zero, the low and the high.
-    """
-    if work == INT32:
-        _rescale(rounding, count, rows, limits, np.int32)
-    else:
-        _rescale(rounding, count, rows, limits, np.int64)
-
-
-@kernel
-def rescale_floats(rounds: bool, count: int, rows: Rows, zero: Any, low: Any, high: Any) -> None:
-    out, x = pointer(rows[0], np.float32), pointer(rows[1], np.float32)
-    bias, multiplier = pointer(rows[2], np.float32), pointer(rows[3], np.float32)
-    for i in range(count):
-        value = (x[i] + bias[i]) * multiplier[i]
-        if rounds:
-            value = np.rint(value) if value == value else np.float32(0)
-        value += zero
-        out[i] = low if value < low else high if value > high else value
