@@ -17,12 +17,12 @@ VERSION_TESTS = tests/test_installs.py tests/runtime/test_images.py tests/runtim
 	$(addprefix tests/cli/test_,commands.py errors.py start.py) \
 	$(addprefix tests/compiler/frontend/onnx/test_,cases.py host_macs.py reader.py) \
 	$(addprefix tests/compiler/frontend/tflite/test_,operators.py reader.py) \
-	tests/kernel/test_tvm.py tests/metrics/test_detection.py \
+	tests/kernel/test_tvm.py tests/metrics/test_detection.py tests/studio/test_toml_files.py \
 	tests/macro/test_build.py::test_every_cell_passes_every_check[rram-mesh-rram-size0] \
 	tests/sweep/test_search.py::test_a_search_keeps_to_its_limits \
 	tests/sweep/test_local.py::test_every_port_asks_for_the_cluster_s_certificate
 
-.PHONY: demo docs golden quick test long lint versions oldest newest benchmark
+.PHONY: demo docs extension golden quick test long lint versions oldest newest benchmark
 
 demo: .venv-demo/ready
 	.venv-demo/bin/bitline demo
@@ -45,6 +45,11 @@ golden: .venv/ready
 docs: .venv/ready
 	.venv/bin/mkdocs build
 
+# The extension for VS Code, in build/bitline.vsix. This target needs Node.js 18 and npm, and no Python.
+extension:
+	mkdir -p build
+	cd editors/vscode && npm install --omit=optional && npm run package -- --out ../../build/bitline.vsix
+
 lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -61,7 +66,7 @@ newest: RESOLUTION = highest
 oldest newest: .venv-uv/ready
 	.venv-uv/bin/uv venv --quiet --clear --seed --python .venv-uv/bin/python .venv-$@
 	.venv-uv/bin/uv pip install --quiet --python .venv-$@ --resolution $(RESOLUTION) \
-		-e '.[detection,llm,macro,sound,sweep,tflite,tvm]' 'pytest>=9'
+		-e '.[detection,llm,macro,sound,studio,sweep,tflite,tvm]' 'pytest>=9'
 	OMP_NUM_THREADS=1 .venv-$@/bin/pytest -q -p no:cacheprovider $(VERSION_TESTS)
 
 benchmark: .venv/ready

@@ -68,6 +68,36 @@ def _follow(debugger: "Debugger", source: object, lines: Any) -> None:
             return
 
 
+def open_debugger(
+    program: "bitline.Program",
+    data: Path,
+    sample: int,
+    ideal: bool,
+    seed: int,
+    age: str | None,
+    order: str,
+    resize: str | None,
+    mean: str | None,
+    std: str | None,
+) -> "Debugger":
+    """Return a debugger at the start of one sample, given the flags of `bitline debug`."""
+    from bitline.debugger.commands import Debugger
+    from bitline.debugger.stepper import Stepper, earlier_frames, first_launch
+    from bitline.sim.decode.order import Order
+
+    samples = None
+    if not program._binary.language:
+        samples = program._samples(options.data(data, resize, mean, std), sample + 1)[0]
+    inputs, parameters = first_launch(program._binary, samples or data, sample)
+    conditions = program._conditions(samples, ideal, seed, age)
+    engine_order = one_of("order", order, get_args(Order))
+    earlier = earlier_frames(program._binary, samples, sample)
+    stepper = Stepper(
+        program._chip, inputs, parameters, sample, conditions, engine_order, seed, earlier
+    )
+    return Debugger(stepper, program._debug)
+
+
 def command(
     program: options.ProgramFile,
     data: Annotated[Path, typer.Option("--input", help=options.DATA_OR_TEXT_HELP)],
@@ -83,26 +113,13 @@ def command(
     mean: options.Mean = None,
     std: options.Std = None,
 ) -> None:
-    from bitline.debugger.commands import Debugger
-    from bitline.debugger.stepper import Stepper, earlier_frames, first_launch
-    from bitline.sim.decode.order import Order
-
     lines = read_text(script, _MAX_SCRIPT_BYTES).splitlines() if script else sys.stdin
     with terminal.progress():
-        loaded = bitline.load(program)
-        samples = None
-        if not loaded._binary.language:
-            samples = loaded._samples(options.data(data, resize, mean, std), sample + 1)[0]
-        inputs, parameters = first_launch(loaded._binary, samples or data, sample)
-        conditions = loaded._conditions(samples, ideal, seed, age)
-        engine_order = one_of("order", order, get_args(Order))
-        earlier = earlier_frames(loaded._binary, samples, sample)
-        stepper = Stepper(
-            loaded._chip, inputs, parameters, sample, conditions, engine_order, seed, earlier
+        debugger = open_debugger(
+            bitline.load(program), data, sample, ideal, seed, age, order, resize, mean, std
         )
-        debugger = Debugger(stepper, loaded._debug)
-    if stepper.fault:
-        terminal.complain("warning", f"`run` refuses this program: {stepper.fault}")
+    if fault := debugger.control.stepper.fault:
+        terminal.complain("warning", f"`run` refuses this program: {fault}")
     _say(debugger, "where")
     if script or not sys.stdin.isatty():
         _follow(debugger, script or "standard input", lines)

@@ -1,4 +1,4 @@
-"""`bitline new` writes a first chip file, study, operator or plug-in from a template."""
+"""`bitline new` writes a first project, chip file, study, operator or plug-in from a template."""
 
 import json
 import os
@@ -63,17 +63,35 @@ def _usual_keys(preset: str) -> Iterator[str]:
         yield f"{last} = {json.dumps(value)}  # {meanings[key]}"
 
 
+def _chip_text(preset: str) -> str:
+    head = Template(_template("chip.toml")).substitute(preset=preset)
+    return head + "\n".join(_usual_keys(preset)) + "\n"
+
+
+@app.command()
+def project(
+    name: Annotated[Path, typer.Argument(help="The project's folder.")],
+    kind: Annotated[str, typer.Option("--from", help="vision, audio or language.")] = "vision",
+) -> None:
+    """Write a folder with a small model, its data and a chip, which builds and runs as it is."""
+    from bitline.studio.projects import PROJECTS, create
+
+    preset = PROJECTS[one_of("kind of project", kind, [*PROJECTS])].preset
+    schema = json.dumps(load.json_schema(), indent=2)
+    for path in create(name, kind, {"chip.toml": _chip_text(preset), _SCHEMA: schema}):
+        terminal.say(f"Wrote {path}")
+    terminal.say(f"\nBuild and run it with: {shlex.join(['make', '-C', str(name)])}")
+
+
 @app.command()
 def chip(
     name: Annotated[Path, typer.Argument(help="The file, with or without .toml.")],
     preset: Annotated[str, typer.Option("--from", help="The preset to start from.")] = "rram-mesh",
 ) -> None:
     """Write a chip file, and the JSON Schema by which editors complete and check it."""
-    head = Template(_template("chip.toml")).substitute(
-        preset=one_of("preset", preset, built_in_names())
-    )
+    text = _chip_text(one_of("preset", preset, built_in_names()))
     schema = json.dumps(load.json_schema(), indent=2)  # first, since a broken plug-in can fail it
-    path = _create(name, head + "\n".join(_usual_keys(preset)) + "\n")
+    path = _create(name, text)
     with replacing(path.with_name(_SCHEMA)) as file:
         file.write(schema.encode())
     terminal.say(f"Wrote {path.with_name(_SCHEMA)}\n\nUse it with: --chip {shlex.quote(str(path))}")
@@ -88,11 +106,14 @@ def study(name: Annotated[Path, typer.Argument(help="The file, with or without .
 
 
 @app.command()
-def op(name: Annotated[Path, typer.Argument(help="The operator's name, and its folder.")]) -> None:
+def op(
+    name: Annotated[Path, typer.Argument(help="The operator's name, and its folder.")],
+    lang: Annotated[str, typer.Option(help="Of its kernel: python or c++.")] = "python",
+) -> None:
     """Write an operator: its file, tiling source, kernel and test."""
     from bitline.kernel._project import create
 
-    for path in create(name):
+    for path in create(name, lang):
         terminal.say(f"Wrote {path}")
     terminal.say(f"\nTest it with: {shlex.join([sys.executable, str(name / 'test_op.py')])}")
 

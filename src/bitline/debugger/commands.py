@@ -2,19 +2,17 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterator
 
 import numpy as np
 
-from bitline._base.types import Array
 from bitline.compiler.debug import Debug
 from bitline.debugger import memory
+from bitline.debugger.control import Breakpoint, Control
 from bitline.debugger.listing import AssemblyLine, Listing
 from bitline.debugger.stepper import Stepper
 from bitline.debugger.values import FORMS, Index, Values, array_text, check_index, read_index
 from bitline.errors import BitlineError, nearest
-from bitline.explore.buffers import layer_name
 from bitline.hardware.chip.schema import SCOPES
 from bitline.hardware.isa.operands import View
 
@@ -41,17 +39,10 @@ HELP = {
     "help": "Show this",
     "quit": "Leave",
 }
-_NAMES = list(dict.fromkeys(usage.split()[0] for usage in HELP))
+COMMANDS = list(dict.fromkeys(usage.split()[0] for usage in HELP))
 _SHORT = {name[0]: name for name in ("break", "continue", "step", "print", "list", "quit", "help")}
 _AROUND = 4  # lines
 _MAX_WATCHED_BYTES = 1 << 28
-
-
-@dataclass(frozen=True)
-class _Breakpoint:
-    text: str
-    positions: Array  # of the instructions before which it stops; for a watch, that may write
-    watched: memory.Bytes | None = None
 
 
 def _number(word: str, what: str) -> int:
@@ -73,22 +64,13 @@ def _split(line: str) -> list[str]:
 
 
 class Debugger:
-    """The debugger runs command lines. A command NAME of `HELP` is its method `_NAME`.
-
-    A position is an index into the order in which the instructions will run.
-    """
+    """The debugger runs command lines. A command NAME of `HELP` is its method `_NAME`."""
 
     def __init__(self, stepper: Stepper, debug: Debug) -> None:
         self._stepper = stepper
-        self._listing = Listing(stepper, debug)
-        self._values = Values(stepper, debug)
-        steps = stepper.chip.program.steps
-        self._tags = np.array([step.instruction.layer for step in steps], int)[stepper.steps]
-        self._loads = np.array([step.queue.engine == "load" for step in steps], bool)[stepper.steps]
-        self._tag_of = {layer_name(debug, tag): tag for tag in np.unique(self._tags).tolist()}
-        self._breakpoints: dict[int, _Breakpoint] = {}
-        self._made = 0  # breakpoints so far, which numbers them
-        self._has_stopped = False
+        self.listing = Listing(stepper, debug)
+        self.values = Values(stepper, debug)
+        self.control = Control(stepper, debug)
         self.is_over = False
 
     def execute(self, line: str) -> Lines:
@@ -96,8 +78,8 @@ class Debugger:
         if not words:
             return
         name = _SHORT.get(words[0].lower(), words[0].lower())
-        if name not in _NAMES:
-            raise BitlineError(f"there is no command '{words[0]}': {nearest(name, _NAMES)}")
+        if name not in COMMANDS:
+            raise BitlineError(f"there is no command '{words[0]}': {nearest(name, COMMANDS)}")
         usages = [usage for usage in HELP if usage.split()[0] == name]
         takes = usages[0].split()[1:]
         if (words[1:] and not takes) or (not words[1:] and takes and takes[0][0] != "["):
@@ -105,37 +87,24 @@ class Debugger:
         command = getattr(self, f"_{name}")
         yield from command(words[1:]) if takes else command()
 
-    def _layer(self, words: Sequence[str]) -> Array:
-        """Return the positions of the instructions of the layer that the words name."""
-        if (name := " ".join(words)) not in self._tag_of:
-            raise BitlineError(f"there is no layer '{name}': {nearest(name, self._tag_of)}")
-        return np.flatnonzero(self._tags == self._tag_of[name])
-
-    def _add(self, point: _Breakpoint) -> Lines:
-        self._made += 1
-        self._breakpoints[self._made] = point
-        yield f"breakpoint {self._made}: {point.text}"
+    def _add(self, point: Breakpoint) -> Lines:
+        yield f"breakpoint {self.control.add(point)}: {point.text}"
 
     def _break(self, words: list[str]) -> Lines:
         text = " ".join(words)
-        if text in self._tag_of or not (line := re.fullmatch(r"(line )?([0-9]{1,9})", text)):
-            words = words[1:] if text not in self._tag_of and words[0] == "layer" else words
-            positions = self._layer(words)
-            work = (
-                positions if self._loads[positions].all() else positions[~self._loads[positions]]
-            )  # loads run ahead
-            return self._add(_Breakpoint(f"the layer '{' '.join(words)}'", work[:1]))
-        if int(line[2]) not in self._listing.line_of:
+        is_layer = text in self.control.tag_of
+        if is_layer or not (line := re.fullmatch(r"(line )?([0-9]{1,9})", text)):
+            words = words[1:] if not is_layer and words[0] == "layer" else words
+            return self._add(self.control.before_layer(" ".join(words)))
+        if int(line[2]) not in self.listing.line_of:
             raise BitlineError(f"line {line[2]} is no instruction that does work: see `list`")
-        step = self._listing.line_of.index(int(line[2]))
-        return self._add(
-            _Breakpoint(f"line {line[2]}", np.flatnonzero(self._stepper.steps == step))
-        )
+        step = self.listing.line_of.index(int(line[2]))
+        return self._add(self.control.before_step(step, f"line {line[2]}"))
 
     def _subject(self, words: list[str]) -> tuple[str, Index]:
         """Split words into a name, which may hold spaces and brackets, and the index after it."""
         text = " ".join(words)
-        known = any(buffer.name == text for buffer in self._values.buffers)
+        known = any(buffer.name == text for buffer in self.values.buffers)
         if not known and (parts := re.fullmatch(r"(.+?) ?(\[[^\[\]]*\])", text)):
             return parts[1], read_index(parts[2])
         return text, ()
@@ -160,50 +129,35 @@ class Debugger:
         else:
             name, index = self._subject(words)
             targets = []
-            for number in self._values.named(name):
-                buffer = self._values.buffers[number]
+            for number in self.values.named(name):
+                buffer = self.values.buffers[number]
                 check_index(buffer.view.shape, index)
                 some = "part of " if index else ""
                 targets.append((f"{some}b{number} '{buffer.name}'", memory.bytes_of(buffer, index)))
         for text, watched in targets:
-            positions = memory.writers(self._stepper, watched)
-            yield from self._add(_Breakpoint(f"a write to {text}", positions, watched))
+            yield from self._add(self.control.after_writes(watched, text))
 
     def _breaks(self) -> Lines:
-        yield from (f"breakpoint {n}: {point.text}" for n, point in self._breakpoints.items())
-        if not self._breakpoints:
+        yield from (
+            f"breakpoint {n}: {point.text}" for n, point in self.control.breakpoints.items()
+        )
+        if not self.control.breakpoints:
             yield "there are no breakpoints"
 
     def _delete(self, words: list[str]) -> Lines:
-        for number in [_number(word, "a breakpoint") for word in words] or [*self._breakpoints]:
-            if not self._breakpoints.pop(number, None):
+        for number in [_number(word, "a breakpoint") for word in words] or [
+            *self.control.breakpoints
+        ]:
+            if not self.control.breakpoints.pop(number, None):
                 raise BitlineError(f"there is no breakpoint {number}")
             yield f"breakpoint {number} is gone"
 
-    def _next_stop(self, point: _Breakpoint, limit: int) -> int | None:
-        """Return the position at which a breakpoint next stops, if that is not past `limit`."""
-        stepper = self._stepper
-        if point.watched is None:
-            start = stepper.position + 1 if self._has_stopped else stepper.position
-            ahead = point.positions[point.positions >= start]
-            return int(ahead[0]) if len(ahead) and ahead[0] <= limit else None
-        ahead = point.positions[(point.positions >= stepper.position) & (point.positions < limit)]
-        hits = (p + 1 for p in ahead.tolist() if len(memory.written(stepper, p, point.watched)[0]))
-        return next(hits, None)
-
     def _run_to(self, limit: int) -> Lines:
-        """Run up to the position `limit`, or to the first breakpoint before it."""
-        stepper = self._stepper
-        stops = {}
-        for number, point in self._breakpoints.items():
-            if (stop := self._next_stop(point, limit)) is not None:
-                limit = stops[number] = stop
-        stepper.advance(min(limit, len(stepper.order)))
-        self._has_stopped = True
-        for number in (number for number, stop in stops.items() if stop == limit):
-            yield f"breakpoint {number}: {self._breakpoints[number].text}"
-            if self._breakpoints[number].watched:
-                yield f"written by {self._listing.place(limit - 1)}"
+        for number in self.control.run_to(limit):
+            point = self.control.breakpoints[number]
+            yield f"breakpoint {number}: {point.text}"
+            if point.watched:
+                yield f"written by {self.listing.place(self._stepper.position - 1)}"
         yield from self._where()
 
     def _continue(self) -> Lines:
@@ -219,33 +173,29 @@ class Debugger:
         return self._stepper.position
 
     def _finish(self, words: list[str]) -> Lines:
-        positions = (
-            self._layer(words)
-            if words
-            else np.flatnonzero(self._tags == self._tags[self._current()])
-        )
-        return self._run_to(max(int(positions[-1]) + 1, self._stepper.position))
+        control = self.control
+        tag = control.tag(" ".join(words)) if words else control.tags[self._current()]
+        return self._run_to(control.end_of_layer(tag))
 
     def _restart(self) -> Lines:
-        self._stepper.restart()
-        self._has_stopped = False
+        self.control.restart()
         return self._where()
 
     def _where(self) -> Lines:
         stepper = self._stepper
         if stepper.position < len(stepper.order):
-            yield f"next: {self._listing.place(stepper.position)}"
-            line = self._listing.line_of[stepper.steps[stepper.position]]
-            yield AssemblyLine("    ", self._listing.lines[line - 1].strip())
+            yield f"next: {self.listing.place(stepper.position)}"
+            line = self.listing.line_of[stepper.steps[stepper.position]]
+            yield AssemblyLine("    ", self.listing.lines[line - 1].strip())
         elif stepper.is_stuck:
             yield "deadlock: no engine can go on, and `queues` shows what each waits for"
         else:
             yield f"the inference is done, after {len(stepper.order):,} instructions"
 
     def _list(self, words: list[str]) -> Lines:
-        stepper, lines = self._stepper, self._listing.lines
+        stepper, lines = self._stepper, self.listing.lines
         ahead = stepper.steps[stepper.position :]
-        current = self._listing.line_of[ahead[0]] if len(ahead) else 0
+        current = self.listing.line_of[ahead[0]] if len(ahead) else 0
         middle = _number(" ".join(words), "a line") if words else current
         if middle > len(lines):
             raise BitlineError(f"the assembly has {len(lines):,} lines")
@@ -253,28 +203,23 @@ class Debugger:
             yield AssemblyLine(f"{'>' if n == current else ' '}{n:5} ", lines[n - 1])
 
     def _queues(self, words: list[str]) -> Lines:
-        return self._listing.queues(_number(" ".join(words), "a core") if words else None)
+        return self.listing.queues(_number(" ".join(words), "a core") if words else None)
 
     def _layers(self) -> Lines:
-        total = np.bincount(self._tags)
-        done = np.bincount(self._tags[: self._stepper.position], minlength=len(total))
-        for name, tag in self._tag_of.items():
+        total = np.bincount(self.control.tags)
+        done = np.bincount(self.control.tags[: self._stepper.position], minlength=len(total))
+        for name, tag in self.control.tag_of.items():
             yield f"'{name}': {done[tag]:,} of {total[tag]:,} instructions done"
 
     def _buffers(self, words: list[str]) -> Lines:
-        numbers = [n for n, x in enumerate(self._values.buffers) if " ".join(words) in x.name]
+        numbers = [n for n, x in enumerate(self.values.buffers) if " ".join(words) in x.name]
         yield from (
-            map(self._values.heading, numbers) if numbers else ["no buffer has that in its name"]
+            map(self.values.heading, numbers) if numbers else ["no buffer has that in its name"]
         )
 
     def _operand(self, field: str, index: Index) -> Lines:
-        step = self._stepper.at(self._current())[0].instruction
-        given = {f.name: getattr(step, f.name) for f in fields(step)}
-        operands = {
-            k: x for k, x in given.items() if any(x is y for y in (step.writes, *step.reads))
-        }
-        operands |= {f"args{n}": x for n, x in enumerate(given.get("args", ()))}
-        known = [f".{name}" for name, x in operands.items() if x is not None]
+        operands = memory.operands_of(self._stepper.at(self._current())[0].instruction)
+        known = [f".{name}" for name in operands]
         if field not in known:
             raise BitlineError(
                 f"the next instruction has the operands {', '.join(known) or 'none'}"
@@ -288,14 +233,14 @@ class Debugger:
     def _print(self, words: list[str]) -> Lines:
         form = words.pop() if words[1:] and words[-1] in FORMS else "int"
         name, index = self._subject(words)
-        if name.startswith(".") and all(buffer.name != name for buffer in self._values.buffers):
+        if name.startswith(".") and all(buffer.name != name for buffer in self.values.buffers):
             if form != "int":
                 raise BitlineError(f"an operand has no {form} values: print its buffer")
             return self._operand(name, index)
-        return self._values.shown(name, index, form)
+        return self.values.shown(name, index, form)
 
     def _check(self, words: list[str]) -> Lines:
-        return self._values.compared(" ".join(words))
+        return self.values.compared(" ".join(words))
 
     def _outputs(self) -> Lines:
         for port in self._stepper.chip.program.binary.outputs:

@@ -1,12 +1,13 @@
 """What the chip's memory holds at the place where it is stopped, and who writes where."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 
 from bitline._base.types import Array
 from bitline.debugger.stepper import Stepper
 from bitline.explore.buffers import NamedBuffer, coordinates_of, offsets
+from bitline.hardware.isa.instructions import Instruction, Operand
 from bitline.hardware.isa.operands import ITEM_BYTES, View
 from bitline.hardware.isa.validate import end_address, holds_state
 
@@ -31,6 +32,33 @@ def _places(stepper: Stepper, view: View, position: int) -> tuple[Array, Array]:
     """Return the coordinates and the offsets of an operand of the instruction at that position."""
     coordinates = coordinates_of(view, stepper.at(position)[1], stepper.parameters)
     return coordinates, offsets(stepper.turned(view), coordinates)
+
+
+def operands_of(step: Instruction) -> dict[str, Operand]:
+    """Return what an instruction writes and reads, by field. Those of `args` are numbered."""
+    given = {field.name: getattr(step, field.name) for field in fields(step)}
+    used = [x for x in (step.writes, *step.reads) if x is not None]
+    operands = {name: x for name, x in given.items() if any(x is y for y in used)}
+    return operands | {f"args{n}": x for n, x in enumerate(given.get("args", ()))}
+
+
+def counter_values(stepper: Stepper) -> list[int]:
+    """Return what each counter has reached, in the numbers that this inference's waits use."""
+    program = stepper.chip.program
+    values = [counter.start for counter in program.binary.code.counters]
+    by_step = np.argsort(stepper.steps[: stepper.position], kind="stable")
+    numbers, firsts = np.unique(stepper.steps[by_step], return_index=True)
+    for number, events in zip(numbers.tolist(), np.split(stepper.order[by_step], firsts[1:])):
+        step = program.steps[number]
+        for signal in step.instruction.signals:
+            rounds = stepper.chip.events.rounds[events]
+            for loop in signal.last:
+                rounds = rounds[rounds[:, loop] == step.counts[loop] - 1]
+            if len(rounds):
+                moved = rounds[:, : len(signal.value.steps)] @ np.array(signal.value.steps, int)
+                highest = signal.value.at(rounds[moved.argmax()].tolist())
+                values[signal.counter] = max(values[signal.counter], highest)
+    return values
 
 
 def operand_values(stepper: Stepper, view: View, position: int) -> Array:

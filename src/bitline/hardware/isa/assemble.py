@@ -4,14 +4,24 @@ import ast
 import math
 import re
 import warnings
-from dataclasses import MISSING, replace
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, replace
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
 from bitline.errors import BitlineError, nearest
 from bitline.hardware.chip.schema import SCOPES
 from bitline.hardware.isa.codec import alternatives, typed_fields
-from bitline.hardware.isa.instructions import OPCODES, Code, Engine, Instruction, Queue, mnemonic
+from bitline.hardware.isa.instructions import (
+    OPCODES,
+    Code,
+    End,
+    Engine,
+    Instruction,
+    Loop,
+    Queue,
+    mnemonic,
+)
 from bitline.hardware.isa.operands import (
     Affine,
     Between,
@@ -26,10 +36,12 @@ from bitline.hardware.isa.operands import (
 )
 
 MAX_LINE_CHARACTERS = 1 << 22
-_MNEMONICS = {mnemonic(kind): kind for kind in OPCODES.values()}
+_TOO_DEEP = "nests too deeply"
+DECLARATIONS = "LAUNCH", "CHOICES", "COUNTER", "QUEUE"
+MNEMONICS = {mnemonic(kind): kind for kind in OPCODES.values()}
 Fields = list[tuple[str, Any, Any]]
-_QUEUE: Fields = [("core", int, 0), ("context", int, 0), ("engine", Engine, MISSING)]
-_VIEW: Fields = [
+QUEUE_FIELDS: Fields = [("core", int, 0), ("context", int, 0), ("engine", Engine, MISSING)]
+VIEW_FIELDS: Fields = [
     ("core", int, 0),
     ("base", int, MISSING),
     ("shape", tuple[int, ...], MISSING),
@@ -44,42 +56,91 @@ _VIEW: Fields = [
 ]
 
 
+@dataclass(frozen=True)
+class Assembly:
+    """Parsed text, without its wrong lines, and the line of each part. Lines count from 1."""
+
+    code: Code
+    errors: dict[int, str]  # by line
+    counter_lines: list[int]
+    queue_lines: list[int]
+    body_lines: list[list[int]]  # for each queue
+
+    def work_lines(self) -> list[int]:
+        """Return the line of each instruction that does work, queue by queue."""
+        bodies = zip(self.code.queues, self.body_lines)
+        steps = (pair for queue, lines in bodies for pair in zip(queue.body, lines))
+        return [line for step, line in steps if not isinstance(step, Loop | End)]
+
+
 def assemble(text: str) -> Code:
     """Parse assembly into code. An error names its line."""
-    counters: list[Counter] = []
+    assembly = parse(text, most_errors=1)
+    for number, problem in assembly.errors.items():
+        raise BitlineError(f"line {number}{' ' if problem == _TOO_DEEP else ': '}{problem}")
+    return assembly.code
+
+
+def read_instruction(name: str, arguments: str) -> Instruction:
+    """Return the instruction with that mnemonic, or raise a ValueError or a SyntaxError."""
+    call, kind = _parse(arguments), MNEMONICS[name]
+    return kind(**_fields(call.args, call.keywords, typed_fields(kind)))
+
+
+def parse(
+    text: str, most_errors: int, read: Callable[[str, str], Instruction] = read_instruction
+) -> Assembly:
+    """Parse assembly, up to so many wrong lines. An editor passes a `read` that has a cache."""
+    counters: dict[int, Counter] = {}  # by line, as are the queues and their instructions
+    queues: dict[int, dict[str, Any]] = {}
+    bodies: list[dict[int, Instruction]] = []
     launch: list[int] = []
     choices: list[int] = []
-    queues: list[tuple[dict[str, Any], list[Instruction]]] = []
+    errors: dict[int, str] = {}
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         if not (words := line.partition("#")[0].split(maxsplit=1)):
             continue
+        name, arguments = words[0].upper(), "".join(words[1:])
         try:
-            name, call = words[0].upper(), _parse("".join(words[1:]))
+            # A wrong COUNTER or QUEUE still takes its place, so that later lines are not blamed.
             if name == "COUNTER":
-                if [_numbered(x, "c") for x in call.args] != [len(counters)]:
-                    raise ValueError(f"counters are declared in order: expected c{len(counters)}")
-                counters.append(Counter(**_fields([], call.keywords, typed_fields(Counter))))
+                counters[number] = Counter(1)
+                counters[number] = _counter(_parse(arguments), len(counters) - 1)
+            elif name == "QUEUE":
+                queues[number] = {"core": 0, "context": 0, "engine": "host"}
+                bodies.append({})
+                call = _parse(arguments)
+                queues[number] = _fields(call.args, call.keywords, QUEUE_FIELDS)
             elif name == "LAUNCH":
+                call = _parse(arguments)
                 launch += [_limit(x, n) for n, x in enumerate(call.args, len(launch))]
                 _fields([], call.keywords, [])
             elif name == "CHOICES":
+                call = _parse(arguments)
                 choices += [_value(x, int) for x in call.args]
                 _fields([], call.keywords, [])
-            elif name == "QUEUE":
-                queues.append((_fields(call.args, call.keywords, _QUEUE), []))
-            elif name not in _MNEMONICS:
-                raise ValueError(f"unknown instruction '{words[0]}': {nearest(name, _MNEMONICS)}")
+            elif name not in MNEMONICS:
+                hint = nearest(name, [*MNEMONICS, *DECLARATIONS])
+                raise ValueError(f"unknown instruction '{words[0]}': {hint}")
             elif not queues:
                 raise ValueError("an instruction needs a QUEUE line before it")
             else:
-                kind = _MNEMONICS[name]
-                queues[-1][1].append(kind(**_fields(call.args, call.keywords, typed_fields(kind))))
+                bodies[-1][number] = read(name, arguments)
         except (ValueError, SyntaxError) as error:
-            raise BitlineError(f"line {number}: {error.args[0]}") from None
+            errors[number] = error.args[0]
         except (RecursionError, MemoryError):
-            raise BitlineError(f"line {number} nests too deeply") from None
-    made = tuple(Queue(**head, body=tuple(body)) for head, body in queues)
-    return Code(tuple(counters), made, tuple(launch), tuple(choices))
+            errors[number] = _TOO_DEEP
+        if len(errors) >= most_errors:
+            break
+    made = (Queue(**head, body=tuple(x.values())) for head, x in zip(queues.values(), bodies))
+    code = Code(tuple(counters.values()), tuple(made), tuple(launch), tuple(choices))
+    return Assembly(code, errors, list(counters), list(queues), [list(x) for x in bodies])
+
+
+def _counter(call: ast.Call, number: int) -> Counter:
+    if [_numbered(x, "c") for x in call.args] != [number]:
+        raise ValueError(f"counters are declared in order: expected c{number}")
+    return Counter(**_fields([], call.keywords, typed_fields(Counter)))
 
 
 def _limit(node: ast.expr, number: int) -> int:
@@ -132,7 +193,7 @@ def _value(node: ast.expr, kind: Any) -> Any:
         case ast.List(items) if get_origin(kind) is tuple:
             return tuple(_value(item, get_args(kind)[0]) for item in items)
         case ast.Call(ast.Attribute(ast.Name(scope), dtype), args, keywords) if View in kinds:
-            return _view(scope.rstrip("_"), dtype, _fields(args, keywords, _VIEW))
+            return _view(scope.rstrip("_"), dtype, _fields(args, keywords, VIEW_FIELDS))
         case ast.Call(ast.Name("rect"), args, []) if kind is Rect:
             names = [name for name, _, _ in typed_fields(Rect)]
             if len(args) not in (len(names), len(names) - 3):

@@ -1,0 +1,1 @@
+"""What editors use: a language server, a debug adapter, a grammar and first projects."""

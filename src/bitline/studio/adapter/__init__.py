@@ -1,0 +1,1 @@
+"""The debug adapter, through which an editor drives the debugger."""

@@ -1,0 +1,72 @@
+"""Chip files."""
+
+import json
+from functools import cache
+
+from pydantic import BaseModel
+
+from bitline._base.units import show_bytes
+from bitline.hardware.analog.models import MODELS
+from bitline.hardware.chip.complete import built_in_names
+from bitline.hardware.chip.keys import describe, flatten
+from bitline.hardware.chip.load import load_chip
+from bitline.hardware.chip.schema import Chip
+from bitline.hardware.laws.explain import Explained, explain
+from bitline.studio.language.blame import judged
+from bitline.studio.language.keys import Key, Keys, values_of
+from bitline.studio.language.statements import Sheet
+from bitline.studio.language.text import Problem
+
+_LONGEST_VALUE = 80  # characters
+
+
+@cache
+def declared_keys(section: type[BaseModel] = Chip, prefix: str = "") -> dict[str, Key]:
+    keys: dict[str, Key] = {}
+    for name, field in section.model_fields.items():
+        key = prefix + (field.alias or name)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            keys |= declared_keys(field.annotation, f"{key}.")
+        else:
+            values = MODELS.names() if key == "matrix.device.model" else values_of(field.annotation)
+            keys[key] = Key(field.description or "", values)
+    return keys
+
+
+def _origin(figure: Explained) -> str:
+    law = f"{figure.law} [{figure.source}]"
+    return {
+        "law": f"Derived: {law}",
+        "scaled": f"The preset's, scaled by: {law}",
+        "preset": f"The preset's. The law would derive {figure.by_law:.4g}: {law}",
+        "given": f"Given. The law would derive {figure.by_law:.4g}: {law}",
+    }[figure.origin]
+
+
+def _shown(key: str, value: object) -> str:
+    if key.endswith(".size") and isinstance(value, int):
+        return show_bytes(value)
+    return f"{value:.4g}" if isinstance(value, float) and value < 1000 else json.dumps(value)
+
+
+def keys_of_chip(chip: Chip | None) -> dict[str, Key]:
+    """Return every key, with the value that a chip has for it."""
+    if chip is None:
+        return dict(declared_keys())
+    values = dict(flatten(describe(chip)))
+    origins = {figure.key: _origin(figure) for figure in explain(chip).figures}
+    return {
+        key: Key(
+            x.meaning, x.values, _shown(key, values[key])[:_LONGEST_VALUE], origins.get(key, "")
+        )
+        for key, x in declared_keys().items()
+    }
+
+
+def keys(sheet: Sheet, _table: str) -> Keys:
+    extends = Key("A preset or a chip file to start from.", built_in_names())
+    return {"extends": extends} | keys_of_chip(judged(sheet, load_chip).result)
+
+
+def problems(sheet: Sheet) -> list[Problem]:
+    return judged(sheet, load_chip).problems
