@@ -45,7 +45,7 @@ golden: .venv/ready
 docs: .venv/ready
 	.venv/bin/mkdocs build
 
-# The extension for VS Code, in build/bitline.vsix. This target needs Node.js 18 and npm, and no Python.
+# The extension for VS Code, in build/bitline.vsix. It needs Node.js 18 and npm, and no Python.
 extension:
 	mkdir -p build
 	cd editors/vscode && npm install --omit=optional && npm run package -- --out ../../build/bitline.vsix

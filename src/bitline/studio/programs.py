@@ -14,6 +14,7 @@ from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.container import read_file, unpack
 from bitline.hardware.isa.instructions import Code, Instruction
 
+ASSEMBLY_SUFFIXES = ".s", ".asm", ".bls"
 _BASE_COMMENT = re.compile(r"^[ \t]*#[ \t]*base:[ \t]*(\S.*?)[ \t]*$", re.MULTILINE)
 # A program that nobody named is read on a guess, which must stay cheap.
 _MOST_GUESSES, _MOST_GUESSED_BYTES = 12, 1 << 28

@@ -80,17 +80,15 @@ PROJECTS = {
 }
 
 
-def _command() -> str:
-    """Return this installation's command: its name if a shell finds it by that, or its path."""
-    installed = shutil.which("bitline", path=sysconfig.get_path("scripts"))
-    found = shutil.which("bitline")
-    is_on_path = found and installed and os.path.samefile(found, installed)
-    return "bitline" if is_on_path or not installed else installed
+def _installed() -> str:
+    """Return the path of this installation's command, or else its bare name."""
+    return shutil.which("bitline", path=sysconfig.get_path("scripts")) or "bitline"
 
 
 def _texts(name: str, kind: str) -> dict[str, str]:
     """Return the README, the Makefile and the editor's files, which all have the same commands."""
-    project, command = PROJECTS[kind], _command()
+    project = PROJECTS[kind]
+    command = "bitline" if shutil.which("bitline") == _installed() else _installed()
     lines = {
         "compile": f"compile {project.model} --chip chip.toml --calib {project.calib} -o model.blp",
         "run": project.run,
@@ -101,8 +99,7 @@ def _texts(name: str, kind: str) -> dict[str, str]:
     words["about"] = (_DATA / "project" / f"{kind}.md.in").read_text("utf-8").strip()
     settings: dict[str, object] = {f"bitline.{key}": shlex.split(x) for key, x in lines.items()}
     settings["files.associations"] = {"*.s": "bitline"}
-    if command != "bitline":
-        settings["bitline.path"] = command
+    settings["bitline.path"] = _installed()  # an editor seldom has a virtual environment's PATH
     launch = {"name": "Debug model.blp", "type": "bitline", "request": "launch"}
     paths = {"program": "model.blp", "input": project.test, "cwd": "${workspaceFolder}"}
     launches = {"version": "0.2.0", "configurations": [launch | paths | {"stopOnEntry": True}]}

@@ -11,10 +11,9 @@ from bitline._program import Program, load
 from bitline.errors import BitlineError
 from bitline.hardware.isa.assemble import assemble
 from bitline.hardware.isa.container import pack
-from bitline.studio.programs import base_of_code, named_base, read_base
+from bitline.studio.programs import ASSEMBLY_SUFFIXES, base_of_code, named_base, read_base
 
 MAX_SOURCE_BYTES = 1 << 30
-ASSEMBLY_SUFFIXES = ".s", ".asm", ".bls"
 
 
 def _as_typed(value: Any) -> Any:

@@ -10,8 +10,9 @@ from bitline._base.files import read_text
 from bitline.errors import BitlineError
 from bitline.hardware.isa.assemble import parse
 from bitline.hardware.isa.instructions import Code
-from bitline.studio.adapter.launch import ASSEMBLY_SUFFIXES, MAX_SOURCE_BYTES
+from bitline.studio.adapter.launch import MAX_SOURCE_BYTES
 from bitline.studio.adapter.wire import Message
+from bitline.studio.programs import ASSEMBLY_SUFFIXES
 
 LISTING = 1  # the reference by which an editor asks for the listing's text
 

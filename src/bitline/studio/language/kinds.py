@@ -10,6 +10,7 @@ from bitline.hardware.isa.assemble import MNEMONICS
 from bitline.studio.language.keys import meanings
 from bitline.studio.language.statements import Sheet, read_sheet
 from bitline.studio.language.text import Document
+from bitline.studio.programs import ASSEMBLY_SUFFIXES
 
 TomlKind = Literal["chip", "study", "layers"]
 Kind = Literal["chip", "study", "layers", "plan", "assembly"]
@@ -19,7 +20,6 @@ _ASSEMBLY = re.compile(
     re.MULTILINE | re.IGNORECASE,
 )
 _PLAN_KEYS = re.compile(r'"(buffers|groups|tensor|scope|layer|tile|box)"\s*:')
-_ASSEMBLY_SUFFIXES = ".s", ".asm", ".bls"
 _OTHER_SUFFIXES = ".md", ".py", ".c", ".cpp", ".h", ".js", ".html", ".ipynb", ".yml", ".yaml"
 _NAMED: dict[TomlKind, str] = {"study": "study|sweep", "layers": "layers", "chip": "chip"}
 _MISSPELT = 0.8  # how alike two keys are, at least, if one is a slip for the other
@@ -76,6 +76,6 @@ def kind_of(document: Document) -> Kind | None:
         return "plan" if is_plan or (is_named and (keys or not text.count(":"))) else None
     if suffix != ".toml" and (document.language == "bitline" or _ASSEMBLY.search(text)):
         return "assembly"
-    if suffix in _ASSEMBLY_SUFFIXES:  # which is for another processor, unless it is only begun
+    if suffix in ASSEMBLY_SUFFIXES:  # which is for another processor, unless it is only begun
         return "assembly" if re.fullmatch(r"(\s*#.*\n)*\s*[A-Z]*\s*", text) else None
     return _toml_kind(document) if len(text) <= _MOST_TOML_CHARACTERS else None

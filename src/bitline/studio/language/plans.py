@@ -121,6 +121,15 @@ def _route_of(message: str, plan: Plan) -> Route:
     return ("groups",)
 
 
+def _refusals(base: Base, plan: Plan) -> list[str]:
+    """Return what `compile --plan` has against a Plan, for that program's graph and chip."""
+    try:
+        best(base.debug.graph, base.binary.chip, CompileOptions(plan=plan))
+    except BitlineError as error:
+        return [*error.args[:MAX_PROBLEMS]] if isinstance(error, WrongPlan) else [str(error)]
+    return []
+
+
 def problems(document: Document) -> list[Problem]:
     try:
         json.loads(document.text)
@@ -137,16 +146,15 @@ def problems(document: Document) -> list[Problem]:
         return [Problem(document.whole(0), "it nests too deeply, or holds too long a number")]
     if (base := _base(document, plan)) is None:
         return []
-    try:
-        best(base.debug.graph, base.binary.chip, CompileOptions(plan=plan))
-    except BitlineError as error:
-        walk = _walk(document.text, len(document.text))
-        messages = error.args[:MAX_PROBLEMS] if isinstance(error, WrongPlan) else [str(error)]
-        return [
-            Problem(_span(document, walk, _route_of(x, plan)), f"{x} (against {base.path.name})")
-            for x in messages
-        ]
-    return []
+    messages = _refusals(base, plan)
+    # The program's own Plan fails too where it needs what only the command has, such as kernels.
+    if not messages or messages == _refusals(base, base.debug.plan):
+        return []
+    walk = _walk(document.text, len(document.text))
+    return [
+        Problem(_span(document, walk, _route_of(x, plan)), f"{x} (against {base.path.name})")
+        for x in messages
+    ]
 
 
 def hover(document: Document, line: int, column: int) -> str | None:
