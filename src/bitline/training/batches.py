@@ -2,6 +2,7 @@
 
 The teacher gives the right answer for any input, so samples of every kind can be blended. Shifts
 and flips suit only some data, and are used along the axes where the float model hardly minds them.
+Along the axes of those shifts, a sample may also get a patch of another.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,8 @@ _LEAST_LENGTH = 8  # of an axis that is shifted or flipped, and the reach of a s
 _INDIFFERENT = 0.5  # a move changes the outputs by less than this share of their deviation
 _TRIAL_SAMPLES = 64
 _BLENDING = 0.4  # the parameter of a beta distribution: most blends are near one of their samples
+# So many samples get a patch, from another sample than the one that they are blended with.
+_PATCHED_SHARE, _PATCH_SOURCE = 0.6, 3
 FRAMES = 8  # through which gradients go back, in a model with state
 
 
@@ -112,6 +115,11 @@ class Batches:
             low, high = (0, 1) if move.kind == "flip" else (-_reach(x, move), _reach(x, move))
             frames[0][move.name] = _moved(x, move, random.integers(low, high + 1, len(x)))
         chances = None if self.chances is None else self.chances[picks]
+        if shifts := [move for move in self.moves if move.kind == "shift"]:
+            name = shifts[0].name
+            axes = [move.axis for move in shifts if move.name == name]
+            frames[0][name], taken = _patched(frames[0][name], axes, random)
+            chances = None if chances is None else _blended(chances, taken, _PATCH_SOURCE)
         free = (port for port in self.teacher.graph.inputs if port.fixed is None)
         if any(port.node.dtype != "float32" for port in free):  # tokens have nothing between them
             return self._batch(frames, chances)
@@ -129,8 +137,23 @@ class Batches:
         )
 
 
-def _blended(x: Array, shares: Array) -> Array:
-    """Give each sample a share of the one before it."""
+def _blended(x: Array, shares: Array, places: int = 1) -> Array:
+    """Give each sample a share of the one that is so many places before it."""
     if x.dtype.kind != "f":
         return x
-    return np.asarray(x + (np.roll(x, 1, axis=0) - x) * shares.reshape(-1, *(1,) * (x.ndim - 1)))
+    others = np.roll(x, places, axis=0)
+    return np.asarray(x + (others - x) * shares.reshape(-1, *(1,) * (x.ndim - 1)))
+
+
+def _patched(x: Array, axes: Sequence[int], random: np.random.Generator) -> tuple[Array, Array]:
+    """Give some samples a box of another one, and return also the share that each has taken."""
+    result, shares = x.copy(), np.zeros(len(x), np.float32)
+    for number in np.flatnonzero(random.random(len(x)) < _PATCHED_SHARE):
+        box, side = [slice(None)] * (x.ndim - 1), (random.random() / 2) ** (1 / len(axes))
+        for axis in axes:
+            length = round(side * x.shape[axis])
+            start = random.integers(x.shape[axis] - length + 1)
+            box[axis - 1] = slice(start, start + length)
+        patch = x[(number - _PATCH_SOURCE) % len(x)][*box]
+        result[number][*box], shares[number] = patch, patch.size / x[0].size
+    return result, shares

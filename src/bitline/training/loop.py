@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass
-from math import prod, sqrt
 
 import numpy as np
 import torch
@@ -12,24 +11,22 @@ from bitline.compiler.graph.nodes import Graph
 from bitline.compiler.quant.sensitivity import sample_work
 from bitline.training.batches import Batches
 from bitline.training.checkpoint import Checkpoint
+from bitline.training.optimizer import Optimizer
 from bitline.training.simulated import Simulated
 from bitline.training.teacher import labels_loss, over_frames
 
 # Work is counted in multiplications, so that a run does not depend on the clock. This much takes
-# ten minutes on two cores, where a call for one node is as slow as `_NODE_WORK` of them.
+# some 14 minutes on two cores, where a call for one node is as slow as `_NODE_WORK` of them.
 _WORK, _NODE_WORK = 5.3e12, 3e6
 _LEAST_STEPS, _MOST_EPOCHS = 200, 150
 _LEAST_BATCH, _MOST_BATCH = 4, 32
 
 # These were chosen by trials on ResNet-8. The rate follows the error that there is to remove.
 _RATE_BY_ERROR, MOST_RATE = 0.01, 0.004
-_BOUND_RATE = 2  # times that of the weights
-_USUAL_DEPTH = 256  # an output with more weights would move too fast at the full rate
 _WARM_UP = 0.03  # of the steps
 # Clipping pays only once the other weights have made up for it, so gradients would find it slowly.
 # A long run on a noisy chip therefore starts by clipping this share of each output's energy.
 _CLIPPED_ENERGY, _LARGE_ERROR, _ENOUGH_STEPS = 0.025, 0.4, 300
-_BETAS = 0.9, 0.99
 
 _SAVING_S, _SAVING_SHARE = 5.0, 0.05  # checkpoints lie so far apart, and take at most this share
 
@@ -52,17 +49,6 @@ def share_of_rate(number: int, steps: int) -> float:
     return min((number + 1) / (_WARM_UP * steps), 1) * (1 - number / steps)
 
 
-def _optimizer(module: Simulated) -> torch.optim.Optimizer:
-    """Return an optimizer in which each parameter has a `share` of the learning rate."""
-    groups = []
-    for name, parameter in module.named_parameters():
-        share = _BOUND_RATE if name.endswith("log_bound") else 1.0
-        if name.endswith("weights"):
-            share = min(sqrt(_USUAL_DEPTH / prod(parameter.shape[2:])), 1)
-        groups.append({"params": [parameter], "share": share})
-    return torch.optim.Adam(groups, betas=_BETAS, fused=True)
-
-
 @dataclass(frozen=True)
 class Run:
     module: Simulated
@@ -71,7 +57,7 @@ class Run:
     seed: int
     first_error: float
 
-    def _step(self, number: int, optimizer: torch.optim.Optimizer) -> None:
+    def _step(self, number: int, optimizer: Optimizer) -> None:
         """Train on one batch and one chip, both of which follow from the step's number."""
         teacher, batch = self.batches.teacher, self.batches.varied(number, self.seed)
         chip = np.random.default_rng((self.seed, 2, number)).integers(1 << 62)
@@ -80,20 +66,14 @@ class Run:
         loss = teacher.loss(got, teacher.targets(batch.frames, batch.states), number / self.steps)
         if batch.chances is not None:
             loss = loss + labels_loss(got[0], batch.chances)
-        optimizer.zero_grad()
         loss.backward()
         rate = min(_RATE_BY_ERROR * self.first_error, MOST_RATE)
-        rate *= share_of_rate(number, self.steps)
-        for group in optimizer.param_groups:
-            group["lr"] = rate * group["share"]
-            if (gradient := group["params"][0].grad) is not None:
-                gradient.nan_to_num_(0, 0, 0)  # since noise may take a formula out of its domain
-        optimizer.step()
+        optimizer.advance(rate * share_of_rate(number, self.steps))
         self.module.tighten_bounds()
 
     def train(self, checkpoint: Checkpoint | None) -> int:
         """Take the steps that the checkpoint lacks, and return how many it had."""
-        optimizer = _optimizer(self.module)
+        optimizer = Optimizer(self.module, self.batches.size)
         first = checkpoint.restore(self.module, optimizer) if checkpoint else 0
         if not first:
             noisiness = min(self.first_error / _LARGE_ERROR, 1) ** 2
