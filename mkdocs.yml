@@ -51,6 +51,7 @@ nav:
       - Export to pimsim-nn: pimsim.md
   - "Guides: operators":
       - Kernels: kernels.md
+      - Operators in C++: cpp.md
       - The tiling debugger: tiling.md
       - TVM: tvm.md
   - "Guides: chip design":

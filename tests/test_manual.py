@@ -28,7 +28,7 @@ from bitline.demo import MODEL, digits
 
 ROOT = Path(__file__).resolve().parents[1]
 NEEDS = {"cells.md": "ngspice", "macros.md": "ngspice", "runtime.md": "gcc", "tiling.md": "cc"}
-NEEDS |= {"rtl.md": "verilator"}
+NEEDS |= {"rtl.md": "verilator", "cpp.md": "c++"}
 BLOCK = re.compile(r"^```(sh|console|python|text|toml(?=\n# \S+\.toml$))\n(.*?)^```", re.S | re.M)
 PAGES = {
     page.name: blocks
