@@ -44,6 +44,7 @@ nav:
       - Training: training.md
       - The report and traces: report.md
       - The debugger: debugger.md
+      - Editors: studio.md
   - "Guides: deploying":
       - The runtime: runtime.md
       - The development board: board.md

@@ -7,6 +7,7 @@ that the user has not installed.
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from importlib.util import find_spec
@@ -17,6 +18,21 @@ from bitline.errors import BitlineError, nearest
 
 MAPPERS, DEVICES = "bitline.mappers", "bitline.devices"
 Base = TypeVar("Base")
+_ARE_HELD_BACK = ContextVar("plug-ins are held back", default=False)
+
+
+class HeldBack(Exception):
+    """An installed plug-in was needed where none may run. The one argument is its name."""
+
+
+@contextmanager
+def no_plugins() -> Iterator[None]:
+    """In this block, asking for an installed plug-in raises HeldBack, and imports nothing."""
+    token = _ARE_HELD_BACK.set(True)
+    try:
+        yield
+    finally:
+        _ARE_HELD_BACK.reset(token)
 
 
 @dataclass(frozen=True)
@@ -53,6 +69,8 @@ class Registry(Generic[Base]):
                 f"the {self.what} '{name}' is registered by {' and '.join(sorted(entries))}: "
                 "uninstall all but one"
             )
+        if _ARE_HELD_BACK.get():
+            raise HeldBack(name)
         ((target, entry),) = entries.items()
         with self.blaming(name):
             plugin = entry.load()

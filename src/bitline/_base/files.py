@@ -6,8 +6,9 @@ import secrets
 import shutil
 import stat
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +23,17 @@ _LONG_KEY = re.compile(
     r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+)"""
     f"{{{_MAX_TOML_DEPTH}}}"
 )
+_UNSAVED: ContextVar[dict[str, str]] = ContextVar("unsaved texts")
+
+
+@contextmanager
+def unsaved(texts: Mapping[Path, str]) -> Iterator[None]:
+    """In this block, `read_text` takes an editor's texts in place of those files."""
+    token = _UNSAVED.set(_UNSAVED.get({}) | {os.path.realpath(k): x for k, x in texts.items()})
+    try:
+        yield
+    finally:
+        _UNSAVED.reset(token)
 
 
 def _check_path(path: object) -> None:
@@ -45,6 +57,9 @@ def read_bytes(path: PathLike, limit_bytes: int) -> bytes:
 
 
 def read_text(path: PathLike, limit_bytes: int) -> str:
+    _check_path(path)
+    if (texts := _UNSAVED.get({})) and os.path.realpath(path) in texts:
+        return texts[os.path.realpath(path)]
     try:
         return read_bytes(path, limit_bytes).decode("utf-8-sig")
     except UnicodeDecodeError:

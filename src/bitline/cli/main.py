@@ -21,7 +21,7 @@ _INTERRUPTED = 130  # the status that a shell gives a program which Ctrl-C ended
 COMMANDS = {
     "demo": "Compile a digit classifier for two chips, and compare them.",
     "chips": "List the presets, or print every key of one chip as TOML.",
-    "new": "Start a chip file, a study, an operator or a plug-in.",
+    "new": "Start a project, a chip file, a study, an operator or a plug-in.",
     "compile": "Compile a model for a chip.",
     "finetune": "Train a model against a chip's errors, and compile it.",
     "run": "Run a program on the virtual chip, and write its outputs.",
@@ -33,6 +33,8 @@ COMMANDS = {
     "report": "Write a page that shows how a program does, and what limits it.",
     "inspect": "Print a program's integer graph, its Plan or its assembly.",
     "debug": "Step through one inference, and look at memory and queues.",
+    "lsp": "Serve an editor's checks, completion and hover, as a language server.",
+    "dap": "Serve an editor's debugger, as a debug adapter.",
     "asm": "Assemble code, with the chip and constants of another program.",
     "export": "Write a program, or part of it, in a form for other tools.",
     "sweep": "Compile and run a model for a grid of chips and options.",

@@ -308,8 +308,11 @@ def _scoring(given: _File, folder: Path) -> Scoring:
     return Scoring(**keys)
 
 
-def read_study(path: Path) -> Study:
-    """Read a study file. Its paths count from the file's own folder."""
+def read_study(path: Path, *, with_points: bool = True) -> Study:
+    """Read a study file. Its paths count from the file's own folder.
+
+    Making all points takes long on a large grid, so an editor does without them.
+    """
     table = {_plain_key(key): x for key, x in read_toml(path).items()}
     folder = path.parent
     try:
@@ -327,7 +330,7 @@ def read_study(path: Path) -> Study:
         if given.data and any(timing_only):
             raise BitlineError("timing_only leaves no weights, so it takes no `data`")
         point_at = _point_maker(given, grid, model, folder)
-        points = () if search else _all_points(grid, point_at)
+        points = _all_points(grid, point_at) if with_points and not search else ()
     except BitlineError as error:
         raise BitlineError(f"{path}: {error}") from None
     random_calib = is_random(given.calib)

@@ -25,6 +25,8 @@ MAX_PARAMETERS = 256
 _MAX_PORT_AXES = 32
 MAX_VIEW_ELEMENTS = 1 << 31
 MAX_EXECUTED = 1 << 24  # instructions in one inference
+# Nothing, a queue's number, or that and an index into its body.
+Place = tuple[int, ...]
 
 _BINARY = (
     "add", "sub", "mul", "div", "rem", "pow", "max", "min",
@@ -39,25 +41,52 @@ _FLOAT_ONLY = (
 
 def validate(binary: Binary) -> None:
     """Raise a Fault for the first rule that the binary breaks."""
-    _check_contents(binary)
-    _check_work_arrays(binary)
-    places = [(q.core, q.context, q.engine) for q in binary.code.queues]
-    need(len(set(places)) == len(places), "a queue is declared twice")
+    for fault, _ in faults(binary):
+        raise fault
+
+
+def faults(binary: Binary, *, knows_arrays: bool = True) -> Iterator[tuple[BitlineError, Place]]:
+    """Yield the first rule that each instruction breaks, or the one that the whole binary does.
+
+    Without `knows_arrays`, what MATMUL and SETW ask of the matrix unit is left unchecked.
+    """
+    try:
+        _check_contents(binary)
+        _check_work_arrays(binary)
+        found = [*_queue_faults(binary, knows_arrays)]
+        if not found:
+            _check_totals(binary)
+    except BitlineError as error:
+        found = [(error, ())]
+    yield from found
+
+
+def _queue_faults(binary: Binary, knows_arrays: bool) -> Iterator[tuple[BitlineError, Place]]:
+    declared = set()
     writers: dict[int, int] = {}
-    executed = 0
-    for index, queue in enumerate(binary.code.queues):
-        where = str(queue)
-        try:
-            _check_queue(binary.chip, queue)
-            for position, (step, counts) in enumerate(queue.nested()):
-                where = f"{queue}, instruction {position} ({isa.mnemonic(type(step))})"
-                executed += prod(counts)
+    for number, queue in enumerate(binary.code.queues):
+        if (queue.core, queue.context, queue.engine) in declared:
+            yield Fault("a queue is declared twice"), (number,)
+        declared.add((queue.core, queue.context, queue.engine))
+        if misshapen := next(_shape_faults(binary.chip, queue), None):
+            yield Fault(f"{queue}: {misshapen[0]}"), (number, *misshapen[1])
+            continue
+        indices = (n for n, x in enumerate(queue.body) if not isinstance(x, isa.Loop | isa.End))
+        for position, (index, (step, counts)) in enumerate(zip(indices, queue.nested())):
+            try:
                 _check_step(binary, queue, step, counts)
+                if knows_arrays or not isinstance(step, isa.Matmul | isa.Setw):
+                    _check_operands(binary, queue.core, step)
                 for signal in step.signals:
-                    owner = writers.setdefault(signal.counter, index)
-                    need(owner == index, f"another queue also signals c{signal.counter}")
-        except Fault as fault:
-            raise Fault(f"{where}: {fault}") from None
+                    owner = writers.setdefault(signal.counter, number)
+                    need(owner == number, f"another queue also signals c{signal.counter}")
+            except Fault as fault:
+                where = f"{queue}, instruction {position} ({isa.mnemonic(type(step))})"
+                yield Fault(f"{where}: {fault}"), (number, index)
+
+
+def _check_totals(binary: Binary) -> None:
+    executed = sum(prod(counts) for queue in binary.code.queues for _, counts in queue.nested())
     if executed > MAX_EXECUTED:
         raise BitlineError(
             f"an inference runs {executed:,} instructions, and the limit is {MAX_EXECUTED:,}"
@@ -132,23 +161,31 @@ def _check_work_arrays(binary: Binary) -> None:
             raise Fault(f"core {core} takes w into its arrays from {first} on, and has rects there")
 
 
-def _check_queue(chip: Chip, queue: isa.Queue) -> None:
-    need(0 <= queue.core < chip.cores, f"the chip has {chip.cores} cores")
-    if queue.engine != "host":
-        need(0 <= queue.context < chip.contexts, f"a core has {chip.contexts} contexts")
-    depth = 0
+def _shape_faults(chip: Chip, queue: isa.Queue) -> Iterator[tuple[str, Place]]:
+    """Yield what is wrong with a queue's place and its loops, with any index into its body."""
+    if not 0 <= queue.core < chip.cores:
+        yield f"the chip has {chip.cores} cores", ()
+    if queue.engine != "host" and not 0 <= queue.context < chip.contexts:
+        yield f"a core has {chip.contexts} contexts", ()
+    open_loops: list[int] = []
     for index, step in enumerate(queue.body):
-        need(queue.engine in step.engines, f"it cannot run {isa.mnemonic(type(step))}")
-        if isinstance(step, isa.Loop | isa.End):
-            need(not step.waits and not step.signals, "LOOP and END neither wait nor signal")
-            need(not step.when, "LOOP and END take no conditions")
-            depth += 1 if isinstance(step, isa.Loop) else -1
-        if isinstance(step, isa.Loop):
-            need(step.count > 0, "a loop's count must be positive")
-            need(queue.body[index + 1 : index + 2] != (isa.End(),), "a loop is empty")
-        need(depth >= 0, "an END has no LOOP")
-        need(depth <= MAX_LOOP_DEPTH, f"loops nest at most {MAX_LOOP_DEPTH} deep")
-    need(depth == 0, "a LOOP has no END")
+        try:
+            need(queue.engine in step.engines, f"it cannot run {isa.mnemonic(type(step))}")
+            if isinstance(step, isa.Loop | isa.End):
+                need(not step.waits and not step.signals, "LOOP and END neither wait nor signal")
+                need(not step.when, "LOOP and END take no conditions")
+            if isinstance(step, isa.Loop):
+                need(step.count > 0, "a loop's count must be positive")
+                need(queue.body[index + 1 : index + 2] != (isa.End(),), "a loop is empty")
+                need(len(open_loops) < MAX_LOOP_DEPTH, f"loops nest at most {MAX_LOOP_DEPTH} deep")
+                open_loops.append(index)
+            elif isinstance(step, isa.End):
+                need(open_loops, "an END has no LOOP")
+                open_loops.pop()
+        except Fault as fault:
+            yield str(fault), (index,)
+    if open_loops:
+        yield "a LOOP has no END", (open_loops[-1],)
 
 
 def views(step: isa.Instruction) -> Iterator[View]:
@@ -226,7 +263,7 @@ def uses_floats(step: isa.Instruction) -> bool:
 
 
 def _check_step(binary: Binary, queue: isa.Queue, step: isa.Instruction, counts: Counts) -> None:
-    """Check one instruction's waits, signals, views and operands, in loops of these counts."""
+    """Check one instruction's waits, signals and views, in loops of these counts."""
     chip = binary.chip
     need(0 <= step.layer < MAX_EXECUTED, "its layer is out of range")
     syncs: tuple[Wait | Signal, ...] = (*step.waits, *step.signals)
@@ -250,7 +287,6 @@ def _check_step(binary: Binary, queue: isa.Queue, step: isa.Instruction, counts:
         need(step.writes.base >= binary.constants_end, "it writes over the constants")
     if queue.engine == "vector":
         need(chip.vector.floats or not uses_floats(step), "the vector unit has no floats")
-    _check_operands(binary, queue.core, step)
 
 
 def _check_packed(binary: Binary, step: isa.Instruction, view: View) -> None:
