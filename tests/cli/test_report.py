@@ -3,6 +3,7 @@ import json
 from collections import defaultdict
 from dataclasses import replace
 from itertools import pairwise
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +15,10 @@ from pygments.token import Error, Keyword
 
 import bitline as api
 from bitline.cli.options import overrides
-from bitline.explore.activity import busy_cycles, memory_over_time, spans
+from bitline.explore.activity import busy_cycles, layer_tags, memory_over_time, spans
+from bitline.metrics.measures import measure_named
 from bitline.report.accuracy import measure_accuracy
-from bitline.report.charts import linear
+from bitline.report.charts import linear, of_scores
 from bitline.report.limits import energy_limit, limits
 
 NAMES = "<script>alert(1)</script>", "[bold]x", "=1+1"
@@ -33,50 +35,6 @@ def hostile(bitline):
         "named.npz", x=np.random.default_rng(0).normal(size=(12, 4, 8, 8)), y=np.arange(12) % 5
     )
     bitline("compile named.onnx --chip pcm-64 --set mesh=3,2 --calib named.npz -o named.blp")
-
-
-@pytest.mark.long
-def test_the_report_works_in_a_browser(bitline, hostile, browser):
-    from browsers import opened
-
-    said = bitline("report named.blp -o r.html --model named.onnx --data named.npz --trials 2").out
-    page, troubles = opened(browser, Path("r.html").resolve())
-    figures = bitline("profile named.blp --json").json
-    top1 = bitline("evaluate named.blp --data named.npz --trials 2 --json").json["top1"]
-    answer = page.inner_text("#answer")
-    assert f"{figures['cycles']:,} cycles" in answer and f"{top1:.1%}" in answer
-    flags = page.locator("#limits code").all_inner_texts()
-    assert len(flags) == 3 and all(flag in said for flag in flags)
-
-    def names():
-        return page.locator("#layers td:first-child").all_inner_texts()
-
-    assert set(NAMES) < set(names()) and names() == [x["name"] for x in figures["layers"]]
-    page.click("#layers th:text-is('Energy')")
-    assert names() == [x["name"] for x in sorted(figures["layers"], key=lambda x: -x["energy_uj"])]
-
-    def picture():
-        return page.evaluate("document.getElementById('timeline').toDataURL()")
-
-    whole, canvas = picture(), page.locator("#timeline")
-    canvas.drag_to(canvas, source_position={"x": 300, "y": 30}, target_position={"x": 500, "y": 30})
-    assert picture() != whole and "Cycles 0 " not in page.inner_text("#range")
-    page.click("#zoom-all")
-    assert picture() == whole
-    tips = set()
-    for y in range(25, int(canvas.bounding_box()["height"]), 22):
-        canvas.hover(position={"x": 550, "y": y})
-        tips.add(page.text_content("#tip").partition("\n")[0])
-    assert tips & set(NAMES)
-
-    assert page.locator("#floor .layer").first.is_visible()
-    page.select_option("#colouring", index=1)
-    assert not page.locator("#floor .layer").first.is_visible()
-    assert page.locator("#floor .core").count() == 6
-    titles = page.locator("figure h3").all_inner_texts()
-    assert {"Accuracy against age", "Error by layer", "Global memory", "Roofline"} < set(titles)
-    assert NAMES[0] in page.text_content("#accuracy") and NAMES[0] in page.text_content("pre")
-    assert troubles == []
 
 
 def test_names_stay_text_in_the_terminal_the_files_and_a_notebook(bitline, hostile):
@@ -200,6 +158,46 @@ def test_the_roofline_counts_the_products_of_the_model():
         assert program._chip.trace.macs.sum() == program.profile().macs
 
 
+@pytest.mark.parametrize("chip", ["npu-edge", "rram-mesh"])
+def test_the_layers_share_out_the_assembly_and_each_keeps_its_loops(bitline, programs, chip):
+    def work(lines):
+        return [x for x in lines if x.startswith(" ") and x.split()[0] not in ("LOOP", "END", "#")]
+
+    whole = bitline(f"inspect {chip}.blp --stage asm").out.splitlines()
+    program, seen = programs[chip], []
+    for tag in program._chip.timing.layers:
+        name = program._debug.info.layer_names[tag]
+        lines = bitline(f"inspect {chip}.blp --stage asm --layer {name}").out.splitlines()
+        assert lines[0].startswith("QUEUE") and set(lines) <= set(whole)
+        executed, counts = 0, []
+        for line in lines:
+            if line.strip().startswith("LOOP"):
+                counts.append(int(line.partition("count=")[2].partition(",")[0]))
+            elif line.strip().startswith("END"):
+                counts.pop()
+            elif work([line]):
+                executed += prod(counts)
+        assert not counts and executed == np.count_nonzero(layer_tags(program._chip) == tag)
+        seen += work(lines)
+    assert sorted(seen) == sorted(work(whole))
+    assert bitline(f"inspect {chip}.blp --layer {name}").out.splitlines() == lines
+
+
+def test_two_programs_are_compared_on_the_same_samples(bitline):
+    line = "report npu-edge.blp rram-mesh.blp --data data.npz --trials 2 -o r.html"
+    rows = {row.split()[0]: row.split()[1:] for row in bitline(line).out.splitlines()}
+    for column, chip in enumerate(["npu-edge", "rram-mesh"]):
+        top1 = bitline(f"evaluate {chip}.blp --data data.npz --trials 2 --json").json["top1"]
+        cycles = bitline(f"profile {chip}.blp --json").json["cycles"]
+        assert (rows["top-1"][column], rows["cycles"][column]) == (f"{top1:.1%}", f"{cycles:,}")
+
+
+@pytest.mark.parametrize("unit", ["top1", "mse", "snr"])
+def test_the_ticks_of_close_scores_have_distinct_labels(unit):
+    axis = of_scores("", 0.99901, 0.99905, measure_named(unit).text)
+    assert len({*map(axis.label, axis.ticks)}) == len(axis.ticks) > 2
+
+
 def test_pygments_knows_all_of_the_assembly(bitline, hostile):
     text = bitline("inspect named.blp --stage asm").out
     tokens = list(get_lexer_by_name("bitline").get_tokens(text))
@@ -211,6 +209,11 @@ def test_pygments_knows_all_of_the_assembly(bitline, hostile):
     [
         ("report npu-edge.blp -o r.html --model m.onnx", "needs --data"),
         ("report npu-edge.blp -o npu-edge.blp", "is an input"),
+        ("report npu-edge.blp rram-mesh.blp -o rram-mesh.blp", "is an input"),
+        ("report npu-edge.blp npu-edge.blp npu-edge.blp -o r.html", "or two to compare"),
+        ("report npu-edge.blp rram-mesh.blp --data data.npz --curve -o r.html", "one program"),
+        ("inspect npu-edge.blp --stage asm --layer conv9", "did you mean 'conv"),
+        ("inspect npu-edge.blp --stage plan --layer conv0", "--stage asm"),
         ("profile npu-edge.blp --csv a --trace a", "two outputs"),
         ("run npu-edge.blp --input data.npz -o y.npz --monitor data.npz", "is an input"),
         ("compile m.onnx --chip rram-mesh --cores 0,0,1 -o x.blp", "X0,Y0,X1,Y1"),

@@ -214,8 +214,11 @@ def test_the_page_shows_the_front(sweep, inline, browser):
     sweep(HEAD + GRID + 'name = ["<script>alert(1)</script>", "=1+1"]\n')
     page, troubles = opened(browser, Path("out/results.html").resolve())
     assert page.locator("#points tr.best").count() == sum(r["pareto"] == "true" for r in rows()) > 0
-    assert page.locator("figure").count() == 6 and page.locator("#best b").count() == 4
+    assert page.locator("figure").count() == 7 and page.locator("#best b").count() == 4
     assert "<script>alert(1)</script>" in (table := page.inner_text("#points"))
+    samples, facts = len(np.load("in/data.npz")["y"]), page.inner_text("#facts")
+    spread = max(float(row["top1_std"] or 0) for row in rows())
+    assert f"{samples} of data.npz" in facts and f"up to {spread:.1%}" in facts
     assert "does not fit: the model's" in table and troubles == []
     assert rows()[1]["name"] == "'=1+1"
 

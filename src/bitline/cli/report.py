@@ -1,7 +1,8 @@
-"""`bitline report`: write a page that shows how a program does, and what limits it."""
+"""`bitline report`: write a page that shows how a program does, or compares two."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,9 +11,35 @@ from bitline.cli import options, scoring, terminal
 from bitline.errors import BitlineError
 from bitline.metrics.options import Scoring
 
+if TYPE_CHECKING:
+    from bitline.report.accuracy import Accuracy
+    from bitline.report.comparison import Comparison
+
+
+def _titles(paths: Sequence[Path]) -> list[str]:
+    """Return the files' own names, or their paths if those names are the same."""
+    stems = [path.stem for path in paths]
+    return stems if len(set(stems)) == len(stems) else [*map(str, paths)]
+
+
+def _say_comparison(
+    titles: Sequence[str], comparison: "Comparison", accuracies: Sequence["Accuracy | None"]
+) -> None:
+    rows = [[total.name, *total.texts, total.change] for total in comparison.totals]
+    scored = [each for each in accuracies if each and each.measure]
+    if len(scored) == len(titles):
+        measures = " and ".join(dict.fromkeys(each.measure for each in scored))
+        rows.append([measures, *(each.value for each in scored), ""])
+    terminal.table(["", *titles, "change"], rows)
+    if names := [match.a.name for match in comparison.movers if match.a]:
+        terminal.say(f"The layers whose time differs most: {', '.join(names)}")
+
 
 def command(
-    program: options.ProgramFile,
+    programs: Annotated[
+        list[Path],
+        typer.Argument(metavar="PROGRAM [OTHER]", help="A .blp file, or two to compare."),
+    ],
     output: options.Output,
     model: Annotated[
         str | None,
@@ -50,13 +77,18 @@ def command(
     std: options.Std = None,
 ) -> None:
     from bitline.explore.html import write_page
-    from bitline.report.accuracy import measure_accuracy
+    from bitline.report.accuracy import measure_accuracy, measure_alike
+    from bitline.report.comparison import compare
     from bitline.report.page import report_page
 
     asked = Scoring(
         metric, labels, output_name, decoder, threshold, positive, at, frame_ms, cooldown_ms
     )
-    options.check_output(output, program, data, labels, model=model)
+    if len(programs) > 2:
+        raise BitlineError(f"a report takes one program, or two to compare, not {len(programs)}")
+    if len(programs) == 2 and curve:
+        raise BitlineError("--curve is for the report on one program")
+    options.check_output(output, *programs, data, labels, model=model)
     if data is None and (model or limit or age or curve):
         raise BitlineError(
             "--curve, --model, --limit and --age are for accuracy, which needs --data"
@@ -65,13 +97,25 @@ def command(
         raise BitlineError(
             "--metric, --labels and --output-name are for accuracy, which needs --data"
         )
+    titles = _titles(programs)
     with terminal.progress():
-        loaded = bitline.load(program)
-        accuracy = None
-        if data:
-            x = data if loaded._binary.language else options.data(data, resize, mean, std)
-            accuracy = measure_accuracy(loaded, x, model, limit, trials, seed, age, asked, curve)
-        page, limits = report_page(loaded, program.stem, accuracy)
+        loaded = [*map(bitline.load, programs)]
+        takes_text = {bool(each._binary.language) for each in loaded}
+        if data and len(takes_text) > 1:
+            raise BitlineError("--data cannot serve both a language model and a network")
+        x = options.data(data, resize, mean, std) if data and not any(takes_text) else data
+        scoring_run = x, model, limit, trials, seed, age, asked
+        if len(loaded) == 2:
+            accuracies = [*measure_alike(loaded, *scoring_run)] if data else [None, None]
+            comparison = compare(loaded, titles, accuracies)
+            page = comparison.page
+        else:
+            accuracy = measure_accuracy(loaded[0], *scoring_run, curve) if data else None
+            page, limits = report_page(loaded[0], titles[0], accuracy)
         write_page(output, page)
+    if len(loaded) == 2:
+        terminal.say(f"Wrote {output}.")
+        _say_comparison(titles, comparison, accuracies)
+        return
     terminal.say(f"Wrote {output}. What limits the program most:")
     terminal.table(["", "", ""], ([x.what, x.evidence, f"Try {x.flag}"] for x in limits), left=3)

@@ -8,11 +8,13 @@ from typing import Any, get_args
 import numpy as np
 
 from bitline._base.types import Array
+from bitline._base.units import show_figure
 from bitline.errors import BitlineError
 from bitline.explore.jobs import Run, Solos
 from bitline.explore.scoring import Scorer, joined
 from bitline.hardware.analog.devices import Source, sources_of
 from bitline.hardware.isa.binary import Binary
+from bitline.metrics.measures import Measure
 from bitline.metrics.task import Outputs, Part
 from bitline.sim.analog import Conditions
 
@@ -34,6 +36,16 @@ class Explanation:
     ideal_score: float
     sources: list[Cost]
     layers: list[Cost]
+
+
+def loss_heading(measure: Measure) -> str:
+    return {"share": "points lost", "decibels": "dB lost"}.get(measure.unit, "rise")
+
+
+def loss_text(measure: Measure, loss: float) -> str:
+    if measure.unit == "amount":
+        return show_figure(loss)
+    return f"{100 * loss:.2f}" if measure.unit == "share" else f"{loss:.2f}"
 
 
 def check_explainable(binary: Binary, ideal: bool) -> None:
@@ -67,6 +79,12 @@ def _layer_runs(binary: Binary, chip: Conditions, ideal: Outputs) -> list[Run]:
     size_bytes = sum(sample.nbytes for x in ideal.values() for sample in x)
     together = max(_HELD_BYTES // max(size_bytes, 1), 1)
     return [Solos(chip, tuple(tags[n : n + together])) for n in range(0, len(tags), together)]
+
+
+def runs_to_explain(binary: Binary, chip: Conditions) -> int:
+    """Return about how many runs with all errors take as long as explaining one chip."""
+    # Each layer's run is ideal but for that layer, so together they do the analog work once.
+    return len(_sources(binary, chip)) + 1
 
 
 def _causes(run: Run, parts: Iterable[Part]) -> Iterator[tuple[Cause, Outputs]]:

@@ -1,6 +1,6 @@
 """The report's part that needs data: the score, its course with age, and the error by layer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bitline._base.types import Array
-from bitline._base.units import parse_seconds, show_seconds
 from bitline.compiler.graph.evaluate import trace, with_states
 from bitline.compiler.graph.nodes import Graph, Node
 from bitline.compiler.plan.work import holder
 from bitline.data.samples import Samples
+from bitline.explore.explain import Explanation, explain, runs_to_explain
 from bitline.explore.layer_values import WrittenValues, layer_values, real_values
 from bitline.explore.scoring import (
-    Figure,
     Scorer,
     check_for_text,
     network_scorer,
@@ -24,26 +23,32 @@ from bitline.explore.scoring import (
     trial_chips,
 )
 from bitline.explore.verify import relative_error
-from bitline.hardware.analog.checked_model import CheckedModel
-from bitline.hardware.analog.devices import sources_of
-from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.workload import macs_on_chip
 from bitline.metrics.choice import has_score, judges_of
 from bitline.metrics.measures import Measure, detail_texts
 from bitline.metrics.options import Scoring
-from bitline.report.charts import BLUE, GREEN, ORANGE, Axis, Chart, Point, Series, linear
+from bitline.report.charts import BLUE, ORANGE, Chart, Point, Series, linear, of_scores
 from bitline.report.curve import curve_charts, wants_curve
+from bitline.report.drift import age_chart, age_text, ages_s
 from bitline.runtime.conditions import conditions_of, warn_of_caveats
 from bitline.sim.analog import Conditions
 
 if TYPE_CHECKING:
     from bitline._program import Program
 
-_AGES_S = [parse_seconds(age) for age in ("1min", "1h", "1d", "30d", "1y")]
 _WORK = 2e12  # multiplications in all, which is about a minute
 _MUCH = 0.01  # a loss of one point of a share, or of that part of another figure
 _MUCH_DB = 1
 _LEAST_SAMPLES, _MOST_SAMPLES, _LAYER_SAMPLES = 16, 1000, 4
+
+
+@dataclass(frozen=True)
+class Blame:
+    """A blame ranks error sources and layers as `evaluate --explain` does."""
+
+    explanation: Explanation
+    measure: Measure
+    flags: str  # with which that command runs the same samples and chips
 
 
 @dataclass(frozen=True)
@@ -55,18 +60,8 @@ class Accuracy:
     beside: str = ""
     analog_cost: str = ""  # what analog errors do to the score, if that is much
     charts: tuple[Chart, ...] = ()
-
-
-def _ages_s(binary: Binary, first_s: float) -> list[float]:
-    """Return the ages at which to score: several if the cells drift, and else only `first_s`."""
-    device = binary.chip.matrix.device
-    if not binary.chip.matrix.is_analog or not binary.images:
-        return [first_s]
-    model = CheckedModel(device)
-    youngest, oldest = model.youngest_s, model.oldest_s
-    ages = [age for age in (*_AGES_S, oldest) if youngest < age <= oldest and age < np.inf]
-    drifts = ages and "drift" in sources_of(device, ages[-1])
-    return sorted({0, first_s, *ages}) if drifts else [first_s]
+    age: str = ""  # of the cells behind the score, on an analog chip
+    blame: Blame | None = None
 
 
 def _usual_limit(program: "Program", runs: int) -> int:
@@ -77,29 +72,6 @@ def _usual_limit(program: "Program", runs: int) -> int:
     if binary.language:
         return max(affordable // binary.language.context // 4, 1)
     return min(max(affordable, _LEAST_SAMPLES), _MOST_SAMPLES)
-
-
-def _age_chart(figures: Mapping[float, Figure], levels: Mapping[str, float]) -> Chart:
-    """Return the chart of the score against the age of the cells."""
-    ages, judge = list(figures), next(iter(figures.values())).judge
-    text = partial(judge.measure.text, decimals=1)
-    names = [show_seconds(age) if age else "new" for age in ages]
-    points = [
-        Point(n, figure.mean, f"{name}: {text(figure.mean)} ± {text(figure.spread)}")
-        for n, (name, figure) in enumerate(zip(names, figures.values()))
-    ]
-    series = [Series("this chip", ORANGE, points)] + [
-        Series(name, colour, [Point(0, level), Point(len(ages) - 1, level)], "dashed")
-        for (name, level), colour in zip(levels.items(), (BLUE, GREEN))
-    ]
-    values = [*levels.values(), *(point.y for point in points)]
-    return Chart(
-        "Accuracy against age",
-        Axis("time since programming", range(len(ages)), lambda n: names[int(n)]),
-        linear(judge.title, min(values), max(values), text),
-        series,
-        "Each point is the mean over the chips, which are trimmed at that age.",
-    )
 
 
 def _errors(
@@ -130,6 +102,10 @@ def _float_values(graph: Graph, integer: Graph, samples: Samples) -> dict[Node, 
     return values
 
 
+def _percent(share: float, decimals: int) -> str:
+    return f"{share:.{decimals}%}"
+
+
 def _layer_chart(
     program: "Program", samples: Samples, graph: Graph | None, chip: Conditions | None
 ) -> Iterator[Chart]:
@@ -150,22 +126,28 @@ def _layer_chart(
         noisy = watched(chip)[0]
         curves["with analog errors", ORANGE] = _errors(integer, noisy, references)
     names = [n.name for n in integer.nodes if n.name in next(iter(curves.values()))]
-    series = [
-        Series(*key, [Point(n, errors[x], f"{x}: {errors[x]:.1%}") for n, x in enumerate(names)])
-        for key, errors in curves.items()
-    ]
+    tag_of = {name: tag for tag, name in enumerate(program._debug.info.layer_names)}
+
+    def points(errors: Mapping[str, float]) -> list[Point]:
+        return [
+            Point(n, errors[x], f"{x}: {errors[x]:.1%}", layer=tag_of.get(x))
+            for n, x in enumerate(names)
+        ]
+
+    series = [Series(*key, points(errors)) for key, errors in curves.items()]
     if names:
-        steepest = names[np.diff([0, *(point.y for point in series[-1].points)]).argmax()]
+        # A layer's error includes what it is handed, so for analog errors only `Blame` names one.
+        steepest = names[np.diff([0, *(point.y for point in series[0].points)]).argmax()]
+        remark = (
+            "Each has the errors of those before it" if chip else f"It rises most at {steepest}"
+        )
         yield Chart(
             "Error by layer",
             linear("layers, in the model's order", 0, max(len(names) - 1, 5)),
-            linear(
-                "relative error", 0, max(p.y for s in series for p in s.points), "{:.1%}".format
-            ),
+            of_scores("relative error", 0, max(p.y for s in series for p in s.points), _percent),
             series,
             f"Of the binary's values on {samples.count} samples, against "
-            f"{'the float model' if graph else 'an ideal chip'}. It rises most at {steepest}. "
-            "Point at a mark for its layer.",
+            f"{'the float model' if graph else 'an ideal chip'}. {remark}.",
         )
 
 
@@ -183,8 +165,8 @@ def _analog_cost(measure: Measure, ideal: float, value: float) -> str:
 
 
 def _scored(
-    scorer: Scorer, chips: Mapping[float, Conditions | None], trials: int
-) -> tuple[Accuracy, list[Chart]]:
+    program: "Program", scorer: Scorer, chips: Mapping[float, Conditions | None], trials: int
+) -> Accuracy:
     """Score the chips of each age, and chart them. The first of `chips` gives the headline."""
     figures = {age: scorer(trial_chips(chip, trials))[0] for age, chip in chips.items()}
     age_s, first = next(iter(figures.items()))
@@ -196,13 +178,38 @@ def _scored(
     parts = [f"on {scorer.count} {'windows' if scorer.samples is None else 'samples'}"]
     if has_errors and trials > 1:
         parts.append(f"± {text(first.spread)} over {trials} chips")
-    if has_errors and age_s:
-        parts.append(f"aged {show_seconds(age_s)}")
-    parts += detail_texts(first.details)
+    age = age_text(program._binary, age_s) if has_errors else ""
+    parts += filter(None, [age, *detail_texts(first.details)])
     parts += [f"{name} {text(level)}" for name, level in levels.items()]
     cost = _analog_cost(measure, levels.get("ideal chip", first.mean), first.mean)
-    charts = [_age_chart(dict(sorted(figures.items())), levels)] if len(figures) > 1 else []
-    return Accuracy(first.judge.title, text(first.mean), "; ".join(parts), cost), charts
+    charts = (age_chart(figures, levels),) if len(figures) > 1 else ()
+    return Accuracy(first.judge.title, text(first.mean), "; ".join(parts), cost, charts, age)
+
+
+def _blame(program: "Program", scorer: Scorer, first: Conditions, trials: int) -> Blame | None:
+    """Rank the causes of analog error, unless no layer uses the arrays."""
+    chips = [*filter(None, trial_chips(first, trials))]
+    found = explain(program._binary, program._debug.optional_facts.layer_names, chips, scorer)
+    flags = f"--limit {scorer.count} --trials {trials} --seed {first.seed}"
+    flags += f" --age {first.age_s:.12g}s" if first.age_s else ""
+    return Blame(found, scorer.judges[0].measure, flags) if found.layers else None
+
+
+def _scorer(
+    program: "Program", data: Any, model: Any, limit: int, age: str | None, options: Scoring
+) -> tuple[Scorer | None, Samples | None, Graph | None]:
+    """Read the data. Return its scorer if it has a score, a network's samples, and float graph."""
+    binary = program._binary
+    if binary.language:
+        check_for_text(options, model)
+        warn_of_caveats(binary, None, False, age)
+        return text_scorer(program, data, limit), None, None
+    task, graph = read_task(program, data, limit, options, model)
+    warn_of_caveats(binary, task.samples, False, age)
+    if not has_score(task):
+        return None, task.samples, graph
+    judges = judges_of(task, prefers_agreement=True)[:1]
+    return network_scorer(program, task.samples, judges, floats=task.floats), task.samples, graph
 
 
 def measure_accuracy(
@@ -220,25 +227,41 @@ def measure_accuracy(
 
     `curve` asks for the model's accuracy against its cost. By default a small model gets that.
     """
-    binary, options = program._binary, options or Scoring()
+    binary = program._binary
     first = conditions_of(binary.chip, False, seed, age)
-    first_s = first.age_s if first else 0
-    ages = dict.fromkeys([first_s, *_ages_s(binary, first_s)])
+    ages = ages_s(binary, first.age_s if first else 0)
     chips = {age_s: replace(first, age_s=age_s) if first else None for age_s in ages}
     has_curve = wants_curve(binary, model, curve)
-    limit = limit or _usual_limit(program, len(chips) * trials)
-    if binary.language:
-        check_for_text(options, model)
-        warn_of_caveats(binary, None, False, age)
-        accuracy, charts = _scored(text_scorer(program, data, limit), chips, trials)
-        return replace(accuracy, charts=tuple(charts))
-    task, graph = read_task(program, data, limit, options, model)
-    warn_of_caveats(binary, task.samples, False, age)
-    accuracy, charts = Accuracy(), []
-    if has_score(task):
-        scorer = network_scorer(program, task.samples, judges_of(task)[:1], floats=task.floats)
-        accuracy, charts = _scored(scorer, chips, trials)
-        if has_curve and first:
-            charts += curve_charts(program, model, scorer, first)
-    charts += _layer_chart(program, task.samples.first(_LAYER_SAMPLES), graph, first)
-    return replace(accuracy, charts=tuple(charts))
+    # A language model would run its whole text again for each of hundreds of layers.
+    explained = None if binary.language else first
+    runs = len(chips) + (runs_to_explain(binary, explained) if explained else 0)
+    limit = limit or _usual_limit(program, runs * trials)
+    scorer, samples, graph = _scorer(program, data, model, limit, age, options or Scoring())
+    # Explaining comes first, since it scores the headline's chips on its way.
+    blame = _blame(program, scorer, explained, trials) if scorer and explained else None
+    accuracy = _scored(program, scorer, chips, trials) if scorer else Accuracy()
+    charts = list(accuracy.charts)
+    if scorer and has_curve and first:
+        charts += curve_charts(program, model, scorer, first)
+    if samples is not None:
+        charts += _layer_chart(program, samples.first(_LAYER_SAMPLES), graph, first)
+    return replace(accuracy, charts=tuple(charts), blame=blame)
+
+
+def measure_alike(
+    programs: Sequence["Program"],
+    data: Any,
+    model: Any,
+    limit: int | None,
+    trials: int,
+    seed: int,
+    age: str | None,
+    options: Scoring,
+) -> Iterator[Accuracy]:
+    """Yield the score alone of each program, on the same samples and at the same age."""
+    limit = limit or min(_usual_limit(program, len(programs) * trials) for program in programs)
+    for program in programs:
+        first = conditions_of(program._binary.chip, False, seed, age)
+        scorer = _scorer(program, data, model, limit, age, options)[0]
+        chips = {first.age_s if first else 0: first}
+        yield _scored(program, scorer, chips, trials) if scorer else Accuracy()

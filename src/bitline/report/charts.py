@@ -1,12 +1,14 @@
-"""The geometry of small charts, in pixels. A template draws them as SVG."""
+"""The geometry of small charts, in percent of their size. A template draws them as SVG."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from math import ceil, floor, log10
 
-WIDTH, HEIGHT = 520, 280
-LEFT, RIGHT, TOP, BOTTOM = 72, 24, 14, 46
-BLUE, ORANGE, GREEN, GREY = "#2563b0", "#d9730d", "#2e8b57", "#7b8494"
+# The style sheet gives each a light and a dark shade.
+BLUE, ORANGE, GREEN, GREY = "var(--blue)", "var(--orange)", "var(--green)", "var(--grey)"
+_NARROW_CHARACTERS = 36  # of labels and gaps that fit under a chart on a phone
+_MOST_DECIMALS = 8
 Label = Callable[[float], str]
 
 
@@ -24,6 +26,11 @@ class Axis:
     ticks: Sequence[float]  # from its first value to its last
     label: Label = short
     is_log: bool = False
+
+    @property
+    def is_crowded(self) -> bool:
+        """Tell whether a narrow chart has room for only every other label."""
+        return sum(len(self.label(tick)) + 1 for tick in self.ticks) > _NARROW_CHARACTERS
 
     def share(self, value: float) -> float:
         """Return how far along the axis a value lies, from 0 to 1."""
@@ -43,6 +50,16 @@ def linear(title: str, low: float, high: float, label: Label = short, unit: floa
     return Axis(title, [n * step for n in range(first, max(last, first + 1) + 1)], label)
 
 
+def of_scores(title: str, low: float, high: float, text: Callable[..., str]) -> Axis:
+    """Return a linear axis whose labels have enough `decimals` to tell its ticks apart."""
+    axis = linear(title, low, high)
+    for decimals in range(1, _MOST_DECIMALS):
+        label = partial(text, decimals=decimals)
+        if len({*map(label, axis.ticks)}) == len(axis.ticks):
+            return replace(axis, label=label)
+    return replace(axis, label="{:.10g}".format)
+
+
 def logarithmic(title: str, low: float, high: float) -> Axis:
     first = floor(log10(low))
     decades = max(ceil(log10(high)) - first, 1)
@@ -57,6 +74,8 @@ class Point:
     y: float
     tip: str = ""  # a point with one is marked
     colour: str = ""
+    layer: int | None = None  # the tag of the layer that its mark selects
+    y_range: tuple[float, float] | None = None  # the ends of its error bar
 
 
 @dataclass(frozen=True)
@@ -64,7 +83,7 @@ class Series:
     name: str
     colour: str
     points: Sequence[Point]
-    line: str = "solid"  # or dashed, area or none
+    line: str = "solid"  # or dashed, dotted, area or none
 
 
 @dataclass(frozen=True)
@@ -74,11 +93,9 @@ class Chart:
     y: Axis
     series: Sequence[Series]
     note: str = ""
-    box = LEFT, TOP, WIDTH - RIGHT, HEIGHT - BOTTOM
-    size = WIDTH, HEIGHT
 
     def across(self, x: float) -> float:
-        return round(LEFT + self.x.share(x) * (WIDTH - LEFT - RIGHT), 1)
+        return round(100 * self.x.share(x), 2)
 
     def down(self, y: float) -> float:
-        return round(HEIGHT - BOTTOM - self.y.share(y) * (HEIGHT - TOP - BOTTOM), 1)
+        return round(100 - 100 * self.y.share(y), 2)

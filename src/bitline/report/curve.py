@@ -16,7 +16,7 @@ from bitline.explore.scoring import Scorer, network_scorer
 from bitline.hardware.isa.binary import Binary
 from bitline.hardware.isa.container import pack
 from bitline.hardware.isa.workload import macs_on_chip
-from bitline.report.charts import BLUE, ORANGE, Chart, Point, Series, linear, logarithmic
+from bitline.report.charts import BLUE, ORANGE, Chart, Point, Series, linear, logarithmic, of_scores
 from bitline.sim.analog import Conditions
 
 _SMALL_MACS = 2e7  # a larger model's curve takes minutes, so it must be asked for
@@ -69,7 +69,7 @@ def _chart(what: str, own: _Figures, rivals: Sequence[_Figures], scorer: Scorer)
     return Chart(
         f"Accuracy against {what}",
         (logarithmic if is_wide else linear)(title, min(costs), max(costs)),
-        linear(judge.title, min(scores), max(scores), text),
+        of_scores(judge.title, min(scores), max(scores), judge.measure.text),
         series,
         "The line runs from the fastest program to the one with the least analog error, as a "
         "smaller --max-error does. Each is calibrated on the first of these samples, and scored on "

@@ -5,10 +5,14 @@ from typing import TYPE_CHECKING
 
 from bitline._base.progress import report
 from bitline.explore.buffers import layer_name
+from bitline.explore.explain import loss_heading, loss_text
 from bitline.explore.html import render
 from bitline.report import views
 from bitline.report.accuracy import Accuracy
+from bitline.report.facts import facts_of
+from bitline.report.layers import WAITING, assembly, layer_facts
 from bitline.report.limits import Limit, limits
+from bitline.report.timeline import timeline
 from bitline.runtime.caveats import caveats
 from bitline.sim.analog import Conditions
 
@@ -33,6 +37,8 @@ def report_page(
         uses.append(("arrays", profile.arrays_used, binary.chip.cores * matrix.arrays, False))
     uses += [(s, size, binary.chip.memory[s].size, True) for s, size in profile.peak_bytes.items()]
     cores = views.floor_plan(chip, name)
+    layers = dict(zip(chip.timing.layers, profile.layers))
+    busy = [tag for tag, layer in layers.items() if layer.limited_by != WAITING]
     page = render(
         "bitline.report",
         "report.html",
@@ -40,17 +46,24 @@ def report_page(
         binary=binary,
         chip=binary.chip,
         info=info,
+        facts=facts_of(program),
         profile=profile,
-        tags=list(chip.timing.layers),
+        tags=list(layers),
+        layers=layer_facts(chip, name, layers, cores),
+        tag_of={name(tag): tag for tag in layers},
+        slowest=max(busy, key=lambda tag: layers[tag].cycles, default=None),
+        hungriest=max(layers, key=lambda tag: layers[tag].energy_uj, default=None),
         accuracy=accuracy,
+        loss_heading=loss_heading,
+        loss_text=loss_text,
         caveats=list(caveats(binary, None, False, Conditions())),
         limits=main_limits,
         uses=uses,
         cores=cores,
         chips=sorted({core // binary.chip.cores_per_chip for core in cores}),
-        timeline=views.timeline(chip, name),
+        timeline=timeline(chip),
         memory=list(views.memory_charts(chip)),
         roofline=views.roofline(chip, name),
-        assembly=views.assembly(binary.code, info.layer_names),
+        assembly=assembly(binary.code, info.layer_names),
     )
     return page, main_limits

@@ -1,37 +1,29 @@
-"""The report's pictures of one inference: floor plan, timeline, memory, roofline and code."""
+"""The report's pictures of one inference: floor plan, memory and roofline."""
 
-import base64
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
-from markupsafe import Markup
-from pygments import highlight
-from pygments.formatters import HtmlFormatter
 
 from bitline._base.types import Array
 from bitline._base.units import show_bytes
-from bitline.explore.activity import busy_cycles, layer_tags, memory_over_time, spans
+from bitline.explore.activity import busy_cycles, layer_tags, memory_over_time
 from bitline.explore.html import layer_colour
-from bitline.hardware.isa.disassemble import disassemble
-from bitline.hardware.isa.instructions import Code, Engine
-from bitline.hardware.isa.lexer import AssemblyLexer
+from bitline.hardware.isa.instructions import Engine
 from bitline.report import charts
 from bitline.report.charts import BLUE, GREY, Chart, Point, Series, short
 from bitline.sim.chip import VirtualChip
 
 Name = Callable[[int], str]
 ENGINES = get_args(Engine)
-_MAX_SPANS = 150_000
 _BINS = 200
-_CODE_CHARACTERS, _LINE_CHARACTERS = 60_000, 600
 _SHOWN_CAPACITY = 8  # times the peak, past which its line would flatten the picture
 _NAMED_LAYERS = 4  # in a core's tip
 
 
-def _cores_and_engines(chip: VirtualChip) -> tuple[Array, Array]:
+def cores_and_engines(chip: VirtualChip) -> tuple[Array, Array]:
     """Return the core and the engine of each event. The host is core -1."""
     queues = chip.program.binary.code.queues
     places = [(-1 if q.engine == "host" else q.core, ENGINES.index(q.engine)) for q in queues]
@@ -51,7 +43,7 @@ def floor_plan(chip: VirtualChip, name: Name) -> dict[int, Core]:
     binary = chip.program.binary
     trace = chip.trace
     tags = layer_tags(chip)
-    cores, engines = _cores_and_engines(chip)
+    cores, engines = cores_and_engines(chip)
     cycles = trace.done.max(initial=1)
     arrays = defaultdict[int, set[int]](set)
     for step in chip.program.steps:
@@ -79,35 +71,6 @@ def floor_plan(chip: VirtualChip, name: Name) -> dict[int, Core]:
             tip.append(f"and {len(layers) - _NAMED_LAYERS} more")
         plan[core] = Core(layers, use, "\n".join(tip))
     return plan
-
-
-def _packed(values: Array, dtype: str) -> str:
-    return base64.b64encode(values.astype(dtype).tobytes()).decode()
-
-
-def timeline(chip: VirtualChip, name: Name) -> dict[str, Any]:
-    """Return the data from which the page's script draws the timeline."""
-    cores, engines = _cores_and_engines(chip)
-    tags = layer_tags(chip)
-    keys, rows = np.unique(cores * len(ENGINES) + engines, return_inverse=True)
-    # Cores go by their first product, so that a pipeline reads from the top down.
-    begins = np.full(chip.program.binary.chip.cores + 1, np.inf)
-    np.minimum.at(begins, cores[chip.trace.macs > 0], chip.trace.start[chip.trace.macs > 0])
-    begins[-1] = -1
-    order = np.argsort(begins[keys // len(ENGINES)], kind="stable")
-    keys, rows = keys[order], np.argsort(order)[rows]
-    bars = spans(chip, rows, _MAX_SPANS, mixed=True)
-    used, layers = np.unique(tags[bars.event], return_inverse=True)
-    return {
-        "cycles": int(chip.trace.done.max(initial=1)),
-        "rows": [(key // len(ENGINES), ENGINES[key % len(ENGINES)]) for key in keys.tolist()],
-        "layers": [(name(tag), layer_colour(tag)) for tag in used.tolist()],
-        "joined": len(bars.row) < len(rows),
-        "row": _packed(bars.row, "<i4"),
-        "layer": _packed(layers, "<i4"),
-        "start": _packed(bars.start, "<f8"),
-        "stop": _packed(bars.stop, "<f8"),
-    }
 
 
 def _bytes_axis(top_bytes: int) -> charts.Axis:
@@ -175,6 +138,7 @@ def roofline(chip: VirtualChip, name: Name) -> Chart | None:
             speed,
             f"{name(tag)}: {short(speed)} a cycle, and {show_bytes(int(moved[tag]))} of traffic",
             layer_colour(tag),
+            tag,
         )
         for tag, speed in speeds.items()
     ]
@@ -187,13 +151,3 @@ def roofline(chip: VirtualChip, name: Name) -> Chart | None:
     if len(intensities) < len(layers):
         note += " Layers with no such traffic are at the right edge."
     return Chart("Roofline", x, y, [Series("", GREY, roof), Series("", BLUE, points, "none")], note)
-
-
-def assembly(code: Code, layer_names: tuple[str, ...]) -> tuple[Markup, int, int]:
-    """Return the start of the assembly as HTML, its number of lines, and the number in all."""
-    lines = disassemble(code, layer_names).split("\n")[:-1]
-    lines = lines[next((n for n, line in enumerate(lines) if line.startswith("QUEUE")), 0) :]
-    cut = [x if len(x) <= _LINE_CHARACTERS else f"{x[:_LINE_CHARACTERS]} # ..." for x in lines]
-    count = int(np.searchsorted(np.cumsum([len(line) for line in cut]), _CODE_CHARACTERS))
-    text = highlight("\n".join(cut[:count]), AssemblyLexer(), HtmlFormatter(nowrap=True))
-    return Markup(text), count, len(lines)

@@ -1,25 +1,25 @@
-"""A sweep's page: its Pareto front in pictures, and all its rows."""
+"""A sweep's page: what was studied, its points in charts, and all its rows."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from itertools import combinations
+from collections.abc import Callable, Mapping, Sequence
+from math import isfinite
+from typing import Any
 
 from bitline._base.units import show_figure
 from bitline._base.version import exact_version
 from bitline.explore.html import render
 from bitline.metrics.measures import measure_of
-from bitline.report import charts
-from bitline.report.charts import BLUE, GREY, ORANGE, Axis, Chart, Point, Series
 from bitline.sweep.limits import breach_text, within
 from bitline.sweep.ranking import (
     OF_THE_CHIP_ALONE,
     leaning_on_the_host,
+    measured,
     objectives,
     of_language_models,
     pareto_front,
     ranked,
 )
-from bitline.sweep.results import OK, PointResult, doubts
+from bitline.sweep.results import OK, SAMPLES, PointResult, doubts
 from bitline.sweep.study import Study, value_text
 
 _TITLES = {
@@ -29,10 +29,11 @@ _TITLES = {
     "first_token_ms": "first token (ms)",
     "tokens_per_s": "tokens a second",
     "energy_per_token_uj": "energy a token (\N{MICRO SIGN}J)",
+    "throughput_per_s": "throughput (a second)",
+    "cores_used": "cores used",
+    "arrays_used": "arrays used",
 }
-_PALE = "#d9c7e8"
-_WIDE = 30  # a range of more than so many times gets a logarithmic axis
-_MAX_MARKS = 2_000  # of points off the front, in a chart
+_ONLY_AS_AXES = "throughput_per_s", "cores_used", "arrays_used"
 
 
 def title_of(objective: str) -> str:
@@ -46,13 +47,17 @@ def _unit(objective: str) -> str:
     return measure.unit if measure else "amount"
 
 
+def _text(key: str, value: float) -> str:
+    return f"{value:.1%}" if _unit(key) == "share" else show_figure(value)
+
+
 def figure_text(key: str, result: PointResult) -> str:
     """Return one figure of a point, with its interval, or a mark if it omits the host's work."""
-    show: Callable[[float], str] = "{:.1%}".format if _unit(key) == "share" else show_figure
     figures = result.figures
-    text = show(figures[key])
+    text = _text(key, figures[key])
     if f"{key}_low" in figures:
-        return f"{text} ({show(figures[f'{key}_low'])} to {show(figures[f'{key}_high'])})"
+        low, high = (_text(key, figures[f"{key}_{end}"]) for end in ("low", "high"))
+        return f"{text} ({low} to {high})"
     return f"{text} + host" if result.on_host and key in OF_THE_CHIP_ALONE else text
 
 
@@ -60,47 +65,77 @@ def point_text(study: Study, number: int) -> str:
     return "\n".join(f"{k} = {value_text(x)}" for k, x in study.points[number].values.items())
 
 
-def _axis(key: str, values: list[float]) -> Axis:
-    low, high = min(values), max(values)
-    if _unit(key) == "amount" and low > 0 and high > _WIDE * low:
-        return charts.logarithmic(title_of(key), low, high)
-    label: Callable[[float], str] = "{:.1%}".format if _unit(key) == "share" else charts.short
-    return charts.linear(title_of(key), low, high, label)
+def _stated(study: Study, key: str) -> str:
+    """Return the value that an option has at every point, or its values if the grid varies it."""
+    values = study.grid.get(key) or [getattr(point.options, key) for point in study.points[:1]]
+    return ", ".join(map(value_text, values))
 
 
-def _charts(study: Study, results: Mapping[int, PointResult], front: set[int]) -> Iterator[Chart]:
-    """Yield a scatter chart of the points for each pair of objectives."""
-    good = {n: x.figures for n, x in results.items() if x.status == OK}
-    keys = objectives(results)
-    allowed = within(study.limits, results).keys()
-    others, beyond = sorted(allowed - front), sorted(good.keys() - allowed)
-    leaning = leaning_on_the_host(results)
-    groups = (
-        ("beyond the limits", _PALE, beyond[:: len(beyond) // _MAX_MARKS + 1]),
-        ("beaten by another", GREY, others[:: len(others) // _MAX_MARKS + 1]),
-        ("on the front", ORANGE, sorted(front - leaning)),
-        ("on it, with more on the host", BLUE, sorted(front & leaning)),
-    )
-    tips = {}
-    for number in good:
-        figures = (f"{title_of(key)} {figure_text(key, results[number])}" for key in keys)
-        tips[number] = "\n".join([point_text(study, number), *figures])
-    for x, y in combinations(keys, 2):
-        series = [
-            Series(name, colour, [Point(good[n][x], good[n][y], tips[n]) for n in numbers], "none")
-            for name, colour, numbers in groups
-            if numbers
-        ]
-        axes = (_axis(key, [point[key] for point in good.values()]) for key in (x, y))
-        across, up = (title_of(key).partition(" (")[0] for key in (x, y))
-        title = f"{up[0].upper() + up[1:] if up.islower() else up} against {across}"
-        yield Chart(title, next(axes), next(axes), series)
+def _samples_text(results: Mapping[int, PointResult]) -> str:
+    """Return on how many samples the points were scored. Contexts cut a text differently."""
+    counts = sorted({x.figures[SAMPLES] for x in results.values() if SAMPLES in x.figures})
+    return " to ".join(f"{count:,}" for count in dict.fromkeys(counts[:1] + counts[-1:]))
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and isfinite(value)
+
+
+def _chart_data(
+    study: Study,
+    results: Mapping[int, PointResult],
+    keys: Sequence[str],
+    kind: Callable[[int], str],
+) -> dict[str, Any]:
+    """Return the columns and the points, for the page's script. Each point has a value a column.
+
+    For a key of the grid that is the place of its value among the key's. A share is in percent.
+    """
+    texts = {key: [*map(value_text, values)] for key, values in study.grid.items()}
+    places = {key: {text: place for place, text in enumerate(own)} for key, own in texts.items()}
+    columns: list[dict[str, Any]] = [
+        {
+            "key": key,
+            "title": key,
+            "texts": texts[key],
+            "numbers": values if all(map(_is_number, values)) else None,
+        }
+        for key, values in study.grid.items()
+    ]
+    figures = [
+        *keys,
+        *(x for x in _ONLY_AS_AXES if any(r.figures.get(x) for r in results.values())),
+    ]
+    columns += [
+        {"key": key, "title": title_of(key), "unit": "%" if _unit(key) == "share" else ""}
+        for key in figures
+    ]
+
+    def shown(result: PointResult, key: str, ending: str = "") -> float | None:
+        value = result.figures.get(key + ending)
+        if value is None or not isfinite(value):
+            return None
+        return float(f"{value * (100 if _unit(key) == 'share' else 1):.9g}")
+
+    points = {}
+    for number, result in sorted(results.items()):
+        values = [places[key][value_text(x)] for key, x in study.points[number].values.items()]
+        points[number] = {
+            "kind": kind(number),
+            "values": [*values, *(shown(result, key) for key in figures)],
+            "intervals": {
+                key: [shown(result, key, "_low"), shown(result, key, "_high")]
+                for key in keys
+                if f"{key}_low" in result.figures
+            },
+        }
+    return {"columns": columns, "points": points, "objectives": objectives(results)}
 
 
 def sweep_page(study: Study, results: Mapping[int, PointResult]) -> str:
     """Return the HTML page of a sweep's results."""
     allowed = within(study.limits, results)
-    front = pareto_front(allowed)
+    front, leaning = pareto_front(allowed), leaning_on_the_host(results)
     keys = objectives(results) + of_language_models(results)
     good = {number for number, result in results.items() if result.status == OK}
     best = {key: ranked(results, front, key)[0] for key in keys if front}
@@ -108,6 +143,17 @@ def sweep_page(study: Study, results: Mapping[int, PointResult]) -> str:
     places = {
         key: {number: place for place, number in enumerate(ranked(results, good, key))}
         for key in OF_THE_CHIP_ALONE
+    }
+
+    def kind(number: int) -> str:
+        if number in front:
+            return "leaning" if number in leaning else "front"
+        return "beaten" if number in allowed else "beyond" if number in good else "none"
+
+    has_trials = any(study.points[number].options.trials > 1 for number in good)
+    spreads = {
+        key: max(results[number].figures.get(f"{key}_std", 0) for number in good)
+        for key in measured(results.values())
     }
     return render(
         "bitline.sweep",
@@ -119,16 +165,21 @@ def sweep_page(study: Study, results: Mapping[int, PointResult]) -> str:
         doubts=doubts(results),
         front=front,
         allowed=allowed,
+        good=good,
         has_intervals=any(result.scatter for result in results.values()),
-        breach_text=breach_text,
         keys=keys,
         best=best,
         places=places,
         version=exact_version(),
         uses_host=any(result.on_host for result in results.values()),
         titles={key: title_of(key) for key in keys},
-        charts=list(_charts(study, results, front)),
+        stated={key: _stated(study, key) for key in ("chip", "trials", "seed")},
+        samples=_samples_text(results),
+        spreads=spreads if has_trials else {},
+        data=_chart_data(study, results, keys, kind),
+        breach_text=breach_text,
         figure_text=figure_text,
+        number_text=_text,
         point_text=point_text,
         value_text=value_text,
     )

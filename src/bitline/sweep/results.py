@@ -18,6 +18,7 @@ FORMAT = 1
 OK, DOES_NOT_FIT, INVALID, FAILED = "ok", "does not fit", "invalid", "failed"
 POINTS = "points"
 DETAIL = "with_"  # begins the name of a figure that a metric finds beside its score
+SAMPLES = "samples"  # the figure that says on how many of them a point was scored
 _MAX_RESULT_BYTES = 1 << 24
 
 

@@ -142,6 +142,9 @@ class Study:
     point_at: Callable[[Mapping[str, Any]], GridPoint]  # given a value for each key of the grid
     points: tuple[GridPoint, ...]  # all of the grid's, or those that a search has chosen so far
     needs_weights: bool
+    written: Mapping[
+        str, Any
+    ]  # the keys above [grid] and under [set], but for those that it varies
 
     @property
     def grid_size(self) -> int:
@@ -334,6 +337,8 @@ def read_study(path: Path, *, with_points: bool = True) -> Study:
     except BitlineError as error:
         raise BitlineError(f"{path}: {error}") from None
     random_calib = is_random(given.calib)
+    written = {key: x for key, x in table.items() if key not in ("set", "grid", "limits", "search")}
+    written |= flatten(given.set)
     return Study(
         name=path.stem,
         model=model,
@@ -349,4 +354,5 @@ def read_study(path: Path, *, with_points: bool = True) -> Study:
         point_at=point_at,
         points=points,
         needs_weights=not all(timing_only),
+        written={key: x for key, x in written.items() if key not in grid},
     )

@@ -33,7 +33,7 @@ from bitline.runtime.conditions import conditions_of
 from bitline.runtime.generation.speed import stated_speed
 from bitline.sim.analog import Conditions
 from bitline.sweep.accuracy import Scatter, interval, scatter_of, unit_scores
-from bitline.sweep.results import DETAIL, DOES_NOT_FIT, INVALID, OK, PointResult
+from bitline.sweep.results import DETAIL, DOES_NOT_FIT, INVALID, OK, SAMPLES, PointResult
 from bitline.sweep.study import PointOptions
 
 
@@ -115,7 +115,7 @@ def _figures(shipment: Shipment, request: Request, options: PointOptions) -> Poi
     else:
         scorer, by_blocks = text_scorer(program, shipment.data, None), False
     scores, scatter = _accuracy(scorer, trial_chips(first, options.trials), by_blocks)
-    figures |= scores
+    figures |= scores | {SAMPLES: scorer.count}
     doubts = [*caveats(program._binary, scorer.samples, options.ideal, first or Conditions())]
     doubts += missed
     if (main := scorer.judges[0]).against == "float model":
