@@ -70,7 +70,9 @@ def test_the_headline_states_its_figures_and_what_they_rest_on(page, folder, pro
     profile, answer = program.profile(), page.inner_text("#answer")
     assert f"{profile.cycles:,} cycles" in answer and f"{profile.area_mm2:.4g} mm²" in answer
     assert "over 2 chips; aged 1d" in answer
-    assert page.inner_text("#facts dd >> nth=-1").startswith("aged 1d")
+    goal, overrides, cells = page.locator("#facts dd").all_inner_texts()
+    assert (goal, overrides) == ("throughput", "mesh = [6, 5] over the preset pcm-64")
+    assert cells.startswith("aged 1d")
     flags = page.locator("#limits code").all_inner_texts()
     assert len(flags) == 3 and all(flag in (folder / "said").read_text() for flag in flags)
     assert set(NAMES) < set(names(page)) and names(page) == [x.name for x in profile.layers]

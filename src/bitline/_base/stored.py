@@ -32,7 +32,7 @@ _RECORDS = {
     "feed": "layer need is_factor is_used_up",
     # The first blob of its debug section.
     "debug info": "layer_names addresses host_ops notes compiler fingerprints images analog kernel "
-    "output_error describes sound reading",
+    "output_error describes sound reading goal? preset? overrides?",
     "reading": "states keeps_lstm stream_axis stream_hop has_scans shapes",
     "image preparation": "resize mean std",
     "sound framing": "rate_hz hop",

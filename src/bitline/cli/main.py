@@ -30,7 +30,7 @@ COMMANDS = {
     "evaluate": "Score a program on data, against labels or its float model.",
     "verify": "Compare a program with its source model, layer by layer.",
     "profile": "Time one inference, and count its energy and memory.",
-    "report": "Write a page that shows how a program does, and what limits it.",
+    "report": "Write a page that shows how a program does, or compares two.",
     "inspect": "Print a program's integer graph, its Plan or its assembly.",
     "debug": "Step through one inference, and look at memory and queues.",
     "lsp": "Serve an editor's checks, completion and hover, as a language server.",

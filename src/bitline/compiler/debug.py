@@ -46,6 +46,9 @@ class DebugInfo:
     describes: str = ""  # the `identity` of its program
     sound: Framing | None = None  # how sound is cut into its frames
     reading: Reading = _BEFORE_SCANS
+    goal: str = ""  # of the compile; if it is empty, the next two are not recorded either
+    preset: str = ""  # that the chip starts from
+    overrides: tuple[str, ...] = ()  # the keys that a chip file or --set stated
 
 
 _BLANK = DebugInfo((), (), (), (), "", {}, None)

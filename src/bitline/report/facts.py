@@ -27,4 +27,6 @@ def _text(value: Any) -> str:
 
 def facts_of(program: "Program") -> Facts:
     keys = {key: _text(value) for key, value in flatten(describe(program._binary.chip))}
-    return Facts(keys)
+    info = program._debug.optional_facts
+    overrides = tuple((key, keys.get(key, "a table")) for key in info.overrides)
+    return Facts(keys, info.goal, info.preset, overrides)

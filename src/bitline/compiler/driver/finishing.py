@@ -33,6 +33,7 @@ from bitline.compiler.quant import within_bound
 from bitline.compiler.tuning import WrongPlan
 from bitline.data.samples import Samples
 from bitline.errors import BitlineError
+from bitline.hardware.chip.load import stated_keys
 
 
 def build(prepared: Network, request: Request) -> Compiled:
@@ -93,6 +94,16 @@ def compile_and_measure(model: Any, calib: Any, request: Request, execute: Execu
     If the error is beyond the bound, the program is made again at a higher precision, and on an
     analog chip then with remedies against its errors.
     """
+    binary, blobs = _within_bound(model, calib, request, execute)
+    stated = stated_keys(request.chip)
+    preset = stated.pop("extends", "")
+    overrides = tuple(sorted(stated.keys() - {"name"}))
+    info = Debug(blobs, binary).info
+    info = replace(info, goal=request.options.goal, preset=preset, overrides=overrides)
+    return binary, with_info(blobs, info)
+
+
+def _within_bound(model: Any, calib: Any, request: Request, execute: Execute) -> Compiled:
     # A given Plan fits only the final graph, so no program can be made of an earlier one.
     if request.options.plan is None and request.reading.stream_axis is None:
         return _refined(read_model(model, calib, request), request, execute)
