@@ -93,6 +93,7 @@ benchmark: .venv/ready
 	.venv/bin/python benchmarks/silicon.py --tiny $(WORKLOADS)/models/mlperf_tiny
 	.venv/bin/python benchmarks/rtl.py --workloads $(WORKLOADS)
 	.venv/bin/python benchmarks/synthesis.py
+	.venv/bin/python benchmarks/cpp.py
 	.venv/bin/python benchmarks/hazards.py
 	.venv/bin/python benchmarks/fuzz.py
 

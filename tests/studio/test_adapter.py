@@ -126,3 +126,21 @@ def test_a_fault_is_a_stop_at_its_line(debugging, tmp_path, built, wait, words):
     assert debugging.scope("Counters")
     debugging.request("continue", threadId=stop["threadId"])
     assert debugging.event("exited") == {"exitCode": 2}
+
+
+def test_what_the_adapter_lacks_is_refused_and_not_advertised(debugging, tmp_path, built):
+    assert not re.search("Condition|LogPoints|StepBack", " ".join(debugging.capabilities))
+    debugging.request("launch", program="npu-edge.blp", input="data.npz", cwd=str(tmp_path))
+    line = first(built["npu-edge"], "MATMUL")
+    extras = {"condition": "c0 > 99", "hitCondition": "5", "logMessage": "here"}
+    wishes = [{"line": line, key: text} for key, text in extras.items()]
+    answer = debugging.request("setBreakpoints", source={"sourceReference": 1}, breakpoints=wishes)
+    refused = [not x["verified"] and "not set" in x["message"] for x in answer["breakpoints"]]
+    assert refused == [True] * 3
+
+    debugging.request("configurationDone")
+    assert "cannot be paused" in debugging.response("pause", threadId=1)["message"]
+    assert debugging.event("stopped", "exited") == {"exitCode": 0}
+    for command in "continue", "next", "stepIn", "stepOut":
+        assert "has ended" in debugging.response(command, threadId=1)["message"]
+    assert not [x for x in debugging.unread if x.get("event") in ("stopped", "exited")]

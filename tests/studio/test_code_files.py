@@ -55,6 +55,7 @@ def test_overwriting_what_the_last_inference_still_reads_is_a_race(editor, tmp_p
         ("  VEC", "  LOOP count=2\n  VEC", {6: "a LOOP has no END"}),
         ("base=16", "base=18", {4: "multiples of 4", 6: "multiples of 4"}),
         ("c0 >= 1", "c1 >= 1", {6: "deadlock"}),
+        (", waits=[c1 >= 1]", "", {4: "race with line 7"}),
         ("c1(1)", "c1(2)", {1: "more than its period"}),
     ],
 )

@@ -35,6 +35,12 @@ MARKED = {
         cols = 16  #! not valid TOML
         [vector  #! not valid TOML
         lanes = 4""",
+    "table": """extends = "npu-edge"
+        [matrx]  #! did you mean 'matrix.rows'
+        rows = 8
+        cols = 8
+        [memory]
+        shared.sise = 8  #! unknown key""",
     "preset": 'name = "x"\nextends = "npu-egde"  #! did you mean \'npu-edge\'\nclock_mhz = 5',
     "together": 'extends = "npu-edge"\nmesh = [\n 2, 2,\n]\nsingle_issue = true #! needs',
     "alone": "[matrix]  #! lacks matrix.kind\nrows = 8\ncols = 8",

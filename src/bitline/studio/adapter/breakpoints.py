@@ -11,6 +11,19 @@ from bitline.studio.adapter.wire import Message
 
 # It gives the debugger's breakpoint and what the editor is told of it, or raises why it cannot.
 Maker = Callable[[], tuple[Breakpoint, Message]]
+_LACKING = {"condition": "condition", "hitCondition": "hit count", "logMessage": "log message"}
+
+
+def if_plain(asked: Message, make: Maker) -> Maker:
+    """Refuse a breakpoint that asks for more than a place, since it would stop at wrong times."""
+
+    def checked() -> tuple[Breakpoint, Message]:
+        for key, what in _LACKING.items():
+            if asked.get(key):
+                raise BitlineError(f"a breakpoint can have no {what}, so this one is not set")
+        return make()
+
+    return checked
 
 
 @dataclass

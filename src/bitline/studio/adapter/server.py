@@ -12,7 +12,7 @@ from bitline.debugger import memory
 from bitline.debugger.commands import COMMANDS, Debugger
 from bitline.debugger.control import Breakpoint
 from bitline.errors import BitlineError
-from bitline.studio.adapter.breakpoints import Breakpoints, Maker
+from bitline.studio.adapter.breakpoints import Breakpoints, Maker, if_plain
 from bitline.studio.adapter.launch import Launch, program_of, read_launch
 from bitline.studio.adapter.session import Session
 from bitline.studio.adapter.sources import Sources, step_at
@@ -47,6 +47,12 @@ class _Adapter:
     @property
     def _session(self) -> Session:
         return self._need_launch()[1]
+
+    @property
+    def _unfinished(self) -> Session:
+        if self._session.has_ended:
+            raise BitlineError("the program has ended")
+        return self._session
 
     @property
     def _sources(self) -> Sources:
@@ -107,9 +113,10 @@ class _Adapter:
 
     def on_set_breakpoints(self, arguments: Message) -> Message:
         source = arguments["source"]
-        lines = [x["line"] for x in arguments.get("breakpoints", ())] or arguments.get("lines", [])
+        points = arguments.get("breakpoints") or [{"line": n} for n in arguments.get("lines") or ()]
         group = f"source {source.get('sourceReference') or source.get('path')}"
-        return self._replace(group, [partial(self._at_line, source, line) for line in lines])
+        makers = [if_plain(x, partial(self._at_line, source, x["line"])) for x in points]
+        return self._replace(group, makers)
 
     def _place(self, step: int) -> Message:
         source = self._sources.shown
@@ -120,8 +127,8 @@ class _Adapter:
         return point, self._place(self._session.stepper.steps[point.positions[0]])
 
     def on_set_function_breakpoints(self, arguments: Message) -> Message:
-        names = [x["name"] for x in arguments["breakpoints"]]
-        return self._replace("layers", [partial(self._at_layer, name) for name in names])
+        makers = [if_plain(x, partial(self._at_layer, x["name"])) for x in arguments["breakpoints"]]
+        return self._replace("layers", makers)
 
     def _at_write(self, name: str) -> tuple[Breakpoint, Message]:
         debugger = self._session.debugger
@@ -134,8 +141,9 @@ class _Adapter:
         return {"dataId": f"b{number}", "description": arguments["name"], "accessTypes": ["write"]}
 
     def on_set_data_breakpoints(self, arguments: Message) -> Message:
-        names = [x["dataId"] for x in arguments["breakpoints"]]
-        return self._replace("buffers", [partial(self._at_write, name) for name in names])
+        points = arguments["breakpoints"]
+        makers = [if_plain(x, partial(self._at_write, x["dataId"])) for x in points]
+        return self._replace("buffers", makers)
 
     def on_set_exception_breakpoints(self, _: Message) -> None:
         """A fault always stops."""
@@ -217,21 +225,23 @@ class _Adapter:
         return {"result": result, "variablesReference": 0}
 
     def on_continue(self, _: Message) -> Message:
-        self.then = self._session.run
+        self.then = self._unfinished.run
         return {"allThreadsContinued": True}
 
     def on_next(self, arguments: Message) -> None:
-        self.then = partial(self._session.step_over, self._session.queue_of(arguments["threadId"]))
+        session = self._unfinished
+        self.then = partial(session.step_over, session.queue_of(arguments["threadId"]))
 
     def on_step_in(self, _: Message) -> None:
-        self.then = partial(self._session.run, self._session.stepper.position + 1)
+        self.then = partial(self._unfinished.run, self._session.stepper.position + 1)
 
     def on_step_out(self, arguments: Message) -> None:
-        self.then = partial(self._session.step_out, self._session.queue_of(arguments["threadId"]))
+        session = self._unfinished
+        self.then = partial(session.step_out, session.queue_of(arguments["threadId"]))
 
     def on_pause(self, _: Message) -> None:
-        """Requests are read only between runs, so the chip is standing already."""
-        self._session.stop("pause")
+        """Requests are read only between runs, so the chip has come to its stop or its end."""
+        raise BitlineError("a run cannot be paused: it goes on to a breakpoint, a fault or its end")
 
     def on_terminate(self, _: Message) -> None:
         self._outbox.event("terminated")
@@ -254,7 +264,7 @@ def _answer(adapter: _Adapter, request: Message) -> tuple[Message, str | None]:
         traceback.print_exc()
         reason = f"'{command}' has wrong arguments, or met a bug: {error!r}"
     shown = {"id": 1, "format": "{reason}", "variables": {"reason": reason}}
-    return {"error": shown | {"showUser": command == "launch"}}, reason
+    return {"error": shown | {"showUser": command in ("launch", "pause")}}, reason
 
 
 def serve(incoming: BinaryIO, outgoing: BinaryIO, open_debugger: Callable[..., Debugger]) -> None:

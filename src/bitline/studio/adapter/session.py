@@ -33,7 +33,7 @@ class Session:
         self.variables = Variables(self.debugger)
         self.fault = ""  # at which it has stopped
         self._foreseen = self._place_of_fault()
-        self._has_failed = False
+        self._has_failed = self.has_ended = False
 
     def restart(self) -> None:
         self.debugger.control.restart()
@@ -109,6 +109,7 @@ class Session:
             self.run()
 
     def _end(self) -> None:
+        self.has_ended = True
         if not self._has_failed:
             self._outbox.say(self.console("outputs"), "stdout")
         self._outbox.event("exited", exitCode=2 if self._has_failed or self.stepper.fault else 0)

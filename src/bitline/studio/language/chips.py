@@ -1,6 +1,7 @@
 """Chip files."""
 
 import json
+from dataclasses import replace
 from functools import cache
 
 from pydantic import BaseModel
@@ -13,7 +14,7 @@ from bitline.hardware.chip.load import load_chip
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.laws.explain import Explained, explain
 from bitline.studio.language.blame import judged
-from bitline.studio.language.keys import Key, Keys, values_of
+from bitline.studio.language.keys import Key, Keys, tables_of, values_of
 from bitline.studio.language.statements import Sheet
 from bitline.studio.language.text import Problem
 
@@ -69,4 +70,14 @@ def keys(sheet: Sheet, _table: str) -> Keys:
 
 
 def problems(sheet: Sheet) -> list[Problem]:
-    return judged(sheet, load_chip).problems
+    """Return a chip file's errors. All the keys of an unknown table give one, at its heading."""
+    tables = tables_of(declared_keys())
+    headings = {x.name: x.span for x in sheet.statements if x.is_heading and x.name not in tables}
+    found: list[Problem] = []
+    for problem in judged(sheet, load_chip).problems:
+        heading = headings.get(sheet.table_at(problem.span.line + 1))
+        if heading is None or not problem.message.startswith("unknown key"):
+            found.append(problem)
+        elif all(x.span != heading for x in found):
+            found.append(replace(problem, span=heading))
+    return found

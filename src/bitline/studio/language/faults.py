@@ -9,7 +9,7 @@ from bitline.errors import BitlineError
 from bitline.hardware.isa import assemble
 from bitline.hardware.isa.assemble import Assembly
 from bitline.hardware.isa.binary import Binary
-from bitline.hardware.isa.instructions import Code
+from bitline.hardware.isa.instructions import Code, Instruction
 from bitline.hardware.isa.validate import Place, end_address, faults, views
 from bitline.studio.language import stand_in
 from bitline.studio.language.text import MAX_PROBLEMS, Document, Problem, Span
@@ -107,13 +107,18 @@ def _first_fault(binary: Binary, is_whole: bool = False) -> str:
     return ""
 
 
+def _steps_by_line(assembly: Assembly, code: Code) -> dict[int, Instruction]:
+    """Return the instructions that do work, of the assembly's own code or of a stand-in for it."""
+    steps = (step for queue in code.queues for step, _ in queue.nested())
+    return dict(zip(assembly.work_lines(), steps))
+
+
 def _writer(assembly: Assembly, reader: int, fault: str) -> int | None:
     """Return the line that fills the buffer in which a fault's byte is read.
 
     Other buffers may use the same bytes at other times, and a race may name their writer.
     """
-    steps = (step for queue in assembly.code.queues for step, _ in queue.nested())
-    by_line = dict(zip(assembly.work_lines(), steps))
+    by_line = _steps_by_line(assembly, assembly.code)
     if (byte := re.search(r"byte (\d+) of (?:core \d+'s )?(\w+)", fault)) is None:
         return None
     read = {
@@ -128,6 +133,27 @@ def _writer(assembly: Assembly, reader: int, fault: str) -> int | None:
     return None
 
 
+def _first_race(binary: Binary) -> str:
+    fault = _first_fault(stand_in.all_written(binary))
+    return fault if fault.startswith("race") else ""
+
+
+def _is_race(assembly: Assembly, binary: Binary, lines: tuple[int, int]) -> bool:
+    """Tell whether two lines race, even if the check would come upon another race first."""
+    by_line = _steps_by_line(assembly, binary.code)
+    return bool(_first_race(stand_in.only_work_of(binary, [by_line[n] for n in lines])))
+
+
+def _missed_writer(
+    assembly: Assembly, binary: Binary, reader: int, fault: str, race: str
+) -> int | None:
+    """Return the line for which a reader of unwritten memory fails to wait, if there is one."""
+    writer, racers = _writer(assembly, reader, fault), _named_lines(assembly, race)[0]
+    if len(racers) == 2 and reader in racers:
+        return writer or next(line for line in racers if line != reader)
+    return writer if writer and _is_race(assembly, binary, (reader, writer)) else None
+
+
 def _hazards(document: Document, binary: Binary, has_base: bool) -> Iterator[Problem]:
     fault = _first_fault(binary, has_base)
     if not fault.startswith(_UNWRITTEN):
@@ -135,13 +161,9 @@ def _hazards(document: Document, binary: Binary, has_base: bool) -> Iterator[Pro
         return
     # A reader that lacks its wait runs first, and so shows as this. With all memory written, the
     # same mistake shows as a race, which names the writer too.
-    race = _first_fault(stand_in.all_written(binary))
-    race = race if race.startswith("race") else ""
-    readers, text = _named_lines(parsed(document), fault)
-    racers = _named_lines(parsed(document), race)[0]
-    if len(racers) == 2 and readers and readers[0] in racers:
-        (racer,) = set(racers) - {readers[0]}
-        writer = _writer(parsed(document), readers[0], fault) or racer
+    assembly, race = parsed(document), _first_race(binary)
+    readers, text = _named_lines(assembly, fault)
+    if race and readers and (writer := _missed_writer(assembly, binary, readers[0], fault, race)):
         message = f"race with line {writer}, for which this does not wait; it shows as a {text}"
         related = ((document.whole(writer - 1), "This writes those bytes"),)
         yield Problem(document.whole(readers[0] - 1), message, related=related)

@@ -1,19 +1,21 @@
 """A program around code that has none, so that its races can be found all the same."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cache
 
 from bitline.hardware.chip.load import load_chip
 from bitline.hardware.chip.schema import SCOPES, Chip
 from bitline.hardware.isa.binary import Binary, Segment, State
-from bitline.hardware.isa.instructions import Call, Code, Instruction, Matmul, Read, Setw
-from bitline.hardware.isa.operands import View
+from bitline.hardware.isa.instructions import Call, Code, End, Instruction, Loop, Matmul, Read, Setw
+from bitline.hardware.isa.operands import Affine, Dim, View
 from bitline.hardware.isa.validate import end_address, views
 
 _LARGEST_MEMORY_BYTES = 1 << 44
 _MOST_SEGMENTS = 1 << 16
 # The check keeps four bytes for each byte of memory in use, and must not exhaust a computer.
 _MOST_CHECKED_BYTES = 1 << 28
+_NOTHING = View("shared", 0, "int8", 0, (1,), (1,), (Affine(0),), (Dim(Affine(0)),))
 
 
 @cache
@@ -70,3 +72,15 @@ def all_written(binary: Binary) -> Binary:
     """Return a program whose buffers all start out written, so that only races remain."""
     used = {_state(view) for step in _steps(binary.code) for view in views(step)}
     return replace(binary, state=(*binary.state, *used))
+
+
+def only_work_of(binary: Binary, kept: Collection[Instruction]) -> Binary:
+    """Return a program in which all other instructions wait and signal, and touch no memory."""
+
+    def idle(step: Instruction) -> Instruction:
+        if isinstance(step, Loop | End) or any(step is other for other in kept):
+            return step
+        return Read(_NOTHING, 0, waits=step.waits, signals=step.signals)
+
+    queues = tuple(replace(x, body=tuple(map(idle, x.body))) for x in binary.code.queues)
+    return replace(binary, code=replace(binary.code, queues=queues))
