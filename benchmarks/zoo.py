@@ -21,10 +21,7 @@ import numpy as np
 import onnxruntime
 
 import bitline
-from bitline._program import execute
 from bitline.cli.answers import transcribed
-from bitline.compiler.driver.finishing import compile_and_measure
-from bitline.compiler.driver.request import read_request
 from bitline.compiler.frontend.zoo import inputs
 from bitline.compiler.frontend.zoo.recipes import PREFIX, Recipe, all_recipes, recipe_named
 from bitline.data.loading import load_samples
@@ -36,13 +33,12 @@ from bitline.runtime.generation.rules import Sampling
 from bitline.runtime.generation.session import tokenizer_of
 from bitline.runtime.generation.tokens import Generator, encoder_prompt
 from bitline.zoo.figures import PRESETS, Measured, Refused, read_figures, score_text, write_figures
-from bitline.zoo.programs import FailedCheck, verified
+from bitline.zoo.programs import FailedCheck, refusal, verified
 
 WORKLOADS = Path(__file__).resolve().parents[2] / "shared" / "workloads"
 MOST_POINTS_LOST = 2
 AGE = "1d"  # of analog cells, which is what `compile` plans for
 WINDOWS, ANSWER_TOKENS = 2, 24
-ROOMY_BYTES = 1 << 30  # a digital chip with this much `global` streams any of these models
 Score = tuple[str, float, float | None, int]  # the metric, the score, float's score, the samples
 
 
@@ -142,23 +138,6 @@ SCORES: dict[str, Callable[[bitline.Program, Recipe, Path], Score]] = {
     "chat": perplexity,
     "text to text": answers,
 }
-
-
-def refusal(recipe: Recipe, chip: Chip) -> str | None:
-    """Tell quickly why a model cannot fit: with no data, and no search for a chip that would do."""
-    if not chip.matrix.is_analog and chip.memory.global_.size >= ROOMY_BYTES:
-        return None
-    model = inputs.resolved(PREFIX + recipe.name)
-    flags = {} if recipe.network else {"context": recipe.context, "timing_only": True}
-    try:
-        request = read_request(model, chip, max_error="inf", **flags)
-    except bitline.BitlineError as error:  # the chip lacks what any language model needs
-        return str(error)
-    try:
-        compile_and_measure(model, None, request, execute)
-    except DoesNotFit as error:
-        return str(error)
-    return None
 
 
 def measure(recipe: Recipe, chip: Chip, data: Path, keep: Path | None) -> Measured | Refused:

@@ -78,10 +78,13 @@ class Program:
         return VirtualChip(self._binary)
 
     @cached_property
+    def _card(self) -> Card | None:
+        return card_in(self._debug.blobs)
+
+    @property
     def labels(self) -> tuple[str, ...]:
         """The names of the classes, if this is a classifier from the library."""
-        card = card_in(self._debug.blobs)
-        return card.labels if card else ()
+        return self._card.labels if self._card else ()
 
     def save(self, path: PathLike) -> None:
         """Write the .blp file. An earlier file of that name is kept if this fails."""
@@ -436,7 +439,7 @@ def compile(
         weight_bits=weight_bits,
         timing_only=timing_only,
         cores=cores,
-        max_error=max_error,
+        max_error=zoo.max_error_for(model, max_error),
         hop=hop,
         sample_rate=sample_rate,
         states=states,

@@ -3,22 +3,45 @@
 from typing import Any
 
 import bitline
+from bitline._program import execute
+from bitline.compiler.driver.finishing import compile_and_measure
+from bitline.compiler.driver.request import read_request
 from bitline.compiler.frontend.zoo.inputs import own_data, resolved
 from bitline.compiler.frontend.zoo.recipes import PREFIX, Recipe
-from bitline.errors import BitlineError
+from bitline.errors import BitlineError, DoesNotFit
 from bitline.explore.verify import Check, verify
 from bitline.explore.verify_language import verify_language
 from bitline.hardware.chip.schema import Chip
 
 _SAMPLES = 2  # a wrong instruction shows in any sample, and `compile` has run all the others
+_ROOMY_BYTES = 1 << 30  # a digital chip with this much `global` streams any of these models
 
 
 class FailedCheck(BitlineError):
     """A program differs from its model."""
 
 
+def refusal(recipe: Recipe, chip: Chip) -> str | None:
+    """Tell quickly why a model cannot fit: with no data, and no search for a chip that would do."""
+    if not chip.matrix.is_analog and chip.memory.global_.size >= _ROOMY_BYTES:
+        return None
+    model = resolved(PREFIX + recipe.name)
+    flags: dict[str, Any] = (
+        {} if recipe.network else {"context": recipe.context, "timing_only": True}
+    )
+    try:
+        request = read_request(model, chip, max_error="inf", **flags)
+    except BitlineError as error:  # the chip lacks what any language model needs
+        return str(error)
+    try:
+        compile_and_measure(model, None, request, execute)
+    except DoesNotFit as error:
+        return str(error)
+    return None
+
+
 def _checks(program: bitline.Program, recipe: Recipe) -> list[Check]:
-    model: Any = resolved(PREFIX + recipe.name)
+    model = resolved(PREFIX + recipe.name)
     if program._binary.language:
         return verify_language(program._chip, program._debug, model, own_data(recipe))
     samples, _ = program._samples(own_data(recipe), _SAMPLES)

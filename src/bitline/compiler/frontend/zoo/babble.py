@@ -31,12 +31,14 @@ def _swelling(sound: Array, level: float) -> Array:
 def _vowel(pitch_hz: float, random: np.random.Generator) -> Array:
     """Return a buzz whose pitch and formants glide."""
     steps = int(random.integers(16, 44))
-    pitches_hz = np.linspace(*pitch_hz * random.uniform(0.85, 1.2, 2), steps * _STEP)
+    first_hz, last_hz = pitch_hz * random.uniform(0.85, 1.2, 2)
+    pitches_hz = np.linspace(first_hz, last_hz, steps * _STEP)
     sawtooth = np.cumsum(pitches_hz / RATE_HZ) % 1 - 0.5
     parts = (sawtooth + random.normal(0, 0.02, len(sawtooth))).reshape(steps, _STEP)
     for limits_hz, bandwidth_hz in zip(_FORMANTS_HZ, _BANDWIDTHS_HZ):
+        first_hz, last_hz = random.uniform(*limits_hz, 2)
         state = np.zeros(2)
-        for step, centre_hz in enumerate(np.linspace(*random.uniform(*limits_hz, 2), steps)):
+        for step, centre_hz in enumerate(np.linspace(first_hz, last_hz, steps)):
             parts[step], state = lfilter(
                 *_resonance(centre_hz, bandwidth_hz), parts[step], zi=state
             )

@@ -1,5 +1,6 @@
 """What the compiler is given in the place of `zoo:NAME`. Any other model passes unchanged."""
 
+import hashlib
 import json
 import wave
 from functools import cache
@@ -48,6 +49,10 @@ def network_of(recipe: Recipe) -> "ModelProto":
     return classifier(weights, recipe.images["side"], **recipe.network)
 
 
+def digest_of_network(recipe: Recipe) -> str:
+    return hashlib.sha256(network_of(recipe).SerializeToString()).hexdigest()
+
+
 def _class_names(name: str) -> tuple[str, ...]:
     path = _fetched(name, "config.json")
     try:
@@ -74,6 +79,11 @@ def resolved(model: Any) -> Any:
 def context_for(model: Any, given: int | None) -> int | None:
     recipe = recipe_of(model)
     return recipe.context if recipe and given is None else given
+
+
+def max_error_for(model: Any, given: float | str | None) -> float | str | None:
+    recipe = recipe_of(model)
+    return recipe.max_error if recipe and given is None else given
 
 
 def preparation_for(model: Any) -> Preparation:

@@ -34,7 +34,7 @@ def _view(photo: Image.Image, side: int, random: np.random.Generator) -> Array:
     left, top = (random.uniform(0, length - extent) for length in photo.size)
     box = left, top, left + extent, top + extent
     pixels = np.asarray(photo.resize((side, side), Image.Resampling.BILINEAR, box), np.float32)
-    pixels = np.rot90(pixels, random.integers(4))[..., random.permutation(3)]
+    pixels = np.rot90(pixels, int(random.integers(4)))[..., random.permutation(3)]
     grey = pixels.mean(axis=2, keepdims=True)
     pixels = grey + (pixels - grey) * random.uniform(0, 1.2)
     contrast, brightness = random.uniform(0.6, 1.8), random.uniform(50, 190)

@@ -33,7 +33,9 @@ class Recipe:
     # A network's `family` and its settings. A language model's config.json says all that.
     network: Mapping[str, Any] | None = None
     images: Mapping[str, Any] | None = None  # the input's `side`, and `resize`, `mean` and `std`
-    context: int | None = None  # of a language model, unless the user gives another
+    # These two are the flags of `compile`, where the user gives none.
+    context: int | None = None
+    max_error: float | None = None
 
     @property
     def domain(self) -> str:
