@@ -46,11 +46,9 @@ class Exam:
         """Tell whether even the fewest samples take more work than a measurement should."""
         return self.work > _WORK
 
-    def chips_for_each(self, layers: int) -> list[Conditions]:
-        """Return the chips on which a compile can afford a run for each of so many layers."""
-        count = min(int(2 * _WORK / max(layers * self.work, 1)), _MOST_CHIPS)
-        seeds = range(count if layers <= _MOST_LAYERS_ALONE else 0)
-        return [replace(self.chips[0], seed=seed) for seed in seeds]
+    def affords_alone(self, layers: int) -> bool:
+        """Tell whether a compile can afford a run for each of so many layers."""
+        return layers <= _MOST_LAYERS_ALONE and layers * self.work <= 2 * _WORK
 
     def outputs(self, got: Mapping[str, Array]) -> Mapping[str, Array]:
         return got if self.judged is None else {name: y[self.judged] for name, y in got.items()}
@@ -137,12 +135,12 @@ class Examined:
         binary, blobs = self.compiled
         return replace(chip, layers=frozenset([Debug(blobs, binary).info.layer_names.index(layer)]))
 
-    def distance(self, chips: Sequence[Conditions], layer: str | None = None) -> float:
+    def distance(self, layer: str | None = None) -> float:
         """Return how far the noisy outputs are from the ideal ones, as `--explain` measures it.
 
         If a layer is named, it alone errs.
         """
-        chips = [self._with_only(layer, x) for x in chips] if layer else chips
+        chips = [self._with_only(layer, x) for x in self.exam.chips] if layer else self.exam.chips
         squares = []
         for name in self.exam.reference.outputs:
             ideal = self._outputs(None)[name].astype(np.float64)

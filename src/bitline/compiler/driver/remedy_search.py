@@ -21,7 +21,6 @@ from bitline.compiler.plan.options import CompileOptions
 from bitline.compiler.quant.precision import listed
 from bitline.compiler.quant.refine import Bound, bound_for
 from bitline.errors import DoesNotFit
-from bitline.sim.analog import Conditions
 
 Build = Callable[[CompileOptions], Compiled]
 
@@ -168,11 +167,11 @@ def with_facts(
     return binary, with_info(blobs, facts)
 
 
-def _as_measured(layer: LayerReport, program: Examined, chips: Sequence[Conditions]) -> LayerReport:
+def _as_measured(layer: LayerReport, program: Examined) -> LayerReport:
     """Run a layer's errors alone. What its remedy wins is still the estimate's."""
     if layer.digital:
         return layer
-    after, won = program.distance(chips, layer.name), layer.error_before**2 - layer.error_after**2
+    after, won = program.distance(layer.name), layer.error_before**2 - layer.error_after**2
     return replace(layer, error_before=sqrt(max(won, 0) + after**2), error_after=after)
 
 
@@ -184,13 +183,10 @@ def _reports(program: Examined, chooser: Chooser) -> Sequence[LayerReport]:
     """
     (binary, blobs), exam = program.compiled, program.exam
     is_telling = exam.samples.count >= _TELLING_SAMPLES
-    distance = program.distance(exam.chips) if is_telling else None
-    layers = chooser.reports(Debug(blobs, binary).plan, distance)
-    chips = exam.chips_for_each(sum(not layer.digital for layer in layers))
-    if is_telling and chooser.calibration.graph.states and chips:
-        return [
-            _as_measured(x, program, chips) for x in track("Running each layer's errors", layers)
-        ]
+    layers = chooser.reports(Debug(blobs, binary).plan, program.distance() if is_telling else None)
+    on_arrays = sum(not layer.digital for layer in layers)
+    if is_telling and chooser.calibration.graph.states and exam.affords_alone(on_arrays):
+        return [_as_measured(x, program) for x in track("Running each layer's errors", layers)]
     return layers
 
 
