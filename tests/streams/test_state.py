@@ -1,5 +1,8 @@
 """State that the user declares, or that a PyTorch module keeps."""
 
+import signal
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -21,6 +24,7 @@ import bitline
 from bitline.compiler.graph.state import History
 from bitline.errors import BitlineError, DoesNotFit
 from bitline.runtime import open_device
+from bitline.runtime.link import ProgramLink
 
 FRAMES = normal(60, 1, 6)
 NOISY = bitline.load_chip("rram-mesh", {"mesh": [3, 2], "matrix.device.read_sigma": 0.05})
@@ -159,3 +163,22 @@ def test_an_exported_module_keeps_its_buffers_too(tmp_path):
     with torch.no_grad():
         wanted = np.stack([module(torch.from_numpy(frame)) for frame in FRAMES])
     assert error(only(program.run(FRAMES)), wanted) < 0.02
+
+
+def test_an_interrupt_does_not_wait_for_the_end_of_a_stream(program, monkeypatch):
+    played, play = [], ProgramLink.play
+
+    def interrupting(*arguments):
+        played.append(None)
+        if len(played) == 3:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return play(*arguments)
+
+    monkeypatch.setattr(ProgramLink, "play", interrupting)
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            program.run(normal(8000, 1, 6))  # which is 2,000 batches
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert len(played) < 1000

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from itertools import chain, pairwise
+from threading import Event
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -32,6 +34,8 @@ _CACHED_BYTES = 512 << 10  # a small program takes more lanes, while they stay i
 _BATCH_BYTES = 256 << 20
 _BACK_TO_BACK = 4  # inferences
 Tap = Callable[[Driver], Driver]  # puts itself between the runtime and a driver
+# Of the pools that a thread works for, one within another. Each is set if its pool is abandoned.
+_abandoned = ContextVar[tuple[Event, ...]]("abandoned", default=())
 
 
 def connect(
@@ -67,6 +71,7 @@ def _run_batch(
 
     `samples` has a row for each inference, and a column for each lane.
     """
+    stop_if_abandoned()
     binary = link.chip.program.binary
     slots = [{p.slot: _picked(inputs[p.name], row) for p in binary.inputs} for row in samples]
     link.play(driver, slots, samples + first)
@@ -113,12 +118,27 @@ def _libraries() -> ThreadpoolController:
 @contextmanager
 def workers(threads: int) -> Iterator[ThreadPoolExecutor]:
     """Open a pool of threads. They take separate batches, so BLAS must start none of its own."""
+    inherit, events = inherited(), (*_abandoned.get(), Event())
+
+    def begin() -> None:
+        inherit()
+        _abandoned.set(events)
+
     with _libraries().limit(limits=1, user_api="blas"):
-        pool = ThreadPoolExecutor(threads, initializer=inherited())
+        pool = ThreadPoolExecutor(threads, initializer=begin)
         try:
             yield pool
+        except BaseException:
+            events[-1].set()
+            raise
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def stop_if_abandoned() -> None:
+    """End a job that nobody waits for any more. Ctrl-C itself reaches only the main thread."""
+    if any(event.is_set() for event in _abandoned.get()):
+        raise CancelledError
 
 
 def _even(total: int, most: int, multiple: int = 1) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 
 from bitline._base.types import Array
 from bitline.runtime.link import Slots, TurnDriver, host_turn, slot
-from bitline.runtime.session import batch_lanes, joined_lanes
+from bitline.runtime.session import batch_lanes, joined_lanes, stop_if_abandoned
 from bitline.sim.chip import ExecutionOrder, VirtualChip
 from bitline.sim.values.batch import AnalogArrays, Batch
 
@@ -50,6 +50,7 @@ def run_solos(
         ideal = Batch(chip.loaded, samples)
         ideal.launch([0] * len(binary.code.launch), samples)
         for tag in sorted(layers, key=starts.__getitem__):
+            stop_if_abandoned()
             _execute(ideal, events[place : starts[tag]], slots)
             place, own = starts[tag], dict(slots)
             _execute(ideal.fork(alone[tag]), events[place:], own)
