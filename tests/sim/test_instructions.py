@@ -262,3 +262,11 @@ def test_a_lookup_may_overwrite_indices_that_all_samples_share():
         f"LUT dst={dst}, src={dst}, table={table}, offset=0",
     ]
     assert np.array_equal(run("vector", lines, {table: entries}, dst), entries[:, [5] * 8])
+
+
+def test_a_lookup_may_overwrite_a_table_that_all_samples_share():
+    indices, table = Tensor(0, "int32", 8), Tensor(1, "int32", 8)
+    picks = integers(indices, 0, 7)
+    lines = [f"VEC dst={table.view(str(n), '')}, fn='cast', args=[{10 + n}]" for n in range(8)]
+    lines.append(f"LUT dst={table}, src={indices}, table={table}, offset=0")
+    assert np.array_equal(run("vector", lines, {indices: picks}, table), picks + 10)

@@ -35,7 +35,7 @@ def interpreter() -> None:
 
 def analog() -> None:
     if os.name == "posix":
-        os.nice(10)  # it is needed last
+        os.nice(3)  # it is needed last, but a busy machine must not starve it
     import_module("bitline.sim.analog.reading")  # which compiles its kernel
 
 

@@ -12,6 +12,7 @@ from bitline._base.threads import side_by_side
 from bitline._base.types import Array
 from bitline.hardware.analog.converters import adc_offsets, sensed_floor
 from bitline.hardware.analog.devices import Cells
+from bitline.hardware.analog.models import MODELS
 from bitline.hardware.chip.schema import Matrix
 from bitline.hardware.isa.binary import unpack_image
 from bitline.hardware.isa.instructions import Matmul
@@ -167,7 +168,8 @@ def program_arrays(
     # Where MATMULs share arrays, each thread would program those for itself.
     uses = sum(len(loaded.images[numbers[0]]) for numbers in alike)
     is_shared = uses > _MOST_SHARING * program.binary.code.arrays_used
-    results = side_by_side(programmed, alike, 1 if is_shared else threads)
+    is_plugin = matrix.device.model not in MODELS.built_in  # which may not expect threads
+    results = side_by_side(programmed, alike, 1 if is_shared or is_plugin else threads)
     addresses, kept = np.zeros(len(program.steps), np.int64), []
     for numbers, (record, bands) in zip(
         track("Programming the arrays", alike), results, strict=True

@@ -104,8 +104,9 @@ def elementwise(tables: Tables, machine: Machine, step: int, index: Array, lanes
     fields, runs, out = tables.steps[step], machine.runs, machine.rows[0]
     opcode, fn, dst = fields[t.OPCODE], fields[t.FUNCTION], fields[DST]
     work, count = _work_type(tables, step), pointer(runs[0], np.int64)[ELEMENTS]
-    for lane in range(lanes[0], lanes[1]):
-        is_new = lane == lanes[0]
+    # Lane 0 goes last, since its result may overwrite what the other lanes share with it.
+    for lane in range(lanes[1] - 1, lanes[0] - 1, -1):
+        is_new = lane == lanes[1] - 1
         if opcode == LUT:
             indices = _row_of(tables, machine, step, 1, lane, INT64, is_new)
             _look_up(tables, machine, step, lane, work, indices)
@@ -149,7 +150,7 @@ def gather(tables: Tables, machine: Machine, step: int, index: Array, lanes: Lan
     axis = tables.views[src, t.AXES] + tables.dims[tables.views[src, t.DIMS], t.DIM_AXIS]
     work, picks = row_type(kind), pointer(rows[2], np.int64)
     row_bytes = pointer(runs[1], np.int64)[ELEMENTS] * (8 if work == INT64 else 4)
-    for lane in range(lanes[0], lanes[1]):
+    for lane in range(lanes[1] - 1, lanes[0] - 1, -1):  # as in `elementwise`
         fetch(tables, machine, indices, lane, runs[2], INT64, rows[2])
         table = arena(tables, machine, src, lane)
         for i in range(pointer(runs[2], np.int64)[ELEMENTS]):

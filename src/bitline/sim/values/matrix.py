@@ -88,7 +88,9 @@ def matmul(
     )
     together = 1 if weights_vary else max(1, BLOCK_ELEMENTS // (vectors * max(inputs, outputs)))
     runs, rows = machine.runs, machine.rows
-    for first in range(lanes[0], lanes[1], together):
+    # Lane 0 goes last, since its result may overwrite what the other lanes share with it.
+    last = lanes[1] - 1 - (lanes[1] - 1 - lanes[0]) % together
+    for first in range(last, lanes[0] - 1, -together):
         count = min(together, lanes[1] - first)
         if is_analog or machine.meter_kernel:  # both of which take floats
             for i in range(count):
@@ -98,7 +100,7 @@ def matmul(
             if w >= 0:
                 fetch(tables, machine, w, first, runs[2], FLOAT32, rows[_W])
             _meter(machine, step, inference, (first, count), (vectors, groups, depth, columns))
-        if w >= 0 and (weights_vary or first == lanes[0] or machine.meter_kernel):
+        if w >= 0 and (weights_vary or first == last or machine.meter_kernel):
             fetch(tables, machine, w, first, runs[2], INT16, rows[_W])
         for i in range(0 if is_analog else count):
             fetch(
