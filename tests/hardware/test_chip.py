@@ -56,6 +56,7 @@ def test_a_bad_key_is_named(keys, message):
         ("mesh = [", "not valid TOML"),
         ('extends = "mine.toml"', "circle"),
         ('extends = "rram_mesh"', "did you mean 'rram-mesh'"),
+        ('extend = "rram-mesh"', "did you mean 'extends'"),
         ("chips = 2", "lacks matrix.kind"),
     ],
 )

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from bitline.training.holdout import Score
 
 _TRAINING = "Training"
+_TELLING_SAMPLES = 32
 _FOR_LANGUAGE_MODELS = ("context", "batch", "timing_only")
 
 
@@ -130,10 +131,17 @@ def command(
         terminal.complain("warning", f"the trained model is better, but dearer: {where}")
     else:
         checkpoint.unlink(missing_ok=True)
+    if result.held_back < _TELLING_SAMPLES:
+        few = f"{result.held_back} held-back samples say little of which program is better"
+        terminal.complain("note", f"{few}: give more --data")
     if as_json:
         _say_json(result)
-    else:
-        _say(result, output)
+        return
+    _say(result, output)
+    if save_model and result.after.is_better_than(result.before):
+        terminal.say(f"Wrote {save_model}")
+    elif save_model:
+        terminal.say(f"Wrote {save_model}, which is untrained too, and keeps no --weight-bits")
 
 
 def _with_flags_of_compile() -> inspect.Signature:

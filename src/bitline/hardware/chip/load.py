@@ -179,5 +179,6 @@ def _with_checked_plugin_keys(keys: Table, source: str) -> Table:
 
 def _completed(keys: Table, preset: str | None, source: str) -> Chip:
     added = [key for key in keys if may_be_plugin_key(key)] if _plugin_name(keys) else []
-    refuse_unknown(keys, [*documented_keys(), *added], f"{source}: ")
+    hints = [] if "extends" in keys else ["extends"]  # a file's own has been taken out by now
+    refuse_unknown(keys, [*documented_keys(), *added, *hints], f"{source}: ")
     return complete(keys, preset, source)
