@@ -86,6 +86,7 @@ benchmark: .venv/ready
 	.venv/bin/python benchmarks/encoders.py
 	.venv/bin/python benchmarks/llm.py
 	.venv/bin/python benchmarks/generation.py
+	.venv/bin/python benchmarks/zoo.py --workloads $(WORKLOADS)
 	.venv/bin/python benchmarks/report.py
 	.venv/bin/python benchmarks/sweep.py --workloads $(WORKLOADS)
 	.venv/bin/python benchmarks/search.py --workloads $(WORKLOADS)

@@ -28,6 +28,7 @@ nav:
       - A convolution, step by step: convolution.md
       - Choosing an ADC and an array: choosing.md
   - "Guides: models":
+      - The library of models: models.md
       - PyTorch, Keras and others: frameworks.md
       - TFLite: tflite.md
       - Always-on models: always-on.md

@@ -188,3 +188,20 @@ def test_a_build_keeps_an_index_that_is_not_its_own(library):
 def test_a_model_that_does_not_fit_is_left_out(library):
     assert build("out", ["gpt2"], ["npu-micro"]) == ["does not fit"]
     assert os.listdir("out") == []
+
+
+def test_the_commands_build_and_get(command, server):
+    built = command("models build -o shelf --model colours --chip npu-edge --chip npu-multi --json")
+    assert [x["status"] for x in built["programs"]] == ["kept", "built"]
+    command(f"models get colours --chip npu-multi --from {server.url}")
+    assert command("run colours.blp --input photos/blue.jpg --json")["labels"][0]["label"] == "blue"
+
+
+def test_a_cut_download_leaves_nothing_half_written(command, server):
+    server.fault = "cut"
+    Path("old.blp").write_bytes(b"old")
+    before = sorted(os.listdir())
+    for output in "old.blp", "new.blp":
+        line = f"models get colours --chip npu-edge --from {server.url} -o {output}"
+        assert "cut short" in command(line, 2)
+    assert sorted(os.listdir()) == before and Path("old.blp").read_bytes() == b"old"

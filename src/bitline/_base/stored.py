@@ -37,6 +37,8 @@ _RECORDS = {
     "image preparation": "resize mean std",
     "sound framing": "rate_hz hop",
     "analog layer": "name copies high_bit pn cells error_before error_after digital",
+    # Its last blob, in a program of the library.
+    "card": "model weights licence labels",
     # A Plan, in the debug section and as a file.
     "plan": "buffers groups",
     "buffer": "tensor scope core box ring barrier overwrites block loaded_from context",

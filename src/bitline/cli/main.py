@@ -22,6 +22,7 @@ COMMANDS = {
     "demo": "Compile a digit classifier for two chips, and compare them.",
     "chips": "List the presets, or print every key of one chip as TOML.",
     "new": "Start a project, a chip file, a study, an operator or a plug-in.",
+    "models": "List the library's models, get one as a program, or build a folder of them.",
     "compile": "Compile a model for a chip.",
     "finetune": "Train a model against a chip's errors, and compile it.",
     "run": "Run a program on the virtual chip, and write its outputs.",

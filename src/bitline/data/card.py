@@ -5,17 +5,19 @@ It is the last blob of the debug section. No other blob refers to it, so a progr
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 from pydantic import TypeAdapter
 
+from bitline._base.stored import stored_as, stored_fields
 from bitline._base.types import Array
 from bitline.errors import BitlineError
 
 _MARK = b"bitline model card\n"
 
 
+@stored_as("card")
 @dataclass(frozen=True)
 class Card:
     model: str  # its name in the library
@@ -32,7 +34,7 @@ class Guess:
 
 
 def card_blob(card: Card) -> bytes:
-    return _MARK + json.dumps(asdict(card)).encode()
+    return _MARK + json.dumps(stored_fields(card)).encode()
 
 
 def card_in(blobs: Sequence[bytes]) -> Card | None:

@@ -12,6 +12,8 @@ from bitline._base.stored import stored_fields
 from bitline.compiler.codegen.host import signature
 from bitline.compiler.driver.request import Prepared, Request, prepare
 from bitline.compiler.frontend.files import model_files
+from bitline.compiler.frontend.zoo.inputs import digest_of_network, preparation_for
+from bitline.compiler.frontend.zoo.recipes import recipe_of
 from bitline.compiler.llm import files_beside, is_language_model
 from bitline.compiler.llm.decoder import Decoder
 from bitline.compiler.llm.source import open_source
@@ -62,6 +64,8 @@ def _of_data(path: Path | None) -> list[tuple[str, str]]:
 
 
 def _of_model(study: Study) -> list[tuple[str, str]]:
+    if recipe := recipe_of(study.model):
+        return [(study.model, digest_of_network(recipe))]
     if not is_language_model(study.model):
         return _digest(model_files(Path(study.model)), Path(study.model))
     folder = open_source(study.model, study.needs_weights).folder
@@ -163,7 +167,8 @@ def _test_data(study: Study, prepared: Prepared, request: Request) -> Any:
 def shipment(study: Study, request: Request) -> Shipment:
     """Prepare the model and the data for all points that have this request's `preparation`."""
     paths = study.calib, study.data
-    if study.images != Preparation() and not any(path and path.is_dir() for path in paths):
+    is_given = study.images != preparation_for(study.model)
+    if is_given and not any(path and path.is_dir() for path in paths):
         raise BitlineError("resize, mean and std are for a folder of images")
     # What the options rule out is one point's reason, and not that of all.
     plain = replace(request, options=CompileOptions())

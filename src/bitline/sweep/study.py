@@ -13,6 +13,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from bitline._base.files import read_toml
 from bitline.compiler.driver.network import is_random
 from bitline.compiler.driver.request import Request, read_request
+from bitline.compiler.frontend.zoo import inputs as zoo
+from bitline.compiler.frontend.zoo.recipes import PREFIX, recipe_of
 from bitline.data.images import Preparation
 from bitline.data.truth import NONE
 from bitline.errors import BitlineError, nearest
@@ -264,6 +266,8 @@ def _point_maker(
 ) -> Callable[[Mapping[str, Any]], GridPoint]:
     """Return a function that makes the point with some values. An invalid one has its reason."""
     fixed = {key: getattr(given, key) for key in PointOptions.model_fields}
+    fixed["context"] = zoo.context_for(given.model, given.context)
+    fixed["max_error"] = zoo.max_error_for(given.model, given.max_error)
 
     def base_chip(name: str | None) -> Chip:
         if name is None:
@@ -321,7 +325,8 @@ def read_study(path: Path, *, with_points: bool = True) -> Study:
     try:
         refuse_misplaced(table, _File.model_fields, Search.model_fields)
         given: _File = _checked(_File, table)
-        model = given.model if given.model.startswith("hf:") else str(folder / given.model)
+        is_named = given.model.startswith(("hf:", PREFIX))
+        model = zoo.resolved(given.model) if is_named else str(folder / given.model)
         search = None if given.search is None else _checked(Search, given.search, "in [search], ")
         limits = read_limits(given.limits)
         if unscored := [
@@ -339,13 +344,16 @@ def read_study(path: Path, *, with_points: bool = True) -> Study:
     random_calib = is_random(given.calib)
     written = {key: x for key, x in table.items() if key not in ("set", "grid", "limits", "search")}
     written |= flatten(given.set)
+    recipe = recipe_of(given.model) if with_points else None  # since its data takes time to make
+    own_calib = zoo.own_data(recipe) if recipe else None
+    images = Preparation(tuple(given.resize), tuple(given.mean), tuple(given.std))
     return Study(
         name=path.stem,
         model=model,
-        calib=folder / given.calib if given.calib and not random_calib else None,
+        calib=None if random_calib else folder / given.calib if given.calib else own_calib,
         random_calib=random_calib,
         data=folder / given.data if given.data else None,
-        images=Preparation(tuple(given.resize), tuple(given.mean), tuple(given.std)),
+        images=images.over(zoo.preparation_for(given.model)),
         limit=given.limit,
         scoring=scoring,
         grid=grid,

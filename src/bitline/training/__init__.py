@@ -12,6 +12,7 @@ from bitline._base.extras import extra
 from bitline._base.files import PathLike
 from bitline.compiler.analog.trial import planned_age_s
 from bitline.compiler.driver.request import Request, read_request
+from bitline.compiler.frontend.zoo import inputs as zoo
 from bitline.compiler.llm import is_language_model
 from bitline.data.loading import opened
 from bitline.errors import BitlineError
@@ -31,12 +32,13 @@ _CALIBRATION_SAMPLES = 128  # that are taken from the training data, if no other
 
 def _checked(model: Any, chip: Chip | PathLike, age: Age, options: Any) -> tuple[Request, float]:
     """Return the request for the first compile, and the age in seconds to train for."""
-    if is_language_model(model):
+    if is_language_model(zoo.resolved(model)):
         raise BitlineError(
             "a language model cannot be trained, since it is compiled without a graph"
         )
     extra("torch", "torch")
-    request = read_request(model, chip, **options)
+    bound = zoo.max_error_for(model, options.get("max_error"))
+    request = read_request(model, chip, **options | {"max_error": bound})
     conditions = conditions_of(request.chip, False, 0, age)
     if conditions is None:
         return request, 0.0
@@ -56,7 +58,7 @@ def simulate(
     from bitline.training.simulated import Simulated
     from bitline.training.start import first_compile
 
-    return Simulated(first_compile(model, calib, request), age_s)
+    return Simulated(first_compile(model, zoo.calibration_for(model, calib), request), age_s)
 
 
 def finetune(
@@ -81,11 +83,17 @@ def finetune(
         age_s = sqrt(age_s * max(min(oldest_s, YEAR_S), age_s))
         age_s = age_s // DAY_S * DAY_S or age_s
     steps = None if steps is None else whole("steps", steps, 1, _MOST_STEPS)
-    seed, data = whole("seed", seed, 0, 1 << 63), opened(data)
+    seed, data = whole("seed", seed, 0, 1 << 63), zoo.data_for(model, opened(data))
+    card, calib = zoo.card_for(model), zoo.data_for(model, calib)
+    from bitline._program import packed
     from bitline.training import finetuning
     from bitline.training.start import first_compile
 
     if calib is None:
         calib, request = data, replace(request, most_samples=_CALIBRATION_SAMPLES)
     start, path = first_compile(model, calib, request), Path(checkpoint) if checkpoint else None
-    return finetuning.finetune(start, data, steps, age_s, seed, path)
+    result = finetuning.finetune(start, data, steps, age_s, seed, path)
+    kept = result.program
+    return (
+        replace(result, program=packed(kept._binary, kept._debug.blobs, card)) if card else result
+    )

@@ -11,8 +11,8 @@ import numpy as np
 
 from bitline._base.extras import extra
 from bitline._base.files import PathLike
-from bitline._base.progress import report
 from bitline._base.types import Array, Shape
+from bitline.compiler.frontend.hub import download
 from bitline.compiler.llm import HUB_NAME, tokenizer_files
 from bitline.compiler.llm.config import Config
 from bitline.compiler.llm.config_keys import GENERATION, OF_SOUND, check_keys, listed
@@ -39,19 +39,11 @@ def _download(name: str, patterns: Sequence[str]) -> Path:
         raise BitlineError(
             f"'hf:{name}' is no model's name: write hf:OWNER/NAME, or a folder's path without hf:"
         )
-    hub = extra("huggingface_hub", "llm")
-    report(f"Fetching {name}")
-    try:
-        with extra("huggingface_hub.utils", "llm").disable_progress_bars():
-            return Path(hub.snapshot_download(name, allow_patterns=list(patterns)))
-    except (TypeError, AttributeError):  # a call that does not suit this version is Bitline's fault
-        raise
-    except Exception as error:  # the hub's errors and its HTTP client's share no base class
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        raise BitlineError(
-            f"cannot download hf:{name}: {cause}. Check the name, the network and, for a gated "
-            "model, HF_TOKEN; or give a folder that holds the model"
-        ) from None
+    advice = (
+        "Check the name, the network and, for a gated model, HF_TOKEN; or give a folder that holds "
+        "the model"
+    )
+    return download(name, patterns, advice)
 
 
 @dataclass(frozen=True)
