@@ -38,6 +38,11 @@ def contract(op: Contract, x: Tensor, weights: Tensor, bias: Tensor | None = Non
         )
     x = x.reshape(-1, *unit_axes, *x.shape[len(lead) :])
     kernel = kernel.reshape(len(kernel), *unit_axes, *kernel.shape[1:])
+    if all(window.size == 1 for window in windows):
+        # With a stride and few channels, PyTorch's backward pass of this writes beyond its memory.
+        x = _padded(x, [*((w.before, w.after) for w in windows), (0, 0)], op.fill)
+        x = x[:, *(slice(None, None, window.stride) for window in windows)]
+        windows = tuple(Window() for _ in windows)
     even = [0 if op.fill else max(min(w.before, w.after), 0) for w in windows]
     rest = [(w.before - both, w.after - both) for w, both in zip(windows, even)]
     y = _CONVOLUTIONS[len(windows)](
