@@ -71,11 +71,23 @@ def test_layers_whose_names_look_like_parts_stay_apart():
 def test_a_change_is_a_share_or_a_factor():
     changes = [change_text(*pair) for pair in [(4, 3), (4, 4), (4, 10), (0, 0), (0, 1), (4, 0)]]
     assert changes == ["-25.0%", "same", "\N{MULTIPLICATION SIGN}2.5", "same", "from 0", "-100.0%"]
+    assert change_text(5000, 2) == "\N{DIVISION SIGN}2,500"
+
+
+def test_the_page_shows_only_the_folders_that_tell_two_files_apart(tmp_path, command):
+    files = [tmp_path / "private" / folder / "m.blp" for folder in ("old", "new")]
+    for file in files:
+        file.parent.mkdir(parents=True)
+        file.write_bytes((STORED / "digits-npu-edge-1.blp").read_bytes())
+    command(tmp_path, "report -o both.html", *map(str, files))
+    page = (tmp_path / "both.html").read_text("utf-8")
+    assert "<title>old/m.blp against new/m.blp</title>" in page and "private" not in page
 
 
 def test_programs_of_the_first_release_compare_even_if_they_share_no_layer(tmp_path, command):
     files = [str(STORED / f"{name}-1.blp") for name in ("digits-npu-edge", "llama-sram-cim")]
-    command(tmp_path, "report -o old.html", *files)
+    said = command(tmp_path, "report -o old.html", *files)
+    assert "is timed for one inference, and llama-sram-cim-1 for one token" in said
     page = (tmp_path / "old.html").read_text("utf-8")
     assert "only A" in page and "only B" in page and "one token" in page
 

@@ -78,6 +78,16 @@ def test_it_states_what_was_studied(page):
     assert "up to 0.8%" in facts["Spread"] and rows(page)[0][-2] == "± 0.4%"
 
 
+def test_it_leaves_out_the_folders_of_absolute_paths(tmp_path):
+    text = STUDY.replace("<b>net.onnx", f"{tmp_path}/net.onnx")
+    for name in "calib.npz", "test.npz":
+        text = text.replace(name, f"{tmp_path}/{name}")
+    (tmp_path / "study.toml").write_text(text)
+    study = read_study(tmp_path / "study.toml")
+    page = sweep_page(study, {13: result(study.points[13].values)})
+    assert "<dd>net.onnx</dd>" in page and "of test.npz" in page and str(tmp_path) not in page
+
+
 def test_any_figure_or_key_is_an_axis(page):
     page.select_option("#x", "matrix.adc.bits")
     page.select_option("#y", "top1")

@@ -42,6 +42,14 @@ def test_two_commands_take_a_photo_to_its_label(command):
     assert command("run colours.blp --input photos/red.jpg").splitlines()[0].endswith("red")
 
 
+def test_get_replaces_only_a_file_that_it_is_told_to(command):
+    Path("colours.blp").write_bytes(b"mine")
+    assert "give -o colours.blp to replace it" in command("models get colours --chip npu-edge", 2)
+    assert Path("colours.blp").read_bytes() == b"mine"
+    command("models get colours --chip npu-edge -o colours.blp")
+    assert bitline.load("colours.blp").labels == ("red", "green", "blue")
+
+
 def test_a_program_that_fails_a_check_is_not_handed_over(command, monkeypatch):
     monkeypatch.setattr(programs, "verify", lambda *_: [Check("a == b", False, "conv1", [])])
     assert "'a == b' at conv1" in command("models get colours --chip npu-edge", 1)
@@ -49,9 +57,10 @@ def test_a_program_that_fails_a_check_is_not_handed_over(command, monkeypatch):
     assert not [*Path().rglob("*.blp")]
 
 
-def test_a_study_takes_a_name(library):
+@pytest.mark.parametrize("data", ["photos", "photos/red.jpg"])
+def test_a_study_takes_a_name(library, data):
     text = 'model = "zoo:{}"\nchip = "npu-edge"\n{}\n[grid]\n"matrix.rows" = [16, 32]\n'
-    Path("a.toml").write_text(text.format("colours", 'data = "photos"'))
+    Path("a.toml").write_text(text.format("colours", f'data = "{data}"'))
     study = read_study(Path("a.toml"))
     assert fingerprint(study) == fingerprint(read_study(Path("a.toml")))
     network, exam = vars(shipment(study, study.points[0].request)).values()

@@ -90,6 +90,16 @@ def test_photos_are_prepared_as_the_recipe_says_whatever_calibrates(library, kin
     np.testing.assert_allclose(logits, channels - channels.mean(), atol=0.1)
 
 
+def test_flags_for_images_win_over_the_recipe_without_calib(command):
+    command("compile zoo:colours --chip npu-edge --mean 0.5 --std 0.25 -o p.blp")
+    logits = bitline.load("p.blp").run("photos/red.jpg")["logits"][0]
+    channels = (np.array([220, 30, 30]) / 255 - 0.5) / 0.25
+    np.testing.assert_allclose(logits, channels - channels.mean(), atol=0.1)
+    command("compile zoo:colours --chip npu-edge --resize 16 -o p.blp")
+    images = bitline.load("p.blp")._debug.info.images
+    assert (images.resize, images.mean) == ((16,), (0.485, 0.456, 0.406))
+
+
 def test_a_program_without_a_card_needs_an_output(command, programs):
     programs["npu-edge"].save("plain.blp")
     assert programs["npu-edge"].labels == ()

@@ -15,7 +15,7 @@ from bitline.cli import options, terminal
 from bitline.compiler.analog import LayerReport
 from bitline.compiler.analog.trial import planned_age_s
 from bitline.compiler.driver.network import is_random
-from bitline.compiler.frontend.zoo.inputs import resolved
+from bitline.compiler.frontend.zoo.inputs import pictures_for, resolved
 from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.nodes import Node
 from bitline.compiler.llm import is_language_model
@@ -219,6 +219,8 @@ def command(
     options.check_output(output, chip, calib_path, layers, plan, *(kernels or ()), model=model)
     options.register_kernels(kernels)
     with terminal.progress():
+        if calib is None and (resize or mean or std):
+            calib_path = pictures_for(model)
         is_named = calib_path is None or is_language_model(resolved(model))
         program = bitline.compile(
             model,

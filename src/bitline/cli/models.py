@@ -3,6 +3,7 @@
 The list must come at once, so whatever needs NumPy is imported where it is used.
 """
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -79,12 +80,21 @@ def models(context: typer.Context, as_json: Json = False) -> None:
     terminal.say("\nTo get one: bitline models get NAME --chip CHIP")
 
 
+def _free_file(name: str) -> Path:
+    """Return NAME.blp, unless it exists: it may be the user's own program, or another chip's."""
+    path = Path(f"{Path(name).name}.blp")
+    if os.path.exists(path):
+        raise BitlineError(f"{path} exists: give -o {path} to replace it, or -o with another name")
+    return path
+
+
 @app.command()
 def get(
     name: Annotated[str, typer.Argument(help="A model of the list.")],
     chip: Annotated[str, typer.Option(help="A preset's name or a TOML file.")],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The file to write. Default: NAME.blp.")
+        Path | None,
+        typer.Option("--output", "-o", help="The file to write. Default: NAME.blp, if it is new."),
     ] = None,
     source: Annotated[
         str | None,
@@ -103,7 +113,7 @@ def get(
 
     # A folder may be from a later Bitline, with models that this one has no recipe for.
     name = recipe_named(name).name if source is None else name.removeprefix(PREFIX)
-    output = output or Path(f"{Path(name).name}.blp")
+    output = output or _free_file(name)
     options.check_output(output, chip)
     target = load_chip(chip, options.overrides(settings))
     try:

@@ -1,5 +1,6 @@
 """`bitline report`: write a page that shows how a program does, or compares two."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -17,9 +18,19 @@ if TYPE_CHECKING:
 
 
 def _titles(paths: Sequence[Path]) -> list[str]:
-    """Return the files' own names, or their paths if those names are the same."""
+    """Return the files' own names or, if those are the same, the ends of their paths that differ.
+
+    A page is passed on, so it shows no more of the user's folders than that takes.
+    """
     stems = [path.stem for path in paths]
-    return stems if len(set(stems)) == len(stems) else [*map(str, paths)]
+    if len(set(stems)) == len(stems):
+        return stems
+    all_parts = [Path(os.path.abspath(path)).parts for path in paths]
+    for count in range(1, max(map(len, all_parts)) + 1):
+        ends = [Path(*parts[-count:]).as_posix() for parts in all_parts]
+        if len(set(ends)) == len(ends):
+            return ends
+    return stems  # it is one file, given twice
 
 
 def _say_comparison(
@@ -33,6 +44,12 @@ def _say_comparison(
     terminal.table(["", *titles, "change"], rows)
     if names := [match.a.name for match in comparison.movers if match.a]:
         terminal.say(f"The layers whose time differs most: {', '.join(names)}")
+    a, b = comparison.sides
+    if a.unit != b.unit:
+        terminal.say(f"Note: {a.title} is timed for one {a.unit}, and {b.title} for one {b.unit}.")
+    for side in comparison.sides:
+        for caveat in side.caveats:
+            terminal.say(f"Note on {side.title}: {caveat}.")
 
 
 def command(

@@ -45,22 +45,23 @@ class Total:
 @dataclass(frozen=True)
 class Comparison:
     page: str
+    sides: list[Side]
     totals: list[Total]
     movers: list[Match]  # the layers whose time differs most
 
 
 def change_text(before: float, after: float) -> str:
-    """Return a change in percent or, from double on, as a factor."""
+    """Return a change in percent or, from double or a tenth on, as a factor."""
     if abs(after - before) <= _SAME * before:
         return "same"
     if not before:
         return "from 0"
     ratio = after / before
-    return (
-        f"\N{MULTIPLICATION SIGN}{show_figure(round(ratio, 2))}"
-        if ratio >= 2
-        else f"{ratio - 1:+.1%}"
-    )
+    if ratio >= 2:
+        return f"\N{MULTIPLICATION SIGN}{show_figure(round(ratio, 2))}"
+    if 0 < ratio <= 0.1:  # in percent, a thousandth and a millionth would look alike
+        return f"\N{DIVISION SIGN}{show_figure(round(1 / ratio, 2))}"
+    return f"{ratio - 1:+.1%}"
 
 
 def verdict(before: float, after: float) -> str:
@@ -121,4 +122,4 @@ def compare(
         change_text=change_text,
         verdict=verdict,
     )
-    return Comparison(page, totals, movers)
+    return Comparison(page, sides, totals, movers)

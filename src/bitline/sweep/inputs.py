@@ -22,6 +22,7 @@ from bitline.data.companions import twin_folder
 from bitline.data.frames import Sound
 from bitline.data.images import Preparation
 from bitline.data.loading import load_samples, opened
+from bitline.data.pixels import is_image
 from bitline.data.text import Tokenizer, read_tokens
 from bitline.data.truth import Truth
 from bitline.errors import BitlineError
@@ -126,10 +127,14 @@ def point_key(shared: str, point: GridPoint) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
+def _may_hold_images(path: Path | None) -> bool:
+    return path is not None and (path.is_dir() or is_image(path))
+
+
 def _opened(study: Study, path: Path | None) -> Any:
     if is_language_model(study.model):
         return path
-    return opened(path, study.images if path and path.is_dir() else Preparation())
+    return opened(path, study.images if _may_hold_images(path) else Preparation())
 
 
 def _test_data(study: Study, prepared: Prepared, request: Request) -> Any:
@@ -168,7 +173,7 @@ def shipment(study: Study, request: Request) -> Shipment:
     """Prepare the model and the data for all points that have this request's `preparation`."""
     paths = study.calib, study.data
     is_given = study.images != preparation_for(study.model)
-    if is_given and not any(path and path.is_dir() for path in paths):
+    if is_given and not any(map(_may_hold_images, paths)):
         raise BitlineError("resize, mean and std are for a folder of images")
     # What the options rule out is one point's reason, and not that of all.
     plain = replace(request, options=CompileOptions())

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from math import isfinite
+from pathlib import PurePath
 from typing import Any
 
 from bitline._base.units import show_figure
@@ -65,10 +66,16 @@ def point_text(study: Study, number: int) -> str:
     return "\n".join(f"{k} = {value_text(x)}" for k, x in study.points[number].values.items())
 
 
+def _setting_text(value: Any) -> str:
+    """Return a value as text. A page is passed on, so of an absolute path it has only the name."""
+    text = value_text(value)
+    return PurePath(text).name if PurePath(text).is_absolute() else text
+
+
 def _stated(study: Study, key: str) -> str:
     """Return the value that an option has at every point, or its values if the grid varies it."""
     values = study.grid.get(key) or [getattr(point.options, key) for point in study.points[:1]]
-    return ", ".join(map(value_text, values))
+    return ", ".join(map(_setting_text, values))
 
 
 def _samples_text(results: Mapping[int, PointResult]) -> str:
@@ -174,6 +181,7 @@ def sweep_page(study: Study, results: Mapping[int, PointResult]) -> str:
         uses_host=any(result.on_host for result in results.values()),
         titles={key: title_of(key) for key in keys},
         stated={key: _stated(study, key) for key in ("chip", "trials", "seed")},
+        written={key: _setting_text(value) for key, value in study.written.items()},
         samples=_samples_text(results),
         spreads=spreads if has_trials else {},
         data=_chart_data(study, results, keys, kind),

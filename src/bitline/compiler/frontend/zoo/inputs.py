@@ -140,6 +140,12 @@ def own_data(recipe: Recipe) -> Path:
     return _speech() if recipe.calibration == "babble" else FOLDER / "prose.txt"
 
 
+def pictures_for(model: Any) -> Path | None:
+    """Return the folder of pictures that calibrates a model of the library, if it takes images."""
+    recipe = recipe_of(model)
+    return own_data(recipe) if recipe and recipe.images else None
+
+
 def calibration_for(model: Any, calib: Any) -> Any:
     """Return the user's samples, or else the recipe's own."""
     if (recipe := recipe_of(model)) is None or (isinstance(calib, str) and calib == "random"):
