@@ -67,6 +67,8 @@ def test_run_names_a_photo(command):
     assert found[0]["top"][0]["probability"] == pytest.approx(odds[0] / odds.sum(), rel=1e-5)
     assert command("run p.blp --input photos").splitlines()[-1].endswith("%  blue")
     assert "cannot read the image none.jpg" in command("run p.blp --input none.jpg", 2)
+    Path("photos/unlisted.jpg").write_bytes(Path("photos/red.jpg").read_bytes())
+    assert command("run p.blp --input photos").count("does not list") == 1
 
 
 def test_other_commands_take_the_name(command):

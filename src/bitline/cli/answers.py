@@ -1,5 +1,6 @@
 """What `run` says in words: the labels of photos, and the transcript of a recording."""
 
+import warnings
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,9 @@ def labelled(program: bitline.Program, data: Any, outputs: dict[str, Array]) -> 
     guesses = best_guesses(program.labels, next(iter(outputs.values())), _GUESSES)
     if not isinstance(data, Folder):
         return [(f"sample {number}", each) for number, each in enumerate(guesses)]
-    return list(zip(map(str, listing(data.path, IMAGES)[0]), guesses))
+    with warnings.catch_warnings(action="ignore"):  # which the run has given already
+        paths, _ = listing(data.path, IMAGES)
+    return list(zip(map(str, paths), guesses))
 
 
 def labels_json(samples: Labelled) -> list[dict[str, Any]]:
