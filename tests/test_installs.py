@@ -23,6 +23,7 @@ def test_every_requirement_has_a_floor():
     assert [x for requirements in listed for x in requirements if ">=" not in x] == []
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("line", ["", "new", "compile", "chips --jsn", "export p --to pdf -o q"])
 def test_a_wrong_command_line_gets_its_usage(line):
     words = [sys.executable, "-m", "bitline", *line.split()]

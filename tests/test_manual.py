@@ -108,6 +108,7 @@ def test_only_percentages_may_differ_and_not_by_much():
     assert not matches(shown, "top-1 97.50% on 8 samples, 718 cycles")
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("page", PAGES)
 def test_a_page_can_be_followed(page, shell, usual_files, unavailable, capsys):
     if page in NEEDS and not shutil.which(NEEDS[page]):

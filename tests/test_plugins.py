@@ -123,6 +123,7 @@ def test_the_guide_prints_what_it_says(guide, shell, capsys):
     assert capsys.readouterr().out == wanted
 
 
+@pytest.mark.long
 def test_both_work_in_the_workers_of_a_sweep(guide, shell):
     shell("bitline demo --save .")
     Path("study.toml").write_text("limit = 64\n" + guide_block("[grid]").replace("10,", "1,"))

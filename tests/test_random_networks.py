@@ -47,6 +47,7 @@ def test_the_least_memory_changes_no_layer(seed):
     assert_binary_equals_graph(program, x[:3])
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("seed", range(300, 312))
 def test_rewriting_arrays_changes_no_layer(seed):
     model, x = random_network(seed)

@@ -37,6 +37,7 @@ def test_the_default_keeps_a_model_working_and_inf_asks_for_speed_alone(product)
     assert np.array_equal(*(program.run(new, ideal=True)["y"] for program in (fast, usual)))
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("goal", ["latency", "throughput", "energy", "memory", "accuracy"])
 def test_each_goal_is_met_within_the_bound(cnn, goal):
     model, x = cnn

@@ -76,6 +76,7 @@ def test_a_plan_of_a_streamed_network_serves_again(bitline):
     assert_array_equal(*(only(dict(np.load(f"{name}.npz"))) for name in "ab"))
 
 
+@pytest.mark.long
 def test_a_study_ties_a_state(bitline, wanted):
     study = """
         model = "cell.onnx"

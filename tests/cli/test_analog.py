@@ -15,6 +15,7 @@ def test_the_accuracy_goal_says_what_it_chose_and_why(bitline):
     assert len(layers) == 4 and all(layer["copies"] > 1 for layer in layers)
 
 
+@pytest.mark.long
 def test_evaluate_gives_the_mean_and_spread_of_chips_at_each_age(bitline):
     bitline(f"{COMPILE} --disable trim --disable replicate --set matrix.device.stuck_on=0.05")
     figures = bitline(

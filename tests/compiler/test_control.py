@@ -98,6 +98,7 @@ def test_a_random_network_with_the_fewest_counters_gives_the_same_results(seed):
     assert program.profile().macs_on_chip == pytest.approx(free.profile().macs_on_chip, abs=1)
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("chip", ["npu-multi", "rram-mesh", "pimsim-64"])
 def test_compile_meets_all_limits_at_once(chip):
     model, x = small_cnn()
@@ -150,6 +151,7 @@ def test_code_beyond_a_limit_is_refused(programs, key):
         with_code(program, code, chip)
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize(("chip", "key"), [("npu-micro", "counters"), ("flash-tiny", "view_axes")])
 def test_a_limit_that_cannot_be_met_is_named_with_a_value_that_can(cnn, chip, key):
     model, x = cnn
@@ -171,6 +173,7 @@ def test_code_that_is_too_long_takes_another_plan_or_is_refused(cnn):
     bitline.compile(model, bitline.load_chip(chip, refusal.value.wanted), calib=x)
 
 
+@pytest.mark.long
 def test_a_pipeline_with_more_queues_than_counters_is_planned_in_fewer_contexts():
     net, last = chain((1, 4, 8, 8), 10, 4)
     model, x = net.model(last), net.samples(4)

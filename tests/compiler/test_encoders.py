@@ -132,6 +132,7 @@ def test_an_encoder_runs_in_bytes_with_no_host(exported, name):
     np.testing.assert_allclose(results[1:], [results[0]] * 2, atol=0.1)
 
 
+@pytest.mark.long
 def test_masks_work_though_calibration_saw_none(exported):
     model, calib, test, wanted = exported("bert")
     unmasked = calib | {"attention_mask": np.ones_like(calib["attention_mask"])}
@@ -157,6 +158,7 @@ def test_an_encoder_runs_on_a_chip_without_floats(exported):
     assert error(bitline.compile(model, "npu-micro", calib=calib), test, wanted) < 0.1
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("precision", ["int16", "float"])
 def test_layers_of_an_encoder_take_a_precision(exported, precision):
     model, calib, test, wanted = exported("bert")
@@ -249,6 +251,7 @@ def attention(weigh, **options):
     return model, {"x": x.numpy(), "mask": mask.numpy()}, wanted
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize(
     "weigh",
     [

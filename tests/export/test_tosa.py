@@ -87,6 +87,7 @@ def test_a_real_model_equals_the_binary_up_to_its_softmax(
     assert_array_equal([run(sample[None])[0] for sample in x], seen[graph.by_name[scores]].values)
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("seed", [6, 16, 24, 28])  # each takes IREE a second or two
 def test_a_random_network_equals_the_binary(seed, iree):
     model, x = random_network(seed)

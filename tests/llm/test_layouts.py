@@ -126,6 +126,7 @@ def test_short_contexts(model, context):
     assert_gives_the_scores(model, model.compile(context=context), limit=0.07)
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("chip", ["streamed", "npu-multi"])
 def test_other_widths_are_timed_alike_without_weights(model, chip):
     program = model.compile(*CHIPS[chip], weight_bits=6)

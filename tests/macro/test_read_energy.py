@@ -56,6 +56,7 @@ def patterns(digital):
         yield levels.round() if digital else levels, on
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("pulse_ns", [0.5, 500])
 @pytest.mark.parametrize("preset", ["rram-mesh", "pcm-64", "flash-tiny", "sram-cim"])
 def test_a_read_costs_what_ngspice_finds(built, preset, pulse_ns):

@@ -43,6 +43,7 @@ def test_a_layer_of_resnet8_takes_the_profile_s_cycles(built, workloads, tmp_pat
     assert check.figures["cycles"] == timed.matrix_cycles * len(layer.products)
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize(
     ("chip", "keys", "enable"),
     [

@@ -74,6 +74,7 @@ def test_waits_that_carriers_take(small_chip):
     assert_alike(compared(program, x))
 
 
+@pytest.mark.long
 def test_later_inferences_go_on_round_rings_and_counters(small_chip):
     for seed in 3, 7, 11:
         program, x = compiled_network(seed, small_chip)

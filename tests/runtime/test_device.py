@@ -322,6 +322,7 @@ def test_memory_keeps_the_last_bytes_written():
         assert board.read(c, d - c) == plain[c:d]
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize(
     ("chip", "keys", "cores", "allowed"),
     [

@@ -169,6 +169,7 @@ def test_zero_weights_cost_less_on_a_systolic_array():
     assert matrix_uj(0.1)["matrix"] < 0.8 * matrix_uj(1)["matrix"]
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("chip", PRESETS)
 def test_parts_and_layers_add_up_and_zeros_cost_less_than_dense_inputs(compiled, cnn, chip):
     program, x = compiled(chip), cnn[1]

@@ -23,6 +23,7 @@ def assert_right(program, model, x, most=0.05):
     assert_binary_equals_graph(program, x)
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize(
     ("kind", "direction", "chip", "goal"),
     [

@@ -63,6 +63,7 @@ def only_writes(self, x):
     return x
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.filterwarnings("error::bitline.errors.BitlineWarning")
 @pytest.mark.parametrize(
     ("step", "shape", "is_buffer", "states"),

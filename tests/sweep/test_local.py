@@ -85,6 +85,7 @@ def test_a_worker_outlives_ctrl_c_and_so_does_its_successor(client):
         client.restart()
 
 
+@pytest.mark.long
 def test_ctrl_c_while_the_workers_start_ends_the_sweep(sweep):
     import psutil
 

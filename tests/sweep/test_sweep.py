@@ -50,6 +50,7 @@ def rows(folder="out"):
     return list(csv.DictReader(Path(folder, "results.csv").read_text("utf-8").splitlines()))
 
 
+@pytest.mark.long
 def test_each_row_is_what_compile_and_evaluate_give(sweep, inline, cnn, monkeypatch):
     calibrations, quantize = [], network.quantize
     with monkeypatch.context() as patch:
@@ -268,6 +269,7 @@ def files(folder="out"):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize(
     ("error", "status"), [(KeyboardInterrupt(), 130), (bitline.BitlineError("gone"), 2)]
 )

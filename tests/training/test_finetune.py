@@ -66,6 +66,7 @@ def test_a_worse_result_gives_way_to_the_first_program(command, monkeypatch):
     assert Path("m.blp").read_bytes() == Path("first.blp").read_bytes()
 
 
+@pytest.mark.long
 def test_an_interrupted_run_resumes_to_the_same_result(command, monkeypatch):
     whole = json.loads(command(f"{QUICK} --json").out)
 
@@ -94,6 +95,7 @@ def test_bad_input_is_refused(command):
     assert "no model from `bitline finetune`" in command("compile m.blt --chip pcm-64 -o x", 2).err
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize(
     ("model", "shape", "options"),
     [(cell(), (100, 1, 6), {"states": TIED}), (causal(), (40, 10, 49, 1), {"stream": 2})],

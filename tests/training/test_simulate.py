@@ -19,6 +19,7 @@ def rms(x):
     return float(np.sqrt(np.square(x).mean()))
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize(
     ("keys", "options"),
     [

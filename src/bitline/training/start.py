@@ -13,7 +13,7 @@ from bitline._program import Program, execute
 from bitline.compiler.analog.passes import pass_number
 from bitline.compiler.driver.advice import with_advice
 from bitline.compiler.driver.confine import Compiled
-from bitline.compiler.driver.finishing import compile_and_measure, measured
+from bitline.compiler.driver.finishing import compile_and_measure, measured, with_request
 from bitline.compiler.driver.network import Network, is_random
 from bitline.compiler.driver.request import Request, prepare
 from bitline.compiler.graph.contract import Contract
@@ -125,7 +125,7 @@ def first_compile(model: Any, calib: Any, request: Request) -> Start:
 
     def compile_model(asked: Request) -> Compiled:
         networks.append(network := prepare(model, calib, asked))
-        return measured(network, asked, execute)
+        return with_request(measured(network, asked, execute), asked)
 
     program = Program(pack(*with_advice(compile_model, request)))
     assert isinstance(networks[0], Network)

@@ -139,6 +139,7 @@ def test_depthwise_networks_keep_their_speed(workloads, name, chip, most_cycles)
     assert bitline.compile(model, chip).profile().cycles <= most_cycles
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize("seed", range(9))
 def test_the_other_forms_change_no_output_on_chips_with_little_memory(seed):
     net = Network((1 + seed % 2, 1, 17 + seed, 5 + seed % 4), seed)

@@ -117,6 +117,7 @@ def test_spending_a_large_chip_changes_no_layer(seed):
     assert_binary_equals_graph(program, x[:2])
 
 
+@pytest.mark.long_cases(keep_every=3)
 @pytest.mark.parametrize(
     ("key", "values"),
     [("mesh", [[2, 2], [4, 4], [8, 8]]), ("chips", [1, 2, 4]), ("matrix.arrays", [1, 4, 16])],

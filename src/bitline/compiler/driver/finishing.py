@@ -94,7 +94,12 @@ def compile_and_measure(model: Any, calib: Any, request: Request, execute: Execu
     If the error is beyond the bound, the program is made again at a higher precision, and on an
     analog chip then with remedies against its errors.
     """
-    binary, blobs = _within_bound(model, calib, request, execute)
+    return with_request(_within_bound(model, calib, request, execute), request)
+
+
+def with_request(compiled: Compiled, request: Request) -> Compiled:
+    """Note the goal and the chip's overrides in a program, for its report."""
+    binary, blobs = compiled
     stated = stated_keys(request.chip)
     preset = stated.pop("extends", "")
     overrides = tuple(sorted(stated.keys() - {"name"}))

@@ -43,6 +43,7 @@ def test_every_case_passes_or_is_refused_by_name(constants):
             assert "malformed" not in message
 
 
+@pytest.mark.long
 def test_the_manual_is_current():
     written = PAGE.read_text().partition(MARK)[2].lstrip()
     if f"onnx {onnx.__version__}:" not in written:
