@@ -178,6 +178,9 @@ def test_a_sound_file_becomes_text(bitline, tokenizer):
     bitline("asm own.s --base speech.blp -o again.blp")
     assert Path("again.blp").read_bytes() == Path("speech.blp").read_bytes()
     bitline("report speech.blp -o speech.html")
+    bitline("run speech.blp --input talk.flac -o out.npz")
+    tokens = [token for text in found["texts"] for token in text["token_ids"]]
+    assert np.load("out.npz")["token_ids"].tolist() == tokens
     for line, message in {
         "generate speech.blp --prompt the": "give it --audio",
         "generate chat.blp --audio talk.flac": "give it --prompt",
@@ -185,6 +188,5 @@ def test_a_sound_file_becomes_text(bitline, tokenizer):
         "generate speech.blp --audio talk.flac --language en": "not for this model",
         "chat speech.blp --prompt the": "no conversation",
         "evaluate speech.blp --data talk.flac": "has an encoder",
-        "run speech.blp --input talk.flac -o out.npz": "decoder_input_ids",
     }.items():
         assert message in bitline(line, status=2).err
