@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 
 from bitline.errors import BitlineError, nearest
 from bitline.hardware.chip.measurements import COLUMNS
@@ -28,16 +29,22 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 @cache
-def documented_keys(section: type[BaseModel] = Chip, prefix: str = "") -> dict[str, str]:
-    """Return each dotted key with its description."""
-    keys: dict[str, str] = {}
+def key_fields(section: type[BaseModel] = Chip, prefix: str = "") -> dict[str, FieldInfo]:
+    """Return each dotted key with its field in the schema."""
+    fields: dict[str, FieldInfo] = {}
     for name, field in section.model_fields.items():
         key = prefix + (field.alias or name)
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            keys |= documented_keys(field.annotation, key + ".")
+            fields |= key_fields(field.annotation, key + ".")
         else:
-            keys[key] = field.description or ""
-    return keys
+            fields[key] = field
+    return fields
+
+
+@cache
+def documented_keys(section: type[BaseModel] = Chip, prefix: str = "") -> dict[str, str]:
+    """Return each dotted key with its description."""
+    return {key: field.description or "" for key, field in key_fields(section, prefix).items()}
 
 
 def refuse_unknown(keys: Iterable[str], known: list[str], where: str = "") -> None:

@@ -4,12 +4,10 @@ import json
 from dataclasses import replace
 from functools import cache
 
-from pydantic import BaseModel
-
 from bitline._base.units import show_bytes
 from bitline.hardware.analog.models import MODELS
 from bitline.hardware.chip.complete import built_in_names
-from bitline.hardware.chip.keys import describe, flatten
+from bitline.hardware.chip.keys import describe, flatten, key_fields
 from bitline.hardware.chip.load import load_chip
 from bitline.hardware.chip.schema import Chip
 from bitline.hardware.laws.explain import Explained, explain
@@ -22,15 +20,11 @@ _LONGEST_VALUE = 80  # characters
 
 
 @cache
-def declared_keys(section: type[BaseModel] = Chip, prefix: str = "") -> dict[str, Key]:
+def declared_keys() -> dict[str, Key]:
     keys: dict[str, Key] = {}
-    for name, field in section.model_fields.items():
-        key = prefix + (field.alias or name)
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            keys |= declared_keys(field.annotation, f"{key}.")
-        else:
-            values = MODELS.names() if key == "matrix.device.model" else values_of(field.annotation)
-            keys[key] = Key(field.description or "", values)
+    for key, field in key_fields().items():
+        values = MODELS.names() if key == "matrix.device.model" else values_of(field.annotation)
+        keys[key] = Key(field.description or "", values)
     return keys
 
 
