@@ -21,7 +21,7 @@ from bitline.compiler.quant.weights import with_input_scales
 from bitline.training.arrays import ArrayErrors, Programmed, normals
 from bitline.training.formulas import as_tensor
 from bitline.training.kernels import WithNoise
-from bitline.training.network import Value
+from bitline.training.network import Value, adds_bias
 from bitline.training.placement import Placement
 from bitline.training.primitives import contract
 from bitline.training.start import Layer, Start
@@ -59,8 +59,7 @@ def _first_bias(layer: Layer, vectors: Array) -> Array | None:
     if node.epilogue is None:
         return layer.offsets if layer.offsets is not None and layer.offsets.any() else None
     real, *rest = node.inputs[1:]
-    is_bias = [(x.is_constant, x.shape) for x in rest] == [(True, node.shape[-1:])]
-    if node.epilogue != head() + arg(2) or not is_bias:
+    if not adds_bias(node):
         return None
     if layer.offsets is not None:
         return np.asarray(rest[0].data + layer.offsets)

@@ -17,7 +17,7 @@ from bitline.training.teacher import labels_loss, over_frames
 
 # Work is counted in multiplications, so that a run does not depend on the clock. This much takes
 # some 14 minutes on two cores, where a call for one node is as slow as `_NODE_WORK` of them.
-_WORK, _NODE_WORK = 5.3e12, 3e6
+_WORK, _NODE_WORK = 5.6e12, 3e6
 _LEAST_STEPS, _MOST_EPOCHS = 200, 150
 _LEAST_BATCH, _MOST_BATCH = 4, 32
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bitline.compiler.graph.evaluate import evaluate_node
-from bitline.compiler.graph.expr import Expr, walk
+from bitline.compiler.graph.expr import Expr, arg, head, walk
 from bitline.compiler.graph.host import Host, Result
 from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Node, Port, Scan, Tie, topological
 from bitline.compiler.graph.op import Map
@@ -37,6 +37,12 @@ def clamped(x: Tensor, low: float, high: float) -> Tensor:
     if (low, high) == NO_CLAMP:
         return x
     return x.relu() if (low, high) == (0, inf) else functional.hardtanh(x, low, high)
+
+
+def adds_bias(layer: Node) -> bool:
+    """Tell whether a layer's whole formula is to add a constant for each channel."""
+    rest = [(x.is_constant, x.shape) for x in layer.inputs[2:]]
+    return layer.epilogue == head() + arg(2) and rest == [(True, layer.shape[-1:])]
 
 
 class Network(torch.nn.Module):

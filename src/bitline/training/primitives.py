@@ -24,6 +24,14 @@ def _padded(x: Tensor, pads: Sequence[tuple[int, int]], fill: float) -> Tensor:
     return functional.pad(x, widths, value=fill) if any(widths) else x
 
 
+def _every_nth(x: Tensor, steps: Sequence[int]) -> Tensor:
+    """Slice all axes at once, so that the gradient is spread out only once."""
+    if max(steps) == 1:
+        return x
+    shape = [-(-length // step) for length, step in zip(x.shape, steps)]
+    return x.as_strided(shape, [stride * step for stride, step in zip(x.stride(), steps)])
+
+
 def contract(op: Contract, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     """Multiply by weights [groups, outputs, taps..., inputs], which serve every sample."""
     groups, kernel = len(weights), weights.flatten(0, 1)
@@ -41,7 +49,7 @@ def contract(op: Contract, x: Tensor, weights: Tensor, bias: Tensor | None = Non
     if all(window.size == 1 for window in windows):
         # With a stride and few channels, PyTorch's backward pass of this writes beyond its memory.
         x = _padded(x, [*((w.before, w.after) for w in windows), (0, 0)], op.fill)
-        x = x[:, *(slice(None, None, window.stride) for window in windows)]
+        x = _every_nth(x, [1, *(window.stride for window in windows), 1])
         windows = tuple(Window() for _ in windows)
     even = [0 if op.fill else max(min(w.before, w.after), 0) for w in windows]
     rest = [(w.before - both, w.after - both) for w, both in zip(windows, even)]

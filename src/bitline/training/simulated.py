@@ -77,21 +77,26 @@ class Simulated(Network):
         real = real if is_rectified else clamped(real, *node.clamp)
         return rounding.of_steps(real * step.reciprocal(), step, is_rectified)
 
+    def _draw(self, layer: ChipLayer, input_step: Tensor | None) -> Drawn:
+        """Return a layer's weights on this call's chip. Layers that share weights share a draw."""
+        if (key := (layer.weights, layer.errors is None)) not in self._drawn:
+            self._drawn[key] = layer.draw(input_step)
+        return self._drawn[key]
+
     def compute(self, node: Node, values: Values) -> Value:
         """Compute a node. Where it can, a layer makes steps of its output's grid at once."""
         rounding, layer = self._rounding_of.get(node), self._layer_of.get(node)
         is_plain = node.clamp in (NO_CLAMP, (0, inf)) and node not in self._formulas
         if layer:
             x = self.value(node.inputs[0], values)
-            if (key := (layer.weights, layer.errors is None)) not in self._drawn:
-                self._drawn[key] = layer.draw(x.step)
+            drawn = self._draw(layer, x.step)
             has_formula = node.epilogue is not None and layer.bias is None
             if has_formula:
-                return self.finish(node, values, layer(x, self._drawn[key]))
+                return self.finish(node, values, layer(x, drawn))
             if not (rounding and is_plain):
-                return self.store(node, layer(x, self._drawn[key]))
+                return self.store(node, layer(x, drawn))
             step = rounding.step
-            return rounding.of_steps(layer(x, self._drawn[key], step), step, node.clamp[0] == 0)
+            return rounding.of_steps(layer(x, drawn, step), step, node.clamp[0] == 0)
         if rounding and is_plain and is_sum(node) and _adds_samples(node, values):
             step, (a, b) = rounding.step, (self.value(x, values) for x in node.inputs)
             gains = [(1 if x.step is None else x.step) / step for x in (a, b)]
@@ -109,6 +114,10 @@ class Simulated(Network):
         wanted: Sequence[Node],
     ) -> list[list[Tensor]]:
         try:
+            # Small operators are quicker together than between large ones, which empty the caches.
+            for node, layer in self._layer_of.items():
+                if (step := self._input_step(node)) is not None:
+                    self._draw(layer, step)
             return super().frames(inputs, states, wanted)
         finally:
             self._drawn.clear()

@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bitline.compiler.graph.contract import Contract
 from bitline.compiler.graph.host import Result
-from bitline.compiler.graph.nodes import Graph, Node
+from bitline.compiler.graph.nodes import NO_CLAMP, Graph, Node
 from bitline.compiler.graph.op import Softmax
 from bitline.compiler.graph.scan import Bracket
 from bitline.compiler.quant.bits import weighted_layers
 from bitline.compiler.quant.fixed import INFINITE
 from bitline.compiler.quant.groups import is_real, is_sum, probes
-from bitline.training.network import Network
+from bitline.training.network import Network, Value, Values, adds_bias
+from bitline.training.primitives import contract
 
 # Softer probabilities show more of how the teacher ranks the other classes.
 _TEMPERATURE = 3.0
@@ -69,6 +71,16 @@ class Teacher(Network):
         self.wanted = [*self.ends, *hints(graph)]
         self._variances = [1.0] * len(self.wanted)
 
+    def compute(self, node: Node, values: Values) -> Value:
+        """Compute a node. With no gradient to keep, a layer takes its bias and clamp in place."""
+        is_float = is_real(node) and node.grid is None
+        is_layer = isinstance(node.op, Contract) and node.inputs[1].is_constant
+        if not (is_layer and is_float and adds_bias(node)):
+            return super().compute(node, values)
+        x, weights, bias = (self.value(x, values).real.float() for x in node.inputs)
+        sums = contract(node.op, x, weights[0], bias[0])
+        return Value(sums if node.clamp == NO_CLAMP else sums.clamp_(*node.clamp))
+
     @torch.no_grad()
     def targets(
         self, inputs: Sequence[Mapping[str, Tensor]], states: Mapping[str, Tensor]
@@ -87,7 +99,7 @@ class Teacher(Network):
             if (axis := _class_axis(self.graph, node)) is not None:
                 ours, its = (torch.log_softmax(x / _TEMPERATURE, axis) for x in (y, target))
                 losses.append((its.exp() * (its - ours)).sum(axis).mean())
-            elif target.min() > -INFINITE and target.max() < INFINITE:
+            elif max(map(abs, torch.aminmax(target))) < INFINITE:
                 losses.append(functional.mse_loss(y, target) / variance)
             else:
                 apart = torch.where(target.abs() < INFINITE, y - target, 0)
