@@ -7,21 +7,25 @@ counts no references. `isa.validate` and `walk` keep every address inside its bu
 import zlib
 from collections.abc import Callable
 from functools import cache
+from math import prod
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import event
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, register_jitable
 
 from bitline._base.progress import report
+from bitline._base.types import Array, Shape
 from bitline.sim.kernel_cache import cache_folder, turn_to_compile
 from bitline.sim.linking import CalledOnly
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Pointer = Any
+CACHE_LINE_BYTES = 64
 
 
 @cache
@@ -112,6 +116,13 @@ def _pointer(context: Any, address: Any, dtype: Any) -> Any:
     return result(numba.int64, dtype), generate
 
 
+def _bytes_of(context: Any, dtype: Any) -> Any:
+    def generate(target: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return ir.IntType(64)(dtype.dtype.bitwidth // 8)
+
+    return numba.int64(dtype), generate
+
+
 def _call(context: Any, function: Any, addresses: Any) -> Any:
     def generate(target: Any, builder: Any, signature: Any, args: Any) -> Any:
         byte_pointer = ir.IntType(8).as_pointer()
@@ -136,7 +147,15 @@ def _widest_vectors(context: Any) -> Any:
 # For the calling kernel's loops: on Intel's AVX-512 units, LLVM would use half of each register.
 widest_vectors: Callable[[], None] = intrinsic(_widest_vectors)
 pointer: Callable[[int, Any], Pointer] = intrinsic(_pointer)  # to NumPy scalars of a type
+bytes_of: Callable[[Any], int] = intrinsic(_bytes_of)  # one such scalar
 call: Callable[[int, tuple[int, ...]], None] = intrinsic(_call)  # a `subroutine`, by address
+
+
+def aligned_zeros(shape: Shape, dtype: Any) -> Array:
+    """Return an array that starts on a cache line. A vector across two lines loads half as fast."""
+    size_bytes = prod(shape) * np.dtype(dtype).itemsize
+    room = np.zeros(size_bytes + CACHE_LINE_BYTES, np.uint8)
+    return room[-room.ctypes.data % CACHE_LINE_BYTES :][:size_bytes].view(dtype).reshape(shape)
 
 
 def has_feature(name: str) -> bool:

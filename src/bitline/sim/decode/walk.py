@@ -151,36 +151,51 @@ def walk(
     if ring:
         per_inference = axes[first_axis + ring_axis, AXIS_LENGTH]
         turned = (inference * per_inference + views[view, RING_START]) % ring
+    # The dim around the last has a loop of its own, if it can leave the rest of the work outside.
+    rows, row_axis, row_step = 1, -1, 0
+    if dims and (
+        listing[_STEP + dims - 1] == 0 or listing[_AXIS + dims - 1] not in (moving, ring_axis)
+    ):
+        dims -= 1
+        rows, row_step = listing[_SIZE + dims], listing[_STEP + dims]
+        row_axis = listing[_AXIS + dims] if row_step else -1
+    row_bytes = row_step * axes[first_axis + row_axis, AXIS_STRIDE] if row_step else 0
+    moving_bytes = axes[first_axis + moving, AXIS_STRIDE] if step else 0
     while True:
-        offset, first, stop = views[view, BASE], 0, size
+        offset, first, stop, first_row, stop_row = views[view, BASE], 0, size, 0, rows
+        is_outside = False
         for axis in range(rank):
-            at = listing[_AT + axis]
-            if axis != moving:
-                if at < 0 or at >= axes[first_axis + axis, AXIS_LENGTH]:
-                    stop = 0
-                if axis == ring_axis:
-                    at = (at + turned) % ring
-                offset += at * axes[first_axis + axis, AXIS_STRIDE]
-        if stop and step:
-            first, stop = _inside(
-                listing[_AT + moving], step, size, axes[first_axis + moving, AXIS_LENGTH]
-            )
-        if stop - first < size and not views[view, HAS_FILL]:
+            at, length = listing[_AT + axis], axes[first_axis + axis, AXIS_LENGTH]
+            if axis == moving:
+                first, stop = _inside(at, step, size, length)
+                continue
+            if axis == row_axis:
+                first_row, stop_row = _inside(at, row_step, rows, length)
+            elif at < 0 or at >= length:
+                is_outside = True
+            if axis == ring_axis:
+                at = (at + turned) % ring
+            offset += at * axes[first_axis + axis, AXIS_STRIDE]
+        if is_outside:
+            first_row = stop_row = 0
+        if (stop - first) * (stop_row - first_row) < size * rows and not views[view, HAS_FILL]:
             listing[STRAYED] = 1
-        if first:
-            _append(runs, OUTSIDE, first)
-        while first < stop:
-            length, moved = stop - first, 0
-            if step:
-                at = listing[_AT + moving] + first * step
-                if moving == ring_axis:
+        start, outside = listing[_AT + moving] if step else 0, first_row * size
+        for row in range(first_row, stop_row):
+            if outside + first:
+                _append(runs, OUTSIDE, outside + first)
+            done = first
+            while done < stop:
+                at, length = start + done * step, stop - done
+                if step and moving == ring_axis:
                     at = (at + turned) % ring
                     length = min(length, (ring - 1 - at if step > 0 else at) // abs(step) + 1)
-                moved = at * axes[first_axis + moving, AXIS_STRIDE]
-            _append(runs, offset + moved, length)
-            first += length
-        if stop < size:
-            _append(runs, OUTSIDE, size - stop)
+                _append(runs, offset + row * row_bytes + at * moving_bytes, length)
+                done += length
+            outside = size - stop
+        outside += (rows - stop_row) * size
+        if outside:
+            _append(runs, OUTSIDE, outside)
         dim = dims - 1
         while dim >= 0 and listing[_INDEX + dim] == listing[_SIZE + dim] - 1:
             listing[_AT + listing[_AXIS + dim]] -= listing[_STEP + dim] * listing[_INDEX + dim]

@@ -1,7 +1,8 @@
 """Moving a view's elements between chip memory and a row, in which they lie side by side.
 
 A row's type is called `work`, and is INT32, INT64 or FLOAT32. Bytes may also stay as they are, with
-INT8, or be read into INT16s for a product. Other pairs of types meet in a spare row.
+INT8, or be read as FLIPPED or INT16 for a product.
+Other pairs of types meet in a spare row.
 """
 
 from typing import Any
@@ -10,42 +11,37 @@ import numpy as np
 
 from bitline.sim.decode.tables import BOOL, FLOAT32, INT8, INT16, INT32, INT64
 from bitline.sim.decode.walk import COUNT, ELEMENTS, OUTSIDE, RUNS, STRIDE
-from bitline.sim.native import kernel, pointer, widest_vectors
+from bitline.sim.native import bytes_of, kernel, pointer, widest_vectors
+from bitline.sim.values.moves import fill_with, move
+
+FLIPPED = -1  # the type of a row of bytes whose top bits are flipped
 
 
 @kernel
-def _load(runs: int, arena: int, dtype: Any, item: int, fill: int, row: int, work: Any) -> None:
+def _load(runs: int, arena: int, dtype: Any, fill: int, row: int, work: Any, flips: int) -> None:
     widest_vectors()
-    listing, out, done = pointer(runs, np.int64), pointer(row, work), 0
-    stride = listing[STRIDE] // item
+    listing = pointer(runs, np.int64)
+    stride = listing[STRIDE] // bytes_of(dtype)
     for run in range(RUNS, RUNS + 2 * listing[COUNT], 2):
-        source, length = pointer(arena + listing[run], dtype), listing[run + 1]
-        if listing[run] == OUTSIDE:
-            for i in range(length):
-                out[done + i] = fill
-        elif stride == 1:
-            for i in range(length):
-                out[done + i] = source[i]
+        offset, length, out = listing[run], listing[run + 1], pointer(row, work)
+        source = pointer(arena + offset, dtype)
+        if offset == OUTSIDE or stride == 0:
+            fill_with(length, out, (fill if offset == OUTSIDE else source[0]) ^ flips)
         else:
-            for i in range(length):
-                out[done + i] = source[i * stride]
-        done += length
+            move(length, source, stride, out, 1, flips)
+        row += length * bytes_of(work)
 
 
 @kernel
-def _store(runs: int, arena: int, dtype: Any, item: int, row: int, work: Any) -> None:
+def _store(runs: int, arena: int, dtype: Any, row: int, work: Any) -> None:
     widest_vectors()
-    listing, values, done = pointer(runs, np.int64), pointer(row, work), 0
-    stride = listing[STRIDE] // item
+    listing = pointer(runs, np.int64)
+    stride = listing[STRIDE] // bytes_of(dtype)
     for run in range(RUNS, RUNS + 2 * listing[COUNT], 2):
-        target, length = pointer(arena + listing[run], dtype), listing[run + 1]
-        if listing[run] != OUTSIDE and stride == 1:
-            for i in range(length):
-                target[i] = values[done + i]
-        elif listing[run] != OUTSIDE:
-            for i in range(length):
-                target[i * stride] = values[done + i]
-        done += length
+        offset, length = listing[run], listing[run + 1]
+        if offset != OUTSIDE:
+            move(length, pointer(row, work), 1, pointer(arena + offset, dtype), stride, 0)
+        row += length * bytes_of(work)
 
 
 @kernel
@@ -113,24 +109,24 @@ def row_type(kind: int) -> int:
 @kernel
 def load(runs: int, arena: int, kind: int, fill: int, row: int, work: int, spare: int) -> None:
     """Load runs of type `kind` from the arena at that address. A float's `fill` is its bits."""
-    if work == INT8:
-        _load(runs, arena, np.int8, 1, fill, row, np.int8)
+    if work in (INT8, FLIPPED):
+        _load(runs, arena, np.int8, fill, row, np.int8, 0x80 * (work == FLIPPED))
     elif work == INT16 and kind == INT8:
-        _load(runs, arena, np.int8, 1, fill, row, np.int16)
+        _load(runs, arena, np.int8, fill, row, np.int16, 0)
     elif work == INT16:
-        _load(runs, arena, np.uint8, 1, fill, row, np.int16)
+        _load(runs, arena, np.uint8, fill, row, np.int16, 0)
     else:
         first = row if work == row_type(kind) else spare
         if kind == INT8:
-            _load(runs, arena, np.int8, 1, fill, first, np.int32)
+            _load(runs, arena, np.int8, fill, first, np.int32, 0)
         elif kind == INT16:
-            _load(runs, arena, np.int16, 2, fill, first, np.int32)
+            _load(runs, arena, np.int16, fill, first, np.int32, 0)
         elif kind in (INT32, FLOAT32):
-            _load(runs, arena, np.int32, 4, fill, first, np.int32)
+            _load(runs, arena, np.int32, fill, first, np.int32, 0)
         elif kind == INT64:
-            _load(runs, arena, np.int64, 8, fill, first, np.int64)
+            _load(runs, arena, np.int64, fill, first, np.int64, 0)
         else:
-            _load(runs, arena, np.uint8, 1, fill, first, np.int32)
+            _load(runs, arena, np.uint8, fill, first, np.int32, 0)
         if first != row:
             _convert(pointer(runs, np.int64)[ELEMENTS], spare, row_type(kind), row, work)
 
@@ -139,7 +135,7 @@ def load(runs: int, arena: int, kind: int, fill: int, row: int, work: int, spare
 def store(runs: int, arena: int, kind: int, row: int, work: int, spare: int) -> None:
     """Store a row into runs of type `kind`. Floats go to integers towards zero."""
     if work == INT8:
-        _store(runs, arena, np.int8, 1, row, np.int8)
+        _store(runs, arena, np.int8, row, np.int8)
         return
     count, last = pointer(runs, np.int64)[ELEMENTS], spare
     if kind == BOOL:
@@ -149,10 +145,10 @@ def store(runs: int, arena: int, kind: int, row: int, work: int, spare: int) -> 
     else:
         last = row
     if kind == INT16:
-        _store(runs, arena, np.int16, 2, last, np.int32)
+        _store(runs, arena, np.int16, last, np.int32)
     elif kind in (INT32, FLOAT32):
-        _store(runs, arena, np.int32, 4, last, np.int32)
+        _store(runs, arena, np.int32, last, np.int32)
     elif kind == INT64:
-        _store(runs, arena, np.int64, 8, last, np.int64)
+        _store(runs, arena, np.int64, last, np.int64)
     else:
-        _store(runs, arena, np.int8, 1, last, np.int32)
+        _store(runs, arena, np.int8, last, np.int32)

@@ -17,6 +17,8 @@ from bitline.hardware.isa.operands import Rect
 from bitline.hardware.isa.settings import Settings
 from bitline.hardware.isa.validate import arrays_written
 from bitline.sim.decode.tables import Decoded
+from bitline.sim.native import aligned_zeros
+from bitline.sim.values.dots import Weight
 from bitline.sim.values.product import packed
 
 # The columns of Panels.table. WEIGHTS is where the panel's packed weights start.
@@ -27,7 +29,7 @@ Images = dict[int, dict[int, bytes]]  # by step and array
 class Panels(NamedTuple):
     ranges: Array  # for each step, its first panel and the one after its last
     table: Array
-    weights: Array  # int16
+    weights: Array  # packed into words
 
 
 def _bounds(rects: list[Rect]) -> tuple[int, int, int, int]:
@@ -110,6 +112,15 @@ def _panels(
         yield row, column, np.full((1, 1), weight, np.float32)
 
 
+def _as_factors(panel: Array) -> Iterator[Array]:
+    """Yield panels that the product can take, and that add up to this one. Most need only one."""
+    limits = np.iinfo(Weight)
+    while panel.min() < limits.min or panel.max() > limits.max:
+        yield (part := panel.clip(limits.min, limits.max))
+        panel = panel - part
+    yield panel
+
+
 def read_panels(program: Decoded, images: Images) -> Panels:
     """Build the panels of all MATMULs on arrays. Copies of a block of weights share theirs."""
     binary = program.binary
@@ -121,7 +132,7 @@ def read_panels(program: Decoded, images: Images) -> Panels:
     ranges = np.zeros((len(program.steps), 2), np.int64)
     known: dict[Hashable, tuple[int, int]] = {}
     table: list[tuple[int, ...]] = []
-    weights, used = [np.zeros(0, np.int16)], 0
+    weights, used = [np.zeros(0, np.int32)], 0
     for number, by_array in images.items():
         step = program.steps[number].instruction
         assert isinstance(step, Matmul)
@@ -141,9 +152,11 @@ def read_panels(program: Decoded, images: Images) -> Panels:
                 columns, rows = panel.shape
                 if not np.abs(panel).max() < 1 << 15:
                     raise Fault(f"{program.steps[number]} has a weight of more than 16 bits")
-                table.append((first, rows, left, columns, used))
-                weights.append(packed(panel))
-                used += len(weights[-1])
+                for factors in _as_factors(panel):
+                    table.append((first, rows, left, columns, used))
+                    weights.append(packed(factors))
+                    used += len(weights[-1])
             known[key] = start, len(table)
         ranges[number] = known[key]
-    return Panels(ranges, np.array(table, np.int64).reshape(-1, 5), np.concatenate(weights))
+    joined = np.concatenate(weights, out=aligned_zeros((used,), np.int32))
+    return Panels(ranges, np.array(table, np.int64).reshape(-1, 5), joined)

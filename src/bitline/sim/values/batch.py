@@ -17,6 +17,7 @@ from bitline.sim.decode.tables import OPERANDS, Decoded, Step, launched, turning
 from bitline.sim.decode.walk import run_list
 from bitline.sim.hazards import Sharing
 from bitline.sim.kernel_cache import compile_ahead
+from bitline.sim.native import aligned_zeros
 from bitline.sim.values.arrays import Images, Panels
 from bitline.sim.values.execute import execute
 from bitline.sim.values.machine import BLOCK_ELEMENTS, IN_DISPUTE, UNREAD, Machine
@@ -42,7 +43,7 @@ class Loaded:
 
 
 def load_constants(program: Decoded) -> Array:
-    memory = np.zeros(program.layout.constants.size_bytes, np.uint8)
+    memory = aligned_zeros((program.layout.constants.size_bytes,), np.uint8)
     for segment in program.binary.constants:
         if place := program.layout.constants.place(segment):
             memory[place] = np.frombuffer(segment.data, np.uint8)
@@ -116,14 +117,14 @@ class Batch:
         self._launched = self.earlier = 0  # inferences of a stream: so far, and before this launch
         self._analog = analog or AnalogArrays(0, np.zeros(len(program.steps), np.int64), 0)
         self._scratch = np.zeros(self._analog.scratch_bytes, np.uint8)
-        self._memory = np.zeros((lanes, working.size_bytes), np.uint8)
+        self._memory = aligned_zeros((lanes, working.size_bytes), np.uint8)
         for segment in *program.binary.constants, *program.binary.states_at_start():
             if place := working.place(segment):
                 self._memory[:, place] = np.frombuffer(segment.data, np.uint8)
         self._runs = [run_list(program.largest_view) for _ in range(OPERANDS)]
         # The extra length keeps rows off each other's cache lines, and holds a product's padding.
-        length = max(program.largest_view, BLOCK_ELEMENTS) + 24
-        self._rows = np.empty((OPERANDS + 1, length), np.int64)
+        length = max(program.largest_view + -program.largest_view % 8, BLOCK_ELEMENTS) + 40
+        self._rows = aligned_zeros((OPERANDS + 1, length), np.int64)
         a, b, c, d, e = (runs.ctypes.data for runs in self._runs)
         p, q, r, s, u, spare = (row.ctypes.data for row in self._rows)
         self._machine = Machine(

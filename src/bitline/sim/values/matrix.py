@@ -4,12 +4,21 @@ import numpy as np
 
 from bitline._base.types import Array
 from bitline.sim.decode import tables as t
-from bitline.sim.decode.tables import DST, FLOAT32, INT16, INT32, Tables
+from bitline.sim.decode.tables import DST, FLOAT32, INT8, INT32, Tables
 from bitline.sim.decode.walk import affine, elements
 from bitline.sim.native import call, kernel, pointer
 from bitline.sim.values.arrays import COLUMNS, INPUT, OUTPUT, ROWS, WEIGHTS, Panels
+from bitline.sim.values.dots import FACTOR_BYTES, STRIP
 from bitline.sim.values.machine import BLOCK_ELEMENTS, Lanes, Machine, fetch, put
-from bitline.sim.values.product import STRIP, add_packed, add_plain, pack
+from bitline.sim.values.product import (
+    SIGNED_INPUTS,
+    Sizes,
+    add_constant,
+    add_packed,
+    add_plain,
+    factor_form,
+    pack,
+)
 
 _SUMS, _X, _W, _SCRATCH = range(4)  # the rows that it uses
 _VECTORS_TO_PACK = 4  # for fewer, packing the weights costs more than it saves
@@ -45,19 +54,29 @@ def _meter(
 
 
 @kernel
-def _add_groups(rows: tuple[int, ...], vectors: int, groups: int, depth: int, columns: int) -> None:
-    """Add the products of x[vectors, groups, depth] and w[groups, columns, depth] to the sums."""
-    sizes = vectors, depth, columns
+def _add_groups(
+    rows: tuple[int, ...], groups: int, sizes: Sizes, offsets: tuple[int, int], has_packed: bool
+) -> bool:
+    """Add the products of x[vectors, groups, depth] and w[groups, columns, depth] to the sums.
+
+    Returns whether all these weights are now packed, which a later call takes as `has_packed`.
+    """
+    (vectors, depth, columns), (x_offset, w_offset) = sizes, offsets
+    # With half a strip of columns, the packed weights also fit a row.
+    packs = has_packed or (vectors >= _VECTORS_TO_PACK and 2 * columns >= STRIP)
     for group in range(groups):
-        x = rows[_X] + 2 * group * depth, 2 * groups * depth
+        x = rows[_X] + FACTOR_BYTES * group * depth, FACTOR_BYTES * groups * depth, x_offset
         sums = rows[_SUMS] + 4 * group * columns, 4 * groups * columns
-        weights = rows[_W] + 2 * group * depth * columns
-        # With half a strip of columns, the packed weights also fit a row.
-        if vectors >= _VECTORS_TO_PACK and 2 * columns >= STRIP:
-            pack(weights, columns, depth, rows[_SCRATCH])
+        weights = rows[_W] + FACTOR_BYTES * group * depth * columns
+        if packs:
+            if not has_packed:
+                pack(weights, columns, depth, rows[_SCRATCH])
             add_packed(x, rows[_SCRATCH], sizes, sums)
         else:
             add_plain(x, weights, sizes, sums)
+        if w_offset:
+            add_constant(x, w_offset, sizes, sums)
+    return packs and groups == 1
 
 
 @kernel
@@ -88,6 +107,9 @@ def matmul(
     )
     together = 1 if weights_vary else max(1, BLOCK_ELEMENTS // (vectors * max(inputs, outputs)))
     runs, rows = machine.runs, machine.rows
+    x_type, x_offset = factor_form(tables.views[x, t.TYPE] == INT8, SIGNED_INPUTS)
+    w_type, w_offset = factor_form(w < 0 or tables.views[w, t.TYPE] == INT8, True)
+    has_packed = False
     # Lane 0 goes last, since its result may overwrite what the other lanes share with it.
     last = lanes[1] - 1 - (lanes[1] - 1 - lanes[0]) % together
     for first in range(last, lanes[0] - 1, -together):
@@ -101,11 +123,11 @@ def matmul(
                 fetch(tables, machine, w, first, runs[2], FLOAT32, rows[_W])
             _meter(machine, step, inference, (first, count), (vectors, groups, depth, columns))
         if w >= 0 and (weights_vary or first == last or machine.meter_kernel):
-            fetch(tables, machine, w, first, runs[2], INT16, rows[_W])
+            fetch(tables, machine, w, first, runs[2], w_type, rows[_W])
+            has_packed = False
         for i in range(0 if is_analog else count):
-            fetch(
-                tables, machine, x, first + i, runs[1], INT16, rows[_X] + 2 * i * vectors * inputs
-            )
+            row = rows[_X] + FACTOR_BYTES * i * vectors * inputs
+            fetch(tables, machine, x, first + i, runs[1], x_type, row)
         for i in range(count if keep else 0):
             row = rows[_SUMS] + 4 * i * vectors * outputs
             fetch(tables, machine, dst, first + i, runs[0], INT32, row)
@@ -118,13 +140,14 @@ def matmul(
             samples = 0 if machine.shared_steps[step] else int(numbers_at)
             _add_analog(machine, step, event, samples, count, vectors, outputs)
         elif w >= 0:
-            _add_groups(rows, count * vectors, groups, depth, columns)
+            sizes = count * vectors, depth, columns
+            has_packed = _add_groups(rows, groups, sizes, (x_offset, w_offset), has_packed)
         else:
             for p in range(panels.ranges[step, 0], panels.ranges[step, 1]):
                 table = panels.table
                 add_packed(
-                    (rows[_X] + 2 * table[p, INPUT], 2 * inputs),
-                    np.int64(panels.weights.ctypes.data) + 2 * table[p, WEIGHTS],
+                    (rows[_X] + FACTOR_BYTES * table[p, INPUT], FACTOR_BYTES * inputs, x_offset),
+                    np.int64(panels.weights.ctypes.data) + 4 * table[p, WEIGHTS],
                     (count * vectors, table[p, ROWS], table[p, COLUMNS]),
                     (rows[_SUMS] + 4 * table[p, OUTPUT], 4 * outputs),
                 )

@@ -11,11 +11,11 @@ from numba.extending import intrinsic
 
 from bitline.hardware.isa.instructions import Rounding
 from bitline.sim.decode.tables import INT32
-from bitline.sim.native import kernel, pointer, widest_vectors
+from bitline.sim.native import has_feature, kernel, pointer, widest_vectors
 from bitline.sim.values.vector import Rows
 
 UP, AWAY, EVEN, TWICE = range(len(get_args(Rounding)))
-_LANES = 8
+_LANES = 16 if has_feature("avx512f") else 8
 _WORDS, _PRODUCTS = (
     ir.VectorType(ir.IntType(32), _LANES),
     ir.VectorType(ir.IntType(64), _LANES // 2),
@@ -126,6 +126,7 @@ def rescale_integers(
 
     `limits` are the zero, the low and the high.
     """
+    widest_vectors()
     if work != INT32:
         _rescale(rounding, count, rows, limits, np.int64)
         return
