@@ -19,6 +19,7 @@ from bitline.sim.hazards import Sharing
 from bitline.sim.kernel_cache import compile_ahead
 from bitline.sim.native import aligned_zeros
 from bitline.sim.values.arrays import Images, Panels
+from bitline.sim.values.dots import STRIP
 from bitline.sim.values.execute import execute
 from bitline.sim.values.machine import BLOCK_ELEMENTS, IN_DISPUTE, UNREAD, Machine
 from bitline.sim.values.transfer import Host
@@ -117,7 +118,9 @@ class Batch:
         self._launched = self.earlier = 0  # inferences of a stream: so far, and before this launch
         self._analog = analog or AnalogArrays(0, np.zeros(len(program.steps), np.int64), 0)
         self._scratch = np.zeros(self._analog.scratch_bytes, np.uint8)
-        self._memory = aligned_zeros((lanes, working.size_bytes), np.uint8)
+        # A product adds zeros to as much as a strip after its sums.
+        room = aligned_zeros((lanes * working.size_bytes + 4 * STRIP,), np.uint8)
+        self._memory = room[: lanes * working.size_bytes].reshape(lanes, working.size_bytes)
         for segment in *program.binary.constants, *program.binary.states_at_start():
             if place := working.place(segment):
                 self._memory[:, place] = np.frombuffer(segment.data, np.uint8)

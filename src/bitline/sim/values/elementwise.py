@@ -5,12 +5,14 @@ import numpy as np
 from bitline._base.types import Array
 from bitline.hardware.isa import instructions as isa
 from bitline.sim.decode import tables as t
-from bitline.sim.decode.tables import DST, FLOAT32, INT8, INT32, INT64, OPERANDS, Tables
+from bitline.sim.decode.tables import DST, FLOAT32, INT8, INT16, INT32, INT64, OPERANDS, Tables
 from bitline.sim.decode.walk import COUNT, ELEMENTS, OUTSIDE, RUNS, STRIDE, affine, elements
 from bitline.sim.native import kernel, pointer
 from bitline.sim.values import vector
 from bitline.sim.values.access import load, row_type
-from bitline.sim.values.machine import Lanes, Machine, arena, fetch, put
+from bitline.sim.values.depthwise import add_windows
+from bitline.sim.values.machine import Lanes, Machine, arena, fetch, place_of_result, put
+from bitline.sim.values.moves import fill_with
 from bitline.sim.values.rescaling import rescale_floats, rescale_integers
 from bitline.sim.values.vector import Rows
 
@@ -64,16 +66,24 @@ def _row_of(
 @kernel
 def _target(tables: Tables, machine: Machine, step: int, lane: int, work: int, rows: Rows) -> int:
     """Return where a VEC can write its results in place, or else the address of their row."""
-    view, listing = tables.steps[step, DST], pointer(machine.runs[0], np.int64)
-    item = tables.views[view, t.ITEM]
-    is_dense = listing[COUNT] == 1 and listing[RUNS] != OUTSIDE and listing[STRIDE] == item
-    if not is_dense or work != tables.views[view, t.TYPE]:
-        return rows[0]
-    address = machine.working + lane * machine.lane_bytes + listing[RUNS]
+    view = tables.steps[step, DST]
+    address = place_of_result(tables, machine, view, lane, work)
+    size_bytes = pointer(machine.runs[0], np.int64)[ELEMENTS] * tables.views[view, t.ITEM]
     for operand in range(1, len(rows)):
-        if abs(rows[operand] - address) < listing[ELEMENTS] * item:  # it would overwrite a source
+        if abs(rows[operand] - address) < size_bytes:  # it would overwrite a source
             return rows[0]
-    return int(address)
+    return address or rows[0]
+
+
+@kernel
+def _is_depthwise(tables: Tables, machine: Machine, step: int, work: int) -> bool:
+    """Tell whether a step sums products of which `add_windows` can read the first factors."""
+    fields, stride = tables.steps[step], pointer(machine.runs[1], np.int64)[STRIDE]
+    if fields[t.OPCODE] != REDUCE or fields[DST + 2] < 0 or work != INT32:
+        return False
+    source = fields[DST + 1]
+    is_narrow = tables.views[source, t.TYPE] == INT8 or tables.views[source, t.TYPE] == INT16
+    return bool(is_narrow and stride == tables.views[source, t.ITEM])
 
 
 @kernel
@@ -104,9 +114,21 @@ def elementwise(tables: Tables, machine: Machine, step: int, index: Array, lanes
     fields, runs, out = tables.steps[step], machine.runs, machine.rows[0]
     opcode, fn, dst = fields[t.OPCODE], fields[t.FUNCTION], fields[DST]
     work, count = _work_type(tables, step), pointer(runs[0], np.int64)[ELEMENTS]
+    keep = opcode == REDUCE and affine(tables, fields[t.KEEP], index) > 0
+    is_depthwise = _is_depthwise(tables, machine, step, work)
     # Lane 0 goes last, since its result may overwrite what the other lanes share with it.
     for lane in range(lanes[1] - 1, lanes[0] - 1, -1):
         is_new = lane == lanes[1] - 1
+        if keep:
+            fetch(tables, machine, dst, lane, runs[0], work, out)
+        if is_depthwise:
+            source = fields[DST + 1]
+            where = out, _row_of(tables, machine, step, 2, lane, work, is_new), machine.spare
+            kind, fill = tables.views[source, t.TYPE], tables.views[source, t.FILL]
+            fill_with(0 if keep else count, pointer(out, np.int32), 0)
+            add_windows(runs[1], arena(tables, machine, source, lane), kind, fill, count, where)
+            put(tables, machine, dst, lane, work, out)
+            continue
         if opcode == LUT:
             indices = _row_of(tables, machine, step, 1, lane, INT64, is_new)
             _look_up(tables, machine, step, lane, work, indices)
@@ -132,9 +154,6 @@ def elementwise(tables: Tables, machine: Machine, step: int, index: Array, lanes
             zero_and_range = fields[t.ZERO], fields[t.LOW], fields[t.HIGH]
             rescale_integers(fn, work, count, rows, zero_and_range)
         elif opcode == REDUCE:
-            keep = affine(tables, fields[t.KEEP], index) > 0
-            if keep:
-                fetch(tables, machine, dst, lane, runs[0], work, out)
             terms = pointer(runs[1], np.int64)[ELEMENTS] // count
             with_spare = out, rows[1], rows[2], machine.spare, 0
             vector.reduce(fn, work, keep, count, terms, with_spare)

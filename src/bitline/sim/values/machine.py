@@ -5,8 +5,18 @@ from typing import NamedTuple
 import numpy as np
 
 from bitline._base.types import Array
-from bitline.sim.decode.tables import ARENA, CONSTANT, FILL, FLOAT32, IMMEDIATE, INT64, TYPE, Tables
-from bitline.sim.decode.walk import ELEMENTS
+from bitline.sim.decode.tables import (
+    ARENA,
+    CONSTANT,
+    FILL,
+    FLOAT32,
+    IMMEDIATE,
+    INT64,
+    ITEM,
+    TYPE,
+    Tables,
+)
+from bitline.sim.decode.walk import COUNT, ELEMENTS, OUTSIDE, RUNS, STRIDE
 from bitline.sim.native import kernel, pointer
 from bitline.sim.values.access import load, store
 
@@ -66,6 +76,16 @@ def fetch(
     else:
         for i in range(pointer(runs, np.int64)[ELEMENTS]):
             pointer(row, np.int32)[i] = fill
+
+
+@kernel
+def place_of_result(tables: Tables, machine: Machine, view: int, lane: int, work: int) -> int:
+    """Return where `put` would write a row unchanged and in one piece, or else 0."""
+    listing, item = pointer(machine.runs[0], np.int64), tables.views[view, ITEM]
+    is_dense = listing[COUNT] == 1 and listing[RUNS] != OUTSIDE and listing[STRIDE] == item
+    if not is_dense or work != tables.views[view, TYPE]:
+        return 0
+    return int(machine.working + lane * machine.lane_bytes + listing[RUNS])
 
 
 @kernel

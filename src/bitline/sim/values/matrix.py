@@ -9,7 +9,7 @@ from bitline.sim.decode.walk import affine, elements
 from bitline.sim.native import call, kernel, pointer
 from bitline.sim.values.arrays import COLUMNS, INPUT, OUTPUT, ROWS, WEIGHTS, Panels
 from bitline.sim.values.dots import FACTOR_BYTES, STRIP
-from bitline.sim.values.machine import BLOCK_ELEMENTS, Lanes, Machine, fetch, put
+from bitline.sim.values.machine import BLOCK_ELEMENTS, Lanes, Machine, fetch, place_of_result, put
 from bitline.sim.values.product import (
     SIGNED_INPUTS,
     Sizes,
@@ -22,6 +22,7 @@ from bitline.sim.values.product import (
 
 _SUMS, _X, _W, _SCRATCH = range(4)  # the rows that it uses
 _VECTORS_TO_PACK = 4  # for fewer, packing the weights costs more than it saves
+_VECTORS_ALONE = 24  # with fewer, too many are left over from whole tiles
 
 
 @kernel
@@ -55,7 +56,12 @@ def _meter(
 
 @kernel
 def _add_groups(
-    rows: tuple[int, ...], groups: int, sizes: Sizes, offsets: tuple[int, int], has_packed: bool
+    rows: tuple[int, ...],
+    to: int,
+    groups: int,
+    sizes: Sizes,
+    offsets: tuple[int, int],
+    has_packed: bool,
 ) -> bool:
     """Add the products of x[vectors, groups, depth] and w[groups, columns, depth] to the sums.
 
@@ -66,7 +72,7 @@ def _add_groups(
     packs = has_packed or (vectors >= _VECTORS_TO_PACK and 2 * columns >= STRIP)
     for group in range(groups):
         x = rows[_X] + FACTOR_BYTES * group * depth, FACTOR_BYTES * groups * depth, x_offset
-        sums = rows[_SUMS] + 4 * group * columns, 4 * groups * columns
+        sums = to + 4 * group * columns, 4 * groups * columns
         weights = rows[_W] + FACTOR_BYTES * group * depth * columns
         if packs:
             if not has_packed:
@@ -106,6 +112,14 @@ def matmul(
         w >= 0 and not machine.shared_views[w],
     )
     together = 1 if weights_vary else max(1, BLOCK_ELEMENTS // (vectors * max(inputs, outputs)))
+    # A lane with enough vectors goes alone if its sums can then grow where they belong.
+    is_own = not (is_analog or (keep and machine.shared_views[dst]))
+    in_place = (
+        is_own
+        and vectors >= _VECTORS_ALONE
+        and place_of_result(tables, machine, dst, 0, INT32) != 0
+    )
+    together = 1 if in_place else together
     runs, rows = machine.runs, machine.rows
     x_type, x_offset = factor_form(tables.views[x, t.TYPE] == INT8, SIGNED_INPUTS)
     w_type, w_offset = factor_form(w < 0 or tables.views[w, t.TYPE] == INT8, True)
@@ -128,11 +142,12 @@ def matmul(
         for i in range(0 if is_analog else count):
             row = rows[_X] + FACTOR_BYTES * i * vectors * inputs
             fetch(tables, machine, x, first + i, runs[1], x_type, row)
-        for i in range(count if keep else 0):
+        sums = place_of_result(tables, machine, dst, first, INT32) if in_place else rows[_SUMS]
+        for i in range(count if keep and not in_place else 0):
             row = rows[_SUMS] + 4 * i * vectors * outputs
             fetch(tables, machine, dst, first + i, runs[0], INT32, row)
         for n in range(0 if keep else count * vectors * outputs):
-            pointer(rows[_SUMS], np.int32)[n] = 0
+            pointer(sums, np.int32)[n] = 0
         if is_analog:
             # What all samples of a batch share must not take the noise of the first among them.
             place = inference * machine.lanes + first
@@ -140,8 +155,8 @@ def matmul(
             samples = 0 if machine.shared_steps[step] else int(numbers_at)
             _add_analog(machine, step, event, samples, count, vectors, outputs)
         elif w >= 0:
-            sizes = count * vectors, depth, columns
-            has_packed = _add_groups(rows, groups, sizes, (x_offset, w_offset), has_packed)
+            sizes, offsets = (count * vectors, depth, columns), (x_offset, w_offset)
+            has_packed = _add_groups(rows, sums, groups, sizes, offsets, has_packed)
         else:
             for p in range(panels.ranges[step, 0], panels.ranges[step, 1]):
                 table = panels.table
@@ -149,7 +164,7 @@ def matmul(
                     (rows[_X] + FACTOR_BYTES * table[p, INPUT], FACTOR_BYTES * inputs, x_offset),
                     np.int64(panels.weights.ctypes.data) + 4 * table[p, WEIGHTS],
                     (count * vectors, table[p, ROWS], table[p, COLUMNS]),
-                    (rows[_SUMS] + 4 * table[p, OUTPUT], 4 * outputs),
+                    (sums + 4 * table[p, OUTPUT], 4 * outputs),
                 )
-        for i in range(count):
+        for i in range(0 if in_place else count):
             put(tables, machine, dst, first + i, INT32, rows[_SUMS] + 4 * i * vectors * outputs)

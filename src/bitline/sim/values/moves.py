@@ -20,7 +20,7 @@ _MOST_ELEMENTS, _FEW_ELEMENTS = 32, 4  # in a vector, and in one for the runs th
 _COUNT = ir.IntType(64)
 
 
-def _keep_as_written(builder: Any, branch: Any) -> None:
+def keep_as_written(builder: Any, branch: Any) -> None:
     """Tell LLVM neither to unroll nor to vectorise the loop that a branch closes."""
     module = builder.module
     names = "llvm.loop.unroll.disable", "llvm.loop.disable_nonforced"
@@ -47,15 +47,13 @@ def _emit_loops(
         following = builder.select(builder.icmp_signed("<", following, last), following, last)
         place.add_incoming(_COUNT(0), before)
         place.add_incoming(following, loop)
-        _keep_as_written(
-            builder, builder.cbranch(builder.icmp_signed("<", place, last), loop, done)
-        )
+        keep_as_written(builder, builder.cbranch(builder.icmp_signed("<", place, last), loop, done))
         builder.position_at_end(narrower)
     builder.branch(done)
     builder.position_at_end(done)
 
 
-def _vector_at(builder: Any, first: Any, place: Any, width: int) -> Any:
+def vector_at(builder: Any, first: Any, place: Any, width: int) -> Any:
     kind = ir.VectorType(first.type.pointee, width)
     return builder.bitcast(builder.gep(first, [place]), kind.as_pointer())
 
@@ -77,7 +75,7 @@ def _generate_move(context: Any, builder: Any, signature: Any, args: Any) -> Any
     def body(place: Any, width: int) -> None:
         strides = (source_stride, target_stride) if width == 1 else (_COUNT(1), _COUNT(1))
         here, there = (
-            _vector_at(builder, first, builder.mul(place, stride), width)
+            vector_at(builder, first, builder.mul(place, stride), width)
             for first, stride in zip((source, target), strides)
         )
         values = convert(builder.load(here, align=1), ir.VectorType(written, width))
@@ -95,7 +93,7 @@ def _generate_fill(context: Any, builder: Any, signature: Any, args: Any) -> Any
 
     def body(place: Any, width: int) -> None:
         values = _repeated(builder, value, target.type.pointee, width)
-        builder.store(values, _vector_at(builder, target, place, width), align=1)
+        builder.store(values, vector_at(builder, target, place, width), align=1)
 
     _emit_loops(builder, count, cgutils.true_bit, target.type.pointee.width // 8, body)
     return context.get_dummy_value()
