@@ -36,7 +36,8 @@ from bitline.sim.decode.tables import (
     launched,
 )
 from bitline.sim.decode.walk import COUNT, OUTSIDE, RUNS, STRAYED, STRIDE, affine, run_list, walk
-from bitline.sim.native import allocating_kernel, entry, kernel, pointer
+from bitline.sim.moves import equal_at_least, fill_with
+from bitline.sim.native import allocating_kernel, entry, kernel, pointer, widest_vectors
 
 _MAX_INFERENCES = 8  # bounds the time of the check
 _KNOWN_SLOTS = 1 << 16
@@ -164,6 +165,7 @@ def _touch(
     events: Events, shadow: _Shadow, runs: int, item: int, number: int, view: int, stamp: int
 ) -> tuple[int, int, int]:
     """Check and record an access, which is a write if its `stamp` is negative."""
+    widest_vectors()
     listing, states = pointer(runs, np.int64), shadow.states
     first_new, written = shadow.used[_STATES_USED], -1
     dense = listing[STRIDE] == item
@@ -173,27 +175,26 @@ def _touch(
         length = listing[run + 1] * item if dense else item
         for piece in range(1 if dense else listing[run + 1]):
             offset = listing[run] + piece * listing[STRIDE]
-            cells = pointer(shadow.cells.ctypes.data + 4 * offset, np.int32)
-            first = 0
-            while first < length:
-                old, stop = cells[first], first + 1
-                while stop < length and cells[stop] == old:
-                    stop += 1
+            done = 0
+            while done < length:
+                cells = pointer(shadow.cells.ctypes.data + 4 * (offset + done), np.int32)
+                old = cells[0]
+                alike = equal_at_least(length - done, cells, old)
+                while done + alike < length and cells[alike] == old:
+                    alike += 1
                 if old < first_new:
                     if states[old, _STAMP] != stamp:
                         verdict, new = _advance(events, shadow, old, number, view, stamp < 0)
                         if verdict != _FINE:
-                            return verdict, new, offset + first
+                            return verdict, new, offset + done
                         if stamp < 0:  # a write leaves all its bytes with one history
                             is_alike = (
                                 written >= 0 and states[written, _GUARD] == states[new, _GUARD]
                             )
                             new = written = written if is_alike else new
                         states[old, _STAMP], states[old, _NEXT] = stamp, new
-                    new = states[old, _NEXT]
-                    for byte in range(first, stop):
-                        cells[byte] = new
-                first = stop
+                    fill_with(alike, cells, states[old, _NEXT])
+                done += alike
     return _FINE, 0, 0
 
 

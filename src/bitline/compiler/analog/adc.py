@@ -40,7 +40,8 @@ def _reaches(matrix: Matrix, drives: Array, sensed: Array) -> Array:
 
 def _safe_reaches(matrix: Matrix, drives: Array, probe_drives: Array, sensed: Array) -> Array:
     """Return ranges that also hold every probe, since one that clips misleads the trim."""
-    probe_peaks = np.abs(probe_drives.reshape(-1, len(sensed)) @ sensed).max(axis=0, initial=0)
+    currents = probe_drives.reshape(-1, len(sensed)) @ sensed
+    probe_peaks = np.abs(currents, out=currents).max(axis=0, initial=0)
     return np.asarray(np.maximum(_reaches(matrix, drives, sensed), probe_peaks))
 
 

@@ -141,7 +141,7 @@ class Chooser:
         costs = prices.on_arrays(node, steps, way, self.chip)
         if not is_needed or node not in self.estimates:
             return 0.0, costs
-        estimate, rect = self.estimates[node], way.pieces[0]
+        estimate, rect = self.estimates[node], way.first
         if way.high_bit:
             digital = prices.on_vector_units(node, steps, self.chip)
             costs = costs * (1 + _HIGH_BIT_SHARE) + estimate.terms(rect, True) * digital
@@ -225,7 +225,7 @@ class Chooser:
             if node.name not in stages:
                 continue
             stage = stages[node.name][0]
-            plain = option(node, matrix, PLAIN, False).pieces[0]
+            plain = option(node, matrix, PLAIN, False).first
             before = estimate.distance(correction * estimate.variance(plain, False))
             if not stage.rects:
                 yield LayerReport(node.name, 0, False, False, 0, before, 0.0, digital=True), 0.0

@@ -104,7 +104,7 @@ class _Mapper:
 
         Rows to spare are free where each rectangle has an array to itself.
         """
-        arrays = sum(len(choice.pieces) for choice in chosen.values())
+        arrays = sum(choice.sizes.total() for choice in chosen.values())
         if 2 * arrays <= self.chip.cores * self.chip.matrix.arrays:
             return True
         return capacity.fits(work.on_matrix(self.spread(chosen), self.chip), self.chip, True)

@@ -1,6 +1,6 @@
 """The ways in which one set of weights may lie in analog arrays, given the user's switches."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -33,7 +33,8 @@ class Option:
 
     spread: Replication
     high_bit: bool
-    pieces: tuple[Rect, ...]
+    first: Rect  # of those, which is also the largest
+    sizes: Counter[tuple[int, int]]  # of them all, by height and width
 
     @property
     def copies(self) -> int:
@@ -42,19 +43,18 @@ class Option:
     @property
     def area(self) -> int:
         """The room that it takes in arrays, counted in weights."""
-        return sum(piece.height * piece.width for piece in self.pieces)
+        return sum(height * width * count for (height, width), count in self.sizes.items())
 
 
 def option(node: Node, matrix: Matrix, spread: Replication, high_bit: bool) -> Option:
     nest = replace(node.nests[0], spread=spread)
-    return Option(spread, high_bit, tuple(blocks.pieces(nest, nest.box, matrix)))
+    first = next(blocks.each_piece(nest, nest.box, matrix))
+    return Option(spread, high_bit, first, blocks.piece_sizes(nest, nest.box, matrix))
 
 
 def _downs(node: Node, matrix: Matrix, across: int, signs: int, rows: int) -> list[int]:
     """Return the numbers of copies down a column that take no more arrays, and fit in `rows`."""
-    tallest = max(
-        p.height for p in option(node, matrix, Replication(1, across, signs), False).pieces
-    )
+    tallest = option(node, matrix, Replication(1, across, signs), False).first.height
     return [n for n in _COUNTS if n == 1 or n * tallest <= rows]
 
 
@@ -63,7 +63,7 @@ def _in_spare_rows(node: Node, matrix: Matrix, signs: int) -> Replication:
 
     It stops at `rows_at_once`, since more rows would take more conversions.
     """
-    tallest = max(piece.rows for piece in option(node, matrix, PLAIN, False).pieces)
+    tallest = option(node, matrix, PLAIN, False).first.rows
     if rounds_away(matrix, tallest):
         return Replication(1, 1, signs)
     downs = _downs(node, matrix, 1, signs, matrix.rows_summed)
@@ -79,12 +79,12 @@ def _exactly(node: Node, matrix: Matrix, copies: int, signs: int) -> Replication
     ]
     if not spreads:
         raise DoesNotFit(f"{copies} copies of a weight of '{node.name}' do not fit in one array")
-    return min(spreads, key=lambda spread: len(option(node, matrix, spread, False).pieces))
+    return min(spreads, key=lambda spread: option(node, matrix, spread, False).sizes.total())
 
 
 def _spreads(node: Node, matrix: Matrix, signs: int) -> Iterator[Replication]:
     """Yield each replication that the compiler may choose by itself."""
-    arrays = len(option(node, matrix, PLAIN, False).pieces)
+    arrays = option(node, matrix, PLAIN, False).sizes.total()
     for across in _COUNTS:
         if across == 1 or across <= min(matrix.weights_per_row, _MOST_ARRAYS / arrays):
             downs = _downs(node, matrix, across, signs, matrix.rows)
@@ -102,7 +102,7 @@ def _signs(
         return [1, 2]
     if pn or room == "none" or options.goal == "energy":
         return [2 if pn else 1]
-    tallest = max(piece.rows for piece in option(node, matrix, PLAIN, False).pieces)
+    tallest = option(node, matrix, PLAIN, False).first.rows
     return [2 if 2 * tallest <= matrix.rows_summed and pn_gain > _WORTH_SIGNS else 1]
 
 

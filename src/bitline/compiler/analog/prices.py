@@ -39,7 +39,7 @@ def on_arrays(node: Node, steps: int, way: Option, chip: Chip) -> Array:
     What a rectangle leaves of its array may serve other points, and its columns most of all.
     """
     matrix, points = work.matrix_for(node, chip), prod(node.shape[:-1])
-    heights, widths = np.array([(piece.height, piece.width) for piece in way.pieces]).T
+    heights, widths = np.repeat([*way.sizes], [*way.sizes.values()], axis=0).T
     cycles = matrix.cost.pass_cycles(widths, heights)
     fill = _LEAST_FILL + widths / matrix.weights_per_row * (1 + heights / matrix.rows) / 2
     busy = points * float((cycles * fill).sum()) / (chip.cores * matrix.arrays)
@@ -50,7 +50,7 @@ def on_arrays(node: Node, steps: int, way: Option, chip: Chip) -> Array:
 def of_cells(node: Node, way: Option, chip: Chip, share_arrays: bool) -> Array:
     """Return the cells and the room that a set of weights takes, however many passes use it."""
     matrix = work.matrix_for(node, chip)
-    passes, area = len(way.pieces), way.area / (matrix.rows * matrix.weights_per_row)
+    passes, area = way.sizes.total(), way.area / (matrix.rows * matrix.weights_per_row)
     room = area + _PASS_ARRAYS * passes if share_arrays else passes + _PASS_ARRAYS * area
     return np.array([0, 0, way.area * matrix.slices / chip.matrix.slices, room], np.float64)
 

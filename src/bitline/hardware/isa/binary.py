@@ -1,7 +1,7 @@
 """All that a chip and its runtime need to run a model."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -139,9 +139,15 @@ def pack_image(matrix: Matrix, levels: Array) -> bytes:
     return packed.tobytes()
 
 
+@cache
+def _levels_by_byte(stored: int, cell_bits: int) -> Array:
+    """Return the levels that each byte of an image holds, joined into one integer to look up."""
+    levels = (np.arange(256)[:, None] >> np.arange(0, 8, stored)) & ((1 << cell_bits) - 1)
+    return np.asarray(levels.astype(np.uint8).view(f"u{8 // stored}").ravel())
+
+
 def unpack_image(matrix: Matrix, image: bytes) -> Array:
     """Return the level of each cell, as uint8 [rows, cols]."""
-    shifts = np.arange(0, 8, stored_bits(matrix))
-    table = ((np.arange(256)[:, None] >> shifts) & ((1 << matrix.cell_bits) - 1)).astype(np.uint8)
-    cells = table.take(np.frombuffer(image, np.uint8), axis=0).reshape(-1)
+    table = _levels_by_byte(stored_bits(matrix), matrix.cell_bits)
+    cells = table.take(np.frombuffer(image, np.uint8)).view(np.uint8)
     return cells[: matrix.rows * matrix.cols].reshape(matrix.rows, matrix.cols)

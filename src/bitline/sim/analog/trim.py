@@ -23,7 +23,7 @@ def _measured(band: Band, probes: Array) -> Array:
     """Return what the band's noisy converters read for the probes."""
     rect = band.rect
     record = matmul_record([band], np.zeros((0, 3)), probes.shape[1], rect.output + rect.columns)
-    scratch = np.zeros(scratch_bytes([band]), np.uint8)
+    scratch = np.empty(scratch_bytes([band]), np.uint8)
     totals = np.empty((len(probes), rect.output + rect.columns))
     addresses = (x.ctypes.data for x in (record[0], scratch, probes, totals))
     reading.read.ctypes(*addresses, 0, 1, len(probes), _LOAD_EVENT)

@@ -11,8 +11,8 @@ import numpy as np
 
 from bitline.sim.decode.tables import BOOL, FLOAT32, INT8, INT16, INT32, INT64
 from bitline.sim.decode.walk import COUNT, ELEMENTS, OUTSIDE, RUNS, STRIDE
+from bitline.sim.moves import fill_with, move
 from bitline.sim.native import bytes_of, kernel, pointer, widest_vectors
-from bitline.sim.values.moves import fill_with, move
 
 FLIPPED = -1  # the type of a row of bytes whose top bits are flipped
 

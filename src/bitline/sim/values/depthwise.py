@@ -14,8 +14,8 @@ from numba.extending import intrinsic
 
 from bitline.sim.decode.tables import INT8
 from bitline.sim.decode.walk import COUNT, OUTSIDE, RUNS
+from bitline.sim.moves import fill_with, keep_as_written, vector_at
 from bitline.sim.native import Pointer, bytes_of, has_feature, kernel, pointer, widest_vectors
-from bitline.sim.values.moves import fill_with, keep_as_written, vector_at
 
 _LANES = 16 if has_feature("avx512f") else 8
 _WORDS = ir.VectorType(ir.IntType(32), _LANES)

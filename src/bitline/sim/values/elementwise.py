@@ -7,12 +7,12 @@ from bitline.hardware.isa import instructions as isa
 from bitline.sim.decode import tables as t
 from bitline.sim.decode.tables import DST, FLOAT32, INT8, INT16, INT32, INT64, OPERANDS, Tables
 from bitline.sim.decode.walk import COUNT, ELEMENTS, OUTSIDE, RUNS, STRIDE, affine, elements
+from bitline.sim.moves import fill_with
 from bitline.sim.native import kernel, pointer
 from bitline.sim.values import vector
 from bitline.sim.values.access import load, row_type
 from bitline.sim.values.depthwise import add_windows
 from bitline.sim.values.machine import Lanes, Machine, arena, fetch, place_of_result, put
-from bitline.sim.values.moves import fill_with
 from bitline.sim.values.rescaling import rescale_floats, rescale_integers
 from bitline.sim.values.vector import Rows
 

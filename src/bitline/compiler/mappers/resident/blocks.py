@@ -26,28 +26,25 @@ def _usable(nest: Nest, matrix: Matrix) -> Matrix:
     )
 
 
-def pieces(nest: Nest, box: Box, matrix: Matrix) -> list[Rect]:
-    """Return the rectangles of a block, not yet placed. Small groups share one, along its
-    diagonal.
-    """
-    sizes = box_shape(box)
-    matrix = _usable(nest, matrix)
-    spread = astuple(nest.spread)
+def each_piece(nest: Nest, box: Box, matrix: Matrix) -> Iterator[Rect]:
+    """Yield a block's rectangles, not yet placed. Small groups share one, along its diagonal."""
+    sizes, usable, spread = box_shape(box), _usable(nest, matrix), astuple(nest.spread)
+    rows, width = usable.rows, usable.weights_per_row
     groups, columns, depth = (
         prod(sizes[axis] for axis in nest.axes(role)) for role in ("group", "column", "depth")
     )
-    if together := min(matrix.rows // depth, matrix.weights_per_row // columns):
-        spans = [(g, min(together, groups - g)) for g in range(0, groups, together)]
-        return [
-            Rect(0, 0, 0, n * depth, n * columns, g * depth, g * columns, *spread) for g, n in spans
-        ]
-    return [
-        Rect(0, 0, 0, rows, width, g * depth + k, g * columns + n, *spread)
-        for g in range(groups)
-        for n in range(0, columns, matrix.weights_per_row)
-        for k in range(0, depth, matrix.rows)
-        for rows, width in [(min(matrix.rows, depth - k), min(matrix.weights_per_row, columns - n))]
-    ]
+    if together := min(rows // depth, width // columns):
+        for g in range(0, groups, together):
+            n = min(together, groups - g)
+            yield Rect(0, 0, 0, n * depth, n * columns, g * depth, g * columns, *spread)
+        return
+    for g, n, k in product(range(groups), range(0, columns, width), range(0, depth, rows)):
+        size = min(rows, depth - k), min(width, columns - n)
+        yield Rect(0, 0, 0, *size, g * depth + k, g * columns + n, *spread)
+
+
+def pieces(nest: Nest, box: Box, matrix: Matrix) -> list[Rect]:
+    return list(each_piece(nest, box, matrix))
 
 
 def _lengths(total: int, most: int) -> list[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""Loops that move or fill one run of integers, written as LLVM code.
+"""Loops that move, fill or compare one run of integers, written as LLVM code.
 
 Most runs have some tens of elements. LLVM's own vector loops are made for thousands, and spend
 longer on their checks and their remainders than on such a run. These end with one more vector,
@@ -99,6 +99,24 @@ def _generate_fill(context: Any, builder: Any, signature: Any, args: Any) -> Any
     return context.get_dummy_value()
 
 
+def _generate_equal(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    count, first, value = args
+    width = 8 * _REGISTER_BYTES // first.type.pointee.width
+    wanted = _repeated(builder, value, first.type.pointee, width)
+    equal = cgutils.alloca_once_value(builder, _COUNT(0))
+    with cgutils.for_range(builder, builder.sdiv(count, _COUNT(width))) as loop:
+        values = builder.load(vector_at(builder, first, builder.load(equal), width), align=1)
+        flags = builder.bitcast(builder.icmp_signed("!=", values, wanted), ir.IntType(width))
+        with builder.if_then(builder.icmp_unsigned("!=", flags, flags.type(0))):
+            loop.do_break()
+        builder.store(builder.add(builder.load(equal), _COUNT(width)), equal)
+    return builder.load(equal)
+
+
+def _type_equal(_: Any, count: Any, first: Any, value: Any) -> Any:
+    return numba.int64(numba.int64, first, numba.int64), _generate_equal
+
+
 def _type_move(
     _: Any, count: Any, source: Any, stride: Any, target: Any, target_stride: Any, flips: Any
 ) -> Any:
@@ -114,3 +132,5 @@ def _type_fill(_: Any, count: Any, target: Any, value: Any) -> Any:
 # Integers wrap. From bytes to bytes, the bits that the last argument has are flipped.
 move: Callable[[int, Pointer, int, Pointer, int, int], None] = intrinsic(_type_move)
 fill_with: Callable[[int, Pointer, int], None] = intrinsic(_type_fill)
+# How many of the first elements have a value, counted in whole vectors.
+equal_at_least: Callable[[int, Pointer, int], int] = intrinsic(_type_equal)
