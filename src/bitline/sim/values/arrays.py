@@ -112,7 +112,7 @@ def _panels(
         yield row, column, np.full((1, 1), weight, np.float32)
 
 
-def _as_factors(panel: Array) -> Iterator[Array]:
+def as_factors(panel: Array) -> Iterator[Array]:
     """Yield panels that the product can take, and that add up to this one. Most need only one."""
     limits = np.iinfo(Weight)
     while panel.min() < limits.min or panel.max() > limits.max:
@@ -152,7 +152,7 @@ def read_panels(program: Decoded, images: Images) -> Panels:
                 columns, rows = panel.shape
                 if not np.abs(panel).max() < 1 << 15:
                     raise Fault(f"{program.steps[number]} has a weight of more than 16 bits")
-                for factors in _as_factors(panel):
+                for factors in as_factors(panel):
                     table.append((first, rows, left, columns, used))
                     weights.append(packed(factors))
                     used += len(weights[-1])
