@@ -8,6 +8,7 @@ Run it on an idle machine with two cores or more.
 """
 
 import argparse
+import compileall
 import os
 import subprocess
 import sys
@@ -161,6 +162,9 @@ def main() -> int:
     parser.add_argument("--baseline", type=Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     options = parser.parse_args()
+    for package in Path(bitline.__file__).parent, options.baseline and options.baseline / "src":
+        if package:
+            compileall.compile_dir(package, quiet=1)  # as installing does
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:

@@ -155,7 +155,8 @@ def aligned_zeros(shape: Shape, dtype: Any) -> Array:
     """Return an array that starts on a cache line. A vector across two lines loads half as fast."""
     size_bytes = prod(shape) * np.dtype(dtype).itemsize
     room = np.zeros(size_bytes + CACHE_LINE_BYTES, np.uint8)
-    return room[-room.ctypes.data % CACHE_LINE_BYTES :][:size_bytes].view(dtype).reshape(shape)
+    first = -room.ctypes.data % CACHE_LINE_BYTES
+    return np.ndarray(shape, dtype, room, first)
 
 
 def has_feature(name: str) -> bool:

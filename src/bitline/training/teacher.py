@@ -74,8 +74,8 @@ class Teacher(Network):
     def compute(self, node: Node, values: Values) -> Value:
         """Compute a node. With no gradient to keep, a layer takes its bias and clamp in place."""
         is_float = is_real(node) and node.grid is None
-        is_layer = isinstance(node.op, Contract) and node.inputs[1].is_constant
-        if not (is_layer and is_float and adds_bias(node)):
+        is_plain = is_float and adds_bias(node) and node.inputs[1].is_constant
+        if not (isinstance(node.op, Contract) and is_plain):
             return super().compute(node, values)
         x, weights, bias = (self.value(x, values).real.float() for x in node.inputs)
         sums = contract(node.op, x, weights[0], bias[0])
