@@ -132,8 +132,12 @@ class ArrayErrors(torch.nn.Module):
         codes = rounded((x - where.dac_zero) * where.dac_gain).clamp(*where.dac_range)
         return codes / where.dac_gain + where.dac_zero
 
-    def program(self, steps: Tensor, whole: Tensor) -> Programmed:
+    def program(self, steps: Tensor, whole: Tensor, is_mirrored: bool = False) -> Programmed:
         """Draw the errors of weights that round to `whole`, with gradients that lead to `steps`."""
+
+        def draws(shape: Shape) -> Tensor:
+            return -normals(shape, whole.device) if is_mirrored else normals(shape, whole.device)
+
         with torch.no_grad():
             gains = (self.top / whole.abs().amax(2, keepdim=True).clamp(min=1)).floor().clamp(min=1)
             places = (
@@ -143,7 +147,7 @@ class ArrayErrors(torch.nn.Module):
                 table.index_select(0, places).view(whole.shape)
                 for table in (self.bias, self.spread, self.fresh, self.growth)
             )
-            random = spread.mul_(normals(whole.shape, whole.device))
+            random = spread.mul_(draws(whole.shape))
             errors = bias.add_(random).div_(gains)
             if self.placement.is_trimmed:
                 errors.addcmul_(whole, self._gain_error(whole, errors), value=-1)
@@ -155,7 +159,7 @@ class ArrayErrors(torch.nn.Module):
         return Programmed(
             torch.addcmul(errors, change, random, value=0.5),
             torch.addcmul(fresh, change, fresh * gains),
-            normals((*whole.shape[:2], 1), whole.device),
+            draws((*whole.shape[:2], 1)),
         )
 
     def _gain_error(self, weights: Tensor, errors: Tensor) -> Tensor:

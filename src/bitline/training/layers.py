@@ -111,11 +111,13 @@ class ChipLayer(torch.nn.Module):
         """Return the factor by which each channel's step has changed, if the input is equalised."""
         return step / self.first_step if step is not None and self.first_step.ndim else None
 
-    def draw(self, input_step: Tensor | None) -> Drawn:
+    def draw(self, input_step: Tensor | None, is_mirrored: bool) -> Drawn:
         steps, step = self.weights.in_steps(self.growth(input_step))
         steps = steps.flatten(2)
         whole = steps + (steps.round() - steps).detach() if self.weights.rounds else steps
-        programmed = self.errors.program(steps, whole.detach().round()) if self.errors else None
+        programmed = None
+        if self.errors:
+            programmed = self.errors.program(steps, whole.detach().round(), is_mirrored)
         held = whole + programmed.errors if programmed else whole
         held = held if self.weights.zero is None else held - self.weights.zero.flatten(2)
         return Drawn(whole, held, step.flatten(), programmed)

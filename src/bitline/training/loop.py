@@ -58,11 +58,16 @@ class Run:
     first_error: float
 
     def _step(self, number: int, optimizer: Optimizer) -> None:
-        """Train on one batch and one chip, both of which follow from the step's number."""
+        """Train on one batch and one chip, both of which follow from the step's number.
+
+        Every second chip has the opposite errors of the one before. Much of a gradient only follows
+        its chip's errors, and that part then cancels in the optimizer's momentum.
+        """
         teacher, batch = self.batches.teacher, self.batches.varied(number, self.seed)
-        chip = np.random.default_rng((self.seed, 2, number)).integers(1 << 62)
+        chip = np.random.default_rng((self.seed, 2, number // 2)).integers(1 << 62)
         torch.default_generator.manual_seed(int(chip))
-        got = over_frames(self.module.frames(batch.frames, batch.states, teacher.wanted))
+        with self.module.mirrored(number % 2 == 1):
+            got = over_frames(self.module.frames(batch.frames, batch.states, teacher.wanted))
         loss = teacher.loss(got, teacher.targets(batch.frames, batch.states), number / self.steps)
         if batch.chances is not None:
             loss = loss + labels_loss(got[0], batch.chances)

@@ -1,6 +1,7 @@
 """A model as a chip computes it, as a PyTorch module with gradients."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from math import inf
@@ -60,6 +61,7 @@ class Simulated(Network):
             self._layer_of[node] = ChipLayer(layer, *parts)
         self.layers = torch.nn.ModuleList(self._layer_of.values())
         self._drawn: dict[tuple[LearnedWeights, bool], Drawn] = {}
+        self._is_mirrored = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Simulated":
         """Copy the parameters, and share the graph, which is too deep to copy and never changes."""
@@ -77,10 +79,19 @@ class Simulated(Network):
         real = real if is_rectified else clamped(real, *node.clamp)
         return rounding.of_steps(real * step.reciprocal(), step, is_rectified)
 
+    @contextmanager
+    def mirrored(self, is_mirrored: bool) -> Iterator[None]:
+        """Meanwhile, give each random error of a chip's cells the other sign."""
+        self._is_mirrored = is_mirrored
+        try:
+            yield
+        finally:
+            self._is_mirrored = False
+
     def _draw(self, layer: ChipLayer, input_step: Tensor | None) -> Drawn:
         """Return a layer's weights on this call's chip. Layers that share weights share a draw."""
         if (key := (layer.weights, layer.errors is None)) not in self._drawn:
-            self._drawn[key] = layer.draw(input_step)
+            self._drawn[key] = layer.draw(input_step, self._is_mirrored)
         return self._drawn[key]
 
     def compute(self, node: Node, values: Values) -> Value:
