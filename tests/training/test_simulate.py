@@ -43,6 +43,24 @@ def test_the_module_errs_as_far_as_the_binary(small_pcm, images, keys, options):
     assert rms(ours) == pytest.approx(rms(true), rel=0.2)
 
 
+def test_the_errors_of_a_chip_and_its_mirror_image_mostly_cancel(small_pcm, images):
+    """These cells have no read noise, which a mirror image leaves as it is."""
+    cells = {"matrix.device.model": "generic", "matrix.device.programming_sigma": 0.05}
+    chip = bitline.load_chip(small_pcm, cells)
+    module = bitline.training.simulate(MODEL, chip, calib=images[0][:64], **PLAIN).eval()
+
+    def outputs(seed, is_mirrored):
+        torch.manual_seed(seed)
+        with torch.no_grad(), module.mirrored(is_mirrored):
+            return module(images[1][:48]).numpy()
+
+    plain, mirrored = (np.array([outputs(seed, x) for seed in range(8)]) for x in (False, True))
+    of_pairs, of_strangers = (
+        (plain + x).var(0).mean() for x in (mirrored, np.roll(mirrored, 1, 0))
+    )
+    assert of_pairs < of_strangers / 2
+
+
 @pytest.mark.parametrize("bits", [8, 3])
 def test_on_a_digital_chip_what_was_trained_is_what_runs(bits, tmp_path):
     model, x = small_cnn()[0], normal(64, 3, 10, 10)

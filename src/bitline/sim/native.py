@@ -135,10 +135,14 @@ def _call(context: Any, function: Any, addresses: Any) -> Any:
     return numba.void(numba.int64, addresses), generate
 
 
+def add_attribute(builder: Any, name: str, value: str) -> None:
+    """Give the function that is being built an attribute of text. llvmlite's `add` refuses it."""
+    set.add(builder.function.attributes, f'"{name}"="{value}"')
+
+
 def _widest_vectors(context: Any) -> Any:
     def generate(target: Any, builder: Any, signature: Any, args: Any) -> Any:
-        # llvmlite's own `add` knows no attribute that is text.
-        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+        add_attribute(builder, "prefer-vector-width", "512")
         return target.get_dummy_value()
 
     return numba.void(), generate

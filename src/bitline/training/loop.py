@@ -60,8 +60,8 @@ class Run:
     def _step(self, number: int, optimizer: Optimizer) -> None:
         """Train on one batch and one chip, both of which follow from the step's number.
 
-        Every second chip has the opposite errors of the one before. Much of a gradient only follows
-        its chip's errors, and that part then cancels in the optimizer's momentum.
+        In every second chip, the cells have the opposite random errors of the one before. Much of
+        a gradient only follows those, and that part then cancels in the optimizer's momentum.
         """
         teacher, batch = self.batches.teacher, self.batches.varied(number, self.seed)
         chip = np.random.default_rng((self.seed, 2, number // 2)).integers(1 << 62)

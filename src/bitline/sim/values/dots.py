@@ -14,12 +14,16 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
+from numpy._core._multiarray_umath import __cpu_features__
 
-from bitline.sim.native import has_feature
+from bitline.sim.native import add_attribute, has_feature
 
-_HAS_SDOT = has_feature("dotprod")
-_HAS_VNNI = has_feature("avxvnni") or (has_feature("avx512vnni") and has_feature("avx512vl"))
-_LANES = 4 if _HAS_SDOT else 16 if has_feature("avx512bw") else 8  # of int32s in a register
+# LLVM does not ask an Arm processor about SDOT, and NumPy does. NUMBA_CPU_NAME overrules that.
+_HAS_SDOT = has_feature("dotprod") or (not numba.config.CPU_NAME and __cpu_features__["ASIMDDP"])
+_HAS_WIDE_VNNI = has_feature("avx512vnni") and has_feature("avx512vl")
+_HAS_VNNI = _HAS_WIDE_VNNI or has_feature("avxvnni")
+_IS_WIDE = has_feature("avx512bw") and _HAS_VNNI == _HAS_WIDE_VNNI
+_LANES = 4 if _HAS_SDOT else 16 if _IS_WIDE else 8  # of int32s in a register
 
 Input: Any = np.uint8 if _HAS_VNNI else np.int8 if _HAS_SDOT else np.int16
 Weight: Any = np.int8 if _HAS_VNNI or _HAS_SDOT else np.int16
@@ -44,6 +48,7 @@ def _with_dots(builder: Any, sums: Any, inputs: Any, weights: Any) -> Any:
     factors = ir.VectorType(ir.IntType(8 * FACTOR_BYTES), 4 * _LANES // FACTOR_BYTES)
     inputs, weights = builder.bitcast(inputs, factors), builder.bitcast(weights, factors)
     if _HAS_SDOT:
+        add_attribute(builder, "target-features", "+neon,+dotprod")
         return _call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums, inputs, weights)
     if has_feature("avx2"):
         name = "llvm.x86.avx512.pmaddw.d.512" if _LANES == 16 else "llvm.x86.avx2.pmadd.wd"
