@@ -43,16 +43,17 @@ def test_the_module_errs_as_far_as_the_binary(small_pcm, images, keys, options):
     assert rms(ours) == pytest.approx(rms(true), rel=0.2)
 
 
-def test_the_errors_of_a_chip_and_its_mirror_image_mostly_cancel(small_pcm, images):
-    """These cells have no read noise, which a mirror image leaves as it is."""
+def test_the_errors_of_a_chip_and_its_mirror_image_mostly_cancel(small_pcm):
+    """Only lasting errors are mirrored, so these cells have no read noise."""
     cells = {"matrix.device.model": "generic", "matrix.device.programming_sigma": 0.05}
-    chip = bitline.load_chip(small_pcm, cells)
-    module = bitline.training.simulate(MODEL, chip, calib=images[0][:64], **PLAIN).eval()
+    torch.manual_seed(0)
+    chip, dense, x = bitline.load_chip(small_pcm, cells), torch.nn.Linear(64, 16), normal(64, 64)
+    module = bitline.training.simulate(dense, chip, calib=x, **PLAIN).eval()
 
     def outputs(seed, is_mirrored):
         torch.manual_seed(seed)
         with torch.no_grad(), module.mirrored(is_mirrored):
-            return module(images[1][:48]).numpy()
+            return module(x).numpy()
 
     plain, mirrored = (np.array([outputs(seed, x) for seed in range(8)]) for x in (False, True))
     of_pairs, of_strangers = (

@@ -1,5 +1,6 @@
 """Python's cycle collector, which walks all objects again and again while millions are made."""
 
+import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 def collect_rarely() -> None:
     """Suit the collector to a process that is Bitline's own, which keeps most of its objects."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # or Python takes half a second to free them one by one as it ends
 
 
 @contextmanager
