@@ -145,7 +145,9 @@ def test_a_reduction_of_products_wraps_only_at_its_end(function):
     assert np.array_equal(run("vector", lines, {left: a, right: b}, dst), wanted)
 
 
-@pytest.mark.parametrize(("least_shift", "most_sum"), [(21, 1 << 30), (0, 1 << 30), (21, 1 << 31)])
+@pytest.mark.parametrize(
+    ("least_shift", "most_sum"), [(21, 1 << 30), (33, 1 << 30), (0, 1 << 30), (21, 1 << 31)]
+)
 @pytest.mark.parametrize("dtype", ["int8", "int16", "int32"])
 def test_a_rescale_is_exact_for_any_shift(dtype, least_shift, most_sum):
     src, bias, multiplier, shift = (Tensor(number, "int32", 203) for number in range(4))

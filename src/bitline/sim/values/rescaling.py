@@ -60,6 +60,11 @@ def _shifted(builder: Any, upper: Any, lower: Any, bits: Any) -> Any:
     return builder.or_(upper, builder.select(has_lower, builder.lshr(lower, bits), _all(0)))
 
 
+def _has_no_sign(builder: Any, words: Any) -> Any:
+    flags = builder.bitcast(builder.icmp_signed("<", words, _all(0)), ir.IntType(_LANES))
+    return builder.icmp_unsigned("==", flags, flags.type(0))
+
+
 def _generate_usual(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     """Emit a loop that rescales int32s with ties going up, and tells whether it was exact.
 
@@ -74,6 +79,7 @@ def _generate_usual(context: Any, builder: Any, signature: Any, args: Any) -> An
 
     zero, low, high = map(spread, cgutils.unpack_tuple(builder, limits))
     faults = cgutils.alloca_once_value(builder, _WORDS(None))  # each in a sign bit
+    halves = cgutils.alloca_once(builder, _WORDS)
     with cgutils.for_range(builder, vectors) as loop:
         out, *sources = (
             builder.gep(builder.inttoptr(row, _WORDS.as_pointer()), [loop.index])
@@ -82,16 +88,22 @@ def _generate_usual(context: Any, builder: Any, signature: Any, args: Any) -> An
         x, bias, multiplier, shift = (builder.load(source, align=4) for source in sources)
         total = builder.add(x, bias)
         overflow = builder.and_(builder.xor(total, x), builder.xor(total, bias))
-        too_short = builder.sext(builder.icmp_signed("<", shift, _all(_LEAST_SHIFT)), _WORDS)
-        builder.store(builder.or_(builder.load(faults), builder.or_(overflow, too_short)), faults)
-        shift = _smaller(builder, _larger(builder, shift, _all(_LEAST_SHIFT)), _all(62))
-        product = _multiplied(builder, total, multiplier)
-        halves = _shifted(builder, *product, builder.sub(shift, _all(1)))
-        whole = builder.add(builder.ashr(builder.add(halves, _all(1)), _all(1)), zero)
+        builder.store(builder.or_(builder.load(faults), overflow), faults)
+        upper, lower = _multiplied(builder, total, multiplier)
+        bits = builder.sub(_smaller(builder, _larger(builder, shift, _all(0)), _all(62)), _all(1))
+        beyond = builder.sub(bits, _all(32))
+        with builder.if_else(_has_no_sign(builder, beyond)) as (upper_alone, both_words):
+            with upper_alone:  # as for most results in bytes
+                builder.store(builder.ashr(upper, beyond), halves)
+            with both_words:
+                too_short = builder.sub(bits, _all(_LEAST_SHIFT - 1))
+                builder.store(builder.or_(builder.load(faults), too_short), faults)
+                bits = _larger(builder, bits, _all(_LEAST_SHIFT - 1))
+                builder.store(_shifted(builder, upper, lower, bits), halves)
+        rounded = builder.ashr(builder.add(builder.load(halves), _all(1)), _all(1))
+        whole = builder.add(rounded, zero)
         builder.store(_smaller(builder, _larger(builder, whole, low), high), out, align=4)
-    signs = builder.icmp_signed("<", builder.load(faults), _all(0))
-    flags = builder.bitcast(signs, ir.IntType(_LANES))
-    return builder.icmp_unsigned("==", flags, flags.type(0))
+    return _has_no_sign(builder, builder.load(faults))
 
 
 def _type_usual(_: Any, vectors: Any, rows: Any, limits: Any) -> Any:
