@@ -257,6 +257,7 @@ def _read_band(
     record: int, band: int, scratch: int, x: int, to: int, samples: int, sizes: tuple[int, int, int]
 ) -> None:
     """Add one band's share to the totals of all vectors, a block of vectors at a time."""
+    widest_vectors()  # also for the loops that LLVM inlines here
     header, fields = pointer(record, np.int64), pointer(band, np.int64)
     lanes, vectors, event = sizes
     steps, depth = fields[STEPS], fields[ROWS] * fields[SIGNS]
