@@ -52,32 +52,29 @@ def turn_to_compile(folder: Path | None, name: str) -> AbstractContextManager[ob
     return FileLock(folder / f"{name}.lock") if folder else nullcontext()
 
 
-def _stop(helpers: list[subprocess.Popen[bytes]], lock: FileLock) -> None:
-    """End the helpers. Numba moves a kernel into place whole, so none is left half written."""
-    for helper in helpers:
-        helper.kill()
-        helper.wait()
+def _stop(helper: subprocess.Popen[bytes], lock: FileLock) -> None:
+    """End the helper. Numba moves a kernel into place whole, so none is left half written."""
+    helper.kill()
+    helper.wait()
     lock.release()
 
 
-def compile_ahead(interpreter: Any) -> None:
-    """If the interpreter is not compiled yet, have other processes do that and the analog kernel.
+def compile_ahead(interpreter: Any) -> subprocess.Popen[bytes] | None:
+    """If the interpreter is not compiled yet, have another process do that, and return it.
 
-    Of many processes that start at once, only the first gets such helpers.
+    Of many processes that start at once, only the first gets such a helper.
     """
     folder, name = cache_folder(interpreter.py_func), interpreter.py_func.__qualname__
     if not folder or any(folder.glob(f"*.{name}-*.nbi")) or usable_cores() < 2:
-        return
-    lock = FileLock(folder / "helpers.lock", thread_local=False)
+        return None
+    lock = FileLock(folder / "helper.lock", thread_local=False)
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        return
-    # They must find this very Bitline, and nothing in the folder that the user is in.
+        return None
+    # It must find this very Bitline, and nothing in the folder that the user is in.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     command, quiet = [sys.executable, "-P", "-m", "bitline.sim.warming"], subprocess.DEVNULL
-    helpers = [
-        subprocess.Popen([*command, part], stdin=quiet, stdout=quiet, stderr=quiet, env=environment)
-        for part in ("interpreter", "analog")
-    ]
-    atexit.register(_stop, helpers, lock)
+    helper = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, env=environment)
+    atexit.register(_stop, helper, lock)
+    return helper

@@ -6,8 +6,13 @@ again at every level above them. That is half of the time that the first run tak
 
 from typing import Any
 
+from numba.core import typed_passes, untyped_passes
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+
+# These serve closures and arithmetic on whole arrays, which kernels lack. They would take a tenth
+# of the time to find that out.
+_NEEDLESS_PASSES = untyped_passes.InlineClosureLikes, typed_passes.NopythonRewrites
 
 
 class _OnlyForLinking(JITCodeLibrary):  # type: ignore[misc]
@@ -30,6 +35,12 @@ class _OnlyForLinking(JITCodeLibrary):  # type: ignore[misc]
 
 class CalledOnly(Compiler):  # type: ignore[misc]
     """Numba's usual pipeline, for a function that only compiled code calls."""
+
+    def define_pipelines(self) -> Any:
+        (pipeline,) = super().define_pipelines()
+        pipeline.passes[:] = [x for x in pipeline.passes if x[0] not in _NEEDLESS_PASSES]
+        pipeline.finalize()
+        return [pipeline]
 
     def compile_extra(self, function: Any) -> Any:
         codegen = self.state.targetctx.codegen()

@@ -1,11 +1,7 @@
-"""Compile some of the kernels ahead of their use, in a process beside the one that needs them.
+"""Compile the interpreter ahead of its use, in a process beside the one that needs it.
 
-`python -m bitline.sim.warming PART` does so by using them on a program that does next to nothing.
+`python -m bitline.sim.warming` does so by using it on a program that does next to nothing.
 """
-
-import os
-import sys
-from importlib import import_module
 
 import numpy as np
 
@@ -33,12 +29,6 @@ def interpreter() -> None:
     list(Batch(loaded, np.zeros((1, 1), np.int64)).run(np.zeros(1, np.int64)))
 
 
-def analog() -> None:
-    if os.name == "posix":
-        os.nice(3)  # it is needed last, but a busy machine must not starve it
-    import_module("bitline.sim.analog.reading")  # which compiles its kernel
-
-
 if __name__ == "__main__":
     collect_rarely()
-    {"interpreter": interpreter, "analog": analog}[sys.argv[1]]()
+    interpreter()

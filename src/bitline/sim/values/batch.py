@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from math import prod
 from threading import get_ident
 
@@ -28,7 +29,13 @@ from bitline.sim.values.watch import Watch
 _EVENTS_AT_ONCE = 1 << 12  # between them, Python can notice an interrupt
 
 # The interpreter takes longest to compile, so that begins while the rest is still being imported.
-compile_ahead(execute)
+_HELPER = compile_ahead(execute)
+
+
+def _use_the_wait() -> None:
+    """While the helper is at work, compile the analog kernel. Importing its module does that."""
+    if _HELPER and _HELPER.poll() is None:
+        import_module("bitline.sim.analog.reading")
 
 
 @dataclass(frozen=True)
@@ -108,6 +115,7 @@ class Batch:
         watch: Watch | None = None,
         meter: Meter | None = None,
     ) -> None:
+        _use_the_wait()
         if watch:
             loaded = replace(loaded, program=replace(loaded.program, tables=watch.tables))
         self._kept = watch, meter  # which keep their arrays alive
