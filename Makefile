@@ -78,7 +78,7 @@ benchmark: .venv/ready
 	.venv/bin/python benchmarks/enumeration.py
 	.venv/bin/python benchmarks/always_on.py
 	.venv/bin/python benchmarks/census.py --tiny $(WORKLOADS)/models/mlperf_tiny
-	.venv/bin/python benchmarks/analog.py --workloads $(WORKLOADS)
+	.venv/bin/python benchmarks/analog.py --workloads $(WORKLOADS) $(if $(RELEASE),--baseline $(RELEASE))
 	.venv/bin/python benchmarks/evaluation.py $(if $(RELEASE),--baseline $(RELEASE))
 	.venv/bin/python benchmarks/remedies.py --workloads $(WORKLOADS) --estimates
 	.venv/bin/python benchmarks/training.py --workloads $(WORKLOADS)

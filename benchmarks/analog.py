@@ -1,12 +1,16 @@
 """Analog chips: the simulator's speed beside its baselines, and what each strategy wins back.
 
     python benchmarks/analog.py [--model resnet18.onnx] [--workloads FOLDER] [--only PART]
+        [--baseline RELEASE]
 
 PART is speed, accuracy or wires. FOLDER has models/mlperf_tiny and data; without it, ResNet-8 and
-DS-CNN are left out. Exits with 1 if a target is missed. Run it on an idle machine.
+DS-CNN are left out. RELEASE is a checkout of the last release. Exits with 1 if a target is missed.
+Run it on an idle machine.
 """
 
 import argparse
+import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -15,6 +19,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 from onnx import TensorProto, helper, numpy_helper
 from speed import Row, onnx_runtime_seconds, resnet18, seconds, show
 from threadpoolctl import threadpool_limits
@@ -32,9 +37,14 @@ MODELS = {  # the file, the data, float's top-1, and the points that may be lost
 }
 CHIPS = {"pcm-64": "1d", "flash-tiny": None}  # with their ages
 TRIALS = 5
+TIMED_RUN = """
+import timeit, bitline, numpy
+program, x = bitline.load("matrix.blp"), numpy.load("x.npy")
+print(min(timeit.repeat(lambda: program.run(x, threads=1), number=1, repeat=10)))
+"""
 
 
-def matrix_rows() -> Iterator[Row]:
+def matrix_model() -> tuple[onnx.ModelProto, np.ndarray, np.ndarray]:
     """4,096 vectors through 1152 x 256 weights."""
     random = np.random.default_rng(0)
     weights = random.integers(-127, 128, (1152, 256)).astype(np.float32)
@@ -48,7 +58,11 @@ def matrix_rows() -> Iterator[Row]:
         numpy_helper.from_array(weights, "w"),
     )
     model = helper.make_model(helper.make_graph([node], "matrix", ports[:1], ports[1:], [constant]))
+    return model, weights, x
 
+
+def matrix_rows() -> Iterator[Row]:
+    model, weights, x = matrix_model()
     chips = (bitline.load_chip("rram-mesh", keys) for keys in ({}, WHOLE, WIRES))
     runs = [partial(bitline.compile(model, chip, calib=x[:256], **FAST).run, x) for chip in chips]
     # In turns, so that a busy moment of the machine falls on all of them alike.
@@ -58,6 +72,23 @@ def matrix_rows() -> Iterator[Row]:
     yield "sliced / matmul", sliced_s / float_s, "<=", 80, f"{baseline}; peers: 150 and more"
     yield "whole / matmul", whole_s / float_s, "<=", 4, "peers: 4.5 to 10"
     yield "with wires / without", wires_s / sliced_s, "<=", 1.15, "CrossSim: 80"
+
+
+def release_rows(folder: Path, baseline: Path) -> Iterator[Row]:
+    """The release compiles the program, so that both virtual chips run the same bytes."""
+
+    def python(source: Path, *words: str) -> bytes:
+        environment = os.environ | {"PYTHONPATH": str(source.resolve() / "src")}
+        return subprocess.check_output([sys.executable, *words], cwd=folder, env=environment)
+
+    model, _, x = matrix_model()
+    onnx.save(model, folder / "matrix.onnx")
+    np.save(folder / "x.npy", x)
+    words = "matrix.onnx", "--chip", "rram-mesh", "--calib", "x.npy", "-o", "matrix.blp"
+    python(baseline, "-m", "bitline", "compile", *words)
+    sources = Path(__file__).parents[1], baseline
+    now_s, before_s = (float(python(source, "-c", TIMED_RUN)) for source in sources)
+    yield "sliced / the release's", now_s / before_s, "<=", 0.5, f"it takes {before_s:.2f} s"
 
 
 def resnet18_rows(model: Path) -> Iterator[Row]:
@@ -132,11 +163,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", type=Path, help="as examples/resnet18.py exports it")
     parser.add_argument("--workloads", type=Path)
+    parser.add_argument("--baseline", type=Path)
     parser.add_argument("--only", choices=["speed", "accuracy", "wires"])
     options, met = parser.parse_args(), []
     if options.only in (None, "speed"):
         with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
             met.append(show("rram-mesh, 1152 x 256", matrix_rows()))
+            if options.baseline:
+                met.append(show("the same product", release_rows(Path(folder), options.baseline)))
             met.append(show("rram-mesh", resnet18_rows(options.model or resnet18(Path(folder)))))
             if options.workloads:
                 met.append(show("rram-mesh, 1 ohm", wire_rows(options.workloads)))

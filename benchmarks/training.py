@@ -20,6 +20,7 @@ import onnx
 import torch
 from onnx import numpy_helper
 from speed import Row, processor_seconds, show
+from threadpoolctl import threadpool_limits
 from torch import nn
 from torch.nn import functional
 
@@ -121,7 +122,8 @@ def step_rows(workload: Workload) -> Iterator[Row]:
     plain = ResNet8(workload.model).to(memory_format=torch.channels_last)
     for size in BATCH, 4 * BATCH:
         x = torch.tensor(workload.images("train")[:size])
-        plain_s, ours_s = step_seconds([plain, workload.on_pcm], x)
+        with threadpool_limits(1):  # an idle thread spins, which would count as processor time
+            plain_s, ours_s = step_seconds([plain, workload.on_pcm], x)
         yield (
             f"step of {size} / plain",
             ours_s / plain_s,

@@ -133,7 +133,9 @@ def stages(folder: Path, _: Path | None) -> Iterator[Row]:
     """Print where a compile's time goes: calibration, the search, the fault check and the rest."""
     model, calib = resnet18(folder), PIXELS[:CALIBRATION_IMAGES]
     for chip in "npu-edge", "rram-mesh":
-        spent = seconds_by_step(partial(bitline.compile, model, chip, calib=calib))
+        work = partial(bitline.compile, model, chip, calib=calib)
+        work()  # which imports the compiler, and compiles the kernels
+        spent = seconds_by_step(work)
         print(f"  {chip}: {spent.total():.1f} s")
         for step, step_s in spent.most_common():
             print(f"    {step:40}{step_s:6.2f} s {step_s / spent.total():4.0%}")
