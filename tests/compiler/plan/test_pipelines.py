@@ -128,6 +128,16 @@ def test_a_larger_chip_is_no_slower(key, values):
     assert all(after <= 1.02 * before for before, after in pairwise(cycles)), cycles
 
 
+def test_quicker_adcs_are_no_slower_where_stages_take_turns_at_the_contexts(workloads):
+    def cycles(bits):
+        keys = {"mesh": [1, 1], "matrix.cols": 64, "matrix.adc.count": 16, "matrix.adc.bits": bits}
+        chip = bitline.load_chip("rram-mesh", keys | {"matrix.adc.kind": "sar"})
+        model = workloads / "models/mlperf_tiny/dscnn_kws_int8.tflite"
+        return bitline.compile(model, chip, max_error="inf").profile().cycles
+
+    assert cycles(4) < cycles(5) < cycles(6)
+
+
 def test_the_search_knows_what_its_design_will_take():
     program = compiled(separable(32), "rram-mesh", {"mesh": [4, 4]})
     best, *_ = search.rivals(search.pool(program._debug.graph, program._binary.chip, {}), "latency")

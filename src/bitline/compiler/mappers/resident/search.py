@@ -47,6 +47,8 @@ _SMALL_RIVAL, _FEW_STAGES = 1.25, 32  # it errs more on small designs, which are
 _NOTICEABLE = 1.01  # a larger design than thrift allows is a rival if it gains so much
 _SMALLER = 0.8  # a rival with so few of the stages waits less for links, which the model leaves out
 _RIVALS_STAGES = 400  # in all, which bounds the time that it takes to judge them
+# The model leaves out that stages take turns at too few contexts, so the estimate sees more rivals.
+_EFFORT_WITH_TURNS = 4
 
 
 class Search(Mapper):
@@ -185,6 +187,8 @@ def offers(
     """Yield the Plans that are worth timing, each with the variant of the graph that it is for."""
     graph_of = {seating: graph for graph in graphs for seating in pool(graph, chip, {})}
     style = Style(has_margin=True, moves_cores=True)
+    if any(seating.stages > chip.cores * chip.contexts for seating in graph_of):
+        effort = max(effort, _EFFORT_WITH_TURNS)
     for seating in rivals(list(graph_of), goal, effort):
         graph = graph_of[seating]
         with suppress(DoesNotFit):
