@@ -1,6 +1,7 @@
 """Training against a chip's errors: the cost of a step, its truth, and what it wins for ResNet-8.
 
     python benchmarks/training.py --workloads FOLDER [--only step|errors|finetune|aihwkit]
+        [--steps N]
 
 FOLDER has models/mlperf_tiny and data. The part aihwkit needs `pip install aihwkit-lightning`, and
 is left out without it. Exits with 1 if a target is missed. Run it on an idle machine.
@@ -152,10 +153,10 @@ def error_rows(workload: Workload) -> Iterator[Row]:
         yield f"{preset}, % apart", 100 * abs(ours / true - 1), "<=", 20, both
 
 
-def finetune_rows(workload: Workload) -> Iterator[Row]:
+def finetune_rows(workload: Workload, steps: int | None = None) -> Iterator[Row]:
     results, began_s = [], time.perf_counter()
     finetune = partial(bitline.training.finetune, workload.model, "pcm-64", workload.data("train"))
-    used_s = processor_seconds(lambda: results.append(finetune(**PLAIN)))
+    used_s = processor_seconds(lambda: results.append(finetune(steps=steps, **PLAIN)))
     minutes, (result,) = (time.perf_counter() - began_s) / 60, results
     yield "minutes", minutes, "<=", 15, f"{result.steps} steps, {used_s / 60:.1f} processor minutes"
     for age, target in ("1d", 87), ("1y", 85):
@@ -229,7 +230,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--workloads", type=Path, required=True)
     parser.add_argument("--only", nargs="*", choices=[*parts, "aihwkit"])
+    parser.add_argument("--steps", type=int, help="for finetune, in place of its default")
     options = parser.parse_args()
+    parts["finetune"] = partial(finetune_rows, steps=options.steps)
     workload, wanted = Workload(options.workloads), options.only or [*parts, "aihwkit"]
     torch.manual_seed(0)
     met = [show(name, rows(workload)) for name, rows in parts.items() if name in wanted]
