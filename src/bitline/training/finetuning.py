@@ -99,9 +99,9 @@ def finetune(
     holdout = Holdout(start, *read_data(start, data), age_s)
     before = holdout.score(start.program, threads)
     batches, module = _batches(start, holdout, device), Simulated(start, age_s).to(device)
-    run = Run(
-        module, batches, steps or usual_steps(start.graph, batches), seed, before.output_error
-    )
+    rounding = holdout.score(start.program, threads, is_ideal=True)
+    steps = steps or usual_steps(start.graph, batches)
+    run = Run(module, batches, steps, seed, before.output_error, rounding.output_error)
     digest = _digest(start, holdout, run.steps, age_s, seed)
     resumed_at = run.train(Checkpoint(checkpoint, digest) if checkpoint else None)
     try:

@@ -106,7 +106,7 @@ class Holdout:
         lasts = np.array([*frames.starts[1:], frames.count]) - 1
         return {name: y[lasts] for name, y in program._run(frames, chip, threads).items()}
 
-    def score(self, program: Program, threads: int) -> Score:
+    def score(self, program: Program, threads: int, is_ideal: bool = False) -> Score:
         report("Scoring the program on held-back samples")
         wanted = self._floats
         if self._start.request.reading.stream_axis is not None:  # which gives only the newest rows
@@ -114,8 +114,8 @@ class Holdout:
             wanted = {name: y[:, *newest[name]] for name, y in wanted.items()}
         reference = reference_for(wanted)
         chips = [Conditions(_FIRST_SEED + n, self._age_s) for n in range(_CHIPS)]
-        is_analog = program._binary.chip.matrix.is_analog
-        runs = [self._outputs(program, chip, threads) for chip in (chips if is_analog else [None])]
+        is_noisy = program._binary.chip.matrix.is_analog and not is_ideal
+        runs = [self._outputs(program, chip, threads) for chip in (chips if is_noisy else [None])]
         error = float(np.sqrt(np.mean([reference.error(got) ** 2 for got in runs])))
         if self.classes is None:
             return Score(error, None)

@@ -27,6 +27,9 @@ _WARM_UP = 0.03  # of the steps
 # Clipping pays only once the other weights have made up for it, so gradients would find it slowly.
 # A long run on a noisy chip therefore starts by clipping this share of each output's energy.
 _CLIPPED_ENERGY, _LARGE_ERROR, _ENOUGH_STEPS = 0.025, 0.4, 300
+# Weights of few bits were rounded to make up for each other, and steps that change their levels
+# double the rounding's error. That pays only where the whole error is so many times as large.
+_WORTH_NEW_LEVELS = 4
 
 _SAVING_S, _SAVING_SHARE = 5.0, 0.05  # checkpoints lie so far apart, and take at most this share
 
@@ -56,6 +59,7 @@ class Run:
     steps: int
     seed: int
     first_error: float
+    rounding_error: float  # of the first program, on an ideal chip
 
     def _step(self, number: int, optimizer: Optimizer) -> None:
         """Train on one batch and one chip, both of which follow from the step's number.
@@ -78,6 +82,9 @@ class Run:
 
     def train(self, checkpoint: Checkpoint | None) -> int:
         """Take the steps that the checkpoint lacks, and return how many it had."""
+        if self.first_error < _WORTH_NEW_LEVELS * self.rounding_error:
+            for layer in self.module.layers:
+                layer.weights.keep_levels()
         optimizer = Optimizer(self.module, self.batches.size)
         first = checkpoint.restore(self.module, optimizer) if checkpoint else 0
         if not first:

@@ -60,6 +60,13 @@ class LearnedWeights(torch.nn.Module):
         )
         # The compiler gives plain bytes the step at which the largest weight is the last level.
         self._fills_levels = layer.bits == 8 and not (stored and stored.from_source)
+        self._keeps_levels = False
+
+    def keep_levels(self) -> None:
+        """Stop weights of few bits from changing level. The bound then only scales each output."""
+        if self.layer.bits < 8 and self.log_bound is not None:
+            self.weights.requires_grad_(False)
+            self._keeps_levels = True
 
     @torch.no_grad()
     def _share_used(self, weights: Tensor, bound: Tensor) -> Tensor:
@@ -89,7 +96,7 @@ class LearnedWeights(torch.nn.Module):
 
     def _for_inputs(self, growth: Tensor | None) -> Tensor:
         weights = self.weights
-        if growth is None:
+        if growth is None or self._keeps_levels:
             return weights
         return weights * growth.reshape(len(weights), *(1,) * (weights.ndim - 2), -1)
 
@@ -102,6 +109,8 @@ class LearnedWeights(torch.nn.Module):
         if self.log_bound is None:
             steps = weights * self.most_steps
             steps = steps if self.zero is None else steps + self.zero
+        elif self._keeps_levels:
+            steps, step = weights * self.most_steps, step * self.log_bound.exp()
         else:
             bound = self.log_bound.exp()
             bound = bound * self._share_used(weights, bound) if self._fills_levels else bound
