@@ -13,8 +13,8 @@ import bitline
 from bitline.cli.main import main
 from bitline.demo import MODEL
 
-pytest.importorskip("torch")
-from bitline.training import loop
+torch = pytest.importorskip("torch")
+from bitline.training import loop  # noqa: E402
 
 SMALL = "--chip pcm-64 --cores 0,0,1,1 --disable replicate --disable digital --max-error inf"
 QUICK = f"finetune m.onnx {SMALL} --data data.npz -o m.blp --steps 6"
@@ -57,6 +57,22 @@ def test_it_lowers_the_binarys_error_on_new_samples_at_no_cost(command, images):
     assert trained.profile().cycles == first.profile().cycles
     assert "All checks pass" in command("verify m.blp --model m.blt --data data.npz --limit 2").out
     assert not Path("m.blp.checkpoint").exists()
+
+
+def test_the_untrained_model_verifies_its_program_though_compiling_rewrote_it(command, monkeypatch):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    torch.onnx.export(layer, (torch.zeros(1, 6, 8),), "m.onnx", input_names=["x"], verbose=False)
+    np.savez("data.npz", x=normal(40, 6, 8))
+    monkeypatch.setattr(loop, "share_of_rate", lambda *_: 1000)
+    line = "finetune m.onnx --chip npu-edge --data data.npz -o m.blp --steps 2 --save-model m.blt"
+    assert "without training" in command(line).out
+    assert "All checks pass" in command("verify m.blp --model m.blt --data data.npz --limit 2").out
+
+
+def test_few_bits_on_a_digital_chip_gain_from_training(images):
+    given = {"weight_bits": 2, "max_error": "inf", "steps": 300}
+    result = bitline.training.finetune(MODEL, "npu-edge", images[0], **given)
+    assert result.after.output_error < result.before.output_error
 
 
 def test_a_worse_result_gives_way_to_the_first_program(command, monkeypatch):
