@@ -121,6 +121,15 @@ def test_the_accuracy_goal_spends_cells_where_they_help_and_knows_how_much(cnn, 
     assert len({layer.copies for layer in layers}) > 1
 
 
+@pytest.mark.parametrize("converter", ["dac", "adc"])
+def test_the_estimate_counts_a_converter_s_nonlinearity(product, error, converter):
+    keys = {"matrix.device.model": "generic", f"matrix.{converter}.nonlinearity": 0.9}
+    x = X[:31]  # too few for a measurement to correct the estimate
+    program = product(WEIGHTS.clip(-3, 3), x, "pcm-64", keys, max_error=9)
+    (layer,) = program._debug.info.analog
+    assert 1 / 1.5 < layer.error_after / error(program, x) < 1.5
+
+
 def test_the_estimate_is_near_the_measured_error(product, error):
     program = product(WEIGHTS.clip(-3, 3), X, "pcm-64", {"mesh": [1, 1]}, goal="accuracy")
     (layer,) = program._debug.info.analog

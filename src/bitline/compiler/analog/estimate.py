@@ -94,6 +94,7 @@ class Estimate:
         alike = exp(-4 * pi**2 * own / (12 * rounding)) if rounding else 0.0
         rounding *= alike + (1 - alike) / rect.across
         steady = converters.noise * depth / rect.across + converters.dac * cells.power * self.depth
+        steady += converters.bends * self.depth
 
         shares, powers = reach.reads[rect.signs]
         of_cells = reach.cells / sets + reach.cells_apart * (1 - 1 / sets)

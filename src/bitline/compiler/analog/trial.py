@@ -164,6 +164,33 @@ class ConverterErrors(NamedTuple):
     noise: float  # likewise
     dac: float  # of its rounding, for a weight as large as the largest
     kept: float  # the share of the cells' errors that is left where an ADC resolves levels
+    bends: float  # of both converters' nonlinearity, which copies do not average out
+
+
+def _bent(values: Array, nonlinearity: float, largest: Array | float) -> Array:
+    return np.asarray(values / (1 + nonlinearity * np.abs(values) / largest))
+
+
+def _bend_variances(
+    matrix: Matrix, drives: Array, probe_drives: Array, sensed: Array, reach: Array, top: int
+) -> Array:
+    """Return for each converter what nonlinearity leaves, after a trim on the probes.
+
+    `reach` is each ADC's largest reading, and `top` the DAC's largest step.
+    """
+    worths = 2.0 ** (matrix.input_bits * np.arange(len(drives)))
+
+    def wanted_and_read(steps: Array) -> Array:
+        currents = _bent(steps, matrix.dac.nonlinearity, top) @ sensed
+        both = steps @ sensed, _bent(currents, matrix.adc.nonlinearity, reach)
+        return np.stack([np.tensordot(worths, x, 1) for x in both])
+
+    probed = wanted_and_read(probe_drives)
+    means = probed.mean(axis=1, keepdims=True)
+    wanted, read = probed - means
+    gains = np.square(wanted).sum(axis=0) / np.maximum((wanted * read).sum(axis=0), 1e-9)
+    wanted, read = wanted_and_read(drives) - means
+    return np.asarray(np.square(read * gains.clip(1, 16) - wanted).mean(axis=0))
 
 
 def converter_errors(
@@ -195,4 +222,12 @@ def converter_errors(
     full_scale = ((1 << matrix.cell_bits) - 1) * _strongest(matrix)
     noise = worths.sum(axis=1).mean() * (matrix.adc.noise * full_scale) ** 2
     dac = 1 / (12 * drive.gain**2) if drive.gain < 1 else 0.0
-    return ConverterErrors(rounding, noise, dac, 1 - resolved + resolved * kept)
+    bends = 0.0
+    if matrix.dac.nonlinearity or matrix.adc.nonlinearity:
+        inputs = converters.dac_range(matrix, drive.signed, signs)
+        readings = converters.adc_range(matrix, drive.signed)
+        top = min(max(map(abs, inputs)), (1 << matrix.input_bits) - 1)
+        reach = steps.ravel() * max(map(abs, readings)) * groups
+        left = _bend_variances(matrix, drives, probe_drives, sensed * down, reach, top)
+        bends = (np.square(levels) * left.reshape(steps.shape)).sum(axis=1).mean() / len(low)
+    return ConverterErrors(rounding, noise, dac, 1 - resolved + resolved * kept, bends)
