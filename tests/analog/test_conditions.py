@@ -168,6 +168,7 @@ def test_explain_names_a_source_that_only_the_trim_met(fading):
     ("conditions", "message"),
     [
         ({"age": "1h", "trim_age": "1d"}, "trimmed before it runs"),
+        ({"trim_age": "1d"}, "give --age too"),
         ({"trim_age": "soon"}, "trim age: "),
         ({"celsius": -300}, "above -273.15"),
         ({"celsius": float("nan")}, "degrees Celsius"),

@@ -71,9 +71,9 @@ def _chart(what: str, own: _Figures, rivals: Sequence[_Figures], scorer: Scorer)
         (logarithmic if is_wide else linear)(title, min(costs), max(costs)),
         of_scores(judge.title, min(scores), max(scores), judge.measure.text),
         series,
-        "The line runs from the fastest program to the one with the least analog error, as a "
-        "smaller --max-error does. Each is calibrated on the first of these samples, and scored on "
-        "one chip.",
+        "The line runs from the program with no remedies to the one with the least analog error, "
+        "as a smaller --max-error does. Each is calibrated on the first of these samples, and "
+        "scored on one chip.",
     )
 
 

@@ -63,9 +63,10 @@ def _asked(seed: int, age: Age, service: Service) -> Conditions:
     age_s, celsius = _age_seconds("age", age), _celsius("celsius", service.celsius)
     trim_age_s = None if service.trim_age is None else _age_seconds("trim age", service.trim_age)
     if trim_age_s is not None and trim_age_s > age_s:
+        advice = ": give --age too" if age is None else f", and not {show_seconds(age_s)}"
         raise BitlineError(
             f"a chip is trimmed before it runs, so with a trim age of {show_seconds(trim_age_s)} "
-            f"the age must be that or more, and not {show_seconds(age_s)}"
+            f"the age must be that or more{advice}"
         )
     return Conditions(
         whole("seed", seed, 0, 1 << 63),
