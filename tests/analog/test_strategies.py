@@ -122,10 +122,15 @@ def test_the_accuracy_goal_spends_cells_where_they_help_and_knows_how_much(cnn, 
 
 
 @pytest.mark.parametrize("converter", ["dac", "adc"])
-def test_the_estimate_counts_a_converter_s_nonlinearity(product, error, converter):
+@pytest.mark.parametrize(
+    ("chip", "rows", "disable"),
+    [("pcm-64", 256, []), ("pcm-64", 256, ["trim"]), ("pcm-64", 8, []), ("rram-mesh", 128, [])],
+)
+def test_the_estimate_counts_nonlinearity(product, error, converter, chip, rows, disable):
     keys = {"matrix.device.model": "generic", f"matrix.{converter}.nonlinearity": 0.9}
+    keys["matrix.rows_at_once"] = rows
     x = X[:31]  # too few for a measurement to correct the estimate
-    program = product(WEIGHTS.clip(-3, 3), x, "pcm-64", keys, max_error=9)
+    program = product(WEIGHTS.clip(-3, 3), x, chip, keys, max_error=9, disable=disable)
     (layer,) = program._debug.info.analog
     assert 1 / 1.5 < layer.error_after / error(program, x) < 1.5
 

@@ -45,7 +45,7 @@ def _safe_reaches(matrix: Matrix, drives: Array, probe_drives: Array, sensed: Ar
     return np.asarray(np.maximum(_reaches(matrix, drives, sensed), probe_peaks))
 
 
-def _groups(matrix: Matrix, rect: Rect, sensed: Array) -> Iterator[tuple[Array, Array]]:
+def row_groups(matrix: Matrix, rect: Rect, sensed: Array) -> Iterator[tuple[Array, Array]]:
     """Yield the inputs of each group of rows, and what the ADCs see of their cells.
 
     Copies down a column take the same inputs, so a group may hold an input several times.
@@ -65,7 +65,7 @@ def _steps_for_groups(
     rounds none and a step of 2 half, so it pays to clip a few.
     """
     low, high = adc_range(matrix, signed)
-    top, groups = max(high, -low), list(_groups(matrix, rect, sensed))
+    top, groups = max(high, -low), list(row_groups(matrix, rect, sensed))
     reaches = [
         _safe_reaches(matrix, drives[..., inputs], probe_drives[..., inputs], part)
         for inputs, part in groups

@@ -41,8 +41,8 @@ class Estimate:
         return trial.CellErrors(*np.mean(tried, axis=0).tolist())
 
     def _try_converters(self, signs: int, down: int, high_bit: bool) -> trial.ConverterErrors:
-        blocks = self._blocks
-        tried = [trial.converter_errors(self.matrix, x, signs, down, high_bit) for x in blocks]
+        layout = signs, down, high_bit, self.trim
+        tried = [trial.converter_errors(self.matrix, x, *layout) for x in self._blocks]
         return trial.ConverterErrors(*np.mean(tried, axis=0).tolist())
 
     def _try_split(self, signs: int, high_bit: bool) -> float:

@@ -11,7 +11,7 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from bitline._base.types import Array
-from bitline.compiler.analog.adc import fit_steps
+from bitline.compiler.analog.adc import fit_steps, row_groups
 from bitline.compiler.analog.fit import (
     HIGH_ONE_IN,
     column_gains,
@@ -171,30 +171,34 @@ def _bent(values: Array, nonlinearity: float, largest: Array | float) -> Array:
     return np.asarray(values / (1 + nonlinearity * np.abs(values) / largest))
 
 
-def _bend_variances(
-    matrix: Matrix, drives: Array, probe_drives: Array, sensed: Array, reach: Array, top: int
+def _wanted_and_bent(
+    matrix: Matrix, rect: Rect, drives: Array, sensed: Array, steps: Array, signed: bool
 ) -> Array:
-    """Return for each converter what nonlinearity leaves, after a trim on the probes.
-
-    `reach` is each ADC's largest reading, and `top` the DAC's largest step.
-    """
+    """Return each converter's sum for each vector, without nonlinearity and then with it."""
+    top = max(map(abs, converters.dac_range(matrix, signed, rect.signs)))
+    bent = _bent(drives, matrix.dac.nonlinearity, min(top, (1 << matrix.input_bits) - 1))
+    reach = steps.ravel() * max(map(abs, converters.adc_range(matrix, signed)))
+    readings = (
+        _bent(bent[..., inputs] @ part, matrix.adc.nonlinearity, reach)
+        for inputs, part in row_groups(matrix, rect, sensed)
+    )
+    # Bent currents are no whole levels, so even a step of one level rounds them.
+    read = sum(np.where(steps.ravel() == 1, np.rint(x), x) for x in readings)
     worths = 2.0 ** (matrix.input_bits * np.arange(len(drives)))
+    return np.stack([np.tensordot(worths, x, 1) for x in (drives @ sensed * rect.down, read)])
 
-    def wanted_and_read(steps: Array) -> Array:
-        currents = _bent(steps, matrix.dac.nonlinearity, top) @ sensed
-        both = steps @ sensed, _bent(currents, matrix.adc.nonlinearity, reach)
-        return np.stack([np.tensordot(worths, x, 1) for x in both])
 
-    probed = wanted_and_read(probe_drives)
+def _after_trim(sums: Array, probed: Array) -> Array:
+    """Return wanted and bent sums, with the gain and the offset that those of the probes give."""
     means = probed.mean(axis=1, keepdims=True)
     wanted, read = probed - means
     gains = np.square(wanted).sum(axis=0) / np.maximum((wanted * read).sum(axis=0), 1e-9)
-    wanted, read = wanted_and_read(drives) - means
-    return np.asarray(np.square(read * gains.clip(1, 16) - wanted).mean(axis=0))
+    wanted, read = sums - means
+    return np.stack([wanted, read * gains.clip(1, 16)])
 
 
 def converter_errors(
-    matrix: Matrix, block: Block, signs: int, down: int, high_bit: bool
+    matrix: Matrix, block: Block, signs: int, down: int, high_bit: bool, trim: bool = True
 ) -> ConverterErrors:
     """Fit the converters to a block, as code generation will, and return what they add."""
     low, gains = _in_cells(matrix, block.weights, high_bit)
@@ -224,10 +228,11 @@ def converter_errors(
     dac = 1 / (12 * drive.gain**2) if drive.gain < 1 else 0.0
     bends = 0.0
     if matrix.dac.nonlinearity or matrix.adc.nonlinearity:
-        inputs = converters.dac_range(matrix, drive.signed, signs)
-        readings = converters.adc_range(matrix, drive.signed)
-        top = min(max(map(abs, inputs)), (1 << matrix.input_bits) - 1)
-        reach = steps.ravel() * max(map(abs, readings)) * groups
-        left = _bend_variances(matrix, drives, probe_drives, sensed * down, reach, top)
-        bends = (np.square(levels) * left.reshape(steps.shape)).sum(axis=1).mean() / len(low)
+        sums, probed = (
+            _wanted_and_bent(matrix, rect, x, sensed, steps, drive.signed)
+            for x in (drives, probe_drives)
+        )
+        wanted, read = _after_trim(sums, probed) if trim else sums
+        left = np.square(read - wanted).mean(axis=0).reshape(steps.shape)
+        bends = (np.square(levels) * left).sum(axis=1).mean() / len(low)
     return ConverterErrors(rounding, noise, dac, 1 - resolved + resolved * kept, bends)
