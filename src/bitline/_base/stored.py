@@ -85,7 +85,7 @@ _RECORDS = {
     "Stack": "steps backwards",
     "Last": "steps",
     # A trained model, whose float graph has the records above too.
-    "learned": "floats widths grids weight_bits has_shifts widenings first_fingerprints",
+    "learned": "floats widths grids weight_bits has_shifts widenings first_fingerprints?",
     "Softmax": "axis log",
     "Normalize": "axes epsilon centre",
     # One point of a sweep.

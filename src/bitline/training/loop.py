@@ -75,7 +75,8 @@ class Run:
         loss = teacher.loss(got, teacher.targets(batch.frames, batch.states), number / self.steps)
         if batch.chances is not None:
             loss = loss + labels_loss(got[0], batch.chances)
-        loss.backward()
+        if loss.requires_grad:  # a model may have nothing to learn but the levels that it keeps
+            loss.backward()
         rate = min(_RATE_BY_ERROR * self.first_error, MOST_RATE)
         optimizer.advance(rate * share_of_rate(number, self.steps))
         self.module.tighten_bounds()

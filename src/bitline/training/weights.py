@@ -63,8 +63,8 @@ class LearnedWeights(torch.nn.Module):
         self._keeps_levels = False
 
     def keep_levels(self) -> None:
-        """Stop weights of few bits from changing level. The bound then only scales each output."""
-        if self.layer.bits < 8 and self.log_bound is not None:
+        """Stop weights of few bits from changing level. Any bound then only scales each output."""
+        if self.layer.bits < 8:
             self.weights.requires_grad_(False)
             self._keeps_levels = True
 
