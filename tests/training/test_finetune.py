@@ -1,6 +1,7 @@
 """`bitline finetune` from the command line: its result, its checkpoints and its refusals."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,9 @@ from remembering import TIED, causal, cell, normal, only
 
 import bitline
 from bitline.cli.main import main
+from bitline.compiler.frontend.trained import read_trained, write_trained
+from bitline.compiler.graph.contract import Contract
+from bitline.compiler.graph.op import Constant
 from bitline.demo import MODEL
 
 torch = pytest.importorskip("torch")
@@ -66,7 +70,15 @@ def test_the_untrained_model_verifies_its_program_though_compiling_rewrote_it(co
     monkeypatch.setattr(loop, "share_of_rate", lambda *_: 1000)
     line = "finetune m.onnx --chip npu-edge --data data.npz -o m.blp --steps 2 --save-model m.blt"
     assert "without training" in command(line).out
-    assert "All checks pass" in command("verify m.blp --model m.blt --data data.npz --limit 2").out
+    verify = "verify m.blp --model m.blt --data data.npz --limit 2"
+    assert "All checks pass" in command(verify).out
+
+    model = read_trained("m.blt")
+    weights = next(node.inputs[1] for node in model.graph.nodes if isinstance(node.op, Contract))
+    changed = replace(weights, op=Constant(weights.data * np.float32(1.01)))
+    graph = model.graph.rebuild(lambda old, node: changed if old is weights else node)
+    write_trained("m.blt", replace(model, graph=graph))
+    assert "constants == those compiled: the first" in "".join(command(verify, status=1))
 
 
 def test_few_bits_on_a_digital_chip_gain_from_training(images):

@@ -32,7 +32,7 @@ _RECORDS = {
     "feed": "layer need is_factor is_used_up",
     # The first blob of its debug section.
     "debug info": "layer_names addresses host_ops notes compiler fingerprints images analog kernel "
-    "output_error describes sound reading goal? preset? overrides?",
+    "output_error describes sound reading goal? preset? overrides? rewritten?",
     "reading": "states keeps_lstm stream_axis stream_hop has_scans shapes",
     "image preparation": "resize mean std",
     "sound framing": "rate_hz hop",
@@ -85,7 +85,7 @@ _RECORDS = {
     "Stack": "steps backwards",
     "Last": "steps",
     # A trained model, whose float graph has the records above too.
-    "learned": "floats widths grids weight_bits has_shifts widenings first_fingerprints?",
+    "learned": "floats widths grids weight_bits has_shifts widenings",
     "Softmax": "axis log",
     "Normalize": "axes epsilon centre",
     # One point of a sweep.

@@ -49,6 +49,7 @@ class DebugInfo:
     goal: str = ""  # of the compile; if it is empty, the next two are not recorded either
     preset: str = ""  # that the chip starts from
     overrides: tuple[str, ...] = ()  # the keys that a chip file or --set stated
+    rewritten: Fingerprints | None = None  # of the float graph, if the quantizer rewrote it
 
 
 _BLANK = DebugInfo((), (), (), (), "", {}, None)

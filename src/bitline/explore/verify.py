@@ -219,11 +219,14 @@ def _float_against_integer(
             yield LayerCheck(node.name, error <= limit, error)
 
 
-def _same_weights(source: Source, graph: Graph, info: DebugInfo) -> Iterator[LayerCheck]:
-    """Compare the constants with those compiled, since a small change would hide in rounding."""
-    is_first_program = source.learned and source.learned.first_fingerprints == info.fingerprints
-    for name, found in (info.fingerprints if is_first_program else fingerprints(graph)).items():
-        error = relative_error(np.array(found), np.array(info.fingerprints.get(name, ())))
+def _same_weights(graph: Graph, info: DebugInfo) -> Iterator[LayerCheck]:
+    """Compare the constants with those compiled, since a small change would hide in rounding.
+
+    A .blt file has the graph as the quantizer rewrote it, so either form may match.
+    """
+    forms = info.fingerprints, info.rewritten or info.fingerprints
+    for name, found in fingerprints(graph).items():
+        error = min(relative_error(np.array(found), np.array(x.get(name, ()))) for x in forms)
         yield LayerCheck(name, error <= _FLOAT_ERROR, error)
 
 
@@ -292,8 +295,7 @@ def verify(chip: VirtualChip, debug: Debug, model: Any, samples: Samples) -> lis
     layers = [*_float_against_integer(graph, floats, debug.graph, samples)]
     checks.append(checked("float graph ~ integer graph", layers))
     if debug.info.compiler == version("bitline"):  # another may fold constants in another way
-        constants = [*_same_weights(source, graph, debug.info)]
-        checks.append(checked("constants == those compiled", constants))
+        checks.append(checked("constants == those compiled", [*_same_weights(graph, debug.info)]))
     for order in get_args(Order):
         layers = binary_against_graph(chip, debug, samples, order)
         checks.append(checked(f"integer graph == binary, order {order}", layers))

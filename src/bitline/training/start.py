@@ -96,9 +96,7 @@ class Start:
         """Return the model as it is, with the widths of the first compile."""
         first = self.quantized
         learned = learned_from(first.ladder, first.steps, first.graph, {})
-        known = self.program._debug.info.fingerprints
-        # Its weights are not rounded.
-        return Trained(self.graph, replace(learned, weight_bits={}, first_fingerprints=known))
+        return Trained(self.graph, replace(learned, weight_bits={}))  # its weights are not rounded
 
     def compile(self, trained: Trained) -> Program:
         """Compile a trained model with the first Plan.

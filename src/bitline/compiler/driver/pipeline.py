@@ -114,6 +114,7 @@ def compile_network(
         describes=identity(binary),
         sound=network.sound,
         reading=network.reading,
+        rewritten=None if quantized.ladder.graph is graph else fingerprints(quantized.ladder.graph),
     )
     binary = with_flow(binary, integer, generated.layer_names)
     return with_shares(binary, graph, generated.layer_names), dump_debug(info, plan, integer)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from bitline._base.stored import stored_as
 from bitline._base.types import Array
-from bitline.compiler.graph.fingerprint import Fingerprints
 from bitline.compiler.graph.nodes import Graph, QuantParams
 
 
@@ -21,9 +20,6 @@ class Learned:
     # Whether a layer has a shift for each channel. A Plan names those, so training must keep it.
     has_shifts: dict[str, bool]
     widenings: tuple[tuple[str, str], ...]  # each a kind, such as "exact", and its layer
-    # If training changed no weight, the fingerprints of the model from before any rewrite. The
-    # untrained program has those.
-    first_fingerprints: Fingerprints | None = None
 
 
 @dataclass(frozen=True, eq=False)
